@@ -1,0 +1,21 @@
+add_library(attnc_compiler STATIC
+  cpu/kernel_builder.cpp
+  cpu/masking.cpp
+  cpu/products.cpp
+  cpu/relocate.cpp
+  cpu/schedule.cpp
+  cpu/shuffles.cpp
+  cpu/softmax.cpp
+  cpu/staging.cpp
+  cpu/tiling.cpp
+  data_object.cpp
+  files.cpp
+  generate.cpp
+  header.cpp
+  library.cpp
+  params.cpp
+  process.cpp
+  target.cpp)
+target_link_libraries(attnc_compiler PUBLIC attnc_dsl)
+target_compile_options(attnc_compiler PRIVATE -O0)
+target_precompile_headers(attnc_compiler REUSE_FROM attnc_dsl)

@@ -1,0 +1,87 @@
+// Cuts kernels out of a Halide pipeline.
+//
+// A kernel says which Funcs are already in memory (`given`) and which it stores (`compute`). What
+// lies between is lowered by Halide under the Funcs' schedule. The result is a function of one
+// ABI struct, which needs neither halide_buffer_t nor Halide's runtime.
+#pragma once
+
+#include <Halide.h>
+
+#include <cstddef>
+#include <map>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "compiler/cpu/relocate.h"
+#include "compiler/target.h"
+
+namespace attnc::compiler::cpu {
+
+using Halide::Expr;
+using Halide::Func;
+using Halide::Region;
+
+/// A field of the argument struct, or of a struct that it points to.
+struct Field {
+  std::string base;
+  size_t offset;
+  std::string name;
+};
+
+/// ATTNC_ARG(ScoreArgs, keys.rows) is that field of abi::ScoreArgs.
+#define ATTNC_ARG(Args, member) \
+  ::attnc::compiler::cpu::Field { "args", offsetof(::attnc::abi::Args, member), #member }
+
+/// An array that a kernel reads or writes. Its first index is dense.
+struct Memory {
+  Func read;
+  std::vector<Expr> strides;  ///< Of the later indices.
+  Location location;
+
+  operator Func() const { return read; }  // NOLINT(google-explicit-constructor)
+};
+
+class KernelBuilder {
+ public:
+  explicit KernelBuilder(const CpuTarget& target) : target_(target) {}
+
+  const CpuTarget& target() const { return target_; }
+  int lanes() const { return target_.lanes; }
+
+  /// The value of a 4-byte field.
+  Expr scalar(const Field& field, Halide::Type type = Halide::Int(32));
+  /// Loads a pointer field, and returns the name that is the `base` of the fields behind it.
+  std::string pointer(const Field& field);
+  Memory tile(const Field& field, std::vector<Expr> strides, Halide::Type type = Halide::Float(32));
+  /// A row table. See Location for `width`.
+  Memory rows(const Field& field, Halide::Type type, const Expr& width = {});
+  /// Makes each load from `rows` prefetch the same place of the table `ahead`.
+  void prefetch(Memory& rows, const Field& ahead);
+
+  /// From here on, `f` is read from `source` instead of being computed.
+  void given(const Func& f, const Func& source);
+  /// Stores a region of `f`, if `condition` holds at run time. `f` is then given.
+  void compute(Func f, const Memory& destination, const Region& region,
+               const Expr& condition = Halide::Internal::const_true());
+
+  Halide::Internal::LoweredFunc finish(const std::string& symbol) const;
+
+ private:
+  Memory declare(const Field& field, Halide::Type type, std::vector<Expr> strides, Location where);
+  void fix_dimension(Halide::Parameter buffer, int d, const Expr& min, const Expr& stride);
+  void substitute_givens(Halide::Internal::Function f) const;
+
+  CpuTarget target_;
+  Halide::Param<int> row_stride_{kRowStride};
+  std::vector<Halide::Argument> arguments_{row_stride_};
+  std::vector<std::pair<std::string, Expr>> fields_;
+  Layout layout_;
+  std::map<std::string, Func> givens_;
+  std::vector<Halide::Internal::Stmt> body_;
+};
+
+Halide::Target halide_target(const CpuTarget& target);
+
+}  // namespace attnc::compiler::cpu

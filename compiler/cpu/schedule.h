@@ -1,0 +1,47 @@
+// CPU schedules: plain structs of named numbers, and their defaults.
+#pragma once
+
+#include "compiler/target.h"
+#include "dsl/spec.h"
+
+namespace attnc::compiler::cpu {
+
+/// The accumulators of a product: `rows` x `vectors` vector registers.
+struct RegisterTile {
+  int rows;
+  int vectors;
+
+  bool operator==(const RegisterTile&) const = default;
+};
+
+/// Many query rows: keys and values are staged once, and both products run from registers.
+struct PrefillSchedule {
+  RegisterTile score;  ///< Query rows x vectors of keys.
+  RegisterTile weigh;  ///< Query rows x vectors of value components.
+  int key_block, tile_rows, edge_rows, item_rows;  ///< See abi::Blocking.
+  bool tuned = false;
+};
+
+/// Few query rows: keys and values are read once, where they are.
+struct DecodeSchedule {
+  int score_rows;      ///< Query rows that share each load of a key. A power of two.
+  RegisterTile weigh;  ///< Fewer rows get more vectors.
+  int key_block, lookahead;  ///< See abi::Blocking.
+  int max_rows;              ///< More rows than this repay staging, and take the prefill schedule.
+  bool tuned = false;
+};
+
+struct ProjectionSchedule {
+  RegisterTile tile;
+  int row_block, column_block, depth_block;
+  bool tuned = false;
+};
+
+PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head);
+DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache);
+ProjectionSchedule default_projection(const CpuTarget& target);
+
+/// Whether the accumulators, one row of the vector operand and a broadcast all fit.
+bool fits_registers(const CpuTarget& target, RegisterTile tile);
+
+}  // namespace attnc::compiler::cpu

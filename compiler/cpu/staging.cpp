@@ -1,0 +1,99 @@
+// The kernels that move rows between callers' tensors and f32 scratch.
+#include "compiler/cpu/kernels.h"
+#include "compiler/cpu/tiling.h"
+#include "dsl/layer.h"
+
+namespace attnc::compiler::cpu {
+namespace {
+
+using dsl::DType;
+using Halide::Var;
+
+/// The source of `widen` and `pack`.
+struct Widening {
+  Widening(KernelBuilder& k, DType type)
+      : count(k.scalar(ATTNC_ARG(WidenArgs, count))),
+        stride(k.scalar(ATTNC_ARG(WidenArgs, stride))) {
+    const Expr width = k.scalar(ATTNC_ARG(WidenArgs, width));
+    const Func stored = k.rows(ATTNC_ARG(WidenArgs, rows), dsl::storage_type(type), width);
+    padded_width = vectors_in(width, k.lanes()) * k.lanes();
+    Expr value = dsl::widen(stored(x, i), type);
+    if (type == DType::i8) value *= k.tile(ATTNC_ARG(WidenArgs, scales), {}).read(i);
+    values(x, i) = value;
+  }
+
+  Var x{"x"}, i{"i"};
+  Expr count, stride, padded_width;
+  Func values{"values"};
+};
+
+}  // namespace
+
+void widen(KernelBuilder& k, DType type) {
+  const Widening in(k, type);
+  const Expr factor = k.scalar(ATTNC_ARG(WidenArgs, factor), Halide::Float(32));
+  const Func scaled("scaled");
+  scaled(in.x, in.i) = Halide::strict_float(in.values(in.x, in.i) * factor);
+  k.compute(vectorized(scaled, k.lanes()), k.tile(ATTNC_ARG(WidenArgs, tile), {in.stride}),
+            {{0, in.padded_width}, {0, in.count}});
+}
+
+void pack(KernelBuilder& k, DType type) {
+  const Widening in(k, type);
+  const Var lane("lane");
+  const Var strip("strip");
+  Func strips("strips");
+  strips(lane, in.x, strip) = in.values(in.x, strip * k.lanes() + lane);
+
+  // One strided store for each lane: Halide joins them into a transpose in registers.
+  strips.vectorize(in.x, k.lanes(), Halide::TailStrategy::RoundUp).unroll(lane);
+  k.compute(strips, k.tile(ATTNC_ARG(WidenArgs, tile), {k.lanes(), in.stride * k.lanes()}),
+            {{0, k.lanes()}, {0, in.padded_width}, {0, in.count}});
+}
+
+void narrow(KernelBuilder& k, DType type) {
+  const Expr width = k.scalar(ATTNC_ARG(NarrowArgs, width));
+  const Expr padded_width = vectors_in(width, k.lanes()) * k.lanes();
+  const Halide::Range rows(0, k.scalar(ATTNC_ARG(NarrowArgs, count)));
+  const Memory divisors = k.tile(ATTNC_ARG(NarrowArgs, divisors), {});
+  const Func values =
+      k.tile(ATTNC_ARG(NarrowArgs, tile), {k.scalar(ATTNC_ARG(NarrowArgs, stride))});
+  if (type == DType::i8) {
+    const dsl::RowScale row(values, padded_width);
+    schedule_lane_reduction(row.scale, row.scale.args()[0], {row.peak, row.x}, k.lanes());
+    k.compute(row.scale, divisors, {rows});
+  }
+  const Var x("x");
+  const Var i("i");
+  const Func stored("stored");
+  stored(x, i) = dsl::narrow(dsl::normalize({.sum = divisors, .values = values})(x, i), type);
+  k.compute(vectorized(stored, k.lanes()),
+            k.rows(ATTNC_ARG(NarrowArgs, rows), dsl::storage_type(type), width),
+            {{0, padded_width}, rows});
+}
+
+void rotate(KernelBuilder& k) {
+  const Expr width = k.scalar(ATTNC_ARG(RotateArgs, width));
+  const Region all = {{0, vectors_in(width, k.lanes()) * k.lanes()},
+                      {0, k.scalar(ATTNC_ARG(RotateArgs, count))}};
+  const Memory first = k.rows(ATTNC_ARG(RotateArgs, first), Halide::Float(32), width);
+  const Memory second = k.rows(ATTNC_ARG(RotateArgs, second), Halide::Float(32), width);
+  const Memory spare =
+      k.tile(ATTNC_ARG(RotateArgs, spare), {k.scalar(ATTNC_ARG(RotateArgs, stride))});
+  const dsl::Rotation r;
+  k.given(r.first, first);
+  k.given(r.second, second);
+  k.given(r.cos, k.rows(ATTNC_ARG(RotateArgs, cos), Halide::Float(32), width));
+  k.given(r.sin, k.rows(ATTNC_ARG(RotateArgs, sin), Halide::Float(32), width));
+
+  // The second half needs the old first half, so the new one waits in scratch.
+  const Var x("x");
+  const Var i("i");
+  const Func moved("moved");
+  moved(x, i) = r.new_first(x, i);
+  k.compute(vectorized(r.new_first, k.lanes()), spare, all);
+  k.compute(vectorized(r.new_second, k.lanes()), second, all);
+  k.compute(vectorized(moved, k.lanes()), first, all);
+}
+
+}  // namespace attnc::compiler::cpu

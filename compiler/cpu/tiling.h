@@ -1,0 +1,46 @@
+// The loop shapes that CPU kernels are made of.
+#pragma once
+
+#include <vector>
+
+#include "compiler/cpu/kernel_builder.h"
+#include "compiler/cpu/schedule.h"
+#include "dsl/attention.h"
+
+namespace attnc::compiler::cpu {
+
+/// A run of whole tiles, each `step` long.
+struct Span {
+  Expr min, extent;
+  int step;
+
+  Halide::Range range(int unit = 1) const { return {min * unit, extent * unit}; }
+};
+
+/// Covers [0, total) with as many tiles of each size as fit, largest first, so that a ragged edge
+/// gets a smaller tile and not padding. The sizes are `largest`, then those of `smaller` below it.
+std::vector<Span> cover(const Expr& total, int largest, const std::vector<int>& smaller);
+
+/// Likewise for the columns of a product. A constant remainder gets a tile of just its width.
+std::vector<Span> cover_columns(const Expr& vectors, int largest);
+
+/// How many vectors hold `width` values.
+Expr vectors_in(const Expr& width, int lanes);
+
+/// Whole vectors along the first index of `f`.
+Func vectorized(Func f, int lanes);
+
+/// `out(x, i)` is a function of `sum(x, i) = sum over r of left(r, i) * right(r, x)`. Each step of
+/// r loads a few vectors of `right` and multiplies them by a broadcast of `left` for each row.
+/// `staged`, if defined, is `right`, and is loaded and converted once for all the rows.
+void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes,
+                            Func staged = {});
+
+/// Runs the reduction `sum` in the vector lanes, for all of the tile `at` of `out` together, and
+/// then folds the lanes of the whole tile with one tree of shuffles. Returns the lane-wise sums.
+Func schedule_lane_reduction(const Func& out, const Halide::Var& at, dsl::Reduction sum, int lanes);
+
+/// The outer variable of `r` in the Func that schedule_lane_reduction returns.
+Halide::RVar vector_step();
+
+}  // namespace attnc::compiler::cpu

@@ -1,0 +1,77 @@
+#include "compiler/files.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <system_error>
+
+namespace attnc::compiler {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct CloseFile {
+  void operator()(std::FILE* file) const { static_cast<void>(std::fclose(file)); }
+};
+using File = std::unique_ptr<std::FILE, CloseFile>;
+
+std::system_error failure(std::string_view action, const fs::path& path) {
+  return {errno, std::generic_category(), fmt::format("cannot {} {}", action, path.string())};
+}
+
+bool write_all(std::FILE* file, std::initializer_list<std::string_view> parts) {
+  for (const std::string_view part : parts) {
+    if (!part.empty() && std::fwrite(part.data(), part.size(), 1, file) != 1) return false;
+  }
+  return std::fflush(file) == 0;
+}
+
+}  // namespace
+
+std::string read_file(const fs::path& path) {
+  const File file(std::fopen(path.c_str(), "rb"));
+  if (!file) throw failure("read", path);
+  std::string bytes;
+  std::array<char, 1 << 16> chunk{};
+  while (std::feof(file.get()) == 0) {
+    bytes.append(chunk.data(), std::fread(chunk.data(), 1, chunk.size(), file.get()));
+    if (std::ferror(file.get()) != 0) throw failure("read", path);
+  }
+  return bytes;
+}
+
+void write_atomically(const fs::path& path, std::initializer_list<std::string_view> parts) {
+  if (fs::is_other(path)) {  // A device or a pipe must be written to, not replaced.
+    const File file(std::fopen(path.c_str(), "wb"));
+    if (!file || !write_all(file.get(), parts)) throw failure("write", path);
+    return;
+  }
+  const fs::path final = fs::is_symlink(path) ? fs::weakly_canonical(path) : path;
+  const fs::path draft = final.parent_path() / fmt::format(".attnc-{}.tmp", getpid());
+  const File file(std::fopen(draft.c_str(), "wb"));
+  if (!file || !write_all(file.get(), parts) || fsync(fileno(file.get())) != 0 ||
+      std::rename(draft.c_str(), final.c_str()) != 0) {
+    const int cause = errno;
+    unlink(draft.c_str());
+    errno = cause;
+    throw failure("write", path);
+  }
+}
+
+TemporaryDirectory::TemporaryDirectory() {
+  std::string name = fs::temp_directory_path() / "attnc-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) throw failure("create", name);
+  path_ = name;
+}
+
+TemporaryDirectory::~TemporaryDirectory() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
+}  // namespace attnc::compiler

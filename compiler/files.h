@@ -1,0 +1,30 @@
+// Reading and writing files so that a failure leaves nothing half-written.
+#pragma once
+
+#include <filesystem>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+namespace attnc::compiler {
+
+/// These throw std::system_error, with the path in the message.
+std::string read_file(const std::filesystem::path& path);
+void write_atomically(const std::filesystem::path& path,
+                      std::initializer_list<std::string_view> parts);
+
+/// A private directory that is removed with its owner.
+class TemporaryDirectory {
+ public:
+  TemporaryDirectory();
+  ~TemporaryDirectory();
+  TemporaryDirectory(const TemporaryDirectory&) = delete;
+  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace attnc::compiler

@@ -1,0 +1,95 @@
+#include "compiler/generate.h"
+
+#include <Halide.h>
+#include <fmt/core.h>
+
+#include <cstdlib>
+#include <functional>
+#include <map>
+#include <stdexcept>
+#include <string>
+
+#include "compiler/cpu/kernel_builder.h"
+#include "compiler/files.h"
+#include "compiler/header.h"
+#include "compiler/library.h"
+#include "compiler/process.h"
+
+namespace attnc::compiler {
+namespace {
+
+namespace fs = std::filesystem;
+using Outputs = std::map<Halide::OutputFileType, std::string>;
+
+/// Halide's warnings, such as that x86-64 emulates f16, are nothing that a user can act on.
+struct Reporter : Halide::CompileTimeErrorReporter {
+  void warning(const char* /*message*/) override {}
+  [[noreturn]] void error(const char* message) override {
+    throw std::runtime_error(fmt::format("Halide could not compile {}: {}", unit, message));
+  }
+
+  std::string unit;
+};
+
+void compile(const Unit& unit, const Outputs& outputs) {
+  static Reporter reporter;
+  reporter.unit = unit.name;
+  Halide::set_custom_compile_time_error_reporter(&reporter);
+  Halide::Module module(unit.name, cpu::halide_target(unit.target));
+  module.set_any_strict_float(true);
+  for (const auto& [symbol, define] : unit.kernels) {
+    cpu::KernelBuilder builder(unit.target);
+    define(builder);
+    module.append(builder.finish(symbol));
+  }
+  module.compile(outputs);
+}
+
+void link_shared(const std::vector<std::string>& objects, const fs::path& output) {
+  const char* const compiler = std::getenv("CC");  // NOLINT(concurrency-mt-unsafe)
+  std::vector<std::string> command = {compiler ? compiler : "cc", "-shared", "-o", output};
+  command.insert(command.end(), objects.begin(), objects.end());
+  command.emplace_back("-lm");
+  run_program(command);
+}
+
+}  // namespace
+
+void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::path& directory) {
+  const Library library = plan_library(spec, options.targets);
+  const TemporaryDirectory work;
+  const fs::path done = work.path() / "done";
+  fs::create_directory(done);
+
+  // Halide numbers its names from a global counter, and they affect the order of its output. A
+  // process for each unit makes that order the same however many are compiled at once.
+  std::vector<std::string> objects;
+  std::vector<std::function<void()>> jobs;
+  for (const Unit& unit : library.units) {
+    using enum Halide::OutputFileType;
+    Outputs outputs = {{object, objects.emplace_back(work.path() / (unit.name + ".o"))}};
+    if (options.emit_stmt) outputs[stmt] = done / (unit.name + ".stmt");
+    if (options.emit_assembly) outputs[assembly] = done / (unit.name + ".s");
+    jobs.emplace_back([&unit, outputs] { compile(unit, outputs); });
+  }
+  run_in_children(jobs);
+
+  const CpuTarget& any_target = options.targets.front();
+  write_atomically(objects.emplace_back(work.path() / (table_symbol(spec) + ".o")),
+                   {library.table.to_elf(table_symbol(spec), any_target.id)});
+  Halide::create_static_library(objects, cpu::halide_target(any_target),
+                                          done / ("lib" + spec.name + ".a"));
+  if (options.shared) link_shared(objects, done / ("lib" + spec.name + ".so"));
+  write_atomically(done / (spec.name + ".h"), {library_header(spec)});
+
+  fs::create_directories(directory);
+  for (const fs::path& file : fs::directory_iterator(done)) {
+    write_atomically(directory / file.filename(), {read_file(file)});
+  }
+}
+
+std::string halide_version() {
+  return fmt::format("{}.{}.{}", HALIDE_VERSION_MAJOR, HALIDE_VERSION_MINOR, HALIDE_VERSION_PATCH);
+}
+
+}  // namespace attnc::compiler

@@ -1,0 +1,27 @@
+// From a spec to the files that an application links.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "compiler/target.h"
+#include "dsl/spec.h"
+
+namespace attnc::compiler {
+
+struct GenerateOptions {
+  std::vector<CpuTarget> targets;
+  bool emit_stmt = false;      ///< Each unit's lowered Halide statement.
+  bool emit_assembly = false;  ///< Each unit's assembly.
+  bool shared = false;         ///< lib<name>.so too, which needs `cc` or $CC to link.
+};
+
+/// Writes <name>.h and lib<name>.a into `directory`, each atomically and only once all has
+/// compiled. The same input gives the same bytes.
+void generate(const dsl::Spec& spec, const GenerateOptions& options,
+              const std::filesystem::path& directory);
+
+std::string halide_version();
+
+}  // namespace attnc::compiler

@@ -1,0 +1,159 @@
+#include "compiler/library.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "compiler/cpu/kernels.h"
+#include "compiler/params.h"
+
+namespace attnc::compiler {
+namespace {
+
+using dsl::DType;
+
+constexpr size_t slot(DType type) { return static_cast<size_t>(type); }
+static_assert(slot(DType::f32) == abi::kF32 && slot(DType::boolean) == abi::kBool);
+
+uint32_t bits_of(const std::vector<DType>& types) {
+  uint32_t bits = 0;
+  for (const DType type : types) bits |= 1U << slot(type);
+  return bits;
+}
+
+class TargetPlanner {
+ public:
+  TargetPlanner(const dsl::Spec& spec, const CpuTarget& target, Library& library)
+      : spec_(spec), target_(target), library_(library) {}
+
+  void plan(abi::TargetKernels& table) {
+    table.target = target_.id;
+    table.lanes = target_.lanes;
+    table.head_count = std::ssize(spec_.heads);
+    const auto heads = library_.table.point<abi::HeadKernels>(table.heads, spec_.heads.size());
+    for (size_t i = 0; i < heads.size(); ++i) plan_head(spec_.heads[i], heads[i]);
+    for (const DType type : spec_.dtypes) plan_projection(type, table.projection.at(slot(type)));
+    plan_shared(table);
+  }
+
+ private:
+  void begin_unit(const std::string& name) {
+    std::string full = fmt::format("{}_{}_{}", spec_.name, target_.name(), name);
+    std::ranges::replace(full, '-', '_');
+    library_.units.push_back({full, target_, {}});
+  }
+
+  template <class Args, class Define, class... Parameters>
+  void add(abi::Kernel<Args>& entry, const std::string& name, Define define,
+           Parameters... parameters) {
+    Unit& unit = library_.units.back();
+    const std::string symbol = fmt::format("attnc_{}_{}", unit.name, name);
+    unit.kernels.push_back({symbol, [=](cpu::KernelBuilder& k) { define(k, parameters...); }});
+    library_.table.link(entry, symbol);
+  }
+
+  void plan_head(dsl::HeadShape head, abi::HeadKernels& table) {
+    const bool general = head.dim == dsl::HeadShape::kAny;
+    const std::string shape = general ? "any" : fmt::format("d{}v{}", head.dim, head.value_dim);
+    table.dim = head.dim;
+    table.value_dim = head.value_dim;
+
+    const cpu::PrefillSchedule prefill = cpu::default_prefill(target_, head);
+    begin_unit("prefill_" + shape);
+    add(table.prefill.score, "score", cpu::prefill_score, head.dim, prefill);
+    add(table.prefill.weigh, "weigh", cpu::prefill_weigh, head.value_dim, prefill);
+    table.prefill.blocking = {.key_block = prefill.key_block,
+                              .tile_rows = prefill.tile_rows,
+                              .edge_rows = prefill.edge_rows,
+                              .item_rows = prefill.item_rows,
+                              .tuned = prefill.tuned};
+    if (general) return;
+
+    for (const DType cache : spec_.cache_dtypes) {
+      const cpu::DecodeSchedule decode = cpu::default_decode(target_, head, cache);
+      abi::Products& products = table.decode.at(slot(cache));
+      begin_unit(fmt::format("decode_{}_{}", shape, name_of(cache)));
+      add(products.score, "score", cpu::decode_score, head.dim, cache, decode);
+      add(products.weigh, "weigh", cpu::decode_weigh, head.value_dim, cache, decode);
+      products.blocking = {.key_block = decode.key_block,
+                           .tile_rows = decode.max_rows,
+                           .edge_rows = decode.max_rows,
+                           .item_rows = decode.max_rows,
+                           .lookahead = decode.lookahead,
+                           .tuned = decode.tuned};
+    }
+  }
+
+  void plan_projection(DType weights, abi::Projection& table) {
+    const cpu::ProjectionSchedule schedule = cpu::default_projection(target_);
+    begin_unit(fmt::format("projection_{}", name_of(weights)));
+    add(table.project, "project", cpu::project, weights, schedule);
+    table.blocking = {.tile_rows = schedule.tile.rows,
+                      .tile_columns = schedule.tile.vectors * target_.lanes,
+                      .row_block = schedule.row_block,
+                      .column_block = schedule.column_block,
+                      .depth_block = schedule.depth_block,
+                      .tuned = schedule.tuned};
+  }
+
+  void plan_shared(abi::TargetKernels& table) {
+    begin_unit("shared");
+    add(table.adjust, "adjust", cpu::adjust, std::cref(spec_));
+    if (!spec_.mask.empty()) add(table.classify, "classify", cpu::classify, std::cref(spec_));
+    add(table.survey, "survey", cpu::survey);
+    add(table.softmax, "softmax", cpu::softmax);
+    add(table.merge, "merge", cpu::merge);
+    add(table.rotate, "rotate", cpu::rotate);
+    for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8, DType::boolean}) {
+      const auto named = [&](std::string_view verb) {
+        return fmt::format("{}_{}", verb, name_of(type));
+      };
+      const bool stored = std::ranges::count(spec_.cache_dtypes, type) > 0;
+      add(table.widen.at(slot(type)), named("widen"), cpu::widen, type);
+      if (stored) add(table.pack.at(slot(type)), named("pack"), cpu::pack, type);
+      if (stored || type == DType::f32) {
+        add(table.narrow.at(slot(type)), named("narrow"), cpu::narrow, type);
+      }
+    }
+  }
+
+  const dsl::Spec& spec_;
+  const CpuTarget& target_;
+  Library& library_;
+};
+
+void describe_params(const dsl::Spec& spec, DataObject& data, attnc_library& table) {
+  const std::vector<std::byte> defaults = default_params(spec.params);
+  table.param_count = static_cast<int32_t>(spec.params.size());
+  table.params_size = static_cast<int32_t>(defaults.size());
+  std::ranges::copy(defaults,
+                    data.point<std::byte>(table.default_params, defaults.size()).begin());
+  const auto params = data.point<abi::Param>(table.params, spec.params.size());
+  for (size_t i = 0; i < params.size(); ++i) {
+    static_assert(static_cast<int>(dsl::Kind::real) == abi::Param::kReal);
+    data.point(params[i].name, spec.params[i].name);
+    params[i].kind = static_cast<abi::Param::Kind>(spec.params[i].kind);
+    params[i].rank = spec.params[i].rank;
+    params[i].offset = static_cast<int32_t>(param_offset(spec.params, i));
+  }
+}
+
+}  // namespace
+
+Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets) {
+  Library library;
+  attnc_library& table = library.table.allocate<attnc_library>(1).front();
+  table.abi_version = abi::kVersion;
+  table.has_score = spec.score.empty() ? 0 : 1;
+  table.types = bits_of(spec.dtypes);
+  table.cache_types = bits_of(spec.cache_dtypes);
+  table.target_count = std::ssize(targets);
+  library.table.point(table.name, spec.name);
+  describe_params(spec, library.table, table);
+  const auto kernels = library.table.point<abi::TargetKernels>(table.targets, targets.size());
+  for (size_t i = 0; i < targets.size(); ++i) TargetPlanner(spec, targets[i], library).plan(kernels[i]);
+  return library;
+}
+
+}  // namespace attnc::compiler

@@ -1,0 +1,38 @@
+// Which kernels a spec needs, and the table through which the runtime finds them.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "compiler/data_object.h"
+#include "compiler/target.h"
+#include "dsl/spec.h"
+
+namespace attnc::compiler {
+
+namespace cpu {
+class KernelBuilder;
+}
+
+/// Kernels that are compiled together, into one object file.
+struct Unit {
+  struct Kernel {
+    std::string symbol;
+    std::function<void(cpu::KernelBuilder&)> define;
+  };
+
+  std::string name;
+  CpuTarget target;
+  std::vector<Kernel> kernels;
+};
+
+struct Library {
+  std::vector<Unit> units;
+  DataObject table;
+};
+
+/// Compiles nothing. The result refers to `spec`.
+Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets);
+
+}  // namespace attnc::compiler

@@ -1,0 +1,41 @@
+// Work done in child processes.
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace attnc::compiler {
+
+using Clock = std::chrono::steady_clock;
+
+/// Runs a function in a forked copy of this process, which dies with its owner.
+class Child {
+ public:
+  explicit Child(const std::function<std::string()>& job);
+  ~Child();
+  Child(const Child&) = delete;
+  Child& operator=(const Child&) = delete;
+
+  /// The job's result. Throws std::runtime_error if it threw, crashed or missed the deadline.
+  std::string wait(std::optional<Clock::time_point> deadline = std::nullopt);
+
+  /// Becomes readable when the job is ending.
+  int descriptor() const { return pipe_; }
+
+ private:
+  pid_t pid_ = -1;
+  int pipe_ = -1;
+};
+
+/// Runs each job in a Child, as many at a time as there are cores.
+void run_in_children(const std::vector<std::function<void()>>& jobs);
+
+/// Runs a program found on PATH, with no shell. Throws std::runtime_error unless it exits with 0.
+void run_program(std::vector<std::string> arguments);
+
+}  // namespace attnc::compiler

@@ -1,0 +1,47 @@
+#include "compiler/target.h"
+
+#include <Halide.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+#include <stdexcept>
+
+namespace attnc::compiler {
+namespace {
+
+constexpr auto kTargets = std::to_array<CpuTarget>({
+    {abi::Target::x86_64, "x86-64-linux", 4, 16, false},
+    {abi::Target::avx2, "x86-64-linux-sse41-avx-avx2-fma-f16c", 8, 16, true},
+    {abi::Target::avx512, "x86-64-linux-sse41-avx-avx2-fma-f16c-avx512-avx512_skylake", 16, 32,
+     true},
+});
+
+std::string_view host_name() {
+  const Halide::Target host = Halide::get_host_target();
+  if (host.has_feature(Halide::Target::AVX512_Skylake)) return "avx512";
+  return host.has_feature(Halide::Target::AVX2) ? "avx2" : "x86-64";
+}
+
+}  // namespace
+
+std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names) {
+  std::vector<std::string_view> known;
+  std::ranges::transform(kTargets, std::back_inserter(known), &CpuTarget::name);
+  std::vector<std::string_view> wanted;
+  for (const std::string& name : names) {
+    wanted.push_back(name == "host" ? host_name() : name);
+    if (std::ranges::find(known, wanted.back()) == known.end()) {
+      throw std::invalid_argument(fmt::format("unknown target '{}'; the targets are {} and host",
+                                              name, fmt::join(known, ", ")));
+    }
+  }
+  std::vector<CpuTarget> targets;
+  std::ranges::copy_if(kTargets, std::back_inserter(targets), [&](const CpuTarget& target) {
+    return wanted.empty() || std::ranges::find(wanted, target.name()) != wanted.end();
+  });
+  return targets;
+}
+
+}  // namespace attnc::compiler

@@ -1,0 +1,27 @@
+// The machines that kernels are generated for.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/kernel_abi.h"
+
+namespace attnc::compiler {
+
+struct CpuTarget {
+  abi::Target id;
+  std::string_view halide;  ///< Halide's name for the architecture and its features.
+  int lanes;                ///< f32 values in a vector register.
+  int registers;            ///< Vector registers.
+  bool fused_multiply_add;
+
+  std::string_view name() const { return abi::kTargetNames.at(static_cast<size_t>(id)); }
+  int vectors_in(int width) const { return (width + lanes - 1) / lanes; }
+};
+
+/// Resolves names such as "avx2" or "host" into distinct targets of one architecture. No names
+/// mean every target of this machine's architecture. Throws std::invalid_argument.
+std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names);
+
+}  // namespace attnc::compiler

@@ -1,0 +1,35 @@
+// Elementary functions in f32 that vectorise and keep NaN and infinity.
+//
+// Halide's own arithmetic may assume that neither occurs, and its tanh calls libm lane by lane.
+// Whatever must see such a value is therefore wrapped in strict_float, while multiply-adds are
+// left outside it so that they fuse.
+#pragma once
+
+#include <Halide.h>
+
+#include <limits>
+
+namespace attnc::dsl {
+
+using Halide::Expr;
+using Halide::Func;
+using Halide::RDom;
+using Halide::Var;
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+/// `exp(x - peak) / 2^headroom` for `x <= peak`. It is exactly 0 where it would be denormal, and
+/// exactly `2^-headroom` at `x == peak`. The relative error near the peak is 2e-7.
+Expr exp_below(const Expr& x, const Expr& peak, const Expr& headroom = 0);
+
+/// `max(x, floor)` and `min(x, ceiling)`, which give NaN if `x` is NaN.
+Expr at_least(const Expr& x, const Expr& floor);
+Expr at_most(const Expr& x, const Expr& ceiling);
+
+Expr exp_of(const Expr& x);
+Expr exp2_of(const Expr& x);
+Expr log_of(const Expr& x);
+Expr tanh_of(const Expr& x);
+
+}  // namespace attnc::dsl

@@ -1,0 +1,27 @@
+set(archive ${CMAKE_CURRENT_BINARY_DIR}/libattnc_stock.a)
+set(object ${CMAKE_CURRENT_BINARY_DIR}/attnc_stock.o)
+
+# Joined into one object, so that it can go into the runtime's own archive.
+add_custom_command(
+  OUTPUT ${object}
+  BYPRODUCTS ${archive}
+  COMMAND attnc_bootstrap generate ${CMAKE_CURRENT_SOURCE_DIR}/stock.toml -o ${CMAKE_CURRENT_BINARY_DIR}
+  COMMAND ${CMAKE_LINKER} -r --whole-archive ${archive} -o ${object}
+  DEPENDS attnc_bootstrap stock.toml
+  COMMENT "Generating the stock kernels"
+  VERBATIM)
+add_custom_target(attnc_stock DEPENDS ${object})
+
+function(attnc_add_runtime target kind)
+  add_library(${target} ${kind} $<TARGET_OBJECTS:attnc_runtime> ${object})
+  add_dependencies(${target} attnc_stock)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME attnc LINKER_LANGUAGE CXX)
+  target_include_directories(${target} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include>
+    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+endfunction()
+
+attnc_add_runtime(attnc_static STATIC)
+# Named outright, so that a project in C alone can link it.
+target_link_libraries(attnc_static INTERFACE stdc++ m pthread)
+add_library(attnc::attnc ALIAS attnc_static)

@@ -1,0 +1,24 @@
+# The runtime without any kernels. generated/ joins it with the stock library.
+add_library(attnc_runtime OBJECT
+  attention_api.cpp
+  cache.cpp
+  cpu.cpp
+  dispatch.cpp
+  division.cpp
+  error.cpp
+  key_block.cpp
+  layer.cpp
+  layer_api.cpp
+  linear.cpp
+  merge.cpp
+  plan.cpp
+  pool.cpp
+  problem.cpp
+  query_rows.cpp
+  rotary.cpp
+  tensor.cpp
+  visibility.cpp
+  weights.cpp
+  worker.cpp)
+target_include_directories(attnc_runtime PUBLIC include)
+target_link_libraries(attnc_runtime PRIVATE fmt::fmt-header-only)

@@ -1,0 +1,67 @@
+#include "runtime/error.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <exception>
+#include <new>
+
+namespace attnc::runtime {
+namespace {
+
+// A fixed buffer, so that running out of memory can be reported too.
+thread_local std::array<char, 1024> last_error;
+
+struct Failure : std::exception {
+  explicit Failure(attnc_status status) : status(status) {}
+  attnc_status status;
+};
+
+void keep(fmt::string_view format, fmt::format_args args) {
+  *fmt::vformat_to_n(last_error.data(), last_error.size() - 1, format, args).out = '\0';
+}
+
+}  // namespace
+
+void throw_failure(attnc_status status, fmt::string_view format, fmt::format_args args) {
+  keep(format, args);
+  throw Failure(status);
+}
+
+attnc_status record_failure() noexcept {
+  const auto keep_text = [](std::string_view text) {
+    last_error.at(text.copy(last_error.data(), last_error.size() - 1)) = '\0';
+  };
+  try {
+    throw;
+  } catch (const Failure& failure) {
+    return failure.status;
+  } catch (const std::bad_alloc&) {
+    keep_text("out of memory");
+    return ATTNC_OUT_OF_MEMORY;
+  } catch (const std::exception& error) {
+    keep_text(error.what());
+  } catch (...) {
+    keep_text("the executor threw an exception");
+  }
+  return ATTNC_INTERNAL_ERROR;
+}
+
+void check_struct_size(const void* given, size_t known_size, std::string_view name) {
+  constexpr size_t kLargestPlausible = 4096;
+  const size_t size = *static_cast<const size_t*>(given);
+  require(size >= known_size && size <= kLargestPlausible,
+          "{}.struct_size is {}, but the struct has {} bytes; start it with its _INIT macro", name,
+          size, known_size);
+  const auto* bytes = static_cast<const char*>(given);
+  if (std::any_of(bytes + known_size, bytes + size, [](char byte) { return byte != 0; })) {
+    unsupported("{} sets a field that attnc {} does not know; link a newer attnc", name,
+                attnc_version());
+  }
+}
+
+}  // namespace attnc::runtime
+
+const char* attnc_last_error() { return attnc::runtime::last_error.data(); }
+const char* attnc_version() { return ATTNC_VERSION_TEXT; }

@@ -1,0 +1,55 @@
+// Failures travel as exceptions inside the runtime, and become a status at the C boundary.
+#pragma once
+
+#include <attnc/attnc.h>
+#include <fmt/core.h>
+
+#include <cstddef>
+#include <string_view>
+
+namespace attnc::runtime {
+
+[[noreturn]] void throw_failure(attnc_status status, fmt::string_view format, fmt::format_args args);
+
+/// Fails with ATTNC_INVALID_ARGUMENT unless `condition` holds.
+template <class... Args>
+void require(bool condition, fmt::format_string<const Args&...> format, const Args&... args) {
+  if (!condition) [[unlikely]] {
+    throw_failure(ATTNC_INVALID_ARGUMENT, format, fmt::make_format_args(args...));
+  }
+}
+
+template <class... Args>
+[[noreturn]] void unsupported(fmt::format_string<const Args&...> format, const Args&... args) {
+  throw_failure(ATTNC_UNSUPPORTED, format, fmt::make_format_args(args...));
+}
+
+template <class T>
+T& non_null(T* pointer, std::string_view name) {
+  if (!pointer) throw_failure(ATTNC_INVALID_ARGUMENT, "{} is null", fmt::make_format_args(name));
+  return *pointer;
+}
+
+/// The status of the exception being handled, whose message is kept for attnc_last_error().
+attnc_status record_failure() noexcept;
+
+template <class Body>
+attnc_status guarded(Body body) noexcept {
+  try {
+    body();
+    return ATTNC_OK;
+  } catch (...) {
+    return record_failure();
+  }
+}
+
+void check_struct_size(const void* given, size_t known_size, std::string_view name);
+
+/// A growable struct from a caller, who may have been built with a newer header.
+template <class T>
+const T& checked_struct(const T* given, std::string_view name) {
+  check_struct_size(&non_null(given, name), sizeof(T), name);
+  return *given;
+}
+
+}  // namespace attnc::runtime

@@ -1,0 +1,127 @@
+// Ownership and exceptions over attnc.h, which documents the arguments. Needs C++17.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+namespace attnc {
+
+class ATTNC_API Error : public std::runtime_error {
+ public:
+  explicit Error(attnc_status status) : std::runtime_error(attnc_last_error()), status_(status) {}
+  attnc_status status() const { return status_; }
+
+ private:
+  attnc_status status_;
+};
+
+inline void check(attnc_status status) {
+  if (status != ATTNC_OK) throw Error(status);
+}
+
+namespace detail {
+
+template <class C>
+struct Sized : C {
+  Sized() : C() { this->struct_size = sizeof(C); }
+};
+
+template <class C>
+using Handle = std::unique_ptr<C, void (*)(C*)>;
+
+template <class C, class Create, class... Arguments>
+Handle<C> make(Create create, void (*destroy)(C*), Arguments... arguments) {
+  C* created = nullptr;
+  check(create(arguments..., &created));
+  return {created, destroy};
+}
+
+}  // namespace detail
+
+/// The C structs, already initialised.
+using Options = detail::Sized<attnc_options>;
+using AttentionArgs = detail::Sized<attnc_attention_args>;
+using WeightsArgs = detail::Sized<attnc_weights_args>;
+using MergeArgs = detail::Sized<attnc_merge_args>;
+using LayerConfig = detail::Sized<attnc_layer_config>;
+using LayerArgs = detail::Sized<attnc_layer_args>;
+
+using Workspace = std::vector<std::byte>;
+
+inline void attention(const AttentionArgs& args, const Options& options = {}) {
+  check(attnc_attention(&args, &options));
+}
+
+inline void attention_weights(const AttentionArgs& args, const WeightsArgs& selection,
+                              const Options& options = {}) {
+  check(attnc_attention_weights(&args, &selection, &options));
+}
+
+inline void merge(const MergeArgs& args, const Options& options = {}) {
+  check(attnc_merge(&args, &options));
+}
+
+class Plan {
+ public:
+  explicit Plan(const AttentionArgs& largest, const Options& options = {})
+      : plan_(detail::make(attnc_plan_create, attnc_plan_destroy, &largest, &options)) {}
+
+  const char* describe() const { return attnc_plan_describe(get()); }
+  Workspace workspace() const { return Workspace(attnc_plan_workspace_size(get())); }
+  void run(const AttentionArgs& args, Workspace& workspace) const {
+    check(attnc_plan_run(get(), &args, workspace.data(), workspace.size()));
+  }
+  const attnc_plan* get() const { return plan_.get(); }
+
+ private:
+  detail::Handle<attnc_plan> plan_;
+};
+
+class Layer {
+ public:
+  explicit Layer(const LayerConfig& config, const Options& options = {})
+      : layer_(detail::make(attnc_layer_create, attnc_layer_destroy, &config, &options)) {}
+
+  const char* describe() const { return attnc_layer_describe(get()); }
+  Workspace workspace(const LayerArgs& largest) const {
+    size_t size = 0;
+    check(attnc_layer_workspace_size(get(), &largest, &size));
+    return Workspace(size);
+  }
+  void run(const LayerArgs& args, Workspace& workspace) const {
+    check(attnc_layer_run(get(), &args, workspace.data(), workspace.size()));
+  }
+  /// Allocates its own workspace.
+  void run(const LayerArgs& args) const { check(attnc_layer_run(get(), &args, nullptr, 0)); }
+  const attnc_layer* get() const { return layer_.get(); }
+
+ private:
+  detail::Handle<attnc_layer> layer_;
+};
+
+class Cache {
+ public:
+  Cache(const Layer& layer, int64_t batch, int64_t capacity, attnc_dtype dtype = ATTNC_F32)
+      : cache_(detail::make(attnc_cache_create, attnc_cache_destroy, layer.get(), batch, capacity,
+                            dtype)) {}
+
+  int64_t length(int64_t sequence) const {
+    int64_t length = 0;
+    check(attnc_cache_length(cache_.get(), sequence, &length));
+    return length;
+  }
+  void truncate(int64_t sequence, int64_t length) {
+    check(attnc_cache_truncate(get(), sequence, length));
+  }
+  attnc_cache* get() { return cache_.get(); }
+
+ private:
+  detail::Handle<attnc_cache> cache_;
+};
+
+}  // namespace attnc

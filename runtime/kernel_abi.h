@@ -1,0 +1,220 @@
+// All that generated code and the runtime know of each other. Any change raises kVersion.
+//
+// A kernel is a serial function of one argument struct. It neither allocates nor fails.
+// It works on two kinds of memory:
+//  - a *tile* is dense f32 scratch, whose rows are padded to whole vectors;
+//  - a *row table* is an array of pointers to the rows of a caller's tensor. That is how 64-bit
+//    strides, pages and broadcasts reach a kernel. Nothing past a row's width is touched.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace attnc::abi {
+
+inline constexpr uint32_t kVersion = 1;
+
+/// Ordered so that a later x86 target is preferred.
+enum class Target : int32_t { x86_64, avx2, avx512, arm64 };  // NOLINT(performance-enum-size)
+inline constexpr std::array kTargetNames = {"x86-64", "avx2", "avx512", "arm64"};
+
+/// Indexes the arrays of kernels below.
+enum Type : uint8_t { kF32, kF16, kBF16, kI8, kBool, kTypeCount };
+
+template <class Args>
+using Kernel = int (*)(const Args*);
+using Rows = const void* const*;
+
+/// tile = factor * rows, with zeros from `width` to the end of the last vector.
+///
+/// `pack` takes the same arguments but transposes: it writes strips of one vector of rows each,
+/// laid out [strip][stride][lanes], and `count` is whole vectors.
+struct WidenArgs {
+  Rows rows;
+  const float* scales;  ///< One for each row, of i8 only.
+  float* tile;
+  float factor;
+  int32_t stride, count, width;
+};
+
+/// rows = tile / divisors, or zeros where the divisor is 0. The i8 kernel *writes* the divisors.
+struct NarrowArgs {
+  const float* tile;
+  float* divisors;
+  Rows rows;
+  int32_t stride, count, width;
+};
+
+/// One side of a product: staged in scratch, or read in place through a row table.
+struct Operand {
+  const float* staged;
+  Rows rows;
+  Rows ahead;           ///< While a row is read, the one at the same place here is prefetched.
+  const float* scales;  ///< One for each row, of i8 only.
+};
+
+/// scores = queries * keys^T. Queries and staged keys have `dim` padded to whole vectors.
+struct ScoreArgs {
+  const float* queries;
+  Operand keys;
+  float* scores;
+  int32_t stride, rows, vectors, dim;
+};
+
+/// A bit for each step that `adjust` applies, in this order.
+enum Step : uint8_t {
+  kScale = 1,
+  kSoftcap = 2,
+  kMask = 4,
+  kScore = 8,
+  kAlibi = 16,
+  kBias = 32,
+  kBand = 64,
+};
+
+/// Changes a tile of scores in place. The four tables and `slopes` have an entry for each row.
+struct AdjustArgs {
+  float* scores;
+  const int32_t *positions, *heads, *band_begins, *band_ends;
+  const float* slopes;
+  const float* bias;
+  const void* params;
+  float scale, softcap;
+  int32_t steps, stride, bias_stride, rows, vectors, batch, first_key;
+};
+
+enum Visibility : uint8_t { kHidden, kMixed, kVisible };
+
+/// What the spec's mask makes of a box of positions, both ends included.
+struct ClassifyArgs {
+  const void* params;
+  int32_t* visibility;
+  int32_t batch, first_head, last_head, first_query, last_query, first_key, last_key;
+};
+
+enum Survey : uint8_t { kSomeVisible = 1, kSomeNonZero = 2 };
+
+/// The Survey bits of each column of a tile of the dense mask.
+struct SurveyArgs {
+  const float* bias;
+  int32_t* flags;
+  int32_t stride, rows, vectors;
+};
+
+/// Turns scores into weights in place, updates `max` and `sum`, and writes `rescale`.
+struct SoftmaxArgs {
+  float *scores, *max, *sum, *rescale;
+  float* spare;  ///< Scratch, one for each row.
+  int32_t stride, rows, vectors, headroom;
+};
+
+/// output = rescale * output + weights * values. Output and staged values are padded tiles.
+struct WeighArgs {
+  float* weights;
+  Operand values;
+  const float* rescale;
+  float* output;
+  int32_t stride, rows, keys, dim;
+};
+
+/// Merges another partial result into (max, sum, values).
+struct MergeArgs {
+  float *max, *sum, *values;
+  const float *other_max, *other_sum, *other_values;
+  int32_t rows, vectors;
+};
+
+/// output = prior + input * weights^T, with weights in strips: [strip][strip_depth][lanes].
+struct ProjectArgs {
+  Rows input, prior, output;
+  const void* weights;
+  int32_t strip_depth, rows, depth, width;
+};
+
+/// Rotates `width` pairs of each row in place.
+struct RotateArgs {
+  Rows first, second, cos, sin;
+  float* spare;  ///< A tile of scratch.
+  int32_t stride, count, width;
+};
+
+/// The part of an attention schedule that the runtime's loops carry out.
+struct Blocking {
+  int32_t key_block;  ///< Keys folded in at a time.
+  int32_t tile_rows;  ///< Query rows scored at a time.
+  int32_t edge_rows;  ///< The same, where the edge of the band crosses the block.
+  int32_t item_rows;  ///< Most rows that share one pass over the keys.
+  int32_t lookahead;  ///< How many rows ahead a kernel that reads in place prefetches.
+  int32_t tuned;
+};
+
+/// The two products of attention under one schedule. Null if they were not generated.
+struct Products {
+  Kernel<ScoreArgs> score;
+  Kernel<WeighArgs> weigh;
+  Blocking blocking;
+};
+
+struct HeadKernels {
+  int32_t dim, value_dim;                   ///< 0 for the general kernels.
+  Products prefill;                         ///< On staged keys and values, so for any type.
+  std::array<Products, kTypeCount> decode;  ///< On a cache of each type, in place.
+};
+
+inline constexpr int kMaxRowBlock = 384;
+
+/// The part of the projection's schedule that the runtime's loops carry out.
+struct ProjectionBlocking {
+  int32_t tile_rows, tile_columns;  ///< The register tile, which blocks are multiples of.
+  int32_t row_block, column_block, depth_block;
+  int32_t tuned;
+};
+
+struct Projection {
+  Kernel<ProjectArgs> project;
+  ProjectionBlocking blocking;
+};
+
+struct TargetKernels {
+  Target target;
+  int32_t lanes;
+  std::array<Kernel<WidenArgs>, kTypeCount> widen, pack;
+  std::array<Kernel<NarrowArgs>, kTypeCount> narrow;
+  Kernel<AdjustArgs> adjust;
+  Kernel<ClassifyArgs> classify;  ///< Null if the spec has no mask.
+  Kernel<SurveyArgs> survey;
+  Kernel<SoftmaxArgs> softmax;
+  Kernel<MergeArgs> merge;
+  Kernel<RotateArgs> rotate;
+  std::array<Projection, kTypeCount> projection;
+  const HeadKernels* heads;
+  int64_t head_count;
+};
+
+/// A field of the params struct: 4 bytes for a scalar, an Array otherwise.
+struct Param {
+  enum Kind : int32_t { kBoolean, kInteger, kReal };  // NOLINT(performance-enum-size)
+  struct Array {
+    const void* data;
+    std::array<int32_t, 2> shape;
+  };
+
+  const char* name;
+  Kind kind;
+  int32_t rank, offset;
+};
+
+}  // namespace attnc::abi
+
+/// The kernel table, which a generated library exports as `<name>_library`.
+struct attnc_library {
+  uint32_t abi_version;  ///< Stays first in every version.
+  uint32_t has_score;
+  const char* name;
+  uint32_t types, cache_types;  ///< A bit for each abi::Type.
+  const attnc::abi::Param* params;
+  const void* default_params;
+  int32_t param_count, params_size;
+  const attnc::abi::TargetKernels* targets;
+  int64_t target_count;
+};

@@ -1,0 +1,47 @@
+// The whole layer: one QKV product, attention on its result in place, and the output product.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "runtime/cache.h"
+#include "runtime/dispatch.h"
+#include "runtime/linear.h"
+#include "runtime/rotary.h"
+
+namespace attnc::runtime {
+
+/// A layer's sizes, checked against its weights.
+struct LayerShape {
+  explicit LayerShape(const attnc_layer_config& config);
+
+  int64_t qkv_width() const { return (heads + (2 * kv_heads)) * head_dim; }
+
+  int64_t d_model, heads, kv_heads, head_dim;
+};
+
+class Layer {
+ public:
+  Layer(const Backend& backend, const attnc_layer_config& config);
+
+  Cache make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const;
+  std::string describe() const;
+
+  size_t workspace_size(const attnc_layer_args& args, const Cache* cache) const;
+  void run(const attnc_layer_args& args, Cache* cache, void* workspace, size_t size) const;
+
+ private:
+  class Call;
+
+  LayerShape shape_;
+  Selection selection_;
+  bool has_scale_;
+  float scale_;
+  Rotary rotary_;
+  Linear qkv_, proj_;
+};
+
+}  // namespace attnc::runtime

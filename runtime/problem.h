@@ -1,0 +1,77 @@
+// The arguments of an attention call, checked, with their defaults filled in.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <string_view>
+
+#include "runtime/dispatch.h"
+#include "runtime/range.h"
+
+namespace attnc::runtime {
+
+/// The sizes that a plan is made for.
+struct Extents {
+  int64_t sequences, heads, kv_heads;
+  int64_t q_length, kv_length;  ///< No sequence has more.
+
+  int64_t group() const { return kv_heads == 0 ? 0 : heads / kv_heads; }
+};
+
+/// One sequence of a batch, and where it lies in the tensors.
+struct Sequence {
+  int64_t index;
+  int64_t q_batch, q_start, q_length;
+  int64_t kv_batch, kv_start, kv_length;
+  int64_t q_offset;
+};
+
+/// Checks that the layer shares with attention.
+void check_scale(bool has_scale, float scale);
+void check_starts(const int32_t* starts, std::string_view name, int64_t sequences, int64_t rows);
+
+class Problem {
+ public:
+  enum class Wants : uint8_t { output, weights };
+
+  /// Checks all that can be checked without following a pointer. `args` must outlive this.
+  explicit Problem(const attnc_attention_args& args, Wants wants = Wants::output);
+
+  /// Checks the pointers, and the lengths, pages and params behind them.
+  void check_contents(const attnc_library& library) const;
+
+  Sequence sequence(int64_t index) const;
+  const void* params(const attnc_library& library) const { return args.params ? args.params : library.default_params; }
+
+  /// The keys that causality, the window and the length leave a query at `position`. Neither end
+  /// decreases as the position grows.
+  Range band(const Sequence& sequence, int64_t position) const {
+    const auto inside = [&](int64_t key) { return std::clamp<int64_t>(key, 0, sequence.kv_length); };
+    return {inside(position - left_), inside(position + right_ + 1)};
+  }
+
+  /// The smallest range that holds the bands of all the sequence's queries.
+  Range band(const Sequence& s) const {
+    return {band(s, s.q_offset).begin, band(s, s.q_offset + s.q_length - 1).end};
+  }
+
+  const attnc_attention_args& args;
+  Signature signature{};
+  Extents extents{};
+  float scale = 1;
+
+ private:
+  void check_queries();
+  void check_keys();
+  void check_values();
+  void check_options();
+  void check_mask() const;
+  void check_sequence(int64_t index) const;
+
+  Wants wants_;
+  int64_t left_ = 0, right_ = 0;
+};
+
+}  // namespace attnc::runtime

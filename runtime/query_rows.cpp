@@ -1,0 +1,69 @@
+#include "runtime/query_rows.h"
+
+#include <algorithm>
+
+#include "runtime/tensor.h"
+
+namespace attnc::runtime {
+
+QueryRows::QueryRows(Arena& arena, int64_t capacity)
+    : queries(arena.take<int32_t>(capacity)),
+      heads(arena.take<int32_t>(capacity)),
+      positions(arena.take<int32_t>(capacity)),
+      band_begins(arena.take<int32_t>(capacity)),
+      band_ends(arena.take<int32_t>(capacity)),
+      slopes(arena.take<float>(capacity)),
+      mask_rows(arena.take<const void*>(capacity)) {}
+
+void QueryRows::assign(const Problem& problem, const Sequence& of, Range group, Range rows) {
+  sequence = of;
+  head_range = group;
+  count = rows.size();
+  int64_t query = rows.begin / group.size();
+  int64_t head = group.begin + (rows.begin % group.size());
+  for (int64_t r = 0; r < count; ++r) {
+    queries[r] = i32(query);
+    heads[r] = i32(head);
+    if (++head == group.end) {
+      head = group.begin;
+      ++query;
+    }
+  }
+  describe(problem);
+}
+
+void QueryRows::assign(const Problem& problem, const Sequence& of, int32_t head,
+                       const int32_t* chosen, int64_t chosen_count) {
+  sequence = of;
+  head_range = {head, head + 1};
+  count = chosen_count;
+  std::copy_n(chosen, count, queries);
+  std::fill_n(heads, count, head);
+  describe(problem);
+}
+
+void QueryRows::describe(const Problem& problem) {
+  for (int64_t r = 0; r < count; ++r) {
+    const int64_t position = sequence.q_offset + queries[r];
+    const Range band = problem.band(sequence, position);
+    positions[r] = i32(position);
+    band_begins[r] = i32(band.begin);
+    band_ends[r] = i32(band.end);
+  }
+  if (const float* by_head = problem.args.alibi_slopes) {
+    std::transform(heads, heads + count, slopes, [&](int32_t head) { return by_head[head]; });
+  }
+  if (is_present(problem.args.mask)) locate(broadcast(problem.args.mask), sequence.index, 0, mask_rows);
+}
+
+void QueryRows::locate(const attnc_tensor& tensor, int64_t batch, int64_t first_row,
+                       const void** pointers) const {
+  const std::byte* const origin = row_of(tensor, batch, 0, first_row);
+  const int64_t head_bytes = tensor.strides[kHead] * element_size(tensor.dtype);
+  const int64_t row_bytes = tensor.strides[kRow] * element_size(tensor.dtype);
+  for (int64_t r = 0; r < count; ++r) {
+    pointers[r] = origin + (heads[r] * head_bytes) + (queries[r] * row_bytes);
+  }
+}
+
+}  // namespace attnc::runtime

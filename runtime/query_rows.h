@@ -1,0 +1,43 @@
+// The query rows of a work item, and the tables that describe them to kernels.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/arena.h"
+#include "runtime/problem.h"
+
+namespace attnc::runtime {
+
+/// Rows of one sequence that read one key head. Their positions do not decrease.
+class QueryRows {
+ public:
+  QueryRows(Arena& arena, int64_t capacity);
+
+  /// `rows` numbers the rows of `heads` query by query, so that neighbours see the same keys.
+  void assign(const Problem& problem, const Sequence& sequence, Range heads, Range rows);
+  /// Chosen queries of one head, in ascending order.
+  void assign(const Problem& problem, const Sequence& sequence, int32_t head,
+              const int32_t* queries, int64_t count);
+
+  /// Points `pointers` at these rows of a tensor shaped as q is.
+  void locate(const attnc_tensor& tensor, int64_t batch, int64_t first_row, const void** pointers) const;
+
+  /// The keys inside the band of some, or of all, of `rows`.
+  Range seen_by_any(Range rows) const { return {band_begins[rows.begin], band_ends[rows.last()]}; }
+  Range seen_by_all(Range rows) const { return {band_begins[rows.last()], band_ends[rows.begin]}; }
+  Range all() const { return {0, count}; }
+
+  Sequence sequence{};
+  Range head_range;
+  int64_t count = 0;
+
+  // An entry for each row.
+  int32_t *queries, *heads, *positions, *band_begins, *band_ends;
+  float* slopes;
+  const void** mask_rows;
+
+ private:
+  void describe(const Problem& problem);
+};
+
+}  // namespace attnc::runtime

@@ -1,0 +1,70 @@
+// Sharing tasks among threads, the caller's or ours.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "runtime/cpu.h"
+#include "runtime/pool.h"
+#include "runtime/range.h"
+
+namespace attnc::runtime {
+
+struct Workers {
+  static constexpr int64_t kMaxThreads = 1024;
+
+  int64_t threads = 1;
+  attnc_executor executor = {};
+
+  /// The same, but with no more threads than can repay the microsecond or two of joining in.
+  Workers for_work(double multiply_adds) const {
+    constexpr double kWorthAThread = 3e5;
+    const double useful = std::min(multiply_adds / kWorthAThread, static_cast<double>(threads));
+    return {std::max<int64_t>(1, static_cast<int64_t>(useful)), executor};
+  }
+
+  /// Tasks [0, count), handed out in order to whichever worker is free.
+  class Queue {
+   public:
+    Queue(int64_t count, int64_t workers) : count_(count), grain_(1 + (count / (workers * 256))) {}
+
+    template <class Run>
+    void drain(Run run) {
+      for (int64_t first = 0; (first = next_.fetch_add(grain_)) < count_;) {
+        for (int64_t task = first; task < std::min(first + grain_, count_); ++task) run(task);
+      }
+    }
+
+   private:
+    int64_t count_, grain_;
+    std::atomic<int64_t> next_ = 0;
+  };
+
+  /// Calls `work(worker, queue)` on up to `threads` threads, each with its own `worker` index.
+  template <class Work>
+  void share(int64_t tasks, Work work) const {
+    const int32_t count = i32(std::min(threads, tasks));
+    if (count == 0) return;
+    struct Job {
+      Work& work;
+      Queue queue;
+    } job = {work, {tasks, count}};
+    const auto entry = [](void* data, int32_t worker) {
+      const KernelFloatMode mode;
+      Job& job = *static_cast<Job*>(data);
+      job.work(worker, job.queue);
+    };
+    if (count == 1) {
+      entry(&job, 0);
+    } else if (executor.parallel_for) {
+      executor.parallel_for(executor.context, count, entry, &job);
+    } else {
+      run_on_pool(count, entry, &job);
+    }
+  }
+};
+
+}  // namespace attnc::runtime

@@ -1,0 +1,30 @@
+add_library(attnc_command STATIC cli/command.cpp cli/generate.cpp)
+target_link_libraries(attnc_command PUBLIC attnc_compiler CLI11::CLI11)
+target_compile_options(attnc_command PUBLIC -O0)
+
+add_executable(attnc_bootstrap cli/bootstrap.cpp)
+target_link_libraries(attnc_bootstrap PRIVATE attnc_command)
+
+add_library(attnc_tools STATIC
+  formats/array.cpp
+  formats/layer_weights.cpp
+  formats/npy.cpp
+  formats/safetensors.cpp
+  formats/shape.cpp
+  measure/ceilings.cpp
+  measure/loaded_library.cpp
+  measure/param_values.cpp
+  measure/workload.cpp
+  reference/attention.cpp
+  reference/elements.cpp
+  reference/evaluate.cpp
+  reference/layer.cpp)
+target_link_libraries(attnc_tools PUBLIC attnc_compiler attnc::attnc nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+target_compile_options(attnc_tools PRIVATE -O2)
+set_source_files_properties(measure/ceilings.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+
+add_executable(attnc_cli cli/bench.cpp cli/info.cpp cli/layer.cpp cli/main.cpp cli/run.cpp)
+set_target_properties(attnc_cli PROPERTIES OUTPUT_NAME attnc)
+target_link_libraries(attnc_cli PRIVATE attnc_command attnc_tools)
+target_precompile_headers(attnc_cli PRIVATE <CLI/CLI.hpp>)
+add_executable(attnc::command ALIAS attnc_cli)

@@ -1,0 +1,71 @@
+#include <fmt/core.h>
+
+#include <memory>
+#include <nlohmann/json.hpp>
+
+#include "tools/cli/command.h"
+#include "tools/cli/options.h"
+#include "tools/measure/ceilings.h"
+#include "tools/measure/workload.h"
+
+namespace attnc::tools {
+namespace {
+
+struct Arguments {
+  std::string spec;
+  std::vector<std::string> params;
+  std::vector<Shape> shapes;
+  int threads = 0;
+  bool json = false;
+};
+
+nlohmann::ordered_json measure(const Shape& shape, const LoadedLibrary& library, const ParamValues& params, int threads) {
+  constexpr double kSecondsPerSample = 0.02;
+  const auto workload = Workload::make(shape, params);
+  const Trial trial = workload->prepare(library, threads);
+  const bool slow = time_calls(trial.run, kSecondsPerSample) > 0.2;
+  std::vector<double> samples(slow ? 5 : 25);
+  for (double& sample : samples) sample = time_calls(trial.run, kSecondsPerSample);
+  const double seconds = median(samples);
+  return {{"shape", shape.text()},
+          {"threads", threads},
+          {"median_ms", seconds * 1e3},
+          {"min_ms", std::ranges::min(samples) * 1e3},
+          {"gflops", workload->useful_flop(library.spec()) / seconds / 1e9},
+          {"gb_per_s", workload->bytes() / seconds / 1e9},
+          {"kernel", trial.kernel}};
+}
+
+void bench(const Arguments& a) {
+  const LoadedLibrary library = LoadedLibrary::open(a.spec);
+  const ParamValues params(library.table(), a.params);
+  const double peak = measure_peak(running_target().id, a.threads);
+  if (!a.json) {
+    fmt::print("{}, {} thread(s), peak {:.0f} GFLOP/s\n{:>10} {:>8} {:>8} {:>7}  shape\n",
+               running_target().name(), a.threads, peak, "median ms", "GFLOP/s", "of peak", "GB/s");
+  }
+  auto results = nlohmann::ordered_json::array();
+  for (const Shape& shape : a.shapes) {
+    auto& result = results.emplace_back(measure(shape, library, params, a.threads));
+    result["peak_gflops"] = peak;
+    if (a.json) continue;
+    const double gflops = result["gflops"];
+    fmt::print("{:10.4f} {:8.1f} {:7.0f}% {:7.1f}  {}\n", result["median_ms"].get<double>(), gflops,
+               100 * gflops / peak, result["gb_per_s"].get<double>(), shape.text());
+  }
+  if (a.json) fmt::print("{}\n", results.dump(2));
+}
+
+}  // namespace
+
+void add_bench(CLI::App& app) {
+  const auto a = std::make_shared<Arguments>();
+  CLI::App& command = *app.add_subcommand("bench", "Check kernels against the reference, then time them");
+  add_spec_options(command, a->spec, a->params);
+  add_shape_option(command, a->shapes);
+  add_threads_option(command, a->threads);
+  command.add_flag("--json", a->json, "Print a list with an object for each shape");
+  command.callback([a] { bench(*a); });
+}
+
+}  // namespace attnc::tools

@@ -1,0 +1,6 @@
+// The generator alone. It builds the stock library, which the whole command links.
+#include "tools/cli/command.h"
+
+int main(int argc, char** argv) {
+  return attnc::tools::run_command_line(argc, argv, {attnc::tools::add_generate});
+}

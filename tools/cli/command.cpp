@@ -1,0 +1,33 @@
+#include "tools/cli/command.h"
+
+#include <fmt/core.h>
+
+#include <cstdio>
+#include <exception>
+#include <new>
+
+#include "dsl/source.h"
+
+namespace attnc::tools {
+
+int run_command_line(int argc, char** argv, std::initializer_list<AddCommand> commands) {
+  CLI::App app("attnc compiles multi-head attention ahead of time.", "attnc");
+  app.require_subcommand(1);
+  app.set_version_flag("--version", "attnc " ATTNC_VERSION_TEXT);
+  for (const AddCommand add : commands) add(app);
+  try {
+    app.parse(argc, argv);
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  } catch (const dsl::SourceError& error) {
+    fmt::print(stderr, "{}\n", error.what());
+  } catch (const std::bad_alloc&) {
+    fmt::print(stderr, "attnc: error: out of memory\n");
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "attnc: error: {}\n", error.what());
+  }
+  return 1;
+}
+
+}  // namespace attnc::tools

@@ -1,0 +1,108 @@
+#include "compiler/generate.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "compiler/files.h"
+#include "dsl/identifier.h"
+#include "tools/cli/command.h"
+
+namespace attnc::tools {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Arguments {
+  std::string spec, name, directory, depfile;
+  std::vector<int> head_dims, value_dims;
+  std::vector<std::string> dtypes, cache_dtypes, targets, emit;
+  bool shared = false;
+};
+
+/// The flags were checked as they were parsed, so they can be written out as a spec.
+dsl::Spec spec_from_flags(const Arguments& a) {
+  std::string text =
+      fmt::format("name = '{}'\nhead_dim = [{}]\n", a.name, fmt::join(a.head_dims, ","));
+  if (!a.value_dims.empty()) text += fmt::format("value_dim = [{}]\n", fmt::join(a.value_dims, ","));
+  if (!a.dtypes.empty()) text += fmt::format("dtype = ['{}']\n", fmt::join(a.dtypes, "','"));
+  if (!a.cache_dtypes.empty()) {
+    text += fmt::format("cache_dtype = ['{}']\n", fmt::join(a.cache_dtypes, "','"));
+  }
+  return dsl::parse_spec({"<command line>", text});
+}
+
+std::string for_make(const fs::path& path) {
+  std::string escaped;
+  for (const char c : fs::absolute(path).string()) {
+    if (c == ' ' || c == '#') escaped += '\\';
+    if (c == '$') escaped += '$';
+    escaped += c;
+  }
+  return escaped;
+}
+
+void generate(const Arguments& a) {
+  if (a.spec.empty() && a.name.empty()) throw CLI::RequiredError("A SPEC, or --name with --head-dim,");
+  compiler::GenerateOptions options = {
+      .emit_stmt = std::ranges::count(a.emit, "stmt") > 0,
+      .emit_assembly = std::ranges::count(a.emit, "asm") > 0,
+      .shared = a.shared,
+  };
+  try {
+    options.targets = compiler::parse_targets(a.targets);
+  } catch (const std::invalid_argument& error) {
+    throw CLI::ValidationError("--target", error.what());
+  }
+  const dsl::Spec spec =
+      a.spec.empty() ? spec_from_flags(a) : dsl::parse_spec(dsl::Source::read(a.spec));
+  compiler::generate(spec, options, a.directory);
+  if (!a.depfile.empty()) {
+    const fs::path archive = fs::path(a.directory) / ("lib" + spec.name + ".a");
+    compiler::write_atomically(a.depfile, {for_make(archive), ": ", a.spec.empty() ? "" : for_make(a.spec), "\n"});
+  }
+}
+
+std::string name_fault(const std::string& name) { return dsl::identifier_fault(name).value_or(""); }
+
+std::string dtype_fault(const std::string& name) {
+  return dsl::parse_dtype(name) ? "" : fmt::format("'{}' is not a type", name);
+}
+
+}  // namespace
+
+void add_generate(CLI::App& app) {
+  const auto a = std::make_shared<Arguments>();
+  CLI::App& command = *app.add_subcommand("generate", "Compile kernels into a header and a static library");
+  command.footer(
+      "Examples:\n"
+      "  attnc generate local.toml -o out\n"
+      "  attnc generate --name demo --head-dim 72 -o out    # out/demo.h and out/libdemo.a");
+  const auto list = [&](const std::string& flag, auto& values, const std::string& help) {
+    return command.add_option(flag, values, help)->delimiter(',')->allow_extra_args(false);
+  };
+  auto* spec = command.add_option("SPEC", a->spec, "A spec file (TOML)");
+  command.add_option("-o,--output", a->directory, "The directory to write to")->required();
+  auto* name = command.add_option("--name", a->name, "Instead of a spec: the library's name")
+                   ->check(name_fault)
+                   ->excludes(spec);
+  const CLI::Range dimension(1, dsl::kMaxHeadDim);
+  name->needs(list("--head-dim", a->head_dims, "Head dimensions")->check(dimension)->needs(name));
+  list("--value-dim", a->value_dims, "Value dimensions, if they differ")->check(dimension)->needs(name);
+  list("--dtype", a->dtypes, "f32 (the default), f16, bf16")->check(dtype_fault)->needs(name);
+  list("--cache-dtype", a->cache_dtypes, "Further types of keys and values: those, or i8")
+      ->check(dtype_fault)
+      ->needs(name);
+  list("--target", a->targets, "avx512, avx2, x86-64 or host; by default the first three");
+  list("--emit", a->emit, "Also write the lowered statements or the assembly")
+      ->check(CLI::IsMember({"stmt", "asm"}));
+  command.add_flag("--shared", a->shared, "Also link libNAME.so, with cc or $CC");
+  command.add_option("--depfile", a->depfile, "Write a Make rule that lists the inputs");
+  command.callback([a] { generate(*a); });
+}
+
+}  // namespace attnc::tools

@@ -1,0 +1,44 @@
+#include <fmt/core.h>
+
+#include <memory>
+
+#include "runtime/cpu.h"
+#include "runtime/dispatch.h"
+#include "tools/cli/command.h"
+#include "tools/cli/options.h"
+#include "tools/measure/ceilings.h"
+#include "tools/measure/loaded_library.h"
+
+namespace attnc::tools {
+namespace {
+
+struct Arguments {
+  bool ceilings = false;
+  int threads = 0;
+};
+
+void info(const Arguments& a) {
+  const compiler::CpuTarget chosen = running_target();
+  std::string runnable;
+  for (const compiler::CpuTarget& target : compiler::parse_targets({})) {
+    if (runtime::can_run(target.id)) runnable += fmt::format(" {}", target.name());
+  }
+  fmt::print("attnc: {}\nHalide: {}\nCPU: {}\nruns:{}\nchosen target: {}\nthreads: {}\n", attnc_version(),
+             compiler::halide_version(), machine_name(), runnable, chosen.name(), a.threads);
+  fmt::print("GPU: not supported by this version\n{}", runtime::describe(LoadedLibrary().table()));
+  if (!a.ceilings) return;
+  fmt::print("peak GFLOP/s: {:.1f}\n", measure_peak(chosen.id, a.threads));
+  fmt::print("streaming GB/s: {:.1f}\n", measure_bandwidth(chosen.id, a.threads));
+}
+
+}  // namespace
+
+void add_info(CLI::App& app) {
+  const auto a = std::make_shared<Arguments>();
+  CLI::App& command = *app.add_subcommand("info", "Show the CPU, the stock kernels and the versions");
+  command.add_flag("--ceilings", a->ceilings, "Also measure peak arithmetic and memory bandwidth");
+  add_threads_option(command, a->threads);
+  command.callback([a] { info(*a); });
+}
+
+}  // namespace attnc::tools

@@ -1,0 +1,41 @@
+// Options that several subcommands take.
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "runtime/workers.h"
+#include "tools/formats/shape.h"
+#include "tools/measure/param_values.h"
+
+namespace attnc::tools {
+
+inline void add_threads_option(CLI::App& command, int& threads) {
+  threads = attnc_default_threads();
+  command.add_option("--threads", threads, "By default, every core that may be used")
+      ->check(CLI::Range(int64_t{1}, runtime::Workers::kMaxThreads));
+}
+
+inline void add_spec_options(CLI::App& command, std::string& spec, std::vector<std::string>& params) {
+  command.add_option("SPEC", spec, "A spec file; by default, the stock kernels");
+  command.add_option("--param", params, kParamHelp)->allow_extra_args(false);
+}
+
+inline void add_shape_option(CLI::App& command, std::vector<Shape>& shapes) {
+  const auto parse = [&shapes](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) {
+      try {
+        shapes.push_back(parse_shape(text));
+      } catch (const std::invalid_argument& error) {
+        throw CLI::ValidationError("--shape " + text, error.what());
+      }
+    }
+  };
+  command.add_option_function<std::vector<std::string>>("--shape", parse, "One or more shapes")->required();
+  command.footer(std::string(kShapeHelp));
+}
+
+}  // namespace attnc::tools

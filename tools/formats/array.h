@@ -1,0 +1,43 @@
+// A dense array in memory, as the file formats hold them.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace attnc::tools {
+
+/// A file is broken, or holds something that attnc has no use for.
+class FormatError : public std::runtime_error {
+ public:
+  FormatError(std::string_view file, std::string_view cause)
+      : std::runtime_error(std::string(file).append(": ").append(cause)) {}
+};
+
+/// Beside attnc's own types, for array params.
+inline constexpr attnc_dtype kInt32 = -1;
+
+/// Row-major and little-endian.
+struct Array {
+  attnc_dtype dtype = ATTNC_F32;
+  std::vector<int64_t> shape;
+  std::string bytes;
+
+  static Array zeros(attnc_dtype dtype, std::vector<int64_t> shape);
+  std::string shape_text() const;
+
+  /// With leading extents of 1 added. The array must have at most four dimensions.
+  attnc_tensor tensor() const;
+};
+
+int64_t size_of(attnc_dtype dtype);
+
+/// The bytes of an array of this shape, or nothing if an extent is negative or that overflows.
+std::optional<int64_t> byte_count(const std::vector<int64_t>& shape, int64_t element_size);
+
+}  // namespace attnc::tools

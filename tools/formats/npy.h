@@ -1,0 +1,19 @@
+// NumPy's .npy files.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "tools/formats/array.h"
+
+namespace attnc::tools {
+
+/// Reads versions 1 to 3, in either byte order and either axis order: float16, float32, bool and
+/// int32, and float64 and int64, which are narrowed. Throws FormatError.
+Array parse_npy(std::string_view bytes, std::string_view file);
+Array read_npy(const std::filesystem::path& path);
+
+/// Of an f32 or f16 array.
+void write_npy(const std::filesystem::path& path, const Array& array);
+
+}  // namespace attnc::tools

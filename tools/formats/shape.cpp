@@ -1,0 +1,99 @@
+#include "tools/formats/shape.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <set>
+#include <sstream>
+#include <stdexcept>
+
+#include "runtime/tensor.h"
+
+namespace attnc::tools {
+namespace {
+
+struct Size {
+  std::string_view key;
+  int64_t Shape::*field;
+};
+
+constexpr auto kSizes = std::to_array<Size>({
+    {"b", &Shape::batch},
+    {"h", &Shape::heads},
+    {"kvh", &Shape::kv_heads},
+    {"q", &Shape::q_length},
+    {"k", &Shape::kv_length},
+    {"d", &Shape::dim},
+    {"dv", &Shape::value_dim},
+    {"page", &Shape::page_size},
+    {"model", &Shape::d_model},
+});
+
+void expect(bool condition, const std::string& message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+void assign(Shape& shape, const std::string& key, const std::string& value) {
+  if (const auto* size = std::ranges::find(kSizes, key, &Size::key); size != kSizes.end()) {
+    int64_t& number = shape.*size->field;
+    const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), number);
+    expect(error == std::errc() && *end == '\0' && number > 0 && number <= runtime::kMaxExtent,
+           fmt::format("{} is '{}'; it must be an integer from 1 to {}", key, value, runtime::kMaxExtent));
+  } else if (key == "dtype" || key == "cache") {
+    const dsl::DType type = dsl::parse_dtype(value).value_or(dsl::DType::boolean);
+    expect(type <= (key == "cache" ? dsl::DType::i8 : dsl::DType::bf16),
+           fmt::format("{} is '{}'; it must be f32, f16 or bf16, or i8 for a cache", key, value));
+    (key == "cache" ? shape.cache_dtype : shape.dtype) = type;
+  } else {
+    expect(key == "causal", fmt::format("unknown key '{}'. {}", key, kShapeHelp));
+    shape.causal = value.empty() || value == "1" || value == "true";
+    expect(shape.causal || value == "0" || value == "false", "write 'causal', or leave it out");
+  }
+}
+
+}  // namespace
+
+Shape parse_shape(std::string_view text) {
+  std::string plain;
+  for (const unsigned char c : text) {
+    if (std::isspace(c) == 0) plain += static_cast<char>(std::tolower(c));
+  }
+  Shape shape;
+  std::set<std::string> seen;
+  std::istringstream items(plain);
+  for (std::string item; std::getline(items, item, ',');) {
+    if (item.empty()) continue;
+    const std::string key = item.substr(0, item.find('='));
+    expect(seen.insert(key).second, fmt::format("{} is given twice", key));
+    assign(shape, key, item.substr(std::min(key.size() + 1, item.size())));
+  }
+
+  const auto fill = [](int64_t& field, int64_t with) { field = field == 0 ? with : field; };
+  fill(shape.dim, shape.d_model / shape.heads);
+  fill(shape.value_dim, shape.dim);
+  fill(shape.kv_heads, shape.heads);
+  fill(shape.q_length, shape.kv_length);
+  fill(shape.kv_length, shape.q_length);
+  if (!seen.contains("cache") && shape.d_model == 0) shape.cache_dtype = shape.dtype;
+  expect(shape.dim > 0 && shape.q_length > 0, "a shape needs d, and q or k");
+  expect(shape.heads % shape.kv_heads == 0, "h must be a multiple of kvh");
+  expect(shape.d_model == 0 || (shape.q_length == shape.kv_length && shape.dim == shape.value_dim &&
+                                shape.page_size == 0 && !seen.contains("cache")),
+         "a layer's shape has q = k, and no dv, cache or page");
+  return shape;
+}
+
+std::string Shape::text() const {
+  std::string text = fmt::format("b={},h={},kvh={},q={},k={},d={}", batch, heads, kv_heads, q_length, kv_length, dim);
+  if (value_dim != dim) text += fmt::format(",dv={}", value_dim);
+  if (page_size != 0) text += fmt::format(",page={}", page_size);
+  if (d_model != 0) text += fmt::format(",model={}", d_model);
+  text += fmt::format(",dtype={}", name_of(dtype));
+  if (cache_dtype != dtype && d_model == 0) text += fmt::format(",cache={}", name_of(cache_dtype));
+  return causal ? text + ",causal" : text;
+}
+
+}  // namespace attnc::tools

@@ -1,0 +1,34 @@
+// A problem size as the command line gives it: b=1,h=12,q=1024,k=1024,d=64,dtype=f32,causal
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "dsl/spec.h"
+
+namespace attnc::tools {
+
+struct Shape {
+  int64_t batch = 1, heads = 1, kv_heads = 0;
+  int64_t q_length = 0, kv_length = 0;
+  int64_t dim = 0, value_dim = 0;
+  int64_t page_size = 0;  ///< 0: contiguous.
+  int64_t d_model = 0;    ///< 0: attention alone. Otherwise the whole layer.
+  dsl::DType dtype = dsl::DType::f32;
+  dsl::DType cache_dtype = dsl::DType::f32;
+  bool causal = false;
+
+  /// Spells out every default, so that equal shapes read the same.
+  std::string text() const;
+};
+
+inline constexpr std::string_view kShapeHelp =
+    "A shape is b=1,h=12,kvh=12,q=1024,k=1024,d=64,dtype=f32,causal. Only d and one of q and k\n"
+    "are required. Also: dv=N (value dimension), cache=TYPE, page=N (a paged cache), and model=N\n"
+    "(the whole layer, with that d_model; dtype is then that of its weights).";
+
+/// Throws std::invalid_argument.
+Shape parse_shape(std::string_view text);
+
+}  // namespace attnc::tools

@@ -1,0 +1,122 @@
+#include "tools/measure/ceilings.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstring>
+#include <fstream>
+#include <map>
+#include <thread>
+#include <vector>
+
+namespace attnc::tools {
+namespace {
+
+// Enough independent sums to fill two pipes of latency five, in 16 registers.
+constexpr int kChains = 12;
+constexpr int64_t kRounds = 4'000'000;
+
+// Several streams at once keep more of memory's requests in flight than one does.
+constexpr size_t kStreams = 4;
+constexpr size_t kStreamBytes = size_t{128} << 20;
+
+using Vector4 [[gnu::vector_size(16)]] = float;
+using Vector8 [[gnu::vector_size(32)]] = float;
+using Vector16 [[gnu::vector_size(64)]] = float;
+
+template <class Vector>
+struct Loops {
+  static constexpr int kLanes = sizeof(Vector) / sizeof(float);
+
+  [[gnu::always_inline]] static float multiply_add(float seed) {
+    Vector sums[kChains];  // NOLINT(modernize-avoid-c-arrays)
+    for (Vector& sum : sums) sum = Vector{} + seed++;
+    for (int64_t round = 0; round < kRounds; ++round) {
+#pragma GCC unroll 16
+      for (Vector& sum : sums) sum = (sum * 0.5f) + seed;
+    }
+    for (const Vector& sum : sums) seed += sum[0] + sum[kLanes - 1];
+    return seed;
+  }
+
+  [[gnu::always_inline]] static float read(const char* data, size_t size) {
+    Vector sums[kStreams] = {};  // NOLINT(modernize-avoid-c-arrays)
+    for (size_t at = 0; at + sizeof(Vector) <= size; at += sizeof(Vector)) {
+#pragma GCC unroll 16
+      for (size_t stream = 0; stream < kStreams; ++stream) {
+        Vector loaded;
+        std::memcpy(&loaded, data + (stream * kStreamBytes) + at, sizeof(loaded));
+        sums[stream] += loaded;
+      }
+    }
+    float total = 0;
+    for (const Vector& sum : sums) total += sum[0] + sum[kLanes - 1];
+    return total;
+  }
+};
+
+[[gnu::target("avx512f")]] float multiply_add_16(float seed) { return Loops<Vector16>::multiply_add(seed); }
+[[gnu::target("avx2,fma")]] float multiply_add_8(float seed) { return Loops<Vector8>::multiply_add(seed); }
+float multiply_add_4(float seed) { return Loops<Vector4>::multiply_add(seed); }
+[[gnu::target("avx512f")]] float read_16(const char* data, size_t size) { return Loops<Vector16>::read(data, size); }
+[[gnu::target("avx2")]] float read_8(const char* data, size_t size) { return Loops<Vector8>::read(data, size); }
+float read_4(const char* data, size_t size) { return Loops<Vector4>::read(data, size); }
+
+struct Probes {
+  int lanes;
+  float (*multiply_add)(float);
+  float (*read)(const char*, size_t);
+};
+
+const Probes& probes_for(abi::Target target) {
+  static constexpr auto kByTarget = std::to_array<Probes>(
+      {{4, multiply_add_4, read_4}, {8, multiply_add_8, read_8}, {16, multiply_add_16, read_16}});
+  return kByTarget.at(static_cast<size_t>(target));
+}
+
+template <class Work>
+double best_seconds(int threads, Work work) {
+  std::chrono::duration<double> best(1e9);
+  for (int attempt = 0; attempt < 7; ++attempt) {
+    const auto start = std::chrono::steady_clock::now();
+    {
+      std::vector<std::jthread> team(threads);
+      for (int t = 0; t < threads; ++t) {
+        team[t] = std::jthread([&, t] { [[maybe_unused]] const volatile float kept = work(t); });
+      }
+    }
+    best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
+  }
+  return best.count();
+}
+
+}  // namespace
+
+double measure_peak(abi::Target target, int threads) {
+  const Probes& probes = probes_for(target);
+  const double seconds = best_seconds(threads, [&](int t) { return probes.multiply_add(static_cast<float>(t)); });
+  return 2.0 * kRounds * kChains * probes.lanes * threads / seconds / 1e9;
+}
+
+double measure_bandwidth(abi::Target target, int threads) {
+  constexpr size_t kLine = 64;
+  const std::vector<char> memory((kStreams * kStreamBytes) + kLine, 0x3F);
+  const char* const data = memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % kLine);
+  const size_t share = kStreamBytes / threads / kLine * kLine;
+  const double seconds = best_seconds(threads, [&](int t) { return probes_for(target).read(data + (t * share), share); });
+  return static_cast<double>(kStreams * share * threads) / seconds / 1e9;
+}
+
+std::string machine_name() {
+  std::map<std::string, std::string> facts;
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line) && !line.empty();) {
+    const size_t colon = line.find(": ");
+    if (colon != std::string::npos) facts[line.substr(0, line.find('\t'))] = line.substr(colon + 2);
+  }
+  return fmt::format("{} (family {}, model {})", facts["model name"], facts["cpu family"], facts["model"]);
+}
+
+}  // namespace attnc::tools

@@ -1,0 +1,54 @@
+#include "tools/measure/loaded_library.h"
+
+#include <dlfcn.h>
+
+#include <optional>
+#include <stdexcept>
+#include <utility>
+
+#include "compiler/files.h"
+#include "compiler/header.h"
+#include "runtime/dispatch.h"
+#include "runtime/error.h"
+
+namespace attnc::tools {
+namespace {
+
+runtime::Backend stock_backend() {
+  std::optional<runtime::Backend> backend;
+  check(runtime::guarded([&] { backend.emplace(nullptr); }));
+  return backend.value();
+}
+
+}  // namespace
+
+compiler::CpuTarget running_target() {
+  const auto target = static_cast<size_t>(stock_backend().kernels->target);
+  return compiler::parse_targets({abi::kTargetNames.at(target)}).front();
+}
+
+LoadedLibrary::LoadedLibrary() : table_(stock_backend().library) {}
+
+LoadedLibrary::LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options) : spec_(std::move(spec)) {
+  options.targets = {running_target()};
+  options.shared = true;
+  const compiler::TemporaryDirectory directory;
+  compiler::generate(spec_, options, directory.path());
+  void* const handle = dlopen((directory.path() / ("lib" + spec_.name + ".so")).c_str(), RTLD_NOW);
+  if (!handle) throw std::runtime_error(dlerror());  // NOLINT(concurrency-mt-unsafe)
+  handle_ = std::shared_ptr<void>(handle, dlclose);
+  table_ = static_cast<const attnc_library*>(dlsym(handle, compiler::table_symbol(spec_).c_str()));
+}
+
+LoadedLibrary LoadedLibrary::open(const std::string& spec_path) {
+  return spec_path.empty() ? LoadedLibrary() : LoadedLibrary(dsl::parse_spec(dsl::Source::read(spec_path)));
+}
+
+Options LoadedLibrary::options(int threads) const {
+  Options options;
+  options.library = table_;
+  options.threads = threads;
+  return options;
+}
+
+}  // namespace attnc::tools

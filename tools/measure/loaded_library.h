@@ -1,0 +1,36 @@
+// Kernels for a command to run: the stock ones, or a spec's, generated and loaded on the spot.
+#pragma once
+
+#include <attnc/attnc.hpp>
+
+#include <memory>
+#include <string>
+
+#include "compiler/generate.h"
+#include "dsl/spec.h"
+
+namespace attnc::tools {
+
+class LoadedLibrary {
+ public:
+  /// The stock library that this program was linked with.
+  LoadedLibrary();
+  /// The objects that `generate` would ship, for the target that would run here.
+  explicit LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options = {});
+  /// A spec file's kernels, or the stock ones if the path is empty.
+  static LoadedLibrary open(const std::string& spec_path);
+
+  const dsl::Spec& spec() const { return spec_; }
+  const attnc_library& table() const { return *table_; }
+  Options options(int threads) const;
+
+ private:
+  dsl::Spec spec_;
+  std::shared_ptr<void> handle_;
+  const attnc_library* table_;
+};
+
+/// What the stock kernels would run on: the best target, or the one that ATTNC_TARGET forces.
+compiler::CpuTarget running_target();
+
+}  // namespace attnc::tools

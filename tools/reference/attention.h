@@ -1,0 +1,39 @@
+// Plain attention in f64, straight from docs/attention.md. It shares no code with the runtime or
+// the kernels, and is what tests, benchmarks and the tuner check them against.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "dsl/spec.h"
+
+namespace attnc::reference {
+
+struct Row {
+  std::vector<double> weights, output;
+  double log_sum_exp;
+};
+
+/// Query `i` of a sequence and head. `args` must be valid, and `spec` is that of its library.
+Row attend(const attnc_attention_args& args, const dsl::Spec& spec, int64_t sequence, int64_t head, int64_t i);
+
+/// Accumulates a relative L2 error. NaN and infinity must be matched exactly.
+class Distance {
+ public:
+  void add(double actual, double expected);
+  double relative() const;
+
+ private:
+  double error_ = 0, norm_ = 0;
+};
+
+struct Errors {
+  Distance output, log_sum_exp;
+};
+
+/// Compares the outputs in `args` with the reference, on every `step`-th row.
+Errors compare(const attnc_attention_args& args, const dsl::Spec& spec = {}, int64_t step = 1);
+
+}  // namespace attnc::reference

@@ -1,0 +1,32 @@
+#include "tools/reference/elements.h"
+
+#include <bit>
+#include <cmath>
+
+namespace attnc::reference {
+
+double load(const void* data, attnc_dtype type, int64_t index) {
+  switch (type) {
+    case ATTNC_F32: return static_cast<const float*>(data)[index];
+    case ATTNC_F16: return static_cast<float>(static_cast<const _Float16*>(data)[index]);
+    case ATTNC_BF16: return std::bit_cast<float>(uint32_t{static_cast<const uint16_t*>(data)[index]} << 16);
+    default: return static_cast<const int8_t*>(data)[index];
+  }
+}
+
+void store(void* data, attnc_dtype type, int64_t index, double value) {
+  const auto single = static_cast<float>(value);
+  switch (type) {
+    case ATTNC_F32: static_cast<float*>(data)[index] = single; break;
+    case ATTNC_F16: static_cast<_Float16*>(data)[index] = static_cast<_Float16>(single); break;
+    case ATTNC_BF16: static_cast<uint16_t*>(data)[index] = (std::bit_cast<uint32_t>(single) + 0x7FFF) >> 16; break;
+    default: static_cast<int8_t*>(data)[index] = static_cast<int8_t>(std::lround(value));
+  }
+}
+
+double tolerance(attnc_dtype type) {
+  if (type == ATTNC_F32) return 1e-5;
+  return type == ATTNC_F16 ? 1e-3 : 8e-3;
+}
+
+}  // namespace attnc::reference

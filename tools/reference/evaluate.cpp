@@ -1,0 +1,117 @@
+#include "tools/reference/evaluate.h"
+
+#include <attnc/attnc.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "compiler/params.h"
+#include "dsl/parser.h"
+
+namespace attnc::reference {
+namespace {
+
+using dsl::Kind;
+using dsl::Op;
+using Operands = std::array<double, 3>;
+
+double read_param(const dsl::Spec& spec, const void* params, int index, const Operands& subscripts) {
+  const dsl::Param& param = spec.params[index];
+  if (!params) return param.kind == Kind::real ? static_cast<float>(param.default_value) : param.default_value;
+  const void* item = static_cast<const char*>(params) + compiler::param_offset(spec.params, index);
+  if (param.rank > 0) {
+    attnc_i32_array array{};
+    std::memcpy(&array, item, sizeof(array));
+    int64_t element = 0;
+    for (int d = 0; d < param.rank; ++d) {
+      element = (element * array.shape[d]) + std::clamp<int64_t>(std::llround(subscripts[d]), 0, array.shape[d] - 1);
+    }
+    item = array.data + element;
+  }
+  if (param.kind == Kind::real) return *static_cast<const float*>(item);
+  const int32_t value = *static_cast<const int32_t*>(item);
+  return param.kind == Kind::boolean && value != 0 ? 1 : value;
+}
+
+double integer_operation(Op op, double x, double y) {
+  if (op == Op::convert) return std::isnan(x) ? -0x1p30 : std::clamp(x, -0x1p30, 0x1p30);
+  const auto a = static_cast<int64_t>(x);
+  const auto b = static_cast<int64_t>(y);
+  const int64_t quotient = b == 0 ? 0 : (a / b) - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
+  const auto wrap = [](int64_t value) { return static_cast<int32_t>(value); };
+  switch (op) {
+    case Op::negate: return wrap(-a);
+    case Op::add: return wrap(a + b);
+    case Op::subtract: return wrap(a - b);
+    case Op::multiply: return wrap(a * b);
+    case Op::divide: return wrap(quotient);
+    case Op::modulo: return b == 0 ? 0 : wrap(a - (quotient * b));
+    case Op::abs: return wrap(std::abs(a));
+    default: return op == Op::min ? std::min(x, y) : std::max(x, y);
+  }
+}
+
+double real_operation(Op op, double x, double y) {
+  switch (op) {
+    case Op::negate: return -x;
+    case Op::add: return x + y;
+    case Op::subtract: return x - y;
+    case Op::multiply: return x * y;
+    case Op::divide: return x / y;
+    case Op::abs: return std::abs(x);
+    case Op::min: return std::isnan(y) ? y : std::min(x, y);
+    case Op::max: return std::isnan(y) ? y : std::max(x, y);
+    case Op::exp: return std::exp(x);
+    case Op::exp2: return std::exp2(x);
+    case Op::log: return std::log(x);
+    case Op::tanh: return std::tanh(x);
+    case Op::sqrt: return std::sqrt(x);
+    case Op::floor: return std::floor(x);
+    default: return x;
+  }
+}
+
+bool condition(Op op, double x, double y) {
+  switch (op) {
+    case Op::less: return x < y;
+    case Op::less_equal: return x <= y;
+    case Op::equal: return x == y;
+    case Op::logical_not: return x == 0;
+    case Op::logical_and: return x != 0 && y != 0;
+    default: return x != 0 || y != 0;
+  }
+}
+
+}  // namespace
+
+double evaluate(const dsl::Expression& expression, const dsl::Spec& spec, const void* params, const Position& at) {
+  const auto value_of = [&](const dsl::Node& node, const Operands& x) -> double {
+    switch (node.op) {
+      case Op::constant: return node.value;
+      case Op::param:
+      case Op::element: return read_param(spec, params, node.param, x);
+      case Op::score: return at.score;
+      case Op::batch: return static_cast<double>(at.batch);
+      case Op::head: return static_cast<double>(at.head);
+      case Op::query: return static_cast<double>(at.query);
+      case Op::key: return static_cast<double>(at.key);
+      case Op::select: return x[0] != 0 ? x[1] : x[2];
+      default: break;
+    }
+    if (node.kind == Kind::boolean) return condition(node.op, x[0], x[1]) ? 1 : 0;
+    if (node.kind == Kind::integer) return integer_operation(node.op, x[0], x[1]);
+    // The language's reals are f32, and a comparison or a floor can tell.
+    return static_cast<float>(real_operation(node.op, x[0], x[1]));
+  };
+  std::array<double, dsl::kMaxNodes> values;  // NOLINT(*-member-init): each is set before its use
+  for (size_t n = 0; n < expression.size(); ++n) {
+    Operands x{};
+    std::ranges::transform(expression[n].operands, x.begin(), [&](int operand) { return values[operand]; });
+    values[n] = value_of(expression[n], x);
+  }
+  return values.at(expression.size() - 1);
+}
+
+}  // namespace attnc::reference
