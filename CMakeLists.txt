@@ -3,6 +3,7 @@ project(attnc VERSION 0.1.0 LANGUAGES C CXX
         DESCRIPTION "An ahead-of-time compiler for multi-head attention")
 
 option(ATTNC_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(ATTNC_BUILD_PYTHON "Build the Python package" OFF)
 option(ATTNC_BUILD_TESTS "Build the tests and microbenchmarks" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -26,9 +27,22 @@ add_compile_definitions(ATTNC_VERSION_TEXT="${PROJECT_VERSION}")
 
 include(GNUInstallDirs)
 include(tools/cmake/dependencies.cmake)
+include(tools/cmake/attnc_add_library.cmake)
 
 add_subdirectory(dsl)
 add_subdirectory(compiler)
 add_subdirectory(runtime)
 add_subdirectory(generated)
 add_subdirectory(tools)
+include(tools/cmake/install.cmake)
+
+enable_testing()
+if(ATTNC_BUILD_PYTHON)
+  add_subdirectory(runtime/python)
+endif()
+if(ATTNC_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(ATTNC_BUILD_TESTS)
+  add_subdirectory(tests)
+endif()

@@ -108,10 +108,16 @@ std::string DataObject::to_elf(const std::string& symbol, abi::Target target) co
 
   elf.add(".data.rel.ro", {.sh_type = SHT_PROGBITS, .sh_flags = SHF_ALLOC | SHF_WRITE}, data);
   elf.add(".rela.data.rel.ro",
-          {.sh_type = SHT_RELA, .sh_link = kSymbols, .sh_info = kData, .sh_entsize = sizeof(Elf64_Rela)},
+          {.sh_type = SHT_RELA,
+           .sh_link = kSymbols,
+           .sh_info = kData,
+           .sh_entsize = sizeof(Elf64_Rela)},
           bytes_of(relocations));
   elf.add(".symtab",
-          {.sh_type = SHT_SYMTAB, .sh_link = kStrings, .sh_info = kFirstGlobal, .sh_entsize = sizeof(Elf64_Sym)},
+          {.sh_type = SHT_SYMTAB,
+           .sh_link = kStrings,
+           .sh_info = kFirstGlobal,
+           .sh_entsize = sizeof(Elf64_Sym)},
           bytes_of(symbols));
   elf.add(".note.GNU-stack", {.sh_type = SHT_PROGBITS}, {});
   return std::move(elf).finish(arm ? EM_AARCH64 : EM_X86_64);

@@ -78,7 +78,7 @@ void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::p
   write_atomically(objects.emplace_back(work.path() / (table_symbol(spec) + ".o")),
                    {library.table.to_elf(table_symbol(spec), any_target.id)});
   Halide::create_static_library(objects, cpu::halide_target(any_target),
-                                          done / ("lib" + spec.name + ".a"));
+                                done / ("lib" + spec.name + ".a"));
   if (options.shared) link_shared(objects, done / ("lib" + spec.name + ".so"));
   write_atomically(done / (spec.name + ".h"), {library_header(spec)});
 

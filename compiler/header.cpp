@@ -16,7 +16,8 @@ std::string field_type(const dsl::Param& param) {
 
 std::string initializer(const dsl::Param& param) {
   if (param.rank > 0) return "{NULL, {0, 0}}";
-  if (param.kind == Kind::real) return fmt::format("{:.8e}f", static_cast<float>(param.default_value));
+  if (param.kind == Kind::real)
+    return fmt::format("{:.8e}f", static_cast<float>(param.default_value));
   return fmt::format("{}", static_cast<int32_t>(param.default_value));
 }
 

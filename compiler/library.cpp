@@ -127,8 +127,7 @@ void describe_params(const dsl::Spec& spec, DataObject& data, attnc_library& tab
   const std::vector<std::byte> defaults = default_params(spec.params);
   table.param_count = static_cast<int32_t>(spec.params.size());
   table.params_size = static_cast<int32_t>(defaults.size());
-  std::ranges::copy(defaults,
-                    data.point<std::byte>(table.default_params, defaults.size()).begin());
+  std::ranges::copy(defaults, data.point<std::byte>(table.default_params, defaults.size()).begin());
   const auto params = data.point<abi::Param>(table.params, spec.params.size());
   for (size_t i = 0; i < params.size(); ++i) {
     static_assert(static_cast<int>(dsl::Kind::real) == abi::Param::kReal);
@@ -152,7 +151,8 @@ Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& target
   library.table.point(table.name, spec.name);
   describe_params(spec, library.table, table);
   const auto kernels = library.table.point<abi::TargetKernels>(table.targets, targets.size());
-  for (size_t i = 0; i < targets.size(); ++i) TargetPlanner(spec, targets[i], library).plan(kernels[i]);
+  for (size_t i = 0; i < targets.size(); ++i)
+    TargetPlanner(spec, targets[i], library).plan(kernels[i]);
   return library;
 }
 

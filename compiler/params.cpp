@@ -27,8 +27,9 @@ std::vector<std::byte> default_params(const std::vector<dsl::Param>& params) {
   std::vector<std::byte> bytes(param_offset(params, params.size()));
   for (size_t i = 0; i < params.size(); ++i) {
     const double value = params[i].default_value;
-    const auto bits = params[i].kind == dsl::Kind::real ? std::bit_cast<int32_t>(static_cast<float>(value))
-                                                        : static_cast<int32_t>(value);
+    const auto bits = params[i].kind == dsl::Kind::real
+                          ? std::bit_cast<int32_t>(static_cast<float>(value))
+                          : static_cast<int32_t>(value);
     std::memcpy(&bytes[param_offset(params, i)], &bits, sizeof(bits));
   }
   return bytes;

@@ -73,7 +73,8 @@ Child::~Child() {
 std::string Child::wait(std::optional<Clock::time_point> deadline) {
   std::string report;
   for (;;) {
-    const auto left = deadline ? std::max(*deadline - Clock::now(), {}) / std::chrono::milliseconds(1) : -1;
+    const auto left =
+        deadline ? std::max(*deadline - Clock::now(), {}) / std::chrono::milliseconds(1) : -1;
     pollfd readable = {pipe_, POLLIN, 0};
     const int ready = poll(&readable, 1, static_cast<int>(left));
     if (ready == 0) throw std::runtime_error("it ran out of time");

@@ -55,15 +55,15 @@ class Attention {
   Var i{"i"}, j{"j"}, x{"x"};
 
   // Inputs.
-  Func query = placeholder("query", 2);                            ///< (d, i)
-  Func key = placeholder("key", 2);                                ///< (d, j)
-  Func value = placeholder("value", 2);                            ///< (x, j)
-  Func key_scale = placeholder("key_scale", 1);                    ///< (j): 1 unless quantised
-  Func value_scale = placeholder("value_scale", 1);                ///< (j): likewise
-  Func position = placeholder("position", 1, Halide::Int(32));     ///< (i)
-  Func head = placeholder("head", 1, Halide::Int(32));             ///< (i)
-  Func slope = placeholder("slope", 1);                            ///< (i): of ALiBi
-  Func bias = placeholder("bias", 2);                              ///< (j, i): the dense mask
+  Func query = placeholder("query", 2);                             ///< (d, i)
+  Func key = placeholder("key", 2);                                 ///< (d, j)
+  Func value = placeholder("value", 2);                             ///< (x, j)
+  Func key_scale = placeholder("key_scale", 1);                     ///< (j): 1 unless quantised
+  Func value_scale = placeholder("value_scale", 1);                 ///< (j): likewise
+  Func position = placeholder("position", 1, Halide::Int(32));      ///< (i)
+  Func head = placeholder("head", 1, Halide::Int(32));              ///< (i)
+  Func slope = placeholder("slope", 1);                             ///< (i): of ALiBi
+  Func bias = placeholder("bias", 2);                               ///< (j, i): the dense mask
   Func band_begin = placeholder("band_begin", 1, Halide::Int(32));  ///< (i): the first key that
   Func band_end = placeholder("band_end", 1, Halide::Int(32));      ///< causality, the window and
                                                                     ///< the length allow; the end
@@ -74,16 +74,16 @@ class Attention {
     Adjustment kind;
     Func before, after;  ///< (j, i)
   };
-  Reduction dot;            ///< (j, i)
-  Func scores{"scores"};    ///< (j, i)
+  Reduction dot;          ///< (j, i)
+  Func scores{"scores"};  ///< (j, i)
   std::vector<Step> steps;
-  Func logits;              ///< (j, i): the scores after every step
-  Reduction block_max;      ///< (i)
-  Func rescale{"rescale"};  ///< (i): takes the prior sums to the new maximum
-  Func weights{"weights"};  ///< (j, i)
-  Reduction block_sum;      ///< (i)
+  Func logits;                            ///< (j, i): the scores after every step
+  Reduction block_max;                    ///< (i)
+  Func rescale{"rescale"};                ///< (i): takes the prior sums to the new maximum
+  Func weights{"weights"};                ///< (j, i)
+  Reduction block_sum;                    ///< (i)
   Func scaled_weights{"scaled_weights"};  ///< (j, i)
-  Reduction block_values;   ///< (x, i)
+  Reduction block_values;                 ///< (x, i)
   Partial result{Func("new_max"), Func("new_sum"), Func("new_values")};
 
  private:

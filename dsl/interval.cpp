@@ -20,7 +20,7 @@ constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
 constexpr int kMaxScan = 4096;
 
 Expr wide(const Expr& x) { return cast<int64_t>(x); }
-Expr is_finite_real(const Expr& x) { return strict_float(x >= kLowest && x <= -kLowest); }
+Expr is_finite_real(const Expr& x) { return strict_float(x > -kInfinity && x < kInfinity); }
 
 // Flips the negative half of f32's bit patterns, so that integer order is numeric order and NaN
 // lies outside all numbers. It is its own inverse.
@@ -92,10 +92,10 @@ class Analysis {
       return strict_float(w <= x && y <= z);
     };
     const bool equal = node.op == Op::equal;
-    const Expr always = equal ? both_ways(a.high, b.low, b.high, a.low)
-                              : lower_operation(node, {a.high, b.low});
-    const Expr perhaps = equal ? both_ways(a.low, b.high, b.low, a.high)
-                               : lower_operation(node, {a.low, b.high});
+    const Expr always =
+        equal ? both_ways(a.high, b.low, b.high, a.low) : lower_operation(node, {a.high, b.low});
+    const Expr perhaps =
+        equal ? both_ways(a.low, b.high, b.low, a.high) : lower_operation(node, {a.low, b.high});
     return {bounded && always, !bounded || perhaps};
   }
 
@@ -145,9 +145,11 @@ class Analysis {
     });
     if (node.op == Op::abs) result.low = select(holds_zero(x[0]), wide(0), result.low);
     if (node.op == Op::divide) result.bounded = !holds_zero(x[1]) && x[0].low > kMinInt;
-    const Expr exact = lets_.bind(result.bounded && result.low >= kMinInt && result.high <= kMaxInt);
+    const Expr exact =
+        lets_.bind(result.bounded && result.low >= kMinInt && result.high <= kMaxInt);
     const auto end = [&](const Expr& value, int32_t otherwise) {
-      return cast<int32_t>(select(exact, clamp(value, wide(kMinInt), wide(kMaxInt)), wide(otherwise)));
+      return cast<int32_t>(
+          select(exact, clamp(value, wide(kMinInt), wide(kMaxInt)), wide(otherwise)));
     };
     return {end(result.low, kMinInt), end(result.high, kMaxInt)};
   }

@@ -104,7 +104,8 @@ Halide::Type type_of(Kind kind) {
 Expr lower_operation(const Node& node, const std::vector<Expr>& x) {
   switch (node.op) {
     case Op::less: return strict_float(x[0] < x[1]);
-    case Op::less_equal: return strict_float(x[0] <= x[1]);
+    // On x86 Halide turns even a strict a <= b into !(a > b), which is true of NaN.
+    case Op::less_equal: return strict_float(x[0] < x[1] || x[0] == x[1]);
     case Op::equal: return strict_float(x[0] == x[1]);
     case Op::logical_not: return !x[0];
     case Op::logical_and: return x[0] && x[1];

@@ -177,10 +177,9 @@ class Parser {
     while (accept(",")) arguments.push_back(conditional(depth + 1));
     expect(")");
     if (arguments.size() != function.arity) {
-      throw ExpressionError(start,
-                            fmt::format("{}() takes {} argument{}, not {}", function.name,
-                                        function.arity, function.arity == 1 ? "" : "s",
-                                        arguments.size()));
+      throw ExpressionError(
+          start, fmt::format("{}() takes {} argument{}, not {}", function.name, function.arity,
+                             function.arity == 1 ? "" : "s", arguments.size()));
     }
     return tree_.apply(function.op, arguments, start);
   }

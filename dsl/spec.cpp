@@ -192,7 +192,8 @@ class SpecReader {
     if (is_builtin(name) || is_reserved_in_c(name)) {
       fail(key, "'{}' is reserved; choose another name", name);
     }
-    if (const auto* flag = node.as_boolean()) return {name, Kind::boolean, 0, flag->get() ? 1. : 0.};
+    if (const auto* flag = node.as_boolean())
+      return {name, Kind::boolean, 0, flag->get() ? 1. : 0.};
     if (const auto* integer = node.as_integer()) {
       if (!std::in_range<int32_t>(integer->get())) fail(node, "an integer must fit in 32 bits");
       return {name, Kind::integer, 0, static_cast<double>(integer->get())};

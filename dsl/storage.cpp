@@ -26,14 +26,14 @@ Expr widen(const Expr& stored, DType type) {
 }
 
 Expr narrow(const Expr& value, DType type) {
+  // Halide's conversions turn some NaNs into infinity: to bf16 always, and to f16 without F16C.
+  const Expr bits = reinterpret<uint32_t>(value);
+  const auto keeping_nan = [&](const Expr& narrowed) {
+    return cast<uint16_t>(select((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FFF, narrowed));
+  };
   switch (type) {
-    case DType::f16: return reinterpret<uint16_t>(cast<Halide::float16_t>(value));
-    case DType::bf16: {
-      // Halide's own conversion would round some NaNs to infinity.
-      const Expr bits = reinterpret<uint32_t>(value);
-      const Expr rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-      return cast<uint16_t>(select((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, rounded));
-    }
+    case DType::f16: return keeping_nan(reinterpret<uint16_t>(cast<Halide::float16_t>(value)));
+    case DType::bf16: return keeping_nan((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
     case DType::i8: return cast<int8_t>(cast<int32_t>(round(clamp(value, -127.0f, 127.0f))));
     default: return value;
   }

@@ -25,3 +25,9 @@ attnc_add_runtime(attnc_static STATIC)
 # Named outright, so that a project in C alone can link it.
 target_link_libraries(attnc_static INTERFACE stdc++ m pthread)
 add_library(attnc::attnc ALIAS attnc_static)
+
+attnc_add_runtime(attnc_shared SHARED)
+set(exports ${PROJECT_SOURCE_DIR}/runtime/exports.map)
+set_target_properties(attnc_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINK_DEPENDS ${exports})
+target_link_options(attnc_shared PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)
+target_link_libraries(attnc_shared PRIVATE Threads::Threads)

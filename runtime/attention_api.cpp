@@ -34,9 +34,13 @@ attnc_status attnc_plan_create(const attnc_attention_args* largest, const attnc_
 
 void attnc_plan_destroy(attnc_plan* plan) { delete plan; }
 
-size_t attnc_plan_workspace_size(const attnc_plan* plan) { return plan ? plan->plan.workspace_size() : 0; }
+size_t attnc_plan_workspace_size(const attnc_plan* plan) {
+  return plan ? plan->plan.workspace_size() : 0;
+}
 
-const char* attnc_plan_describe(const attnc_plan* plan) { return plan ? plan->description.c_str() : ""; }
+const char* attnc_plan_describe(const attnc_plan* plan) {
+  return plan ? plan->description.c_str() : "";
+}
 
 attnc_status attnc_plan_run(const attnc_plan* handle, const attnc_attention_args* args,
                             void* workspace, size_t workspace_size) {

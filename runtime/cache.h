@@ -24,7 +24,8 @@ class Cache {
   int32_t length(int64_t sequence) const;
   void truncate(int64_t sequence, int64_t length);
 
-  /// Prepares to add `tokens` to a sequence, and fails if they do not fit. They count from commit().
+  /// Prepares to add `tokens` to a sequence, and fails if they do not fit. They count from
+  /// commit().
   void reserve(int64_t sequence, int64_t tokens);
   void commit() { lengths_ = reserved_; }
 

@@ -33,7 +33,8 @@ int own_cgroup_cores() noexcept try {
     const size_t second = line.find(':', first);
     const std::string controllers = line.substr(first, second - first);
     if (controllers.empty() || ("," + controllers + ",").find(",cpu,") != std::string::npos) {
-      cores = tighter(cores, cgroup_cores("/sys/fs/cgroup/" + controllers, line.substr(second + 1)));
+      cores =
+          tighter(cores, cgroup_cores("/sys/fs/cgroup/" + controllers, line.substr(second + 1)));
     }
   }
   return cores;
@@ -60,7 +61,8 @@ bool can_run(abi::Target target) {
 int cgroup_cores(const std::string& root, const std::string& group) {
   const int own = quota_of(root + group);
   const size_t slash = group.rfind('/');
-  return slash == std::string::npos ? own : tighter(own, cgroup_cores(root, group.substr(0, slash)));
+  return slash == std::string::npos ? own
+                                    : tighter(own, cgroup_cores(root, group.substr(0, slash)));
 }
 
 KernelFloatMode::KernelFloatMode() : saved_(_mm_getcsr()) {

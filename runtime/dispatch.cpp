@@ -53,17 +53,21 @@ const abi::TargetKernels& choose_target(const attnc_library& library, const char
   const std::string_view wanted = forced ? forced : "";
   const auto all = targets_of(library);
   if (wanted.empty()) {
-    const auto best = std::find_if(all.rbegin(), all.rend(), [](const auto& t) { return can_run(t.target); });
+    const auto best =
+        std::find_if(all.rbegin(), all.rend(), [](const auto& t) { return can_run(t.target); });
     if (best != all.rend()) return *best;
-    unsupported("this CPU runs none of the targets of library '{}' ({}); generate it with --target host",
-                library.name, list_of(all, name_of));
+    unsupported(
+        "this CPU runs none of the targets of library '{}' ({}); generate it with --target host",
+        library.name, list_of(all, name_of));
   }
   const auto named = std::ranges::find(all, wanted, name_of);
   if (named == all.end()) {
-    unsupported("target '{}' was asked for, by ATTNC_TARGET or the options, but library '{}' has {}",
-                wanted, library.name, list_of(all, name_of));
+    unsupported(
+        "target '{}' was asked for, by ATTNC_TARGET or the options, but library '{}' has {}",
+        wanted, library.name, list_of(all, name_of));
   }
-  if (!can_run(named->target)) unsupported("target '{}' was asked for, but this CPU cannot run it", wanted);
+  if (!can_run(named->target))
+    unsupported("target '{}' was asked for, but this CPU cannot run it", wanted);
   return *named;
 }
 
@@ -75,14 +79,16 @@ const abi::HeadKernels& choose_head(const Backend& backend, const Signature& wan
     }
   }
   if (std::max(wanted.dim, wanted.value_dim) > kMaxHeadDim) {
-    unsupported("head dimension {} is above the limit of {}", std::max(wanted.dim, wanted.value_dim), kMaxHeadDim);
+    unsupported("head dimension {} is above the limit of {}",
+                std::max(wanted.dim, wanted.value_dim), kMaxHeadDim);
   }
   if (all.front().dim == 0) return all.front();
   const bool plain = wanted.value_dim == wanted.dim || wanted.value_dim == 0;
   unsupported(
       "library '{0}' has no kernel for head dimension {1}; it has {2}. Add it to the spec, or run: "
       "attnc generate --name {0} --head-dim {3}{4} --dtype {5} -o DIR",
-      backend.library->name, shape_of({i32(wanted.dim), i32(plain ? wanted.dim : wanted.value_dim)}),
+      backend.library->name,
+      shape_of({i32(wanted.dim), i32(plain ? wanted.dim : wanted.value_dim)}),
       list_of(all, shape_of), wanted.dim,
       plain ? "" : fmt::format(" --value-dim {}", wanted.value_dim), type_name(wanted.query_type));
 }
@@ -91,7 +97,8 @@ const abi::HeadKernels& choose_head(const Backend& backend, const Signature& wan
 
 Workers checked_workers(int64_t threads, const attnc_executor& executor) {
   require(threads >= 0 && threads <= Workers::kMaxThreads,
-          "threads is {}; it must be from 1 to {}, or 0 for the default", threads, Workers::kMaxThreads);
+          "threads is {}; it must be from 1 to {}, or 0 for the default", threads,
+          Workers::kMaxThreads);
   return {threads > 0 ? threads : attnc_default_threads(), executor};
 }
 
@@ -99,8 +106,10 @@ Backend::Backend(const attnc_options* options) {
   const attnc_options given = options ? checked_struct(options, "options") : attnc_options{};
   library = given.library ? given.library : &attnc_stock_library;
   if (library->abi_version != abi::kVersion) {
-    unsupported("the library was generated for kernel ABI {}, but this runtime has ABI {}; generate it again with attnc {}",
-                library->abi_version, abi::kVersion, attnc_version());
+    unsupported(
+        "the library was generated for kernel ABI {}, but this runtime has ABI {}; generate it "
+        "again with attnc {}",
+        library->abi_version, abi::kVersion, attnc_version());
   }
   kernels = &choose_target(*library, given.target);
   workers = checked_workers(given.threads, given.executor);
@@ -108,15 +117,19 @@ Backend::Backend(const attnc_options* options) {
 
 void Backend::require_type(attnc_dtype type) const {
   if (has_type(library->types, type)) return;
-  unsupported("library '{}' has no {} kernels; it has {}. Add the type to the spec's dtype, or to --dtype",
-              library->name, type_name(type), types_in(library->types));
+  unsupported(
+      "library '{}' has no {} kernels; it has {}. Add the type to the spec's dtype, or to --dtype",
+      library->name, type_name(type), types_in(library->types));
 }
 
 Selection::Selection(const Backend& backend, const Signature& signature)
     : backend(backend), signature(signature), head(&choose_head(backend, signature)) {
   if (!has_type(backend.library->cache_types, signature.cache_type)) {
-    unsupported("library '{}' has no kernels for {} keys and values; it has {}. Add the type to the spec's dtype or cache_dtype",
-                backend.library->name, type_name(signature.cache_type), types_in(backend.library->cache_types));
+    unsupported(
+        "library '{}' has no kernels for {} keys and values; it has {}. Add the type to the spec's "
+        "dtype or cache_dtype",
+        backend.library->name, type_name(signature.cache_type),
+        types_in(backend.library->cache_types));
   }
   const abi::Products& in_place = head->decode.at(kernel_type(signature.cache_type));
   decode = in_place.score ? &in_place : nullptr;
@@ -129,17 +142,21 @@ std::string Selection::describe() const {
   if (signature.cache_type != signature.query_type) {
     text += fmt::format(" with {} cache", type_name(signature.cache_type));
   }
-  text += head->dim == 0 ? ", general kernel" : ", specialised for head dimension " + shape_of(*head);
+  text +=
+      head->dim == 0 ? ", general kernel" : ", specialised for head dimension " + shape_of(*head);
   text += fmt::format(", {} prefill schedule", origin(head->prefill));
   if (decode) text += fmt::format(", {} decode schedule", origin(*decode));
   return text;
 }
 
+const attnc_library& stock_library() { return attnc_stock_library; }
+
 std::string describe(const attnc_library& library) {
-  return fmt::format("library: {} (kernel ABI {})\ntargets: {}\nhead dimensions: {}\ntypes: {}\ncache types: {}\n",
-                     library.name, library.abi_version, list_of(targets_of(library), name_of),
-                     list_of(heads_of(*library.targets), shape_of), types_in(library.types),
-                     types_in(library.cache_types));
+  return fmt::format(
+      "library: {} (kernel ABI {})\ntargets: {}\nhead dimensions: {}\ntypes: {}\ncache types: {}\n",
+      library.name, library.abi_version, list_of(targets_of(library), name_of),
+      list_of(heads_of(*library.targets), shape_of), types_in(library.types),
+      types_in(library.cache_types));
 }
 
 }  // namespace attnc::runtime

@@ -53,7 +53,7 @@ struct Selection {
     return decode && rows <= decode->blocking.item_rows ? *decode : head->prefill;
   }
   /// The larger of the two schedules' values, which scratch must have room for.
-  int64_t largest(int32_t abi::Blocking::*field) const {
+  int64_t largest(int32_t abi::Blocking::* field) const {
     return std::max(head->prefill.blocking.*field, decode ? decode->blocking.*field : 0);
   }
   bool is_decode(const abi::Products& products) const { return &products == decode; }
@@ -64,6 +64,8 @@ struct Selection {
   const abi::HeadKernels* head;
   const abi::Products* decode;  ///< Null with the general kernels.
 };
+
+const attnc_library& stock_library();
 
 /// A library's contents, a line for each fact.
 std::string describe(const attnc_library& library);

@@ -18,7 +18,9 @@ double cost_of(const Problem& problem, const Sequence& s) {
   const int64_t rows = s.q_length * problem.extents.group();
   const int64_t keys = std::max<int64_t>(problem.band(s).size(), 16);
   const int64_t width = problem.signature.dim + problem.signature.value_dim;
-  return rows == 0 ? 0 : static_cast<double>(std::max<int64_t>(rows, 8)) * static_cast<double>(keys * width);
+  return rows == 0
+             ? 0
+             : static_cast<double>(std::max<int64_t>(rows, 8)) * static_cast<double>(keys * width);
 }
 
 size_t spread_size(const Extents& largest, int64_t padded_width, int64_t threads) {
@@ -45,9 +47,12 @@ Partial Rendezvous::slot(int64_t split) const {
   return {arena, rows_, padded_width_};
 }
 
-int64_t Rendezvous::arrive() const { return ++std::atomic_ref(*reinterpret_cast<int64_t*>(memory_)); }
+int64_t Rendezvous::arrive() const {
+  return ++std::atomic_ref(*reinterpret_cast<int64_t*>(memory_));
+}
 
-Division::Division(Arena& arena, const Selection& selection, const Extents& largest, int64_t threads)
+Division::Division(Arena& arena, const Selection& selection, const Extents& largest,
+                   int64_t threads)
     : selection_(selection),
       padded_width_(selection.backend.padded(selection.signature.value_dim)),
       entries_(arena.take<Entry>(largest.sequences)),
@@ -56,7 +61,8 @@ Division::Division(Arena& arena, const Selection& selection, const Extents& larg
 
 Rendezvous Division::rendezvous(const Entry& entry, int64_t rows, int64_t item) const {
   const int64_t tile_rows = selection_.for_rows(rows).blocking.tile_rows;
-  const int64_t tallest = std::min(rows, ceil_div(ceil_div(rows, tile_rows), entry.items) * tile_rows);
+  const int64_t tallest =
+      std::min(rows, ceil_div(ceil_div(rows, tile_rows), entry.items) * tile_rows);
   const size_t size = Rendezvous(nullptr, tallest, padded_width_).size(entry.splits);
   return {entry.rendezvous + (item * size), tallest, padded_width_};
 }
@@ -79,10 +85,11 @@ Workers Division::divide(const Problem& problem, const Workers& available) {
     Entry& entry = entries_[b];
     entry = {task_count_, ceil_div(tiles, blocking.item_rows / blocking.tile_rows), 1, nullptr};
 
-    const int64_t wanted = workers.threads == 1 ? 1 : std::llround(cost_of(problem, s) / share);
+    const int64_t wanted = workers.threads == 1 ? 0 : std::llround(cost_of(problem, s) / share);
     if (wanted > entry.items) {
       // Splitting the keys comes first, because every further item reads them all again.
-      const Entry spread = {task_count_, entry.items, Splits(problem, s).count(), spread_ + spread_used};
+      const Entry spread = {task_count_, entry.items, Splits(problem, s).count(),
+                            spread_ + spread_used};
       const int64_t items = extents.kv_heads * entry.items;
       const size_t size = items * rendezvous(spread, rows, 0).size(spread.splits);
       if (spread.splits > 1 && size <= spread_size_ - spread_used) {
@@ -99,7 +106,10 @@ Workers Division::divide(const Problem& problem, const Workers& available) {
 }
 
 Task Division::task(const Problem& problem, int64_t index) const {
-  const Entry* const entry = std::ranges::upper_bound(entries_, entries_ + problem.extents.sequences, index, {}, &Entry::first_task) - 1;
+  const Entry* const entry =
+      std::ranges::upper_bound(entries_, entries_ + problem.extents.sequences, index, {},
+                               &Entry::first_task) -
+      1;
   const Sequence s = problem.sequence(entry - entries_);
   const int64_t group = problem.extents.group();
   const int64_t rows = s.q_length * group;

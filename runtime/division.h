@@ -24,7 +24,9 @@ class Splits {
   Splits(const Problem& problem, const Sequence& sequence);
 
   int64_t count() const { return count_; }
-  Range operator[](int64_t split) const { return {(first_ + split) * size_, (first_ + split + 1) * size_}; }
+  Range operator[](int64_t split) const {
+    return {(first_ + split) * size_, (first_ + split + 1) * size_};
+  }
 
  private:
   int64_t size_, first_ = 0, count_ = 1;

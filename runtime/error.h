@@ -9,7 +9,8 @@
 
 namespace attnc::runtime {
 
-[[noreturn]] void throw_failure(attnc_status status, fmt::string_view format, fmt::format_args args);
+[[noreturn]] void throw_failure(attnc_status status, fmt::string_view format,
+                                fmt::format_args args);
 
 /// Fails with ATTNC_INVALID_ARGUMENT unless `condition` holds.
 template <class... Args>

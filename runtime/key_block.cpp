@@ -34,7 +34,8 @@ void KeyBlock::move_to(Range keys) {
 }
 
 // Writes `count` pointers. The last key is repeated as padding, so nothing beyond it is read.
-void KeyBlock::locate(const attnc_tensor& tensor, Range keys, int64_t count, const void** rows) const {
+void KeyBlock::locate(const attnc_tensor& tensor, Range keys, int64_t count,
+                      const void** rows) const {
   const attnc_attention_args& args = problem_->args;
   const int64_t stride = tensor.strides[kRow] * element_size(tensor.dtype);
   const void** next = rows;
@@ -50,7 +51,8 @@ void KeyBlock::locate(const attnc_tensor& tensor, Range keys, int64_t count, con
       run_from(row_of(tensor, pages[page], kv_head_, part.begin & (page_size - 1)), part.size());
     }
   } else {
-    run_from(row_of(tensor, sequence_.kv_batch, kv_head_, sequence_.kv_start + keys.begin), keys.size());
+    run_from(row_of(tensor, sequence_.kv_batch, kv_head_, sequence_.kv_start + keys.begin),
+             keys.size());
   }
   std::fill(next, rows + count, next[-1]);
 }

@@ -19,13 +19,16 @@ int64_t scattering_stride(int64_t width) {
 }
 
 int64_t token_count(const attnc_layer_args& args) {
-  require(args.batch >= 0 && args.batch <= kMaxExtent && args.length >= 0 && args.length <= kMaxExtent,
-          "batch is {} and length is {}; each must be from 0 to {}", args.batch, args.length, kMaxExtent);
+  require(
+      args.batch >= 0 && args.batch <= kMaxExtent && args.length >= 0 && args.length <= kMaxExtent,
+      "batch is {} and length is {}; each must be from 0 to {}", args.batch, args.length,
+      kMaxExtent);
   return args.starts ? args.length : args.batch * args.length;
 }
 
 Workers workers_for(const Backend& backend, const attnc_layer_args& args) {
-  return args.threads == 0 ? backend.workers : checked_workers(args.threads, backend.workers.executor);
+  return args.threads == 0 ? backend.workers
+                           : checked_workers(args.threads, backend.workers.executor);
 }
 
 }  // namespace
@@ -36,11 +39,15 @@ LayerShape::LayerShape(const attnc_layer_config& config)
       kv_heads(config.kv_heads == 0 ? heads : config.kv_heads),
       head_dim(config.head_dim) {
   require(is_present(config.qkv_weight), "qkv_weight is absent");
-  require(d_model > 0 && d_model <= kMaxExtent, "qkv_weight has {} columns, but d_model must be at least 1", d_model);
-  require(heads > 0 && heads <= kMaxHeads, "heads is {}; it must be from 1 to {}", heads, kMaxHeads);
-  require(kv_heads > 0 && heads % kv_heads == 0, "heads is {}, which is not a multiple of the {} kv_heads", heads, kv_heads);
+  require(d_model > 0 && d_model <= kMaxExtent,
+          "qkv_weight has {} columns, but d_model must be at least 1", d_model);
+  require(heads > 0 && heads <= kMaxHeads, "heads is {}; it must be from 1 to {}", heads,
+          kMaxHeads);
+  require(kv_heads > 0 && heads % kv_heads == 0,
+          "heads is {}, which is not a multiple of the {} kv_heads", heads, kv_heads);
   if (head_dim == 0) {
-    require(d_model % heads == 0, "d_model is {}, which is not divisible by the {} heads", d_model, heads);
+    require(d_model % heads == 0, "d_model is {}, which is not divisible by the {} heads", d_model,
+            heads);
     head_dim = d_model / heads;
   }
   require(head_dim > 0 && head_dim <= kMaxExtent, "head_dim is {}; it must be positive", head_dim);
@@ -56,18 +63,24 @@ Layer::Layer(const Backend& backend, const attnc_layer_config& config)
       has_scale_(config.has_scale != 0),
       scale_(config.scale),
       rotary_(config, shape_.heads + shape_.kv_heads, shape_.head_dim),
-      qkv_(backend, config.qkv_weight, config.qkv_bias, [this](int64_t x) { return rotary_.source_row(x); }),
+      qkv_(backend, config.qkv_weight, config.qkv_bias,
+           [this](int64_t x) { return rotary_.source_row(x); }),
       proj_(backend, config.proj_weight, config.proj_bias) {
   check_scale(has_scale_, scale_);
 }
 
 Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const {
-  require(is_float(type) || type == ATTNC_I8, "the cache is {}, but it must be f32, f16, bf16 or i8", type_name(type));
-  return {{selection_.backend, {ATTNC_F32, type, shape_.head_dim, shape_.head_dim}}, batch, shape_.kv_heads, capacity};
+  require(is_float(type) || type == ATTNC_I8,
+          "the cache is {}, but it must be f32, f16, bf16 or i8", type_name(type));
+  return {{selection_.backend, {ATTNC_F32, type, shape_.head_dim, shape_.head_dim}},
+          batch,
+          shape_.kv_heads,
+          capacity};
 }
 
 std::string Layer::describe() const {
-  return fmt::format("{}, {} projection schedule", selection_.describe(), qkv_.tuned() ? "tuned" : "default");
+  return fmt::format("{}, {} projection schedule", selection_.describe(),
+                     qkv_.tuned() ? "tuned" : "default");
 }
 
 /// One run, and the workspace that it carves.
@@ -81,7 +94,9 @@ class Layer::Call {
         workers_(workers_for(layer.selection_.backend, args)),
         // Any division of the tokens into sequences must fit.
         plan_(cache ? cache->selection() : layer.selection_,
-              {args.batch, shape_.heads, shape_.kv_heads, tokens_, cache ? cache->capacity() : tokens_}, workers_),
+              {args.batch, shape_.heads, shape_.kv_heads, tokens_,
+               cache ? cache->capacity() : tokens_},
+              workers_),
         qkv_(take_rows(arena, shape_.qkv_width())),
         heads_(take_rows(arena, shape_.heads * shape_.head_dim)),
         token_scratch_size_(static_cast<int64_t>(size_of<TokenScratch>(layer))),
@@ -91,7 +106,8 @@ class Layer::Call {
   void run(Cache* cache) const {
     check_activations();
     if (cache) {
-      require(cache->batch() == args_.batch, "the cache has {} sequences, but the batch is {}", cache->batch(), args_.batch);
+      require(cache->batch() == args_.batch, "the cache has {} sequences, but the batch is {}",
+              cache->batch(), args_.batch);
       for (int64_t b = 0; b < args_.batch; ++b) cache->reserve(b, tokens_of(b).size());
     }
     const attnc_attention_args attention = attention_args(cache);
@@ -142,7 +158,8 @@ class Layer::Call {
   /// Q, K, V and the output are views of the two products' rows, so nothing is transposed.
   attnc_attention_args attention_args(const Cache* cache) const {
     const auto view = [&](RowView<float> rows, int64_t first_head, int64_t heads) {
-      return attnc_tensor{rows.data + (first_head * shape_.head_dim), ATTNC_F32,
+      return attnc_tensor{rows.data + (first_head * shape_.head_dim),
+                          ATTNC_F32,
                           {args_.starts ? 1 : args_.batch, heads, args_.length, shape_.head_dim},
                           {args_.length * rows.stride, shape_.head_dim, rows.stride, 1}};
     };
@@ -167,15 +184,18 @@ class Layer::Call {
 
   void rotate_and_store(const Cache* cache) const {
     const abi::TargetKernels& kernels = *layer_.selection_.backend.kernels;
-    const Workers workers = workers_.for_work(8.0 * static_cast<double>(tokens_ * shape_.qkv_width()));
+    const Workers workers =
+        workers_.for_work(8.0 * static_cast<double>(tokens_ * shape_.qkv_width()));
     workers.share(tokens_, [&](int64_t thread, Workers::Queue& queue) {
       Arena arena(token_scratch_ + (thread * token_scratch_size_));
       const TokenScratch scratch(arena, layer_);
       queue.drain([&](int64_t token) {
         const int64_t b = sequence_of(token);
         const int64_t position = token - tokens_of(b).begin + (cache ? cache->length(b) : 0);
-        if (layer_.rotary_.enabled()) layer_.rotary_.apply(kernels, scratch.rotary, qkv_[token], position);
-        if (cache) cache->store(scratch.cache, qkv_[token] + (shape_.heads * shape_.head_dim), b, position);
+        if (layer_.rotary_.enabled())
+          layer_.rotary_.apply(kernels, scratch.rotary, qkv_[token], position);
+        if (cache)
+          cache->store(scratch.cache, qkv_[token] + (shape_.heads * shape_.head_dim), b, position);
       });
     });
   }
@@ -194,8 +214,8 @@ class Layer::Call {
 size_t Layer::workspace_size(const attnc_layer_args& args, const Cache* cache) const {
   if (cache) {
     const Selection& theirs = cache->selection();
-    require(theirs.backend.kernels == selection_.backend.kernels && cache->kv_heads() == shape_.kv_heads &&
-                theirs.signature.dim == shape_.head_dim,
+    require(theirs.backend.kernels == selection_.backend.kernels &&
+                cache->kv_heads() == shape_.kv_heads && theirs.signature.dim == shape_.head_dim,
             "the cache was created for a layer with other heads, or other kernels");
   }
   return size_of<Call>(*this, args, cache);

@@ -11,14 +11,17 @@ namespace attnc::runtime {
 namespace {
 
 template <class Element>
-void pack(const attnc_matrix& weight, const std::function<int64_t(int64_t)>& source, int64_t lanes, void* strips) {
+void pack(const attnc_matrix& weight, const std::function<int64_t(int64_t)>& source, int64_t lanes,
+          void* strips) {
   const int64_t depth = weight.columns;
   auto* const packed = static_cast<Element*>(strips);
   for (int64_t x = 0; x < round_up(weight.rows, lanes); ++x) {
     Element* const to = packed + (round_down(x, lanes) * depth) + (x % lanes);
     const bool padding = x >= weight.rows;
-    const Element* const from = static_cast<const Element*>(weight.data) + (padding ? 0 : source(x) * weight.row_stride);
-    for (int64_t d = 0; d < depth; ++d) to[d * lanes] = padding ? 0 : from[d * weight.column_stride];
+    const Element* const from =
+        static_cast<const Element*>(weight.data) + (padding ? 0 : source(x) * weight.row_stride);
+    for (int64_t d = 0; d < depth; ++d)
+      to[d * lanes] = padding ? 0 : from[d * weight.column_stride];
   }
 }
 
@@ -29,7 +32,9 @@ std::vector<float> widened(const Backend& backend, const attnc_matrix& bias, int
   const int64_t size = element_size(bias.dtype);
   std::vector<std::byte> gathered(width * size);
   for (int64_t x = 0; x < width; ++x) {
-    std::memcpy(&gathered[x * size], static_cast<const std::byte*>(bias.data) + (source(x) * bias.column_stride * size), size);
+    std::memcpy(&gathered[x * size],
+                static_cast<const std::byte*>(bias.data) + (source(x) * bias.column_stride * size),
+                size);
   }
   const void* const row = gathered.data();
   call(backend.kernels->widen[kernel_type(bias.dtype)],
@@ -43,7 +48,10 @@ void check_matrix(const attnc_matrix& m, std::string_view name, int64_t rows, in
   require(is_float(m.dtype), "{} is {}, but it must be f32, f16 or bf16", name, type_name(m.dtype));
   require(m.rows == rows && m.columns == columns, "{} has shape [{}, {}], but it must be [{}, {}]",
           name, m.rows, m.columns, rows, columns);
-  const attnc_tensor view = {const_cast<void*>(m.data), m.dtype, {1, 1, rows, columns}, {0, 0, m.row_stride, m.column_stride}};
+  const attnc_tensor view = {const_cast<void*>(m.data),
+                             m.dtype,
+                             {1, 1, rows, columns},
+                             {0, 0, m.row_stride, m.column_stride}};
   check_extents(view, name);
   check_data(view, name);
 }
@@ -63,9 +71,10 @@ Linear::Linear(const Backend& backend, const attnc_matrix& weight, const attnc_m
   (element_size_ == 4 ? pack<float> : pack<uint16_t>)(weight, source, lanes_, strips_);
 }
 
-void Linear::apply_block(RowView<const float> input, RowView<float> output, Range rows, Range columns) const {
-  std::array<const void*, abi::kMaxRowBlock> inputs;  // NOLINT(*-member-init): filled as needed
-  std::array<const void*, abi::kMaxRowBlock> biases;  // NOLINT(*-member-init)
+void Linear::apply_block(RowView<const float> input, RowView<float> output, Range rows,
+                         Range columns) const {
+  std::array<const void*, abi::kMaxRowBlock> inputs;   // NOLINT(*-member-init): filled as needed
+  std::array<const void*, abi::kMaxRowBlock> biases;   // NOLINT(*-member-init)
   std::array<const void*, abi::kMaxRowBlock> outputs;  // NOLINT(*-member-init)
   for (int64_t r = 0; r < rows.size(); ++r) {
     biases[r] = &bias_[columns.begin];
@@ -77,7 +86,8 @@ void Linear::apply_block(RowView<const float> input, RowView<float> output, Rang
          {.input = inputs.data(),
           .prior = depths.begin == 0 ? biases.data() : outputs.data(),
           .output = outputs.data(),
-          .weights = strips_ + (((columns.begin * depth_) + (depths.begin * lanes_)) * element_size_),
+          .weights =
+              strips_ + (((columns.begin * depth_) + (depths.begin * lanes_)) * element_size_),
           .strip_depth = i32(depth_),
           .rows = i32(rows.size()),
           .depth = i32(depths.size()),
@@ -85,16 +95,20 @@ void Linear::apply_block(RowView<const float> input, RowView<float> output, Rang
   });
 }
 
-void Linear::apply(RowView<const float> input, RowView<float> output, int64_t rows, const Workers& available) const {
+void Linear::apply(RowView<const float> input, RowView<float> output, int64_t rows,
+                   const Workers& available) const {
   if (rows == 0) return;
   const abi::ProjectionBlocking& blocking = kernel_->blocking;
-  const Workers workers = available.for_work(static_cast<double>(std::max<int64_t>(rows, 8)) * static_cast<double>(depth_ * width_));
+  const Workers workers = available.for_work(static_cast<double>(std::max<int64_t>(rows, 8)) *
+                                             static_cast<double>(depth_ * width_));
 
   // Equal blocks of rows, and narrower blocks of columns if the threads would run short.
-  const int64_t row_block = round_up(ceil_div(rows, ceil_div(rows, blocking.row_block)), blocking.tile_rows);
+  const int64_t row_block =
+      round_up(ceil_div(rows, ceil_div(rows, blocking.row_block)), blocking.tile_rows);
   const int64_t row_blocks = ceil_div(rows, row_block);
   const int64_t wanted = workers.threads == 1 ? 1 : ceil_div(6 * workers.threads, row_blocks);
-  const int64_t column_block = std::min<int64_t>(blocking.column_block, round_up(ceil_div(width_, wanted), blocking.tile_columns));
+  const int64_t column_block = std::min<int64_t>(
+      blocking.column_block, round_up(ceil_div(width_, wanted), blocking.tile_columns));
 
   // Rows run inside columns, so that a block of weights is read from memory once.
   workers.share(row_blocks * ceil_div(width_, column_block), [&](int64_t, Workers::Queue& queue) {

@@ -32,12 +32,14 @@ class Linear {
          const std::function<int64_t(int64_t)>& source = std::identity());
 
   /// output = input * weight^T + bias. The two must not overlap.
-  void apply(RowView<const float> input, RowView<float> output, int64_t rows, const Workers& workers) const;
+  void apply(RowView<const float> input, RowView<float> output, int64_t rows,
+             const Workers& workers) const;
 
   bool tuned() const { return kernel_->blocking.tuned != 0; }
 
  private:
-  void apply_block(RowView<const float> input, RowView<float> output, Range rows, Range columns) const;
+  void apply_block(RowView<const float> input, RowView<float> output, Range rows,
+                   Range columns) const;
 
   const abi::Projection* kernel_;
   int64_t lanes_, element_size_, depth_, width_;

@@ -13,12 +13,16 @@ namespace {
 constexpr int64_t kRowsAtOnce = 64;
 
 void check_arguments(const attnc_merge_args& args) {
-  require(args.parts >= 1 && args.parts <= kMaxExtent, "parts is {}; there must be at least one", args.parts);
+  require(args.parts >= 1 && args.parts <= kMaxExtent, "parts is {}; there must be at least one",
+          args.parts);
   const attnc_tensor& first = non_null(args.outs, "outs");
   non_null(args.lses, "lses");
-  require(is_float(first.dtype), "outs[0] is {}, but it must be f32, f16 or bf16", type_name(first.dtype));
-  require(first.shape[kColumn] <= kMaxHeadDim, "outs[0] has dimension {}; the limit is {}", first.shape[kColumn], kMaxHeadDim);
-  const auto check_input = [&](const attnc_tensor& t, const std::string& name, attnc_dtype type, int64_t columns) {
+  require(is_float(first.dtype), "outs[0] is {}, but it must be f32, f16 or bf16",
+          type_name(first.dtype));
+  require(first.shape[kColumn] <= kMaxHeadDim, "outs[0] has dimension {}; the limit is {}",
+          first.shape[kColumn], kMaxHeadDim);
+  const auto check_input = [&](const attnc_tensor& t, const std::string& name, attnc_dtype type,
+                               int64_t columns) {
     check_type(t, name, type);
     check_layout(t, name);
     check_shape(t, name, shape_like(first, columns));
@@ -47,7 +51,8 @@ class Merger {
 
   void merge(int64_t batch, int64_t head, Range rows) {
     const auto locate = [&](const attnc_tensor& t) {
-      for (int64_t r = 0; r < rows.size(); ++r) pointers_[r] = row_of(t, batch, head, rows.begin + r);
+      for (int64_t r = 0; r < rows.size(); ++r)
+        pointers_[r] = row_of(t, batch, head, rows.begin + r);
       return pointers_;
     };
     total_.clear(rows.size());
@@ -84,7 +89,8 @@ void merge(const Backend& backend, const attnc_merge_args& args) {
   backend.require_type(args.out.dtype);
   if (is_empty(args.out)) return;
   const auto [batch, heads, length, width] = args.out.shape;
-  const Workers workers = backend.workers.for_work(8.0 * static_cast<double>(batch * heads * length * width));
+  const Workers workers =
+      backend.workers.for_work(8.0 * static_cast<double>(batch * heads * length * width));
   const size_t size = size_of<Merger>(backend, args);
   const Buffer workspace = allocate(workers.threads * size);
   const int64_t pieces = ceil_div(length, kRowsAtOnce);
@@ -92,7 +98,8 @@ void merge(const Backend& backend, const attnc_merge_args& args) {
     Arena arena(workspace.get() + (thread * size));
     Merger merger(arena, backend, args);
     queue.drain([&](int64_t task) {
-      merger.merge(task / pieces / heads, task / pieces % heads, Range{0, length}.piece(task % pieces, kRowsAtOnce));
+      merger.merge(task / pieces / heads, task / pieces % heads,
+                   Range{0, length}.piece(task % pieces, kRowsAtOnce));
     });
   });
 }

@@ -14,7 +14,9 @@
 namespace attnc::runtime {
 
 /// Sums of `terms` weights, each divided by 2^headroom, stay below 1.
-inline int32_t headroom_for(int64_t terms) { return i32(std::bit_width(static_cast<uint64_t>(terms))); }
+inline int32_t headroom_for(int64_t terms) {
+  return i32(std::bit_width(static_cast<uint64_t>(terms)));
+}
 
 struct Partial {
   Partial(Arena& arena, int64_t rows, int64_t padded_width)
@@ -41,11 +43,13 @@ struct Partial {
   }
 
   void merge(const abi::TargetKernels& kernels, const Partial& other, int64_t rows) const {
-    call(kernels.merge, {max, sum, values, other.max, other.sum, other.values, i32(rows), i32(stride / kernels.lanes)});
+    call(kernels.merge, {max, sum, values, other.max, other.sum, other.values, i32(rows),
+                         i32(stride / kernels.lanes)});
   }
 
   /// Writes values / sum to the first `rows` of `out`.
-  void normalize(const abi::TargetKernels& kernels, abi::Rows out, attnc_dtype type, int64_t rows, int64_t width) const {
+  void normalize(const abi::TargetKernels& kernels, abi::Rows out, attnc_dtype type, int64_t rows,
+                 int64_t width) const {
     call(kernels.narrow[kernel_type(type)], {values, sum, out, i32(stride), i32(rows), i32(width)});
   }
 

@@ -9,7 +9,8 @@
 namespace attnc::runtime {
 namespace {
 
-void run_task(const Problem& problem, const abi::TargetKernels& kernels, const Task& task, Worker& worker) {
+void run_task(const Problem& problem, const abi::TargetKernels& kernels, const Task& task,
+              Worker& worker) {
   worker.rows.assign(problem, task.sequence, task.heads, task.rows);
   worker.begin(*task.products);
   const Splits splits(problem, task.sequence);
@@ -38,7 +39,8 @@ void run_task(const Problem& problem, const abi::TargetKernels& kernels, const T
 struct Plan::Scratch {
   Scratch(Arena& arena, const Plan& plan)
       : division(arena, plan.selection_, plan.largest_, plan.workers_.threads),
-        workers(arena.take<std::byte>(plan.workers_.threads, static_cast<int64_t>(plan.worker_size_))) {}
+        workers(arena.take<std::byte>(plan.workers_.threads,
+                                      static_cast<int64_t>(plan.worker_size_))) {}
 
   Division division;
   std::byte* workers;
@@ -48,7 +50,8 @@ Plan::Plan(const Selection& selection, const Extents& largest, const Workers& wo
     : selection_(selection),
       largest_(largest),
       workers_(workers),
-      max_rows_(std::min(largest.q_length * largest.group(), selection.largest(&abi::Blocking::item_rows))),
+      max_rows_(std::min(largest.q_length * largest.group(),
+                         selection.largest(&abi::Blocking::item_rows))),
       worker_size_(size_of<Worker>(selection_, max_rows_)),
       workspace_size_(size_of<Scratch>(*this)) {}
 
@@ -61,16 +64,21 @@ void Plan::check_covers(const Problem& problem) const {
   const auto& [query_type, cache_type, dim, value_dim] = selection_.signature;
   const Signature& given = problem.signature;
   require(given == selection_.signature,
-          "the plan is for {} queries, {} keys and dimensions {} and {}, but the call has {}, {}, {} and {}; make another plan",
+          "the plan is for {} queries, {} keys and dimensions {} and {}, but the call has {}, {}, "
+          "{} and {}; make another plan",
           type_name(query_type), type_name(cache_type), dim, value_dim, type_name(given.query_type),
           type_name(given.cache_type), given.dim, given.value_dim);
   const Extents& e = problem.extents;
-  require(e.heads == largest_.heads && e.kv_heads == largest_.kv_heads,
-          "the plan is for {} heads and {} key heads, but the call has {} and {}; make another plan",
-          largest_.heads, largest_.kv_heads, e.heads, e.kv_heads);
-  require(e.sequences <= largest_.sequences && e.q_length <= largest_.q_length && e.kv_length <= largest_.kv_length,
-          "the plan is for at most {} sequences, {} queries and {} keys, but the call has {}, {} and {}; plan for the largest",
-          largest_.sequences, largest_.q_length, largest_.kv_length, e.sequences, e.q_length, e.kv_length);
+  require(
+      e.heads == largest_.heads && e.kv_heads == largest_.kv_heads,
+      "the plan is for {} heads and {} key heads, but the call has {} and {}; make another plan",
+      largest_.heads, largest_.kv_heads, e.heads, e.kv_heads);
+  require(e.sequences <= largest_.sequences && e.q_length <= largest_.q_length &&
+              e.kv_length <= largest_.kv_length,
+          "the plan is for at most {} sequences, {} queries and {} keys, but the call has {}, {} "
+          "and {}; plan for the largest",
+          largest_.sequences, largest_.q_length, largest_.kv_length, e.sequences, e.q_length,
+          e.kv_length);
 }
 
 void Plan::run(const Problem& problem, void* workspace) const {

@@ -29,14 +29,16 @@ void check_scales(const attnc_tensor& scales, std::string_view name, const attnc
 void check_params(const Problem& problem, const attnc_library& library) {
   const attnc_attention_args& args = problem.args;
   require(!args.params || std::cmp_equal(args.params_size, library.params_size),
-          "params_size is {0}, but the params of library '{1}' have {2} bytes; pass its own struct with ATTNC_SET_PARAMS",
+          "params_size is {0}, but the params of library '{1}' have {2} bytes; pass its own struct "
+          "with ATTNC_SET_PARAMS",
           args.params_size, library.name, library.params_size);
   const auto* bytes = static_cast<const char*>(problem.params(library));
   for (const abi::Param& param : std::span(library.params, library.param_count)) {
     if (param.rank == 0) continue;
     abi::Param::Array array{};
     std::memcpy(&array, bytes + param.offset, sizeof(array));
-    require(array.data != nullptr, "the array param '{}' of library '{}' is not set", param.name, library.name);
+    require(array.data != nullptr, "the array param '{}' of library '{}' is not set", param.name,
+            library.name);
     const int64_t columns = param.rank == 2 ? array.shape[1] : 1;
     require(array.shape[0] > 0 && columns > 0 && array.shape[0] * columns <= kMaxExtent,
             "the array param '{}' has {} x {} elements; it must have from 1 to {}", param.name,
@@ -50,10 +52,12 @@ void check_starts(const int32_t* starts, std::string_view name, int64_t sequence
   if (!starts) return;
   require(starts[0] >= 0, "{}[0] is {}; it must not be negative", name, starts[0]);
   for (int64_t b = 0; b < sequences; ++b) {
-    require(starts[b] <= starts[b + 1], "{0}[{1}] is {2}, below the {3} before it; cumulative lengths must not decrease",
-            name, b + 1, starts[b + 1], starts[b]);
+    require(starts[b] <= starts[b + 1],
+            "{0}[{1}] is {2}, below the {3} before it; cumulative lengths must not decrease", name,
+            b + 1, starts[b + 1], starts[b]);
   }
-  require(starts[sequences] <= rows, "{} ends at {}, but the tensor has {} rows", name, starts[sequences], rows);
+  require(starts[sequences] <= rows, "{} ends at {}, but the tensor has {} rows", name,
+          starts[sequences], rows);
 }
 
 void check_scale(bool has_scale, float scale) {
@@ -74,14 +78,17 @@ void Problem::check_queries() {
   check_layout(q, "q");
   require(is_float(q.dtype), "q is {}, but it must be f32, f16 or bf16", type_name(q.dtype));
   require(q.shape[kColumn] > 0, "q has head dimension 0; it must be at least 1");
-  require(q.shape[kHead] <= kMaxHeads, "q has {} heads; the limit is {}", q.shape[kHead], kMaxHeads);
+  require(q.shape[kHead] <= kMaxHeads, "q has {} heads; the limit is {}", q.shape[kHead],
+          kMaxHeads);
   if (args.q_starts) {
-    require(q.shape[kBatch] == 1, "with q_starts, q must have a batch of 1, not {}", q.shape[kBatch]);
+    require(q.shape[kBatch] == 1, "with q_starts, q must have a batch of 1, not {}",
+            q.shape[kBatch]);
     require(args.sequences >= 0 && args.sequences <= kMaxExtent,
             "sequences is {}; it must be from 0 to {}", args.sequences, kMaxExtent);
   } else {
     require(args.sequences == 0 || args.sequences == q.shape[kBatch],
-            "sequences is {}, but q has a batch of {} and there is no q_starts", args.sequences, q.shape[kBatch]);
+            "sequences is {}, but q has a batch of {} and there is no q_starts", args.sequences,
+            q.shape[kBatch]);
   }
   signature = {.query_type = q.dtype, .dim = q.shape[kColumn]};
   extents = {.sequences = args.q_starts ? args.sequences : q.shape[kBatch],
@@ -93,12 +100,14 @@ void Problem::check_keys() {
   const attnc_tensor& k = args.k;
   check_layout(k, "k");
   require(k.dtype != ATTNC_BOOL, "k is bool, but it must be f32, f16, bf16 or i8");
-  require(k.shape[kColumn] == signature.dim, "k has head dimension {}, but q has {}", k.shape[kColumn], signature.dim);
+  require(k.shape[kColumn] == signature.dim, "k has head dimension {}, but q has {}",
+          k.shape[kColumn], signature.dim);
   signature.cache_type = k.dtype;
   extents.kv_heads = k.shape[kHead];
   extents.kv_length = k.shape[kRow];
   require(extents.group() * extents.kv_heads == extents.heads,
-          "q has {} heads, which is not a multiple of the {} heads of k", extents.heads, extents.kv_heads);
+          "q has {} heads, which is not a multiple of the {} heads of k", extents.heads,
+          extents.kv_heads);
   check_scales(args.k_scales, "k_scales", k);
 
   if (args.page_table) {
@@ -107,14 +116,18 @@ void Problem::check_keys() {
     require(std::has_single_bit(static_cast<uint64_t>(k.shape[kRow])),
             "the page size, k.shape[2], is {}; it must be a power of two", k.shape[kRow]);
     require(args.pages_per_sequence >= 0 && args.pages_per_sequence <= kMaxExtent / k.shape[kRow],
-            "pages_per_sequence is {}; a sequence may have from 0 to {} keys", args.pages_per_sequence, kMaxExtent);
+            "pages_per_sequence is {}; a sequence may have from 0 to {} keys",
+            args.pages_per_sequence, kMaxExtent);
     extents.kv_length *= args.pages_per_sequence;
   } else if (args.kv_starts) {
-    require(k.shape[kBatch] == 1, "with kv_starts, k must have a batch of 1, not {}", k.shape[kBatch]);
+    require(k.shape[kBatch] == 1, "with kv_starts, k must have a batch of 1, not {}",
+            k.shape[kBatch]);
   } else {
-    require(k.shape[kBatch] == extents.sequences, "k has a batch of {}, but q has {}", k.shape[kBatch], extents.sequences);
+    require(k.shape[kBatch] == extents.sequences, "k has a batch of {}, but q has {}",
+            k.shape[kBatch], extents.sequences);
   }
-  require(args.page_table || args.pages_per_sequence == 0, "pages_per_sequence is set, but page_table is null");
+  require(args.page_table || args.pages_per_sequence == 0,
+          "pages_per_sequence is set, but page_table is null");
 }
 
 void Problem::check_values() {
@@ -144,8 +157,11 @@ void Problem::check_options() {
           "q_offset is {}; its size must be at most {}", args.q_offset, kMaxExtent);
 
   require(args.window_left >= -1 && args.window_right >= -1,
-          "the window is ({}, {}); each side must be at least 0, or -1 for no bound", args.window_left, args.window_right);
-  const auto reach = [&](int64_t side) { return args.has_window && side >= 0 ? std::min(side, kUnbounded) : kUnbounded; };
+          "the window is ({}, {}); each side must be at least 0, or -1 for no bound",
+          args.window_left, args.window_right);
+  const auto reach = [&](int64_t side) {
+    return args.has_window && side >= 0 ? std::min(side, kUnbounded) : kUnbounded;
+  };
   left_ = reach(args.window_left);
   right_ = args.causal ? 0 : reach(args.window_right);
 }
@@ -162,7 +178,8 @@ void Problem::check_mask() const {
   for (int a = kBatch; a <= kColumn; ++a) {
     require(mask.shape[a] == 1 || mask.shape[a] == full.at(a),
             "mask has shape [{}, {}, {}, {}], which does not broadcast to [{}, {}, {}, {}]",
-            mask.shape[0], mask.shape[1], mask.shape[2], mask.shape[3], full[0], full[1], full[2], full[3]);
+            mask.shape[0], mask.shape[1], mask.shape[2], mask.shape[3], full[0], full[1], full[2],
+            full[3]);
   }
 }
 
@@ -176,7 +193,8 @@ void Problem::check_contents(const attnc_library& library) const {
     check_data(args.v_scales, "v_scales");
     check_data(args.out, "out");
     check_data(args.lse, "lse");
-    require(is_empty(args.out) || is_empty(args.k) || (args.out.data != args.k.data && args.out.data != args.v.data),
+    require(is_empty(args.out) || is_empty(args.k) ||
+                (args.out.data != args.k.data && args.out.data != args.v.data),
             "out is the same memory as k or v, which are read while it is written");
   }
   check_params(*this, library);
@@ -184,7 +202,8 @@ void Problem::check_contents(const attnc_library& library) const {
   check_starts(args.kv_starts, "kv_starts", extents.sequences, args.k.shape[kRow]);
   for (int64_t b = 0; b < extents.sequences; ++b) check_sequence(b);
   for (int64_t h = 0; h < extents.heads; ++h) {
-    require(!args.alibi_slopes || std::isfinite(args.alibi_slopes[h]), "alibi_slopes[{}] is not finite", h);
+    require(!args.alibi_slopes || std::isfinite(args.alibi_slopes[h]),
+            "alibi_slopes[{}] is not finite", h);
     require(!args.sinks || args.sinks[h] < std::numeric_limits<float>::infinity(),
             "sinks[{}] is NaN or infinity; it must be finite, or -infinity for none", h);
   }
@@ -194,10 +213,14 @@ void Problem::check_sequence(int64_t b) const {
   const Sequence s = sequence(b);
   const int64_t capacity = args.kv_starts ? args.kv_starts[b + 1] - s.kv_start : extents.kv_length;
   require(s.kv_length >= 0 && s.kv_length <= capacity,
-          "kv_lengths[{}] is {}; it must be from 0 to the capacity of {}", b, s.kv_length, capacity);
-  require(std::abs(s.q_offset) <= kMaxExtent, "q_offsets[{}] is {}; its size must be at most {}", b, s.q_offset, kMaxExtent);
+          "kv_lengths[{}] is {}; it must be from 0 to the capacity of {}", b, s.kv_length,
+          capacity);
+  require(std::abs(s.q_offset) <= kMaxExtent, "q_offsets[{}] is {}; its size must be at most {}", b,
+          s.q_offset, kMaxExtent);
   if (is_present(args.mask)) {
-    const auto covers = [&](Axis a, int64_t length) { return args.mask.shape[a] == 1 || args.mask.shape[a] >= length; };
+    const auto covers = [&](Axis a, int64_t length) {
+      return args.mask.shape[a] == 1 || args.mask.shape[a] >= length;
+    };
     require(covers(kRow, s.q_length) && covers(kColumn, s.kv_length),
             "mask has {} rows and {} columns, but sequence {} has {} queries and {} keys",
             args.mask.shape[kRow], args.mask.shape[kColumn], b, s.q_length, s.kv_length);
@@ -206,12 +229,17 @@ void Problem::check_sequence(int64_t b) const {
   const int32_t* const pages = args.page_table + (b * args.pages_per_sequence);
   for (int64_t p = 0, used = ceil_div(s.kv_length, args.k.shape[kRow]); p < used; ++p) {
     require(pages[p] >= 0 && pages[p] < args.k.shape[kBatch],
-            "page_table[{}][{}] is {}, but the cache has {} pages", b, p, pages[p], args.k.shape[kBatch]);
+            "page_table[{}][{}] is {}, but the cache has {} pages", b, p, pages[p],
+            args.k.shape[kBatch]);
   }
 }
 
 Sequence Problem::sequence(int64_t b) const {
-  Sequence s = {.index = b, .q_batch = b, .q_length = extents.q_length, .kv_batch = b, .kv_length = extents.kv_length};
+  Sequence s = {.index = b,
+                .q_batch = b,
+                .q_length = extents.q_length,
+                .kv_batch = b,
+                .kv_length = extents.kv_length};
   if (args.q_starts) {
     s.q_batch = 0;
     s.q_start = args.q_starts[b];

@@ -43,12 +43,16 @@ class Problem {
   void check_contents(const attnc_library& library) const;
 
   Sequence sequence(int64_t index) const;
-  const void* params(const attnc_library& library) const { return args.params ? args.params : library.default_params; }
+  const void* params(const attnc_library& library) const {
+    return args.params ? args.params : library.default_params;
+  }
 
   /// The keys that causality, the window and the length leave a query at `position`. Neither end
   /// decreases as the position grows.
   Range band(const Sequence& sequence, int64_t position) const {
-    const auto inside = [&](int64_t key) { return std::clamp<int64_t>(key, 0, sequence.kv_length); };
+    const auto inside = [&](int64_t key) {
+      return std::clamp<int64_t>(key, 0, sequence.kv_length);
+    };
     return {inside(position - left_), inside(position + right_ + 1)};
   }
 

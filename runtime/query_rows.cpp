@@ -53,7 +53,8 @@ void QueryRows::describe(const Problem& problem) {
   if (const float* by_head = problem.args.alibi_slopes) {
     std::transform(heads, heads + count, slopes, [&](int32_t head) { return by_head[head]; });
   }
-  if (is_present(problem.args.mask)) locate(broadcast(problem.args.mask), sequence.index, 0, mask_rows);
+  if (is_present(problem.args.mask))
+    locate(broadcast(problem.args.mask), sequence.index, 0, mask_rows);
 }
 
 void QueryRows::locate(const attnc_tensor& tensor, int64_t batch, int64_t first_row,

@@ -20,7 +20,8 @@ class QueryRows {
               const int32_t* queries, int64_t count);
 
   /// Points `pointers` at these rows of a tensor shaped as q is.
-  void locate(const attnc_tensor& tensor, int64_t batch, int64_t first_row, const void** pointers) const;
+  void locate(const attnc_tensor& tensor, int64_t batch, int64_t first_row,
+              const void** pointers) const;
 
   /// The keys inside the band of some, or of all, of `rows`.
   Range seen_by_any(Range rows) const { return {band_begins[rows.begin], band_ends[rows.last()]}; }

@@ -19,10 +19,13 @@ Rotary::Rotary(const attnc_layer_config& config, int64_t heads, int64_t head_dim
   require(dim > 0 && dim <= head_dim && dim % 2 == 0,
           "rotary_dim is {}; it must be even, and at most the head dimension of {}", dim, head_dim);
   const double base = config.rotary_base == 0 ? 10000 : config.rotary_base;
-  require(base > 0 && std::isfinite(base), "rotary_base is {}; it must be positive and finite", base);
+  require(base > 0 && std::isfinite(base), "rotary_base is {}; it must be positive and finite",
+          base);
   for (int64_t i = 0; i < dim / 2; ++i) {
-    frequencies_.push_back(config.rotary_frequencies ? config.rotary_frequencies[i]
-                                                     : std::pow(base, -2.0 * static_cast<double>(i) / static_cast<double>(dim)));
+    frequencies_.push_back(
+        config.rotary_frequencies
+            ? config.rotary_frequencies[i]
+            : std::pow(base, -2.0 * static_cast<double>(i) / static_cast<double>(dim)));
     require(std::isfinite(frequencies_.back()), "rotary_frequencies[{}] is not finite", i);
   }
 }
@@ -44,7 +47,8 @@ Rotary::Scratch::Scratch(Arena& arena, const Rotary& rotary, const Backend& back
       sin(arena.take<float>(stride)),
       spare(arena.take<float>(rotary.heads_, stride)) {}
 
-void Rotary::apply(const abi::TargetKernels& kernels, const Scratch& scratch, float* qkv, int64_t position) const {
+void Rotary::apply(const abi::TargetKernels& kernels, const Scratch& scratch, float* qkv,
+                   int64_t position) const {
   const int64_t pairs = std::ssize(frequencies_);
   for (int64_t i = 0; i < pairs; ++i) {
     // In f32 the angle would be off by a hundredth of a radian at 100,000 tokens.
@@ -58,8 +62,8 @@ void Rotary::apply(const abi::TargetKernels& kernels, const Scratch& scratch, fl
     scratch.cos_rows[h] = scratch.cos;
     scratch.sin_rows[h] = scratch.sin;
   }
-  call(kernels.rotate, {scratch.first, scratch.second, scratch.cos_rows, scratch.sin_rows, scratch.spare,
-                        i32(scratch.stride), i32(heads_), i32(pairs)});
+  call(kernels.rotate, {scratch.first, scratch.second, scratch.cos_rows, scratch.sin_rows,
+                        scratch.spare, i32(scratch.stride), i32(heads_), i32(pairs)});
 }
 
 }  // namespace attnc::runtime

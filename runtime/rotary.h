@@ -32,7 +32,8 @@ class Rotary {
   };
 
   /// Rotates the queries and keys of one token's row of the QKV product.
-  void apply(const abi::TargetKernels& kernels, const Scratch& scratch, float* qkv, int64_t position) const;
+  void apply(const abi::TargetKernels& kernels, const Scratch& scratch, float* qkv,
+             int64_t position) const;
 
  private:
   int64_t heads_, head_dim_;

@@ -55,7 +55,8 @@ void check_layout(const attnc_tensor& t, std::string_view name) {
 }
 
 void check_type(const attnc_tensor& t, std::string_view name, attnc_dtype type) {
-  require(t.dtype == type, "{} is {}, but it must be {}", name, type_name(t.dtype), type_name(type));
+  require(t.dtype == type, "{} is {}, but it must be {}", name, type_name(t.dtype),
+          type_name(type));
 }
 
 void check_shape(const attnc_tensor& t, std::string_view name, const Shape& shape) {
@@ -87,13 +88,19 @@ using attnc::runtime::times;
 attnc_tensor attnc_bhsd(const void* data, attnc_dtype dtype, int64_t batch, int64_t heads,
                         int64_t length, int64_t dim) {
   const int64_t head = times(length, dim);
-  return {const_cast<void*>(data), dtype, {batch, heads, length, dim}, {times(heads, head), head, dim, 1}};
+  return {const_cast<void*>(data),
+          dtype,
+          {batch, heads, length, dim},
+          {times(heads, head), head, dim, 1}};
 }
 
 attnc_tensor attnc_bshd(const void* data, attnc_dtype dtype, int64_t batch, int64_t length,
                         int64_t heads, int64_t dim) {
   const int64_t row = times(heads, dim);
-  return {const_cast<void*>(data), dtype, {batch, heads, length, dim}, {times(length, row), dim, row, 1}};
+  return {const_cast<void*>(data),
+          dtype,
+          {batch, heads, length, dim},
+          {times(length, row), dim, row, 1}};
 }
 
 attnc_matrix attnc_dense(const void* data, attnc_dtype dtype, int64_t rows, int64_t columns) {

@@ -32,7 +32,8 @@ inline int64_t element_size(attnc_dtype type) {
 }
 
 inline std::byte* row_of(const attnc_tensor& t, int64_t batch, int64_t head, int64_t row) {
-  const int64_t offset = (batch * t.strides[kBatch]) + (head * t.strides[kHead]) + (row * t.strides[kRow]);
+  const int64_t offset =
+      (batch * t.strides[kBatch]) + (head * t.strides[kHead]) + (row * t.strides[kRow]);
   return static_cast<std::byte*>(t.data) + (offset * element_size(t.dtype));
 }
 
@@ -57,7 +58,8 @@ void check_extents(const attnc_tensor& t, std::string_view name);
 /// That, and the last stride is 1.
 void check_layout(const attnc_tensor& t, std::string_view name);
 /// That, and the type and shape are as given and no two elements share an address.
-void check_output(const attnc_tensor& t, std::string_view name, attnc_dtype type, const Shape& shape);
+void check_output(const attnc_tensor& t, std::string_view name, attnc_dtype type,
+                  const Shape& shape);
 
 void check_type(const attnc_tensor& t, std::string_view name, attnc_dtype type);
 void check_shape(const attnc_tensor& t, std::string_view name, const Shape& shape);

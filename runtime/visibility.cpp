@@ -58,8 +58,12 @@ void Visibility::trim_by_spec(Tile& tile) const {
   const abi::Visibility whole = classify(tile.rows, keys);
   if (whole == abi::kHidden) keys.end = keys.begin;
   if (whole != abi::kMixed) return;
-  const auto vector_at = [&](int64_t key) { return keys.piece(key / kernels_.lanes, kernels_.lanes); };
-  const auto hidden = [&](int64_t key) { return classify(tile.rows, vector_at(key)) == abi::kHidden; };
+  const auto vector_at = [&](int64_t key) {
+    return keys.piece(key / kernels_.lanes, kernels_.lanes);
+  };
+  const auto hidden = [&](int64_t key) {
+    return classify(tile.rows, vector_at(key)) == abi::kHidden;
+  };
   while (!keys.empty() && hidden(keys.begin)) keys.begin = vector_at(keys.begin).end;
   while (!keys.empty() && hidden(keys.last())) keys.end = vector_at(keys.last()).begin;
   tile.steps |= abi::kMask;
@@ -69,7 +73,8 @@ void Visibility::trim_by_spec(Tile& tile) const {
 int64_t Visibility::load_dense_mask(const Tile& tile) {
   const attnc_tensor mask = broadcast(problem_->args.mask);
   const void* const* const rows = rows_.mask_rows + tile.rows.begin;
-  const bool one_row = mask.strides[kRow] == 0 && (mask.strides[kHead] == 0 || rows_.head_range.size() == 1);
+  const bool one_row =
+      mask.strides[kRow] == 0 && (mask.strides[kHead] == 0 || rows_.head_range.size() == 1);
   const bool one_column = mask.strides[kColumn] == 0;
   const int64_t count = one_row ? 1 : tile.rows.size();
   const int64_t skip = tile.keys.begin * mask.strides[kColumn] * element_size(mask.dtype);
@@ -98,7 +103,8 @@ void Visibility::trim_by_dense_mask(Tile& tile) {
   while (!kept.empty() && (flags_[kept.begin] & abi::kSomeVisible) == 0) ++kept.begin;
   while (!kept.empty() && (flags_[kept.last()] & abi::kSomeVisible) == 0) --kept.end;
   if (!kept.empty()) {
-    kept = {round_down(kept.begin, kernels_.lanes), std::min(round_up(kept.end, kernels_.lanes), tile.keys.size())};
+    kept = {round_down(kept.begin, kernels_.lanes),
+            std::min(round_up(kept.end, kernels_.lanes), tile.keys.size())};
   }
   int32_t flags = 0;
   for (int64_t j = kept.begin; j < kept.end; ++j) flags |= flags_[j];

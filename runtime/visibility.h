@@ -19,7 +19,8 @@ struct Tile {
 
 class Visibility {
  public:
-  Visibility(Arena& arena, const Selection& selection, const Problem* problem, const QueryRows& rows);
+  Visibility(Arena& arena, const Selection& selection, const Problem* problem,
+             const QueryRows& rows);
 
   /// A first look, by the band and the spec's mask. It may say kMixed of a tile that is not.
   abi::Visibility glance(Range rows, Range keys) const;

@@ -12,8 +12,10 @@
 namespace attnc::runtime {
 namespace {
 
-std::vector<int32_t> chosen(const int32_t* list, int64_t count, int64_t limit, std::string_view name) {
-  require(list || count == limit, "weights has {0} {1}, but there are {2}; list the {1} to choose", count, name, limit);
+std::vector<int32_t> chosen(const int32_t* list, int64_t count, int64_t limit,
+                            std::string_view name) {
+  require(list || count == limit, "weights has {0} {1}, but there are {2}; list the {1} to choose",
+          count, name, limit);
   std::vector<int32_t> items(count);
   std::iota(items.begin(), items.end(), 0);
   if (list) std::copy_n(list, count, items.begin());
@@ -34,17 +36,20 @@ std::vector<Range> ascending_runs(const std::vector<int32_t>& rows, int64_t long
 }
 
 struct WeightsWorker {
-  WeightsWorker(Arena& arena, const Selection& selection, int64_t rows, const Problem* problem = nullptr)
+  WeightsWorker(Arena& arena, const Selection& selection, int64_t rows,
+                const Problem* problem = nullptr)
       : worker(arena, selection, rows, problem), out(arena.take<const void*>(rows)) {}
 
   Worker worker;
   const void** out;
 };
 
-void attention_weights(const Backend& backend, const Problem& problem, const attnc_weights_args& wanted) {
+void attention_weights(const Backend& backend, const Problem& problem,
+                       const attnc_weights_args& wanted) {
   const Extents& extents = problem.extents;
   const attnc_tensor& weights = wanted.weights;
-  require(!problem.args.q_starts, "attention weights take no q_starts; pass one sequence at a time");
+  require(!problem.args.q_starts,
+          "attention weights take no q_starts; pass one sequence at a time");
   backend.require_type(problem.signature.query_type);
   const Selection selection(backend, problem.signature);
   problem.check_contents(*backend.library);
@@ -68,9 +73,11 @@ void attention_weights(const Backend& backend, const Problem& problem, const att
       const int64_t head = task / std::ssize(runs) % std::ssize(heads);
       const int64_t b = task / std::ssize(runs) / std::ssize(heads);
       for (int64_t r = 0; r < run.size(); ++r) {
-        own.out[r] = std::memset(row_of(weights, b, head, run.begin + r), 0, extents.kv_length * element_size(weights.dtype));
+        own.out[r] = std::memset(row_of(weights, b, head, run.begin + r), 0,
+                                 extents.kv_length * element_size(weights.dtype));
       }
-      own.worker.rows.assign(problem, problem.sequence(b), heads[head], &rows[run.begin], run.size());
+      own.worker.rows.assign(problem, problem.sequence(b), heads[head], &rows[run.begin],
+                             run.size());
       own.worker.begin(selection.head->prefill);
       own.worker.write_weights(own.out, weights.dtype);
     });
@@ -81,10 +88,12 @@ void attention_weights(const Backend& backend, const Problem& problem, const att
 }  // namespace attnc::runtime
 
 attnc_status attnc_attention_weights(const attnc_attention_args* args,
-                                     const attnc_weights_args* selection, const attnc_options* options) {
+                                     const attnc_weights_args* selection,
+                                     const attnc_options* options) {
   using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
   return guarded([&] {
-    attention_weights(Backend(options), Problem(checked_struct(args, "args"), Problem::Wants::weights),
+    attention_weights(Backend(options),
+                      Problem(checked_struct(args, "args"), Problem::Wants::weights),
                       checked_struct(selection, "selection"));
   });
 }

@@ -66,10 +66,11 @@ void Worker::for_each_tile(Range keys, Visit visit) {
       const abi::Visibility seen = visibility_.glance(tall, block);
       if (seen == abi::kHidden) return;
       // Where an edge crosses the block, lower tiles follow it more closely.
-      tall.for_pieces(seen == abi::kMixed ? blocking.edge_rows : blocking.tile_rows, [&](Range low) {
-        const Tile tile = visibility_.trim(low, block);
-        if (!tile.keys.empty()) visit(tile);
-      });
+      tall.for_pieces(seen == abi::kMixed ? blocking.edge_rows : blocking.tile_rows,
+                      [&](Range low) {
+                        const Tile tile = visibility_.trim(low, block);
+                        if (!tile.keys.empty()) visit(tile);
+                      });
     });
   });
 }
@@ -138,7 +139,8 @@ void Worker::finish(const Partial& partial) {
   const attnc_attention_args& args = problem_->args;
   const Sequence& sequence = rows.sequence;
   rows.locate(args.out, sequence.q_batch, sequence.q_start, pointers_);
-  partial.normalize(kernels_, pointers_, args.out.dtype, rows.count, selection_.signature.value_dim);
+  partial.normalize(kernels_, pointers_, args.out.dtype, rows.count,
+                    selection_.signature.value_dim);
   if (!is_present(args.lse)) return;
   for (int64_t r = 0; r < rows.count; ++r) {
     scalar_of(args.lse, sequence.q_batch, rows.heads[r], sequence.q_start + rows.queries[r]) =
@@ -161,7 +163,8 @@ void Worker::write_weights(const void* const* out, attnc_dtype type) {
     score(tile);
     softmax(tile, part);
     for (int64_t r = 0; r < tile.rows.size(); ++r) {
-      pointers_[r] = static_cast<const std::byte*>(out[tile.rows.begin + r]) + (tile.keys.begin * element_size(type));
+      pointers_[r] = static_cast<const std::byte*>(out[tile.rows.begin + r]) +
+                     (tile.keys.begin * element_size(type));
     }
     call(kernels_.narrow[kernel_type(type)], {.tile = scores_,
                                               .divisors = total.sum + tile.rows.begin,

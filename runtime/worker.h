@@ -15,7 +15,8 @@ namespace attnc::runtime {
 class Worker {
  public:
   /// Carves scratch for items of up to `max_rows`. With no problem it can only be measured.
-  Worker(Arena& arena, const Selection& selection, int64_t max_rows, const Problem* problem = nullptr);
+  Worker(Arena& arena, const Selection& selection, int64_t max_rows,
+         const Problem* problem = nullptr);
 
   /// Begins an item: stages the queries of `rows`, which the caller has assigned.
   void begin(const abi::Products& products);
@@ -42,7 +43,9 @@ class Worker {
   void score(const Tile& tile);
   void softmax(const Tile& tile, const Partial& partial);
   void weigh(const Tile& tile, const Partial& partial);
-  int32_t vectors_of(const Tile& tile) const { return i32(ceil_div(tile.keys.size(), kernels_.lanes)); }
+  int32_t vectors_of(const Tile& tile) const {
+    return i32(ceil_div(tile.keys.size(), kernels_.lanes));
+  }
 
   const Selection& selection_;
   const abi::TargetKernels& kernels_;

@@ -11,7 +11,8 @@ namespace attnc::compiler::cpu {
 void prefill_score(KernelBuilder& k, int dim, const PrefillSchedule& schedule);
 void prefill_weigh(KernelBuilder& k, int value_dim, const PrefillSchedule& schedule);
 void decode_score(KernelBuilder& k, int dim, dsl::DType cache, const DecodeSchedule& schedule);
-void decode_weigh(KernelBuilder& k, int value_dim, dsl::DType cache, const DecodeSchedule& schedule);
+void decode_weigh(KernelBuilder& k, int value_dim, dsl::DType cache,
+                  const DecodeSchedule& schedule);
 void project(KernelBuilder& k, dsl::DType weights, const ProjectionSchedule& schedule);
 
 // masking.cpp: specialised by the spec's expressions.

@@ -21,11 +21,14 @@ std::vector<dsl::ParamValue> read_params(KernelBuilder& k, const Field& field,
   const std::string base = k.pointer(field);
   std::vector<dsl::ParamValue> values(params.size());
   for (size_t p = 0; p < params.size(); ++p) {
-    const auto at = [&](size_t offset) { return Field{base, param_offset(params, p) + offset, "param"}; };
+    const auto at = [&](size_t offset) {
+      return Field{base, param_offset(params, p) + offset, "param"};
+    };
     const Halide::Type type = dsl::type_of(params[p].kind);
     dsl::ParamValue& value = values[p];
     for (int d = 0; d < params[p].rank; ++d) {
-      value.shape.push_back(k.scalar(at(offsetof(abi::Param::Array, shape) + (d * sizeof(int32_t)))));
+      value.shape.push_back(
+          k.scalar(at(offsetof(abi::Param::Array, shape) + (d * sizeof(int32_t)))));
     }
     if (params[p].rank > 0) {
       value.array = k.tile(at(0), {value.shape.begin() + 1, value.shape.end()}, type);

@@ -67,7 +67,8 @@ Expr prefetch(const Expr& address) {
   constexpr int kRead = 0;
   constexpr int kKeepInAllLevels = 3;
   constexpr int kDataCache = 1;
-  return Call::make(Int(32), "llvm.prefetch.p0", {address, kRead, kKeepInAllLevels, kDataCache}, Call::Extern);
+  return Call::make(Int(32), "llvm.prefetch.p0", {address, kRead, kKeepInAllLevels, kDataCache},
+                    Call::Extern);
 }
 
 class Relocate : public IRMutator {
@@ -81,7 +82,8 @@ class Relocate : public IRMutator {
     auto outer = std::exchange(preamble_, {});
     Stmt stmt = IRMutator::mutate(original);
     for (const auto& [name, value] : std::views::reverse(preamble_)) {
-      stmt = name.empty() ? Block::make(Evaluate::make(value), stmt) : LetStmt::make(name, value, stmt);
+      stmt = name.empty() ? Block::make(Evaluate::make(value), stmt)
+                          : LetStmt::make(name, value, stmt);
     }
     preamble_ = std::move(outer);
     return stmt;
@@ -108,17 +110,19 @@ class Relocate : public IRMutator {
     const std::string row = hoist(load_pointer(location.pointer, access.row));
     Expr value = load_from(row, access.index_in_row(), predicate);
     if (!is_const_one(access.whole)) {
-      const Expr part = Select::make(access.inside,
-                                     load_from(row, access.index_in_row(), access.inside),
-                                     make_zero(op->type));
+      const Expr part = Select::make(
+          access.inside, load_from(row, access.index_in_row(), access.inside), make_zero(op->type));
       value = Call::make(op->type, Call::if_then_else, {access.whole, value, part},
                          Call::PureIntrinsic);
     }
     return Variable::make(op->type, hoist(value));
   }
 
-  // Later passes would lift a load out of the Let that names its row, so all lets become statements.
-  std::string hoist(const Expr& value) { return preamble_.emplace_back(unique_name('r'), value).first; }
+  // Later passes would lift a load out of the Let that names its row, so all lets become
+  // statements.
+  std::string hoist(const Expr& value) {
+    return preamble_.emplace_back(unique_name('r'), value).first;
+  }
 
   Expr visit(const Let* op) override {
     const Expr value = mutate(op->value);

@@ -14,8 +14,8 @@ struct Location {
   Halide::Expr origin;  ///< Added to every index, since Halide counts from the region's corner.
 
   // Of row tables only.
-  Halide::Expr width;   ///< Loads beyond it give 0 and stores are dropped. Undefined: never met.
-  std::string ahead;    ///< A second table whose rows are prefetched, or empty.
+  Halide::Expr width;  ///< Loads beyond it give 0 and stores are dropped. Undefined: never met.
+  std::string ahead;   ///< A second table whose rows are prefetched, or empty.
   bool is_row_table = false;
 };
 

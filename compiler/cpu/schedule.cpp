@@ -14,13 +14,16 @@ RegisterTile general_tile(const CpuTarget& target) {
 // A tile whose width divides `vectors` needs no narrower one for the remainder. Among those, the
 // one with the most multiply-adds for each load wins. The heights all divide the tile of rows.
 RegisterTile tile_for_width(const CpuTarget& target, int vectors) {
-  const auto intensity = [](RegisterTile t) { return 1.0 * t.rows * t.vectors / (t.rows + t.vectors); };
+  const auto intensity = [](RegisterTile t) {
+    return 1.0 * t.rows * t.vectors / (t.rows + t.vectors);
+  };
   const RegisterTile general = general_tile(target);
   RegisterTile best = {1, 1};
   for (const int rows : {4, 6, 8, 12}) {
     for (int width = 1; width <= vectors; ++width) {
       const RegisterTile tile = {rows, width};
-      if (vectors % width == 0 && fits_registers(target, tile) && intensity(tile) > intensity(best)) {
+      if (vectors % width == 0 && fits_registers(target, tile) &&
+          intensity(tile) > intensity(best)) {
         best = tile;
       }
     }

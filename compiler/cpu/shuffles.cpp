@@ -55,6 +55,8 @@ class LowerShuffles : public IRMutator {
 
 }  // namespace
 
-Halide::Internal::Stmt lower_shuffles(const Halide::Internal::Stmt& stmt) { return LowerShuffles().mutate(stmt); }
+Halide::Internal::Stmt lower_shuffles(const Halide::Internal::Stmt& stmt) {
+  return LowerShuffles().mutate(stmt);
+}
 
 }  // namespace attnc::compiler::cpu

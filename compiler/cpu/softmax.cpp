@@ -53,10 +53,9 @@ void merge(KernelBuilder& k) {
   const Memory sum = k.tile(ATTNC_ARG(MergeArgs, sum), {});
   const Memory values = k.tile(ATTNC_ARG(MergeArgs, values), {width});
   const dsl::Partial both =
-      dsl::merge({max, sum, values},
-                 {k.tile(ATTNC_ARG(MergeArgs, other_max), {}),
-                  k.tile(ATTNC_ARG(MergeArgs, other_sum), {}),
-                  k.tile(ATTNC_ARG(MergeArgs, other_values), {width})});
+      dsl::merge({max, sum, values}, {k.tile(ATTNC_ARG(MergeArgs, other_max), {}),
+                                      k.tile(ATTNC_ARG(MergeArgs, other_sum), {}),
+                                      k.tile(ATTNC_ARG(MergeArgs, other_values), {width})});
   // The maximum is stored last, because the other two need the old one.
   k.compute(vectorized(both.values, k.lanes()), values, {{0, width}, rows});
   k.compute(both.sum, sum, {rows});

@@ -48,7 +48,8 @@ void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int
   };
 
   // Rows run inside columns, so that a panel of `right` stays in L1 while the rows go by.
-  out.tile(x, i, column_tile, row_tile, x, i, tile.vectors * lanes, tile.rows, TailStrategy::RoundUp)
+  out.tile(x, i, column_tile, row_tile, x, i, tile.vectors * lanes, tile.rows,
+           TailStrategy::RoundUp)
       .reorder(x, i, row_tile, column_tile);
   in_registers(out);
   sum.total.compute_at(out, row_tile).store_in(MemoryType::Register);
@@ -65,9 +66,8 @@ Func schedule_lane_reduction(const Func& out, const Var& at, dsl::Reduction sum,
   const RVar in_vector("in_vector");
   const Var lane("lane");
   const std::vector<Var> tile = sum.total.args();
-  Func by_lane = sum.total.update()
-                     .split(sum.r.x, vector_step(), in_vector, lanes)
-                     .rfactor(in_vector, lane);
+  Func by_lane =
+      sum.total.update().split(sum.r.x, vector_step(), in_vector, lanes).rfactor(in_vector, lane);
 
   std::vector<Var> lane_first = {lane};
   lane_first.insert(lane_first.end(), tile.begin(), tile.end());

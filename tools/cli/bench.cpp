@@ -19,7 +19,8 @@ struct Arguments {
   bool json = false;
 };
 
-nlohmann::ordered_json measure(const Shape& shape, const LoadedLibrary& library, const ParamValues& params, int threads) {
+nlohmann::ordered_json measure(const Shape& shape, const LoadedLibrary& library,
+                               const ParamValues& params, int threads) {
   constexpr double kSecondsPerSample = 0.02;
   const auto workload = Workload::make(shape, params);
   const Trial trial = workload->prepare(library, threads);
@@ -60,7 +61,8 @@ void bench(const Arguments& a) {
 
 void add_bench(CLI::App& app) {
   const auto a = std::make_shared<Arguments>();
-  CLI::App& command = *app.add_subcommand("bench", "Check kernels against the reference, then time them");
+  CLI::App& command =
+      *app.add_subcommand("bench", "Check kernels against the reference, then time them");
   add_spec_options(command, a->spec, a->params);
   add_shape_option(command, a->shapes);
   add_threads_option(command, a->threads);

@@ -28,7 +28,8 @@ struct Arguments {
 dsl::Spec spec_from_flags(const Arguments& a) {
   std::string text =
       fmt::format("name = '{}'\nhead_dim = [{}]\n", a.name, fmt::join(a.head_dims, ","));
-  if (!a.value_dims.empty()) text += fmt::format("value_dim = [{}]\n", fmt::join(a.value_dims, ","));
+  if (!a.value_dims.empty())
+    text += fmt::format("value_dim = [{}]\n", fmt::join(a.value_dims, ","));
   if (!a.dtypes.empty()) text += fmt::format("dtype = ['{}']\n", fmt::join(a.dtypes, "','"));
   if (!a.cache_dtypes.empty()) {
     text += fmt::format("cache_dtype = ['{}']\n", fmt::join(a.cache_dtypes, "','"));
@@ -47,7 +48,8 @@ std::string for_make(const fs::path& path) {
 }
 
 void generate(const Arguments& a) {
-  if (a.spec.empty() && a.name.empty()) throw CLI::RequiredError("A SPEC, or --name with --head-dim,");
+  if (a.spec.empty() && a.name.empty())
+    throw CLI::RequiredError("A SPEC, or --name with --head-dim,");
   compiler::GenerateOptions options = {
       .emit_stmt = std::ranges::count(a.emit, "stmt") > 0,
       .emit_assembly = std::ranges::count(a.emit, "asm") > 0,
@@ -63,7 +65,8 @@ void generate(const Arguments& a) {
   compiler::generate(spec, options, a.directory);
   if (!a.depfile.empty()) {
     const fs::path archive = fs::path(a.directory) / ("lib" + spec.name + ".a");
-    compiler::write_atomically(a.depfile, {for_make(archive), ": ", a.spec.empty() ? "" : for_make(a.spec), "\n"});
+    compiler::write_atomically(
+        a.depfile, {for_make(archive), ": ", a.spec.empty() ? "" : for_make(a.spec), "\n"});
   }
 }
 
@@ -77,7 +80,8 @@ std::string dtype_fault(const std::string& name) {
 
 void add_generate(CLI::App& app) {
   const auto a = std::make_shared<Arguments>();
-  CLI::App& command = *app.add_subcommand("generate", "Compile kernels into a header and a static library");
+  CLI::App& command =
+      *app.add_subcommand("generate", "Compile kernels into a header and a static library");
   command.footer(
       "Examples:\n"
       "  attnc generate local.toml -o out\n"
@@ -92,7 +96,9 @@ void add_generate(CLI::App& app) {
                    ->excludes(spec);
   const CLI::Range dimension(1, dsl::kMaxHeadDim);
   name->needs(list("--head-dim", a->head_dims, "Head dimensions")->check(dimension)->needs(name));
-  list("--value-dim", a->value_dims, "Value dimensions, if they differ")->check(dimension)->needs(name);
+  list("--value-dim", a->value_dims, "Value dimensions, if they differ")
+      ->check(dimension)
+      ->needs(name);
   list("--dtype", a->dtypes, "f32 (the default), f16, bf16")->check(dtype_fault)->needs(name);
   list("--cache-dtype", a->cache_dtypes, "Further types of keys and values: those, or i8")
       ->check(dtype_fault)

@@ -23,8 +23,9 @@ void info(const Arguments& a) {
   for (const compiler::CpuTarget& target : compiler::parse_targets({})) {
     if (runtime::can_run(target.id)) runnable += fmt::format(" {}", target.name());
   }
-  fmt::print("attnc: {}\nHalide: {}\nCPU: {}\nruns:{}\nchosen target: {}\nthreads: {}\n", attnc_version(),
-             compiler::halide_version(), machine_name(), runnable, chosen.name(), a.threads);
+  fmt::print("attnc: {}\nHalide: {}\nCPU: {}\nruns:{}\nchosen target: {}\nthreads: {}\n",
+             attnc_version(), compiler::halide_version(), machine_name(), runnable, chosen.name(),
+             a.threads);
   fmt::print("GPU: not supported by this version\n{}", runtime::describe(LoadedLibrary().table()));
   if (!a.ceilings) return;
   fmt::print("peak GFLOP/s: {:.1f}\n", measure_peak(chosen.id, a.threads));
@@ -35,7 +36,8 @@ void info(const Arguments& a) {
 
 void add_info(CLI::App& app) {
   const auto a = std::make_shared<Arguments>();
-  CLI::App& command = *app.add_subcommand("info", "Show the CPU, the stock kernels and the versions");
+  CLI::App& command =
+      *app.add_subcommand("info", "Show the CPU, the stock kernels and the versions");
   command.add_flag("--ceilings", a->ceilings, "Also measure peak arithmetic and memory bandwidth");
   add_threads_option(command, a->threads);
   command.callback([a] { info(*a); });

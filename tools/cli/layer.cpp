@@ -20,9 +20,12 @@ struct Arguments {
 
 Array read_input(const std::string& path, int64_t d_model) {
   Array x = read_npy(path);
-  if (x.dtype != ATTNC_F32 && x.dtype != ATTNC_F16) throw FormatError(path, "the array's type is not a float; save it as float32");
+  if (x.dtype != ATTNC_F32 && x.dtype != ATTNC_F16)
+    throw FormatError(path, "the array's type is not a float; save it as float32");
   if (x.shape.size() < 2 || x.shape.size() > 3 || x.shape.back() != d_model) {
-    throw FormatError(path, fmt::format("the array has shape {}, but the weights need [batch, length, {}]", x.shape_text(), d_model));
+    throw FormatError(
+        path, fmt::format("the array has shape {}, but the weights need [batch, length, {}]",
+                          x.shape_text(), d_model));
   }
   if (x.dtype == ATTNC_F32) return x;
   Array wide = Array::zeros(ATTNC_F32, x.shape);
@@ -56,16 +59,24 @@ void layer(const Arguments& a) {
 
 void add_layer(CLI::App& app) {
   const auto a = std::make_shared<Arguments>();
-  CLI::App& command = *app.add_subcommand("layer", "Run a whole attention layer from a safetensors file");
+  CLI::App& command =
+      *app.add_subcommand("layer", "Run a whole attention layer from a safetensors file");
   command.footer(
-      "The weights are qkv.weight and proj.weight as PyTorch stores them, or GPT-2's c_attn.weight\n"
+      "The weights are qkv.weight and proj.weight as PyTorch stores them, or GPT-2's "
+      "c_attn.weight\n"
       "and c_proj.weight. Biases are used if they are there. For example:\n"
-      "  attnc layer --weights model.safetensors --prefix h.0.attn --heads 12 --input x.npy -o y.npy");
+      "  attnc layer --weights model.safetensors --prefix h.0.attn --heads 12 --input x.npy -o "
+      "y.npy");
   command.add_option("--weights", a->weights, "A .safetensors file")->required();
   command.add_option("--prefix", a->prefix, "Which layer, if the file has several");
-  command.add_option("--heads", a->heads, "How many heads the layer has")->required()->check(CLI::PositiveNumber);
-  command.add_option("--kv-heads", a->kv_heads, "How many key heads, if fewer")->check(CLI::PositiveNumber);
-  command.add_option("--input", a->input, "A .npy file: [batch, length, d_model] or [length, d_model]")->required();
+  command.add_option("--heads", a->heads, "How many heads the layer has")
+      ->required()
+      ->check(CLI::PositiveNumber);
+  command.add_option("--kv-heads", a->kv_heads, "How many key heads, if fewer")
+      ->check(CLI::PositiveNumber);
+  command
+      .add_option("--input", a->input, "A .npy file: [batch, length, d_model] or [length, d_model]")
+      ->required();
   command.add_option("-o,--output", a->output, "The .npy file to write, in float32")->required();
   command.add_flag("--no-causal", a->bidirectional, "Let every token see every other");
   add_threads_option(command, a->threads);

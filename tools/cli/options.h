@@ -19,7 +19,8 @@ inline void add_threads_option(CLI::App& command, int& threads) {
       ->check(CLI::Range(int64_t{1}, runtime::Workers::kMaxThreads));
 }
 
-inline void add_spec_options(CLI::App& command, std::string& spec, std::vector<std::string>& params) {
+inline void add_spec_options(CLI::App& command, std::string& spec,
+                             std::vector<std::string>& params) {
   command.add_option("SPEC", spec, "A spec file; by default, the stock kernels");
   command.add_option("--param", params, kParamHelp)->allow_extra_args(false);
 }
@@ -34,7 +35,8 @@ inline void add_shape_option(CLI::App& command, std::vector<Shape>& shapes) {
       }
     }
   };
-  command.add_option_function<std::vector<std::string>>("--shape", parse, "One or more shapes")->required();
+  command.add_option_function<std::vector<std::string>>("--shape", parse, "One or more shapes")
+      ->required();
   command.footer(std::string(kShapeHelp));
 }
 

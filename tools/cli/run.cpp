@@ -25,11 +25,15 @@ struct Arguments {
 Array read_tensor(const std::string& path, bool is_mask = false) {
   Array array = read_npy(path);
   if (array.dtype == kInt32 || (array.dtype == ATTNC_BOOL && !is_mask)) {
-    throw FormatError(path, fmt::format("the array has type {}; save it as float32{}", array.dtype == kInt32 ? "int" : "bool", is_mask ? " or bool" : ""));
+    throw FormatError(
+        path, fmt::format("the array has type {}; save it as float32{}",
+                          array.dtype == kInt32 ? "int" : "bool", is_mask ? " or bool" : ""));
   }
   if (array.shape.size() > 4 || (array.shape.size() < 2 && !is_mask)) {
-    throw FormatError(path, fmt::format("the array has shape {}, but it must be [batch, heads, length, dim], "
-                                        "of which the first two may be left out", array.shape_text()));
+    throw FormatError(
+        path, fmt::format("the array has shape {}, but it must be [batch, heads, length, dim], "
+                          "of which the first two may be left out",
+                          array.shape_text()));
   }
   return array;
 }
@@ -82,15 +86,18 @@ void add_run(CLI::App& app) {
   const auto a = std::make_shared<Arguments>();
   CLI::App& command = *app.add_subcommand("run", "Run attention on arrays in .npy files");
   add_spec_options(command, a->spec, a->params);
-  command.add_option("--q", a->q, "Queries: [batch, heads, q_length, dim], float32 or float16")->required();
+  command.add_option("--q", a->q, "Queries: [batch, heads, q_length, dim], float32 or float16")
+      ->required();
   command.add_option("--k", a->k, "Keys: [batch, kv_heads, kv_length, dim]")->required();
   command.add_option("--v", a->v, "Values: [batch, kv_heads, kv_length, value_dim]")->required();
   command.add_option("-o,--output", a->output, "The .npy file to write")->required();
   command.add_flag("--causal", a->causal, "Hide the keys after each query");
   command.add_option("--scale", a->scale, "By default, 1 / sqrt(dim)");
-  command.add_option("--q-offset", a->q_offset, "The first query's position; by default the last ones line up");
+  command.add_option("--q-offset", a->q_offset,
+                     "The first query's position; by default the last ones line up");
   command.add_option("--window", a->window, "LEFT,RIGHT: how far a query sees; -1 for no bound")
-      ->delimiter(',')->expected(2);
+      ->delimiter(',')
+      ->expected(2);
   command.add_option("--softcap", a->softcap, "Limit the scores to this size with tanh");
   command.add_option("--mask", a->mask, "A boolean or additive mask, broadcast as in NumPy");
   command.add_option("--lse", a->lse, "Also write the log-sum-exp to this file");

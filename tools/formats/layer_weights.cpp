@@ -15,7 +15,8 @@ struct Naming {
   bool transposed;
 };
 
-constexpr auto kNamings = std::to_array<Naming>({{"qkv", "proj", false}, {"c_attn", "c_proj", true}});
+constexpr auto kNamings =
+    std::to_array<Naming>({{"qkv", "proj", false}, {"c_attn", "c_proj", true}});
 
 struct Found {
   std::string prefix;
@@ -28,16 +29,20 @@ Found find_layer(const Safetensors& file, const std::string& prefix) {
     for (const Naming& naming : kNamings) {
       const std::string suffix = fmt::format("{}.weight", naming.qkv);
       if (!name.ends_with(suffix)) continue;
-      const Found& layer = layers.emplace_back(Found{name.substr(0, name.size() - suffix.size()), naming});
+      const Found& layer =
+          layers.emplace_back(Found{name.substr(0, name.size() - suffix.size()), naming});
       if (layer.prefix == prefix || layer.prefix == prefix + ".") return layer;
     }
   }
   if (layers.size() == 1 && prefix.empty()) return layers.front();
-  if (layers.empty()) throw FormatError(file.file(), "there is no tensor named qkv.weight or c_attn.weight, under any prefix");
+  if (layers.empty())
+    throw FormatError(file.file(),
+                      "there is no tensor named qkv.weight or c_attn.weight, under any prefix");
   std::vector<std::string> prefixes(layers.size());
   std::ranges::transform(layers, prefixes.begin(), &Found::prefix);
-  throw FormatError(file.file(), fmt::format("there is no layer under the prefix '{}'; give --prefix one of '{}'",
-                                             prefix, fmt::join(prefixes, "', '")));
+  throw FormatError(
+      file.file(), fmt::format("there is no layer under the prefix '{}'; give --prefix one of '{}'",
+                               prefix, fmt::join(prefixes, "', '")));
 }
 
 attnc_matrix matrix_of(const Array& array, bool transposed) {
@@ -57,7 +62,9 @@ LayerWeights::LayerWeights(const Safetensors& file, const std::string& prefix) {
     if (kind == "bias" && !file.contains(name)) return Array();
     Array array = file.read(name);
     if (array.shape.size() == rank) return array;
-    throw FormatError(file.file(), fmt::format("'{}' has shape {}, but it must have {} dimension(s)", name, array.shape_text(), rank));
+    throw FormatError(file.file(),
+                      fmt::format("'{}' has shape {}, but it must have {} dimension(s)", name,
+                                  array.shape_text(), rank));
   };
   transposed_ = layer.naming.transposed;
   qkv_weight_ = read(layer.naming.qkv, "weight", 2);

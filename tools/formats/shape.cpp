@@ -17,7 +17,7 @@ namespace {
 
 struct Size {
   std::string_view key;
-  int64_t Shape::*field;
+  int64_t Shape::* field;
 };
 
 constexpr auto kSizes = std::to_array<Size>({
@@ -41,7 +41,8 @@ void assign(Shape& shape, const std::string& key, const std::string& value) {
     int64_t& number = shape.*size->field;
     const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), number);
     expect(error == std::errc() && *end == '\0' && number > 0 && number <= runtime::kMaxExtent,
-           fmt::format("{} is '{}'; it must be an integer from 1 to {}", key, value, runtime::kMaxExtent));
+           fmt::format("{} is '{}'; it must be an integer from 1 to {}", key, value,
+                       runtime::kMaxExtent));
   } else if (key == "dtype" || key == "cache") {
     const dsl::DType type = dsl::parse_dtype(value).value_or(dsl::DType::boolean);
     expect(type <= (key == "cache" ? dsl::DType::i8 : dsl::DType::bf16),
@@ -87,7 +88,8 @@ Shape parse_shape(std::string_view text) {
 }
 
 std::string Shape::text() const {
-  std::string text = fmt::format("b={},h={},kvh={},q={},k={},d={}", batch, heads, kv_heads, q_length, kv_length, dim);
+  std::string text = fmt::format("b={},h={},kvh={},q={},k={},d={}", batch, heads, kv_heads,
+                                 q_length, kv_length, dim);
   if (value_dim != dim) text += fmt::format(",dv={}", value_dim);
   if (page_size != 0) text += fmt::format(",page={}", page_size);
   if (d_model != 0) text += fmt::format(",model={}", d_model);

@@ -57,11 +57,19 @@ struct Loops {
   }
 };
 
-[[gnu::target("avx512f")]] float multiply_add_16(float seed) { return Loops<Vector16>::multiply_add(seed); }
-[[gnu::target("avx2,fma")]] float multiply_add_8(float seed) { return Loops<Vector8>::multiply_add(seed); }
+[[gnu::target("avx512f")]] float multiply_add_16(float seed) {
+  return Loops<Vector16>::multiply_add(seed);
+}
+[[gnu::target("avx2,fma")]] float multiply_add_8(float seed) {
+  return Loops<Vector8>::multiply_add(seed);
+}
 float multiply_add_4(float seed) { return Loops<Vector4>::multiply_add(seed); }
-[[gnu::target("avx512f")]] float read_16(const char* data, size_t size) { return Loops<Vector16>::read(data, size); }
-[[gnu::target("avx2")]] float read_8(const char* data, size_t size) { return Loops<Vector8>::read(data, size); }
+[[gnu::target("avx512f")]] float read_16(const char* data, size_t size) {
+  return Loops<Vector16>::read(data, size);
+}
+[[gnu::target("avx2")]] float read_8(const char* data, size_t size) {
+  return Loops<Vector8>::read(data, size);
+}
 float read_4(const char* data, size_t size) { return Loops<Vector4>::read(data, size); }
 
 struct Probes {
@@ -96,7 +104,8 @@ double best_seconds(int threads, Work work) {
 
 double measure_peak(abi::Target target, int threads) {
   const Probes& probes = probes_for(target);
-  const double seconds = best_seconds(threads, [&](int t) { return probes.multiply_add(static_cast<float>(t)); });
+  const double seconds =
+      best_seconds(threads, [&](int t) { return probes.multiply_add(static_cast<float>(t)); });
   return 2.0 * kRounds * kChains * probes.lanes * threads / seconds / 1e9;
 }
 
@@ -105,7 +114,8 @@ double measure_bandwidth(abi::Target target, int threads) {
   const std::vector<char> memory((kStreams * kStreamBytes) + kLine, 0x3F);
   const char* const data = memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % kLine);
   const size_t share = kStreamBytes / threads / kLine * kLine;
-  const double seconds = best_seconds(threads, [&](int t) { return probes_for(target).read(data + (t * share), share); });
+  const double seconds = best_seconds(
+      threads, [&](int t) { return probes_for(target).read(data + (t * share), share); });
   return static_cast<double>(kStreams * share * threads) / seconds / 1e9;
 }
 
@@ -116,7 +126,8 @@ std::string machine_name() {
     const size_t colon = line.find(": ");
     if (colon != std::string::npos) facts[line.substr(0, line.find('\t'))] = line.substr(colon + 2);
   }
-  return fmt::format("{} (family {}, model {})", facts["model name"], facts["cpu family"], facts["model"]);
+  return fmt::format("{} (family {}, model {})", facts["model name"], facts["cpu family"],
+                     facts["model"]);
 }
 
 }  // namespace attnc::tools

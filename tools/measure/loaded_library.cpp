@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <optional>
 #include <stdexcept>
 #include <utility>
 
@@ -12,25 +11,18 @@
 #include "runtime/error.h"
 
 namespace attnc::tools {
-namespace {
-
-runtime::Backend stock_backend() {
-  std::optional<runtime::Backend> backend;
-  check(runtime::guarded([&] { backend.emplace(nullptr); }));
-  return backend.value();
-}
-
-}  // namespace
 
 compiler::CpuTarget running_target() {
-  const auto target = static_cast<size_t>(stock_backend().kernels->target);
-  return compiler::parse_targets({abi::kTargetNames.at(target)}).front();
+  abi::Target target{};
+  check(runtime::guarded([&] { target = runtime::Backend(nullptr).kernels->target; }));
+  return compiler::parse_targets({abi::kTargetNames.at(static_cast<size_t>(target))}).front();
 }
 
-LoadedLibrary::LoadedLibrary() : table_(stock_backend().library) {}
+LoadedLibrary::LoadedLibrary() : table_(&runtime::stock_library()) {}
 
-LoadedLibrary::LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options) : spec_(std::move(spec)) {
-  options.targets = {running_target()};
+LoadedLibrary::LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options)
+    : spec_(std::move(spec)) {
+  if (options.targets.empty()) options.targets = {running_target()};
   options.shared = true;
   const compiler::TemporaryDirectory directory;
   compiler::generate(spec_, options, directory.path());
@@ -41,7 +33,8 @@ LoadedLibrary::LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options) 
 }
 
 LoadedLibrary LoadedLibrary::open(const std::string& spec_path) {
-  return spec_path.empty() ? LoadedLibrary() : LoadedLibrary(dsl::parse_spec(dsl::Source::read(spec_path)));
+  return spec_path.empty() ? LoadedLibrary()
+                           : LoadedLibrary(dsl::parse_spec(dsl::Source::read(spec_path)));
 }
 
 Options LoadedLibrary::options(int threads) const {

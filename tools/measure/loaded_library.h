@@ -15,7 +15,7 @@ class LoadedLibrary {
  public:
   /// The stock library that this program was linked with.
   LoadedLibrary();
-  /// The objects that `generate` would ship, for the target that would run here.
+  /// The objects that `generate` would ship; by default, for the target that would run here.
   explicit LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options = {});
   /// A spec file's kernels, or the stock ones if the path is empty.
   static LoadedLibrary open(const std::string& spec_path);

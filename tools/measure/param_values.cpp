@@ -17,8 +17,9 @@ ParamValues::ParamValues(const attnc_library& library, const std::vector<std::st
     if (!param || equals == std::string::npos) {
       std::string names;
       for (const abi::Param& known : block_.params()) names += fmt::format(" {}", known.name);
-      throw std::runtime_error(fmt::format("--param {} is not NAME=VALUE for a param of the spec, which has{}",
-                                           assignment, names.empty() ? " none" : names));
+      throw std::runtime_error(
+          fmt::format("--param {} is not NAME=VALUE for a param of the spec, which has{}",
+                      assignment, names.empty() ? " none" : names));
     }
     const std::string value = assignment.substr(equals + 1);
     param->rank == 0 ? set_scalar(*param, value) : set_array(*param, value);
@@ -29,7 +30,8 @@ void ParamValues::set_scalar(const abi::Param& param, const std::string& text) {
   const auto parse = [&](auto value, std::string_view kind) {
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
     if (error != std::errc() || *end != '\0') {
-      throw std::runtime_error(fmt::format("the param {} is '{}', but it must be {}", param.name, text, kind));
+      throw std::runtime_error(
+          fmt::format("the param {} is '{}', but it must be {}", param.name, text, kind));
     }
     block_.set(param, value);
   };
@@ -46,10 +48,12 @@ void ParamValues::set_array(const abi::Param& param, const std::string& path) {
   const Array& array = arrays_.emplace_back(read_npy(path));
   const bool real = param.kind == abi::Param::kReal;
   if (array.dtype != (real ? ATTNC_F32 : kInt32) || std::ssize(array.shape) != param.rank) {
-    throw FormatError(path, fmt::format("the param {} needs an array of {} with {} dimension(s)", param.name,
-                                        real ? "float32" : "int32", param.rank));
+    throw FormatError(path, fmt::format("the param {} needs an array of {} with {} dimension(s)",
+                                        param.name, real ? "float32" : "int32", param.rank));
   }
-  block_.set(param, abi::Param::Array{array.bytes.data(), {static_cast<int32_t>(array.shape.front()), static_cast<int32_t>(array.shape.back())}});
+  block_.set(param, abi::Param::Array{array.bytes.data(),
+                                      {static_cast<int32_t>(array.shape.front()),
+                                       static_cast<int32_t>(array.shape.back())}});
 }
 
 }  // namespace attnc::tools

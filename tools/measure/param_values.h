@@ -10,7 +10,8 @@
 
 namespace attnc::tools {
 
-inline constexpr const char* kParamHelp = "NAME=VALUE for a param of the spec; an array's value is a .npy file";
+inline constexpr const char* kParamHelp =
+    "NAME=VALUE for a param of the spec; an array's value is a .npy file";
 
 class ParamValues {
  public:

@@ -27,21 +27,26 @@ attnc_dtype api_type(dsl::DType type) { return ATTNC_F32 + static_cast<int>(type
 
 void require_close(const reference::Distance& distance, attnc_dtype type, const Shape& shape) {
   if (distance.relative() <= reference::tolerance(type)) return;
-  throw std::runtime_error(fmt::format("on {} the result is off by {:.2g}, above the tolerance of {}",
-                                       shape.text(), distance.relative(), reference::tolerance(type)));
+  throw std::runtime_error(
+      fmt::format("on {} the result is off by {:.2g}, above the tolerance of {}", shape.text(),
+                  distance.relative(), reference::tolerance(type)));
 }
 
 /// Owns tensors, aligned as a framework's would be.
 class Tensors {
  public:
-  attnc_tensor normal(attnc_dtype type, const std::vector<int64_t>& shape, double mean = 0, double deviation = 1) {
+  attnc_tensor normal(attnc_dtype type, const std::vector<int64_t>& shape, double mean = 0,
+                      double deviation = 1) {
     // Drawing hundreds of megabytes would take longer than timing them, so a long run is repeated.
     constexpr int64_t kPeriod = 1'000'003;
     const int64_t size = size_of(type);
     const int64_t bytes = byte_count(shape, size).value_or(INT64_MAX / 2);
-    void* const data = runtime::Arena(buffers_.emplace_back(runtime::allocate(bytes + runtime::kCacheLine)).get()).take<char>(bytes);
+    void* const data =
+        runtime::Arena(buffers_.emplace_back(runtime::allocate(bytes + runtime::kCacheLine)).get())
+            .take<char>(bytes);
     std::normal_distribution<double> draw(mean, deviation);
-    for (int64_t i = 0; i < std::min(bytes / size, kPeriod); ++i) reference::store(data, type, i, draw(random_));
+    for (int64_t i = 0; i < std::min(bytes / size, kPeriod); ++i)
+      reference::store(data, type, i, draw(random_));
     for (int64_t at = kPeriod * size; at < bytes; at += kPeriod * size) {
       std::memcpy(static_cast<char*>(data) + at, data, std::min(kPeriod * size, bytes - at));
     }
@@ -65,7 +70,9 @@ double visible_pairs(const Shape& s, const dsl::Spec& spec, const void* params) 
     const int64_t keys = s.causal ? std::max<int64_t>(p + 1, 0) : s.kv_length;
     if (spec.mask.empty()) pairs += static_cast<double>(keys);
     for (int64_t j = 0; !spec.mask.empty() && j < keys; ++j) {
-      pairs += reference::evaluate(spec.mask, spec, params, {0, row / s.q_length / s.heads, row / s.q_length % s.heads, p, j});
+      pairs +=
+          reference::evaluate(spec.mask, spec, params,
+                              {0, row / s.q_length / s.heads, row / s.q_length % s.heads, p, j});
     }
   }
   return pairs * static_cast<double>(step);
@@ -76,10 +83,15 @@ class AttentionWorkload : public Workload {
   AttentionWorkload(const Shape& s, const ParamValues& params) : shape_(s) {
     // A model's layers each have a cache, so by its next turn none of it is left in the CPU's.
     constexpr double kColdBytes = 400e6;
-    const int64_t copies = s.q_length <= 16 && s.kv_length > s.q_length ? static_cast<int64_t>(std::ceil(kColdBytes / cache_bytes())) : 1;
+    const int64_t copies = s.q_length <= 16 && s.kv_length > s.q_length
+                               ? static_cast<int64_t>(std::ceil(kColdBytes / cache_bytes()))
+                               : 1;
     const int64_t pages = s.page_size == 0 ? 1 : runtime::ceil_div(s.kv_length, s.page_size);
     const auto cache = [&](attnc_dtype type, int64_t dim, double mean, double deviation) {
-      attnc_tensor t = tensors_.normal(type, {copies * s.batch * pages, s.kv_heads, s.page_size == 0 ? s.kv_length : s.page_size, dim}, mean, deviation);
+      attnc_tensor t = tensors_.normal(
+          type,
+          {copies * s.batch * pages, s.kv_heads, s.page_size == 0 ? s.kv_length : s.page_size, dim},
+          mean, deviation);
       t.shape[0] /= copies;
       return t;
     };
@@ -111,12 +123,16 @@ class AttentionWorkload : public Workload {
     const int64_t rows = shape_.batch * shape_.heads * shape_.q_length;
     std::memset(first.out.data, 0xFF, rows * shape_.value_dim * size_of(first.out.dtype));
     plan->run(first, workspace);
-    require_close(reference::compare(first, library.spec(), (rows / kRowsChecked) | 1).output, first.q.dtype, shape_);
-    return {plan->describe(), [this, plan, workspace]() mutable { plan->run(turns_[++turn_ % turns_.size()], workspace); }};
+    require_close(reference::compare(first, library.spec(), (rows / kRowsChecked) | 1).output,
+                  first.q.dtype, shape_);
+    return {plan->describe(), [this, plan, workspace]() mutable {
+              plan->run(turns_[++turn_ % turns_.size()], workspace);
+            }};
   }
 
   double useful_flop(const dsl::Spec& spec) const override {
-    return 2 * static_cast<double>(shape_.dim + shape_.value_dim) * visible_pairs(shape_, spec, turns_.front().params);
+    return 2 * static_cast<double>(shape_.dim + shape_.value_dim) *
+           visible_pairs(shape_, spec, turns_.front().params);
   }
 
   double bytes() const override { return cache_bytes(); }
@@ -124,7 +140,8 @@ class AttentionWorkload : public Workload {
  private:
   double cache_bytes() const {
     const Shape& s = shape_;
-    const int64_t row = ((s.dim + s.value_dim) * size_of(api_type(s.cache_dtype))) + (s.cache_dtype == dsl::DType::i8 ? 8 : 0);
+    const int64_t row = ((s.dim + s.value_dim) * size_of(api_type(s.cache_dtype))) +
+                        (s.cache_dtype == dsl::DType::i8 ? 8 : 0);
     return static_cast<double>(s.batch * s.kv_heads) * static_cast<double>(s.kv_length * row);
   }
 
@@ -147,9 +164,11 @@ class AttentionWorkload : public Workload {
 
 class LayerWorkload : public Workload {
  public:
-  LayerWorkload(const Shape& s, const ParamValues& params) : shape_(s), tokens_(s.batch * s.q_length) {
+  LayerWorkload(const Shape& s, const ParamValues& params)
+      : shape_(s), tokens_(s.batch * s.q_length) {
     const auto weight = [&](int64_t rows, int64_t columns) {
-      const attnc_tensor t = tensors_.normal(api_type(s.dtype), {1, 1, rows, columns}, 0, 1 / std::sqrt(columns));
+      const attnc_tensor t =
+          tensors_.normal(api_type(s.dtype), {1, 1, rows, columns}, 0, 1 / std::sqrt(columns));
       return attnc_dense(t.data, t.dtype, rows, columns);
     };
     config_.heads = s.heads;
@@ -157,7 +176,8 @@ class LayerWorkload : public Workload {
     config_.head_dim = s.dim;
     config_.qkv_weight = weight((s.heads + (2 * s.kv_heads)) * s.dim, s.d_model);
     config_.proj_weight = weight(s.d_model, s.heads * s.dim);
-    args_.x = static_cast<const float*>(tensors_.normal(ATTNC_F32, {1, 1, tokens_, s.d_model}).data);
+    args_.x =
+        static_cast<const float*>(tensors_.normal(ATTNC_F32, {1, 1, tokens_, s.d_model}).data);
     args_.y = static_cast<float*>(tensors_.normal(ATTNC_F32, {1, 1, tokens_, s.d_model}).data);
     args_.batch = s.batch;
     args_.length = s.q_length;
@@ -175,17 +195,24 @@ class LayerWorkload : public Workload {
     std::fill_n(sample.y, sample.length * shape_.d_model, NAN);
     layer->run(sample, workspace);
     require_close(reference::compare_layer(config_, sample, library.spec()), ATTNC_F32, shape_);
-    return {layer->describe(), [this, layer, workspace]() mutable { layer->run(args_, workspace); }};
+    return {layer->describe(),
+            [this, layer, workspace]() mutable { layer->run(args_, workspace); }};
   }
 
   double useful_flop(const dsl::Spec& spec) const override {
-    return (2 * static_cast<double>(tokens_) * weights()) + (4 * static_cast<double>(shape_.dim) * visible_pairs(shape_, spec, args_.params));
+    return (2 * static_cast<double>(tokens_) * weights()) +
+           (4 * static_cast<double>(shape_.dim) * visible_pairs(shape_, spec, args_.params));
   }
 
-  double bytes() const override { return weights() * static_cast<double>(size_of(config_.qkv_weight.dtype)); }
+  double bytes() const override {
+    return weights() * static_cast<double>(size_of(config_.qkv_weight.dtype));
+  }
 
  private:
-  double weights() const { return static_cast<double>(shape_.d_model * (config_.qkv_weight.rows + config_.proj_weight.columns)); }
+  double weights() const {
+    return static_cast<double>(shape_.d_model *
+                               (config_.qkv_weight.rows + config_.proj_weight.columns));
+  }
 
   Shape shape_;
   int64_t tokens_;

@@ -17,9 +17,12 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 /// One head of one sequence, however it is stored.
 class Head {
  public:
-  Head(const attnc_attention_args& args, int64_t sequence, int64_t head) : a_(args), b_(sequence), h_(head) {}
+  Head(const attnc_attention_args& args, int64_t sequence, int64_t head)
+      : a_(args), b_(sequence), h_(head) {}
 
-  int64_t q_length() const { return a_.q_starts ? a_.q_starts[b_ + 1] - a_.q_starts[b_] : a_.q.shape[2]; }
+  int64_t q_length() const {
+    return a_.q_starts ? a_.q_starts[b_ + 1] - a_.q_starts[b_] : a_.q.shape[2];
+  }
 
   int64_t kv_length() const {
     if (a_.kv_lengths) return a_.kv_lengths[b_];
@@ -36,7 +39,8 @@ class Head {
   }
 
   /// Row j of k or v, scaled if it is quantised.
-  void by_key(const attnc_tensor& t, const attnc_tensor& scales, int64_t j, std::vector<double>& row) const {
+  void by_key(const attnc_tensor& t, const attnc_tensor& scales, int64_t j,
+              std::vector<double>& row) const {
     const int64_t head = h_ / (a_.q.shape[1] / t.shape[1]);
     int64_t batch = b_;
     if (a_.page_table) {
@@ -68,11 +72,13 @@ class Head {
 
 bool in_band(const attnc_attention_args& a, int64_t p, int64_t j) {
   if (a.causal && j > p) return false;
-  return !a.has_window || ((a.window_left < 0 || p - j <= a.window_left) && (a.window_right < 0 || j - p <= a.window_right));
+  return !a.has_window || ((a.window_left < 0 || p - j <= a.window_left) &&
+                           (a.window_right < 0 || j - p <= a.window_right));
 }
 
 /// The score of each key, or nothing if it is hidden.
-std::vector<std::optional<double>> scores_of(const attnc_attention_args& a, const dsl::Spec& spec, int64_t b, int64_t h, int64_t i) {
+std::vector<std::optional<double>> scores_of(const attnc_attention_args& a, const dsl::Spec& spec,
+                                             int64_t b, int64_t h, int64_t i) {
   const Head head(a, b, h);
   const int64_t p = head.position(i);
   const double scale = a.has_scale ? a.scale : 1 / std::sqrt(a.q.shape[3]);
@@ -139,7 +145,8 @@ Errors compare(const attnc_attention_args& a, const dsl::Spec& spec, int64_t ste
       const Head head(a, b, h);
       for (; i < head.q_length(); i += step) {
         const Row row = attend(a, spec, b, h, i);
-        for (int64_t x = 0; x < a.v.shape[3]; ++x) errors.output.add(head.by_query(a.out, i, x), row.output[x]);
+        for (int64_t x = 0; x < a.v.shape[3]; ++x)
+          errors.output.add(head.by_query(a.out, i, x), row.output[x]);
         if (!a.lse.data) continue;
         // Its error is absolute near 0, so it is measured on a scale of at least 1.
         errors.log_sum_exp.add(head.by_query(a.lse, i, 0), row.log_sum_exp);

@@ -17,7 +17,8 @@ struct Row {
 };
 
 /// Query `i` of a sequence and head. `args` must be valid, and `spec` is that of its library.
-Row attend(const attnc_attention_args& args, const dsl::Spec& spec, int64_t sequence, int64_t head, int64_t i);
+Row attend(const attnc_attention_args& args, const dsl::Spec& spec, int64_t sequence, int64_t head,
+           int64_t i);
 
 /// Accumulates a relative L2 error. NaN and infinity must be matched exactly.
 class Distance {

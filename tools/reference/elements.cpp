@@ -9,7 +9,8 @@ double load(const void* data, attnc_dtype type, int64_t index) {
   switch (type) {
     case ATTNC_F32: return static_cast<const float*>(data)[index];
     case ATTNC_F16: return static_cast<float>(static_cast<const _Float16*>(data)[index]);
-    case ATTNC_BF16: return std::bit_cast<float>(uint32_t{static_cast<const uint16_t*>(data)[index]} << 16);
+    case ATTNC_BF16:
+      return std::bit_cast<float>(uint32_t{static_cast<const uint16_t*>(data)[index]} << 16);
     default: return static_cast<const int8_t*>(data)[index];
   }
 }
@@ -19,7 +20,9 @@ void store(void* data, attnc_dtype type, int64_t index, double value) {
   switch (type) {
     case ATTNC_F32: static_cast<float*>(data)[index] = single; break;
     case ATTNC_F16: static_cast<_Float16*>(data)[index] = static_cast<_Float16>(single); break;
-    case ATTNC_BF16: static_cast<uint16_t*>(data)[index] = (std::bit_cast<uint32_t>(single) + 0x7FFF) >> 16; break;
+    case ATTNC_BF16:
+      static_cast<uint16_t*>(data)[index] = (std::bit_cast<uint32_t>(single) + 0x7FFF) >> 16;
+      break;
     default: static_cast<int8_t*>(data)[index] = static_cast<int8_t>(std::lround(value));
   }
 }

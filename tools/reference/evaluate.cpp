@@ -17,16 +17,19 @@ using dsl::Kind;
 using dsl::Op;
 using Operands = std::array<double, 3>;
 
-double read_param(const dsl::Spec& spec, const void* params, int index, const Operands& subscripts) {
+double read_param(const dsl::Spec& spec, const void* params, int index,
+                  const Operands& subscripts) {
   const dsl::Param& param = spec.params[index];
-  if (!params) return param.kind == Kind::real ? static_cast<float>(param.default_value) : param.default_value;
+  if (!params)
+    return param.kind == Kind::real ? static_cast<float>(param.default_value) : param.default_value;
   const void* item = static_cast<const char*>(params) + compiler::param_offset(spec.params, index);
   if (param.rank > 0) {
     attnc_i32_array array{};
     std::memcpy(&array, item, sizeof(array));
     int64_t element = 0;
     for (int d = 0; d < param.rank; ++d) {
-      element = (element * array.shape[d]) + std::clamp<int64_t>(std::llround(subscripts[d]), 0, array.shape[d] - 1);
+      element = (element * array.shape[d]) +
+                std::clamp<int64_t>(std::llround(subscripts[d]), 0, array.shape[d] - 1);
     }
     item = array.data + element;
   }
@@ -86,7 +89,8 @@ bool condition(Op op, double x, double y) {
 
 }  // namespace
 
-double evaluate(const dsl::Expression& expression, const dsl::Spec& spec, const void* params, const Position& at) {
+double evaluate(const dsl::Expression& expression, const dsl::Spec& spec, const void* params,
+                const Position& at) {
   const auto value_of = [&](const dsl::Node& node, const Operands& x) -> double {
     switch (node.op) {
       case Op::constant: return node.value;
@@ -108,7 +112,8 @@ double evaluate(const dsl::Expression& expression, const dsl::Spec& spec, const 
   std::array<double, dsl::kMaxNodes> values;  // NOLINT(*-member-init): each is set before its use
   for (size_t n = 0; n < expression.size(); ++n) {
     Operands x{};
-    std::ranges::transform(expression[n].operands, x.begin(), [&](int operand) { return values[operand]; });
+    std::ranges::transform(expression[n].operands, x.begin(),
+                           [&](int operand) { return values[operand]; });
     values[n] = value_of(expression[n], x);
   }
   return values.at(expression.size() - 1);

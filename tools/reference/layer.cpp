@@ -10,12 +10,14 @@ namespace attnc::reference {
 namespace {
 
 template <class Real>
-std::vector<double> linear(const Real* input, const attnc_matrix& weight, const attnc_matrix& bias) {
+std::vector<double> linear(const Real* input, const attnc_matrix& weight,
+                           const attnc_matrix& bias) {
   std::vector<double> output(weight.rows);
   for (int64_t x = 0; x < weight.rows; ++x) {
     if (bias.data) output[x] = load(bias.data, bias.dtype, x * bias.column_stride);
     for (int64_t d = 0; d < weight.columns; ++d) {
-      output[x] += input[d] * load(weight.data, weight.dtype, (x * weight.row_stride) + (d * weight.column_stride));
+      output[x] += input[d] * load(weight.data, weight.dtype,
+                                   (x * weight.row_stride) + (d * weight.column_stride));
     }
   }
   return output;
@@ -28,8 +30,12 @@ void rotate(const attnc_layer_config& config, double* head, int64_t head_dim, in
     const bool halves = config.rotary == ATTNC_ROTARY_HALVES;
     double& real = head[halves ? i : 2 * i];
     double& imaginary = head[halves ? i + pairs : (2 * i) + 1];
-    const double frequency = config.rotary_frequencies ? config.rotary_frequencies[i] : std::pow(base, -static_cast<double>(i) / static_cast<double>(pairs));
-    const auto turned = std::complex(real, imaginary) * std::polar(1.0, frequency * static_cast<double>(position));
+    const double frequency =
+        config.rotary_frequencies
+            ? config.rotary_frequencies[i]
+            : std::pow(base, -static_cast<double>(i) / static_cast<double>(pairs));
+    const auto turned =
+        std::complex(real, imaginary) * std::polar(1.0, frequency * static_cast<double>(position));
     real = turned.real();
     imaginary = turned.imag();
   }
@@ -37,7 +43,8 @@ void rotate(const attnc_layer_config& config, double* head, int64_t head_dim, in
 
 }  // namespace
 
-Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args& args, const dsl::Spec& spec) {
+Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args& args,
+                       const dsl::Spec& spec) {
   const int64_t d_model = config.qkv_weight.columns;
   const int64_t width = config.qkv_weight.rows;
   const int64_t kv_heads = config.kv_heads == 0 ? config.heads : config.kv_heads;
@@ -48,12 +55,17 @@ Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args&
     const int64_t length = args.starts ? args.starts[b + 1] - first : args.length;
     std::vector<float> qkv;
     for (int64_t i = 0; i < length; ++i) {
-      std::vector<double> row = linear(args.x + ((first + i) * d_model), config.qkv_weight, config.qkv_bias);
-      for (int64_t h = 0; config.rotary != ATTNC_ROTARY_NONE && h < config.heads + kv_heads; ++h) rotate(config, &row[h * dim], dim, i);
+      std::vector<double> row =
+          linear(args.x + ((first + i) * d_model), config.qkv_weight, config.qkv_bias);
+      for (int64_t h = 0; config.rotary != ATTNC_ROTARY_NONE && h < config.heads + kv_heads; ++h)
+        rotate(config, &row[h * dim], dim, i);
       qkv.insert(qkv.end(), row.begin(), row.end());
     }
     const auto view = [&](int64_t first_head, int64_t heads) {
-      return attnc_tensor{qkv.data() + (first_head * dim), ATTNC_F32, {args.batch, heads, length, dim}, {0, dim, width, 1}};
+      return attnc_tensor{qkv.data() + (first_head * dim),
+                          ATTNC_F32,
+                          {args.batch, heads, length, dim},
+                          {0, dim, width, 1}};
     };
     const attnc_attention_args attention = {
         .q = view(0, config.heads),

@@ -8,6 +8,7 @@
 namespace attnc::reference {
 
 /// Compares `args.y` with the reference. The call has no cache.
-Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args& args, const dsl::Spec& spec = {});
+Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args& args,
+                       const dsl::Spec& spec = {});
 
 }  // namespace attnc::reference

@@ -1,0 +1,145 @@
+"""NumPy and PyTorch arrays: checked, passed without a copy where they can be, and allocated."""
+
+import functools
+import operator
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from . import _native
+
+Array = TypeVar("Array", bound=Any)
+"""A numpy.ndarray or a torch.Tensor. Results are of the kind of the first argument."""
+
+FLOATS = ("float32", "float16", "bfloat16")
+MAX_THREADS = 1024
+
+
+def torch_of(x: object) -> Any:
+    """The torch module if `x` is a tensor, or else None. A tensor means it is already imported."""
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and isinstance(x, torch.Tensor) else None
+
+
+@functools.cache
+def type_name(dtype: Any) -> str:
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+def checked(x: Array, name: str, types: Sequence[str], ranks: Sequence[int]) -> Array:
+    """`x`, or a copy if its last stride is not 1. Raises for whatever a copy would not mend."""
+    torch = None if isinstance(x, np.ndarray) else _require_tensor(x, name)
+    if type_name(x.dtype) not in types:
+        raise TypeError(f"{name} has type {type_name(x.dtype)}; it must be {' or '.join(types)}")
+    if x.ndim not in ranks:
+        wanted = " or ".join(map(str, ranks))
+        raise ValueError(f"{name} has shape {list(x.shape)}; it must have {wanted} dimensions")
+    if x.ndim == 0:
+        return x.reshape(1)  # type: ignore[no-any-return]
+    if torch is not None:
+        usable = x.stride(-1) == 1 and not x.is_neg()
+        return (
+            x
+            if usable
+            else _compact(x).clone(memory_format=torch.contiguous_format).expand(x.shape)
+        )
+    if x.strides[-1] == x.itemsize and x.flags.aligned and x.dtype.isnative:
+        return x
+    copy = np.array(_compact(x), dtype=x.dtype.newbyteorder("="), order="C")
+    return np.broadcast_to(copy, x.shape)  # type: ignore[return-value]
+
+
+def _compact(x: Any) -> Any:
+    """Without its broadcast leading axes, which a copy would spell out."""
+    strides = x.strides if isinstance(x, np.ndarray) else x.stride()
+    return x[tuple(slice(1) if stride == 0 else slice(None) for stride in strides[:-1])]
+
+
+def _require_tensor(x: Any, name: str) -> Any:
+    torch = torch_of(x)
+    if torch is None:
+        raise TypeError(f"{name} is a {type(x).__name__}; it must be a NumPy array or a tensor")
+    if not x.is_cpu:
+        raise ValueError(f"{name} is on the device '{x.device}'; attnc runs on the CPU")
+    if x.layout is not torch.strided or x.is_nested:
+        raise TypeError(f"{name} is sparse or nested; it must be a dense tensor")
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires a gradient, which attnc cannot give; use torch.no_grad()"
+        )
+    return torch
+
+
+def export(x: Any) -> object:
+    """What the native module takes. A tensor's own __dlpack__ is ten times slower than this."""
+    if not isinstance(x, np.ndarray):
+        return sys.modules["torch"].utils.dlpack.to_dlpack(x)
+    return x.view(np.uint16) if x.dtype.kind == "V" else x
+
+
+def empty(like: Array, shape: Sequence[int], *, float32: bool = False) -> Array:
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, np.float32 if float32 else like.dtype)  # type: ignore[return-value]
+    if float32:
+        return like.new_empty(shape, dtype=sys.modules["torch"].float32)  # type: ignore[no-any-return]
+    return like.new_empty(shape)  # type: ignore[no-any-return]
+
+
+def small_array(value: Any, name: str, dtype: str, shape: Sequence[int | None]) -> Any:
+    """A dense int32 or float32 copy of a list or an array. None in `shape` is any extent."""
+    if torch_of(value) is not None:
+        _require_tensor(value, name)
+        value = (value.float() if value.is_floating_point() else value).detach().numpy()
+    array = np.asarray(value)
+    if array.dtype.kind not in ("iub" if dtype == "int32" else "iufV") and array.size > 0:
+        wanted = "integers" if dtype == "int32" else "numbers"
+        raise TypeError(f"{name} has type {array.dtype}; it must hold {wanted}")
+    if array.ndim != len(shape) or any(
+        n not in (None, m) for n, m in zip(shape, array.shape, strict=True)
+    ):
+        wanted = ", ".join("any" if n is None else str(n) for n in shape)
+        raise ValueError(f"{name} has shape {list(array.shape)}; it must be [{wanted}]")
+    # Always a copy: another thread must not change an index after it has been checked.
+    converted = np.array(array, dtype=dtype, order="C")
+    if dtype == "int32" and array.dtype != np.int32 and not np.array_equal(converted, array):
+        raise ValueError(f"{name} has a value that does not fit in 32 bits")
+    return converted
+
+
+def integer(value: Any, name: str, low: int = -(2**31), high: int = 2**31 - 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; it must be an integer") from None
+    if not low <= number <= high:
+        raise ValueError(f"{name} is {number}; it must be from {low} to {high}")
+    return number
+
+
+def real(value: Any, name: str) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} is {value!r}; it must be a number")
+    return float(value)
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+    return bool(value)
+
+
+@functools.cache
+def _share_openmp(torch: Any) -> bool:
+    return _native.find_openmp(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+
+
+def workers(like: object, threads: int | None) -> tuple[int, bool]:
+    """How many threads to use, where 0 is all, and whether they are PyTorch's."""
+    count = 0 if threads is None else integer(threads, "threads", 1, MAX_THREADS)
+    torch = torch_of(like)
+    if torch is None:
+        return count, False
+    return count or min(torch.get_num_threads(), MAX_THREADS), _share_openmp(torch)

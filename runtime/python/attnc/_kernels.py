@@ -1,0 +1,137 @@
+"""Attention on one library of kernels."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+from . import _native
+from ._arrays import FLOATS, Array, checked, empty, export, flag, small_array, workers
+from ._options import add_options, param_fields
+
+_CACHE_TYPES = (*FLOATS, "int8")
+_RANK = (4,)
+_OPTIONS = frozenset(
+    "scale window q_offset kv_lengths mask softcap alibi_slopes sinks "  # noqa: SIM905
+    "q_starts kv_starts page_table k_scales v_scales".split()
+)
+
+
+class Kernels:
+    """The stock kernels, or those that `attnc.compile` made from a spec.
+
+    A spec's params are further keyword arguments. One with the name of an option replaces it.
+    """
+
+    def __init__(self, library: _native.Library) -> None:
+        self._library = library
+        self._params = library.params
+
+    def __repr__(self) -> str:
+        return f"<attnc.Kernels {self._library.name}({', '.join(self._params)})>"
+
+    def _fields(self, q: Any, k: Any, causal: bool, keywords: dict[str, Any]) -> dict[str, Any]:
+        fields: dict[str, Any] = {
+            "q": export(q),
+            "k": export(checked(k, "k", _CACHE_TYPES, _RANK)),
+            "causal": flag(causal, "causal"),
+        }
+        if keywords:
+            params = {n: v for n, v in keywords.items() if n in self._params or n not in _OPTIONS}
+            if params:
+                fields["params"] = param_fields(params, self._params)
+            options = {n: v for n, v in keywords.items() if n not in params}
+            add_options(fields, options, batch=q.shape[0], heads=q.shape[1])
+        return fields
+
+    @overload
+    def attention(
+        self, q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: Any
+    ) -> Array: ...
+    @overload
+    def attention(
+        self, q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Any
+    ) -> tuple[Array, Array]: ...
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        causal: bool = False,
+        return_lse: bool = False,
+        threads: int | None = None,
+        **options: Any,
+    ) -> Array | tuple[Array, Array]:
+        """softmax(scale * q k^T) v, over the keys that each query can see.
+
+        q is [batch, heads, q_length, dim], k is [batch, kv_heads, kv_length, dim], and v is
+        [batch, kv_heads, kv_length, value_dim]. Returns [batch, heads, q_length, value_dim], and
+        with `return_lse` the float32 log-sum-exp too: [batch, heads, q_length].
+
+        Options, all None by default:
+            scale: by default 1 / sqrt(dim).
+            window: (left, right). A query at p sees keys p - left to p + right; None is no bound.
+            q_offset: the first query's position, or one for each sequence. By default the last
+                query lines up with the last key.
+            kv_lengths: [batch]. Keys past these are never read.
+            mask: boolean (True is visible) or additive, broadcast to
+                [batch, heads, q_length, kv_length].
+            softcap: scores become softcap * tanh(score / softcap).
+            alibi_slopes, sinks: [heads].
+            q_starts, kv_starts: [batch + 1], the cumulative lengths of a ragged batch. The arrays
+                that they divide have a batch of 1.
+            page_table: [batch, pages]. k and v are then [pages, kv_heads, page_size, dim].
+            k_scales, v_scales: of int8 keys and values, a float32 for each row.
+        """
+        q = checked(q, "q", FLOATS, _RANK)
+        fields = self._fields(q, k, causal, options)
+        v = checked(v, "v", _CACHE_TYPES, _RANK)
+        batch, heads, length, _ = q.shape
+        out = empty(q, (batch, heads, length, v.shape[3]))
+        fields["v"] = export(v)
+        fields["out"] = export(out)
+        if not return_lse:
+            self._library.attend(fields, *workers(q, threads))
+            return out
+        lse = empty(q, (batch, heads, length), float32=True)
+        fields["lse"] = export(lse[..., None])
+        self._library.attend(fields, *workers(q, threads))
+        return out, lse
+
+    def attention_weights(
+        self,
+        q: Array,
+        k: Array,
+        *,
+        heads: Sequence[int] | None = None,
+        rows: Sequence[int] | None = None,
+        causal: bool = False,
+        threads: int | None = None,
+        **options: Any,
+    ) -> Array:
+        """The softmax weights, in q's type: [batch, heads, q_length, kv_length].
+
+        `heads` and `rows` choose some of the heads and queries. The options are `attention`'s.
+        """
+        q = checked(q, "q", FLOATS, _RANK)
+        fields = self._fields(q, k, causal, options)
+        shape = [*q.shape[:3], k.shape[2] * fields.get("pages_per_sequence", 1)]
+        chosen = []
+        for axis, name, indices in ((1, "heads", heads), (2, "rows", rows)):
+            chosen.append(None if indices is None else small_array(indices, name, "int32", [None]))
+            shape[axis] = shape[axis] if indices is None else len(indices)
+        weights = empty(q, shape)
+        self._library.weigh(fields, export(weights), chosen[0], chosen[1], *workers(q, threads))
+        return weights
+
+    def describe(
+        self, q: Array, k: Array, v: Array, *, causal: bool = False, **options: Any
+    ) -> str:
+        """Names the kernels that `attention` would choose for these arguments."""
+        q = checked(q, "q", FLOATS, _RANK)
+        fields = self._fields(q, k, causal, options)
+        fields["v"] = export(checked(v, "v", _CACHE_TYPES, _RANK))
+        fields["out"] = export(empty(q, (*q.shape[:3], v.shape[3])))
+        return self._library.describe(fields)
+
+
+STOCK = Kernels(_native.Library.stock())

@@ -1,0 +1,161 @@
+"""The whole attention layer, and its cache."""
+
+import threading
+from typing import Any, Literal
+
+import numpy as np
+
+from . import _native
+from ._arrays import (
+    FLOATS,
+    Array,
+    checked,
+    empty,
+    export,
+    flag,
+    integer,
+    real,
+    small_array,
+    workers,
+)
+from ._kernels import STOCK, Kernels
+from ._options import mask_field, param_fields
+
+_ROTARY = {None: 0, "halves": 1, "interleaved": 2}
+_CACHE_TYPES = {"f32": 1, "f16": 2, "bf16": 3, "i8": 4}
+
+
+class Cache:
+    """The keys and values that one layer has seen. `Layer.cache` makes one."""
+
+    def __init__(self, native: _native.Cache, batch: int) -> None:
+        self._native = native
+        self._batch = batch
+        self._lock = threading.Lock()
+
+    @property
+    def lengths(self) -> list[int]:
+        """How many tokens each sequence has."""
+        with self._lock:
+            return [self._native.length(b) for b in range(self._batch)]
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Forgets all but the first `length` tokens of a sequence."""
+        with self._lock:
+            self._native.truncate(integer(sequence, "sequence"), integer(length, "length"))
+
+
+def _size(value: int | None, name: str) -> int:
+    return 0 if value is None else integer(value, name, 1)
+
+
+def _matrix(value: Any, name: str, rank: int) -> object:
+    return None if value is None else export(checked(value, name, FLOATS, [rank]))
+
+
+class Layer:
+    """One QKV product, attention, and the output product. It keeps a packed copy of the weights.
+
+    qkv_weight is [(heads + 2 * kv_heads) * head_dim, d_model]: all Q rows, then K, then V.
+    proj_weight is [d_model, heads * head_dim]. They may be float32, float16 or bfloat16.
+
+    `rotary` pairs components as "halves" (Llama) or "interleaved" (GPT-J). It turns the first
+    `rotary_dim` of them, by `rotary_frequencies` or else by the powers of `rotary_base` (10000).
+    """
+
+    def __init__(
+        self,
+        qkv_weight: Any,
+        proj_weight: Any,
+        heads: int,
+        *,
+        kv_heads: int | None = None,
+        head_dim: int | None = None,
+        qkv_bias: Any = None,
+        proj_bias: Any = None,
+        scale: float | None = None,
+        rotary: Literal["halves", "interleaved"] | None = None,
+        rotary_base: float | None = None,
+        rotary_dim: int | None = None,
+        rotary_frequencies: Any = None,
+        kernels: Kernels = STOCK,
+    ) -> None:
+        if rotary not in _ROTARY:
+            raise ValueError(f"rotary is {rotary!r}; it must be 'halves', 'interleaved' or None")
+        fields = {
+            "qkv_weight": _matrix(qkv_weight, "qkv_weight", 2),
+            "proj_weight": _matrix(proj_weight, "proj_weight", 2),
+            "qkv_bias": _matrix(qkv_bias, "qkv_bias", 1),
+            "proj_bias": _matrix(proj_bias, "proj_bias", 1),
+            "heads": integer(heads, "heads", 1),
+            "kv_heads": _size(kv_heads, "kv_heads"),
+            "head_dim": _size(head_dim, "head_dim"),
+            "scale": None if scale is None else real(scale, "scale"),
+            "rotary": _ROTARY[rotary],
+            "rotary_base": 0.0 if rotary_base is None else real(rotary_base, "rotary_base"),
+            "rotary_dim": _size(rotary_dim, "rotary_dim"),
+            "rotary_frequencies": None,
+        }
+        if rotary_frequencies is not None:
+            pairs = (rotary_dim or head_dim or qkv_weight.shape[1] // heads) // 2
+            fields["rotary_frequencies"] = small_array(
+                rotary_frequencies, "rotary_frequencies", "float32", [pairs]
+            )
+        self._params = kernels._params
+        self._native = kernels._library.layer(fields, workers(qkv_weight, None)[1])
+        self.d_model: int = qkv_weight.shape[1]
+
+    def describe(self) -> str:
+        """Names the kernels that were chosen."""
+        return self._native.describe()
+
+    def cache(self, batch: int, capacity: int, dtype: str = "f32") -> Cache:
+        """Room for `capacity` tokens of each sequence, stored as f32, f16, bf16 or i8."""
+        if dtype not in _CACHE_TYPES:
+            raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(_CACHE_TYPES)}")
+        batch, capacity = integer(batch, "batch", 0), integer(capacity, "capacity", 0)
+        return Cache(self._native.cache(batch, capacity, _CACHE_TYPES[dtype]), batch)
+
+    def __call__(
+        self,
+        x: Array,
+        *,
+        causal: bool = True,
+        cache: Cache | None = None,
+        starts: Any = None,
+        mask: Any = None,
+        threads: int | None = None,
+        **params: Any,
+    ) -> Array:
+        """Maps float32 [batch, length, d_model], or [length, d_model], to the same shape.
+
+        With a cache, the tokens are appended to it and attend to all of it. `starts` divides
+        [length, d_model] into a ragged batch.
+        """
+        x = checked(x, "x", ["float32"], [2, 3] if starts is None else [2])
+        if x.shape[-1] != self.d_model:
+            raise ValueError(f"x has shape {list(x.shape)}, but d_model is {self.d_model}")
+        y = empty(x, x.shape)
+        fields = {
+            "x": export(np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x.contiguous()),
+            "y": export(y),
+            "batch": x.shape[0] if x.ndim == 3 else 1,
+            "length": x.shape[-2],
+            "starts": None,
+            "causal": flag(causal, "causal"),
+            "params": param_fields(params, self._params),
+        }
+        if starts is not None:
+            fields["starts"] = small_array(starts, "starts", "int32", [None])
+            fields["batch"] = len(starts) - 1
+        if mask is not None:
+            fields["mask"] = mask_field(mask)
+        count, _ = workers(x, threads)
+        if cache is None:
+            self._native.run(fields, None, count)
+        elif isinstance(cache, Cache):
+            with cache._lock:
+                self._native.run(fields, cache._native, count)
+        else:
+            raise TypeError(f"cache is a {type(cache).__name__}; make one with Layer.cache")
+        return y

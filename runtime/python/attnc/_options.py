@@ -1,0 +1,87 @@
+"""Keyword options as the fields of the C API. The runtime checks what it can see for itself."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ._arrays import FLOATS, checked, export, flag, integer, real, small_array, torch_of, type_name
+
+ParamTypes = Mapping[str, tuple[str, int]]
+
+
+def mask_field(mask: Any) -> object:
+    mask = checked(mask, "mask", ("bool", *FLOATS, "float64"), range(5))
+    if type_name(mask.dtype) == "float64":
+        # Finite values stay finite, because only -inf hides a key.
+        wide = mask.detach().numpy() if torch_of(mask) else mask
+        limit = np.finfo(np.float32).max
+        mask = np.where(np.isfinite(wide), wide.clip(-limit, limit), wide).astype(np.float32, "C")
+    return export(mask)
+
+
+def param_fields(values: Mapping[str, Any], types: ParamTypes) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in values.items():
+        if name not in types:
+            known = f"; the spec's params are {', '.join(types)}" if types else ""
+            raise TypeError(f"unexpected keyword argument {name!r}{known}")
+        dtype, rank = types[name]
+        if rank > 0:
+            fields[name] = small_array(value, name, dtype, [None] * rank)
+        elif dtype == "float32":
+            fields[name] = float(np.float32(real(value, name)))
+        else:
+            fields[name] = integer(value, name) if dtype == "int32" else int(flag(value, name))
+    return fields
+
+
+def _window(window: Any) -> tuple[int, ...]:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window is {window!r}; it must be (left, right), with None for no bound")
+    return tuple(
+        -1 if side is None else integer(side, "window", -1, sys.maxsize) for side in window
+    )
+
+
+def _softcap(value: Any) -> float:
+    softcap = real(value, "softcap")
+    if np.float32(softcap) == 0:  # which the C API would take for "none"
+        raise ValueError(f"softcap is {value}; it must be positive, or None")
+    return softcap
+
+
+def add_options(fields: dict[str, Any], options: Mapping[str, Any], batch: int, heads: int) -> None:
+    """Adds the options that are not None."""
+    if (starts := options.get("q_starts")) is not None:
+        fields["q_starts"] = small_array(starts, "q_starts", "int32", [None])
+        batch = fields["sequences"] = len(fields["q_starts"]) - 1
+    for name, value in options.items():
+        if value is None or name == "q_starts":
+            continue
+        if name == "scale":
+            fields[name] = real(value, name)
+        elif name == "softcap":
+            fields[name] = _softcap(value)
+        elif name == "window":
+            fields[name] = _window(value)
+        elif name == "mask":
+            fields[name] = mask_field(value)
+        elif name in ("alibi_slopes", "sinks"):
+            fields[name] = small_array(value, name, "float32", [heads])
+        elif name in ("k_scales", "v_scales"):
+            fields[name] = export(checked(value, name, ["float32"], [3])[..., None])
+        else:
+            fields.update(_sequence_fields(name, value, batch))
+
+
+def _sequence_fields(name: str, value: Any, batch: int) -> dict[str, Any]:
+    if name == "page_table":
+        table = small_array(value, name, "int32", [batch, None])
+        return {name: table, "pages_per_sequence": table.shape[1]}
+    if name != "q_offset":
+        return {name: small_array(value, name, "int32", [batch + (name == "kv_starts")])}
+    if np.ndim(value) == 0:
+        return {name: integer(value, name)}
+    return {"q_offsets": small_array(value, name, "int32", [batch])}

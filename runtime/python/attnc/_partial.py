@@ -1,0 +1,26 @@
+"""Joining results over disjoint sets of keys."""
+
+from collections.abc import Sequence
+
+from . import _native
+from ._arrays import FLOATS, Array, checked, empty, export, workers
+
+
+def merge(
+    outs: Sequence[Array], lses: Sequence[Array], *, threads: int | None = None
+) -> tuple[Array, Array]:
+    """The output and log-sum-exp over all keys, from those that `attention` gave for each part."""
+    if len(outs) != len(lses) or len(outs) == 0:
+        raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}; each part needs both")
+    parts = [checked(out, f"outs[{i}]", FLOATS, [4]) for i, out in enumerate(outs)]
+    sums = [checked(lse, f"lses[{i}]", ["float32"], [3]) for i, lse in enumerate(lses)]
+    out = empty(parts[0], parts[0].shape)
+    lse = empty(out, out.shape[:3], float32=True)
+    _native.merge(
+        [export(part) for part in parts],
+        [export(part[..., None]) for part in sums],
+        export(out),
+        export(lse[..., None]),
+        *workers(out, threads),
+    )
+    return out, lse

@@ -1,0 +1,62 @@
+"""attn_implementation="attnc" for Hugging Face Transformers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._kernels import STOCK
+from ._attention import attention, require_cpu, require_no_dropout
+
+# Arguments that would change the result, were they ignored.
+_UNSUPPORTED = ("head_mask", "cache", "indices")
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **extras: Any,
+) -> tuple[Tensor, Tensor | None]:
+    require_no_dropout(dropout, "the attention dropout")
+    require_cpu(query=query)
+    for name in _UNSUPPORTED:
+        if extras.get(name) is not None:
+            raise NotImplementedError(f"attnc does not support the model's {name!r} argument")
+
+    # The masks are those made for "sdpa": none at all stands for plain causality, and a single
+    # query without one sees its whole cache.
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    causal = bool(causal and attention_mask is None and query.shape[2] > 1)
+    mask = _with_bias(attention_mask, extras.get("position_bias"))
+    sinks, softcap = extras.get("s_aux"), extras.get("softcap")
+    if key.dtype != value.dtype:  # as under autocast, after a rotation in float32
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    query = query.expand(key.shape[0], -1, -1, -1)
+    out = attention(query, key, value, mask, sinks, causal, scaling, softcap, True)
+
+    weights = None
+    if extras.get("output_attentions"):
+        options = {"mask": mask, "sinks": sinks, "scale": scaling, "softcap": softcap}
+        weights = STOCK.attention_weights(query, key, causal=causal, q_offset=0, **options)
+    return out.transpose(1, 2), weights
+
+
+def register_transformers() -> None:
+    """Lets Transformers models be loaded with attn_implementation="attnc"."""
+    from transformers import AttentionInterface, AttentionMaskInterface  # noqa: PLC0415
+    from transformers.masking_utils import sdpa_mask  # noqa: PLC0415
+
+    AttentionInterface.register("attnc", _forward)
+    AttentionMaskInterface.register("attnc", sdpa_mask)

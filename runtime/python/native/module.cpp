@@ -1,0 +1,277 @@
+// attnc._native: the C API for Python. _native.pyi describes it.
+#include <dlfcn.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <attnc/attnc.hpp>
+#include <map>
+#include <optional>
+
+#include "runtime/dispatch.h"
+#include "runtime/error.h"
+#include "runtime/param_block.h"
+#include "runtime/python/native/arrays.h"
+#include "runtime/python/native/fingerprint.h"
+#include "runtime/python/native/openmp.h"
+
+namespace attnc::python {
+namespace {
+
+/// Never unloaded, since layers and threads may outlive the object that loaded it.
+struct Library {
+  const attnc_library* table;
+};
+
+Library load_library(const std::string& path, const std::string& symbol) {
+  void* const handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const table = handle ? dlsym(handle, symbol.c_str()) : nullptr;
+  if (!table) throw std::runtime_error(dlerror());  // NOLINT(concurrency-mt-unsafe)
+  Options options;
+  options.library = static_cast<const attnc_library*>(table);
+  check(runtime::guarded([&] { const runtime::Backend usable(&options); }));
+  return {options.library};
+}
+
+std::string running_target() {
+  abi::Target target{};
+  check(runtime::guarded([&] { target = runtime::Backend(nullptr).kernels->target; }));
+  return abi::kTargetNames.at(static_cast<size_t>(target));
+}
+
+nb::dict params_of(const Library& library) {
+  nb::dict params;
+  for (const abi::Param& param : runtime::ParamBlock(*library.table).params()) {
+    params[param.name] =
+        nb::make_tuple(std::array{"bool", "int32", "float32"}.at(param.kind), param.rank);
+  }
+  return params;
+}
+
+Options options_for(const Library& library, int64_t threads, bool in_torch) {
+  Options options;
+  options.library = library.table;
+  options.threads = threads;
+  if (in_torch) options.executor = openmp_executor();
+  return options;
+}
+
+runtime::ParamBlock fill_params(const Library& library, nb::handle values, Views& views) {
+  runtime::ParamBlock block(*library.table);
+  for (const auto [name, value] : nb::cast<nb::dict>(values)) {
+    const abi::Param* const param = block.find(nb::cast<std::string_view>(name));
+    if (!param) throw nb::key_error(nb::cast<const char*>(name));
+    if (param->rank > 0) {
+      const Array& array = views.hold(value);
+      block.set(*param, abi::Param::Array{array.data(),
+                                          {runtime::i32(array.shape(0)),
+                                           runtime::i32(array.shape(param->rank - 1))}});
+    } else if (param->kind == abi::Param::kReal) {
+      block.set(*param, nb::cast<float>(value));
+    } else {
+      block.set(*param, nb::cast<int32_t>(value));
+    }
+  }
+  return block;
+}
+
+/// attnc_attention_args, from a dict with the names of its fields.
+struct Call {
+  Call(const Library& library, const nb::dict& fields) {
+    using Args = attnc_attention_args;
+    static const std::map<std::string_view, attnc_tensor Args::*> kTensors = {
+        {"q", &Args::q},
+        {"k", &Args::k},
+        {"v", &Args::v},
+        {"out", &Args::out},
+        {"lse", &Args::lse},
+        {"mask", &Args::mask},
+        {"k_scales", &Args::k_scales},
+        {"v_scales", &Args::v_scales}};
+    static const std::map<std::string_view, const int32_t* Args::*> kLists = {
+        {"q_offsets", &Args::q_offsets},
+        {"kv_lengths", &Args::kv_lengths},
+        {"q_starts", &Args::q_starts},
+        {"kv_starts", &Args::kv_starts},
+        {"page_table", &Args::page_table}};
+    for (const auto [key, value] : fields) {
+      const auto name = nb::cast<std::string_view>(key);
+      if (const auto tensor = kTensors.find(name); tensor != kTensors.end()) {
+        args.*tensor->second = views.tensor(value);
+      } else if (const auto list = kLists.find(name); list != kLists.end()) {
+        args.*list->second = views.data<int32_t>(value);
+      } else if (name == "params") {
+        params.emplace(fill_params(library, value, views)).attach(args);
+      } else {
+        set_option(name, value);
+      }
+    }
+  }
+
+  void set_option(std::string_view name, nb::handle value) {
+    if (name == "causal") {
+      args.causal = nb::cast<bool>(value) ? 1 : 0;
+    } else if (name == "scale") {
+      args.has_scale = 1;
+      args.scale = static_cast<float>(nb::cast<double>(value));
+    } else if (name == "softcap") {
+      args.softcap = static_cast<float>(nb::cast<double>(value));
+    } else if (name == "window") {
+      args.has_window = 1;
+      std::tie(args.window_left, args.window_right) = nb::cast<std::pair<int64_t, int64_t>>(value);
+    } else if (name == "q_offset") {
+      args.has_q_offset = 1;
+      args.q_offset = nb::cast<int64_t>(value);
+    } else if (name == "alibi_slopes" || name == "sinks") {
+      (name == "sinks" ? args.sinks : args.alibi_slopes) = views.data<float>(value);
+    } else if (name == "sequences" || name == "pages_per_sequence") {
+      (name == "sequences" ? args.sequences : args.pages_per_sequence) = nb::cast<int64_t>(value);
+    } else {
+      throw nb::key_error(std::string(name).c_str());
+    }
+  }
+
+  Views views;
+  std::optional<runtime::ParamBlock> params;
+  AttentionArgs args;
+};
+
+void attend(const Library& library, const nb::dict& fields, int64_t threads, bool in_torch) {
+  const Call call(library, fields);
+  const nb::gil_scoped_release unlocked;
+  attention(call.args, options_for(library, threads, in_torch));
+}
+
+std::string describe(const Library& library, const nb::dict& fields) {
+  return Plan(Call(library, fields).args, options_for(library, 1, false)).describe();
+}
+
+void weigh(const Library& library, const nb::dict& fields, nb::handle weights, nb::handle heads,
+           nb::handle rows, int64_t threads, bool in_torch) {
+  Call call(library, fields);
+  WeightsArgs selection;
+  selection.weights = call.views.tensor(weights);
+  selection.heads = call.views.data<int32_t>(heads);
+  selection.rows = call.views.data<int32_t>(rows);
+  const nb::gil_scoped_release unlocked;
+  attention_weights(call.args, selection, options_for(library, threads, in_torch));
+}
+
+void merge_parts(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse,
+                 int64_t threads, bool in_torch) {
+  Views views;
+  std::vector<attnc_tensor> out_views(outs.size());
+  std::vector<attnc_tensor> lse_views(outs.size());
+  for (size_t p = 0; p < outs.size(); ++p) {
+    out_views[p] = views.tensor(outs[p]);
+    lse_views[p] = views.tensor(lses[p]);
+  }
+  MergeArgs args;
+  args.parts = std::ssize(out_views);
+  args.outs = out_views.data();
+  args.lses = lse_views.data();
+  args.out = views.tensor(out);
+  args.lse = views.tensor(lse);
+  const nb::gil_scoped_release unlocked;
+  merge(args, options_for({}, threads, in_torch));
+}
+
+struct BoundLayer {
+  Library library;
+  Layer layer;
+};
+
+BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_torch) {
+  Views views;
+  LayerConfig config;
+  config.heads = nb::cast<int64_t>(fields["heads"]);
+  config.kv_heads = nb::cast<int64_t>(fields["kv_heads"]);
+  config.head_dim = nb::cast<int64_t>(fields["head_dim"]);
+  config.qkv_weight = views.matrix(fields["qkv_weight"]);
+  config.proj_weight = views.matrix(fields["proj_weight"]);
+  config.qkv_bias = views.matrix(fields["qkv_bias"]);
+  config.proj_bias = views.matrix(fields["proj_bias"]);
+  const auto scale = nb::cast<std::optional<double>>(fields["scale"]);
+  config.has_scale = scale ? 1 : 0;
+  config.scale = static_cast<float>(scale.value_or(0));
+  config.rotary = nb::cast<attnc_rotary>(fields["rotary"]);
+  config.rotary_base = static_cast<float>(nb::cast<double>(fields["rotary_base"]));
+  config.rotary_dim = nb::cast<int64_t>(fields["rotary_dim"]);
+  config.rotary_frequencies = views.data<float>(fields["rotary_frequencies"]);
+  const nb::gil_scoped_release unlocked;
+  return {library, Layer(config, options_for(library, 0, in_torch))};
+}
+
+void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, int32_t threads) {
+  Views views;
+  LayerArgs args;
+  args.x = views.data<float>(fields["x"]);
+  args.y = const_cast<float*>(views.data<float>(fields["y"]));
+  args.batch = nb::cast<int64_t>(fields["batch"]);
+  args.length = nb::cast<int64_t>(fields["length"]);
+  args.starts = views.data<int32_t>(fields["starts"]);
+  args.bidirectional = nb::cast<bool>(fields["causal"]) ? 0 : 1;
+  if (fields.contains("mask")) args.mask = views.tensor(fields["mask"]);
+  const runtime::ParamBlock params = fill_params(bound.library, fields["params"], views);
+  params.attach(args);
+  args.cache = cache ? cache->get() : nullptr;
+  args.threads = threads;
+
+  // Kept between calls, since a fresh one would be faulted in page by page each time.
+  thread_local Workspace workspace;
+  const nb::gil_scoped_release unlocked;
+  size_t size = 0;
+  check(attnc_layer_workspace_size(bound.layer.get(), &args, &size));
+  constexpr size_t kMostToKeep = size_t{256} << 20;
+  if (size > workspace.size() && size <= kMostToKeep) workspace = Workspace(size);
+  size <= workspace.size() ? bound.layer.run(args, workspace) : bound.layer.run(args);
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const std::array types = {PyExc_ValueError, PyExc_ValueError, PyExc_MemoryError,
+                              PyExc_RuntimeError};
+    PyErr_SetString(types.at(error.status() - ATTNC_INVALID_ARGUMENT), error.what());
+  }
+}
+
+}  // namespace
+}  // namespace attnc::python
+
+NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
+  using namespace attnc;          // NOLINT(google-build-using-namespace)
+  using namespace attnc::python;  // NOLINT(google-build-using-namespace)
+  const nb::arg plain;
+  const auto optional = nb::arg().none();
+  nb::register_exception_translator(translate);
+  nb::set_leak_warnings(false);  // typing.overload keeps the stock library alive past the check
+  module.attr("version") = attnc_version();
+
+  nb::class_<Library>(module, "Library")
+      .def_static("stock", [] { return Library{&runtime::stock_library()}; })
+      .def_static("load", load_library)
+      .def_prop_ro("name", [](const Library& library) { return library.table->name; })
+      .def_prop_ro("params", params_of)
+      .def("attend", attend)
+      .def("describe", describe)
+      .def("weigh", weigh, plain, plain, optional, optional, plain, plain)
+      .def("layer", make_layer);
+  nb::class_<Cache>(module, "Cache")
+      .def("length", &Cache::length)
+      .def("truncate", &Cache::truncate);
+  nb::class_<BoundLayer>(module, "Layer")
+      .def("describe", [](const BoundLayer& bound) { return bound.layer.describe(); })
+      .def("cache", [](const BoundLayer& bound, int64_t batch, int64_t capacity,
+                       attnc_dtype type) { return Cache(bound.layer, batch, capacity, type); })
+      .def("run", run_layer, plain, optional, plain);
+  module.def("merge", merge_parts);
+  module.def("running_target", running_target);
+  module.def("find_openmp", find_openmp);
+  module.def("fingerprint", [](const Array& dense) {
+    const nb::gil_scoped_release unlocked;
+    return fingerprint(dense.data(), dense.nbytes());
+  });
+}

@@ -1,0 +1,17 @@
+// Running on PyTorch's OpenMP threads. They spin after each of its operators, so threads of our
+// own would have to fight them for the cores.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <string>
+
+namespace attnc::python {
+
+/// Looks for OpenMP in a library that is already loaded, and in what that depends on.
+bool find_openmp(const std::string& library);
+
+/// Uses OpenMP if it was found and its team is large enough, and attnc's pool otherwise.
+attnc_executor openmp_executor();
+
+}  // namespace attnc::python

@@ -1,0 +1,152 @@
+// Reading specs and their expressions, and where the errors point.
+#include "dsl/spec.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "tools/reference/evaluate.h"
+
+namespace attnc::dsl {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::StartsWith;
+
+Spec parse(const std::string& text) { return parse_spec({"a.toml", text}); }
+
+std::string error_in(const std::string& text) {
+  try {
+    parse(text);
+  } catch (const SourceError& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+std::string with(const std::string& line) {
+  return "name = 'a'\nhead_dim = 64\n" + line +
+         "\n[params]\nn = 3\nx = 0.5\non = true\ndoc = 'i32[]'\n";
+}
+
+std::string error_in_mask(const std::string& mask) {
+  return error_in(with("mask = '" + mask + "'"));
+}
+
+double value_of(const std::string& score) {
+  const Spec spec = parse(with("score = '" + score + "'"));
+  return reference::evaluate(spec.score, spec, nullptr,
+                             {.score = 1.5, .batch = 2, .head = 3, .query = 10, .key = 4});
+}
+
+TEST(Spec, OnlyTheNameAndTheHeadDimensionAreRequired) {
+  const Spec spec = parse("name = 'a'\nhead_dim = 72");
+  EXPECT_THAT(spec.heads, ElementsAre(HeadShape{72, 72}));
+  EXPECT_THAT(spec.dtypes, ElementsAre(DType::f32));
+  EXPECT_TRUE(spec.score.empty() && spec.mask.empty());
+}
+
+TEST(Spec, ListsPairUpAndParamsKeepTheirOrder) {
+  const Spec spec = parse(
+      "name = 'a'\nhead_dim = [192, 64]\nvalue_dim = [128, 64]\ndtype = ['BF16', 'float32']\n"
+      "cache_dtype = 'i8'\n[params]\nz = 1\na = 'f32[][]'");
+  EXPECT_THAT(spec.heads, ElementsAre(HeadShape{64, 64}, HeadShape{192, 128}));
+  EXPECT_THAT(spec.cache_dtypes, ElementsAre(DType::f32, DType::bf16, DType::i8));
+  EXPECT_EQ(spec.params.at(0).name, "z");
+  EXPECT_EQ(spec.params.at(1).rank, 2);
+}
+
+TEST(Spec, AByteOrderMarkAndCrlfChangeNothing) {
+  EXPECT_EQ(parse("\xEF\xBB\xBFname = 'a'\r\nhead_dim = 64\r\n").name, "a");
+  EXPECT_EQ(error_in("\xEF\xBB\xBFname = 'a'\r\nhead_dim = 64\r\nmask = '''\r\nk <\r\n  z'''\r\n"),
+            error_in("name = 'a'\nhead_dim = 64\nmask = '''\nk <\n  z'''\n"));
+  EXPECT_THAT(error_in("\xFF\xFEn"), HasSubstr("UTF-16"));
+}
+
+TEST(Spec, ErrorsAreLocated) {
+  EXPECT_THAT(error_in("name = 'a'\n  head_dims = 64"),
+              StartsWith("a.toml:2:3: error: unknown key 'head_dims'"));
+  EXPECT_THAT(error_in("name = 'a'"), HasSubstr("'head_dim' is required"));
+  EXPECT_THAT(error_in("name = 'a'\nhead_dim = [64, 577]"),
+              StartsWith("a.toml:2:17: error: a dimension must be"));
+  EXPECT_THAT(error_in("name = 'a'\nhead_dim = 6.5"),
+              StartsWith("a.toml:2:12: error: a dimension must be"));
+  EXPECT_THAT(error_in("name = 'a'\nhead_dim = [1,"), StartsWith("a.toml:2:"));
+  EXPECT_THAT(error_in("name = 'a; b'\nhead_dim = 1"),
+              StartsWith("a.toml:1:8: error: the name must be"));
+  EXPECT_THAT(error_in(with("dtype = 'i8'")), StartsWith("a.toml:3:9: error: 'i8' is not a dtype"));
+  EXPECT_THAT(error_in(with("value_dim = [1, 2]")), HasSubstr("they pair up"));
+  EXPECT_THAT(error_in(with("") + "class = 1"),
+              StartsWith("a.toml:9:1: error: 'class' is reserved"));
+  EXPECT_THAT(error_in(with("") + "q = 1"), HasSubstr("'q' is reserved"));
+  EXPECT_THAT(error_in(with("") + "big = 3000000000"), HasSubstr("32 bits"));
+  EXPECT_THAT(error_in(with("") + "mask = 'k < q'"), HasSubstr("move it above"));
+}
+
+TEST(Expression, AnErrorHasACaret) {
+  const std::string error = error_in_mask("q - k < spam");
+  EXPECT_THAT(error, StartsWith("a.toml:3:17: error: unknown name 'spam'"));
+  EXPECT_THAT(error, testing::EndsWith("\n  mask = 'q - k < spam'\n                  ^"));
+}
+
+TEST(Expression, ColumnsCountTheFileAndNotTheString) {
+  EXPECT_THAT(error_in(with(R"(mask = "k\t<\u0020z")")), StartsWith("a.toml:3:19:"));
+  EXPECT_THAT(error_in(with("mask = \"\"\"\nk < q && \\\n   z\"\"\"")), StartsWith("a.toml:5:4:"));
+}
+
+TEST(Expression, TypeErrors) {
+  EXPECT_THAT(error_in_mask("q - k"), StartsWith("a.toml:3:9: error: expected a condition"));
+  EXPECT_THAT(error_in_mask("on && n"), StartsWith("a.toml:3:15: error: expected a condition"));
+  EXPECT_THAT(error_in(with("score = 'k < q'")), HasSubstr("expected a number"));
+  EXPECT_THAT(error_in_mask("0 <= q - k < n"), HasSubstr("a < b && b < c"));
+  EXPECT_THAT(error_in_mask("q % x == 0"), HasSubstr("'%' needs integers"));
+  EXPECT_THAT(error_in_mask("doc[x] == 0"), HasSubstr("an index must be an integer"));
+  EXPECT_THAT(error_in_mask("doc == 0"), HasSubstr("'doc' is an array"));
+  EXPECT_THAT(error_in_mask("n[0] == 0"), HasSubstr("'n' is not an array"));
+  EXPECT_THAT(error_in_mask("min(q) < 1"), HasSubstr("takes 2 arguments, not 1"));
+  EXPECT_EQ(error_in_mask("doc[min(floor(x) + 1, n)] == 0"), "no error");
+}
+
+TEST(Expression, SyntaxErrors) {
+  EXPECT_THAT(error_in_mask(""), HasSubstr("expected a value, but the expression ends"));
+  EXPECT_THAT(error_in_mask("(k < q"), HasSubstr("expected ')'"));
+  EXPECT_THAT(error_in_mask("k = q"), HasSubstr("expected an operator, but found '='"));
+  EXPECT_THAT(error_in_mask("k < 1x"), HasSubstr("malformed number"));
+  EXPECT_THAT(error_in_mask("k < 010"), HasSubstr("octal"));
+  EXPECT_THAT(error_in_mask("k < 2147483648"), HasSubstr("does not fit"));
+  EXPECT_THAT(error_in_mask("k < 1e39"), HasSubstr("does not fit"));
+}
+
+TEST(Expression, DivisionByAConstantZero) {
+  EXPECT_THAT(error_in_mask("q / 0 < 1"), StartsWith("a.toml:3:13: error: division by zero"));
+  EXPECT_THAT(error_in_mask("q % (2 - 1 * 2) < 1"), HasSubstr("division by zero"));
+  EXPECT_THAT(error_in_mask("x / 0.0 < 1"), HasSubstr("division by zero"));
+  EXPECT_THAT(error_in_mask("q / (1 / 2) < 1"), HasSubstr("division by zero"));
+}
+
+TEST(Expression, Limits) {
+  const auto nested = [](size_t depth) {
+    return std::string(depth, '(') + "on" + std::string(depth, ')');
+  };
+  EXPECT_EQ(error_in_mask(nested(64)), "no error");
+  EXPECT_THAT(error_in_mask(nested(65)), HasSubstr("limit of 64"));
+  EXPECT_THAT(error_in_mask(std::string(100000, '!')), HasSubstr("limit of 64"));
+  std::string chain = "on";
+  for (int i = 0; i < 10000; ++i) chain += " && on";
+  EXPECT_THAT(error_in_mask(chain), HasSubstr("limit of 512"));
+}
+
+TEST(Expression, PrecedenceAndArithmetic) {
+  EXPECT_EQ(value_of("q - k - h * b + s"), 1.5);
+  EXPECT_EQ(value_of("-7 / 2 * 10 + 7 / -2"), -44);
+  EXPECT_EQ(value_of("-7 % 3 * 10 + 7 % -3"), 18);
+  EXPECT_EQ(value_of("7 / 2.0f + .5 + 1e1"), 14);
+  EXPECT_EQ(value_of("q / (n - 3) + q % (n - 3)"), 0);
+  EXPECT_EQ(value_of("on || k > q && false ? 1 : 2"), 1);
+  EXPECT_EQ(value_of("k >= q ? 1 : k != 4 ? 2 : 3"), 3);
+  EXPECT_EQ(value_of("x * (k < q) + floor(2.5) / 4"), 1);
+  EXPECT_EQ(value_of("2147483647 + q < 0 ? 1 : 0"), 1);
+}
+
+}  // namespace
+}  // namespace attnc::dsl

@@ -1,0 +1,23 @@
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ATTNC_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def download():
+    """Returns the folder of a pretrained model, or skips the test if the hub is out of reach."""
+    from huggingface_hub import snapshot_download  # noqa: PLC0415
+
+    def fetch(name):
+        files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.*", "merges.txt"]
+        try:
+            return snapshot_download(name, allow_patterns=files)
+        except OSError as failure:
+            pytest.skip(f"{name} could not be downloaded: {failure}")
+
+    return fetch

@@ -1,0 +1,114 @@
+"""Using attnc from outside its checkout."""
+
+import shutil
+import sys
+
+import halide
+import pytest
+
+from support import BUILD, ROOT, SPECS, run
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """An install that has been moved."""
+    folder = tmp_path_factory.mktemp("install")
+    run("cmake", "--install", BUILD, "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "moved here")
+
+
+def build(source, prefix, *definitions):
+    run(
+        "cmake",
+        "-G",
+        "Ninja",
+        "-S",
+        source,
+        "-B",
+        source / "build",
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+        *definitions,
+    )
+    return run("cmake", "--build", source / "build")
+
+
+def test_the_install_refers_to_nothing_in_the_checkout(prefix):
+    for file in [*prefix.rglob("*.cmake"), *prefix.rglob("*.pc")]:
+        assert str(ROOT) not in file.read_text()
+    for binary in [prefix / "bin" / "attnc", *prefix.glob("lib*/libattnc.so")]:
+        assert str(ROOT) not in run("ldd", binary).replace(str(prefix), "")
+
+
+def test_only_the_c_api_is_exported(prefix):
+    (library,) = prefix.glob("lib*/libattnc.so")
+    names = run("nm", "-D", "--defined-only", "--format=just-symbols", library).split()
+    assert "attnc_attention" in names
+    header = (prefix / "include" / "attnc" / "attnc.h").read_text()
+    assert [name for name in names if f" {name}(" not in header] == []
+
+
+@pytest.mark.parametrize("shared", ["OFF", "ON"])
+def test_the_examples_build_against_it(prefix, tmp_path, shared):
+    source = shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    build(source, prefix, f"-Dattnc_SHARED_LIBS={shared}")
+    assert "100% tests passed" in run("ctest", "--test-dir", source / "build")
+    assert ("libattnc.so" in run("ldd", source / "build" / "example_window")) == (shared == "ON")
+
+
+def test_pkg_config(prefix, tmp_path):
+    (folder,) = prefix.glob("lib*/pkgconfig")
+    compile_it = 'eval "c++ \\"\\$1\\" $(pkg-config --cflags --libs attnc)"'
+    run(
+        "sh",
+        "-c",
+        compile_it,
+        "sh",
+        ROOT / "examples" / "generation.cpp",
+        cwd=tmp_path,
+        env={"PKG_CONFIG_PATH": str(folder)},
+    )
+    assert "128 tokens cached" in run(
+        tmp_path / "a.out", env={"LD_LIBRARY_PATH": str(folder.parent)}
+    )
+
+
+def test_two_libraries_and_halide_share_a_process_and_follow_their_inputs(prefix, tmp_path):
+    source = shutil.copytree(ROOT / "tests" / "install", tmp_path / "outside")
+    build(source, prefix, f"-DOWN_HALIDE={halide.install_dir()}")
+    assert run(source / "build" / "program") == "0 2 3\n6 8 0\n"
+    assert "Generating" not in build(source, prefix)
+
+    spec = source / "before.toml"
+    spec.write_text(spec.read_text().replace("k < q", "k == q"))
+    assert build(source, prefix).count("Generating attention") == 1
+    assert run(source / "build" / "program") == "2 4 8\n6 8 0\n"
+    (prefix / "bin" / "attnc").touch()
+    assert build(source, prefix).count("Generating attention") == 2
+
+
+@pytest.mark.slow
+def test_a_wheel_from_git_works_in_a_new_environment(tmp_path):
+    source = tmp_path / "source"
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, source / name)
+    commit = "git init -q && git add -A && git -c user.name=test -c user.email=test@localhost commit -qm test"
+    run("sh", "-c", commit, cwd=source)
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    programs = tmp_path / "venv" / "bin"
+    run(programs / "pip", "wheel", "--no-deps", f"git+{source.as_uri()}", cwd=tmp_path)
+    shutil.rmtree(source)
+    run(programs / "pip", "install", *tmp_path.glob("attnc-*.whl"))
+
+    code = """if True:
+        import attnc, numpy as np, sys
+        x = np.random.default_rng(0).standard_normal((1, 2, 50, 64), np.float32)
+        compiled = attnc.compile(sys.argv[1]).attention(x, x, x, span=8, keep=0)
+        assert np.allclose(compiled, attnc.attention(x, x, x, window=(7, 0)), atol=1e-6)
+        print(attnc.__file__)"""
+    printed = run(
+        programs / "python", "-I", "-c", code, SPECS / "sliding_window.toml", cwd=tmp_path
+    )
+    assert printed.startswith(str(tmp_path))
+    assert "chosen target" in run(programs / "attnc", "info")

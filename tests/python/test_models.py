@@ -1,0 +1,148 @@
+"""Real models: GPT-2's layers through the command, and Transformers on attnc's kernels."""
+
+import collections
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import attnc.torch
+from support import cli, error
+
+GPT2 = "openai-community/gpt2"
+TEXTS = [
+    "The lighthouse keeper counted the ships each evening, and wrote their names in a green book. "
+    "When the fog came in he could only listen, so he learned to tell them apart by their engines.",
+    "Bread needs flour, water, salt and time.",
+]
+
+attnc.torch.register_transformers()
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+class Operators(TorchDispatchMode):
+    """Counts the operators that run, to show whose attention it was."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.counts[operator.name()] += 1
+        return operator(*args, **(kwargs or {}))
+
+
+def on_attnc(model, calls, **inputs):
+    with Operators() as operators:
+        output = model(**inputs)
+    assert operators.counts["attnc::attention"] == calls
+    assert not [name for name in operators.counts if "softmax" in name or "scaled_dot" in name]
+    return output[0]
+
+
+def test_attnc_layer_matches_gpt2s_attention(download, tmp_path):
+    folder = download(GPT2)
+    model = hf.AutoModel.from_pretrained(folder, attn_implementation="eager")
+    captured = {}
+    for index in (0, 5, 11):
+        model.h[index].attn.register_forward_hook(
+            lambda _, args, output, index=index: captured.update({index: (args[0], output[0])})
+        )
+    model(**hf.AutoTokenizer.from_pretrained(folder)(" ".join(TEXTS * 6), return_tensors="pt"))
+
+    assert len(captured) == 3
+    best = cli("info").split("runs:")[1].splitlines()[0].split()[-1]
+    for index, (x, expected) in captured.items():
+        np.save(tmp_path / "x.npy", x.numpy())
+        weights = ["--weights", Path(folder) / "model.safetensors", "--prefix", f"h.{index}.attn."]
+        printed = cli(
+            "layer", *weights, "--heads", 12, "--input", "x.npy", "-o", "y.npy", cwd=tmp_path
+        )
+        assert f"{best} f32" in printed
+        assert error(np.load(tmp_path / "y.npy"), expected) < 1e-5
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", [GPT2, "google-bert/bert-base-uncased"])
+def test_padded_batches_match_sdpa(download, name, side):
+    folder = download(name)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    ours, theirs = (
+        hf.AutoModel.from_pretrained(folder, attn_implementation=i) for i in ("attnc", "sdpa")
+    )
+    assert error(on_attnc(ours, 12, **inputs), theirs(**inputs)[0]) < 1e-4
+
+
+@pytest.mark.parametrize("texts", [TEXTS, TEXTS[:1]], ids=["padded", "alone"])
+def test_greedy_generation_gives_the_same_tokens(download, texts):
+    folder = download(GPT2)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+
+    def generate(implementation):
+        model = hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=implementation)
+        return model.generate(**inputs, max_new_tokens=20, do_sample=False)
+
+    with Operators() as operators:
+        ours = generate("attnc")
+    assert operators.counts["attnc::attention"] == 12 * 20
+    assert torch.equal(ours, generate("sdpa"))
+
+
+SMALL = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.2}
+GROUPED = {**SMALL, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("config", "calls"),
+    [
+        (lambda: hf.LlamaConfig(**GROUPED), 2),
+        (lambda: hf.MistralConfig(**GROUPED, sliding_window=7), 2),
+        (lambda: hf.Gemma2Config(**GROUPED, head_dim=32, attn_logit_softcapping=0.5), 2),
+        (
+            lambda: hf.BartConfig(
+                vocab_size=99, d_model=64, encoder_layers=1, decoder_layers=1, init_std=0.2
+            ),
+            3,
+        ),
+        (lambda: hf.T5Config(vocab_size=99, d_model=64, num_layers=1, d_ff=32), 3),
+    ],
+    ids=["grouped", "window", "softcap", "cross-attention", "position bias"],
+)
+@pytest.mark.parametrize("padded", [False, True])
+def test_small_models_match_eager(config, calls, padded):
+    theirs, ours = (
+        hf.AutoModel.from_config(config(), attn_implementation=i).eval() for i in ("eager", "attnc")
+    )
+    ours.load_state_dict(theirs.state_dict())
+    inputs = {
+        "input_ids": torch.randint(3, 99, (2, 30)),
+        "attention_mask": torch.ones(2, 30, dtype=int),
+    }
+    inputs["attention_mask"][1, 19:] = not padded
+    # Padding that sees no key at all is zeros here, as with "sdpa", and a mean with "eager".
+    real = inputs["attention_mask"].bool()
+    if ours.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = torch.randint(3, 99, (2, 11))
+        real = torch.ones(2, 11, dtype=bool)
+    assert error(on_attnc(ours, calls, **inputs)[real], theirs(**inputs)[0][real]) < 1e-4
+
+
+def test_training_with_dropout_raises():
+    model = hf.AutoModel.from_config(
+        hf.GPT2Config(n_layer=1, n_embd=24), attn_implementation="attnc"
+    )
+    with pytest.raises(NotImplementedError, match="dropout"):
+        model.train()(torch.tensor([[1, 2]]))

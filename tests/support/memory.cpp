@@ -1,0 +1,95 @@
+#include "tests/support/memory.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <new>
+#include <string>
+
+#include "tools/formats/array.h"
+#include "tools/reference/elements.h"
+
+namespace attnc::test {
+
+void* Memory::bytes(size_t size, bool poisoned) {
+  constexpr size_t kPage = 4096;
+  const size_t usable = (size + kPage - 1) / kPage * kPage;
+  const size_t total = usable + (2 * kPage);
+  void* const mapping =
+      mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  char* const first = static_cast<char*>(mapping) + kPage;
+  mprotect(first, usable, PROT_READ | PROT_WRITE);
+  if (poisoned) std::memset(first, 0xFF, usable);
+  blocks_.push_back(
+      {{mapping, [total](void* start) { munmap(start, total); }}, first + usable - size, size});
+  return blocks_.back().data;
+}
+
+attnc_tensor Memory::poisoned(attnc_dtype type, Shape shape, Layout layout) {
+  const auto [batch, heads, length, dim] = shape;
+  attnc_tensor t = layout == Layout::bshd ? attnc_bshd(nullptr, type, batch, length, heads, dim)
+                                          : attnc_bhsd(nullptr, type, batch, heads, length, dim);
+  if (layout == Layout::padded) {
+    t.strides[2] = dim + 3;
+    t.strides[1] = (length * t.strides[2]) + 1;
+    t.strides[0] = (heads * t.strides[1]) + 5;
+  }
+  const bool empty = std::ranges::count(shape, 0) > 0;
+  const int64_t span =
+      empty ? 0 : reference::index_of(t, batch - 1, heads - 1, length - 1, dim - 1) + 1;
+  t.data = bytes(span * tools::size_of(type));
+  if (layout == Layout::reversed && !empty) {
+    t.data = slice(t, 2, length - 1, 1).data;
+    t.strides[2] = -t.strides[2];
+  }
+  return t;
+}
+
+attnc_tensor Memory::normal(attnc_dtype type, Shape shape, Layout layout, double deviation) {
+  const attnc_tensor t = poisoned(type, shape, layout);
+  std::normal_distribution<float> draw;
+  fill(t, [&](auto...) { return deviation * draw(random_); });
+  return t;
+}
+
+int64_t Memory::stray_writes(const attnc_tensor& t) const {
+  const char* const data = static_cast<const char*>(t.data);
+  for (const Block& block : blocks_) {
+    if (data < block.data || data >= block.data + block.size) continue;
+    std::string copy(block.data, block.size);
+    const int64_t size = tools::size_of(t.dtype);
+    for_each_index(t.shape, [&](auto... index) {
+      copy.replace((data - block.data) + (reference::index_of(t, index...) * size), size, size,
+                   '\xFF');
+    });
+    return std::ssize(copy) - std::ranges::count(copy, '\xFF');
+  }
+  return 0;
+}
+
+void fill(const attnc_tensor& t,
+          const std::function<double(int64_t, int64_t, int64_t, int64_t)>& value) {
+  for_each_index(t.shape, [&](auto... index) {
+    reference::store(t.data, t.dtype, reference::index_of(t, index...), value(index...));
+  });
+}
+
+void fill(const attnc_tensor& t, double value) {
+  fill(t, [=](auto...) { return value; });
+}
+
+std::vector<double> values_of(const attnc_tensor& t) {
+  std::vector<double> values;
+  for_each_index(t.shape, [&](auto... index) { values.push_back(reference::at(t, index...)); });
+  return values;
+}
+
+attnc_tensor slice(attnc_tensor t, int axis, int64_t begin, int64_t count) {
+  if (!t.data) return t;
+  t.data = static_cast<char*>(t.data) + (begin * t.strides[axis] * tools::size_of(t.dtype));
+  t.shape[axis] = count;
+  return t;
+}
+
+}  // namespace attnc::test

@@ -1,0 +1,142 @@
+#include "tests/support/tester.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/cpu.h"
+#include "tools/reference/attention.h"
+#include "tools/reference/elements.h"
+
+namespace attnc::test {
+namespace {
+
+attnc_tensor random_mask(Memory& m, const Sizes& s) {
+  Shape shape = {s.batch, s.heads, s.q, s.kv};
+  for (int64_t& extent : shape) extent = m.chance(0.3) ? 1 : extent;
+  const attnc_tensor mask =
+      m.poisoned(m.pick({ATTNC_BOOL, ATTNC_BOOL, ATTNC_F32, ATTNC_F16, ATTNC_BF16}), shape,
+                 m.pick({Layout::bhsd, Layout::padded}));
+  // Runs of keys, so that whole tiles are hidden or plain as well as mixed.
+  const int64_t run = m.pick({1, 7, 50, 200});
+  const bool biased = m.chance(0.5);
+  fill(mask, [&](int64_t b, int64_t h, int64_t i, int64_t j) -> double {
+    const bool visible = ((j / run) + (i / (run + 20)) + b + h) % 3 != 1;
+    if (mask.dtype == ATTNC_BOOL) return visible ? 1 : 0;
+    return visible ? (biased ? std::sin(i + (3 * j)) : 0) : -kInfinity;
+  });
+  return mask;
+}
+
+template <class T, class Draw>
+T* random_list(Memory& m, int64_t count, Draw draw) {
+  std::vector<T> values(count);
+  for (T& value : values) value = static_cast<T>(draw());
+  return m.copy(values);
+}
+
+}  // namespace
+
+AttentionArgs make_args(Memory& m, const Sizes& s) {
+  constexpr double kQuantum = 0.04;
+  const bool quantised = s.cache == ATTNC_I8;
+  AttentionArgs args;
+  args.q = m.normal(s.type, {s.batch, s.heads, s.q, s.dim}, s.layout);
+  args.k =
+      m.normal(s.cache, {s.batch, s.kv_heads, s.kv, s.dim}, s.layout, quantised ? 1 / kQuantum : 1);
+  args.v = m.normal(s.cache, {s.batch, s.kv_heads, s.kv, s.value_dim}, s.layout,
+                    quantised ? 1 / kQuantum : 1);
+  args.out = m.poisoned(s.type, {s.batch, s.heads, s.q, s.value_dim}, s.layout);
+  args.lse = m.poisoned(ATTNC_F32, {s.batch, s.heads, s.q, 1}, s.layout);
+  if (quantised) {
+    args.k_scales = m.normal(ATTNC_F32, {s.batch, s.kv_heads, s.kv, 1}, s.layout, kQuantum);
+    args.v_scales = m.normal(ATTNC_F32, {s.batch, s.kv_heads, s.kv, 1}, s.layout, kQuantum);
+  }
+  return args;
+}
+
+AttentionArgs random_args(Memory& m) {
+  Sizes s = {.batch = m.pick(1, 3), .kv_heads = m.pick(1, 2)};
+  s.heads = s.kv_heads * m.pick({1, 1, 2, 3, 5});
+  s.q = m.chance(0.5) ? m.pick(1, 5) : m.pick(1, 110);
+  s.kv = s.q <= 5 && m.chance(0.3) ? m.pick(1000, 2600) : m.pick(1, 300);
+  s.dim = m.chance(0.7) ? m.pick({32, 64, 80, 96, 128, 256}) : m.pick(1, 70);
+  s.value_dim = m.chance(0.85) ? s.dim : m.pick(8, 100);
+  s.type = m.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16, ATTNC_BF16});
+  s.cache = m.chance(0.6) ? s.type : m.pick({ATTNC_F32, ATTNC_F16, ATTNC_BF16, ATTNC_I8});
+  s.layout = m.pick({Layout::bhsd, Layout::bshd, Layout::padded, Layout::reversed});
+
+  AttentionArgs args = make_args(m, s);
+  const auto sometimes = [&] { return m.chance(0.25); };
+  const auto real = [&](double low, double high) {
+    return static_cast<float>(std::uniform_real_distribution(low, high)(m.random()));
+  };
+  args.causal = m.chance(0.5) ? 1 : 0;
+  if (sometimes()) {
+    args.has_scale = 1;
+    args.scale = real(-1.5, 1.5) / std::sqrt(static_cast<float>(s.dim));
+  }
+  if (sometimes()) args.softcap = real(0.5, 30);
+  if (sometimes()) {
+    args.has_window = 1;
+    args.window_left = m.pick(-1, s.kv);
+    args.window_right = m.pick(-1, 40);
+  }
+  if (sometimes()) {
+    args.has_q_offset = 1;
+    args.q_offset = m.pick(-s.q, s.kv + 5);
+  } else if (sometimes()) {
+    args.q_offsets = random_list<int32_t>(m, s.batch, [&] { return m.pick(-s.q, s.kv + 5); });
+  }
+  if (sometimes()) {
+    args.kv_lengths = random_list<int32_t>(m, s.batch, [&] { return m.pick(0, s.kv); });
+    for (int64_t b = 0; b < s.batch; ++b) {
+      for (const attnc_tensor& t : {args.k, args.v, args.k_scales, args.v_scales}) {
+        const int64_t used = args.kv_lengths[b];
+        if (t.data && t.dtype != ATTNC_I8)
+          fill(slice(slice(t, 0, b, 1), 2, used, s.kv - used), kNaN);
+      }
+    }
+  }
+  if (sometimes())
+    args.alibi_slopes = random_list<float>(m, s.heads, [&] { return real(0, 0.02); });
+  if (sometimes()) args.sinks = random_list<float>(m, s.heads, [&] { return real(-3, 3); });
+  if (m.chance(0.4)) args.mask = random_mask(m, s);
+  return args;
+}
+
+void run(const AttentionArgs& args, const Options& options) {
+  const Plan plan(args, options);
+  const size_t size = attnc_plan_workspace_size(plan.get());
+  Memory memory;
+  check(attnc_plan_run(plan.get(), &args, memory.bytes(size), size));
+}
+
+std::string error_of(attnc_status actual, attnc_status expected) {
+  EXPECT_EQ(actual, expected) << attnc_last_error();
+  return actual == ATTNC_OK ? "" : attnc_last_error();
+}
+
+void EveryTarget::SetUp() {
+  options.target = GetParam();
+  const auto* name = std::ranges::find(abi::kTargetNames, std::string_view(GetParam()));
+  if (!runtime::can_run(static_cast<abi::Target>(name - abi::kTargetNames.begin()))) {
+    GTEST_SKIP() << "this CPU cannot run " << GetParam();
+  }
+}
+
+testing::AssertionResult EveryTarget::matches_reference(const AttentionArgs& args,
+                                                        const dsl::Spec& spec) {
+  run(args, options);
+  const auto [output, lse] = reference::compare(args, spec);
+  const int64_t strays = memory.stray_writes(args.out) + memory.stray_writes(args.lse);
+  if (output.relative() <= reference::tolerance(args.q.dtype) &&
+      lse.relative() <= reference::tolerance(ATTNC_F32) && strays == 0) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure()
+         << "output error " << output.relative() << ", log-sum-exp error " << lse.relative() << ", "
+         << strays << " stray bytes, for q " << testing::PrintToString(args.q.shape) << " and v "
+         << testing::PrintToString(args.v.shape) << " with " << Plan(args, options).describe();
+}
+
+}  // namespace attnc::test

@@ -1,0 +1,245 @@
+"""What is raced against what."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+import attnc
+import attnc.torch
+import peers
+from problems import COLD_BYTES, DECODE, LAYERS, PREFILL, RAGGED_LENGTHS, Problem, Shape, square
+from timing import OURS, Contender, Match, rotating
+
+SPECS = Path(__file__).resolve().parents[2] / "examples" / "specs"
+TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+Matches = Iterator[Match]
+
+
+def ours(problem: Problem, **options: Any) -> Contender:
+    attend = partial(attnc.attention, problem.q, causal=problem.shape.causal, **options)
+    return Contender(rotating([partial(attend, k, v) for k, v in problem.caches]))
+
+
+def _against(name: str, shape: Shape, others: Callable[[Problem], Any]) -> Match:
+    problem = Problem.of(shape)
+    contenders = {OURS: ours(problem), **dict(others(problem))}
+    memory = shape.cache_bytes if shape.queries == 1 else 0
+    return Match(name, contenders, problem.expected(), TOLERANCES[shape.dtype], shape.flop, memory)
+
+
+def prefill() -> Matches:
+    return (_against(name, shape, peers.all_peers) for name, shape in PREFILL.items())
+
+
+def avx2() -> Matches:
+    return (_against(name, shape, peers.pytorch) for name, shape in PREFILL.items())
+
+
+def _ragged(name: str, dtype: torch.dtype) -> Match:
+    whole = replace(DECODE["Llama, 8192"], keys=sum(RAGGED_LENGTHS), dtype=dtype)
+    problem = Problem.of(whole)
+    q = torch.randn(len(RAGGED_LENGTHS), whole.heads, 1, whole.dim).to(dtype)
+    folded = q.view(-1, 1, whole.kv_heads, whole.heads // whole.kv_heads, whole.dim)
+
+    def one_by_one(queries: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        parts = zip(queries, k.split(RAGGED_LENGTHS, 2), v.split(RAGGED_LENGTHS, 2), strict=True)
+        return torch.cat([scaled_dot_product_attention(*part) for part in parts]).view(q.shape)
+
+    together = partial(attnc.attention, q, kv_starts=np.cumsum([0, *RAGGED_LENGTHS]))
+    forms: dict[str, Any] = {OURS: together, "PyTorch (ungrouped)": partial(one_by_one, folded)}
+    contenders = {
+        who: Contender(rotating([partial(f, k, v) for k, v in problem.caches]))
+        for who, f in forms.items()
+    }
+    expected = one_by_one(folded.double(), *(x.double() for x in problem.caches[0]))
+    return Match(name, contenders, expected, TOLERANCES[dtype], whole.flop, whole.cache_bytes)
+
+
+def decode() -> Matches:
+    for type_name, dtype in TYPES.items():
+        for name, shape in DECODE.items():
+            yield _against(f"{name}, {type_name}", replace(shape, dtype=dtype), peers.all_peers)
+        yield _ragged(f"Llama, ragged, {type_name}", dtype)
+
+
+def _torch_layer(x: Tensor, qkv: Tensor, proj: Tensor, heads: int) -> Tensor:
+    q, k, v = linear(x, qkv).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    return linear(
+        scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2), proj
+    )
+
+
+def _layers(make: Callable[[attnc.torch.MultiHeadAttention], Any]) -> Matches:
+    for name, (batch, length, d_model, heads) in LAYERS.items():
+        module = attnc.torch.MultiHeadAttention(d_model, heads)
+        x, qkv, proj = torch.randn(batch, length, d_model), module.qkv.weight, module.proj.weight
+        contenders = {
+            OURS: Contender(partial(make(module), x)),
+            "PyTorch": Contender(partial(_torch_layer, x, qkv, proj, heads)),
+        }
+        flop = (
+            8 * batch * length * d_model**2
+            + square(batch, heads, length, d_model // heads, True).flop
+        )
+        yield Match(
+            name,
+            contenders,
+            _torch_layer(x.double(), qkv.double(), proj.double(), heads),
+            flop=flop,
+        )
+
+
+def layer() -> Matches:
+    return _layers(lambda m: attnc.Layer(m.qkv.weight, m.proj.weight, m.n_heads))
+
+
+def module() -> Matches:
+    return _layers(lambda m: m)
+
+
+def _masks() -> Iterator[tuple[str, Problem, Contender, Callable[..., Tensor]]]:
+    problem = Problem.of(square(1, 4, 4096, 64))
+    doc = torch.arange(4096, dtype=torch.int32) // 512
+    rules: dict[str, tuple[str, dict[str, Any], Callable[..., Tensor]]] = {
+        "Window of 512": (
+            "sliding_window",
+            {"keep": 0},
+            lambda _b, _h, q, k: (k <= q) & (q - k < 512),
+        ),
+        "8 documents": (
+            "documents",
+            {"doc": doc},
+            lambda _b, _h, q, k: (k <= q) & (doc[q] == doc[k]),
+        ),
+    }
+    for name, (spec, params, rule) in rules.items():
+        attend = attnc.compile(SPECS / f"{spec}.toml").attention
+        yield (
+            name,
+            problem,
+            Contender(partial(attend, problem.q, *problem.caches[0], **params)),
+            rule,
+        )
+
+
+def masks() -> Matches:
+    for name, problem, contender, rule in _masks():
+        blocks = create_block_mask(rule, None, None, 4096, 4096, device="cpu")
+        flex = partial(
+            torch.compile(flex_attention, dynamic=False),
+            problem.q,
+            *problem.caches[0],
+            block_mask=blocks,
+        )
+        visible = rule(0, 0, torch.arange(4096)[:, None], torch.arange(4096))
+        flop = problem.shape.flop * visible.double().mean().item()
+        yield Match(
+            name,
+            {OURS: contender, "FlexAttention": Contender(flex)},
+            problem.expected(attn_mask=visible),
+            flop=flop,
+        )
+
+
+def _paged(problem: Problem, size: int) -> Contender:
+    s = problem.shape
+    order = torch.randperm(s.keys // size)
+
+    def pages(x: Tensor) -> Tensor:
+        return x[0].unflatten(1, (-1, size)).transpose(0, 1)[order].contiguous()
+
+    scattered = Problem(s, problem.q, [(pages(k), pages(v)) for k, v in problem.caches])
+    return ours(scattered, page_table=order.argsort()[None].int().numpy(), kv_lengths=[s.keys])
+
+
+def _quantised(problem: Problem) -> Contender:
+    k, v = (x.float() for x in problem.caches[0])
+    k_scales, v_scales = (x.abs().amax(-1) / 127 for x in (k, v))
+    k, v = ((x / s[..., None]).round().to(torch.int8) for x, s in ((k, k_scales), (v, v_scales)))
+    attend = partial(attnc.attention, problem.q)
+    return Contender(
+        rotating(
+            [
+                partial(
+                    attend,
+                    k.clone(),
+                    v.clone(),
+                    k_scales=k_scales.clone(),
+                    v_scales=v_scales.clone(),
+                )
+                for _ in range(math.ceil(COLD_BYTES / (2 * k.nbytes)))
+            ]
+        )
+    )
+
+
+def options() -> Matches:
+    """attnc with a feature against attnc without it."""
+    for name, problem, contender, _ in _masks():
+        causal = ours(replace(problem, shape=replace(problem.shape, causal=True)))
+        yield Match(name, {OURS: contender, "causal, 4096": causal})
+
+    plain = Problem.of(PREFILL["GPT-2, 1024"])
+    variants = {
+        "f16 prefill": Problem.of(replace(plain.shape, dtype=torch.float16)),
+        "bf16 prefill": Problem.of(replace(plain.shape, dtype=torch.bfloat16)),
+        "Q scaled by 30": replace(plain, q=30 * plain.q),
+    }
+    for name, variant in variants.items():
+        yield Match(name, {OURS: ours(variant), "f32, GPT-2, 1024": ours(plain)})
+
+    for type_name, dtype in TYPES.items():
+        llama = Problem.of(replace(DECODE["Llama, 8192"], dtype=dtype))
+        contenders = {OURS: _paged(llama, 16), f"contiguous {type_name}, Llama": ours(llama)}
+        yield Match(f"Pages of 16, {type_name}", contenders, llama.expected(), TOLERANCES[dtype])
+    yield Match("int8 cache", {OURS: _quantised(llama), "bf16, Llama": ours(llama)})
+
+    # Both do the same useful work.
+    long, short = (
+        Problem.of(square(1, heads, n, 64, causal=True)) for heads, n in ((1, 40960), (100, 4096))
+    )
+    yield Match("1 head of 40,960 tokens", {OURS: ours(long), "100 heads of 4,096": ours(short)})
+
+
+def model() -> Matches:
+    import transformers  # noqa: PLC0415
+
+    attnc.torch.register_transformers()
+    tokens = torch.randint(50000, (1, 1024))
+    contenders = {}
+    for name, implementation in ((OURS, "attnc"), ("sdpa", "sdpa")):
+        gpt2 = transformers.AutoModel.from_pretrained(
+            "openai-community/gpt2", attn_implementation=implementation
+        )
+        contenders[name] = Contender(
+            partial(gpt2, tokens, use_cache=False), lambda output: output[0]
+        )
+    yield Match("GPT-2 forward, 1024", contenders, contenders["sdpa"].run()[0], 1e-4)
+
+
+def overhead() -> Matches:
+    """The C call takes under a microsecond here, so this is all but the cost of Python."""
+    x = torch.randn(1, 1, 1, 32)
+    for name, array in (("NumPy", x.numpy()), ("PyTorch", x)):
+        contenders = {
+            OURS: Contender(partial(attnc.attention, array, array, array)),
+            "PyTorch": Contender(partial(scaled_dot_product_attention, x, x, x)),
+        }
+        yield Match(f"One query and key, {name} arrays", contenders, x)
+
+
+SUITES: dict[str, Callable[[], Matches]] = {
+    suite.__name__: suite
+    for suite in (prefill, decode, layer, module, masks, options, avx2, model, overhead)
+}

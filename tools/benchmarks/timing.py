@@ -1,0 +1,106 @@
+"""The method: check each contender, then time them in turn, round after round."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+OURS = "attnc"
+
+Run = Callable[[], Any]
+
+
+@dataclass
+class Contender:
+    run: Run
+    result: Callable[[Any], Any] = lambda value: value
+    """Puts what `run` returns into the layout of the expected result. It is not timed."""
+
+
+@dataclass
+class Match:
+    """attnc against others on one problem."""
+
+    name: str
+    contenders: dict[str, Contender]
+    expected: Any = None
+    """None where the contenders do different work, which the tests check instead."""
+    tolerance: float = 1e-5
+    flop: float = 0
+    bytes: float = 0
+
+
+@dataclass
+class Outcome:
+    suite: str
+    name: str
+    threads: int
+    flop: float
+    bytes: float
+    peak_gflops: float
+    streaming_gb_per_s: float
+    seconds: dict[str, list[float]] = field(default_factory=dict)
+
+    def median(self, contender: str = OURS) -> float:
+        return statistics.median(self.seconds[contender])
+
+    def speedup(self, peer: str) -> float:
+        """The median of the ratios within a round, which cancels slow drift."""
+        pairs = zip(self.seconds[peer], self.seconds[OURS], strict=False)
+        return statistics.median(theirs / ours for theirs, ours in pairs)
+
+    def fastest_peer(self) -> str:
+        return min((name for name in self.seconds if name != OURS), key=self.speedup)
+
+
+def rotating(calls: list[Run]) -> Run:
+    """Each call in turn, starting with the first."""
+    turns = itertools.cycle(calls)
+    return lambda: next(turns)()
+
+
+def as_f64(x: Any) -> Any:
+    return x.double().numpy() if hasattr(x, "double") else np.asarray(x, np.float64)
+
+
+def check(match: Match) -> None:
+    for name, contender in match.contenders.items():
+        actual = contender.result(contender.run())
+        if match.expected is None:
+            continue
+        expected = as_f64(match.expected)
+        error = np.linalg.norm(as_f64(actual) - expected) / np.linalg.norm(expected)
+        # A peer may be less exact than attnc promises to be, but it must compute the same thing.
+        if not error <= match.tolerance * (1 if name == OURS else 10):
+            raise RuntimeError(f"{name} is off by {error:.2g} on {match.name}")
+
+
+def _sample(run: Run, warm_up: bool) -> float:
+    time.sleep(0.04)  # for the last contender's threads to stop spinning
+    if warm_up:
+        run()
+    start = time.perf_counter()
+    for calls in itertools.count(1):
+        run()
+        if (elapsed := time.perf_counter() - start) > 0.03:
+            return elapsed / calls
+    raise AssertionError
+
+
+def race(match: Match, rounds: int) -> dict[str, list[float]]:
+    """After three rounds, a peer whose best is 1.5 times another's is timed no further."""
+    check(match)
+    seconds: dict[str, list[float]] = {name: [] for name in match.contenders}
+    running = list(match.contenders)
+    for done in range(1, rounds + 1):
+        for name in running:
+            warm_up = min(seconds[name], default=0) < 0.05
+            seconds[name].append(_sample(match.contenders[name].run, warm_up))
+        if done == 3:
+            best = min(min(seconds[name]) for name in running if name != OURS)
+            running = [name for name in running if name == OURS or min(seconds[name]) < 1.5 * best]
+    return seconds

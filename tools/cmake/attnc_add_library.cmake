@@ -1,0 +1,49 @@
+# attnc_add_library(<target> SPEC <file> [TARGETS <cpu>...] [TUNING <file>])
+#
+# Makes a static library of the spec's kernels. Linking to <target> brings the runtime too, and
+# puts <spec's name>.h on the include path. It is generated again when the spec, the tuning file or
+# the generator changes.
+function(attnc_add_library target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SPEC;TUNING" "TARGETS")
+  if(NOT arg_SPEC OR arg_UNPARSED_ARGUMENTS OR arg_KEYWORDS_MISSING_VALUES)
+    message(FATAL_ERROR "usage: attnc_add_library(<target> SPEC <file> [TARGETS <cpu>...] [TUNING <file>])")
+  endif()
+
+  get_filename_component(spec "${arg_SPEC}" ABSOLUTE)
+  set(inputs "${spec}")
+  set(flags "")
+  foreach(cpu IN LISTS arg_TARGETS)
+    list(APPEND flags --target "${cpu}")
+  endforeach()
+  if(arg_TUNING)
+    get_filename_component(tuning "${arg_TUNING}" ABSOLUTE)
+    list(APPEND inputs "${tuning}")
+    list(APPEND flags --tuning "${tuning}")
+  endif()
+
+  # The files are named after the spec, so CMake must read its name, and read it again if it changes.
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${spec}")
+  file(READ "${spec}" text)
+  set(name "${target}")
+  if("\n${text}" MATCHES "\n[^\n#A-Za-z0-9_]*name[\"']?[ \t]*=[ \t]*[\"']+([A-Za-z0-9_]+)")
+    set(name "${CMAKE_MATCH_1}")
+  endif()
+
+  set(directory "${CMAKE_CURRENT_BINARY_DIR}/${target}.attnc")
+  set(archive "${directory}/lib${name}.a")
+  file(MAKE_DIRECTORY "${directory}")
+  add_custom_command(
+    OUTPUT "${archive}" "${directory}/${name}.h"
+    COMMAND attnc::command generate "${spec}" -o "${directory}" ${flags}
+    DEPENDS attnc::command "$<TARGET_FILE:attnc::command>" ${inputs}
+    COMMENT "Generating attention kernels from ${arg_SPEC}"
+    VERBATIM)
+  add_custom_target(${target}_generate DEPENDS "${archive}")
+
+  add_library(${target} STATIC IMPORTED GLOBAL)
+  add_dependencies(${target} ${target}_generate)
+  set_target_properties(${target} PROPERTIES
+    IMPORTED_LOCATION "${archive}"
+    INTERFACE_INCLUDE_DIRECTORIES "${directory}"
+    INTERFACE_LINK_LIBRARIES attnc::attnc)
+endfunction()
