@@ -1,6 +1,7 @@
 add_library(attnc_compiler STATIC
   cpu/kernel_builder.cpp
   cpu/masking.cpp
+  cpu/prefetcher.cpp
   cpu/products.cpp
   cpu/relocate.cpp
   cpu/schedule.cpp

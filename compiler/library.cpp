@@ -67,6 +67,7 @@ class TargetPlanner {
                               .tile_rows = prefill.tile_rows,
                               .edge_rows = prefill.edge_rows,
                               .item_rows = prefill.item_rows,
+                              .lookahead = prefill.key_block,
                               .tuned = prefill.tuned};
     if (general) return;
 

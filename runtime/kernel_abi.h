@@ -45,11 +45,18 @@ struct NarrowArgs {
   int32_t stride, count, width;
 };
 
+/// Memory for a kernel to prefetch as it goes, in order. It need not be readable.
+struct Lookahead {
+  static constexpr int kProbes = 4;
+
+  const uintptr_t* chunks;  ///< Each is prefetched at kProbes addresses, `pitch` bytes apart.
+  int32_t count, pitch;
+};
+
 /// One side of a product: staged in scratch, or read in place through a row table.
 struct Operand {
   const float* staged;
   Rows rows;
-  Rows ahead;           ///< While a row is read, the one at the same place here is prefetched.
   const float* scales;  ///< One for each row, of i8 only.
 };
 
@@ -57,6 +64,7 @@ struct Operand {
 struct ScoreArgs {
   const float* queries;
   Operand keys;
+  Lookahead ahead;
   float* scores;
   int32_t stride, rows, vectors, dim;
 };
@@ -112,6 +120,7 @@ struct SoftmaxArgs {
 struct WeighArgs {
   float* weights;
   Operand values;
+  Lookahead ahead;
   const float* rescale;
   float* output;
   int32_t stride, rows, keys, dim;
@@ -128,6 +137,7 @@ struct MergeArgs {
 struct ProjectArgs {
   Rows input, prior, output;
   const void* weights;
+  Lookahead ahead;
   int32_t strip_depth, rows, depth, width;
 };
 
@@ -144,7 +154,7 @@ struct Blocking {
   int32_t tile_rows;  ///< Query rows scored at a time.
   int32_t edge_rows;  ///< The same, where the edge of the band crosses the block.
   int32_t item_rows;  ///< Most rows that share one pass over the keys.
-  int32_t lookahead;  ///< How many rows ahead a kernel that reads in place prefetches.
+  int32_t lookahead;  ///< How many keys ahead of those in use are prefetched.
   int32_t tuned;
 };
 

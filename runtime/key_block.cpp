@@ -2,119 +2,96 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
+#include <utility>
 
 #include "runtime/tensor.h"
 
 namespace attnc::runtime {
+namespace {
 
-KeyBlock::KeyBlock(Arena& arena, const Selection& selection, const Problem* problem)
-    : selection_(selection),
-      problem_(problem),
-      padded_dim_(selection.backend.padded(selection.signature.dim)),
-      padded_value_dim_(selection.backend.padded(selection.signature.value_dim)) {
-  const int64_t keys = selection.largest(&abi::Blocking::key_block);
-  const int64_t staged = selection.head->prefill.blocking.key_block;
-  rows_ = arena.take<const void*>((2 * keys) + selection.largest(&abi::Blocking::lookahead));
-  key_scales_ = arena.take<float>(keys);
-  value_scales_ = arena.take<float>(keys);
-  staged_keys_ = arena.take<float>(staged, padded_dim_);
-  staged_values_ = arena.take<float>(staged, padded_value_dim_);
-}
-
-void KeyBlock::select(const Sequence& sequence, int64_t kv_head, const abi::Products& products) {
-  sequence_ = sequence;
-  kv_head_ = kv_head;
-  in_place_ = selection_.is_decode(products);
-  lookahead_ = products.blocking.lookahead;
-}
-
-void KeyBlock::move_to(Range keys) {
-  keys_ = keys;
-  loaded_ = false;
-}
-
-// Writes `count` pointers. The last key is repeated as padding, so nothing beyond it is read.
-void KeyBlock::locate(const attnc_tensor& tensor, Range keys, int64_t count,
-                      const void** rows) const {
-  const attnc_attention_args& args = problem_->args;
+/// Calls `visit(first, count, stride)` for each run of `keys` that has one stride in bytes.
+template <class Visit>
+void for_each_run(const KeySource& source, const attnc_tensor& tensor, Range keys, Visit visit) {
+  const attnc_attention_args& args = source.problem->args;
+  const Sequence& sequence = source.sequence;
   const int64_t stride = tensor.strides[kRow] * element_size(tensor.dtype);
-  const void** next = rows;
-  const auto run_from = [&](const std::byte* first, int64_t length) {
-    for (int64_t j = 0; j < length; ++j) *next++ = first + (j * stride);
-  };
-  if (args.page_table) {
-    const int64_t page_size = tensor.shape[kRow];
-    const int shift = std::countr_zero(static_cast<uint64_t>(page_size));
-    const int32_t* const pages = args.page_table + (sequence_.index * args.pages_per_sequence);
-    for (int64_t page = keys.begin >> shift; page <= keys.last() >> shift; ++page) {
-      const Range part = keys.piece(page, page_size);
-      run_from(row_of(tensor, pages[page], kv_head_, part.begin & (page_size - 1)), part.size());
-    }
-  } else {
-    run_from(row_of(tensor, sequence_.kv_batch, kv_head_, sequence_.kv_start + keys.begin),
-             keys.size());
-  }
-  std::fill(next, rows + count, next[-1]);
-}
-
-// Borrows the row table, so it comes before that is filled.
-void KeyBlock::gather_scales(const attnc_tensor& tensor, int64_t count, float* scales) const {
-  locate(tensor, keys_, count, rows_);
-  for (int64_t j = 0; j < count; ++j) scales[j] = *static_cast<const float*>(rows_[j]);
-}
-
-void KeyBlock::load() {
-  const attnc_attention_args& args = problem_->args;
-  const abi::TargetKernels& kernels = *selection_.backend.kernels;
-  const Signature& signature = selection_.signature;
-  const abi::Type type = kernel_type(signature.cache_type);
-  const bool has_values = signature.value_dim > 0;
-  const int64_t count = selection_.backend.padded(keys_.size());
-  loaded_ = true;
-  value_rows_ = rows_ + count;
-
-  if (type == abi::kI8) {
-    gather_scales(args.k_scales, count, key_scales_);
-    if (has_values) gather_scales(args.v_scales, count, value_scales_);
-  }
-  locate(args.k, keys_, count, rows_);
-  locate(has_values ? args.v : args.k, keys_, count, value_rows_);
-  if (in_place_) {
-    const int64_t next = std::min(keys_.end, sequence_.kv_length - 1);
-    const Range ahead = {next, std::min(next + lookahead_, sequence_.kv_length)};
-    if (!ahead.empty()) locate(args.k, ahead, lookahead_, value_rows_ + count);
+  if (keys.empty()) return;
+  if (!args.page_table) {
+    visit(row_of(tensor, sequence.kv_batch, source.kv_head, sequence.kv_start + keys.begin),
+          keys.size(), stride);
     return;
   }
-  call(kernels.pack[type], {.rows = rows_,
-                            .scales = key_scales_,
-                            .tile = staged_keys_,
-                            .stride = i32(padded_dim_),
-                            .count = i32(count / kernels.lanes),
-                            .width = i32(signature.dim)});
-  call(kernels.widen[type], {.rows = value_rows_,
-                             .scales = value_scales_,
-                             .tile = staged_values_,
-                             .factor = 1,
-                             .stride = i32(padded_value_dim_),
-                             .count = i32(keys_.size()),
-                             .width = i32(signature.value_dim)});
+  const int64_t page_size = tensor.shape[kRow];
+  const int shift = std::countr_zero(static_cast<uint64_t>(page_size));
+  const int32_t* const pages = args.page_table + (sequence.index * args.pages_per_sequence);
+  for (int64_t page = keys.begin >> shift; page <= keys.last() >> shift; ++page) {
+    const Range part = keys.piece(page, page_size);
+    visit(row_of(tensor, pages[page], source.kv_head, part.begin & (page_size - 1)), part.size(),
+          stride);
+  }
 }
 
-abi::Operand KeyBlock::operand(const float* staged, int64_t staged_width, const void* const* rows,
-                               const float* scales, int64_t first) const {
-  const int64_t skip = first - keys_.begin;
-  if (in_place_) return {nullptr, rows + skip, rows + skip + lookahead_, scales + skip};
-  return {staged + (skip * staged_width)};
+}  // namespace
+
+void KeySource::locate(const attnc_tensor& tensor, Range keys, const void** rows) const {
+  for_each_run(*this, tensor, keys, [&](const std::byte* row, int64_t count, int64_t stride) {
+    const void** const to = std::exchange(rows, rows + count);
+    for (int64_t j = 0; j < count; ++j, row += stride) to[j] = row;
+  });
 }
 
-abi::Operand KeyBlock::keys(int64_t first) {
-  if (!loaded_) load();
-  return operand(staged_keys_, padded_dim_, rows_, key_scales_, first);
+void KeySource::gather(const attnc_tensor& tensor, Range keys, float* scales) const {
+  for_each_run(*this, tensor, keys, [&](const std::byte* row, int64_t count, int64_t stride) {
+    float* const to = std::exchange(scales, scales + count);
+    if (stride == sizeof(float)) {
+      std::memcpy(to, row, count * sizeof(float));
+    } else {
+      for (int64_t j = 0; j < count; ++j) std::memcpy(to + j, row + (j * stride), sizeof(float));
+    }
+  });
 }
 
-abi::Operand KeyBlock::values(int64_t first) {
-  if (!loaded_) load();
-  return operand(staged_values_, padded_value_dim_, value_rows_, value_scales_, first);
+void KeySource::announce(const attnc_tensor& tensor, Range keys, Lookahead& lookahead) const {
+  if (!is_present(tensor)) return;
+  for_each_run(*this, tensor, keys & Range{0, sequence.kv_length},
+               [&](const std::byte* row, int64_t count, int64_t stride) {
+                 lookahead.add(row, count, stride, row_bytes(tensor));
+               });
+}
+
+KeyBlock::Side::Side(Arena& arena, const Selection& selection, int64_t width)
+    : width(width),
+      stride(selection.backend.padded(width)),
+      rows(arena.take<const void*>(selection.largest(&abi::Blocking::key_block))),
+      scales(arena.take<float>(selection.largest(&abi::Blocking::key_block))),
+      staged(arena.take<float>(selection.largest(&abi::Blocking::key_block), stride)) {}
+
+// The last key is repeated as padding, so nothing beyond it is read.
+void KeyBlock::Side::find(const KeySource& source, const attnc_tensor& tensor,
+                          const attnc_tensor& row_scales, Range keys, int64_t padded_count) const {
+  source.locate(tensor, keys, rows);
+  std::fill(rows + keys.size(), rows + padded_count, rows[keys.size() - 1]);
+  if (tensor.dtype != ATTNC_I8) return;
+  source.gather(row_scales, keys, scales);
+  std::fill(scales + keys.size(), scales + padded_count, 0.0f);
+}
+
+KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
+    : backend_(selection.backend),
+      keys_(arena, selection, selection.signature.dim),
+      values_(arena, selection, selection.signature.value_dim) {}
+
+void KeyBlock::load(const KeySource& source, Range keys, bool in_place) {
+  const attnc_attention_args& args = source.problem->args;
+  const abi::TargetKernels& kernels = *backend_.kernels;
+  const int64_t padded_count = backend_.padded(keys.size());
+  first_ = keys.begin;
+  keys_.find(source, args.k, args.k_scales, keys, padded_count);
+  if (values_.width > 0) values_.find(source, args.v, args.v_scales, keys, padded_count);
+  if (in_place) return;
+  call(kernels.pack[kernel_type(args.k.dtype)], keys_.staging(padded_count / kernels.lanes));
+  call(kernels.widen[kernel_type(args.k.dtype)], values_.staging(keys.size()));
 }
 
 }  // namespace attnc::runtime

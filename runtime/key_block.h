@@ -4,48 +4,55 @@
 #include <cstdint>
 
 #include "runtime/arena.h"
+#include "runtime/lookahead.h"
 #include "runtime/problem.h"
 
 namespace attnc::runtime {
 
+/// Finds the rows of one key head of one sequence, contiguous or paged.
+struct KeySource {
+  /// Writes a pointer for each of `keys`, into a tensor that is shaped as k is.
+  void locate(const attnc_tensor& tensor, Range keys, const void** rows) const;
+  /// Copies the one f32 of each row.
+  void gather(const attnc_tensor& tensor, Range keys, float* scales) const;
+  void announce(const attnc_tensor& tensor, Range keys, Lookahead& lookahead) const;
+
+  const Problem* problem = nullptr;
+  Sequence sequence{};
+  int64_t kv_head = 0;
+};
+
 class KeyBlock {
  public:
-  KeyBlock(Arena& arena, const Selection& selection, const Problem* problem);
+  KeyBlock(Arena& arena, const Selection& selection);
 
-  /// Chooses whose keys are read, and for which products.
-  void select(const Sequence& sequence, int64_t kv_head, const abi::Products& products);
-
-  /// Moves to `keys`, which begin on a whole vector. Nothing is read until it is asked for.
-  void move_to(Range keys);
+  /// Finds `keys`, which begin on a whole vector, and stages them unless they are read in place.
+  void load(const KeySource& source, Range keys, bool in_place);
 
   /// The operands from key `first` on.
-  abi::Operand keys(int64_t first);
-  abi::Operand values(int64_t first);
+  abi::Operand keys(int64_t first) const { return keys_.from(first - first_); }
+  abi::Operand values(int64_t first) const { return values_.from(first - first_); }
 
  private:
-  void load();
-  void locate(const attnc_tensor& tensor, Range keys, int64_t count, const void** rows) const;
-  void gather_scales(const attnc_tensor& tensor, int64_t count, float* scales) const;
-  abi::Operand operand(const float* staged, int64_t staged_width, const void* const* rows,
-                       const float* scales, int64_t first) const;
+  struct Side {
+    Side(Arena& arena, const Selection& selection, int64_t width);
+    void find(const KeySource& source, const attnc_tensor& tensor, const attnc_tensor& row_scales,
+              Range keys, int64_t padded_count) const;
+    abi::WidenArgs staging(int64_t count) const {
+      return {rows, scales, staged, 1, i32(stride), i32(count), i32(width)};
+    }
+    abi::Operand from(int64_t skip) const {
+      return {staged + (skip * stride), rows + skip, scales + skip};
+    }
 
-  const Selection& selection_;
-  const Problem* problem_;
-  int64_t padded_dim_, padded_value_dim_;
+    int64_t width, stride;
+    const void** rows;
+    float *scales, *staged;
+  };
 
-  Sequence sequence_{};
-  int64_t kv_head_ = 0;
-  int64_t lookahead_ = 0;
-  bool in_place_ = false;
-  Range keys_;
-  bool loaded_ = false;
-
-  // Key rows, value rows, then the next block's key rows: the order in which they are read, so a
-  // kernel finds what to prefetch a fixed distance ahead.
-  const void** rows_;
-  const void** value_rows_ = nullptr;
-  float *key_scales_, *value_scales_;
-  float *staged_keys_, *staged_values_;
+  const Backend& backend_;
+  Side keys_, values_;
+  int64_t first_ = 0;
 };
 
 }  // namespace attnc::runtime

@@ -10,13 +10,13 @@ namespace attnc::runtime {
 namespace {
 
 void run_task(const Problem& problem, const abi::TargetKernels& kernels, const Task& task,
-              Worker& worker) {
+              const Item* next, Worker& worker) {
   worker.rows.assign(problem, task.sequence, task.heads, task.rows);
   worker.begin(*task.products);
   const Splits splits(problem, task.sequence);
   const auto fold = [&](int64_t split, const Partial& into) {
     worker.reset(into, split == 0);
-    worker.fold(splits[split], into);
+    worker.fold(splits[split], into, next);
   };
 
   // Either way the splits merge from left to right, so either way gives the same bits.
@@ -89,7 +89,10 @@ void Plan::run(const Problem& problem, void* workspace) const {
     Arena own(scratch.workers + (thread * worker_size_));
     Worker worker(own, selection_, max_rows_, &problem);
     queue.drain([&](int64_t index) {
-      run_task(problem, *selection_.backend.kernels, scratch.division.task(problem, index), worker);
+      const Task next = scratch.division.task(problem, queue.likely_after(index));
+      const Item item = {next.sequence, next.heads, next.rows};
+      run_task(problem, *selection_.backend.kernels, scratch.division.task(problem, index), &item,
+               worker);
     });
   });
 }

@@ -31,6 +31,8 @@ inline int64_t element_size(attnc_dtype type) {
   return type == ATTNC_F16 || type == ATTNC_BF16 ? 2 : 1;
 }
 
+inline int64_t row_bytes(const attnc_tensor& t) { return t.shape[kColumn] * element_size(t.dtype); }
+
 inline std::byte* row_of(const attnc_tensor& t, int64_t batch, int64_t head, int64_t row) {
   const int64_t offset =
       (batch * t.strides[kBatch]) + (head * t.strides[kHead]) + (row * t.strides[kRow]);

@@ -1,6 +1,7 @@
 #include "runtime/worker.h"
 
 #include <cmath>
+#include <utility>
 
 #include "runtime/tensor.h"
 
@@ -13,7 +14,11 @@ Worker::Worker(Arena& arena, const Selection& selection, int64_t max_rows, const
       selection_(selection),
       kernels_(*selection.backend.kernels),
       problem_(problem),
-      block_(arena, selection, problem),
+      block_(arena, selection),
+      lookahead_(arena,
+                 2 * (max_rows + selection.largest(&abi::Blocking::key_block)) *
+                     ceil_div(std::max(selection.signature.dim, selection.signature.value_dim) * 4,
+                              Lookahead::kChunk)),
       visibility_(arena, selection, problem, rows),
       query_stride_(selection.backend.padded(selection.signature.dim)),
       // The extra vector keeps the rows of a tile from falling into a few cache sets.
@@ -29,7 +34,7 @@ void Worker::begin(const abi::Products& products) {
   const Sequence& sequence = rows.sequence;
   products_ = &products;
   headroom_ = headroom_for(sequence.kv_length + 1);
-  block_.select(sequence, rows.head_range.begin / problem_->extents.group(), products);
+  source_ = {problem_, sequence, rows.head_range.begin / problem_->extents.group()};
 
   // The scale goes where it cannot overflow: into the queries if it shrinks, or else the scores.
   const bool shrinks = std::abs(problem_->scale) <= 1;
@@ -61,7 +66,7 @@ void Worker::for_each_tile(Range keys, Visit visit) {
   keys.begin = round_down(keys.begin, kernels_.lanes);
   keys.for_pieces(blocking.key_block, [&](Range block) {
     if (visibility_.glance(rows.all(), block) == abi::kHidden) return;
-    block_.move_to(block);
+    bool entered = false;
     rows.all().for_pieces(blocking.tile_rows, [&](Range tall) {
       const abi::Visibility seen = visibility_.glance(tall, block);
       if (seen == abi::kHidden) return;
@@ -69,13 +74,73 @@ void Worker::for_each_tile(Range keys, Visit visit) {
       tall.for_pieces(seen == abi::kMixed ? blocking.edge_rows : blocking.tile_rows,
                       [&](Range low) {
                         const Tile tile = visibility_.trim(low, block);
-                        if (!tile.keys.empty()) visit(tile);
+                        if (tile.keys.empty()) return;
+                        if (!std::exchange(entered, true)) enter(block, keys);
+                        visit(tile);
                       });
     });
   });
 }
 
-void Worker::fold(Range keys, const Partial& partial) {
+void Worker::enter(Range block, Range keys) {
+  const attnc_attention_args& args = problem_->args;
+  const int64_t distance = products_->blocking.lookahead;
+  const bool in_place = selection_.is_decode(*products_);
+  block_.load(source_, block, in_place);
+  lookahead_.clear();
+  tile_pairs_ = static_cast<float>(rows.count * block.size());
+  if (distance == 0 || selection_.signature.value_dim == 0) return;
+
+  // The order in which rows will be read, less those that were announced with the last block.
+  const Range next = keys & Range{block.end, block.end + distance};
+  if (in_place) {
+    source_.announce(args.k, {block.begin + distance, block.end}, lookahead_);
+    source_.announce(args.v, block, lookahead_);
+    source_.announce(args.k, {block.end, block.end + distance}, lookahead_);
+    for (const attnc_tensor* scales : {&args.k_scales, &args.v_scales}) {
+      source_.announce(*scales, {block.end + block.size(), block.end + (2 * block.size())},
+                       lookahead_);
+    }
+  } else if (!next.empty()) {
+    source_.announce(args.k, next, lookahead_);
+    source_.announce(args.v, next, lookahead_);
+  } else {
+    announce(args.out, {rows.sequence,
+                        rows.head_range,
+                        {rows.queries[0] * rows.head_range.size(),
+                         (rows.queries[rows.count - 1] + 1) * rows.head_range.size()}});
+    if (next_) announce(*next_);
+  }
+}
+
+void Worker::announce(const attnc_tensor& tensor, const Item& item) {
+  const Range queries = {item.rows.begin / item.heads.size(),
+                         ceil_div(item.rows.end, item.heads.size())};
+  for (int64_t head = item.heads.begin; head < item.heads.end; ++head) {
+    lookahead_.add(
+        row_of(tensor, item.sequence.q_batch, head, item.sequence.q_start + queries.begin),
+        queries.size(), tensor.strides[kRow] * element_size(tensor.dtype), row_bytes(tensor));
+  }
+}
+
+void Worker::announce(const Item& item) {
+  const attnc_attention_args& args = problem_->args;
+  const Sequence& s = item.sequence;
+  announce(args.q, item);
+  const int64_t first = problem_->band(s, s.q_offset + (item.rows.begin / item.heads.size())).begin;
+  const Range keys = {first, first + products_->blocking.key_block};
+  const KeySource source = {problem_, s, item.heads.begin / item.heads.size()};
+  source.announce(args.k, keys, lookahead_);
+  source.announce(args.v, keys, lookahead_);
+}
+
+abi::Lookahead Worker::share_of_lookahead(const Tile& tile) {
+  return lookahead_.take(static_cast<float>(tile.rows.size() * tile.keys.size()) /
+                         (2 * tile_pairs_));
+}
+
+void Worker::fold(Range keys, const Partial& partial, const Item* next) {
+  next_ = next;
   for_each_tile(keys, [&](const Tile& tile) {
     score(tile);
     softmax(tile, partial);
@@ -87,6 +152,7 @@ void Worker::score(const Tile& tile) {
   const int64_t first = tile.rows.begin;
   call(products_->score, {.queries = queries_ + (first * query_stride_),
                           .keys = block_.keys(tile.keys.begin),
+                          .ahead = share_of_lookahead(tile),
                           .scores = scores_,
                           .stride = i32(score_stride_),
                           .rows = i32(tile.rows.size()),
@@ -127,6 +193,7 @@ void Worker::softmax(const Tile& tile, const Partial& partial) {
 void Worker::weigh(const Tile& tile, const Partial& partial) {
   call(products_->weigh, {.weights = scores_,
                           .values = block_.values(tile.keys.begin),
+                          .ahead = share_of_lookahead(tile),
                           .rescale = rescale_,
                           .output = partial.values + (tile.rows.begin * partial.stride),
                           .stride = i32(score_stride_),

@@ -10,6 +10,12 @@
 
 namespace attnc::runtime {
 
+/// Rows of a sequence that share a key head, as QueryRows numbers them.
+struct Item {
+  Sequence sequence;
+  Range heads, rows;
+};
+
 /// A row's result depends on the tile and block boundaries alone. Those are fixed multiples counted
 /// from the start of its sequence, so it does not matter how rows are divided into items.
 class Worker {
@@ -25,7 +31,8 @@ class Worker {
   void reset(const Partial& partial, bool first) const;
 
   /// Folds the visible keys among `keys` into `partial`.
-  void fold(Range keys, const Partial& partial);
+  /// While the last block is folded, what `next` begins with is prefetched.
+  void fold(Range keys, const Partial& partial, const Item* next = nullptr);
 
   /// Writes the output and the log-sum-exp.
   void finish(const Partial& partial);
@@ -40,6 +47,10 @@ class Worker {
  private:
   template <class Visit>
   void for_each_tile(Range keys, Visit visit);
+  void enter(Range block, Range keys);
+  void announce(const Item& item);
+  void announce(const attnc_tensor& tensor, const Item& item);
+  abi::Lookahead share_of_lookahead(const Tile& tile);
   void score(const Tile& tile);
   void softmax(const Tile& tile, const Partial& partial);
   void weigh(const Tile& tile, const Partial& partial);
@@ -54,7 +65,11 @@ class Worker {
   int32_t steps_ = 0;  // that every tile takes
   int32_t headroom_ = 0;
 
+  KeySource source_;
   KeyBlock block_;
+  Lookahead lookahead_;
+  const Item* next_ = nullptr;
+  float tile_pairs_ = 0;  // rows x keys in the block, if none is hidden
   Visibility visibility_;
   int64_t query_stride_, score_stride_;
   const void** pointers_;

@@ -29,7 +29,13 @@ struct Workers {
   /// Tasks [0, count), handed out in order to whichever worker is free.
   class Queue {
    public:
-    Queue(int64_t count, int64_t workers) : count_(count), grain_(1 + (count / (workers * 256))) {}
+    Queue(int64_t count, int64_t workers)
+        : count_(count), workers_(workers), grain_(1 + (count / (workers * 256))) {}
+
+    /// The task that a worker will probably get after `task`, or the last.
+    int64_t likely_after(int64_t task) const {
+      return std::min(task + (grain_ == 1 ? workers_ : 1), count_ - 1);
+    }
 
     template <class Run>
     void drain(Run run) {
@@ -39,7 +45,7 @@ struct Workers {
     }
 
    private:
-    int64_t count_, grain_;
+    int64_t count_, workers_, grain_;
     std::atomic<int64_t> next_ = 0;
   };
 

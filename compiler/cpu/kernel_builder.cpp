@@ -57,11 +57,17 @@ Memory KernelBuilder::rows(const Field& field, Halide::Type type, const Expr& wi
                  {.width = ragged ? width : Expr(), .is_row_table = true});
 }
 
-void KernelBuilder::prefetch(Memory& rows, const Field& ahead) {
-  rows.location.ahead = pointer(ahead);
-  for (auto& [name, location] : layout_.locations) {
-    if (location.pointer == rows.location.pointer) location = rows.location;
-  }
+void KernelBuilder::look_ahead(const Field& field, const Expr& total_work) {
+  const auto member = [&](size_t offset) {
+    return Field{field.base, field.offset + offset, field.name};
+  };
+  prefetcher_ = {pointer(member(offsetof(abi::Lookahead, chunks))),
+                 scalar(member(offsetof(abi::Lookahead, count))),
+                 scalar(member(offsetof(abi::Lookahead, pitch))), total_work};
+}
+
+void KernelBuilder::pace(const std::string& loop, int work) {
+  if (prefetcher_) body_.back() = prefetcher_->pace(body_.back(), loop, work);
 }
 
 void KernelBuilder::given(const Func& f, const Func& source) { givens_[f.name()] = source; }
@@ -99,6 +105,7 @@ void KernelBuilder::compute(Func f, const Memory& destination, const Region& reg
 
 ir::LoweredFunc KernelBuilder::finish(const std::string& symbol) const {
   ir::Stmt body = ir::Block::make(body_);
+  if (prefetcher_) body = prefetcher_->around(body);
   for (const auto& [name, value] : std::views::reverse(fields_)) {
     body = ir::LetStmt::make(name, value, body);
   }

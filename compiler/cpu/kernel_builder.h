@@ -9,11 +9,12 @@
 
 #include <cstddef>
 #include <map>
+#include <optional>
 #include <string>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "compiler/cpu/prefetcher.h"
 #include "compiler/cpu/relocate.h"
 #include "compiler/target.h"
 
@@ -57,8 +58,11 @@ class KernelBuilder {
   Memory tile(const Field& field, std::vector<Expr> strides, Halide::Type type = Halide::Float(32));
   /// A row table. See Location for `width`.
   Memory rows(const Field& field, Halide::Type type, const Expr& width = {});
-  /// Makes each load from `rows` prefetch the same place of the table `ahead`.
-  void prefetch(Memory& rows, const Field& ahead);
+
+  /// Prefetches the abi::Lookahead at `field` over a kernel that does `total_work` in all.
+  void look_ahead(const Field& field, const Expr& total_work);
+  /// In what was last computed, each iteration over `loop` is `work` of that total.
+  void pace(const std::string& loop, int work);
 
   /// From here on, `f` is read from `source` instead of being computed.
   void given(const Func& f, const Func& source);
@@ -78,6 +82,7 @@ class KernelBuilder {
   std::vector<Halide::Argument> arguments_{row_stride_};
   std::vector<std::pair<std::string, Expr>> fields_;
   Layout layout_;
+  std::optional<Prefetcher> prefetcher_;
   std::map<std::string, Func> givens_;
   std::vector<Halide::Internal::Stmt> body_;
 };

@@ -58,26 +58,31 @@ struct ScoreOperands {
 
 /// Likewise for P V.
 struct WeighOperands {
-  WeighOperands(KernelBuilder& k, const Expr& dim)
-      : rows(k.scalar(ATTNC_ARG(WeighArgs, rows))),
+  WeighOperands(KernelBuilder& k, const Expr& dim, bool in_place)
+      : in_place(in_place),
+        rows(k.scalar(ATTNC_ARG(WeighArgs, rows))),
         keys(k.scalar(ATTNC_ARG(WeighArgs, keys))),
         vectors(vectors_in(dim, k.lanes())),
         weights(k.tile(ATTNC_ARG(WeighArgs, weights), {k.scalar(ATTNC_ARG(WeighArgs, stride))})),
         rescale(k.tile(ATTNC_ARG(WeighArgs, rescale), {})),
-        output(k.tile(ATTNC_ARG(WeighArgs, output), {vectors * k.lanes()})) {}
+        output(k.tile(ATTNC_ARG(WeighArgs, output), {vectors * k.lanes()})) {
+    k.look_ahead(ATTNC_ARG(WeighArgs, ahead), rows * vectors * (in_place ? keys : 1));
+  }
 
-  void compute(KernelBuilder& k, const Span& columns, const Span& rows, const Func& values,
-               bool convert_once) const {
+  void compute(KernelBuilder& k, const Span& columns, const Span& height,
+               const Func& values) const {
     const dsl::Attention a({.keys = keys});
     k.given(a.scaled_weights, weights);
     k.given(a.value, values);
     k.given(a.rescale, rescale);
     k.given(a.prior.values, output);
-    schedule_outer_product(a.result.values, a.block_values, {rows.step, columns.step}, k.lanes(),
-                           convert_once ? values : Func());
-    k.compute(a.result.values, output, {columns.range(k.lanes()), rows.range()});
+    schedule_outer_product(a.result.values, a.block_values, {height.step, columns.step}, k.lanes());
+    k.compute(a.result.values, output, {columns.range(k.lanes()), height.range()});
+    // Decode has only a tile or two, so it prefetches key by key.
+    k.pace(in_place ? a.block_values.r.x.name() : "row_tile", height.step * columns.step);
   }
 
+  bool in_place;
   Expr rows, keys, vectors;
   Memory weights, rescale, output;
 };
@@ -89,6 +94,7 @@ void prefill_score(KernelBuilder& k, int fixed_dim, const PrefillSchedule& sched
   const Expr dim = constant_or(k, fixed_dim, ATTNC_ARG(ScoreArgs, dim));
   const Expr padded_dim = vectors_in(dim, k.lanes()) * k.lanes();
   const ScoreOperands in(k, padded_dim);
+  k.look_ahead(ATTNC_ARG(ScoreArgs, ahead), in.rows * in.vectors);
   const Func keys = from_strips(k, ATTNC_ARG(ScoreArgs, keys.staged), padded_dim, DType::f32);
   for (const Span& columns : cover_columns(in.vectors, schedule.score.vectors)) {
     for (const Span& rows : cover(in.rows, schedule.score.rows, kLeftoverRows)) {
@@ -98,17 +104,18 @@ void prefill_score(KernelBuilder& k, int fixed_dim, const PrefillSchedule& sched
       k.given(a.key_scale, ones());
       schedule_outer_product(a.scores, a.dot, {rows.step, columns.step}, k.lanes());
       k.compute(a.scores, in.scores, {columns.range(k.lanes()), rows.range()});
+      k.pace("row_tile", rows.step * columns.step);
     }
   }
 }
 
 // Value components are in the lanes, so the output needs no transpose.
 void prefill_weigh(KernelBuilder& k, int value_dim, const PrefillSchedule& schedule) {
-  const WeighOperands in(k, constant_or(k, value_dim, ATTNC_ARG(WeighArgs, dim)));
+  const WeighOperands in(k, constant_or(k, value_dim, ATTNC_ARG(WeighArgs, dim)), false);
   const Func values = k.tile(ATTNC_ARG(WeighArgs, values.staged), {in.vectors * k.lanes()});
   for (const Span& columns : cover_columns(in.vectors, schedule.weigh.vectors)) {
     for (const Span& rows : cover(in.rows, schedule.weigh.rows, kLeftoverRows)) {
-      in.compute(k, columns, rows, values, false);
+      in.compute(k, columns, rows, values);
     }
   }
 }
@@ -118,43 +125,33 @@ void prefill_weigh(KernelBuilder& k, int value_dim, const PrefillSchedule& sched
 void decode_score(KernelBuilder& k, int dim, DType cache, const DecodeSchedule& schedule) {
   const int padded_dim = k.target().vectors_in(dim) * k.lanes();
   const ScoreOperands in(k, padded_dim);
-  Memory stored = k.rows(ATTNC_ARG(ScoreArgs, keys.rows), dsl::storage_type(cache), dim);
-  k.prefetch(stored, ATTNC_ARG(ScoreArgs, keys.ahead));
+  const Memory stored = k.rows(ATTNC_ARG(ScoreArgs, keys.rows), dsl::storage_type(cache), dim);
+  k.look_ahead(ATTNC_ARG(ScoreArgs, ahead), in.rows * in.vectors * padded_dim);
   const Func scales = cache == DType::i8 ? k.tile(ATTNC_ARG(ScoreArgs, keys.scales), {}) : ones();
 
   for (const Span& rows : cover(in.rows, std::min(schedule.score_rows, k.lanes()), {2, 1})) {
     dsl::Attention a({.dim = padded_dim});
-    Func keys = widened(stored, cache);
     k.given(a.query, in.queries);
-    k.given(a.key, keys);
+    k.given(a.key, widened(stored, cache));
     k.given(a.key_scale, scales);
 
+    const int keys = std::min(4, k.lanes() / rows.step);
     const Var key_tile("key_tile");
     const Var row_tile("row_tile");
-    a.scores
-        .tile(a.j, a.i, key_tile, row_tile, a.j, a.i, k.lanes() / rows.step, rows.step,
-              TailStrategy::RoundUp)
+    a.scores.tile(a.j, a.i, key_tile, row_tile, a.j, a.i, keys, rows.step, TailStrategy::RoundUp)
         .reorder(a.j, a.i, row_tile, key_tile)
         .vectorize(a.j)
         .unroll(a.i);
-    Func by_lane = schedule_lane_reduction(a.scores, row_tile, a.dot, k.lanes());
-    // Each step takes one cache line from every key of the tile.
-    const Halide::RVar in_line("in_line");
-    const int line_vectors = 64 / (dsl::storage_type(cache).bytes() * k.lanes());
-    by_lane.update()
-        .split(vector_step(), vector_step(), in_line, line_vectors, TailStrategy::GuardWithIf)
-        .unroll(in_line)
-        .reorder(a.i, a.j);
-    if (padded_dim % (line_vectors * k.lanes()) != 0) by_lane.update().unroll(vector_step());
-    keys.compute_at(by_lane, a.j).vectorize(keys.args()[0]);
+    schedule_lane_reduction(a.scores, row_tile, a.dot, k.lanes()).update().reorder(a.i, a.j);
     k.compute(a.scores, in.scores, {{0, in.vectors * k.lanes()}, rows.range()});
+    k.pace("step", rows.step * keys);
   }
 }
 
 void decode_weigh(KernelBuilder& k, int value_dim, DType cache, const DecodeSchedule& schedule) {
-  const WeighOperands in(k, value_dim);
-  Memory stored = k.rows(ATTNC_ARG(WeighArgs, values.rows), dsl::storage_type(cache), value_dim);
-  k.prefetch(stored, ATTNC_ARG(WeighArgs, values.ahead));
+  const WeighOperands in(k, value_dim, true);
+  const Memory stored =
+      k.rows(ATTNC_ARG(WeighArgs, values.rows), dsl::storage_type(cache), value_dim);
   if (cache == DType::i8) {
     const dsl::Attention a({});
     k.given(a.weights, in.weights);
@@ -167,7 +164,7 @@ void decode_weigh(KernelBuilder& k, int value_dim, DType cache, const DecodeSche
     const int widest = schedule.weigh.vectors * std::min(2, schedule.weigh.rows / rows.step);
     const bool one_more = vectors == widest + 1 && fits_registers(k.target(), {rows.step, vectors});
     for (const Span& columns : cover_columns(vectors, one_more ? vectors : widest)) {
-      in.compute(k, columns, rows, widened(stored, cache), true);
+      in.compute(k, columns, rows, widened(stored, cache));
     }
   }
 }
@@ -181,6 +178,7 @@ void project(KernelBuilder& k, DType type, const ProjectionSchedule& schedule) {
   const Memory output = k.rows(ATTNC_ARG(ProjectArgs, output), Halide::Float(32), width);
   const Func weights = from_strips(k, ATTNC_ARG(ProjectArgs, weights),
                                    k.scalar(ATTNC_ARG(ProjectArgs, strip_depth)), type);
+  k.look_ahead(ATTNC_ARG(ProjectArgs, ahead), row_count * vectors_in(width, k.lanes()));
   for (const Span& columns : cover(vectors_in(width, k.lanes()), schedule.tile.vectors, {1})) {
     for (const Span& rows : cover(row_count, schedule.tile.rows, kLeftoverRows)) {
       const dsl::Projection p(depth);
@@ -189,6 +187,7 @@ void project(KernelBuilder& k, DType type, const ProjectionSchedule& schedule) {
       k.given(p.prior, prior);
       schedule_outer_product(p.result, p.product, {rows.step, columns.step}, k.lanes());
       k.compute(p.result, output, {columns.range(k.lanes()), rows.range()});
+      k.pace("row_tile", rows.step * columns.step);
     }
   }
 }

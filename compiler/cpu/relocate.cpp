@@ -11,8 +11,6 @@ namespace {
 using namespace Halide;            // NOLINT(google-build-using-namespace)
 using namespace Halide::Internal;  // NOLINT(google-build-using-namespace)
 
-constexpr int kCacheLine = 64;
-
 /// Gives the fields of halide_buffer_t their values, and inlines the lets that hide a row stride
 /// from the index that uses it.
 class InlineBufferLets : public IRMutator {
@@ -62,15 +60,6 @@ struct RowAccess {
   Expr inside;                // which are, if not
 };
 
-/// Halide's own prefetch is non-temporal, which would skip the outer caches.
-Expr prefetch(const Expr& address) {
-  constexpr int kRead = 0;
-  constexpr int kKeepInAllLevels = 3;
-  constexpr int kDataCache = 1;
-  return Call::make(Int(32), "llvm.prefetch.p0", {address, kRead, kKeepInAllLevels, kDataCache},
-                    Call::Extern);
-}
-
 class Relocate : public IRMutator {
  public:
   explicit Relocate(const std::map<std::string, Location>& locations) : locations_(locations) {}
@@ -82,8 +71,7 @@ class Relocate : public IRMutator {
     auto outer = std::exchange(preamble_, {});
     Stmt stmt = IRMutator::mutate(original);
     for (const auto& [name, value] : std::views::reverse(preamble_)) {
-      stmt = name.empty() ? Block::make(Evaluate::make(value), stmt)
-                          : LetStmt::make(name, value, stmt);
+      stmt = LetStmt::make(name, value, stmt);
     }
     preamble_ = std::move(outer);
     return stmt;
@@ -106,7 +94,6 @@ class Relocate : public IRMutator {
     if (!location.is_row_table) return load_from(location.pointer, mutate(op->index), predicate);
 
     const RowAccess access(mutate(op->index), location);
-    plan_prefetch(access, location, op->type.bytes());
     const std::string row = hoist(load_pointer(location.pointer, access.row));
     Expr value = load_from(row, access.index_in_row(), predicate);
     if (!is_const_one(access.whole)) {
@@ -152,17 +139,8 @@ class Relocate : public IRMutator {
     return IfThenElse::make(access.whole, store_if(op->predicate), store_if(access.inside));
   }
 
-  /// One prefetch for each cache line, wherever the column says which access starts one.
-  void plan_prefetch(const RowAccess& access, const Location& location, int element_bytes) {
-    if (location.ahead.empty()) return;
-    const Expr bytes = simplify(access.column * element_bytes);
-    if (can_prove(bytes % kCacheLine != 0)) return;
-    const Expr row = load(UInt(64), location.ahead, access.row);
-    preamble_.emplace_back("", prefetch(reinterpret(Handle(), row + cast<uint64_t>(bytes))));
-  }
-
   const std::map<std::string, Location>& locations_;
-  std::vector<std::pair<std::string, Expr>> preamble_;  // no name: evaluated for its effect
+  std::vector<std::pair<std::string, Expr>> preamble_;
 };
 
 }  // namespace

@@ -15,7 +15,6 @@ struct Location {
 
   // Of row tables only.
   Halide::Expr width;  ///< Loads beyond it give 0 and stores are dropped. Undefined: never met.
-  std::string ahead;   ///< A second table whose rows are prefetched, or empty.
   bool is_row_table = false;
 };
 

@@ -37,8 +37,7 @@ Func vectorized(Func f, int lanes) {
   return lanes == 1 ? f : f.vectorize(f.args()[0], lanes, TailStrategy::RoundUp);
 }
 
-void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes,
-                            Func staged) {
+void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes) {
   const Var x = out.args()[0];
   const Var i = out.args()[1];
   const Var column_tile("column_tile");
@@ -55,25 +54,20 @@ void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int
   sum.total.compute_at(out, row_tile).store_in(MemoryType::Register);
   in_registers(sum.total);
   in_registers(sum.total.update().reorder(x, i, sum.r));
-  if (staged.defined()) {
-    vectorized(staged.compute_at(sum.total, sum.r.x), lanes).unroll(staged.args()[0]);
-  }
 }
 
-RVar vector_step() { return RVar("vector_step"); }
-
 Func schedule_lane_reduction(const Func& out, const Var& at, dsl::Reduction sum, int lanes) {
+  const RVar step("step");
   const RVar in_vector("in_vector");
   const Var lane("lane");
   const std::vector<Var> tile = sum.total.args();
-  Func by_lane =
-      sum.total.update().split(sum.r.x, vector_step(), in_vector, lanes).rfactor(in_vector, lane);
+  Func by_lane = sum.total.update().split(sum.r.x, step, in_vector, lanes).rfactor(in_vector, lane);
 
   std::vector<Var> lane_first = {lane};
   lane_first.insert(lane_first.end(), tile.begin(), tile.end());
   std::vector<Halide::VarOrRVar> order(lane_first.begin(), lane_first.end());
   by_lane.compute_at(out, at).reorder_storage(lane_first).reorder(order).vectorize(lane);
-  order.emplace_back(vector_step());
+  order.emplace_back(step);
   by_lane.update().reorder(order).vectorize(lane);
 
   sum.total.compute_at(out, at).update().atomic().vectorize(in_vector);

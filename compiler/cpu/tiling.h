@@ -32,15 +32,10 @@ Func vectorized(Func f, int lanes);
 
 /// `out(x, i)` is a function of `sum(x, i) = sum over r of left(r, i) * right(r, x)`. Each step of
 /// r loads a few vectors of `right` and multiplies them by a broadcast of `left` for each row.
-/// `staged`, if defined, is `right`, and is loaded and converted once for all the rows.
-void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes,
-                            Func staged = {});
+void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes);
 
 /// Runs the reduction `sum` in the vector lanes, for all of the tile `at` of `out` together, and
 /// then folds the lanes of the whole tile with one tree of shuffles. Returns the lane-wise sums.
 Func schedule_lane_reduction(const Func& out, const Halide::Var& at, dsl::Reduction sum, int lanes);
-
-/// The outer variable of `r` in the Func that schedule_lane_reduction returns.
-Halide::RVar vector_step();
 
 }  // namespace attnc::compiler::cpu

@@ -1,0 +1,27 @@
+// Spreads the prefetches of an abi::Lookahead evenly through a kernel's arithmetic.
+//
+// Halide's own directive prefetches what a loop will read, in the order that it will read it.
+// Memory is much faster read in the order of its addresses, and what is wanted next is usually the
+// input of another kernel.
+#pragma once
+
+#include <Halide.h>
+
+#include <string>
+
+namespace attnc::compiler::cpu {
+
+struct Prefetcher {
+  /// Makes each iteration of the loop over `loop` count as `work`, and prefetch what is then due.
+  Halide::Internal::Stmt pace(const Halide::Internal::Stmt& stmt, const std::string& loop,
+                              int work) const;
+
+  /// Declares the counters that paced loops share.
+  Halide::Internal::Stmt around(const Halide::Internal::Stmt& body) const;
+
+  std::string chunks;  ///< The variable that points to the table.
+  Halide::Expr count, pitch;
+  Halide::Expr total_work;
+};
+
+}  // namespace attnc::compiler::cpu
