@@ -7,6 +7,7 @@ add_library(attnc_compiler STATIC
   cpu/schedule.cpp
   cpu/shuffles.cpp
   cpu/softmax.cpp
+  cpu/space.cpp
   cpu/staging.cpp
   cpu/tiling.cpp
   data_object.cpp
@@ -14,9 +15,12 @@ add_library(attnc_compiler STATIC
   generate.cpp
   header.cpp
   library.cpp
+  machine.cpp
   params.cpp
   process.cpp
-  target.cpp)
-target_link_libraries(attnc_compiler PUBLIC attnc_dsl)
+  target.cpp
+  tuning.cpp
+  tuning_file.cpp)
+target_link_libraries(attnc_compiler PUBLIC attnc_dsl PRIVATE nlohmann_json::nlohmann_json)
 target_compile_options(attnc_compiler PRIVATE -O0)
 target_precompile_headers(attnc_compiler REUSE_FROM attnc_dsl)

@@ -83,6 +83,17 @@ void DataObject::point(const char*& field, std::string_view text) {
   std::ranges::copy(text, point<char>(field, text.size() + 1).begin());
 }
 
+std::vector<uint64_t> DataObject::load(
+    const std::function<void*(const std::string&)>& find_function) const {
+  std::vector<uint64_t> words;
+  for (const auto& chunk : chunks_) words.insert(words.end(), chunk.begin(), chunk.end());
+  for (const auto& [offset, function, addend] : relocations_) {
+    const void* const base = function.empty() ? words.data() : find_function(function);
+    words[offset / kWord] = reinterpret_cast<uintptr_t>(base) + addend;
+  }
+  return words;
+}
+
 std::string DataObject::to_elf(const std::string& symbol, abi::Target target) const {
   const bool arm = target == abi::Target::arm64;
   ElfFile elf;

@@ -1,6 +1,8 @@
 #include "compiler/files.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <array>
@@ -62,6 +64,15 @@ void write_atomically(const fs::path& path, std::initializer_list<std::string_vi
     throw failure("write", path);
   }
 }
+
+DirectoryLock::DirectoryLock(const fs::path& directory)
+    : descriptor_(open(directory.c_str(), O_RDONLY | O_CLOEXEC)) {
+  if (descriptor_ < 0) throw failure("open", directory);
+  flock(descriptor_,
+        LOCK_EX);  // Some network file systems have no locks, which is no reason to fail.
+}
+
+DirectoryLock::~DirectoryLock() { close(descriptor_); }
 
 TemporaryDirectory::TemporaryDirectory() {
   std::string name = fs::temp_directory_path() / "attnc-XXXXXX";

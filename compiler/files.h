@@ -13,6 +13,18 @@ std::string read_file(const std::filesystem::path& path);
 void write_atomically(const std::filesystem::path& path,
                       std::initializer_list<std::string_view> parts);
 
+/// Waits until no other process holds one for the same directory.
+class DirectoryLock {
+ public:
+  explicit DirectoryLock(const std::filesystem::path& directory);
+  ~DirectoryLock();
+  DirectoryLock(const DirectoryLock&) = delete;
+  DirectoryLock& operator=(const DirectoryLock&) = delete;
+
+ private:
+  int descriptor_;
+};
+
 /// A private directory that is removed with its owner.
 class TemporaryDirectory {
  public:

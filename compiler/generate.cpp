@@ -12,7 +12,6 @@
 #include "compiler/cpu/kernel_builder.h"
 #include "compiler/files.h"
 #include "compiler/header.h"
-#include "compiler/library.h"
 #include "compiler/process.h"
 
 namespace attnc::compiler {
@@ -53,26 +52,37 @@ void link_shared(const std::vector<std::string>& objects, const fs::path& output
   run_program(command);
 }
 
-}  // namespace
-
-void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::path& directory) {
-  const Library library = plan_library(spec, options.targets);
-  const TemporaryDirectory work;
-  const fs::path done = work.path() / "done";
-  fs::create_directory(done);
-
+/// Returns the objects, which go in `work`. What else the options ask for goes in `listings`.
+std::vector<std::string> compile_all(const std::vector<Unit>& units, const fs::path& work,
+                                     const GenerateOptions& options = {},
+                                     const fs::path& listings = {}) {
   // Halide numbers its names from a global counter, and they affect the order of its output. A
   // process for each unit makes that order the same however many are compiled at once.
   std::vector<std::string> objects;
   std::vector<std::function<void()>> jobs;
-  for (const Unit& unit : library.units) {
+  for (const Unit& unit : units) {
     using enum Halide::OutputFileType;
-    Outputs outputs = {{object, objects.emplace_back(work.path() / (unit.name + ".o"))}};
-    if (options.emit_stmt) outputs[stmt] = done / (unit.name + ".stmt");
-    if (options.emit_assembly) outputs[assembly] = done / (unit.name + ".s");
+    Outputs outputs = {{object, objects.emplace_back(work / (unit.name + ".o"))}};
+    if (options.emit_stmt) outputs[stmt] = listings / (unit.name + ".stmt");
+    if (options.emit_assembly) outputs[assembly] = listings / (unit.name + ".s");
     jobs.emplace_back([&unit, outputs] { compile(unit, outputs); });
   }
   run_in_children(jobs);
+  return objects;
+}
+
+}  // namespace
+
+void compile_shared(const std::vector<Unit>& units, const fs::path& output) {
+  link_shared(compile_all(units, output.parent_path()), output);
+}
+
+void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::path& directory) {
+  const Library library = plan_library(spec, options.targets, options.tuned);
+  const TemporaryDirectory work;
+  const fs::path done = work.path() / "done";
+  fs::create_directory(done);
+  std::vector<std::string> objects = compile_all(library.units, work.path(), options, done);
 
   const CpuTarget& any_target = options.targets.front();
   write_atomically(objects.emplace_back(work.path() / (table_symbol(spec) + ".o")),

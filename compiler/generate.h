@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "compiler/library.h"
 #include "compiler/target.h"
 #include "dsl/spec.h"
 
@@ -12,6 +13,7 @@ namespace attnc::compiler {
 
 struct GenerateOptions {
   std::vector<CpuTarget> targets;
+  cpu::Schedules tuned;
   bool emit_stmt = false;      ///< Each unit's lowered Halide statement.
   bool emit_assembly = false;  ///< Each unit's assembly.
   bool shared = false;         ///< lib<name>.so too, which needs `cc` or $CC to link.
@@ -21,6 +23,9 @@ struct GenerateOptions {
 /// compiled. The same input gives the same bytes.
 void generate(const dsl::Spec& spec, const GenerateOptions& options,
               const std::filesystem::path& directory);
+
+/// Links the objects that `generate` would make of `units` into a shared library with no table.
+void compile_shared(const std::vector<Unit>& units, const std::filesystem::path& output);
 
 std::string halide_version();
 

@@ -22,10 +22,15 @@ uint32_t bits_of(const std::vector<DType>& types) {
   return bits;
 }
 
+std::string label_of(dsl::HeadShape head) {
+  return head.dim == dsl::HeadShape::kAny ? "any" : fmt::format("d{}v{}", head.dim, head.value_dim);
+}
+
 class TargetPlanner {
  public:
-  TargetPlanner(const dsl::Spec& spec, const CpuTarget& target, Library& library)
-      : spec_(spec), target_(target), library_(library) {}
+  TargetPlanner(const dsl::Spec& spec, const CpuTarget& target, const cpu::Schedules& tuned,
+                Library& library)
+      : spec_(spec), target_(target), tuned_(tuned), library_(library) {}
 
   void plan(abi::TargetKernels& table) {
     table.target = target_.id;
@@ -38,10 +43,17 @@ class TargetPlanner {
   }
 
  private:
-  void begin_unit(const std::string& name) {
+  /// The schedule, and whether it is a tuned one.
+  template <class Schedule>
+  std::pair<Schedule, bool> schedule_of(const cpu::KernelId& kernel) const {
+    const bool tuned = tuned_.contains(kernel);
+    return {std::get<Schedule>(tuned ? tuned_.at(kernel) : cpu::default_schedule(kernel)), tuned};
+  }
+
+  void begin_unit(const std::string& name, cpu::RegisterTile tile = {}) {
     std::string full = fmt::format("{}_{}_{}", spec_.name, target_.name(), name);
     std::ranges::replace(full, '-', '_');
-    library_.units.push_back({full, target_, {}});
+    library_.units.push_back({full, fmt::format("{}x{}", tile.rows, tile.vectors), target_, {}});
   }
 
   template <class Args, class Define, class... Parameters>
@@ -53,49 +65,63 @@ class TargetPlanner {
     library_.table.link(entry, symbol);
   }
 
+  /// A product gets a unit to itself, so that the tuner can vary one without compiling the other.
+  template <class Args, class Define, class... Parameters>
+  void add_product(abi::Kernel<Args>& entry, const std::string& name, cpu::RegisterTile tile,
+                   Define define, Parameters... parameters) {
+    begin_unit(name, tile);
+    add(entry, "product", define, tile, parameters...);
+  }
+
   void plan_head(dsl::HeadShape head, abi::HeadKernels& table) {
-    const bool general = head.dim == dsl::HeadShape::kAny;
-    const std::string shape = general ? "any" : fmt::format("d{}v{}", head.dim, head.value_dim);
     table.dim = head.dim;
     table.value_dim = head.value_dim;
+    plan_prefill(head, table.prefill);
+    if (head.dim == dsl::HeadShape::kAny) return;
+    for (const DType cache : spec_.cache_dtypes)
+      plan_decode(head, cache, table.decode.at(slot(cache)));
+  }
 
-    const cpu::PrefillSchedule prefill = cpu::default_prefill(target_, head);
-    begin_unit("prefill_" + shape);
-    add(table.prefill.score, "score", cpu::prefill_score, head.dim, prefill);
-    add(table.prefill.weigh, "weigh", cpu::prefill_weigh, head.value_dim, prefill);
-    table.prefill.blocking = {.key_block = prefill.key_block,
-                              .tile_rows = prefill.tile_rows,
-                              .edge_rows = prefill.edge_rows,
-                              .item_rows = prefill.item_rows,
-                              .lookahead = prefill.key_block,
-                              .tuned = prefill.tuned};
-    if (general) return;
+  void plan_prefill(dsl::HeadShape head, abi::Products& table) {
+    const auto [s, tuned] =
+        schedule_of<cpu::PrefillSchedule>({target_.id, cpu::Stage::prefill, head});
+    const std::string name = "prefill_" + label_of(head);
+    add_product(table.score, name + "_score", s.score, cpu::prefill_score, head.dim);
+    add_product(table.weigh, name + "_weigh", s.weigh, cpu::prefill_weigh, head.value_dim);
+    table.blocking = {.key_block = s.key_block,
+                      .tile_rows = s.tile_rows,
+                      .edge_rows = s.edge_rows,
+                      .item_rows = s.item_rows,
+                      .lookahead = s.key_block,
+                      .tuned = tuned};
+  }
 
-    for (const DType cache : spec_.cache_dtypes) {
-      const cpu::DecodeSchedule decode = cpu::default_decode(target_, head, cache);
-      abi::Products& products = table.decode.at(slot(cache));
-      begin_unit(fmt::format("decode_{}_{}", shape, name_of(cache)));
-      add(products.score, "score", cpu::decode_score, head.dim, cache, decode);
-      add(products.weigh, "weigh", cpu::decode_weigh, head.value_dim, cache, decode);
-      products.blocking = {.key_block = decode.key_block,
-                           .tile_rows = decode.max_rows,
-                           .edge_rows = decode.max_rows,
-                           .item_rows = decode.max_rows,
-                           .lookahead = decode.lookahead,
-                           .tuned = decode.tuned};
-    }
+  void plan_decode(dsl::HeadShape head, DType cache, abi::Products& table) {
+    const auto [s, tuned] =
+        schedule_of<cpu::DecodeSchedule>({target_.id, cpu::Stage::decode, head, cache});
+    const std::string name = fmt::format("decode_{}_{}", label_of(head), name_of(cache));
+    add_product(table.score, name + "_score", {s.score_rows, 4}, cpu::decode_score, head.dim,
+                cache);
+    add_product(table.weigh, name + "_weigh", s.weigh, cpu::decode_weigh, head.value_dim, cache);
+    table.blocking = {.key_block = s.key_block,
+                      .tile_rows = s.max_rows,
+                      .edge_rows = s.max_rows,
+                      .item_rows = s.max_rows,
+                      .lookahead = s.lookahead,
+                      .tuned = tuned};
   }
 
   void plan_projection(DType weights, abi::Projection& table) {
-    const cpu::ProjectionSchedule schedule = cpu::default_projection(target_);
-    begin_unit(fmt::format("projection_{}", name_of(weights)));
-    add(table.project, "project", cpu::project, weights, schedule);
+    const auto [schedule, tuned] =
+        schedule_of<cpu::ProjectionSchedule>({target_.id, cpu::Stage::projection, {}, weights});
+    add_product(table.project, fmt::format("projection_{}", name_of(weights)), schedule.tile,
+                cpu::project, weights);
     table.blocking = {.tile_rows = schedule.tile.rows,
                       .tile_columns = schedule.tile.vectors * target_.lanes,
                       .row_block = schedule.row_block,
                       .column_block = schedule.column_block,
                       .depth_block = schedule.depth_block,
-                      .tuned = schedule.tuned};
+                      .tuned = tuned};
   }
 
   void plan_shared(abi::TargetKernels& table) {
@@ -121,6 +147,7 @@ class TargetPlanner {
 
   const dsl::Spec& spec_;
   const CpuTarget& target_;
+  const cpu::Schedules& tuned_;
   Library& library_;
 };
 
@@ -141,7 +168,8 @@ void describe_params(const dsl::Spec& spec, DataObject& data, attnc_library& tab
 
 }  // namespace
 
-Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets) {
+Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets,
+                     const cpu::Schedules& tuned) {
   Library library;
   attnc_library& table = library.table.allocate<attnc_library>(1).front();
   table.abi_version = abi::kVersion;
@@ -153,7 +181,7 @@ Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& target
   describe_params(spec, library.table, table);
   const auto kernels = library.table.point<abi::TargetKernels>(table.targets, targets.size());
   for (size_t i = 0; i < targets.size(); ++i)
-    TargetPlanner(spec, targets[i], library).plan(kernels[i]);
+    TargetPlanner(spec, targets[i], tuned, library).plan(kernels[i]);
   return library;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "compiler/cpu/space.h"
 #include "compiler/data_object.h"
 #include "compiler/target.h"
 #include "dsl/spec.h"
@@ -23,6 +24,7 @@ struct Unit {
   };
 
   std::string name;
+  std::string variant;  ///< Units of one spec with the same name and variant are the same object.
   CpuTarget target;
   std::vector<Kernel> kernels;
 };
@@ -33,6 +35,7 @@ struct Library {
 };
 
 /// Compiles nothing. The result refers to `spec`.
-Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets);
+Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets,
+                     const cpu::Schedules& tuned);
 
 }  // namespace attnc::compiler

@@ -26,6 +26,8 @@ std::string_view host_name() {
 
 }  // namespace
 
+const CpuTarget& target_of(abi::Target id) { return kTargets.at(static_cast<size_t>(id)); }
+
 std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names) {
   std::vector<std::string_view> known;
   std::ranges::transform(kTargets, std::back_inserter(known), &CpuTarget::name);

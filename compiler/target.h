@@ -20,6 +20,8 @@ struct CpuTarget {
   int vectors_in(int width) const { return (width + lanes - 1) / lanes; }
 };
 
+const CpuTarget& target_of(abi::Target id);
+
 /// Resolves names such as "avx2" or "host" into distinct targets of one architecture. No names
 /// mean every target of this machine's architecture. Throws std::invalid_argument.
 std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names);

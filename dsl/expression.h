@@ -20,6 +20,7 @@ struct Param {
   double default_value = 0;
 };
 
+// Tuning files store a hash of these numbers, so new operators go at the end.
 // clang-format off
 enum class Op : uint8_t {
   constant, param, element,

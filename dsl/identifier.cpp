@@ -37,4 +37,10 @@ bool is_reserved_in_c(std::string_view name) {
   return kReserved.find(fmt::format(" {} ", name)) != std::string_view::npos;
 }
 
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return lower;
+}
+
 }  // namespace attnc::dsl

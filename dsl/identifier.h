@@ -13,4 +13,7 @@ std::optional<std::string> identifier_fault(std::string_view name);
 /// Whether C or C++ gives `name` a meaning, so that a struct cannot have it as a field.
 bool is_reserved_in_c(std::string_view name);
 
+/// For names that users may write in either case.
+std::string lower_case(std::string_view text);
+
 }  // namespace attnc::dsl

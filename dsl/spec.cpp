@@ -4,7 +4,6 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -38,12 +37,6 @@ constexpr auto kDTypeNames = std::to_array<DTypeName>({
     {"bfloat16", DType::bf16},
     {"int8", DType::i8},
 });
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return lower;
-}
 
 template <class T>
 void sort_distinct(std::vector<T>& items) {

@@ -1,13 +1,18 @@
 set(archive ${CMAKE_CURRENT_BINARY_DIR}/libattnc_stock.a)
 set(object ${CMAKE_CURRENT_BINARY_DIR}/attnc_stock.o)
 
+set(flags --tuning ${CMAKE_CURRENT_SOURCE_DIR}/tuning.jsonl --this-machine-only)
+foreach(cpu IN LISTS ATTNC_STOCK_TARGETS)
+  list(APPEND flags --target ${cpu})
+endforeach()
+
 # Joined into one object, so that it can go into the runtime's own archive.
 add_custom_command(
   OUTPUT ${object}
   BYPRODUCTS ${archive}
-  COMMAND attnc_bootstrap generate ${CMAKE_CURRENT_SOURCE_DIR}/stock.toml -o ${CMAKE_CURRENT_BINARY_DIR}
+  COMMAND attnc_bootstrap generate ${CMAKE_CURRENT_SOURCE_DIR}/stock.toml -o ${CMAKE_CURRENT_BINARY_DIR} ${flags}
   COMMAND ${CMAKE_LINKER} -r --whole-archive ${archive} -o ${object}
-  DEPENDS attnc_bootstrap stock.toml
+  DEPENDS attnc_bootstrap stock.toml tuning.jsonl
   COMMENT "Generating the stock kernels"
   VERBATIM)
 add_custom_target(attnc_stock DEPENDS ${object})

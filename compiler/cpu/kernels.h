@@ -8,12 +8,11 @@
 namespace attnc::compiler::cpu {
 
 // products.cpp: specialised by head dimension.
-void prefill_score(KernelBuilder& k, int dim, const PrefillSchedule& schedule);
-void prefill_weigh(KernelBuilder& k, int value_dim, const PrefillSchedule& schedule);
-void decode_score(KernelBuilder& k, int dim, dsl::DType cache, const DecodeSchedule& schedule);
-void decode_weigh(KernelBuilder& k, int value_dim, dsl::DType cache,
-                  const DecodeSchedule& schedule);
-void project(KernelBuilder& k, dsl::DType weights, const ProjectionSchedule& schedule);
+void prefill_score(KernelBuilder& k, RegisterTile tile, int dim);
+void prefill_weigh(KernelBuilder& k, RegisterTile tile, int value_dim);
+void decode_score(KernelBuilder& k, RegisterTile tile, int dim, dsl::DType cache);
+void decode_weigh(KernelBuilder& k, RegisterTile tile, int value_dim, dsl::DType cache);
+void project(KernelBuilder& k, RegisterTile tile, dsl::DType weights);
 
 // masking.cpp: specialised by the spec's expressions.
 void adjust(KernelBuilder& k, const dsl::Spec& spec);

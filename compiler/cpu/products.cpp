@@ -90,14 +90,14 @@ struct WeighOperands {
 }  // namespace
 
 // Keys are in the lanes, so a row of scores is contiguous, as a row of a mask is.
-void prefill_score(KernelBuilder& k, int fixed_dim, const PrefillSchedule& schedule) {
+void prefill_score(KernelBuilder& k, RegisterTile tile, int fixed_dim) {
   const Expr dim = constant_or(k, fixed_dim, ATTNC_ARG(ScoreArgs, dim));
   const Expr padded_dim = vectors_in(dim, k.lanes()) * k.lanes();
   const ScoreOperands in(k, padded_dim);
   k.look_ahead(ATTNC_ARG(ScoreArgs, ahead), in.rows * in.vectors);
   const Func keys = from_strips(k, ATTNC_ARG(ScoreArgs, keys.staged), padded_dim, DType::f32);
-  for (const Span& columns : cover_columns(in.vectors, schedule.score.vectors)) {
-    for (const Span& rows : cover(in.rows, schedule.score.rows, kLeftoverRows)) {
+  for (const Span& columns : cover_columns(in.vectors, tile.vectors)) {
+    for (const Span& rows : cover(in.rows, tile.rows, kLeftoverRows)) {
       const dsl::Attention a({.dim = dim});
       k.given(a.query, in.queries);
       k.given(a.key, keys);
@@ -110,11 +110,11 @@ void prefill_score(KernelBuilder& k, int fixed_dim, const PrefillSchedule& sched
 }
 
 // Value components are in the lanes, so the output needs no transpose.
-void prefill_weigh(KernelBuilder& k, int value_dim, const PrefillSchedule& schedule) {
+void prefill_weigh(KernelBuilder& k, RegisterTile tile, int value_dim) {
   const WeighOperands in(k, constant_or(k, value_dim, ATTNC_ARG(WeighArgs, dim)), false);
   const Func values = k.tile(ATTNC_ARG(WeighArgs, values.staged), {in.vectors * k.lanes()});
-  for (const Span& columns : cover_columns(in.vectors, schedule.weigh.vectors)) {
-    for (const Span& rows : cover(in.rows, schedule.weigh.rows, kLeftoverRows)) {
+  for (const Span& columns : cover_columns(in.vectors, tile.vectors)) {
+    for (const Span& rows : cover(in.rows, tile.rows, kLeftoverRows)) {
       in.compute(k, columns, rows, values);
     }
   }
@@ -122,20 +122,20 @@ void prefill_weigh(KernelBuilder& k, int value_dim, const PrefillSchedule& sched
 
 // The head dimension is in the lanes, so keys are read as they lie. A tile has as many scores as a
 // vector has lanes, which makes the tree that sums the lanes exactly full.
-void decode_score(KernelBuilder& k, int dim, DType cache, const DecodeSchedule& schedule) {
+void decode_score(KernelBuilder& k, RegisterTile tile, int dim, DType cache) {
   const int padded_dim = k.target().vectors_in(dim) * k.lanes();
   const ScoreOperands in(k, padded_dim);
   const Memory stored = k.rows(ATTNC_ARG(ScoreArgs, keys.rows), dsl::storage_type(cache), dim);
   k.look_ahead(ATTNC_ARG(ScoreArgs, ahead), in.rows * in.vectors * padded_dim);
   const Func scales = cache == DType::i8 ? k.tile(ATTNC_ARG(ScoreArgs, keys.scales), {}) : ones();
 
-  for (const Span& rows : cover(in.rows, std::min(schedule.score_rows, k.lanes()), {2, 1})) {
+  for (const Span& rows : cover(in.rows, std::min(tile.rows, k.lanes()), {2, 1})) {
     dsl::Attention a({.dim = padded_dim});
     k.given(a.query, in.queries);
     k.given(a.key, widened(stored, cache));
     k.given(a.key_scale, scales);
 
-    const int keys = std::min(4, k.lanes() / rows.step);
+    const int keys = std::min(tile.vectors, k.lanes() / rows.step);
     const Var key_tile("key_tile");
     const Var row_tile("row_tile");
     a.scores.tile(a.j, a.i, key_tile, row_tile, a.j, a.i, keys, rows.step, TailStrategy::RoundUp)
@@ -148,7 +148,7 @@ void decode_score(KernelBuilder& k, int dim, DType cache, const DecodeSchedule& 
   }
 }
 
-void decode_weigh(KernelBuilder& k, int value_dim, DType cache, const DecodeSchedule& schedule) {
+void decode_weigh(KernelBuilder& k, RegisterTile tile, int value_dim, DType cache) {
   const WeighOperands in(k, value_dim, true);
   const Memory stored =
       k.rows(ATTNC_ARG(WeighArgs, values.rows), dsl::storage_type(cache), value_dim);
@@ -160,8 +160,8 @@ void decode_weigh(KernelBuilder& k, int value_dim, DType cache, const DecodeSche
               {{0, vectors_in(in.keys, k.lanes()) * k.lanes()}, {0, in.rows}});
   }
   const int vectors = k.target().vectors_in(value_dim);
-  for (const Span& rows : cover(in.rows, schedule.weigh.rows, {2, 1})) {
-    const int widest = schedule.weigh.vectors * std::min(2, schedule.weigh.rows / rows.step);
+  for (const Span& rows : cover(in.rows, tile.rows, {2, 1})) {
+    const int widest = tile.vectors * std::min(2, tile.rows / rows.step);
     const bool one_more = vectors == widest + 1 && fits_registers(k.target(), {rows.step, vectors});
     for (const Span& columns : cover_columns(vectors, one_more ? vectors : widest)) {
       in.compute(k, columns, rows, widened(stored, cache));
@@ -169,7 +169,7 @@ void decode_weigh(KernelBuilder& k, int value_dim, DType cache, const DecodeSche
   }
 }
 
-void project(KernelBuilder& k, DType type, const ProjectionSchedule& schedule) {
+void project(KernelBuilder& k, RegisterTile tile, DType type) {
   const Expr depth = k.scalar(ATTNC_ARG(ProjectArgs, depth));
   const Expr width = k.scalar(ATTNC_ARG(ProjectArgs, width));
   const Expr row_count = k.scalar(ATTNC_ARG(ProjectArgs, rows));
@@ -179,8 +179,8 @@ void project(KernelBuilder& k, DType type, const ProjectionSchedule& schedule) {
   const Func weights = from_strips(k, ATTNC_ARG(ProjectArgs, weights),
                                    k.scalar(ATTNC_ARG(ProjectArgs, strip_depth)), type);
   k.look_ahead(ATTNC_ARG(ProjectArgs, ahead), row_count * vectors_in(width, k.lanes()));
-  for (const Span& columns : cover(vectors_in(width, k.lanes()), schedule.tile.vectors, {1})) {
-    for (const Span& rows : cover(row_count, schedule.tile.rows, kLeftoverRows)) {
+  for (const Span& columns : cover(vectors_in(width, k.lanes()), tile.vectors, {1})) {
+    for (const Span& rows : cover(row_count, tile.rows, kLeftoverRows)) {
       const dsl::Projection p(depth);
       k.given(p.input, input);
       k.given(p.weight, weights);

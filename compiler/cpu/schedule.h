@@ -19,7 +19,6 @@ struct PrefillSchedule {
   RegisterTile score;                              ///< Query rows x vectors of keys.
   RegisterTile weigh;                              ///< Query rows x vectors of value components.
   int key_block, tile_rows, edge_rows, item_rows;  ///< See abi::Blocking.
-  bool tuned = false;
 };
 
 /// Few query rows: keys and values are read once, where they are.
@@ -28,13 +27,11 @@ struct DecodeSchedule {
   RegisterTile weigh;        ///< Fewer rows get more vectors.
   int key_block, lookahead;  ///< See abi::Blocking.
   int max_rows;              ///< More rows than this repay staging, and take the prefill schedule.
-  bool tuned = false;
 };
 
 struct ProjectionSchedule {
   RegisterTile tile;
   int row_block, column_block, depth_block;
-  bool tuned = false;
 };
 
 PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head);

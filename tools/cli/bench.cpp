@@ -13,7 +13,7 @@ namespace {
 
 struct Arguments {
   std::string spec;
-  std::vector<std::string> params;
+  std::vector<std::string> params, tunings;
   std::vector<Shape> shapes;
   int threads = 0;
   bool json = false;
@@ -23,6 +23,7 @@ nlohmann::ordered_json measure(const Shape& shape, const LoadedLibrary& library,
                                const ParamValues& params, int threads) {
   constexpr double kSecondsPerSample = 0.02;
   const auto workload = Workload::make(shape, params);
+  workload->check(library, threads);
   const Trial trial = workload->prepare(library, threads);
   const bool slow = time_calls(trial.run, kSecondsPerSample) > 0.2;
   std::vector<double> samples(slow ? 5 : 25);
@@ -37,8 +38,15 @@ nlohmann::ordered_json measure(const Shape& shape, const LoadedLibrary& library,
           {"kernel", trial.kernel}};
 }
 
+LoadedLibrary library_for(const Arguments& a) {
+  if (a.tunings.empty()) return LoadedLibrary::open(a.spec);
+  const dsl::Spec spec = spec_or_plain(a.spec, a.shapes);
+  return LoadedLibrary(spec, {.tuned = choose_schedules(compiler::read_tuning(a.tunings), spec,
+                                                        {running_target()})});
+}
+
 void bench(const Arguments& a) {
-  const LoadedLibrary library = LoadedLibrary::open(a.spec);
+  const LoadedLibrary library = library_for(a);
   const ParamValues params(library.table(), a.params);
   const double peak = measure_peak(running_target().id, a.threads);
   if (!a.json) {
@@ -65,6 +73,8 @@ void add_bench(CLI::App& app) {
       *app.add_subcommand("bench", "Check kernels against the reference, then time them");
   add_spec_options(command, a->spec, a->params);
   add_shape_option(command, a->shapes);
+  command.add_option("--tuning", a->tunings, "A file from `attnc tune`; may be repeated")
+      ->allow_extra_args(false);
   add_threads_option(command, a->threads);
   command.add_flag("--json", a->json, "Print a list with an object for each shape");
   command.callback([a] { bench(*a); });

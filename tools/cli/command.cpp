@@ -10,6 +10,15 @@
 
 namespace attnc::tools {
 
+compiler::cpu::Schedules choose_schedules(const std::vector<compiler::TuningEntry>& entries,
+                                          const dsl::Spec& spec,
+                                          const std::vector<compiler::CpuTarget>& targets) {
+  const auto [schedules, warnings] =
+      choose_tuning(entries, spec, targets, compiler::this_machine().name);
+  for (const std::string& warning : warnings) fmt::print(stderr, "{}\n", warning);
+  return schedules;
+}
+
 int run_command_line(int argc, char** argv, std::initializer_list<AddCommand> commands) {
   CLI::App app("attnc compiles multi-head attention ahead of time.", "attnc");
   app.require_subcommand(1);

@@ -4,6 +4,9 @@
 #include <CLI/CLI.hpp>
 
 #include <initializer_list>
+#include <vector>
+
+#include "compiler/tuning.h"
 
 namespace attnc::tools {
 
@@ -16,6 +19,11 @@ void add_bench(CLI::App& app);
 void add_run(CLI::App& app);
 void add_layer(CLI::App& app);
 void add_info(CLI::App& app);
+
+/// The schedules that tuning files hold for a spec. Prints the warnings.
+compiler::cpu::Schedules choose_schedules(const std::vector<compiler::TuningEntry>& entries,
+                                          const dsl::Spec& spec,
+                                          const std::vector<compiler::CpuTarget>& targets);
 
 /// Returns 0 on success, 1 on failure and 2 on wrong usage.
 int run_command_line(int argc, char** argv, std::initializer_list<AddCommand> commands);

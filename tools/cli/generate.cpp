@@ -20,8 +20,8 @@ namespace fs = std::filesystem;
 struct Arguments {
   std::string spec, name, directory, depfile;
   std::vector<int> head_dims, value_dims;
-  std::vector<std::string> dtypes, cache_dtypes, targets, emit;
-  bool shared = false;
+  std::vector<std::string> dtypes, cache_dtypes, targets, emit, tunings;
+  bool shared = false, this_machine_only = false;
 };
 
 /// The flags were checked as they were parsed, so they can be written out as a spec.
@@ -47,6 +47,13 @@ std::string for_make(const fs::path& path) {
   return escaped;
 }
 
+void write_depfile(const Arguments& a, const fs::path& archive) {
+  std::string rule = for_make(archive) + ":";
+  if (!a.spec.empty()) rule += " " + for_make(a.spec);
+  for (const std::string& tuning : a.tunings) rule += " " + for_make(tuning);
+  compiler::write_atomically(a.depfile, {rule, "\n"});
+}
+
 void generate(const Arguments& a) {
   if (a.spec.empty() && a.name.empty())
     throw CLI::RequiredError("A SPEC, or --name with --head-dim,");
@@ -62,12 +69,15 @@ void generate(const Arguments& a) {
   }
   const dsl::Spec spec =
       a.spec.empty() ? spec_from_flags(a) : dsl::parse_spec(dsl::Source::read(a.spec));
-  compiler::generate(spec, options, a.directory);
-  if (!a.depfile.empty()) {
-    const fs::path archive = fs::path(a.directory) / ("lib" + spec.name + ".a");
-    compiler::write_atomically(
-        a.depfile, {for_make(archive), ": ", a.spec.empty() ? "" : for_make(a.spec), "\n"});
+  std::vector<compiler::TuningEntry> entries = compiler::read_tuning(a.tunings);
+  if (a.this_machine_only) {
+    std::erase_if(entries, [here = compiler::this_machine().name](const auto& e) {
+      return e.machine != here;
+    });
   }
+  options.tuned = choose_schedules(entries, spec, options.targets);
+  compiler::generate(spec, options, a.directory);
+  if (!a.depfile.empty()) write_depfile(a, fs::path(a.directory) / ("lib" + spec.name + ".a"));
 }
 
 std::string name_fault(const std::string& name) { return dsl::identifier_fault(name).value_or(""); }
@@ -104,6 +114,13 @@ void add_generate(CLI::App& app) {
       ->check(dtype_fault)
       ->needs(name);
   list("--target", a->targets, "avx512, avx2, x86-64 or host; by default the first three");
+  auto* tuning =
+      command.add_option("--tuning", a->tunings, "A file from `attnc tune`; may be repeated")
+          ->allow_extra_args(false);
+  command
+      .add_flag("--this-machine-only", a->this_machine_only,
+                "Skip schedules that were tuned on another CPU, instead of warning")
+      ->needs(tuning);
   list("--emit", a->emit, "Also write the lowered statements or the assembly")
       ->check(CLI::IsMember({"stmt", "asm"}));
   command.add_flag("--shared", a->shared, "Also link libNAME.so, with cc or $CC");

@@ -24,8 +24,8 @@ void info(const Arguments& a) {
     if (runtime::can_run(target.id)) runnable += fmt::format(" {}", target.name());
   }
   fmt::print("attnc: {}\nHalide: {}\nCPU: {}\nruns:{}\nchosen target: {}\nthreads: {}\n",
-             attnc_version(), compiler::halide_version(), machine_name(), runnable, chosen.name(),
-             a.threads);
+             attnc_version(), compiler::halide_version(), compiler::this_machine().name, runnable,
+             chosen.name(), a.threads);
   fmt::print("GPU: not supported by this version\n{}", runtime::describe(LoadedLibrary().table()));
   if (!a.ceilings) return;
   fmt::print("peak GFLOP/s: {:.1f}\n", measure_peak(chosen.id, a.threads));

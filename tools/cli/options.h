@@ -25,6 +25,10 @@ inline void add_spec_options(CLI::App& command, std::string& spec,
   command.add_option("--param", params, kParamHelp)->allow_extra_args(false);
 }
 
+inline dsl::Spec spec_or_plain(const std::string& path, const std::vector<Shape>& shapes) {
+  return path.empty() ? spec_for(shapes) : dsl::parse_spec(dsl::Source::read(path));
+}
+
 inline void add_shape_option(CLI::App& command, std::vector<Shape>& shapes) {
   const auto parse = [&shapes](const std::vector<std::string>& texts) {
     for (const std::string& text : texts) {

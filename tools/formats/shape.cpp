@@ -87,6 +87,24 @@ Shape parse_shape(std::string_view text) {
   return shape;
 }
 
+dsl::Spec spec_for(const std::vector<Shape>& shapes) {
+  std::set<dsl::HeadShape> heads;
+  std::set<dsl::DType> dtypes;
+  std::set<dsl::DType> cache_dtypes;
+  for (const Shape& s : shapes) {
+    expect(std::max(s.dim, s.value_dim) <= dsl::kMaxHeadDim,
+           fmt::format("head dimension {} is above the limit of {}", std::max(s.dim, s.value_dim),
+                       dsl::kMaxHeadDim));
+    heads.insert({static_cast<int>(s.dim), static_cast<int>(s.value_dim)});
+    dtypes.insert(s.dtype);
+    cache_dtypes.insert({s.dtype, s.cache_dtype});
+  }
+  return {"attnc_stock",
+          {heads.begin(), heads.end()},
+          {dtypes.begin(), dtypes.end()},
+          {cache_dtypes.begin(), cache_dtypes.end()}};
+}
+
 std::string Shape::text() const {
   std::string text = fmt::format("b={},h={},kvh={},q={},k={},d={}", batch, heads, kv_heads,
                                  q_length, kv_length, dim);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "dsl/spec.h"
 
@@ -27,6 +28,9 @@ inline constexpr std::string_view kShapeHelp =
     "A shape is b=1,h=12,kvh=12,q=1024,k=1024,d=64,dtype=f32,causal. Only d and one of q and k\n"
     "are required. Also: dv=N (value dimension), cache=TYPE, page=N (a paged cache), and model=N\n"
     "(the whole layer, with that d_model; dtype is then that of its weights).";
+
+/// Plain attention, specialised for the dimensions and types of these shapes.
+dsl::Spec spec_for(const std::vector<Shape>& shapes);
 
 /// Throws std::invalid_argument.
 Shape parse_shape(std::string_view text);

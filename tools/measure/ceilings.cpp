@@ -1,13 +1,9 @@
 #include "tools/measure/ceilings.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstring>
-#include <fstream>
-#include <map>
 #include <thread>
 #include <vector>
 
@@ -117,17 +113,6 @@ double measure_bandwidth(abi::Target target, int threads) {
   const double seconds = best_seconds(
       threads, [&](int t) { return probes_for(target).read(data + (t * share), share); });
   return static_cast<double>(kStreams * share * threads) / seconds / 1e9;
-}
-
-std::string machine_name() {
-  std::map<std::string, std::string> facts;
-  std::ifstream file("/proc/cpuinfo");
-  for (std::string line; std::getline(file, line) && !line.empty();) {
-    const size_t colon = line.find(": ");
-    if (colon != std::string::npos) facts[line.substr(0, line.find('\t'))] = line.substr(colon + 2);
-  }
-  return fmt::format("{} (family {}, model {})", facts["model name"], facts["cpu family"],
-                     facts["model"]);
 }
 
 }  // namespace attnc::tools

@@ -12,10 +12,16 @@
 
 namespace attnc::tools {
 
+std::shared_ptr<void> load_shared(const std::filesystem::path& path) {
+  void* const handle = dlopen(path.c_str(), RTLD_NOW);
+  if (!handle) throw std::runtime_error(dlerror());  // NOLINT(concurrency-mt-unsafe)
+  return {handle, dlclose};
+}
+
 compiler::CpuTarget running_target() {
   abi::Target target{};
   check(runtime::guarded([&] { target = runtime::Backend(nullptr).kernels->target; }));
-  return compiler::parse_targets({abi::kTargetNames.at(static_cast<size_t>(target))}).front();
+  return compiler::target_of(target);
 }
 
 LoadedLibrary::LoadedLibrary() : table_(&runtime::stock_library()) {}
@@ -26,10 +32,15 @@ LoadedLibrary::LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options)
   options.shared = true;
   const compiler::TemporaryDirectory directory;
   compiler::generate(spec_, options, directory.path());
-  void* const handle = dlopen((directory.path() / ("lib" + spec_.name + ".so")).c_str(), RTLD_NOW);
-  if (!handle) throw std::runtime_error(dlerror());  // NOLINT(concurrency-mt-unsafe)
-  handle_ = std::shared_ptr<void>(handle, dlclose);
-  table_ = static_cast<const attnc_library*>(dlsym(handle, compiler::table_symbol(spec_).c_str()));
+  owner_ = load_shared(directory.path() / ("lib" + spec_.name + ".so"));
+  table_ =
+      static_cast<const attnc_library*>(dlsym(owner_.get(), compiler::table_symbol(spec_).c_str()));
+}
+
+LoadedLibrary::LoadedLibrary(dsl::Spec spec, std::vector<uint64_t> table) : spec_(std::move(spec)) {
+  const auto words = std::make_shared<std::vector<uint64_t>>(std::move(table));
+  owner_ = words;
+  table_ = reinterpret_cast<const attnc_library*>(words->data());
 }
 
 LoadedLibrary LoadedLibrary::open(const std::string& spec_path) {

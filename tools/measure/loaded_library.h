@@ -17,6 +17,8 @@ class LoadedLibrary {
   LoadedLibrary();
   /// The objects that `generate` would ship; by default, for the target that would run here.
   explicit LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options = {});
+  /// A table that was linked in memory, and whose kernels the caller keeps loaded.
+  LoadedLibrary(dsl::Spec spec, std::vector<uint64_t> table);
   /// A spec file's kernels, or the stock ones if the path is empty.
   static LoadedLibrary open(const std::string& spec_path);
 
@@ -26,9 +28,12 @@ class LoadedLibrary {
 
  private:
   dsl::Spec spec_;
-  std::shared_ptr<void> handle_;
+  std::shared_ptr<void> owner_;
   const attnc_library* table_;
 };
+
+/// Throws std::runtime_error. The library is unloaded with the last copy of the handle.
+std::shared_ptr<void> load_shared(const std::filesystem::path& path);
 
 /// What the stock kernels would run on: the best target, or the one that ATTNC_TARGET forces.
 compiler::CpuTarget running_target();

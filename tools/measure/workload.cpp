@@ -116,18 +116,20 @@ class AttentionWorkload : public Workload {
     }
   }
 
-  Trial prepare(const LoadedLibrary& library, int threads) override {
+  void check(const LoadedLibrary& library, int threads) override {
     const AttentionArgs& first = turns_.front();
-    const auto plan = std::make_shared<Plan>(first, library.options(threads));
-    Workspace workspace = plan->workspace();
     const int64_t rows = shape_.batch * shape_.heads * shape_.q_length;
     std::memset(first.out.data, 0xFF, rows * shape_.value_dim * size_of(first.out.dtype));
-    plan->run(first, workspace);
+    attention(first, library.options(threads));
     require_close(reference::compare(first, library.spec(), (rows / kRowsChecked) | 1).output,
                   first.q.dtype, shape_);
-    return {plan->describe(), [this, plan, workspace]() mutable {
-              plan->run(turns_[++turn_ % turns_.size()], workspace);
-            }};
+  }
+
+  Trial prepare(const LoadedLibrary& library, int threads) override {
+    const auto plan = std::make_shared<Plan>(turns_.front(), library.options(threads));
+    workspace_.resize(std::max(workspace_.size(), plan->workspace().size()));
+    return {plan->describe(),
+            [this, plan] { plan->run(turns_[++turn_ % turns_.size()], workspace_); }};
   }
 
   double useful_flop(const dsl::Spec& spec) const override {
@@ -185,18 +187,20 @@ class LayerWorkload : public Workload {
     params.block().attach(args_);
   }
 
-  Trial prepare(const LoadedLibrary& library, int threads) override {
-    const auto layer = std::make_shared<Layer>(config_, library.options(threads));
-    Workspace workspace = layer->workspace(args_);
+  void check(const LoadedLibrary& library, int threads) override {
     // The reference needs every key of a sequence, so it checks a short call of its own.
     LayerArgs sample = args_;
     sample.batch = 1;
     sample.length = std::min(args_.length, kRowsChecked - 1);
     std::fill_n(sample.y, sample.length * shape_.d_model, NAN);
-    layer->run(sample, workspace);
+    Layer(config_, library.options(threads)).run(sample);
     require_close(reference::compare_layer(config_, sample, library.spec()), ATTNC_F32, shape_);
-    return {layer->describe(),
-            [this, layer, workspace]() mutable { layer->run(args_, workspace); }};
+  }
+
+  Trial prepare(const LoadedLibrary& library, int threads) override {
+    const auto layer = std::make_shared<Layer>(config_, library.options(threads));
+    workspace_.resize(std::max(workspace_.size(), layer->workspace(args_).size()));
+    return {layer->describe(), [this, layer] { layer->run(args_, workspace_); }};
   }
 
   double useful_flop(const dsl::Spec& spec) const override {

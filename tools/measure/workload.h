@@ -23,12 +23,17 @@ class Workload {
   virtual ~Workload() = default;
 
   /// Runs once and checks a sample of rows against the reference. Throws if they differ.
+  virtual void check(const LoadedLibrary& library, int threads) = 0;
   virtual Trial prepare(const LoadedLibrary& library, int threads) = 0;
 
   /// Counts only visible pairs of a query and a key.
   virtual double useful_flop(const dsl::Spec& spec) const = 0;
   /// The keys, values or weights that one run must read.
   virtual double bytes() const = 0;
+
+ protected:
+  /// Trials share it, because where its pages happen to lie is worth a percent or two.
+  Workspace workspace_;
 };
 
 /// The mean time of a call, over as many as fill `seconds`, and at least one.

@@ -1,0 +1,25 @@
+// Which entries of tuning files apply to a spec.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "compiler/tuning_file.h"
+#include "dsl/spec.h"
+
+namespace attnc::compiler {
+
+/// Changes with the expressions and params, which are what a kernel's speed depends on.
+std::string spec_hash(const dsl::Spec& spec);
+
+struct ChosenTuning {
+  cpu::Schedules schedules;
+  std::vector<std::string> warnings;  ///< Each reads "file:line:column: warning: ...".
+};
+
+/// The entry that suits each of a spec's kernels best: one for this very spec before another's,
+/// then one from `machine`, then the later. A poorer match is still sound, so it only warns.
+ChosenTuning choose_tuning(const std::vector<TuningEntry>& entries, const dsl::Spec& spec,
+                           const std::vector<CpuTarget>& targets, const std::string& machine);
+
+}  // namespace attnc::compiler

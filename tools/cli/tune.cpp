@@ -1,0 +1,173 @@
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cmath>
+#include <csignal>
+#include <map>
+#include <memory>
+#include <nlohmann/json.hpp>
+
+#include "tools/cli/command.h"
+#include "tools/cli/options.h"
+#include "tools/measure/ceilings.h"
+#include "tools/tune/tuner.h"
+
+namespace attnc::tools {
+namespace {
+
+namespace cpu = compiler::cpu;
+using compiler::Clock;
+using namespace std::chrono_literals;
+
+struct Arguments {
+  std::string spec, output, start;
+  std::vector<std::string> params;
+  std::vector<Shape> shapes;
+  double budget = 60;
+  int threads = 0;
+  bool exhaustive = false;
+};
+
+volatile std::sig_atomic_t interrupted = 0;
+
+/// The first signal lets the trial end and the temporary files go. A second ends the process.
+void stop_gently_on_signals() {
+  struct sigaction action = {};
+  action.sa_handler = [](int) { interrupted = 1; };
+  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+}
+
+/// One line that is redrawn on a terminal. A log gets the news, and a line now and then.
+class Progress {
+ public:
+  explicit Progress(Clock::time_point end) : end_(end) {}
+
+  void show(const std::string& kernel, size_t tried, const std::string& news) {
+    const Clock::time_point now = Clock::now();
+    if (!terminal_ && news.empty() && now < shown_ + 5s) return;
+    shown_ = now;
+    clear();
+    fmt::print(stderr, "[{:3} s left] {}: {} tried{}{}{}", std::max(end_ - now, {}) / 1s, kernel,
+               tried, news.empty() ? "" : "; ", news, terminal_ && news.empty() ? "" : "\n");
+  }
+  void clear() const {
+    if (terminal_) fmt::print(stderr, "\r\033[K");
+  }
+
+ private:
+  bool terminal_ = isatty(STDERR_FILENO) != 0;
+  Clock::time_point end_, shown_;
+};
+
+std::vector<Assignment> assignments_of(const Arguments& a, const dsl::Spec& spec) {
+  std::vector<Assignment> assignments = assign(spec, a.shapes, running_target());
+  // Read now, so that a malformed file is found before the budget is spent.
+  const bool exists = std::filesystem::exists(a.output) && !std::filesystem::is_other(a.output);
+  const cpu::Schedules known =
+      choose_tuning(
+          exists ? compiler::read_tuning({a.output}) : std::vector<compiler::TuningEntry>(), spec,
+          {running_target()}, compiler::this_machine().name)
+          .schedules;
+  for (Assignment& each : assignments) {
+    if (known.contains(each.kernel)) each.incumbent = known.at(each.kernel);
+    try {
+      each.start = cpu::with_knobs(each.start, a.start);
+    } catch (const std::invalid_argument& error) {
+      throw CLI::ValidationError("--start", error.what());
+    }
+    if (const auto fault = cpu::fault_of(each.kernel, each.start))
+      throw CLI::ValidationError("--start", *fault);
+  }
+  return assignments;
+}
+
+std::string measurement_of(const Tuned& tuned, int threads) {
+  const auto rounded = [](double x) { return std::stod(fmt::format("{:.4g}", x)); };
+  nlohmann::ordered_json json = {
+      {"gain", rounded(tuned.gain)}, {"threads", threads}, {"tried", tuned.tried}};
+  for (const Tuned::Timing& t : tuned.timings) {
+    json["shapes"].push_back({{"shape", t.shape.text()},
+                              {"default_ms", rounded(t.default_seconds * 1e3)},
+                              {"best_ms", rounded(t.best_seconds * 1e3)}});
+  }
+  return json.dump();
+}
+
+std::string rows_of(const cpu::KernelId& kernel, const Tuned& tuned, double peak) {
+  const std::string changes = text_of(tuned.schedule, cpu::default_schedule(kernel));
+  std::string rows = fmt::format("{}, {} tried: {}\n", kernel.text(), tuned.tried,
+                                 changes.empty() ? "the default stays" : changes);
+  for (const Tuned::Timing& t : tuned.timings) {
+    rows += fmt::format("{:10.4f} {:10.4f} {:6.2f}x {:7.0f}% {:7.1f}  {}\n",
+                        t.default_seconds * 1e3, t.best_seconds * 1e3,
+                        t.default_seconds / t.best_seconds, t.flop / t.best_seconds / 1e7 / peak,
+                        t.bytes / t.best_seconds / 1e9, t.shape.text());
+  }
+  return rows;
+}
+
+void tune_all(const Arguments& a) {
+  const Clock::time_point end = Clock::now() + std::chrono::round<Clock::duration>(a.budget * 1s);
+  Tuner::Settings settings = {spec_or_plain(a.spec, a.shapes), a.params, a.threads, a.exhaustive};
+  const std::vector<Assignment> assignments = assignments_of(a, settings.spec);
+  Journal journal(a.output + ".journal");
+  const double peak = measure_peak(running_target().id, a.threads);
+
+  Progress progress(end);
+  std::string table = fmt::format("{:>10} {:>10} {:>7} {:>8} {:>7}  shape\n", "default ms",
+                                  "best ms", "gain", "of peak", "GB/s");
+  auto left = std::ssize(assignments);
+  for (const Assignment& each : assignments) {
+    settings.on_progress = [&](size_t tried, const std::string& news) {
+      if (interrupted != 0) throw std::runtime_error("interrupted");
+      progress.show(each.kernel.text(), tried, news);
+    };
+    const Clock::time_point deadline = Clock::now() + ((end - Clock::now()) / left--);
+    const Tuned tuned = Tuner(settings, each, journal).run(deadline);
+    compiler::merge_into(a.output, {compiler::this_machine().name, settings.spec.name,
+                                    compiler::spec_hash(settings.spec), each.kernel, tuned.schedule,
+                                    measurement_of(tuned, a.threads)});
+    table += rows_of(each.kernel, tuned, peak);
+  }
+  journal.remove();
+  progress.clear();
+  fmt::print("{}", table);
+}
+
+void tune(const Arguments& a) {
+  stop_gently_on_signals();
+  try {
+    tune_all(a);
+  } catch (const std::runtime_error&) {
+    // Ctrl-C also reaches the linker, so it may surface as any failure.
+    if (interrupted == 0) throw;
+    throw std::runtime_error("interrupted; run the same command to resume");
+  }
+}
+
+}  // namespace
+
+void add_tune(CLI::App& app) {
+  const auto a = std::make_shared<Arguments>();
+  CLI::App& command = *app.add_subcommand("tune", "Search for the fastest schedules on this CPU");
+  add_spec_options(command, a->spec, a->params);
+  add_shape_option(command, a->shapes);
+  command.add_option("-o,--output", a->output, "The tuning file to make, or to merge into")
+      ->required();
+  const std::map<std::string, double> units = {
+      {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}};
+  command
+      .add_option("--budget", a->budget, "How long to take in all, such as 60s (the default) or 5m")
+      ->check(CLI::Range(1e-3, 1e6).description(""))
+      ->transform(CLI::AsNumberWithUnit(units).description(""))
+      ->type_name("TIME");
+  add_threads_option(command, a->threads);
+  command.add_option("--start", a->start, "Search from the default with these changes: NAME=N,...");
+  command.add_flag("--exhaustive", a->exhaustive,
+                   "Try every promising schedule, as far as the budget allows");
+  command.callback([a] { tune(*a); });
+}
+
+}  // namespace attnc::tools

@@ -1,0 +1,86 @@
+#include "tools/tune/search.h"
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+namespace attnc::tools {
+namespace {
+
+namespace cpu = compiler::cpu;
+
+std::vector<int> values_of(cpu::Schedule schedule, const std::vector<size_t>& which) {
+  const std::vector<cpu::Knob> knobs = cpu::knobs_of(schedule);
+  std::vector<int> values(which.size());
+  std::ranges::transform(which, values.begin(), [&](size_t i) { return *knobs[i].value; });
+  return values;
+}
+
+cpu::Schedule with_values(cpu::Schedule schedule, const std::vector<size_t>& which,
+                          const std::vector<int>& values) {
+  const std::vector<cpu::Knob> knobs = cpu::knobs_of(schedule);
+  for (size_t i = 0; i < which.size(); ++i) *knobs[which[i]].value = values[i];
+  return schedule;
+}
+
+}  // namespace
+
+Search::Search(const cpu::KernelId& kernel, const Schedule& start, compiler::Machine machine,
+               bool exhaustive)
+    : kernel_(kernel), machine_(std::move(machine)), best_(start), tried_{text_of(start)} {
+  const std::vector<cpu::Knob> knobs = cpu::knobs_of(best_);
+  for (size_t i = 0; i < knobs.size(); ++i) {
+    if (i == 0 || !knobs[i - 1].with_next) axes_.push_back({{}, {{}}});
+    Axis& axis = axes_.back();
+    axis.knobs.push_back(i);
+    for (std::vector<int> setting : std::exchange(axis.settings, {})) {
+      setting.emplace_back();
+      for (const int choice : knobs[i].choices) {
+        setting.back() = choice;
+        axis.settings.push_back(setting);
+      }
+    }
+  }
+  max_radius_ = exhaustive ? axes_.size() : 2;
+}
+
+void Search::enqueue(const Schedule& from, size_t first_axis, size_t changes) {
+  // From a poor start, one change cannot mend everything, so it is judged on the default instead.
+  const bool mending = radius_ == 1 && !cpu::is_promising(kernel_, from, machine_);
+  for (size_t a = first_axis; a < axes_.size(); ++a) {
+    const Axis& axis = axes_[a];
+    const std::vector<int> current = values_of(from, axis.knobs);
+    for (const std::vector<int>& setting : axis.settings) {
+      if (setting == current) continue;
+      const Schedule changed = with_values(from, axis.knobs, setting);
+      const Schedule judged =
+          mending ? with_values(cpu::default_schedule(kernel_), axis.knobs, setting) : changed;
+      if (changes > 1) {
+        enqueue(changed, a + 1, changes - 1);
+      } else if (cpu::is_promising(kernel_, judged, machine_) && !cpu::fault_of(kernel_, changed)) {
+        queue_.push_back(changed);
+      }
+    }
+  }
+}
+
+std::optional<Search::Schedule> Search::next() {
+  for (;;) {
+    while (!queue_.empty() && has_tried(queue_.front())) queue_.pop_front();
+    if (!queue_.empty()) return queue_.front();
+    if (radius_ == max_radius_) return std::nullopt;
+    enqueue(best_, 0, ++radius_);
+    // So that a short budget still sees something of every axis.
+    std::ranges::shuffle(queue_, std::minstd_rand(tried_.size()));
+  }
+}
+
+void Search::record(const Schedule& schedule, bool won) {
+  tried_.insert(text_of(schedule));
+  if (!won) return;
+  best_ = schedule;
+  queue_.clear();
+  radius_ = 0;
+}
+
+}  // namespace attnc::tools

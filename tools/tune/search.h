@@ -1,0 +1,52 @@
+// The order in which schedules are tried. It times nothing.
+//
+// An axis is one knob, or two that only improve together. The search tries every change of one axis
+// of the best schedule so far, and when none of those wins, every change of two.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "compiler/cpu/space.h"
+
+namespace attnc::tools {
+
+class Search {
+ public:
+  using Schedule = compiler::cpu::Schedule;
+
+  /// An exhaustive search goes on to changes of any number of axes.
+  Search(const compiler::cpu::KernelId& kernel, const Schedule& start, compiler::Machine machine,
+         bool exhaustive);
+
+  /// A promising schedule that has not been recorded, if one is left.
+  std::optional<Schedule> next();
+
+  /// The winner of a duel with `best()` takes its place.
+  void record(const Schedule& schedule, bool won);
+
+  bool has_tried(const Schedule& schedule) const { return tried_.contains(text_of(schedule)); }
+  size_t tried() const { return tried_.size() - 1; }
+  const Schedule& best() const { return best_; }
+
+ private:
+  struct Axis {
+    std::vector<size_t> knobs;
+    std::vector<std::vector<int>> settings;
+  };
+
+  void enqueue(const Schedule& from, size_t first_axis, size_t changes);
+
+  compiler::cpu::KernelId kernel_;
+  compiler::Machine machine_;
+  Schedule best_;
+  std::vector<Axis> axes_;
+  size_t radius_ = 0, max_radius_;
+  std::set<std::string> tried_;
+  std::deque<Schedule> queue_;
+};
+
+}  // namespace attnc::tools

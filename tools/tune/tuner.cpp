@@ -1,0 +1,189 @@
+#include "tools/tune/tuner.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <stdexcept>
+#include <utility>
+
+#include "compiler/tuning.h"
+
+namespace attnc::tools {
+namespace {
+
+namespace cpu = compiler::cpu;
+using compiler::Clock;
+using namespace std::chrono_literals;
+
+// The search takes so many looks that a challenger must win twice, and even then only the
+// confirmation decides.
+constexpr size_t kSearchRounds = 11;
+constexpr double kSearchGain = 1.005;
+constexpr size_t kConfirmRounds = 41;
+constexpr double kConfirmGain = 1.01;
+
+cpu::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Target target) {
+  dsl::HeadShape head = {static_cast<int>(shape.dim), static_cast<int>(shape.value_dim)};
+  if (!std::ranges::binary_search(spec.heads, head)) head = {};
+  const auto require = [&](const auto& list, const auto& item, std::string_view key) {
+    if (std::ranges::binary_search(list, item)) return;
+    throw std::runtime_error(
+        fmt::format("spec '{}' has no kernel for {}; add to its {}", spec.name, shape.text(), key));
+  };
+  require(spec.heads, head, "head_dim");
+  require(spec.dtypes, shape.dtype, "dtype");
+  require(spec.cache_dtypes, shape.cache_dtype, "cache_dtype");
+  if (shape.d_model != 0) return {target, cpu::Stage::projection, {}, shape.dtype};
+
+  const cpu::KernelId decode = {target, cpu::Stage::decode, head, shape.cache_dtype};
+  const bool few_rows = head.dim != dsl::HeadShape::kAny &&
+                        shape.q_length * (shape.heads / shape.kv_heads) <=
+                            std::get<cpu::DecodeSchedule>(cpu::default_schedule(decode)).max_rows;
+  return few_rows ? decode : cpu::KernelId{target, cpu::Stage::prefill, head};
+}
+
+/// The spec without the dimensions and types that these shapes do not use.
+dsl::Spec narrowed(dsl::Spec spec, const std::vector<Shape>& shapes) {
+  const dsl::Spec used = spec_for(shapes);
+  if (std::ranges::includes(spec.heads, used.heads)) spec.heads = used.heads;
+  spec.dtypes = used.dtypes;
+  spec.cache_dtypes = used.cache_dtypes;
+  return spec;
+}
+
+std::string key_of(const Tuner::Settings& settings, const Assignment& a) {
+  std::string key = fmt::format("{} {} {} {} {} from {} on {} threads:", attnc_version(),
+                                compiler::this_machine().name, compiler::spec_hash(settings.spec),
+                                a.kernel.text(), settings.exhaustive ? "all" : "near",
+                                text_of(a.start), settings.threads);
+  for (const Shape& shape : a.shapes) key += " " + shape.text();
+  for (const std::string& param : settings.params) key += " " + param;
+  std::ranges::replace_if(key, [](char c) { return c == '\t' || c == '\n'; }, ' ');
+  return key;
+}
+
+}  // namespace
+
+std::vector<Assignment> assign(const dsl::Spec& spec, const std::vector<Shape>& shapes,
+                               const compiler::CpuTarget& target) {
+  std::vector<Assignment> assignments;
+  for (const Shape& shape : shapes) {
+    const cpu::KernelId kernel = kernel_for(spec, shape, target.id);
+    auto found = std::ranges::find(assignments, kernel, &Assignment::kernel);
+    if (found == assignments.end())
+      found = assignments.insert(found, {kernel, {}, cpu::default_schedule(kernel)});
+    found->shapes.push_back(shape);
+  }
+  return assignments;
+}
+
+Tuner::Tuner(const Settings& settings, Assignment assignment, Journal& journal)
+    : settings_(settings),
+      assignment_(std::move(assignment)),
+      journal_(journal),
+      journal_key_(key_of(settings, assignment_)),
+      search_(assignment_.kernel, assignment_.start, compiler::this_machine(), settings.exhaustive),
+      cache_(narrowed(settings.spec, assignment_.shapes),
+             compiler::target_of(assignment_.kernel.target)),
+      default_(cache_.load({})),
+      params_(default_.table(), settings.params) {
+  for (const Shape& shape : assignment_.shapes)
+    workloads_.push_back(Workload::make(shape, params_));
+}
+
+Tuned Tuner::run(Clock::time_point deadline) {
+  const bool finished = resume();
+  const Clock::time_point start = Clock::now();
+  const Verdict baseline = duel(1, deadline).run(default_, default_);
+  one_duel_ = Clock::now() - start;
+  for (const auto& [a, b] : baseline.medians) {
+    one_round_ += std::chrono::round<Clock::duration>(
+        std::max<std::chrono::duration<double>>((a + b) * 1s, 20ms));
+  }
+
+  if (!finished) {
+    const Clock::duration for_confirming =
+        one_duel_ + (static_cast<int>(kConfirmRounds) * one_round_);
+    search_until(deadline - std::min(for_confirming, (deadline - Clock::now()) / 3));
+    journal_.append({journal_key_, "", "finished"});
+  }
+  return confirm(deadline, baseline);
+}
+
+bool Tuner::resume() {
+  bool finished = false;
+  for (const auto& [search, schedule, outcome] : journal_.earlier()) {
+    if (search != journal_key_) continue;
+    finished = outcome == "finished";
+    if (!finished) search_.record(cpu::with_knobs(assignment_.start, schedule), outcome == "won");
+  }
+  const size_t tried = search_.tried();
+  settings_.on_progress(tried, tried == 0 ? "" : fmt::format("resuming after {} schedules", tried));
+  return finished;
+}
+
+void Tuner::search_until(Clock::time_point end) {
+  std::optional<Schedule> candidate = assignment_.incumbent;
+  if (!candidate || search_.has_tried(*candidate)) candidate = search_.next();
+  for (; candidate && Clock::now() + one_duel_ < end; candidate = search_.next())
+    attempt(*candidate, end);
+}
+
+void Tuner::attempt(const Schedule& candidate, Clock::time_point end) {
+  const cpu::KernelId& kernel = assignment_.kernel;
+  std::string outcome = "lost";
+  std::string news;
+  try {
+    const LoadedLibrary champion = cache_.load({{kernel, search_.best()}}, end);
+    const LoadedLibrary challenger =
+        cache_.load({{kernel, candidate}}, std::min(end, Clock::now() + 60s));
+    Duel match = duel(kSearchRounds, end - one_round_);
+    // Generous, because the champion may be a poor start that is far slower than the default.
+    match.deadline =
+        std::min(end, Clock::now() + 5s +
+                          (20 * (one_duel_ + (static_cast<int>(kSearchRounds) * one_round_))));
+    Ratios ratios = match.run(champion, challenger).ratios;
+    if (ratios.is_clearly_above(kSearchGain)) ratios = match.run(champion, challenger).ratios;
+    if (ratios.is_clearly_above(kSearchGain)) {
+      outcome = "won";
+      news = fmt::format("{} is {:.1f}% faster", text_of(candidate, search_.best()),
+                         100 * (ratios.median() - 1));
+    }
+  } catch (const std::runtime_error& error) {
+    if (Clock::now() + 1ms >= end)
+      return;  // The budget ran out, which is not the candidate's fault.
+    outcome = "failed";
+    news = fmt::format("dropped {}: {}", text_of(candidate, search_.best()), error.what());
+  }
+  settings_.on_progress(search_.tried() + 1, news);
+  search_.record(candidate, outcome == "won");
+  journal_.append({journal_key_, text_of(candidate), outcome});
+}
+
+Tuned Tuner::confirm(Clock::time_point deadline, const Verdict& baseline) {
+  const Schedule standard = cpu::default_schedule(assignment_.kernel);
+  const bool differs = text_of(search_.best()) != text_of(standard);
+  Verdict verdict = baseline;
+  if (differs || Clock::now() + one_duel_ < deadline) {
+    verdict = duel(differs ? kConfirmRounds : 5, deadline - (2 * one_round_))
+                  .run(default_, cache_.load({{assignment_.kernel, search_.best()}}));
+  }
+  const bool wins = differs && verdict.ratios.is_clearly_above(kConfirmGain);
+  Tuned tuned = {wins ? search_.best() : standard, wins ? verdict.ratios.median() : 1,
+                 search_.tried()};
+  for (size_t i = 0; i < workloads_.size(); ++i) {
+    const auto [before, after] = verdict.medians[i];
+    tuned.timings.push_back({assignment_.shapes[i], before, wins ? after : before,
+                             workloads_[i]->useful_flop(settings_.spec), workloads_[i]->bytes()});
+  }
+  return tuned;
+}
+
+Duel Tuner::duel(size_t rounds, Clock::time_point end) const {
+  Duel duel = {.threads = settings_.threads, .rounds = rounds, .last_round_by = end};
+  for (const auto& workload : workloads_) duel.workloads.push_back(workload.get());
+  return duel;
+}
+
+}  // namespace attnc::tools

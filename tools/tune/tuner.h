@@ -1,0 +1,81 @@
+// Finds the best schedule of one kernel for some shapes, within a deadline.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tools/tune/duel.h"
+#include "tools/tune/journal.h"
+#include "tools/tune/search.h"
+#include "tools/tune/unit_cache.h"
+
+namespace attnc::tools {
+
+/// A kernel, and the shapes that run on it. It is tuned for their geometric mean.
+struct Assignment {
+  compiler::cpu::KernelId kernel;
+  std::vector<Shape> shapes;
+  compiler::cpu::Schedule start;
+  std::optional<compiler::cpu::Schedule>
+      incumbent;  ///< What the output file holds. It is tried first.
+};
+
+/// Groups shapes by kernel. Throws std::runtime_error if the spec has no kernel for one.
+std::vector<Assignment> assign(const dsl::Spec& spec, const std::vector<Shape>& shapes,
+                               const compiler::CpuTarget& target);
+
+struct Tuned {
+  struct Timing {
+    Shape shape;
+    double default_seconds, best_seconds, flop, bytes;
+  };
+
+  compiler::cpu::Schedule schedule;
+  double gain;  ///< Exactly 1 if the default stays.
+  size_t tried;
+  std::vector<Timing> timings;
+};
+
+class Tuner {
+ public:
+  struct Settings {
+    dsl::Spec spec;
+    std::vector<std::string> params;
+    int threads;
+    bool exhaustive;
+    /// Hears of each trial, with any news. It may throw to stop; that trial is then forgotten.
+    std::function<void(size_t tried, const std::string& news)> on_progress;
+  };
+
+  Tuner(const Settings& settings, Assignment assignment, Journal& journal);
+
+  /// Passes the deadline only by as much as it takes to compile the default and time it once.
+  Tuned run(compiler::Clock::time_point deadline);
+
+ private:
+  using Schedule = compiler::cpu::Schedule;
+
+  /// Returns whether the earlier run had finished its search.
+  bool resume();
+  void search_until(compiler::Clock::time_point end);
+  void attempt(const Schedule& candidate, compiler::Clock::time_point end);
+  Tuned confirm(compiler::Clock::time_point deadline, const Verdict& baseline);
+  Duel duel(size_t rounds, compiler::Clock::time_point end) const;
+
+  const Settings& settings_;
+  Assignment assignment_;
+  Journal& journal_;
+  std::string journal_key_;
+  Search search_;
+  UnitCache cache_;
+  LoadedLibrary default_;
+  ParamValues params_;
+  std::vector<std::unique_ptr<Workload>> workloads_;
+  compiler::Clock::duration one_duel_{};  // of a single round, with its check
+  compiler::Clock::duration one_round_{};
+};
+
+}  // namespace attnc::tools

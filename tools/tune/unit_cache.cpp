@@ -1,0 +1,44 @@
+#include "tools/tune/unit_cache.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <iterator>
+#include <vector>
+
+#include "compiler/files.h"
+
+namespace attnc::tools {
+
+using compiler::Unit;
+
+LoadedLibrary UnitCache::load(const compiler::cpu::Schedules& tuned,
+                              std::optional<compiler::Clock::time_point> deadline) {
+  const compiler::Library library = compiler::plan_library(spec_, {target_}, tuned);
+  std::vector<Unit> missing;
+  std::ranges::copy_if(library.units, std::back_inserter(missing), [&](const Unit& unit) {
+    return !loaded_.contains({unit.name, unit.variant});
+  });
+  if (!missing.empty()) {
+    const compiler::TemporaryDirectory directory;
+    const std::filesystem::path path = directory.path() / "units.so";
+    compiler::Child([&] {
+      compiler::compile_shared(missing, path);
+      return std::string();
+    }).wait(deadline);
+    const std::shared_ptr<void> handle = load_shared(path);
+    for (const Unit& unit : missing) loaded_[{unit.name, unit.variant}] = handle;
+  }
+
+  std::map<std::string, void*> functions;
+  for (const Unit& unit : library.units) {
+    for (const Unit::Kernel& kernel : unit.kernels) {
+      functions[kernel.symbol] =
+          dlsym(loaded_.at({unit.name, unit.variant}).get(), kernel.symbol.c_str());
+    }
+  }
+  return {spec_,
+          library.table.load([&](const std::string& symbol) { return functions.at(symbol); })};
+}
+
+}  // namespace attnc::tools

@@ -1,0 +1,32 @@
+// Libraries of one spec under many schedules, with each distinct object compiled once.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "compiler/process.h"
+#include "tools/measure/loaded_library.h"
+
+namespace attnc::tools {
+
+class UnitCache {
+ public:
+  UnitCache(dsl::Spec spec, const compiler::CpuTarget& target)
+      : spec_(std::move(spec)), target_(target) {}
+
+  /// The same objects and table that `generate` makes. They live as long as this cache. Throws
+  /// std::runtime_error if the compiler fails or misses the deadline.
+  LoadedLibrary load(const compiler::cpu::Schedules& tuned,
+                     std::optional<compiler::Clock::time_point> deadline = std::nullopt);
+
+ private:
+  dsl::Spec spec_;
+  compiler::CpuTarget target_;
+  std::map<std::pair<std::string, std::string>, std::shared_ptr<void>>
+      loaded_;  // by name and variant
+};
+
+}  // namespace attnc::tools
