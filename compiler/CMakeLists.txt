@@ -1,8 +1,11 @@
 add_library(attnc_compiler STATIC
+  cpu/decode.cpp
   cpu/kernel_builder.cpp
   cpu/masking.cpp
+  cpu/operands.cpp
   cpu/prefetcher.cpp
-  cpu/products.cpp
+  cpu/prefill.cpp
+  cpu/projection.cpp
   cpu/relocate.cpp
   cpu/schedule.cpp
   cpu/shuffles.cpp

@@ -92,7 +92,7 @@ class TargetPlanner {
                       .tile_rows = s.tile_rows,
                       .edge_rows = s.edge_rows,
                       .item_rows = s.item_rows,
-                      .lookahead = s.key_block,
+                      .prefetch = s.prefetch,
                       .tuned = tuned};
   }
 
@@ -107,7 +107,7 @@ class TargetPlanner {
                       .tile_rows = s.max_rows,
                       .edge_rows = s.max_rows,
                       .item_rows = s.max_rows,
-                      .lookahead = s.lookahead,
+                      .prefetch = s.prefetch,
                       .tuned = tuned};
   }
 

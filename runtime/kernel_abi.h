@@ -53,11 +53,13 @@ struct Lookahead {
   int32_t count, pitch;
 };
 
-/// One side of a product: staged in scratch, or read in place through a row table.
+/// One side of a product: staged in scratch, or read in place through a row table. The table is
+/// padded to whole vectors of keys, with rows of zeros.
 struct Operand {
   const float* staged;
   Rows rows;
   const float* scales;  ///< One for each row, of i8 only.
+  int32_t stride;       ///< Of staged values.
 };
 
 /// scores = queries * keys^T. Queries and staged keys have `dim` padded to whole vectors.
@@ -137,7 +139,6 @@ struct MergeArgs {
 struct ProjectArgs {
   Rows input, prior, output;
   const void* weights;
-  Lookahead ahead;
   int32_t strip_depth, rows, depth, width;
 };
 
@@ -154,7 +155,7 @@ struct Blocking {
   int32_t tile_rows;  ///< Query rows scored at a time.
   int32_t edge_rows;  ///< The same, where the edge of the band crosses the block.
   int32_t item_rows;  ///< Most rows that share one pass over the keys.
-  int32_t lookahead;  ///< How many keys ahead of those in use are prefetched.
+  int32_t prefetch;   ///< Whether the next block is prefetched.
   int32_t tuned;
 };
 

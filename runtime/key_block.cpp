@@ -32,6 +32,12 @@ void for_each_run(const KeySource& source, const attnc_tensor& tensor, Range key
   }
 }
 
+/// A product reads a narrow panel of many rows. At this stride they spread over every cache set.
+int64_t odd_lines(int64_t floats) {
+  constexpr int64_t kLine = kCacheLine / sizeof(float);
+  return (ceil_div(floats, kLine) | 1) * kLine;
+}
+
 }  // namespace
 
 void KeySource::locate(const attnc_tensor& tensor, Range keys, const void** rows) const {
@@ -52,26 +58,30 @@ void KeySource::gather(const attnc_tensor& tensor, Range keys, float* scales) co
   });
 }
 
-void KeySource::announce(const attnc_tensor& tensor, Range keys, Lookahead& lookahead) const {
-  if (!is_present(tensor)) return;
-  for_each_run(*this, tensor, keys & Range{0, sequence.kv_length},
-               [&](const std::byte* row, int64_t count, int64_t stride) {
-                 lookahead.add(row, count, stride, row_bytes(tensor));
-               });
+void KeySource::announce(Range keys, Lookahead& lookahead) const {
+  const auto add = [&](size_t stream, const attnc_tensor& tensor) {
+    for_each_run(*this, tensor, keys, [&](const std::byte* row, int64_t count, int64_t stride) {
+      lookahead.add(stream, {row, count, stride, row_bytes(tensor)});
+    });
+  };
+  add(0, problem->args.k);
+  add(1, problem->args.v);
 }
 
-KeyBlock::Side::Side(Arena& arena, const Selection& selection, int64_t width)
+KeyBlock::Side::Side(Arena& arena, const Selection& selection, int64_t width, int64_t stride)
     : width(width),
-      stride(selection.backend.padded(width)),
+      stride(stride),
       rows(arena.take<const void*>(selection.largest(&abi::Blocking::key_block))),
       scales(arena.take<float>(selection.largest(&abi::Blocking::key_block))),
-      staged(arena.take<float>(selection.largest(&abi::Blocking::key_block), stride)) {}
+      staged(arena.take<float>(selection.largest(&abi::Blocking::key_block), stride)),
+      zeros(arena.take<float>(width)) {
+  if (zeros) std::fill_n(zeros, width, 0.0f);
+}
 
-// The last key is repeated as padding, so nothing beyond it is read.
 void KeyBlock::Side::find(const KeySource& source, const attnc_tensor& tensor,
                           const attnc_tensor& row_scales, Range keys, int64_t padded_count) const {
   source.locate(tensor, keys, rows);
-  std::fill(rows + keys.size(), rows + padded_count, rows[keys.size() - 1]);
+  std::fill(rows + keys.size(), rows + padded_count, zeros);
   if (tensor.dtype != ATTNC_I8) return;
   source.gather(row_scales, keys, scales);
   std::fill(scales + keys.size(), scales + padded_count, 0.0f);
@@ -79,8 +89,9 @@ void KeyBlock::Side::find(const KeySource& source, const attnc_tensor& tensor,
 
 KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
     : backend_(selection.backend),
-      keys_(arena, selection, selection.signature.dim),
-      values_(arena, selection, selection.signature.value_dim) {}
+      keys_(arena, selection, selection.signature.dim, backend_.padded(selection.signature.dim)),
+      values_(arena, selection, selection.signature.value_dim,
+              odd_lines(selection.signature.value_dim)) {}
 
 void KeyBlock::load(const KeySource& source, Range keys, bool in_place) {
   const attnc_attention_args& args = source.problem->args;

@@ -15,7 +15,8 @@ struct KeySource {
   void locate(const attnc_tensor& tensor, Range keys, const void** rows) const;
   /// Copies the one f32 of each row.
   void gather(const attnc_tensor& tensor, Range keys, float* scales) const;
-  void announce(const attnc_tensor& tensor, Range keys, Lookahead& lookahead) const;
+  /// Adds the keys to one stream of the lookahead, and their values to the other.
+  void announce(Range keys, Lookahead& lookahead) const;
 
   const Problem* problem = nullptr;
   Sequence sequence{};
@@ -35,19 +36,19 @@ class KeyBlock {
 
  private:
   struct Side {
-    Side(Arena& arena, const Selection& selection, int64_t width);
+    Side(Arena& arena, const Selection& selection, int64_t width, int64_t stride);
     void find(const KeySource& source, const attnc_tensor& tensor, const attnc_tensor& row_scales,
               Range keys, int64_t padded_count) const;
     abi::WidenArgs staging(int64_t count) const {
       return {rows, scales, staged, 1, i32(stride), i32(count), i32(width)};
     }
     abi::Operand from(int64_t skip) const {
-      return {staged + (skip * stride), rows + skip, scales + skip};
+      return {staged + (skip * stride), rows + skip, scales + skip, i32(stride)};
     }
 
     int64_t width, stride;
     const void** rows;
-    float *scales, *staged;
+    float *scales, *staged, *zeros;
   };
 
   const Backend& backend_;

@@ -1,8 +1,8 @@
-// The memory that a worker will read next, which its kernels prefetch while they compute.
+// The memory that will be read next, which kernels prefetch while they compute.
 #pragma once
 
 #include <algorithm>
-
+#include <array>
 #include <cstdint>
 #include <utility>
 
@@ -12,44 +12,58 @@
 
 namespace attnc::runtime {
 
+/// Memory serves two streams of addresses faster than one, so two are dealt out in turn.
 class Lookahead {
  public:
   static constexpr int64_t kChunk = abi::Lookahead::kProbes * kCacheLine;
 
-  Lookahead(Arena& arena, int64_t capacity)
-      : chunks_(arena.take<uintptr_t>(capacity)), capacity_(capacity) {}
+  /// Rows of `bytes` each, `stride` bytes apart.
+  struct Run {
+    const void* first;
+    int64_t count, stride, bytes;
+  };
 
-  void clear() {
-    pending_ = {};
-    pitch_ = 0;
+  /// Each stream holds up to `capacity` chunks, and `table` has room for both.
+  Lookahead(uintptr_t* table, int64_t capacity) : table_(table), capacity_(capacity) {}
+
+  void clear() { *this = {table_, capacity_}; }
+
+  /// What does not fit is left out.
+  void add(size_t stream, Run run) {
+    if (run.stride == run.bytes) run.bytes *= std::exchange(run.count, 1);
+    pitch_ = std::max(pitch_, std::min(run.bytes, kChunk) / abi::Lookahead::kProbes);
+    int64_t size = sizes_[stream];
+    auto row = reinterpret_cast<uintptr_t>(run.first);
+    for (int64_t r = 0; r < run.count; ++r, row += run.stride) {
+      const int64_t end = std::min(capacity_, size + ceil_div(run.bytes, kChunk));
+#pragma GCC unroll 4
+      for (uintptr_t chunk = row; size < end; chunk += kChunk)
+        table_[(2 * size++) + stream] = chunk;
+    }
+    sizes_[stream] = size;
   }
 
-  /// Adds `count` rows of `bytes` each, `stride` apart. What does not fit is left out.
-  void add(const void* first, int64_t count, int64_t stride, int64_t bytes) {
-    if (stride == bytes) bytes *= std::exchange(count, 1);
-    pitch_ = std::max(pitch_, std::min(bytes, kChunk) / abi::Lookahead::kProbes);
-    const int64_t chunks = ceil_div(bytes, kChunk);
-    auto row = reinterpret_cast<uintptr_t>(first);
-    for (int64_t r = 0; r < count && pending_.end + chunks <= capacity_; ++r, row += stride) {
-      uintptr_t* const to = chunks_ + pending_.end;
-      for (int64_t c = 0; c < chunks; ++c) to[c] = row + (c * kChunk);
-      pending_.end += chunks;
+  /// Brings the shorter stream level with the longer. This comes before `take`.
+  void level() {
+    const size_t shorter = sizes_[0] < sizes_[1] ? 0 : 1;
+    for (int64_t& size = sizes_[shorter]; size < sizes_[1 - shorter]; ++size) {
+      table_[(2 * size) + shorter] = table_[(2 * size) + 1 - shorter];
     }
   }
 
   /// The next `share` of all that was added.
   abi::Lookahead take(float share) {
-    const int64_t count = std::min(
-        pending_.size(), 1 + static_cast<int64_t>(share * static_cast<float>(pending_.end)));
-    pending_.begin += count;
-    return {chunks_ + pending_.begin - count, i32(count), i32(pitch_)};
+    const int64_t all = 2 * sizes_[0];
+    const int64_t count =
+        std::min(all - taken_, 1 + static_cast<int64_t>(share * static_cast<float>(all)));
+    return {table_ + std::exchange(taken_, taken_ + count), i32(count), i32(pitch_)};
   }
 
  private:
-  uintptr_t* chunks_;
+  uintptr_t* table_;
   int64_t capacity_;
-  Range pending_;
-  int64_t pitch_ = 0;
+  std::array<int64_t, 2> sizes_{};
+  int64_t taken_ = 0, pitch_ = 0;
 };
 
 }  // namespace attnc::runtime

@@ -9,14 +9,23 @@
 namespace attnc::runtime {
 namespace {
 
+/// The keys of a task's first fold.
+Item start_of(const Problem& problem, const Task& task) {
+  return {task.sequence, task.heads, task.rows,
+          Splits(problem, task.sequence)[std::max<int64_t>(task.split, 0)]};
+}
+
 void run_task(const Problem& problem, const abi::TargetKernels& kernels, const Task& task,
-              const Item* next, Worker& worker) {
+              const Task& next, Worker& worker) {
   worker.rows.assign(problem, task.sequence, task.heads, task.rows);
   worker.begin(*task.products);
   const Splits splits(problem, task.sequence);
   const auto fold = [&](int64_t split, const Partial& into) {
     worker.reset(into, split == 0);
-    worker.fold(splits[split], into, next);
+    const bool last = task.split >= 0 || split + 1 == splits.count();
+    worker.fold(splits[split], into,
+                last ? start_of(problem, next)
+                     : Item{task.sequence, task.heads, task.rows, splits[split + 1]});
   };
 
   // Either way the splits merge from left to right, so either way gives the same bits.
@@ -89,10 +98,9 @@ void Plan::run(const Problem& problem, void* workspace) const {
     Arena own(scratch.workers + (thread * worker_size_));
     Worker worker(own, selection_, max_rows_, &problem);
     queue.drain([&](int64_t index) {
-      const Task next = scratch.division.task(problem, queue.likely_after(index));
-      const Item item = {next.sequence, next.heads, next.rows};
-      run_task(problem, *selection_.backend.kernels, scratch.division.task(problem, index), &item,
-               worker);
+      const Division& division = scratch.division;
+      run_task(problem, *selection_.backend.kernels, division.task(problem, index),
+               division.task(problem, queue.likely_after(index)), worker);
     });
   });
 }

@@ -6,6 +6,17 @@
 #include "runtime/tensor.h"
 
 namespace attnc::runtime {
+namespace {
+
+Lookahead make_lookahead(Arena& arena, const Selection& selection, int64_t max_rows) {
+  const int64_t widest =
+      std::max(selection.signature.dim, selection.signature.value_dim) * element_size(ATTNC_F32);
+  const int64_t capacity = (max_rows + selection.largest(&abi::Blocking::key_block)) *
+                           ceil_div(widest, Lookahead::kChunk);
+  return {arena.take<uintptr_t>(capacity, 2), capacity};
+}
+
+}  // namespace
 
 Worker::Worker(Arena& arena, const Selection& selection, int64_t max_rows, const Problem* problem)
     : rows(arena, max_rows),
@@ -15,10 +26,7 @@ Worker::Worker(Arena& arena, const Selection& selection, int64_t max_rows, const
       kernels_(*selection.backend.kernels),
       problem_(problem),
       block_(arena, selection),
-      lookahead_(arena,
-                 2 * (max_rows + selection.largest(&abi::Blocking::key_block)) *
-                     ceil_div(std::max(selection.signature.dim, selection.signature.value_dim) * 4,
-                              Lookahead::kChunk)),
+      lookahead_(make_lookahead(arena, selection, max_rows)),
       visibility_(arena, selection, problem, rows),
       query_stride_(selection.backend.padded(selection.signature.dim)),
       // The extra vector keeps the rows of a tile from falling into a few cache sets.
@@ -59,7 +67,7 @@ void Worker::reset(const Partial& partial, bool first) const {
 }
 
 template <class Visit>
-void Worker::for_each_tile(Range keys, Visit visit) {
+void Worker::for_each_tile(Range keys, const Item* next, Visit visit) {
   const abi::Blocking& blocking = products_->blocking;
   keys = keys & rows.seen_by_any(rows.all());
   if (keys.empty()) return;
@@ -75,63 +83,48 @@ void Worker::for_each_tile(Range keys, Visit visit) {
                       [&](Range low) {
                         const Tile tile = visibility_.trim(low, block);
                         if (tile.keys.empty()) return;
-                        if (!std::exchange(entered, true)) enter(block, keys);
+                        if (!std::exchange(entered, true)) enter(block, keys, next);
                         visit(tile);
                       });
     });
   });
 }
 
-void Worker::enter(Range block, Range keys) {
-  const attnc_attention_args& args = problem_->args;
-  const int64_t distance = products_->blocking.lookahead;
-  const bool in_place = selection_.is_decode(*products_);
-  block_.load(source_, block, in_place);
-  lookahead_.clear();
+void Worker::enter(Range block, Range keys, const Item* next) {
+  const abi::Blocking& blocking = products_->blocking;
+  block_.load(source_, block, selection_.is_decode(*products_));
   tile_pairs_ = static_cast<float>(rows.count * block.size());
-  if (distance == 0 || selection_.signature.value_dim == 0) return;
-
-  // The order in which rows will be read, less those that were announced with the last block.
-  const Range next = keys & Range{block.end, block.end + distance};
-  if (in_place) {
-    source_.announce(args.k, {block.begin + distance, block.end}, lookahead_);
-    source_.announce(args.v, block, lookahead_);
-    source_.announce(args.k, {block.end, block.end + distance}, lookahead_);
-    for (const attnc_tensor* scales : {&args.k_scales, &args.v_scales}) {
-      source_.announce(*scales, {block.end + block.size(), block.end + (2 * block.size())},
-                       lookahead_);
-    }
-  } else if (!next.empty()) {
-    source_.announce(args.k, next, lookahead_);
-    source_.announce(args.v, next, lookahead_);
+  lookahead_.clear();
+  if (!next || !blocking.prefetch) return;
+  if (block.end < keys.end) {
+    source_.announce(keys.piece(block.end / blocking.key_block, blocking.key_block), lookahead_);
   } else {
-    announce(args.out, {rows.sequence,
-                        rows.head_range,
-                        {rows.queries[0] * rows.head_range.size(),
-                         (rows.queries[rows.count - 1] + 1) * rows.head_range.size()}});
-    if (next_) announce(*next_);
+    announce_changeover(*next);
   }
+  lookahead_.level();
 }
 
-void Worker::announce(const attnc_tensor& tensor, const Item& item) {
-  const Range queries = {item.rows.begin / item.heads.size(),
-                         ceil_div(item.rows.end, item.heads.size())};
-  for (int64_t head = item.heads.begin; head < item.heads.end; ++head) {
-    lookahead_.add(
-        row_of(tensor, item.sequence.q_batch, head, item.sequence.q_start + queries.begin),
-        queries.size(), tensor.strides[kRow] * element_size(tensor.dtype), row_bytes(tensor));
-  }
-}
+// Between two items lie the output of one, and the queries and first keys of the next.
+void Worker::announce_changeover(const Item& next) {
+  const int64_t group = next.heads.size();
+  const auto add = [&](size_t stream, const attnc_tensor& t, const Sequence& s, Range heads,
+                       Range queries) {
+    for (int64_t head = heads.begin; head < heads.end; ++head) {
+      lookahead_.add(stream, {row_of(t, s.q_batch, head, s.q_start + queries.begin), queries.size(),
+                              t.strides[kRow] * element_size(t.dtype), row_bytes(t)});
+    }
+  };
+  const Sequence& s = next.sequence;
+  const Range queries = {next.rows.begin / group, ceil_div(next.rows.end, group)};
+  add(0, problem_->args.out, rows.sequence, rows.head_range,
+      {rows.queries[0], rows.queries[rows.count - 1] + 1});
+  add(1, problem_->args.q, s, next.heads, queries);
 
-void Worker::announce(const Item& item) {
-  const attnc_attention_args& args = problem_->args;
-  const Sequence& s = item.sequence;
-  announce(args.q, item);
-  const int64_t first = problem_->band(s, s.q_offset + (item.rows.begin / item.heads.size())).begin;
-  const Range keys = {first, first + products_->blocking.key_block};
-  const KeySource source = {problem_, s, item.heads.begin / item.heads.size()};
-  source.announce(args.k, keys, lookahead_);
-  source.announce(args.v, keys, lookahead_);
+  const int64_t key_block = products_->blocking.key_block;
+  const Range keys =
+      next.keys & Range{problem_->band(s, s.q_offset + queries.begin).begin, s.kv_length};
+  KeySource{problem_, s, next.heads.begin / group}.announce(
+      keys.piece(keys.begin / key_block, key_block), lookahead_);
 }
 
 abi::Lookahead Worker::share_of_lookahead(const Tile& tile) {
@@ -139,9 +132,8 @@ abi::Lookahead Worker::share_of_lookahead(const Tile& tile) {
                          (2 * tile_pairs_));
 }
 
-void Worker::fold(Range keys, const Partial& partial, const Item* next) {
-  next_ = next;
-  for_each_tile(keys, [&](const Tile& tile) {
+void Worker::fold(Range keys, const Partial& partial, const Item& next) {
+  for_each_tile(keys, &next, [&](const Tile& tile) {
     score(tile);
     softmax(tile, partial);
     weigh(tile, partial);
@@ -220,13 +212,13 @@ void Worker::finish(const Partial& partial) {
 void Worker::write_weights(const void* const* out, attnc_dtype type) {
   const Range keys = {0, rows.sequence.kv_length};
   reset(total, true);
-  for_each_tile(keys, [&](const Tile& tile) {
+  for_each_tile(keys, nullptr, [&](const Tile& tile) {
     score(tile);
     softmax(tile, total);
   });
   reset(part, false);
   std::copy_n(total.max, rows.count, part.max);
-  for_each_tile(keys, [&](const Tile& tile) {
+  for_each_tile(keys, nullptr, [&](const Tile& tile) {
     score(tile);
     softmax(tile, part);
     for (int64_t r = 0; r < tile.rows.size(); ++r) {

@@ -4,16 +4,17 @@
 #include <cstdint>
 
 #include "runtime/key_block.h"
+#include "runtime/lookahead.h"
 #include "runtime/partial.h"
 #include "runtime/query_rows.h"
 #include "runtime/visibility.h"
 
 namespace attnc::runtime {
 
-/// Rows of a sequence that share a key head, as QueryRows numbers them.
+/// Rows of a sequence that share a key head, as QueryRows numbers them, against some of its keys.
 struct Item {
   Sequence sequence;
-  Range heads, rows;
+  Range heads, rows, keys;
 };
 
 /// A row's result depends on the tile and block boundaries alone. Those are fixed multiples counted
@@ -30,9 +31,8 @@ class Worker {
   /// Starts `partial` with no keys, and with the sinks if it is the first part of its rows.
   void reset(const Partial& partial, bool first) const;
 
-  /// Folds the visible keys among `keys` into `partial`.
-  /// While the last block is folded, what `next` begins with is prefetched.
-  void fold(Range keys, const Partial& partial, const Item* next = nullptr);
+  /// Folds the visible keys among `keys` into `partial`. `next` is what will probably follow.
+  void fold(Range keys, const Partial& partial, const Item& next);
 
   /// Writes the output and the log-sum-exp.
   void finish(const Partial& partial);
@@ -46,10 +46,9 @@ class Worker {
 
  private:
   template <class Visit>
-  void for_each_tile(Range keys, Visit visit);
-  void enter(Range block, Range keys);
-  void announce(const Item& item);
-  void announce(const attnc_tensor& tensor, const Item& item);
+  void for_each_tile(Range keys, const Item* next, Visit visit);
+  void enter(Range block, Range keys, const Item* next);
+  void announce_changeover(const Item& next);
   abi::Lookahead share_of_lookahead(const Tile& tile);
   void score(const Tile& tile);
   void softmax(const Tile& tile, const Partial& partial);
@@ -68,7 +67,6 @@ class Worker {
   KeySource source_;
   KeyBlock block_;
   Lookahead lookahead_;
-  const Item* next_ = nullptr;
   float tile_pairs_ = 0;  // rows x keys in the block, if none is hidden
   Visibility visibility_;
   int64_t query_stride_, score_stride_;

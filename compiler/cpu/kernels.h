@@ -7,11 +7,11 @@
 
 namespace attnc::compiler::cpu {
 
-// products.cpp: specialised by head dimension.
+// prefill.cpp, decode.cpp and projection.cpp: the products, where nearly all the time goes.
 void prefill_score(KernelBuilder& k, RegisterTile tile, int dim);
 void prefill_weigh(KernelBuilder& k, RegisterTile tile, int value_dim);
-void decode_score(KernelBuilder& k, RegisterTile tile, int dim, dsl::DType cache);
-void decode_weigh(KernelBuilder& k, RegisterTile tile, int value_dim, dsl::DType cache);
+void decode_score(KernelBuilder& k, RegisterTile largest, int dim, dsl::DType cache);
+void decode_weigh(KernelBuilder& k, RegisterTile largest, int value_dim, dsl::DType cache);
 void project(KernelBuilder& k, RegisterTile tile, dsl::DType weights);
 
 // masking.cpp: specialised by the spec's expressions.

@@ -44,7 +44,8 @@ class PrependToLoop : public IRMutator {
   using IRMutator::visit;
 
   Stmt visit(const For* op) override {
-    if (op->name.find("." + loop_) == std::string::npos) return IRMutator::visit(op);
+    if (!op->name.ends_with("." + loop_) && !op->name.ends_with("." + loop_ + ".rebased"))
+      return IRMutator::visit(op);
     return serial_loop(op->name, op->min, op->extent, Block::make(first_, op->body));
   }
 

@@ -46,18 +46,18 @@ PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head) {
                        : tile_for_width(target, target.vectors_in(head.value_dim)),
       .key_block = 128,
       .tile_rows = 48,
-      .edge_rows = 24,
+      .edge_rows = target.lanes < 16 ? 12 : 24,
       .item_rows = 384,
+      .prefetch = 1,
   };
 }
 
-DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape /*head*/,
-                              dsl::DType /*cache*/) {
+DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType /*cache*/) {
   return {
       .score_rows = 4,
-      .weigh = {4, target.registers / 8},
+      .weigh = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
       .key_block = 64,
-      .lookahead = 32,
+      .prefetch = 1,
       .max_rows = 16,
   };
 }

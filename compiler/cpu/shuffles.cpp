@@ -1,5 +1,6 @@
 #include "compiler/cpu/shuffles.h"
 
+#include <bit>
 #include <vector>
 
 #include "dsl/lowering.h"
@@ -15,17 +16,34 @@ using Halide::Internal::VectorReduce;
 class LowerShuffles : public IRMutator {
   using IRMutator::visit;
 
-  // LLVM's own reduction goes lane by lane unless all arithmetic is relaxed.
+  // LLVM's own reduction goes lane by lane, and Halide's crosses the whole vector at every level.
+  // Here each level folds two vectors into one, exchanging only lanes that differ in one bit.
   Expr visit(const VectorReduce* op) override {
-    if (op->type.is_vector() || !op->type.is_float()) return IRMutator::visit(op);
+    const int count = op->type.lanes();
+    const int lanes = op->value.type().lanes() / count;
+    if (!op->type.is_float() || !std::has_single_bit(static_cast<unsigned>(count)))
+      return IRMutator::visit(op);
     dsl::Lets lets;
-    Expr rest = lets.bind(mutate(op->value));
-    for (int half = rest.type().lanes() / 2; half > 0; half /= 2) {
-      const Expr low = Shuffle::make_slice(rest, 0, 1, half);
-      const Expr high = Shuffle::make_slice(rest, half, 1, half);
-      rest = lets.bind(op->op == VectorReduce::Add ? low + high : max(low, high));
+    const Expr all = lets.bind(mutate(op->value));
+    std::vector<Expr> vectors(count);
+    for (int v = 0; v < count; ++v) vectors[v] = Shuffle::make_slice(all, v * lanes, 1, lanes);
+    for (int bit = 1; bit < lanes; bit *= 2) {
+      if (vectors.size() == 1) vectors.push_back(vectors.front());
+      std::vector<Expr> folded;
+      for (size_t v = 0; v < vectors.size(); v += 2) {
+        std::vector<int> own(lanes);
+        std::vector<int> neighbour(lanes);
+        for (int x = 0; x < lanes; ++x) {
+          own[x] = (x & bit) == 0 ? x : lanes + x;
+          neighbour[x] = own[x] ^ bit;
+        }
+        const Expr a = Shuffle::make({vectors[v], vectors[v + 1]}, own);
+        const Expr b = Shuffle::make({vectors[v], vectors[v + 1]}, neighbour);
+        folded.push_back(lets.bind(op->op == VectorReduce::Add ? a + b : max(a, b)));
+      }
+      vectors = folded;
     }
-    return lets.around(rest);
+    return lets.around(Shuffle::make_slice(Shuffle::make_concat(vectors), 0, 1, count));
   }
 
   // Each level swaps the off-diagonal quarters of every block, from 2 x 2 up to the whole square.

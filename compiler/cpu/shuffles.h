@@ -5,7 +5,8 @@
 
 namespace attnc::compiler::cpu {
 
-/// Rewrites square transposes, and reductions of reals to one lane, as trees of log2(lanes) levels.
+/// Rewrites square transposes, and reductions of reals across lanes, as trees of log2(lanes)
+/// levels.
 Halide::Internal::Stmt lower_shuffles(const Halide::Internal::Stmt& stmt);
 
 }  // namespace attnc::compiler::cpu

@@ -27,15 +27,16 @@ std::vector<Knob> knobs(PrefillSchedule& s) {
           {"key_block", &s.key_block, 4, kMaxKeyBlock, {64, 96, 128, 192, 256}},
           {"tile_rows", &s.tile_rows, 1, 256, {24, 48, 60, 96}, true},
           {"edge_rows", &s.edge_rows, 1, 256, {12, 24, 30, 48}},
-          {"item_rows", &s.item_rows, 1, 2048, {192, 384, 768}}};
+          {"item_rows", &s.item_rows, 1, 2048, {192, 384, 768}},
+          {"prefetch", &s.prefetch, 0, 1, {0, 1}}};
 }
 
 std::vector<Knob> knobs(DecodeSchedule& s) {
   return {{"score_rows", &s.score_rows, 1, kMaxTileSide, {2, 4, 8}},
           {"weigh_rows", &s.weigh.rows, 1, kMaxTileSide, {2, 4, 8}, true},
           {"weigh_vectors", &s.weigh.vectors, 1, kMaxTileSide, kTileVectors},
-          {"key_block", &s.key_block, 4, kMaxKeyBlock, {16, 32, 64, 128, 256}, true},
-          {"lookahead", &s.lookahead, 0, kMaxKeyBlock, {0, 16, 32, 64, 128}}};
+          {"key_block", &s.key_block, 4, kMaxKeyBlock, {16, 32, 64, 128, 256}},
+          {"prefetch", &s.prefetch, 0, 1, {0, 1}}};
 }
 
 std::vector<Knob> knobs(ProjectionSchedule& s) {
@@ -65,7 +66,6 @@ struct Rules {
     multiple("key_block", s.key_block, "the vector's lanes", lanes);
     require(std::has_single_bit(static_cast<unsigned>(s.score_rows)),
             "score_rows must be a power of two");
-    require(s.lookahead <= s.key_block, "lookahead must be at most key_block");
   }
   void operator()(const ProjectionSchedule& s) {
     multiple("row_block", s.row_block, "tile_rows", s.tile.rows);

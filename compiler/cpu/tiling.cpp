@@ -25,10 +25,22 @@ std::vector<Span> cover(const Expr& total, int largest, const std::vector<int>& 
   return spans;
 }
 
+std::vector<Span> cover_rows(const Expr& rows, int largest) {
+  return cover(rows, largest, {4, 2, 1});
+}
+
 std::vector<Span> cover_columns(const Expr& vectors, int largest) {
   const auto remainder = Halide::Internal::as_const_int(simplify(vectors % largest));
   if (remainder && *remainder > 0) return cover(vectors, largest, {static_cast<int>(*remainder)});
   return cover(vectors, largest, {2, 1});
+}
+
+int widened_for(RegisterTile tile, int rows) {
+  constexpr int kEnoughSums = 8;
+  int vectors = tile.vectors;
+  while (2 * vectors * rows <= tile.rows * tile.vectors && vectors * rows < kEnoughSums)
+    vectors *= 2;
+  return vectors;
 }
 
 Expr vectors_in(const Expr& width, int lanes) { return simplify((width + lanes - 1) / lanes); }
@@ -41,7 +53,7 @@ void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int
   const Var x = out.args()[0];
   const Var i = out.args()[1];
   const Var column_tile("column_tile");
-  const Var row_tile("row_tile");
+  const Var row_tile(kRowTile);
   const auto in_registers = [&](Halide::Stage stage) {
     stage.vectorize(x, lanes, TailStrategy::RoundUp).unroll(x).unroll(i);
   };
@@ -56,8 +68,8 @@ void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int
   in_registers(sum.total.update().reorder(x, i, sum.r));
 }
 
-Func schedule_lane_reduction(const Func& out, const Var& at, dsl::Reduction sum, int lanes) {
-  const RVar step("step");
+Func schedule_lane_reduction(const Func& out, const Var& at, dsl::Reduction sum, int lanes,
+                             const RVar& step) {
   const RVar in_vector("in_vector");
   const Var lane("lane");
   const std::vector<Var> tile = sum.total.args();

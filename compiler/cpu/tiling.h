@@ -9,6 +9,9 @@
 
 namespace attnc::compiler::cpu {
 
+/// The name of the loop over the rows of tiles.
+inline constexpr const char* kRowTile = "row_tile";
+
 /// A run of whole tiles, each `step` long.
 struct Span {
   Expr min, extent;
@@ -21,8 +24,14 @@ struct Span {
 /// gets a smaller tile and not padding. The sizes are `largest`, then those of `smaller` below it.
 std::vector<Span> cover(const Expr& total, int largest, const std::vector<int>& smaller);
 
+/// Likewise for the rows of a product.
+std::vector<Span> cover_rows(const Expr& rows, int largest);
+
 /// Likewise for the columns of a product. A constant remainder gets a tile of just its width.
 std::vector<Span> cover_columns(const Expr& vectors, int largest);
+
+/// How wide a tile can be that has fewer `rows` than `tile`, and so registers to spare.
+int widened_for(RegisterTile tile, int rows);
 
 /// How many vectors hold `width` values.
 Expr vectors_in(const Expr& width, int lanes);
@@ -35,7 +44,9 @@ Func vectorized(Func f, int lanes);
 void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes);
 
 /// Runs the reduction `sum` in the vector lanes, for all of the tile `at` of `out` together, and
-/// then folds the lanes of the whole tile with one tree of shuffles. Returns the lane-wise sums.
-Func schedule_lane_reduction(const Func& out, const Halide::Var& at, dsl::Reduction sum, int lanes);
+/// then folds the lanes of the whole tile with one tree of shuffles. Returns the lane-wise sums,
+/// whose loop over whole vectors is `step`.
+Func schedule_lane_reduction(const Func& out, const Halide::Var& at, dsl::Reduction sum, int lanes,
+                             const Halide::RVar& step = Halide::RVar("step"));
 
 }  // namespace attnc::compiler::cpu

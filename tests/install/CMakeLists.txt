@@ -5,7 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 find_package(attnc REQUIRED)
 
 attnc_add_library(before SPEC before.toml TARGETS host)
-attnc_add_library(after SPEC after.toml TARGETS x86-64 avx2)
+attnc_add_library(after SPEC after.toml TARGETS x86-64 avx2 TUNING after.jsonl)
 
 # Halide is found for this program's own pipeline, and attnc is not told of it.
 add_executable(own_generator own_generator.cpp)

@@ -82,6 +82,8 @@ def test_two_libraries_and_halide_share_a_process_and_follow_their_inputs(prefix
     spec.write_text(spec.read_text().replace("k < q", "k == q"))
     assert build(source, prefix).count("Generating attention") == 1
     assert run(source / "build" / "program") == "2 4 8\n6 8 0\n"
+    (source / "after.jsonl").touch()
+    assert build(source, prefix).count("Generating attention") == 1
     (prefix / "bin" / "attnc").touch()
     assert build(source, prefix).count("Generating attention") == 2
 

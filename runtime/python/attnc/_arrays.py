@@ -80,6 +80,22 @@ def export(x: Any) -> object:
     return x.view(np.uint16) if x.dtype.kind == "V" else x
 
 
+def export_plain(q: Any, k: Any, v: Any) -> tuple[object, object, object] | None:
+    """Likewise for three unchecked arrays, unless they have a property that DLPack would lose."""
+    kind = type(q)
+    if type(k) is not kind or type(v) is not kind:
+        return None
+    if kind is np.ndarray:
+        return q, k, v
+    torch = sys.modules.get("torch")
+    if torch is None or kind is not torch.Tensor or q.is_neg() or k.is_neg() or v.is_neg():
+        return None
+    if q.requires_grad or k.requires_grad or v.requires_grad:
+        return None
+    to_dlpack = torch.utils.dlpack.to_dlpack
+    return to_dlpack(q), to_dlpack(k), to_dlpack(v)
+
+
 def empty(like: Array, shape: Sequence[int], *, float32: bool = False) -> Array:
     if isinstance(like, np.ndarray):
         return np.empty(shape, np.float32 if float32 else like.dtype)  # type: ignore[return-value]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from . import _native
-from ._arrays import FLOATS, Array, checked, empty, export, flag, small_array, workers
+from ._arrays import FLOATS, Array, checked, empty, export, export_plain, flag, small_array, workers
 from ._options import add_options, param_fields
 
 _CACHE_TYPES = (*FLOATS, "int8")
@@ -41,6 +41,19 @@ class Kernels:
             options = {n: v for n, v in keywords.items() if n not in params}
             add_options(fields, options, batch=q.shape[0], heads=q.shape[1])
         return fields
+
+    def _plain(
+        self, q: Array, k: Array, v: Array, causal: bool, threads: int | None
+    ) -> tuple[Array] | None:
+        """The common call, checked by native code alone. The long way explains or mends a None."""
+        try:
+            if (exported := export_plain(q, k, v)) is None or q.shape[3] != v.shape[3]:
+                return None
+            out = empty(q, q.shape)
+            done = self._library.try_attend(*exported, export(out), causal, *workers(q, threads))
+        except (BufferError, IndexError, RuntimeError, TypeError):
+            return None
+        return (out,) if done else None
 
     @overload
     def attention(
@@ -82,6 +95,8 @@ class Kernels:
             page_table: [batch, pages]. k and v are then [pages, kv_heads, page_size, dim].
             k_scales, v_scales: of int8 keys and values, a float32 for each row.
         """
+        if not (options or return_lse) and (done := self._plain(q, k, v, causal, threads)):
+            return done[0]
         q = checked(q, "q", FLOATS, _RANK)
         fields = self._fields(q, k, causal, options)
         v = checked(v, "v", _CACHE_TYPES, _RANK)

@@ -14,6 +14,17 @@ class Library:
     @property
     def params(self) -> dict[str, tuple[str, int]]: ...
     def attend(self, fields: dict[str, Any], threads: int, in_torch: bool, /) -> None: ...
+    def try_attend(
+        self,
+        q: object,
+        k: object,
+        v: object,
+        out: object,
+        causal: bool,
+        threads: int,
+        in_torch: bool,
+        /,
+    ) -> bool: ...
     def describe(self, fields: dict[str, Any], /) -> str: ...
     def weigh(
         self,

@@ -13,20 +13,41 @@ namespace nb = nanobind;
 
 using Array = nb::ndarray<nb::ro, nb::device::cpu>;
 
+inline attnc_dtype dtype_of(const Array& array) {
+  using Code = nb::dlpack::dtype_code;
+  switch (static_cast<Code>(array.dtype().code)) {
+    case Code::Float: return array.itemsize() == 4 ? ATTNC_F32 : ATTNC_F16;
+    case Code::Bfloat:
+    case Code::UInt: return ATTNC_BF16;  // NumPy cannot export bfloat16, so it comes as uint16.
+    case Code::Int: return ATTNC_I8;
+    case Code::Bool: return ATTNC_BOOL;
+    default: return ATTNC_NONE;
+  }
+}
+
+/// Missing leading axes get an extent of 1.
+inline attnc_tensor tensor_of(const Array& array) {
+  attnc_tensor t = {const_cast<void*>(array.data()), dtype_of(array), {1, 1, 1, 1}, {0, 0, 0, 1}};
+  if (array.ndim() > 4) throw nb::value_error("an array has more than 4 dimensions");
+  for (size_t from = 0, to = 4 - array.ndim(); to < 4; ++from, ++to) {
+    t.shape[to] = static_cast<int64_t>(array.shape(from));
+    t.strides[to] = array.stride(from);
+  }
+  return t;
+}
+
+/// Whether an unchecked array has 4 dimensions and a type that `dtype_of` reads rightly.
+inline bool is_plain(const Array& array) {
+  using Code = nb::dlpack::dtype_code;
+  const auto code = static_cast<Code>(array.dtype().code);
+  return array.ndim() == 4 && (code == Code::Float || code == Code::Bfloat) &&
+         (array.itemsize() == 2 || array.itemsize() == 4);
+}
+
 /// Keeps the arrays that it has viewed alive.
 class Views {
  public:
-  /// Missing leading axes get an extent of 1.
-  attnc_tensor tensor(nb::handle object) {
-    const Array& array = hold(object);
-    attnc_tensor t = {const_cast<void*>(array.data()), dtype_of(array), {1, 1, 1, 1}, {0, 0, 0, 1}};
-    if (array.ndim() > 4) throw nb::value_error("an array has more than 4 dimensions");
-    for (size_t from = 0, to = 4 - array.ndim(); to < 4; ++from, ++to) {
-      t.shape[to] = static_cast<int64_t>(array.shape(from));
-      t.strides[to] = array.stride(from);
-    }
-    return t;
-  }
+  attnc_tensor tensor(nb::handle object) { return tensor_of(hold(object)); }
 
   /// None gives an absent matrix.
   attnc_matrix matrix(nb::handle object) {
@@ -46,18 +67,6 @@ class Views {
   }
 
  private:
-  static attnc_dtype dtype_of(const Array& array) {
-    using Code = nb::dlpack::dtype_code;
-    switch (static_cast<Code>(array.dtype().code)) {
-      case Code::Float: return array.itemsize() == 4 ? ATTNC_F32 : ATTNC_F16;
-      case Code::Bfloat:
-      case Code::UInt: return ATTNC_BF16;  // NumPy cannot export bfloat16, so it comes as uint16.
-      case Code::Int: return ATTNC_I8;
-      case Code::Bool: return ATTNC_BOOL;
-      default: return ATTNC_NONE;
-    }
-  }
-
   std::vector<Array> held_;
 };
 

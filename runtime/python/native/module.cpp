@@ -143,6 +143,21 @@ void attend(const Library& library, const nb::dict& fields, int64_t threads, boo
   attention(call.args, options_for(library, threads, in_torch));
 }
 
+/// Attention with no options, on arrays that the package has not checked.
+bool try_attend(const Library& library, const Array& q, const Array& k, const Array& v,
+                const Array& out, bool causal, int64_t threads, bool in_torch) {
+  if (!is_plain(q) || !is_plain(k) || !is_plain(v)) return false;
+  AttentionArgs args;
+  args.q = tensor_of(q);
+  args.k = tensor_of(k);
+  args.v = tensor_of(v);
+  args.out = tensor_of(out);
+  args.causal = causal ? 1 : 0;
+  const Options options = options_for(library, threads, in_torch);
+  const nb::gil_scoped_release unlocked;
+  return attnc_attention(&args, &options) == ATTNC_OK;
+}
+
 std::string describe(const Library& library, const nb::dict& fields) {
   return Plan(Call(library, fields).args, options_for(library, 1, false)).describe();
 }
@@ -245,6 +260,7 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
   using namespace attnc;          // NOLINT(google-build-using-namespace)
   using namespace attnc::python;  // NOLINT(google-build-using-namespace)
   const nb::arg plain;
+  const auto exact = nb::arg().noconvert();
   const auto optional = nb::arg().none();
   nb::register_exception_translator(translate);
   nb::set_leak_warnings(false);  // typing.overload keeps the stock library alive past the check
@@ -256,6 +272,7 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
       .def_prop_ro("name", [](const Library& library) { return library.table->name; })
       .def_prop_ro("params", params_of)
       .def("attend", attend)
+      .def("try_attend", try_attend, exact, exact, exact, exact, plain, plain, plain)
       .def("describe", describe)
       .def("weigh", weigh, plain, plain, optional, optional, plain, plain)
       .def("layer", make_layer);

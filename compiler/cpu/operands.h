@@ -1,0 +1,35 @@
+// How the products find their operands in the kernel ABI's arguments.
+#pragma once
+
+#include "compiler/cpu/kernel_builder.h"
+#include "compiler/cpu/tiling.h"
+#include "dsl/attention.h"
+
+namespace attnc::compiler::cpu {
+
+/// (d, x) in f32, of a matrix stored in strips: [x / lanes][d][x % lanes].
+Func from_strips(KernelBuilder& k, const Field& field, const Expr& depth, dsl::DType type);
+
+/// The key scales of a cache that is not quantised.
+Func ones();
+
+/// What the prefill and decode schedules of Q K^T have in common.
+struct ScoreOperands {
+  ScoreOperands(KernelBuilder& k, const Expr& padded_dim);
+
+  Expr rows, vectors;
+  Memory queries, scores;
+};
+
+/// Likewise for P V.
+struct WeighOperands {
+  WeighOperands(KernelBuilder& k, const Expr& dim);
+
+  /// Attention over `key_count` keys, with all but its last product given.
+  dsl::Attention bind(KernelBuilder& k, const Expr& key_count, const Func& values) const;
+
+  Expr rows, keys, vectors;
+  Memory weights, rescale, output;
+};
+
+}  // namespace attnc::compiler::cpu
