@@ -28,8 +28,13 @@ std::string spec_hash(const dsl::Spec& spec) {
 ChosenTuning choose_tuning(const std::vector<TuningEntry>& entries, const dsl::Spec& spec,
                            const std::vector<CpuTarget>& targets, const std::string& machine) {
   const std::string hash = spec_hash(spec);
-  const auto rank = [&](const TuningEntry& e) {
-    return std::tuple(e.spec_hash == hash, e.machine == machine, e.spec == spec.name);
+  const auto best_for = [&](const cpu::KernelId& kernel) {
+    const auto rank = [&](const TuningEntry& e) {
+      return std::tuple(e.kernel == kernel, e.spec_hash == hash, e.machine == machine,
+                        e.spec == spec.name, &e);
+    };
+    const auto best = std::ranges::max_element(entries, {}, rank);
+    return best != entries.end() && best->kernel == kernel ? &*best : nullptr;
   };
   ChosenTuning chosen;
   const auto warn = [&](const TuningEntry& entry, const std::string& message) {
@@ -38,10 +43,7 @@ ChosenTuning choose_tuning(const std::vector<TuningEntry>& entries, const dsl::S
 
   for (const CpuTarget& target : targets) {
     for (const cpu::KernelId& kernel : cpu::kernels_of(spec, target.id)) {
-      const TuningEntry* best = nullptr;
-      for (const TuningEntry& entry : entries) {
-        if (entry.kernel == kernel && (!best || rank(entry) >= rank(*best))) best = &entry;
-      }
+      const TuningEntry* const best = best_for(kernel);
       if (!best) continue;
       chosen.schedules[kernel] = best->schedule;
       if (best->machine != machine) {

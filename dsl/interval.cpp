@@ -104,8 +104,8 @@ class Analysis {
   Interval corners(const std::vector<Interval>& x, Operation operation) {
     Interval hull;
     for (unsigned corner = 0; corner < 1U << x.size(); ++corner) {
-      std::vector<Expr> at;
-      for (size_t i = 0; i < x.size(); ++i) at.push_back(corner >> i & 1 ? x[i].high : x[i].low);
+      std::vector<Expr> at(x.size());
+      for (size_t i = 0; i < x.size(); ++i) at[i] = corner >> i & 1 ? x[i].high : x[i].low;
       const Expr value = lets_.bind(operation(at));
       hull.low = corner == 0 ? value : strict_float(min(hull.low, value));
       hull.high = corner == 0 ? value : strict_float(max(hull.high, value));
@@ -191,7 +191,7 @@ class Analysis {
       extrema_.push_back({f, r});
       return lets_.bind(select(scanned, f(), lowest ? kMinInt : kMaxInt));
     };
-    const Interval found = {extremum(true), extremum(false)};
+    Interval found = {extremum(true), extremum(false)};
     if (node.kind == Kind::integer) return found;
     const Expr low = reinterpret<float>(flip(found.low));
     const Expr high = reinterpret<float>(flip(found.high));

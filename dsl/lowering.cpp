@@ -29,7 +29,7 @@ Expr floor_modulo(const Expr& a, const Expr& b) {
 
 // Saturates, and takes NaN to the lowest value.
 Expr to_integer(const Expr& whole) {
-  constexpr float kLimit = 1 << 30;
+  constexpr float kLimit = 0x1p30f;
   return cast<int32_t>(strict_float(min(max(whole, -kLimit), kLimit)));
 }
 
@@ -122,6 +122,7 @@ Expr lower(const Expression& expression, const Point<Expr>& at,
   std::vector<Expr> values;
   for (const Node& node : expression) {
     std::vector<Expr> operands;
+    operands.reserve(node.operands.size());
     for (const int operand : node.operands) operands.push_back(values[operand]);
     values.push_back(lets.bind([&]() -> Expr {
       switch (node.op) {

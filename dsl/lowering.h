@@ -36,8 +36,8 @@ class Lets {
 
 Halide::Type type_of(Kind kind);
 
-/// One node that has operands and is not an array element.
-Expr lower_operation(const Node& node, const std::vector<Expr>& operands);
+/// One node that has operands, `x`, and is not an array element.
+Expr lower_operation(const Node& node, const std::vector<Expr>& x);
 
 Expr lower(const Expression& expression, const Point<Expr>& at,
            const std::vector<ParamValue>& params);

@@ -20,10 +20,12 @@ constexpr int kExponentBias = 127;
 
 // Minimax fits of (2^f - 1) / f on [-1/2, 1/2], highest power first. The short one keeps the
 // relative error of 2^f under 1e-7, and the long one that of 2^f - 1 under 2e-8.
+// NOLINTBEGIN(modernize-use-std-numbers): fitted, and only close to ln 2.
 constexpr std::array kShortFit = {0.00132647273f, 0.00967151299f, 0.0555073358f, 0.240222424f,
                                   0.693147004f};
 constexpr std::array kLongFit = {0.000154035122f, 0.00133907353f, 0.00961823761f,
                                  0.0555035733f,   0.240226492f,   0.693147182f};
+// NOLINTEND(modernize-use-std-numbers)
 
 // strict_float() reaches into its operands; this stops at them, so that they may still fuse.
 Expr strictly(Call::IntrinsicOp op, const Expr& a, const Expr& b) {

@@ -155,7 +155,7 @@ class SpecReader {
       const toml::node& partner = *value_dims[i % value_dims.size()];
       const HeadShape head = {dimension(*dims[i]), dimension(partner)};
       if ((head.dim == HeadShape::kAny) != (head.value_dim == HeadShape::kAny)) {
-        fail(partner, "\"any\" pairs only with \"any\"");
+        fail(partner, R"("any" pairs only with "any")");
       }
       heads.push_back(head);
     }

@@ -32,8 +32,8 @@ class TreeBuilder {
   void require_condition(Term term) const;
   void require_comparable(Op op, const std::vector<Term>& operands) const;
   void require_divisor(Op op, const std::vector<Term>& operands) const;
-  bool is_whole(int node) const;
-  std::optional<double> constant_value(int node) const;
+  bool is_whole(int index) const;
+  std::optional<double> constant_value(int index) const;
 
   Expression nodes_;
 };

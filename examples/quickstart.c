@@ -15,7 +15,7 @@ static float out[HEADS][LENGTH][DIM];
 static void check(attnc_status status) {
   if (status == ATTNC_OK) return;
   fprintf(stderr, "attnc: %s\n", attnc_last_error());
-  exit(EXIT_FAILURE);
+  exit(EXIT_FAILURE); /* NOLINT(concurrency-mt-unsafe) */
 }
 
 static double seconds(void) {
@@ -24,7 +24,10 @@ static double seconds(void) {
   return (double)now.tv_sec + (1e-9 * (double)now.tv_nsec);
 }
 
-static float uniform(void) { return (float)((4 * drand48()) - 2); }
+static float uniform(void) {
+  static unsigned short state[3] = {1, 2, 3};
+  return (float)((4 * erand48(state)) - 2);
+}
 
 /* Relative L2 error on every 37th row, against attention in double precision. */
 static double error_against_reference(void) {

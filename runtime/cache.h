@@ -22,7 +22,7 @@ class Cache {
   int64_t capacity() const { return k_.shape[2]; }
 
   int32_t length(int64_t sequence) const;
-  void truncate(int64_t sequence, int64_t length);
+  void truncate(int64_t sequence, int64_t to);
 
   /// Prepares to add `tokens` to a sequence, and fails if they do not fit. They count from
   /// commit().

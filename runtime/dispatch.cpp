@@ -53,8 +53,8 @@ const abi::TargetKernels& choose_target(const attnc_library& library, const char
   const std::string_view wanted = forced ? forced : "";
   const auto all = targets_of(library);
   if (wanted.empty()) {
-    const auto best =
-        std::find_if(all.rbegin(), all.rend(), [](const auto& t) { return can_run(t.target); });
+    const auto best = std::ranges::find_if(all.rbegin(), all.rend(),
+                                           [](const auto& t) { return can_run(t.target); });
     if (best != all.rend()) return *best;
     unsupported(
         "this CPU runs none of the targets of library '{}' ({}); generate it with --target host",

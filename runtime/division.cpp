@@ -34,7 +34,7 @@ size_t spread_size(const Extents& largest, int64_t padded_width, int64_t threads
 
 }  // namespace
 
-Splits::Splits(const Problem& problem, const Sequence& sequence) : size_(kMaxExtent) {
+Splits::Splits(const Problem& problem, const Sequence& sequence) {
   const Range band = problem.band(sequence);
   if (sequence.q_length > kMaxQueries || band.size() <= kMinKeys) return;
   size_ = kMinKeys * ceil_div(sequence.kv_length, kMinKeys * kMaxCount);

@@ -11,6 +11,7 @@
 #include "runtime/arena.h"
 #include "runtime/partial.h"
 #include "runtime/problem.h"
+#include "runtime/tensor.h"
 
 namespace attnc::runtime {
 
@@ -29,7 +30,7 @@ class Splits {
   }
 
  private:
-  int64_t size_, first_ = 0, count_ = 1;
+  int64_t size_ = kMaxExtent, first_ = 0, count_ = 1;
 };
 
 /// Where the spread splits of one item leave their partial results.

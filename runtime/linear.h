@@ -33,7 +33,7 @@ class Linear {
 
   /// output = input * weight^T + bias. The two must not overlap.
   void apply(RowView<const float> input, RowView<float> output, int64_t rows,
-             const Workers& workers) const;
+             const Workers& available) const;
 
   bool tuned() const { return kernel_->blocking.tuned != 0; }
 

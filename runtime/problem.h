@@ -42,7 +42,7 @@ class Problem {
   /// Checks the pointers, and the lengths, pages and params behind them.
   void check_contents(const attnc_library& library) const;
 
-  Sequence sequence(int64_t index) const;
+  Sequence sequence(int64_t b) const;
   const void* params(const attnc_library& library) const {
     return args.params ? args.params : library.default_params;
   }
@@ -72,7 +72,7 @@ class Problem {
   void check_values();
   void check_options();
   void check_mask() const;
-  void check_sequence(int64_t index) const;
+  void check_sequence(int64_t b) const;
 
   Wants wants_;
   int64_t left_ = 0, right_ = 0;

@@ -42,6 +42,7 @@ void QueryRows::assign(const Problem& problem, const Sequence& of, int32_t head,
   describe(problem);
 }
 
+// NOLINTNEXTLINE(readability-make-member-function-const): it fills the tables.
 void QueryRows::describe(const Problem& problem) {
   for (int64_t r = 0; r < count; ++r) {
     const int64_t position = sequence.q_offset + queries[r];

@@ -13,11 +13,11 @@ class QueryRows {
  public:
   QueryRows(Arena& arena, int64_t capacity);
 
-  /// `rows` numbers the rows of `heads` query by query, so that neighbours see the same keys.
-  void assign(const Problem& problem, const Sequence& sequence, Range heads, Range rows);
+  /// `rows` numbers the rows of `group` query by query, so that neighbours see the same keys.
+  void assign(const Problem& problem, const Sequence& of, Range group, Range rows);
   /// Chosen queries of one head, in ascending order.
-  void assign(const Problem& problem, const Sequence& sequence, int32_t head,
-              const int32_t* queries, int64_t count);
+  void assign(const Problem& problem, const Sequence& of, int32_t head, const int32_t* chosen,
+              int64_t chosen_count);
 
   /// Points `pointers` at these rows of a tensor shaped as q is.
   void locate(const attnc_tensor& tensor, int64_t batch, int64_t first_row,

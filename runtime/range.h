@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
 
 namespace attnc::runtime {
@@ -11,7 +12,7 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 constexpr int64_t round_down(int64_t a, int64_t b) { return a / b * b; }
 
 /// For values that validation has shown to fit.
-constexpr int32_t i32(int64_t value) { return static_cast<int32_t>(value); }
+constexpr int32_t i32(std::integral auto value) { return static_cast<int32_t>(value); }
 
 struct Range {
   int64_t begin = 0;

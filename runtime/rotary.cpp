@@ -47,6 +47,7 @@ Rotary::Scratch::Scratch(Arena& arena, const Rotary& rotary, const Backend& back
       sin(arena.take<float>(stride)),
       spare(arena.take<float>(rotary.heads_, stride)) {}
 
+// NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes through the row tables.
 void Rotary::apply(const abi::TargetKernels& kernels, const Scratch& scratch, float* qkv,
                    int64_t position) const {
   const int64_t pairs = std::ssize(frequencies_);

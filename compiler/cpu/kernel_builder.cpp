@@ -81,7 +81,7 @@ void KernelBuilder::substitute_givens(ir::Function f) const {
   }
 }
 
-void KernelBuilder::compute(Func f, const Memory& destination, const Region& region,
+void KernelBuilder::compute(const Func& f, const Memory& destination, const Region& region,
                             const Expr& condition) {
   substitute_givens(f.function());
   Location location = destination.location;

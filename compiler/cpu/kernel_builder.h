@@ -67,7 +67,7 @@ class KernelBuilder {
   /// From here on, `f` is read from `source` instead of being computed.
   void given(const Func& f, const Func& source);
   /// Stores a region of `f`, if `condition` holds at run time. `f` is then given.
-  void compute(Func f, const Memory& destination, const Region& region,
+  void compute(const Func& f, const Memory& destination, const Region& region,
                const Expr& condition = Halide::Internal::const_true());
 
   Halide::Internal::LoweredFunc finish(const std::string& symbol) const;

@@ -12,7 +12,7 @@ void prefill_score(KernelBuilder& k, RegisterTile tile, int dim);
 void prefill_weigh(KernelBuilder& k, RegisterTile tile, int value_dim);
 void decode_score(KernelBuilder& k, RegisterTile largest, int dim, dsl::DType cache);
 void decode_weigh(KernelBuilder& k, RegisterTile largest, int value_dim, dsl::DType cache);
-void project(KernelBuilder& k, RegisterTile tile, dsl::DType weights);
+void project(KernelBuilder& k, RegisterTile tile, dsl::DType type);
 
 // masking.cpp: specialised by the spec's expressions.
 void adjust(KernelBuilder& k, const dsl::Spec& spec);

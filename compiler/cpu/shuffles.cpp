@@ -51,8 +51,8 @@ class LowerShuffles : public IRMutator {
     const int lanes = static_cast<int>(op->vectors.size());
     if (!op->is_interleave() || op->vectors[0].type().lanes() != lanes) return IRMutator::visit(op);
     dsl::Lets lets;
-    std::vector<Expr> rows;
-    for (const Expr& row : op->vectors) rows.push_back(lets.bind(mutate(row)));
+    std::vector<Expr> rows = op->vectors;
+    for (Expr& row : rows) row = lets.bind(mutate(row));
     for (int bit = 1; bit < lanes; bit *= 2) {
       std::vector<int> upper(lanes);
       std::vector<int> lower(lanes);

@@ -16,8 +16,8 @@ constexpr int kMaxTileSide = 16;
 constexpr int kMaxKeyBlock = 1024;
 constexpr int64_t kFloat = sizeof(float);
 
-const std::vector<int> kTileRows = {2, 3, 4, 5, 6, 8, 12};
-const std::vector<int> kTileVectors = {1, 2, 3, 4, 5, 6, 8};
+constexpr std::initializer_list<int> kTileRows = {2, 3, 4, 5, 6, 8, 12};
+constexpr std::initializer_list<int> kTileVectors = {1, 2, 3, 4, 5, 6, 8};
 
 std::vector<Knob> knobs(PrefillSchedule& s) {
   return {{"score_rows", &s.score.rows, 1, kMaxTileSide, kTileRows, true},

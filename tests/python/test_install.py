@@ -95,8 +95,8 @@ def test_a_wheel_from_git_works_in_a_new_environment(tmp_path):
         if (ROOT / name).exists():
             (source / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, source / name)
-    commit = "git init -q && git add -A && git -c user.name=test -c user.email=test@localhost commit -qm test"
-    run("sh", "-c", commit, cwd=source)
+    for command in ("init", "add -A", "-c user.name=test -c user.email=test commit -m test"):
+        run("git", *command.split(), cwd=source)
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
     run(programs / "pip", "wheel", "--no-deps", f"git+{source.as_uri()}", cwd=tmp_path)

@@ -10,7 +10,7 @@ import transformers as hf
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnc.torch
-from support import cli, error
+from support import ROOT, cli, error
 
 GPT2 = "openai-community/gpt2"
 TEXTS = [
@@ -69,6 +69,37 @@ def test_attnc_layer_matches_gpt2s_attention(download, tmp_path):
         )
         assert f"{best} f32" in printed
         assert error(np.load(tmp_path / "y.npy"), expected) < 1e-5
+
+
+def test_the_error_of_an_int8_cache_on_gpt2(download):
+    """docs/attention.md quotes what this prints."""
+    folder = download(GPT2)
+    model = hf.AutoModel.from_pretrained(folder)
+    projected = []
+    for block in model.h:
+        block.attn.c_attn.register_forward_hook(lambda _, args, output: projected.append(output))
+    text = (ROOT / "LICENSE").read_text()
+    model(**hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt"))
+
+    errors = {"int8": [], "bf16": []}
+    for qkv in projected:
+        q, k, v = qkv.unflatten(2, (3, 12, 64)).permute(2, 0, 3, 1, 4)
+        expected = torch.nn.functional.scaled_dot_product_attention(
+            q.double(), k.double(), v.double(), is_causal=True
+        )
+        scales = {"k_scales": k.abs().amax(-1) / 127, "v_scales": v.abs().amax(-1) / 127}
+        small = [
+            (x / s[..., None]).round().to(torch.int8)
+            for x, s in zip((k, v), scales.values(), strict=True)
+        ]
+        errors["int8"].append(error(attnc.attention(q, *small, causal=True, **scales), expected))
+        errors["bf16"].append(
+            error(attnc.attention(q, k.bfloat16(), v.bfloat16(), causal=True), expected)
+        )
+    for name, values in errors.items():
+        worst = f"{max(values):.2g} in layer {np.argmax(values)}"
+        print(f"{name}, {q.shape[2]} tokens: median {np.median(values):.2g}, worst {worst}")
+    assert np.median(errors["int8"]) < 0.02
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -51,7 +51,7 @@ def test_what_is_unsupported_raises():
     q = torch.randn(1, 4, 9, 32)
     with pytest.raises(NotImplementedError, match="dropout_p"):
         sdpa(q, q, q, dropout_p=0.1)
-    with pytest.raises(TypeError, match="query has type torch.float64"):
+    with pytest.raises(TypeError, match=r"query has type torch.float64"):
         sdpa(q.double(), q.double(), q.double())
     with pytest.raises(TypeError, match="key has type"):
         sdpa(q, q.half(), q.half())

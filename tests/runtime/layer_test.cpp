@@ -134,7 +134,7 @@ TEST_P(Layers, TheBitsDependOnNeitherThreadsNorBatch) {
   const Layer layer(config, options);
   LayerArgs args = make_call(memory, config, 3, 41);
   layer.run(args);
-  const std::vector<float> expected(args.y, args.y + (41 * 600));
+  const std::vector<float> expected(args.y, args.y + (int64_t{41} * 600));
   args.batch = 1;
   for (const int threads : {1, 2, 3, 7}) {
     args.threads = threads;

@@ -19,7 +19,7 @@ struct Fault {
 
 class Validation : public testing::Test {
  protected:
-  void expect_refused(const AttentionArgs& sound, const std::vector<Fault>& faults) {
+  static void expect_refused(const AttentionArgs& sound, const std::vector<Fault>& faults) {
     for (const Fault& fault : faults) {
       AttentionArgs args = sound;
       fault.plant(args);

@@ -22,7 +22,8 @@ attnc_tensor random_mask(Memory& m, const Sizes& s) {
   fill(mask, [&](int64_t b, int64_t h, int64_t i, int64_t j) -> double {
     const bool visible = ((j / run) + (i / (run + 20)) + b + h) % 3 != 1;
     if (mask.dtype == ATTNC_BOOL) return visible ? 1 : 0;
-    return visible ? (biased ? std::sin(i + (3 * j)) : 0) : -kInfinity;
+    if (!visible) return -kInfinity;
+    return biased ? std::sin(i + (3 * j)) : 0;
   });
   return mask;
 }
@@ -32,6 +33,19 @@ T* random_list(Memory& m, int64_t count, Draw draw) {
   std::vector<T> values(count);
   for (T& value : values) value = static_cast<T>(draw());
   return m.copy(values);
+}
+
+Sizes random_sizes(Memory& m) {
+  Sizes s = {.batch = m.pick(1, 3), .kv_heads = m.pick(1, 2)};
+  s.heads = s.kv_heads * m.pick({1, 1, 2, 3, 5});
+  s.q = m.chance(0.5) ? m.pick(1, 5) : m.pick(1, 110);
+  s.kv = s.q <= 5 && m.chance(0.3) ? m.pick(1000, 2600) : m.pick(1, 300);
+  s.dim = m.chance(0.7) ? m.pick({32, 64, 80, 96, 128, 256}) : m.pick(1, 70);
+  s.value_dim = m.chance(0.85) ? s.dim : m.pick(8, 100);
+  s.type = m.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16, ATTNC_BF16});
+  s.cache = m.chance(0.6) ? s.type : m.pick({ATTNC_F32, ATTNC_F16, ATTNC_BF16, ATTNC_I8});
+  s.layout = m.pick({Layout::bhsd, Layout::bshd, Layout::padded, Layout::reversed});
+  return s;
 }
 
 }  // namespace
@@ -55,16 +69,7 @@ AttentionArgs make_args(Memory& m, const Sizes& s) {
 }
 
 AttentionArgs random_args(Memory& m) {
-  Sizes s = {.batch = m.pick(1, 3), .kv_heads = m.pick(1, 2)};
-  s.heads = s.kv_heads * m.pick({1, 1, 2, 3, 5});
-  s.q = m.chance(0.5) ? m.pick(1, 5) : m.pick(1, 110);
-  s.kv = s.q <= 5 && m.chance(0.3) ? m.pick(1000, 2600) : m.pick(1, 300);
-  s.dim = m.chance(0.7) ? m.pick({32, 64, 80, 96, 128, 256}) : m.pick(1, 70);
-  s.value_dim = m.chance(0.85) ? s.dim : m.pick(8, 100);
-  s.type = m.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16, ATTNC_BF16});
-  s.cache = m.chance(0.6) ? s.type : m.pick({ATTNC_F32, ATTNC_F16, ATTNC_BF16, ATTNC_I8});
-  s.layout = m.pick({Layout::bhsd, Layout::bshd, Layout::padded, Layout::reversed});
-
+  const Sizes s = random_sizes(m);
   AttentionArgs args = make_args(m, s);
   const auto sometimes = [&] { return m.chance(0.25); };
   const auto real = [&](double low, double high) {

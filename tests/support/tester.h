@@ -48,9 +48,11 @@ class EveryTarget : public testing::TestWithParam<const char*> {
   Options options;
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): it names a class.
 #define ATTNC_ON_EVERY_TARGET(Suite)                                             \
   class Suite : public ::attnc::test::EveryTarget {};                            \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("x86-64", "avx2", "avx512"), \
                            [](auto& info) { return info.index == 0 ? "x86_64" : info.param; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace attnc::test

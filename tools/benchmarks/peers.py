@@ -25,7 +25,10 @@ def pytorch(problem: Problem) -> Entries:
     s = problem.shape
 
     def form(p: Problem) -> Contender:
-        options = {"is_causal": s.causal, "enable_gqa": p.shape.heads != p.shape.kv_heads}
+        options: dict[str, Any] = {
+            "is_causal": s.causal,
+            "enable_gqa": p.shape.heads != p.shape.kv_heads,
+        }
         sdpa = functools.partial(scaled_dot_product_attention, p.q, **options)
         return Contender(
             rotating([functools.partial(sdpa, k, v) for k, v in p.caches]),

@@ -156,7 +156,7 @@ def _paged(problem: Problem, size: int) -> Contender:
     s = problem.shape
     order = torch.randperm(s.keys // size)
 
-    def pages(x: Tensor) -> Tensor:
+    def pages(x: Tensor) -> Any:
         return x[0].unflatten(1, (-1, size)).transpose(0, 1)[order].contiguous()
 
     scattered = Problem(s, problem.q, [(pages(k), pages(v)) for k, v in problem.caches])

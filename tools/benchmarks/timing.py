@@ -60,7 +60,7 @@ class Outcome:
 def rotating(calls: list[Run]) -> Run:
     """Each call in turn, starting with the first."""
     turns = itertools.cycle(calls)
-    return lambda: next(turns)()
+    return lambda: next(turns)()  # noqa: PLW0108 (the turn must be taken at each call)
 
 
 def as_f64(x: Any) -> Any:

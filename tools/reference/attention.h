@@ -16,8 +16,8 @@ struct Row {
   double log_sum_exp;
 };
 
-/// Query `i` of a sequence and head. `args` must be valid, and `spec` is that of its library.
-Row attend(const attnc_attention_args& args, const dsl::Spec& spec, int64_t sequence, int64_t head,
+/// Query `i` of sequence `b` and head `h`. `args` must be valid, and `spec` is that of its library.
+Row attend(const attnc_attention_args& args, const dsl::Spec& spec, int64_t b, int64_t h,
            int64_t i);
 
 /// Accumulates a relative L2 error. NaN and infinity must be matched exactly.

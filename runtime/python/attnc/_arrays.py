@@ -40,12 +40,9 @@ def checked(x: Array, name: str, types: Sequence[str], ranks: Sequence[int]) -> 
     if x.ndim == 0:
         return x.reshape(1)  # type: ignore[no-any-return]
     if torch is not None:
-        usable = x.stride(-1) == 1 and not x.is_neg()
-        return (
-            x
-            if usable
-            else _compact(x).clone(memory_format=torch.contiguous_format).expand(x.shape)
-        )
+        if x.stride(-1) != 1 or x.is_neg():
+            x = _compact(x).clone(memory_format=torch.contiguous_format).expand(x.shape)
+        return x
     if x.strides[-1] == x.itemsize and x.flags.aligned and x.dtype.isnative:
         return x
     copy = np.array(_compact(x), dtype=x.dtype.newbyteorder("="), order="C")

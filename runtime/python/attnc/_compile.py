@@ -75,7 +75,7 @@ def compile(  # noqa: A001
 def _fill(entry: Path, inputs: list[Path], target: str) -> Path:
     with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
         draft = Path(scratch) / "draft"
-        tuning = ["--tuning", inputs[1]] if len(inputs) > 1 else []
+        tuning: list[str | Path] = ["--tuning", inputs[1]] if len(inputs) > 1 else []
         _generate([inputs[0], "--target", target, "-o", draft, *tuning])
         if _key(inputs, target) != entry.name:
             raise RuntimeError(f"{inputs[0]} changed while it was being compiled; try again")

@@ -28,7 +28,7 @@ void absorb(Lanes& __restrict lanes, const char* __restrict bytes, size_t blocks
 uint64_t fingerprint(const void* data, size_t size) {
   const std::string_view bytes(static_cast<const char*>(data), size);
   Lanes lanes{};
-  absorb(lanes, bytes.data(), size / sizeof(Lanes));
+  absorb(lanes, static_cast<const char*>(data), size / sizeof(Lanes));
   const std::hash<std::string_view> hash;
   return hash({reinterpret_cast<const char*>(lanes.data()), sizeof(lanes)}) +
          (3 * hash(bytes.substr(size - (size % sizeof(Lanes)))));

@@ -10,7 +10,7 @@ from .._layer import Layer
 from ._attention import no_gradient, require_cpu, require_no_dropout
 
 # By QKV weight: what the weights were when they were packed, and the layer that holds them.
-_packed = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_packed = WeakTensorKeyDictionary()
 
 
 def _identity(weight: Tensor | None) -> object:
@@ -32,7 +32,7 @@ def _layer(
     causal: bool,
 ) -> Tensor:
     identity = (heads, *map(_identity, (qkv_weight, qkv_bias, proj_weight, proj_bias)))
-    packed_identity, layer = _packed.get(qkv_weight, (None, None))  # type: ignore[no-untyped-call]
+    packed_identity, layer = _packed.get(qkv_weight, (None, None))
     if packed_identity != identity:
         layer = Layer(qkv_weight, proj_weight, heads, qkv_bias=qkv_bias, proj_bias=proj_bias)
         _packed[qkv_weight] = identity, layer

@@ -48,7 +48,12 @@ def _forward(
 
     weights = None
     if extras.get("output_attentions"):
-        options = {"mask": mask, "sinks": sinks, "scale": scaling, "softcap": softcap}
+        options: dict[str, Any] = {
+            "mask": mask,
+            "sinks": sinks,
+            "scale": scaling,
+            "softcap": softcap,
+        }
         weights = STOCK.attention_weights(query, key, causal=causal, q_offset=0, **options)
     return out.transpose(1, 2), weights
 
