@@ -59,7 +59,7 @@ def test_generate_is_reproducible_and_needs_no_halide_to_run(tmp_path):
     run("taskset", "-c", "0", BUILD / "bin" / "attnc", *flags, "-o", tmp_path / "b b")
     for name in ("quickstart.h", "libquickstart.a"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b b" / name).read_bytes()
-    assert "zmm" in (tmp_path / "a" / "quickstart_avx512_prefill_d72v72.s").read_text()
+    assert "zmm" in (tmp_path / "a" / "quickstart_avx512_prefill_d72v72_score.s").read_text()
     assert list((tmp_path / "a").glob("*.stmt"))
     assert "libquickstart.a:" in (tmp_path / "deps").read_text()
 
