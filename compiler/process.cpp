@@ -78,7 +78,7 @@ std::string Child::wait(std::optional<Clock::time_point> deadline) {
     pollfd readable = {pipe_, POLLIN, 0};
     const int ready = poll(&readable, 1, static_cast<int>(left));
     if (ready == 0) throw std::runtime_error("it ran out of time");
-    if (ready < 0) continue;
+    if (ready < 0) throw std::system_error(errno, std::generic_category(), "waiting for a process");
     std::array<char, 4096> chunk{};
     const ssize_t size = read(pipe_, chunk.data(), chunk.size());
     if (size <= 0) break;
@@ -123,7 +123,8 @@ void run_program(std::vector<std::string> arguments) {
   if (const int error = posix_spawnp(&pid, argv[0], nullptr, nullptr, argv.data(), environ)) {
     throw std::system_error(error, std::generic_category(), "cannot run " + arguments[0]);
   }
-  if (reap(pid) != 0) throw std::runtime_error(arguments[0] + " failed");
+  if (reap(pid) != 0)
+    throw std::runtime_error(fmt::format("the program '{}' failed", arguments[0]));
 }
 
 }  // namespace attnc::compiler

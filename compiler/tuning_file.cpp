@@ -174,11 +174,8 @@ std::vector<TuningEntry> parse_tuning(const dsl::Source& source) {
   return entries;
 }
 
-std::vector<TuningEntry> read_tuning(const std::vector<std::string>& paths) {
-  std::vector<TuningEntry> entries;
-  for (const std::string& path : paths)
-    std::ranges::move(parse_tuning(dsl::Source::read(path)), std::back_inserter(entries));
-  return entries;
+std::vector<TuningEntry> read_tuning(const std::filesystem::path& path) {
+  return parse_tuning(dsl::Source::read(path));
 }
 
 std::string format_tuning(const std::vector<TuningEntry>& entries) {
@@ -192,7 +189,7 @@ std::string format_tuning(const std::vector<TuningEntry>& entries) {
 void merge_into(const std::filesystem::path& path, const TuningEntry& entry) {
   const DirectoryLock lock(std::filesystem::absolute(path).parent_path());
   std::vector<TuningEntry> entries;
-  if (std::filesystem::is_regular_file(path)) entries = read_tuning({path});
+  if (std::filesystem::is_regular_file(path)) entries = read_tuning(path);
   entries.push_back(entry);
   const std::string text = format_tuning(entries);
   expect(text.size() <= dsl::Source::kMaxBytes,

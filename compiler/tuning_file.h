@@ -24,7 +24,7 @@ struct TuningEntry {
 
 /// Throws SourceError.
 std::vector<TuningEntry> parse_tuning(const dsl::Source& source);
-std::vector<TuningEntry> read_tuning(const std::vector<std::string>& paths);
+std::vector<TuningEntry> read_tuning(const std::filesystem::path& path);
 
 /// Sorted. Of the entries for one machine, spec and kernel, only the last is kept.
 std::string format_tuning(const std::vector<TuningEntry>& entries);

@@ -63,6 +63,16 @@ def test_another_machines_file_warns_or_is_skipped(tuned, tmp_path):
     assert cli(*flags, "-o", tmp_path / "skipped", "--this-machine-only") == ""
     used, skipped = ((tmp_path / name / "liba.a").read_bytes() for name in ("used", "skipped"))
     assert used != skipped
+    foreign.write_text("")
+    assert "warning: the file has no entries" in cli(*flags, "-o", tmp_path / "empty")
+
+
+def test_a_saved_schedule_that_there_is_no_time_to_try_stays(tuned, tmp_path):
+    entry = entries(tuned[0])[0]
+    entry["schedule"]["item_rows"] = 1000
+    (path := tmp_path / "saved.jsonl").write_text(json.dumps(entry))
+    assert "so it stays" in cli("tune", "--shape", SHAPE, "--budget", "1ms", "-o", path)
+    assert entries(path) == [entry]
 
 
 def test_a_malformed_file_is_an_error_and_is_left_alone(tuned, tmp_path):
@@ -106,6 +116,12 @@ def test_it_resumes(tmp_path, stop):
 )
 def test_bad_arguments(tmp_path, arguments, status, message):
     assert message in cli("tune", *arguments, "-o", tmp_path / "t", "--shape", SHAPE, status=status)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_array_param_must_be_given(tmp_path):
+    command = ["tune", SPECS / "documents.toml", "--shape", "q=40,d=64", "-o", tmp_path / "t"]
+    assert "--param doc=FILE.npy" in cli(*command, status=1)
     assert not list(tmp_path.iterdir())
 
 

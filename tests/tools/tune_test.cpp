@@ -132,9 +132,21 @@ TEST(Journal, ALineThatAKillCutShortCostsOnlyItself) {
   std::ofstream(path, std::ios::app) << "\na\tc\two";
   Journal(path).append({"a", "", "finished"});
   std::vector<std::string> outcomes;
-  const Journal journal(path);
-  for (const Journal::Record& record : journal.earlier()) outcomes.push_back(record.outcome);
+  Journal journal(path);
+  for (const Journal::Record& record : journal.claim("a")) outcomes.push_back(record.outcome);
   EXPECT_THAT(outcomes, testing::ElementsAre("won", "finished"));
+}
+
+TEST(Journal, ClosingKeepsOnlyOtherSearches) {
+  const compiler::TemporaryDirectory directory;
+  const std::filesystem::path path = directory.path() / "journal";
+  for (const char* search : {"a", "b"}) Journal(path).append({search, "", "won"});
+  for (const char* search : {"a", "b"}) {
+    Journal journal(path);
+    EXPECT_EQ(journal.claim(search).size(), 1);
+    journal.close();
+  }
+  EXPECT_FALSE(std::filesystem::exists(path));
 }
 
 TEST(Assign, ShapesGoToTheKernelThatTheRuntimeWouldChoose) {

@@ -41,8 +41,8 @@ nlohmann::ordered_json measure(const Shape& shape, const LoadedLibrary& library,
 LoadedLibrary library_for(const Arguments& a) {
   if (a.tunings.empty()) return LoadedLibrary::open(a.spec);
   const dsl::Spec spec = spec_or_plain(a.spec, a.shapes);
-  return LoadedLibrary(spec, {.tuned = choose_schedules(compiler::read_tuning(a.tunings), spec,
-                                                        {running_target()})});
+  return LoadedLibrary(
+      spec, {.tuned = choose_schedules(read_tunings(a.tunings), spec, {running_target()})});
 }
 
 void bench(const Arguments& a) {
@@ -54,10 +54,15 @@ void bench(const Arguments& a) {
                running_target().name(), a.threads, peak, "median ms", "GFLOP/s", "of peak", "GB/s");
   }
   auto results = nlohmann::ordered_json::array();
+  std::string kernel;
   for (const Shape& shape : a.shapes) {
     auto& result = results.emplace_back(measure(shape, library, params, a.threads));
     result["peak_gflops"] = peak;
     if (a.json) continue;
+    if (result["kernel"] != kernel) {
+      kernel = result["kernel"].get<std::string>();
+      fmt::print("{}\n", kernel);
+    }
     const double gflops = result["gflops"];
     fmt::print("{:10.4f} {:8.1f} {:7.0f}% {:7.1f}  {}\n", result["median_ms"].get<double>(), gflops,
                100 * gflops / peak, result["gb_per_s"].get<double>(), shape.text());

@@ -10,6 +10,16 @@
 
 namespace attnc::tools {
 
+std::vector<compiler::TuningEntry> read_tunings(const std::vector<std::string>& paths) {
+  std::vector<compiler::TuningEntry> all;
+  for (const std::string& path : paths) {
+    const std::vector<compiler::TuningEntry> entries = compiler::read_tuning(path);
+    if (entries.empty()) fmt::print(stderr, "{}:1:1: warning: the file has no entries\n", path);
+    all.insert(all.end(), entries.begin(), entries.end());
+  }
+  return all;
+}
+
 compiler::cpu::Schedules choose_schedules(const std::vector<compiler::TuningEntry>& entries,
                                           const dsl::Spec& spec,
                                           const std::vector<compiler::CpuTarget>& targets) {

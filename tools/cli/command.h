@@ -20,6 +20,9 @@ void add_run(CLI::App& app);
 void add_layer(CLI::App& app);
 void add_info(CLI::App& app);
 
+/// The entries of all the files, in order. Warns of a file that has none.
+std::vector<compiler::TuningEntry> read_tunings(const std::vector<std::string>& paths);
+
 /// The schedules that tuning files hold for a spec. Prints the warnings.
 compiler::cpu::Schedules choose_schedules(const std::vector<compiler::TuningEntry>& entries,
                                           const dsl::Spec& spec,

@@ -69,7 +69,7 @@ void generate(const Arguments& a) {
   }
   const dsl::Spec spec =
       a.spec.empty() ? spec_from_flags(a) : dsl::parse_spec(dsl::Source::read(a.spec));
-  std::vector<compiler::TuningEntry> entries = compiler::read_tuning(a.tunings);
+  std::vector<compiler::TuningEntry> entries = read_tunings(a.tunings);
   if (a.this_machine_only) {
     std::erase_if(entries, [here = compiler::this_machine().name](const auto& e) {
       return e.machine != here;

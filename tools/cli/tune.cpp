@@ -31,7 +31,7 @@ struct Arguments {
 
 volatile std::sig_atomic_t interrupted = 0;
 
-/// The first signal lets the trial end and the temporary files go. A second ends the process.
+/// The first signal unwinds the stack, so that temporary files go. A second ends the process.
 void stop_gently_on_signals() {
   struct sigaction action = {};
   action.sa_handler = [](int) { interrupted = 1; };
@@ -66,9 +66,8 @@ std::vector<Assignment> assignments_of(const Arguments& a, const dsl::Spec& spec
   // Read now, so that a malformed file is found before the budget is spent.
   const bool exists = std::filesystem::exists(a.output) && !std::filesystem::is_other(a.output);
   const cpu::Schedules known =
-      choose_tuning(
-          exists ? compiler::read_tuning({a.output}) : std::vector<compiler::TuningEntry>(), spec,
-          {running_target()}, compiler::this_machine().name)
+      choose_tuning(exists ? compiler::read_tuning(a.output) : std::vector<compiler::TuningEntry>(),
+                    spec, {running_target()}, compiler::this_machine().name)
           .schedules;
   for (Assignment& each : assignments) {
     if (known.contains(each.kernel)) each.incumbent = known.at(each.kernel);
@@ -99,6 +98,8 @@ std::string rows_of(const cpu::KernelId& kernel, const Tuned& tuned, double peak
   const std::string changes = text_of(tuned.schedule, cpu::default_schedule(kernel));
   std::string rows = fmt::format("{}, {} tried: {}\n", kernel.text(), tuned.tried,
                                  changes.empty() ? "the default stays" : changes);
+  if (!tuned.replaces_saved)
+    rows = kernel.text() + ": too little time to judge the saved schedule, so it stays\n";
   for (const Tuned::Timing& t : tuned.timings) {
     rows += fmt::format("{:10.4f} {:10.4f} {:6.2f}x {:7.0f}% {:7.1f}  {}\n",
                         t.default_seconds * 1e3, t.best_seconds * 1e3,
@@ -126,12 +127,13 @@ void tune_all(const Arguments& a) {
     };
     const Clock::time_point deadline = Clock::now() + ((end - Clock::now()) / left--);
     const Tuned tuned = Tuner(settings, each, journal).run(deadline);
-    compiler::merge_into(a.output, {compiler::this_machine().name, settings.spec.name,
-                                    compiler::spec_hash(settings.spec), each.kernel, tuned.schedule,
-                                    measurement_of(tuned, a.threads)});
+    if (tuned.replaces_saved)
+      compiler::merge_into(a.output, {compiler::this_machine().name, settings.spec.name,
+                                      compiler::spec_hash(settings.spec), each.kernel,
+                                      tuned.schedule, measurement_of(tuned, a.threads)});
     table += rows_of(each.kernel, tuned, peak);
   }
-  journal.remove();
+  journal.close();
   progress.clear();
   fmt::print("{}", table);
 }
@@ -155,7 +157,8 @@ void add_tune(CLI::App& app) {
   add_spec_options(command, a->spec, a->params);
   add_shape_option(command, a->shapes);
   command.add_option("-o,--output", a->output, "The tuning file to make, or to merge into")
-      ->required();
+      ->required()
+      ->check([](const std::string& path) { return path.empty() ? "the path is empty" : ""; });
   const std::map<std::string, double> units = {
       {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}};
   command

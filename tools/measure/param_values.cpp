@@ -24,6 +24,15 @@ ParamValues::ParamValues(const attnc_library& library, const std::vector<std::st
     const std::string value = assignment.substr(equals + 1);
     param->rank == 0 ? set_scalar(*param, value) : set_array(*param, value);
   }
+  for (const abi::Param& param : block_.params()) {
+    const auto sets_it = [&](const std::string& text) {
+      return text.starts_with(param.name + std::string("="));
+    };
+    if (param.rank > 0 && std::ranges::none_of(assignments, sets_it)) {
+      throw std::runtime_error(
+          fmt::format("the array param '{0}' is not set; pass --param {0}=FILE.npy", param.name));
+    }
+  }
 }
 
 void ParamValues::set_scalar(const abi::Param& param, const std::string& text) {

@@ -108,38 +108,42 @@ class AttentionWorkload : public Workload {
     args.causal = s.causal ? 1 : 0;
     params.block().attach(args);
     if (s.page_size != 0) scatter_pages(args, pages);
-    for (int64_t copy = 0; copy < copies; ++copy) {
-      turns_.push_back(args);
-      for (attnc_tensor* t : {&args.k, &args.v, &args.k_scales, &args.v_scales}) {
-        t->data = static_cast<char*>(t->data) + (t->shape[0] * t->strides[0] * size_of(t->dtype));
-      }
-    }
+    first_ = args;
+    copies_ = copies;
   }
 
   void check(const LoadedLibrary& library, int threads) override {
-    const AttentionArgs& first = turns_.front();
     const int64_t rows = shape_.batch * shape_.heads * shape_.q_length;
-    std::memset(first.out.data, 0xFF, rows * shape_.value_dim * size_of(first.out.dtype));
-    attention(first, library.options(threads));
-    require_close(reference::compare(first, library.spec(), (rows / kRowsChecked) | 1).output,
-                  first.q.dtype, shape_);
+    std::memset(first_.out.data, 0xFF, rows * shape_.value_dim * size_of(first_.out.dtype));
+    attention(first_, library.options(threads));
+    require_close(reference::compare(first_, library.spec(), (rows / kRowsChecked) | 1).output,
+                  first_.q.dtype, shape_);
   }
 
   Trial prepare(const LoadedLibrary& library, int threads) override {
-    const auto plan = std::make_shared<Plan>(turns_.front(), library.options(threads));
+    const auto plan = std::make_shared<Plan>(first_, library.options(threads));
     workspace_.resize(std::max(workspace_.size(), plan->workspace().size()));
-    return {plan->describe(),
-            [this, plan] { plan->run(turns_[++turn_ % turns_.size()], workspace_); }};
+    return {plan->describe(), [this, plan] { plan->run(next_turn(), workspace_); }};
   }
 
   double useful_flop(const dsl::Spec& spec) const override {
     return 2 * static_cast<double>(shape_.dim + shape_.value_dim) *
-           visible_pairs(shape_, spec, turns_.front().params);
+           visible_pairs(shape_, spec, first_.params);
   }
 
   double bytes() const override { return cache_bytes(); }
 
  private:
+  AttentionArgs next_turn() {
+    turn_ = (turn_ + 1) % copies_;
+    AttentionArgs args = first_;
+    for (attnc_tensor* t : {&args.k, &args.v, &args.k_scales, &args.v_scales}) {
+      t->data =
+          static_cast<char*>(t->data) + (turn_ * t->shape[0] * t->strides[0] * size_of(t->dtype));
+    }
+    return args;
+  }
+
   double cache_bytes() const {
     const Shape& s = shape_;
     const int64_t row = ((s.dim + s.value_dim) * size_of(api_type(s.cache_dtype))) +
@@ -160,8 +164,8 @@ class AttentionWorkload : public Workload {
   Shape shape_;
   Tensors tensors_;
   std::vector<int32_t> page_table_, kv_lengths_;
-  std::vector<AttentionArgs> turns_;
-  size_t turn_ = 0;
+  AttentionArgs first_;
+  int64_t copies_ = 1, turn_ = 0;
 };
 
 class LayerWorkload : public Workload {

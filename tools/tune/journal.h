@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,19 +16,26 @@ class Journal {
     std::string schedule, outcome;
   };
 
-  /// Reads what an earlier run left, less any line that a kill cut short. Throws std::system_error
-  /// if the file cannot be written.
+  /// Throws std::system_error if the file cannot be written.
   explicit Journal(std::filesystem::path path);
 
-  const std::vector<Record>& earlier() const { return earlier_; }
+  /// Removes the file if it holds nothing.
+  ~Journal();
+  Journal(const Journal&) = delete;
+  Journal& operator=(const Journal&) = delete;
+
+  /// The records of a search, less any that a kill cut short. The search is now this run's.
+  std::vector<Record> claim(const std::string& search);
   void append(const Record& record);
 
-  /// The run is complete, so the next one starts afresh.
-  void remove();
+  /// Drops the records of this run's searches, which are complete. Others' stay.
+  void close();
 
  private:
+  std::vector<Record> read() const;
+
   std::filesystem::path path_;
-  std::vector<Record> earlier_;
+  std::set<std::string> claimed_;
   std::ofstream file_;
 };
 

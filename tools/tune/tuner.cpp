@@ -113,10 +113,14 @@ Tuned Tuner::run(Clock::time_point deadline) {
 
 bool Tuner::resume() {
   bool finished = false;
-  for (const auto& [search, schedule, outcome] : journal_.earlier()) {
-    if (search != journal_key_) continue;
+  for (const auto& [search, text, outcome] : journal_.claim(journal_key_)) {
     finished = outcome == "finished";
-    if (!finished) search_.record(cpu::with_knobs(assignment_.start, schedule), outcome == "won");
+    try {
+      const Schedule schedule = cpu::with_knobs(assignment_.start, text);
+      if (!cpu::fault_of(assignment_.kernel, schedule)) search_.record(schedule, outcome == "won");
+    } catch (
+        const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): damage costs one trial
+    }
   }
   const size_t tried = search_.tried();
   settings_.on_progress(tried, tried == 0 ? "" : fmt::format("resuming after {} schedules", tried));
@@ -172,6 +176,10 @@ Tuned Tuner::confirm(Clock::time_point deadline, const Verdict& baseline) {
   const bool wins = differs && verdict.ratios.is_clearly_above(kConfirmGain);
   Tuned tuned = {wins ? search_.best() : standard, wins ? verdict.ratios.median() : 1,
                  search_.tried()};
+  const std::optional<Schedule>& saved = assignment_.incumbent;
+  const bool undecided =
+      differs && verdict.ratios.rounds() < kSearchRounds && !verdict.ratios.is_hopeless();
+  tuned.replaces_saved = !saved || (search_.has_tried(*saved) && (wins || !undecided));
   for (size_t i = 0; i < workloads_.size(); ++i) {
     const auto [before, after] = verdict.medians[i];
     tuned.timings.push_back({assignment_.shapes[i], before, wins ? after : before,

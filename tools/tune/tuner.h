@@ -37,6 +37,7 @@ struct Tuned {
   double gain;  ///< Exactly 1 if the default stays.
   size_t tried;
   std::vector<Timing> timings;
+  bool replaces_saved;  ///< False if time ran out before the incumbent could be judged.
 };
 
 class Tuner {
