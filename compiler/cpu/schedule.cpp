@@ -1,6 +1,9 @@
 #include "compiler/cpu/schedule.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "dsl/storage.h"
 
 namespace attnc::compiler::cpu {
 namespace {
@@ -52,11 +55,13 @@ PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head) {
   };
 }
 
-DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType /*cache*/) {
+// A block of about 64 KB repays the runtime's work between blocks, and two still fit in any L2.
+DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache) {
+  const unsigned key_bytes = (head.dim + head.value_dim) * dsl::storage_type(cache).bytes();
   return {
       .score_rows = 4,
       .weigh = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
-      .key_block = 64,
+      .key_block = std::clamp(static_cast<int>(std::bit_floor((64U << 10) / key_bytes)), 32, 256),
       .prefetch = 1,
       .max_rows = 16,
   };

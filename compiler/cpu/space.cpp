@@ -97,7 +97,7 @@ struct Promise {
   }
   bool operator()(const DecodeSchedule& s) const {
     return is_full(s.weigh, target.vectors_in(head.value_dim)) && s.score_rows <= target.lanes &&
-           kFloat * s.key_block * (head.dim + head.value_dim) <= machine.l2_bytes / 2;
+           kFloat * s.key_block * (head.dim + head.value_dim) <= machine.l2_bytes;
   }
   bool operator()(const ProjectionSchedule& s) const {
     return is_full(s.tile, kMaxTileSide) &&

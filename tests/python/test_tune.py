@@ -109,6 +109,7 @@ def test_it_resumes(tmp_path, stop):
     [
         (["--budget", "soon"], 2, "--budget"),
         (["--budget", "0"], 2, "--budget"),
+        (["--hold", "colour"], 2, "has the knob 'colour'"),
         (["--start", "colour=3"], 2, "has no 'colour'"),
         (["--start", "edge_rows=7"], 2, "must be a multiple of edge_rows"),
         ([SPECS / "softcap.toml"], 1, "has no kernel for"),

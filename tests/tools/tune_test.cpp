@@ -37,7 +37,7 @@ TEST(Search, ClimbsFromAPoorStartWithoutTryingAnythingTwice) {
       kKernel,
       cpu::with_knobs(standard,
                       "score_rows=1,score_vectors=1,weigh_rows=1,weigh_vectors=1,key_block=8"),
-      machine(), false);
+      machine(), {});
   std::set<std::string> seen;
   while (const auto candidate = search.next()) {
     ASSERT_TRUE(seen.insert(text_of(*candidate)).second);
@@ -65,10 +65,21 @@ TEST(Search, AnExhaustiveOneReachesFarther) {
       cpu::with_knobs(cpu::default_schedule(kernel),
                       "score_rows=2,weigh_rows=2,weigh_vectors=4,key_block=16,prefetch=0");
   for (const bool exhaustive : {false, true}) {
-    Search search(kernel, cpu::default_schedule(kernel), machine(), exhaustive);
+    Search search(kernel, cpu::default_schedule(kernel), machine(), {exhaustive});
     while (const auto candidate = search.next()) search.record(*candidate, false);
     EXPECT_EQ(search.has_tried(far), exhaustive);
   }
+}
+
+TEST(Search, LeavesHeldKnobsAlone) {
+  Search search(kKernel, cpu::default_schedule(kKernel), machine(),
+                {.held = {"score_rows", "key_block"}});
+  while (const auto candidate = search.next()) {
+    ASSERT_THAT(text_of(*candidate, search.best()),
+                testing::Not(testing::ContainsRegex("score_rows|key_block")));
+    search.record(*candidate, false);
+  }
+  EXPECT_GT(search.tried(), 20);
 }
 
 Ratios ratios_of(std::initializer_list<double> values) {

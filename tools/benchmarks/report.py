@@ -16,11 +16,12 @@ def _threads(count: int) -> str:
 
 
 def _shares(o: Outcome) -> str:
-    shares = []
+    """The ceilings are the best of many runs, so they are compared with attnc's best round."""
+    best, shares = min(o.seconds[OURS]), []
     if o.bytes:
-        shares.append(f"{o.bytes / o.median() / 1e9 / o.streaming_gb_per_s:.0%} of bandwidth")
+        shares.append(f"{o.bytes / best / 1e9 / o.streaming_gb_per_s:.0%} of bandwidth")
     if o.flop:
-        shares.append(f"{o.flop / o.median() / 1e9 / o.peak_gflops:.0%} of peak")
+        shares.append(f"{o.flop / best / 1e9 / o.peak_gflops:.0%} of peak")
     return ", ".join(shares)
 
 
@@ -46,7 +47,10 @@ def tables(outcomes: list[Outcome]) -> str:
     for (suite, threads), group in itertools.groupby(outcomes, lambda o: (o.suite, o.threads)):
         rows = list(group)
         lines += [f"### {suite}, {_threads(threads)}", ""]
-        lines += ["| | attnc, ms | Reaches | Against | ms | Speedup |", "|---|--:|---|---|--:|--:|"]
+        lines += [
+            "| | attnc, ms | Best round reaches | Against | ms | Speedup |",
+            "|---|--:|---|---|--:|--:|",
+        ]
         lines += [*map(row, rows), ""]
         if rows[0].flop:
             lines += [f"Geometric mean: {_geometric_means(rows)}.", ""]

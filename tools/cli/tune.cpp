@@ -26,7 +26,7 @@ struct Arguments {
   std::vector<Shape> shapes;
   double budget = 60;
   int threads = 0;
-  bool exhaustive = false;
+  Search::Scope scope;
 };
 
 volatile std::sig_atomic_t interrupted = 0;
@@ -79,6 +79,14 @@ std::vector<Assignment> assignments_of(const Arguments& a, const dsl::Spec& spec
     if (const auto fault = cpu::fault_of(each.kernel, each.start))
       throw CLI::ValidationError("--start", *fault);
   }
+  for (const std::string& name : a.scope.held) {
+    const auto has_it = [&](Assignment& each) {
+      return std::ranges::count(cpu::knobs_of(each.start), name, &cpu::Knob::name) > 0;
+    };
+    if (std::ranges::none_of(assignments, has_it))
+      throw CLI::ValidationError("--hold",
+                                 fmt::format("no kernel of these shapes has the knob '{}'", name));
+  }
   return assignments;
 }
 
@@ -111,7 +119,7 @@ std::string rows_of(const cpu::KernelId& kernel, const Tuned& tuned, double peak
 
 void tune_all(const Arguments& a) {
   const Clock::time_point end = Clock::now() + std::chrono::round<Clock::duration>(a.budget * 1s);
-  Tuner::Settings settings = {spec_or_plain(a.spec, a.shapes), a.params, a.threads, a.exhaustive};
+  Tuner::Settings settings = {spec_or_plain(a.spec, a.shapes), a.params, a.threads, a.scope};
   const std::vector<Assignment> assignments = assignments_of(a, settings.spec);
   Journal journal(a.output + ".journal");
   const double peak = measure_peak(running_target().id, a.threads);
@@ -168,7 +176,10 @@ void add_tune(CLI::App& app) {
       ->type_name("TIME");
   add_threads_option(command, a->threads);
   command.add_option("--start", a->start, "Search from the default with these changes: NAME=N,...");
-  command.add_flag("--exhaustive", a->exhaustive,
+  command.add_option("--hold", a->scope.held, "Knobs that keep their starting value: NAME,...")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_flag("--exhaustive", a->scope.exhaustive,
                    "Try every promising schedule, as far as the budget allows");
   command.callback([a] { tune(*a); });
 }

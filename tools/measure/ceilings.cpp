@@ -81,9 +81,9 @@ const Probes& probes_for(abi::Target target) {
 }
 
 template <class Work>
-double best_seconds(int threads, Work work) {
+double best_seconds(int threads, int attempts, Work work) {
   std::chrono::duration<double> best(1e9);
-  for (int attempt = 0; attempt < 7; ++attempt) {
+  for (int attempt = 0; attempt < attempts; ++attempt) {
     const auto start = std::chrono::steady_clock::now();
     {
       std::vector<std::jthread> team(threads);
@@ -101,7 +101,7 @@ double best_seconds(int threads, Work work) {
 double measure_peak(abi::Target target, int threads) {
   const Probes& probes = probes_for(target);
   const double seconds =
-      best_seconds(threads, [&](int t) { return probes.multiply_add(static_cast<float>(t)); });
+      best_seconds(threads, 40, [&](int t) { return probes.multiply_add(static_cast<float>(t)); });
   return 2.0 * kRounds * kChains * probes.lanes * threads / seconds / 1e9;
 }
 
@@ -111,7 +111,7 @@ double measure_bandwidth(abi::Target target, int threads) {
   const char* const data = memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % kLine);
   const size_t share = kStreamBytes / threads / kLine * kLine;
   const double seconds = best_seconds(
-      threads, [&](int t) { return probes_for(target).read(data + (t * share), share); });
+      threads, 15, [&](int t) { return probes_for(target).read(data + (t * share), share); });
   return static_cast<double>(kStreams * share * threads) / seconds / 1e9;
 }
 

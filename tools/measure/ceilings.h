@@ -5,7 +5,7 @@
 
 namespace attnc::tools {
 
-/// GFLOP/s of independent multiply-adds in a target's vectors. The best of a few short runs.
+/// GFLOP/s of independent multiply-adds in a target's vectors. The best of many short runs.
 double measure_peak(abi::Target target, int threads);
 
 /// GB/s of reading memory that no cache holds. Likewise.

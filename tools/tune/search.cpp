@@ -26,10 +26,11 @@ cpu::Schedule with_values(cpu::Schedule schedule, const std::vector<size_t>& whi
 }  // namespace
 
 Search::Search(const cpu::KernelId& kernel, const Schedule& start, compiler::Machine machine,
-               bool exhaustive)
+               const Scope& scope)
     : kernel_(kernel), machine_(std::move(machine)), best_(start), tried_{text_of(start)} {
-  const std::vector<cpu::Knob> knobs = cpu::knobs_of(best_);
+  std::vector<cpu::Knob> knobs = cpu::knobs_of(best_);
   for (size_t i = 0; i < knobs.size(); ++i) {
+    if (std::ranges::count(scope.held, knobs[i].name) > 0) knobs[i].choices = {*knobs[i].value};
     if (i == 0 || !knobs[i - 1].with_next) axes_.push_back({{}, {{}}});
     Axis& axis = axes_.back();
     axis.knobs.push_back(i);
@@ -41,7 +42,7 @@ Search::Search(const cpu::KernelId& kernel, const Schedule& start, compiler::Mac
       }
     }
   }
-  max_radius_ = exhaustive ? axes_.size() : 2;
+  max_radius_ = scope.exhaustive ? axes_.size() : 2;
 }
 
 void Search::enqueue(const Schedule& from, size_t first_axis, size_t changes) {

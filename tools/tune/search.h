@@ -18,9 +18,13 @@ class Search {
  public:
   using Schedule = compiler::cpu::Schedule;
 
-  /// An exhaustive search goes on to changes of any number of axes.
+  struct Scope {
+    bool exhaustive = false;        ///< Goes on to changes of any number of axes.
+    std::vector<std::string> held;  ///< Knobs that keep their starting value.
+  };
+
   Search(const compiler::cpu::KernelId& kernel, const Schedule& start, compiler::Machine machine,
-         bool exhaustive);
+         const Scope& scope);
 
   /// A promising schedule that has not been recorded, if one is left.
   std::optional<Schedule> next();

@@ -55,10 +55,11 @@ dsl::Spec narrowed(dsl::Spec spec, const std::vector<Shape>& shapes) {
 std::string key_of(const Tuner::Settings& settings, const Assignment& a) {
   std::string key = fmt::format("{} {} {} {} {} from {} on {} threads:", attnc_version(),
                                 compiler::this_machine().name, compiler::spec_hash(settings.spec),
-                                a.kernel.text(), settings.exhaustive ? "all" : "near",
+                                a.kernel.text(), settings.scope.exhaustive ? "all" : "near",
                                 text_of(a.start), settings.threads);
   for (const Shape& shape : a.shapes) key += " " + shape.text();
   for (const std::string& param : settings.params) key += " " + param;
+  for (const std::string& knob : settings.scope.held) key += " hold " + knob;
   std::ranges::replace_if(key, [](char c) { return c == '\t' || c == '\n'; }, ' ');
   return key;
 }
@@ -83,7 +84,7 @@ Tuner::Tuner(const Settings& settings, Assignment assignment, Journal& journal)
       assignment_(std::move(assignment)),
       journal_(journal),
       journal_key_(key_of(settings, assignment_)),
-      search_(assignment_.kernel, assignment_.start, compiler::this_machine(), settings.exhaustive),
+      search_(assignment_.kernel, assignment_.start, compiler::this_machine(), settings.scope),
       cache_(narrowed(settings.spec, assignment_.shapes),
              compiler::target_of(assignment_.kernel.target)),
       default_(cache_.load({})),

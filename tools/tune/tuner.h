@@ -46,7 +46,7 @@ class Tuner {
     dsl::Spec spec;
     std::vector<std::string> params;
     int threads;
-    bool exhaustive;
+    Search::Scope scope;
     /// Hears of each trial, with any news. It may throw to stop; that trial is then forgotten.
     std::function<void(size_t tried, const std::string& news)> on_progress;
   };
