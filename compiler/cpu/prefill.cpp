@@ -18,8 +18,8 @@ void prefill_score(KernelBuilder& k, RegisterTile tile, int fixed_dim) {
   const ScoreOperands in(k, padded_dim);
   const Func keys = from_strips(k, ATTNC_ARG(ScoreArgs, keys.staged), padded_dim, dsl::DType::f32);
   k.look_ahead(ATTNC_ARG(ScoreArgs, ahead), in.rows * in.vectors);
-  for (const Span& columns : cover_columns(in.vectors, tile.vectors)) {
-    for (const Span& rows : cover_rows(in.rows, tile.rows)) {
+  for (const Span& rows : cover_rows(in.rows, tile.rows)) {
+    for (const Span& columns : cover_columns(in.vectors, widened_for(tile, rows.step))) {
       const dsl::Attention a({.dim = dim});
       k.given(a.query, in.queries);
       k.given(a.key, keys);
@@ -37,8 +37,8 @@ void prefill_weigh(KernelBuilder& k, RegisterTile tile, int value_dim) {
   const Func values =
       k.tile(ATTNC_ARG(WeighArgs, values.staged), {k.scalar(ATTNC_ARG(WeighArgs, values.stride))});
   k.look_ahead(ATTNC_ARG(WeighArgs, ahead), in.rows * in.vectors);
-  for (const Span& columns : cover_columns(in.vectors, tile.vectors)) {
-    for (const Span& rows : cover_rows(in.rows, tile.rows)) {
+  for (const Span& rows : cover_rows(in.rows, tile.rows)) {
+    for (const Span& columns : cover_columns(in.vectors, widened_for(tile, rows.step))) {
       const dsl::Attention a = in.bind(k, in.keys, values);
       schedule_outer_product(a.result.values, a.block_values, {rows.step, columns.step}, k.lanes());
       k.compute(a.result.values, in.output, {columns.range(k.lanes()), rows.range()});
