@@ -25,6 +25,16 @@ template <class Args>
 using Kernel = int (*)(const Args*);
 using Rows = const void* const*;
 
+/// Products read a narrow panel of many rows. With an odd number of cache lines between them, the
+/// rows spread over every cache set. A stride that is known also saves the kernels registers.
+template <class Integer>
+constexpr Integer odd_lines(const Integer& width) {
+  return (((width + 15) / 32 * 2) + 1) * 16;
+}
+
+inline constexpr int kMaxKeyBlock = 256;
+inline constexpr int kScoreStride = odd_lines(kMaxKeyBlock);  ///< Of every tile of scores.
+
 /// tile = factor * rows, with zeros from `width` to the end of the last vector.
 ///
 /// `pack` takes the same arguments but transposes: it writes strips of one vector of rows each,
@@ -59,7 +69,6 @@ struct Operand {
   const float* staged;
   Rows rows;
   const float* scales;  ///< One for each row, of i8 only.
-  int32_t stride;       ///< Of staged values.
 };
 
 /// scores = queries * keys^T. Queries and staged keys have `dim` padded to whole vectors.
@@ -68,7 +77,7 @@ struct ScoreArgs {
   Operand keys;
   Lookahead ahead;
   float* scores;
-  int32_t stride, rows, vectors, dim;
+  int32_t rows, vectors, dim;
 };
 
 /// A bit for each step that `adjust` applies, in this order.
@@ -90,7 +99,7 @@ struct AdjustArgs {
   const float* bias;
   const void* params;
   float scale, softcap;
-  int32_t steps, stride, bias_stride, rows, vectors, batch, first_key;
+  int32_t steps, bias_stride, rows, vectors, batch, first_key;
 };
 
 enum Visibility : uint8_t { kHidden, kMixed, kVisible };
@@ -115,17 +124,18 @@ struct SurveyArgs {
 struct SoftmaxArgs {
   float *scores, *max, *sum, *rescale;
   float* spare;  ///< Scratch, one for each row.
-  int32_t stride, rows, vectors, headroom;
+  int32_t rows, vectors, headroom;
 };
 
-/// output = rescale * output + weights * values. Output and staged values are padded tiles.
+/// output = rescale * output + weights * values. Staged values are padded with zeros to whole
+/// vectors of keys, at a stride of odd_lines(dim).
 struct WeighArgs {
   float* weights;
   Operand values;
   Lookahead ahead;
   const float* rescale;
   float* output;
-  int32_t stride, rows, keys, dim;
+  int32_t rows, keys, dim;
 };
 
 /// Merges another partial result into (max, sum, values).

@@ -32,12 +32,6 @@ void for_each_run(const KeySource& source, const attnc_tensor& tensor, Range key
   }
 }
 
-/// A product reads a narrow panel of many rows. At this stride they spread over every cache set.
-int64_t odd_lines(int64_t floats) {
-  constexpr int64_t kLine = kCacheLine / sizeof(float);
-  return (ceil_div(floats, kLine) | 1) * kLine;
-}
-
 }  // namespace
 
 void KeySource::locate(const attnc_tensor& tensor, Range keys, const void** rows) const {
@@ -92,7 +86,7 @@ KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
     : backend_(selection.backend),
       keys_(arena, selection, selection.signature.dim, backend_.padded(selection.signature.dim)),
       values_(arena, selection, selection.signature.value_dim,
-              odd_lines(selection.signature.value_dim)) {}
+              abi::odd_lines(selection.signature.value_dim)) {}
 
 void KeyBlock::load(const KeySource& source, Range keys, bool in_place) {
   const attnc_attention_args& args = source.problem->args;
@@ -103,7 +97,7 @@ void KeyBlock::load(const KeySource& source, Range keys, bool in_place) {
   if (values_.width > 0) values_.find(source, args.v, args.v_scales, keys, padded_count);
   if (in_place) return;
   call(kernels.pack[kernel_type(args.k.dtype)], keys_.staging(padded_count / kernels.lanes));
-  call(kernels.widen[kernel_type(args.k.dtype)], values_.staging(keys.size()));
+  call(kernels.widen[kernel_type(args.k.dtype)], values_.staging(padded_count));
 }
 
 }  // namespace attnc::runtime

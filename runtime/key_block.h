@@ -43,7 +43,7 @@ class KeyBlock {
       return {rows, scales, staged, 1, i32(stride), i32(count), i32(width)};
     }
     abi::Operand from(int64_t skip) const {
-      return {staged + (skip * stride), rows + skip, scales + skip, i32(stride)};
+      return {staged + (skip * stride), rows + skip, scales + skip};
     }
 
     int64_t width, stride;

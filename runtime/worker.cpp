@@ -29,11 +29,9 @@ Worker::Worker(Arena& arena, const Selection& selection, int64_t max_rows, const
       lookahead_(make_lookahead(arena, selection, max_rows)),
       visibility_(arena, selection, problem, rows),
       query_stride_(selection.backend.padded(selection.signature.dim)),
-      // The extra vector keeps the rows of a tile from falling into a few cache sets.
-      score_stride_(selection.largest(&abi::Blocking::key_block) + kernels_.lanes),
       pointers_(arena.take<const void*>(max_rows)),
       queries_(arena.take<float>(max_rows, query_stride_)),
-      scores_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), score_stride_)),
+      scores_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), abi::kScoreStride)),
       rescale_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
       spare_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))) {}
 
@@ -69,9 +67,11 @@ void Worker::reset(const Partial& partial, bool first) const {
 template <class Visit>
 void Worker::for_each_tile(Range keys, const Item* next, Visit visit) {
   const abi::Blocking& blocking = products_->blocking;
-  keys = keys & rows.seen_by_any(rows.all());
-  if (keys.empty()) return;
-  keys.begin = round_down(keys.begin, kernels_.lanes);
+  const Range band = rows.seen_by_any(rows.all());
+  if ((keys & band).empty()) return;
+  // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.
+  keys = keys & Range{round_down(band.begin, kernels_.lanes),
+                      std::min(round_up(band.end, kernels_.lanes), rows.sequence.kv_length)};
   keys.for_pieces(blocking.key_block, [&](Range block) {
     if (visibility_.glance(rows.all(), block) == abi::kHidden) return;
     bool entered = false;
@@ -146,7 +146,6 @@ void Worker::score(const Tile& tile) {
                           .keys = block_.keys(tile.keys.begin),
                           .ahead = share_of_lookahead(tile),
                           .scores = scores_,
-                          .stride = i32(score_stride_),
                           .rows = i32(tile.rows.size()),
                           .vectors = vectors_of(tile),
                           .dim = i32(selection_.signature.dim)});
@@ -162,7 +161,6 @@ void Worker::score(const Tile& tile) {
                          .scale = problem_->scale,
                          .softcap = problem_->args.softcap,
                          .steps = steps_ | tile.steps,
-                         .stride = i32(score_stride_),
                          .bias_stride = tile.bias_stride,
                          .rows = i32(tile.rows.size()),
                          .vectors = vectors_of(tile),
@@ -176,7 +174,6 @@ void Worker::softmax(const Tile& tile, const Partial& partial) {
                           .sum = partial.sum + tile.rows.begin,
                           .rescale = rescale_,
                           .spare = spare_,
-                          .stride = i32(score_stride_),
                           .rows = i32(tile.rows.size()),
                           .vectors = vectors_of(tile),
                           .headroom = headroom_});
@@ -188,7 +185,6 @@ void Worker::weigh(const Tile& tile, const Partial& partial) {
                           .ahead = share_of_lookahead(tile),
                           .rescale = rescale_,
                           .output = partial.values + (tile.rows.begin * partial.stride),
-                          .stride = i32(score_stride_),
                           .rows = i32(tile.rows.size()),
                           .keys = i32(tile.keys.size()),
                           .dim = i32(selection_.signature.value_dim)});
@@ -228,7 +224,7 @@ void Worker::write_weights(const void* const* out, attnc_dtype type) {
     call(kernels_.narrow[kernel_type(type)], {.tile = scores_,
                                               .divisors = total.sum + tile.rows.begin,
                                               .rows = pointers_,
-                                              .stride = i32(score_stride_),
+                                              .stride = abi::kScoreStride,
                                               .count = i32(tile.rows.size()),
                                               .width = i32(tile.keys.size())});
   });

@@ -69,7 +69,7 @@ class Worker {
   Lookahead lookahead_;
   float tile_pairs_ = 0;  // rows x keys in the block, if none is hidden
   Visibility visibility_;
-  int64_t query_stride_, score_stride_;
+  int64_t query_stride_;
   const void** pointers_;
   float *queries_, *scores_, *rescale_, *spare_;
 };

@@ -16,7 +16,6 @@ using Halide::Var;
 
 constexpr int kBytesPerStride = 512;
 constexpr int kMultiplyAddsPerStride = 64;
-constexpr const char* kStride = "stride";
 
 /// The most steps of `tile` that divide `steps` and fit in a stride.
 int steps_per_stride(const KernelBuilder& k, RegisterTile tile, DType cache, int steps) {
@@ -101,12 +100,8 @@ void decode_weigh(KernelBuilder& k, RegisterTile largest, int value_dim, DType c
     for (const Span& columns : cover_columns(vectors, one_more ? vectors : widest)) {
       const RegisterTile tile = {rows.step, columns.step};
       const int unrolled = steps_per_stride(k, tile, cache, k.lanes());
-      dsl::Attention a = in.bind(k, keys, widened(stored, cache));
-      schedule_outer_product(a.result.values, a.block_values, tile, k.lanes());
-      const Halide::RVar key("key");
-      a.block_values.total.update()
-          .split(a.block_values.r.x, Halide::RVar(kStride), key, unrolled)
-          .unroll(key);
+      const dsl::Attention a = in.bind(k, keys, widened(stored, cache));
+      schedule_outer_product(a.result.values, a.block_values, tile, k.lanes(), unrolled);
       k.compute(a.result.values, in.output, {columns.range(k.lanes()), rows.range()});
       k.pace(kStride, tile.rows * tile.vectors * unrolled);
     }

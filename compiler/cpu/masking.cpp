@@ -62,8 +62,7 @@ void adjust(KernelBuilder& k, const dsl::Spec& spec) {
           k.tile(ATTNC_ARG(AdjustArgs, bias), {k.scalar(ATTNC_ARG(AdjustArgs, bias_stride))}));
 
   const Expr steps = k.scalar(ATTNC_ARG(AdjustArgs, steps));
-  const Memory scores =
-      k.tile(ATTNC_ARG(AdjustArgs, scores), {k.scalar(ATTNC_ARG(AdjustArgs, stride))});
+  const Memory scores = k.tile(ATTNC_ARG(AdjustArgs, scores), {abi::kScoreStride});
   const Region tile = {{0, k.scalar(ATTNC_ARG(AdjustArgs, vectors)) * k.lanes()},
                        {0, k.scalar(ATTNC_ARG(AdjustArgs, rows))}};
   k.given(a.scores, scores);

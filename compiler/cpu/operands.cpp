@@ -23,13 +23,13 @@ ScoreOperands::ScoreOperands(KernelBuilder& k, const Expr& padded_dim)
     : rows(k.scalar(ATTNC_ARG(ScoreArgs, rows))),
       vectors(k.scalar(ATTNC_ARG(ScoreArgs, vectors))),
       queries(k.tile(ATTNC_ARG(ScoreArgs, queries), {padded_dim})),
-      scores(k.tile(ATTNC_ARG(ScoreArgs, scores), {k.scalar(ATTNC_ARG(ScoreArgs, stride))})) {}
+      scores(k.tile(ATTNC_ARG(ScoreArgs, scores), {abi::kScoreStride})) {}
 
 WeighOperands::WeighOperands(KernelBuilder& k, const Expr& dim)
     : rows(k.scalar(ATTNC_ARG(WeighArgs, rows))),
       keys(k.scalar(ATTNC_ARG(WeighArgs, keys))),
       vectors(vectors_in(dim, k.lanes())),
-      weights(k.tile(ATTNC_ARG(WeighArgs, weights), {k.scalar(ATTNC_ARG(WeighArgs, stride))})),
+      weights(k.tile(ATTNC_ARG(WeighArgs, weights), {abi::kScoreStride})),
       rescale(k.tile(ATTNC_ARG(WeighArgs, rescale), {})),
       output(k.tile(ATTNC_ARG(WeighArgs, output), {vectors * k.lanes()})) {}
 

@@ -5,6 +5,9 @@
 namespace attnc::compiler::cpu {
 namespace {
 
+/// Staged operands are padded with zeros to whole vectors, so a reduction needs no tail.
+Expr whole_strides(const Expr& steps) { return vectors_in(steps, kUnrolled) * kUnrolled; }
+
 Expr constant_or(KernelBuilder& k, int dim, const Field& field) {
   return dim == dsl::HeadShape::kAny ? k.scalar(field) : dim;
 }
@@ -20,7 +23,7 @@ void prefill_score(KernelBuilder& k, RegisterTile tile, int fixed_dim) {
   k.look_ahead(ATTNC_ARG(ScoreArgs, ahead), in.rows * in.vectors);
   for (const Span& rows : cover_rows(in.rows, tile.rows)) {
     for (const Span& columns : cover_columns(in.vectors, widened_for(tile, rows.step))) {
-      const dsl::Attention a({.dim = dim});
+      const dsl::Attention a({.dim = whole_strides(dim)});
       k.given(a.query, in.queries);
       k.given(a.key, keys);
       k.given(a.key_scale, ones());
@@ -35,11 +38,11 @@ void prefill_score(KernelBuilder& k, RegisterTile tile, int fixed_dim) {
 void prefill_weigh(KernelBuilder& k, RegisterTile tile, int value_dim) {
   const WeighOperands in(k, constant_or(k, value_dim, ATTNC_ARG(WeighArgs, dim)));
   const Func values =
-      k.tile(ATTNC_ARG(WeighArgs, values.staged), {k.scalar(ATTNC_ARG(WeighArgs, values.stride))});
+      k.tile(ATTNC_ARG(WeighArgs, values.staged), {abi::odd_lines(in.vectors * k.lanes())});
   k.look_ahead(ATTNC_ARG(WeighArgs, ahead), in.rows * in.vectors);
   for (const Span& rows : cover_rows(in.rows, tile.rows)) {
     for (const Span& columns : cover_columns(in.vectors, widened_for(tile, rows.step))) {
-      const dsl::Attention a = in.bind(k, in.keys, values);
+      const dsl::Attention a = in.bind(k, whole_strides(in.keys), values);
       schedule_outer_product(a.result.values, a.block_values, {rows.step, columns.step}, k.lanes());
       k.compute(a.result.values, in.output, {columns.range(k.lanes()), rows.range()});
       k.pace(kRowTile, rows.step * columns.step);

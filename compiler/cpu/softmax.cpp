@@ -18,8 +18,7 @@ Func copy_of(const Func& f) {
 void softmax(KernelBuilder& k) {
   const Expr keys = k.scalar(ATTNC_ARG(SoftmaxArgs, vectors)) * k.lanes();
   const Expr headroom = k.scalar(ATTNC_ARG(SoftmaxArgs, headroom));
-  const Memory scores =
-      k.tile(ATTNC_ARG(SoftmaxArgs, scores), {k.scalar(ATTNC_ARG(SoftmaxArgs, stride))});
+  const Memory scores = k.tile(ATTNC_ARG(SoftmaxArgs, scores), {abi::kScoreStride});
   const Memory max = k.tile(ATTNC_ARG(SoftmaxArgs, max), {});
   const Memory sum = k.tile(ATTNC_ARG(SoftmaxArgs, sum), {});
   const Memory rescale = k.tile(ATTNC_ARG(SoftmaxArgs, rescale), {});

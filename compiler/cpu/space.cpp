@@ -13,7 +13,6 @@ namespace attnc::compiler::cpu {
 namespace {
 
 constexpr int kMaxTileSide = 16;
-constexpr int kMaxKeyBlock = 1024;
 constexpr int64_t kFloat = sizeof(float);
 
 constexpr std::initializer_list<int> kTileRows = {2, 3, 4, 5, 6, 8, 12};
@@ -24,7 +23,7 @@ std::vector<Knob> knobs(PrefillSchedule& s) {
           {"score_vectors", &s.score.vectors, 1, kMaxTileSide, kTileVectors},
           {"weigh_rows", &s.weigh.rows, 1, kMaxTileSide, kTileRows, true},
           {"weigh_vectors", &s.weigh.vectors, 1, kMaxTileSide, kTileVectors},
-          {"key_block", &s.key_block, 4, kMaxKeyBlock, {64, 96, 128, 192, 256}},
+          {"key_block", &s.key_block, 4, abi::kMaxKeyBlock, {64, 96, 128, 192, 256}},
           {"tile_rows", &s.tile_rows, 1, 256, {24, 48, 60, 96}, true},
           {"edge_rows", &s.edge_rows, 1, 256, {12, 24, 30, 48}},
           {"item_rows", &s.item_rows, 1, 2048, {192, 384, 768}},
@@ -35,7 +34,7 @@ std::vector<Knob> knobs(DecodeSchedule& s) {
   return {{"score_rows", &s.score_rows, 1, kMaxTileSide, {2, 4, 8}},
           {"weigh_rows", &s.weigh.rows, 1, kMaxTileSide, {2, 4, 8}, true},
           {"weigh_vectors", &s.weigh.vectors, 1, kMaxTileSide, kTileVectors},
-          {"key_block", &s.key_block, 4, kMaxKeyBlock, {16, 32, 64, 128, 256}},
+          {"key_block", &s.key_block, 4, abi::kMaxKeyBlock, {16, 32, 64, 128, 256}},
           {"prefetch", &s.prefetch, 0, 1, {0, 1}}};
 }
 

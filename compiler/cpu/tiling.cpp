@@ -49,7 +49,8 @@ Func vectorized(Func f, int lanes) {
   return lanes == 1 ? f : f.vectorize(f.args()[0], lanes, TailStrategy::RoundUp);
 }
 
-void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes) {
+void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes,
+                            int unrolled) {
   const Var x = out.args()[0];
   const Var i = out.args()[1];
   const Var column_tile("column_tile");
@@ -65,7 +66,11 @@ void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int
   in_registers(out);
   sum.total.compute_at(out, row_tile).store_in(MemoryType::Register);
   in_registers(sum.total);
-  in_registers(sum.total.update().reorder(x, i, sum.r));
+  const RVar step("step");
+  in_registers(sum.total.update()
+                   .reorder(x, i, sum.r)
+                   .split(sum.r.x, RVar(kStride), step, unrolled)
+                   .unroll(step));
 }
 
 Func schedule_lane_reduction(const Func& out, const Var& at, dsl::Reduction sum, int lanes,

@@ -12,6 +12,13 @@ namespace attnc::compiler::cpu {
 /// The name of the loop over the rows of tiles.
 inline constexpr const char* kRowTile = "row_tile";
 
+/// The name of the loop over the unrolled parts of a reduction.
+inline constexpr const char* kStride = "stride";
+
+/// Steps in a stride of a product that is bound by arithmetic. Fewer instructions for the loop
+/// are worth up to a tenth on a core that is shared by two threads.
+inline constexpr int kUnrolled = 4;
+
 /// A run of whole tiles, each `step` long.
 struct Span {
   Expr min, extent;
@@ -40,8 +47,10 @@ Expr vectors_in(const Expr& width, int lanes);
 Func vectorized(Func f, int lanes);
 
 /// `out(x, i)` is a function of `sum(x, i) = sum over r of left(r, i) * right(r, x)`. Each step of
-/// r loads a few vectors of `right` and multiplies them by a broadcast of `left` for each row.
-void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes);
+/// r loads a few vectors of `right` and multiplies them by a broadcast of `left` for each row. The
+/// loop over r is `kStride`, which takes `unrolled` steps at a time.
+void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes,
+                            int unrolled = kUnrolled);
 
 /// Runs the reduction `sum` in the vector lanes, for all of the tile `at` of `out` together, and
 /// then folds the lanes of the whole tile with one tree of shuffles. Returns the lane-wise sums,

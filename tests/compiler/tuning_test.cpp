@@ -76,7 +76,7 @@ TEST(TuningFile, AMalformedLineIsALocatedError) {
       {line_with("f32", "f8"), "dtype is 'f8'"},
       {line_with("prefetch", "prefech"), "has no 'prefech'; it has score_rows"},
       {line_with("prefetch", "key_block"), "\"key_block\" is given twice"},
-      {line_with(":32", ":0"), "key_block is 0; it must be from 4 to 1024"},
+      {line_with(":32", ":0"), "key_block is 0; it must be from 4 to 256"},
       {line_with(":32", ":1e99"), "must be an integer"},
       {line_with(":32", ":36"), "key_block must be a multiple of the vector's lanes (8)"},
       {line_with(":2,", ":3,"), "score_rows must be a power of two"},

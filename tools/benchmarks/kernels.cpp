@@ -32,10 +32,10 @@ struct Tile {
   int32_t dim;
   abi::Products products;
   int32_t rows = products.blocking.tile_rows, keys = products.blocking.key_block;
-  int32_t vectors = keys / backend.kernels->lanes, stride = keys + backend.kernels->lanes;
+  int32_t vectors = keys / backend.kernels->lanes;
   std::vector<float> memory = std::vector<float>(1 << 20);
   runtime::Arena arena{memory.data()};
-  float* scores = take(int64_t{rows} * stride);
+  float* scores = take(int64_t{rows} * abi::kScoreStride);
 };
 
 void score(benchmark::State& state) {
@@ -44,7 +44,6 @@ void score(benchmark::State& state) {
                                {t.take(int64_t{t.keys} * t.dim)},
                                {},
                                t.scores,
-                               t.stride,
                                t.rows,
                                t.vectors,
                                t.dim};
@@ -56,10 +55,9 @@ void weigh(benchmark::State& state) {
   Tile t(state.range(0));
   float* const rescale = t.take(t.rows);
   std::fill_n(rescale, t.rows, 0.5f);
-  const abi::Operand values = {.staged = t.take(int64_t{t.keys} * (t.dim + 16)),
-                               .stride = t.dim + 16};
-  const abi::WeighArgs args = {t.scores, values, {},     rescale, t.take(int64_t{t.rows} * t.dim),
-                               t.stride, t.rows, t.keys, t.dim};
+  const abi::Operand values = {.staged = t.take(int64_t{t.keys} * abi::odd_lines(t.dim))};
+  const abi::WeighArgs args = {t.scores, values, {},   rescale, t.take(int64_t{t.rows} * t.dim),
+                               t.rows,   t.keys, t.dim};
   while (state.KeepRunning()) call(t.products.weigh, args);
   t.count(state, "FLOP", 2.0 * t.dim);
 }
@@ -67,7 +65,7 @@ void weigh(benchmark::State& state) {
 void softmax(benchmark::State& state) {
   Tile t(state.range(0));
   const abi::SoftmaxArgs args = {t.scores,       t.take(t.rows), t.take(t.rows), t.take(t.rows),
-                                 t.take(t.rows), t.stride,       t.rows,         t.vectors};
+                                 t.take(t.rows), t.rows,         t.vectors};
   while (state.KeepRunning()) call(t.backend.kernels->softmax, args);
   t.count(state, "scores", 1);
 }

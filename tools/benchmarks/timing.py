@@ -79,8 +79,18 @@ def check(match: Match) -> None:
             raise RuntimeError(f"{name} is off by {error:.2g} on {match.name}")
 
 
+def _wait_until_idle() -> None:
+    """Each library's threads spin for a while after its last call, some for much longer."""
+    for _ in range(200):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+    raise RuntimeError("a contender's threads are still running after 2 seconds")
+
+
 def _sample(run: Run, warm_up: bool) -> float:
-    time.sleep(0.04)  # for the last contender's threads to stop spinning
+    _wait_until_idle()
     if warm_up:
         run()
     start = time.perf_counter()

@@ -101,6 +101,13 @@ def empty(like: Array, shape: Sequence[int], *, float32: bool = False) -> Array:
     return like.new_empty(shape)  # type: ignore[no-any-return]
 
 
+def empty_like(x: Array) -> Array:
+    """`empty(x, x.shape)`, in half the time for the usual tensor."""
+    if isinstance(x, np.ndarray) or not x.is_contiguous():
+        return empty(x, x.shape)
+    return sys.modules["torch"].empty_like(x)  # type: ignore[no-any-return]
+
+
 def small_array(value: Any, name: str, dtype: str, shape: Sequence[int | None]) -> Any:
     """A dense int32 or float32 copy of a list or an array. None in `shape` is any extent."""
     if torch_of(value) is not None:

@@ -4,7 +4,18 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from . import _native
-from ._arrays import FLOATS, Array, checked, empty, export, export_plain, flag, small_array, workers
+from ._arrays import (
+    FLOATS,
+    Array,
+    checked,
+    empty,
+    empty_like,
+    export,
+    export_plain,
+    flag,
+    small_array,
+    workers,
+)
 from ._options import add_options, param_fields
 
 _CACHE_TYPES = (*FLOATS, "int8")
@@ -49,7 +60,7 @@ class Kernels:
         try:
             if (exported := export_plain(q, k, v)) is None or q.shape[3] != v.shape[3]:
                 return None
-            out = empty(q, q.shape)
+            out = empty_like(q)
             done = self._library.try_attend(*exported, export(out), causal, *workers(q, threads))
         except (BufferError, IndexError, RuntimeError, TypeError):
             return None
