@@ -15,6 +15,10 @@ void project(KernelBuilder& k, RegisterTile tile, dsl::DType type) {
   const Func weights = from_strips(k, ATTNC_ARG(ProjectArgs, weights),
                                    k.scalar(ATTNC_ARG(ProjectArgs, strip_depth)), type);
 
+  // A row's tile depends on the batch, so all tiles must round alike. LLVM keeps a chain of fused
+  // multiply-adds in order, but regroups plain additions.
+  const int unrolled = k.target().fused_multiply_add ? kUnrolled : 1;
+
   // One or two rows take many strips at once, since memory serves several streams faster than one.
   for (const Span& rows : cover_rows(row_count, tile.rows)) {
     for (const Span& columns :
@@ -23,7 +27,7 @@ void project(KernelBuilder& k, RegisterTile tile, dsl::DType type) {
       k.given(p.input, input);
       k.given(p.weight, weights);
       k.given(p.prior, prior);
-      schedule_outer_product(p.result, p.product, {rows.step, columns.step}, k.lanes());
+      schedule_outer_product(p.result, p.product, {rows.step, columns.step}, k.lanes(), unrolled);
       k.compute(p.result, output, {columns.range(k.lanes()), rows.range()});
     }
   }

@@ -144,6 +144,19 @@ TEST_P(Layers, TheBitsDependOnNeitherThreadsNorBatch) {
   }
 }
 
+TEST_P(Layers, EveryTileOfTheProjectionRoundsAlike) {
+  const LayerConfig config = make_config(memory, 203, 3, 3, 32);
+  const Layer layer(config, options);
+  LayerArgs args = make_call(memory, config, 12, 1);
+  layer.run(args);
+  const std::vector<float> together(args.y, args.y + (int64_t{12} * 203));
+  for (args.batch = 1; args.batch < 12; ++args.batch) {
+    std::fill_n(args.y, together.size(), NAN);
+    layer.run(args);
+    EXPECT_TRUE(std::equal(args.y, args.y + (args.batch * 203), together.begin())) << args.batch;
+  }
+}
+
 TEST(LayerValidation, AFullCacheChangesNothing) {
   Memory memory;
   const LayerConfig config = make_config(memory, 16, 2, 2, 8);
