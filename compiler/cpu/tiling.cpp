@@ -1,5 +1,7 @@
 #include "compiler/cpu/tiling.h"
 
+#include <algorithm>
+
 namespace attnc::compiler::cpu {
 
 using Halide::MemoryType;
@@ -38,8 +40,7 @@ std::vector<Span> cover_columns(const Expr& vectors, int largest) {
 int widened_for(RegisterTile tile, int rows) {
   constexpr int kEnoughSums = 8;
   int vectors = tile.vectors;
-  while (2 * vectors * rows <= tile.rows * tile.vectors && vectors * rows < kEnoughSums)
-    vectors *= 2;
+  while (2 * vectors * rows <= std::min(kEnoughSums, tile.rows * tile.vectors)) vectors *= 2;
   return vectors;
 }
 

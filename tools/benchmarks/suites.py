@@ -229,7 +229,7 @@ def model() -> Matches:
 
 
 def overhead() -> Matches:
-    """The C call takes under a microsecond here, so this is all but the cost of Python."""
+    """The microbenchmark `smallest_call` is the same call from C."""
     x = torch.randn(1, 1, 1, 32)
     for name, array in (("NumPy", x.numpy()), ("PyTorch", x)):
         contenders = {
