@@ -5,7 +5,8 @@ project(attnc VERSION 0.1.0 LANGUAGES C CXX
 option(ATTNC_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(ATTNC_BUILD_PYTHON "Build the Python package" OFF)
 option(ATTNC_BUILD_TESTS "Build the tests and microbenchmarks" OFF)
-set(ATTNC_STOCK_TARGETS "" CACHE STRING "The CPU targets of the stock kernels; by default, all")
+set(ATTNC_CUDA AUTO CACHE STRING "Build the CUDA generator: ON, OFF, or AUTO if MLIR 22 is found")
+set(ATTNC_STOCK_TARGETS "" CACHE STRING "The targets of the stock kernels; by default, all")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

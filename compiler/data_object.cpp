@@ -79,8 +79,9 @@ size_t DataObject::offset_of(const void* field) const {
   throw std::logic_error("the field is not in this object");
 }
 
-void DataObject::point(const char*& field, std::string_view text) {
-  std::ranges::copy(text, point<char>(field, text.size() + 1).begin());
+std::string_view DataObject::store(std::string_view bytes) {
+  char* const copy = allocate<char>(bytes.size() + 1).data();
+  return {copy, bytes.copy(copy, bytes.size())};
 }
 
 std::vector<uint64_t> DataObject::load(

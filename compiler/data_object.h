@@ -35,7 +35,16 @@ class DataObject {
     return allocate<T>(count);
   }
 
-  void point(const char*& field, std::string_view text);
+  void point(const char*& field, std::string_view text) { point_at(field, store(text).data()); }
+
+  /// A copy in this object, with a zero after it.
+  std::string_view store(std::string_view bytes);
+
+  /// Makes `field` point to something that is already in this object.
+  template <class Pointee>
+  void point_at(const Pointee*& field, const void* inside) {
+    relocations_.push_back({offset_of(static_cast<void*>(&field)), {}, offset_of(inside)});
+  }
 
   /// Makes `field` point to a function of another object, and hides that from outside the program.
   template <class Args>

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "compiler/cpu/kernel_builder.h"
+#include "compiler/cuda/library.h"
 #include "compiler/files.h"
 #include "compiler/header.h"
 #include "compiler/process.h"
@@ -34,7 +35,7 @@ void compile(const Unit& unit, const Outputs& outputs) {
   static Reporter reporter;
   reporter.unit = unit.name;
   Halide::set_custom_compile_time_error_reporter(&reporter);
-  Halide::Module module(unit.name, cpu::halide_target(unit.target));
+  Halide::Module module(unit.name, bare_target(unit.target.halide));
   module.set_any_strict_float(true);
   for (const auto& [symbol, define] : unit.kernels) {
     cpu::KernelBuilder builder(unit.target);
@@ -78,16 +79,17 @@ void compile_shared(const std::vector<Unit>& units, const fs::path& output) {
 }
 
 void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::path& directory) {
-  const Library library = plan_library(spec, options.targets, options.tuned);
+  Library library = plan_library(spec, options.targets, options.tuned);
   const TemporaryDirectory work;
   const fs::path done = work.path() / "done";
   fs::create_directory(done);
   std::vector<std::string> objects = compile_all(library.units, work.path(), options, done);
+  if (!options.cuda_targets.empty()) cuda::add_kernels(spec, options, library, work.path(), done);
 
-  const CpuTarget& any_target = options.targets.front();
+  const CpuTarget any_target = options.targets.empty() ? parse_targets({}).front() : options.targets.front();
   write_atomically(objects.emplace_back(work.path() / (table_symbol(spec) + ".o")),
                    {library.table.to_elf(table_symbol(spec), any_target.id)});
-  Halide::create_static_library(objects, cpu::halide_target(any_target),
+  Halide::create_static_library(objects, bare_target(any_target.halide),
                                 done / ("lib" + spec.name + ".a"));
   if (options.shared) link_shared(objects, done / ("lib" + spec.name + ".so"));
   write_atomically(done / (spec.name + ".h"), {library_header(spec)});

@@ -13,9 +13,13 @@ namespace attnc::compiler {
 
 struct GenerateOptions {
   std::vector<CpuTarget> targets;
-  cpu::Schedules tuned;
+  std::vector<abi::Target> cuda_targets;
+  Schedules tuned;
   bool emit_stmt = false;      ///< Each unit's lowered Halide statement.
   bool emit_assembly = false;  ///< Each unit's assembly.
+  bool emit_mlir = false;  ///< Each tensor-core kernel, after each pass.
+  bool emit_ptx = false;  ///< Each CUDA kernel.
+  bool cubins = true;  ///< Whether ptxas, if it is on the PATH, assembles the PTX too.
   bool shared = false;         ///< lib<name>.so too, which needs `cc` or $CC to link.
 };
 

@@ -22,20 +22,15 @@ uint32_t bits_of(const std::vector<DType>& types) {
   return bits;
 }
 
-std::string label_of(dsl::HeadShape head) {
-  return head.dim == dsl::HeadShape::kAny ? "any" : fmt::format("d{}v{}", head.dim, head.value_dim);
-}
-
 class TargetPlanner {
  public:
-  TargetPlanner(const dsl::Spec& spec, const CpuTarget& target, const cpu::Schedules& tuned,
+  TargetPlanner(const dsl::Spec& spec, const CpuTarget& target, const Schedules& tuned,
                 Library& library)
       : spec_(spec), target_(target), tuned_(tuned), library_(library) {}
 
   void plan(abi::TargetKernels& table) {
     table.target = target_.id;
     table.lanes = target_.lanes;
-    table.head_count = std::ssize(spec_.heads);
     const auto heads = library_.table.point<abi::HeadKernels>(table.heads, spec_.heads.size());
     for (size_t i = 0; i < heads.size(); ++i) plan_head(spec_.heads[i], heads[i]);
     for (const DType type : spec_.dtypes) plan_projection(type, table.projection.at(slot(type)));
@@ -45,9 +40,9 @@ class TargetPlanner {
  private:
   /// The schedule, and whether it is a tuned one.
   template <class Schedule>
-  std::pair<Schedule, bool> schedule_of(const cpu::KernelId& kernel) const {
+  std::pair<Schedule, bool> schedule_of(const KernelId& kernel) const {
     const bool tuned = tuned_.contains(kernel);
-    return {std::get<Schedule>(tuned ? tuned_.at(kernel) : cpu::default_schedule(kernel)), tuned};
+    return {std::get<Schedule>(tuned ? tuned_.at(kernel) : default_schedule(kernel)), tuned};
   }
 
   void begin_unit(const std::string& name, cpu::RegisterTile tile = {}) {
@@ -74,8 +69,6 @@ class TargetPlanner {
   }
 
   void plan_head(dsl::HeadShape head, abi::HeadKernels& table) {
-    table.dim = head.dim;
-    table.value_dim = head.value_dim;
     plan_prefill(head, table.prefill);
     if (head.dim == dsl::HeadShape::kAny) return;
     for (const DType cache : spec_.cache_dtypes)
@@ -84,7 +77,7 @@ class TargetPlanner {
 
   void plan_prefill(dsl::HeadShape head, abi::Products& table) {
     const auto [s, tuned] =
-        schedule_of<cpu::PrefillSchedule>({target_.id, cpu::Stage::prefill, head});
+        schedule_of<cpu::PrefillSchedule>({target_.id, Stage::prefill, head});
     const std::string name = "prefill_" + label_of(head);
     add_product(table.score, name + "_score", s.score, cpu::prefill_score, head.dim);
     add_product(table.weigh, name + "_weigh", s.weigh, cpu::prefill_weigh, head.value_dim);
@@ -98,7 +91,7 @@ class TargetPlanner {
 
   void plan_decode(dsl::HeadShape head, DType cache, abi::Products& table) {
     const auto [s, tuned] =
-        schedule_of<cpu::DecodeSchedule>({target_.id, cpu::Stage::decode, head, cache});
+        schedule_of<cpu::DecodeSchedule>({target_.id, Stage::decode, head, cache});
     const std::string name = fmt::format("decode_{}_{}", label_of(head), name_of(cache));
     add_product(table.score, name + "_score", {s.score_rows, 4}, cpu::decode_score, head.dim,
                 cache);
@@ -113,7 +106,7 @@ class TargetPlanner {
 
   void plan_projection(DType weights, abi::Projection& table) {
     const auto [schedule, tuned] =
-        schedule_of<cpu::ProjectionSchedule>({target_.id, cpu::Stage::projection, {}, weights});
+        schedule_of<cpu::ProjectionSchedule>({target_.id, Stage::projection, {}, weights});
     add_product(table.project, fmt::format("projection_{}", name_of(weights)), schedule.tile,
                 cpu::project, weights);
     table.blocking = {.tile_rows = schedule.tile.rows,
@@ -147,7 +140,7 @@ class TargetPlanner {
 
   const dsl::Spec& spec_;
   const CpuTarget& target_;
-  const cpu::Schedules& tuned_;
+  const Schedules& tuned_;
   Library& library_;
 };
 
@@ -168,17 +161,26 @@ void describe_params(const dsl::Spec& spec, DataObject& data, attnc_library& tab
 
 }  // namespace
 
+std::string label_of(dsl::HeadShape head) {
+  return head.dim == dsl::HeadShape::kAny ? "any" : fmt::format("d{}v{}", head.dim, head.value_dim);
+}
+
 Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets,
-                     const cpu::Schedules& tuned) {
+                     const Schedules& tuned) {
   Library library;
   attnc_library& table = library.table.allocate<attnc_library>(1).front();
+  library.root = &table;
   table.abi_version = abi::kVersion;
   table.has_score = spec.score.empty() ? 0 : 1;
+  table.reads_scores = table.has_score || std::ranges::count(spec.mask, dsl::Op::score, &dsl::Node::op) > 0 ? 1 : 0;
   table.types = bits_of(spec.dtypes);
   table.cache_types = bits_of(spec.cache_dtypes);
   table.target_count = std::ssize(targets);
   library.table.point(table.name, spec.name);
   describe_params(spec, library.table, table);
+  table.head_count = static_cast<int32_t>(spec.heads.size());
+  std::ranges::transform(spec.heads, library.table.point<abi::HeadShape>(table.heads, spec.heads.size()).begin(),
+                         [](dsl::HeadShape head) { return abi::HeadShape{head.dim, head.value_dim}; });
   const auto kernels = library.table.point<abi::TargetKernels>(table.targets, targets.size());
   for (size_t i = 0; i < targets.size(); ++i)
     TargetPlanner(spec, targets[i], tuned, library).plan(kernels[i]);

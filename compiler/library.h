@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "compiler/cpu/space.h"
+#include "compiler/space.h"
 #include "compiler/data_object.h"
 #include "compiler/target.h"
 #include "dsl/spec.h"
@@ -32,10 +32,14 @@ struct Unit {
 struct Library {
   std::vector<Unit> units;
   DataObject table;
+  attnc_library* root;  ///< In `table`.
 };
 
-/// Compiles nothing. The result refers to `spec`.
+/// Such as "d64v64", for the names of kernels.
+std::string label_of(dsl::HeadShape head);
+
+/// Of the CPU kernels. Compiles nothing. The result refers to `spec`.
 Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets,
-                     const cpu::Schedules& tuned);
+                     const Schedules& tuned);
 
 }  // namespace attnc::compiler

@@ -12,7 +12,10 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
+#include <filesystem>
 #include <memory>
+#include <sstream>
 #include <stdexcept>
 #include <system_error>
 #include <utility>
@@ -114,6 +117,15 @@ void run_in_children(const std::vector<std::function<void()>>& jobs) {
     }));
   }
   while (!running.empty()) finish_one();
+}
+
+bool is_on_path(const std::string& program) {
+  const char* const path = std::getenv("PATH");  // NOLINT(concurrency-mt-unsafe)
+  std::istringstream directories(path ? path : "");
+  for (std::string directory; std::getline(directories, directory, ':');) {
+    if (access((std::filesystem::path(directory) / program).c_str(), X_OK) == 0) return true;
+  }
+  return false;
 }
 
 void run_program(std::vector<std::string> arguments) {

@@ -36,6 +36,8 @@ class Child {
 /// Runs each job in a Child, as many at a time as there are cores.
 void run_in_children(const std::vector<std::function<void()>>& jobs);
 
+bool is_on_path(const std::string& program);
+
 /// Runs a program found on PATH, with no shell. Throws std::runtime_error unless it exits with 0.
 void run_program(std::vector<std::string> arguments);
 

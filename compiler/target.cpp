@@ -35,7 +35,7 @@ std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     wanted.push_back(name == "host" ? host_name() : name);
     if (std::ranges::find(known, wanted.back()) == known.end()) {
-      throw std::invalid_argument(fmt::format("unknown target '{}'; the targets are {} and host",
+      throw std::invalid_argument(fmt::format("unknown target '{}'; the targets are {}, host, sm_80 and sm_90",
                                               name, fmt::join(known, ", ")));
     }
   }
@@ -43,6 +43,14 @@ std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names) {
   std::ranges::copy_if(kTargets, std::back_inserter(targets), [&](const CpuTarget& target) {
     return wanted.empty() || std::ranges::find(wanted, target.name()) != wanted.end();
   });
+  return targets;
+}
+
+std::vector<abi::Target> take_cuda_targets(std::vector<std::string>& names) {
+  std::vector<abi::Target> targets;
+  for (const abi::Target id : {abi::Target::sm_80, abi::Target::sm_90}) {
+    if (std::erase(names, abi::name_of(id)) > 0) targets.push_back(id);
+  }
   return targets;
 }
 

@@ -3,12 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <tuple>
+
+#include "compiler/hash.h"
 
 namespace attnc::compiler {
 
-// Files store this, so it must not change: FNV-1a, over the tree with its operators by number.
+// Files store this, so it must not change: it hashes the tree with its operators by number.
 std::string spec_hash(const dsl::Spec& spec) {
   std::string text;
   for (const dsl::Expression* expression : {&spec.score, &spec.mask}) {
@@ -20,15 +21,13 @@ std::string spec_hash(const dsl::Spec& spec) {
     }
     text += ';';
   }
-  uint64_t hash = 0xCBF29CE484222325;
-  for (const unsigned char byte : text) hash = (hash ^ byte) * 0x100000001B3;
-  return spec.score.empty() && spec.mask.empty() ? "plain" : fmt::format("{:016x}", hash);
+  return spec.score.empty() && spec.mask.empty() ? "plain" : fmt::format("{:016x}", hash_of(text));
 }
 
 ChosenTuning choose_tuning(const std::vector<TuningEntry>& entries, const dsl::Spec& spec,
                            const std::vector<CpuTarget>& targets, const std::string& machine) {
   const std::string hash = spec_hash(spec);
-  const auto best_for = [&](const cpu::KernelId& kernel) {
+  const auto best_for = [&](const KernelId& kernel) {
     const auto rank = [&](const TuningEntry& e) {
       return std::tuple(e.kernel == kernel, e.spec_hash == hash, e.machine == machine,
                         e.spec == spec.name, &e);
@@ -42,7 +41,7 @@ ChosenTuning choose_tuning(const std::vector<TuningEntry>& entries, const dsl::S
   };
 
   for (const CpuTarget& target : targets) {
-    for (const cpu::KernelId& kernel : cpu::kernels_of(spec, target.id)) {
+    for (const KernelId& kernel : kernels_of(spec, target.id)) {
       const TuningEntry* const best = best_for(kernel);
       if (!best) continue;
       chosen.schedules[kernel] = best->schedule;

@@ -13,7 +13,7 @@ namespace attnc::compiler {
 std::string spec_hash(const dsl::Spec& spec);
 
 struct ChosenTuning {
-  cpu::Schedules schedules;
+  Schedules schedules;
   std::vector<std::string> warnings;  ///< Each reads "file:line:column: warning: ...".
 };
 

@@ -17,7 +17,6 @@
 namespace attnc::compiler {
 namespace {
 
-using cpu::Stage;
 using Json = nlohmann::ordered_json;
 
 constexpr int kMaxNesting = 8;
@@ -52,11 +51,11 @@ class EntryReader {
     expect(format == kTuningFormat, "format {} is not known to this attnc, which reads format {}",
            format, kTuningFormat);
     TuningEntry entry = {text("machine"), text("spec"), text("spec_hash"), kernel()};
-    entry.schedule = cpu::default_schedule(entry.kernel);
+    entry.schedule = default_schedule(entry.kernel);
     const Json knobs = object("schedule");
     for (const auto& [name, value] : knobs.items())
-      cpu::set_knob(entry.schedule, name, integer(name, value));
-    if (const auto fault = cpu::fault_of(entry.kernel, entry.schedule))
+      set_knob(entry.schedule, name, integer(name, value));
+    if (const auto fault = fault_of(entry.kernel, entry.schedule))
       throw std::invalid_argument(*fault);
     if (rest_.contains("measured")) entry.measurement = object("measured").dump();
     expect(rest_.empty(), "unexpected key '{}'", rest_.empty() ? "" : rest_.begin().key());
@@ -109,12 +108,12 @@ class EntryReader {
     return static_cast<int>(dim);
   }
 
-  cpu::KernelId kernel() {
+  KernelId kernel() {
     const std::vector<CpuTarget> targets = parse_targets({});
     std::vector<std::string_view> names(targets.size());
     std::ranges::transform(targets, names.begin(), &CpuTarget::name);
-    cpu::KernelId id = {targets[one_of("target", names)].id,
-                        static_cast<Stage>(one_of("kernel", cpu::kStageNames))};
+    KernelId id = {targets[one_of("target", names)].id,
+                        static_cast<Stage>(one_of("kernel", kStageNames))};
     if (id.stage != Stage::projection) {
       id.head.dim = dimension("head_dim");
       id.head.value_dim = rest_.contains("value_dim") ? dimension("value_dim") : id.head.dim;
@@ -134,18 +133,18 @@ class EntryReader {
 };
 
 Json to_json(TuningEntry entry) {
-  const cpu::KernelId& id = entry.kernel;
+  const KernelId& id = entry.kernel;
   Json line = {{"format", kTuningFormat},
                {"machine", entry.machine},
                {"spec", entry.spec},
                {"target", target_of(id.target).name()},
-               {"kernel", cpu::kStageNames.at(static_cast<size_t>(id.stage))}};
+               {"kernel", kStageNames.at(static_cast<size_t>(id.stage))}};
   if (id.stage != Stage::projection) {
     line["head_dim"] = id.head.dim == dsl::HeadShape::kAny ? Json("any") : Json(id.head.dim);
     if (id.head.value_dim != id.head.dim) line["value_dim"] = id.head.value_dim;
   }
   if (id.stage != Stage::prefill) line["dtype"] = name_of(id.type);
-  for (const cpu::Knob& knob : cpu::knobs_of(entry.schedule))
+  for (const Knob& knob : knobs_of(entry.schedule))
     line["schedule"][std::string(knob.name)] = *knob.value;
   line["measured"] = Json::parse(entry.measurement);
   line["spec_hash"] = entry.spec_hash;
@@ -179,7 +178,7 @@ std::vector<TuningEntry> read_tuning(const std::filesystem::path& path) {
 }
 
 std::string format_tuning(const std::vector<TuningEntry>& entries) {
-  std::map<std::tuple<std::string, std::string, cpu::KernelId>, std::string> lines;
+  std::map<std::tuple<std::string, std::string, KernelId>, std::string> lines;
   for (const TuningEntry& e : entries) lines[{e.machine, e.spec, e.kernel}] = to_json(e).dump();
   std::string text;
   for (const auto& [key, line] : lines) text += line + "\n";

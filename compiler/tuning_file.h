@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "compiler/cpu/space.h"
+#include "compiler/space.h"
 #include "dsl/source.h"
 
 namespace attnc::compiler {
@@ -16,8 +16,8 @@ inline constexpr int kTuningFormat = 1;
 struct TuningEntry {
   std::string machine;
   std::string spec, spec_hash;
-  cpu::KernelId kernel;
-  cpu::Schedule schedule;
+  KernelId kernel;
+  Schedule schedule;
   std::string measurement = "{}";  ///< A JSON object, kept as it is.
   std::string origin;              ///< "file:line", if it was read from one.
 };

@@ -87,4 +87,21 @@ Func normalize(const Partial& partial) {
   return output;
 }
 
+Conclusion::Conclusion(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom) {
+  Lets lets;
+  const Expr peak = lets.bind(at_least(sink, max));
+  const Expr share = lets.bind(exp_below(max, peak));
+  const Expr of_sink = lets.bind(exp_below(sink, peak, headroom));
+  const Expr total = lets.bind(strict_float((share * sum) + of_sink));
+  const Expr whole = lets.bind(strict_float(total * Halide::cast<float>(1 << headroom)));
+  factor = lets.around(strict_float(select(sum == 0.0f, 0.0f, share / total)));
+  log_sum_exp = lets.around(strict_float(peak + lets.bind(log_of(whole))));
+}
+
+Expr Conclusion::output(const Expr& value, const Expr& factor) {
+  Lets lets;
+  const Expr by = lets.bind(factor);
+  return lets.around(strict_float(select(by == 0.0f, 0.0f, value * by)));
+}
+
 }  // namespace attnc::dsl

@@ -96,4 +96,14 @@ Partial merge(const Partial& a, const Partial& b);
 /// (x, i): `values / sum`, or zeros for a row that saw no key.
 Func normalize(const Partial& partial);
 
+/// How a row's maximum and sum, and its sink, make its results. A sink of -infinity is none.
+struct Conclusion {
+  Conclusion(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom);
+
+  /// One component of the output. A row that saw no key gives 0, whatever its values hold.
+  static Expr output(const Expr& value, const Expr& factor);
+
+  Expr factor, log_sum_exp;
+};
+
 }  // namespace attnc::dsl

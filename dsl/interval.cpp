@@ -28,8 +28,8 @@ Expr flip(const Expr& bits) { return bits ^ ((bits >> 31) & kMaxInt); }
 
 class Analysis {
  public:
-  Analysis(const Point<Interval>& box, const std::vector<ParamValue>& params)
-      : box_(box), params_(params) {}
+  Analysis(const Point<Interval>& box, const std::vector<ParamValue>& params, Arrays arrays)
+      : box_(box), params_(params), arrays_(arrays) {}
 
   MaskBounds run(const Expression& mask) && {
     std::vector<Interval> ranges;
@@ -166,6 +166,9 @@ class Analysis {
 
   /// A reduction's bounds cannot come from another, so an `indirect` index scans the whole array.
   Interval element(const Node& node, const std::vector<Interval>& subscripts, bool indirect) {
+    if (arrays_ == Arrays::unknown) {
+      return node.kind == Kind::integer ? Interval{kMinInt, kMaxInt} : Interval{0.0f, 0.0f, const_false()};
+    }
     const ParamValue& param = params_[node.param];
     Halide::Region part;
     Expr size = wide(1);
@@ -200,6 +203,7 @@ class Analysis {
 
   const Point<Interval>& box_;
   const std::vector<ParamValue>& params_;
+  Arrays arrays_;
   Lets lets_;
   std::vector<Extremum> extrema_;
 };
@@ -207,8 +211,8 @@ class Analysis {
 }  // namespace
 
 MaskBounds bound_mask(const Expression& mask, const Point<Interval>& box,
-                      const std::vector<ParamValue>& params) {
-  return Analysis(box, params).run(mask);
+                      const std::vector<ParamValue>& params, Arrays arrays) {
+  return Analysis(box, params, arrays).run(mask);
 }
 
 }  // namespace attnc::dsl

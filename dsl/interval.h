@@ -28,8 +28,11 @@ struct MaskBounds {
   std::vector<Extremum> extrema;
 };
 
+/// Whether the parts of arrays that a mask reads are scanned for their extrema.
+enum class Arrays : uint8_t { scanned, unknown };
+
 /// `box.score` is ignored: nothing is known of the scores before they are computed.
 MaskBounds bound_mask(const Expression& mask, const Point<Interval>& box,
-                      const std::vector<ParamValue>& params);
+                      const std::vector<ParamValue>& params, Arrays arrays = Arrays::scanned);
 
 }  // namespace attnc::dsl

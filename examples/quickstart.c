@@ -26,7 +26,7 @@ static double seconds(void) {
 
 static float uniform(void) {
   static unsigned short state[3] = {1, 2, 3};
-  return (float)((4 * erand48(state)) - 2);
+  return (float)((4 * erand48(state)) - 2); /* NOLINT(concurrency-mt-unsafe): one thread. */
 }
 
 /* Relative L2 error on every 37th row, against attention in double precision. */

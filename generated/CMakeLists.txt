@@ -2,8 +2,12 @@ set(archive ${CMAKE_CURRENT_BINARY_DIR}/libattnc_stock.a)
 set(object ${CMAKE_CURRENT_BINARY_DIR}/attnc_stock.o)
 
 set(flags --tuning ${CMAKE_CURRENT_SOURCE_DIR}/tuning.jsonl --this-machine-only)
-foreach(cpu IN LISTS ATTNC_STOCK_TARGETS)
-  list(APPEND flags --target ${cpu})
+set(targets ${ATTNC_STOCK_TARGETS})
+if(NOT targets AND ATTNC_HAS_CUDA)
+  set(targets x86-64 avx2 avx512 sm_80 sm_90)
+endif()
+foreach(target IN LISTS targets)
+  list(APPEND flags --target ${target})
 endforeach()
 
 # Joined into one object, so that it can go into the runtime's own archive.
@@ -28,11 +32,11 @@ endfunction()
 
 attnc_add_runtime(attnc_static STATIC)
 # Named outright, so that a project in C alone can link it.
-target_link_libraries(attnc_static INTERFACE stdc++ m pthread)
+target_link_libraries(attnc_static INTERFACE stdc++ m pthread dl)
 add_library(attnc::attnc ALIAS attnc_static)
 
 attnc_add_runtime(attnc_shared SHARED)
 set(exports ${PROJECT_SOURCE_DIR}/runtime/exports.map)
 set_target_properties(attnc_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINK_DEPENDS ${exports})
 target_link_options(attnc_shared PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)
-target_link_libraries(attnc_shared PRIVATE Threads::Threads)
+target_link_libraries(attnc_shared PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

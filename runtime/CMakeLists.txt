@@ -3,12 +3,19 @@ add_library(attnc_runtime OBJECT
   attention_api.cpp
   cache.cpp
   cpu.cpp
+  cuda/device.cpp
+  cuda/driver.cpp
+  cuda/launch.cpp
+  cuda/layer.cpp
+  cuda/plan.cpp
   dispatch.cpp
   division.cpp
   error.cpp
   key_block.cpp
   layer.cpp
   layer_api.cpp
+  layer_shape.cpp
+  library.cpp
   linear.cpp
   merge.cpp
   plan.cpp

@@ -2,25 +2,29 @@
 #include <attnc/attnc.h>
 
 #include <string>
+#include <variant>
 
 #include "runtime/arena.h"
+#include "runtime/cuda/plan.h"
 #include "runtime/error.h"
 #include "runtime/plan.h"
 
 using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
 
 struct attnc_plan {
-  Plan plan;
-  std::string description = plan.selection().describe();
+  std::variant<Plan, cuda::Plan> plan;
+  std::string description = std::visit([](const auto& p) { return p.describe(); }, plan);
 };
 
 attnc_status attnc_attention(const attnc_attention_args* args, const attnc_options* options) {
   return guarded([&] {
-    const Backend backend(options);
     const Problem problem(checked_struct(args, "args"));
-    const Plan plan(backend, problem);
-    problem.check_contents(*backend.library);
-    plan.run(problem, allocate(plan.workspace_size()).get());
+    if (wants_cuda(options)) {
+      cuda::Plan(cuda::Device(*options), problem.signature, problem.extents).run_once(problem);
+      return;
+    }
+    const Plan plan(Backend(options), problem);
+    plan.check_and_run(problem, allocate(plan.workspace_size()).get(), plan.workspace_size());
   });
 }
 
@@ -28,14 +32,17 @@ attnc_status attnc_plan_create(const attnc_attention_args* largest, const attnc_
                                attnc_plan** plan) {
   return guarded([&] {
     attnc_plan*& result = non_null(plan, "plan");
-    result = new attnc_plan{Plan(Backend(options), Problem(checked_struct(largest, "args")))};
+    const Problem problem(checked_struct(largest, "args"));
+    result = wants_cuda(options)
+        ? new attnc_plan{cuda::Plan(cuda::Device(*options), problem.signature, problem.extents)}
+        : new attnc_plan{Plan(Backend(options), problem)};
   });
 }
 
 void attnc_plan_destroy(attnc_plan* plan) { delete plan; }
 
 size_t attnc_plan_workspace_size(const attnc_plan* plan) {
-  return plan ? plan->plan.workspace_size() : 0;
+  return plan ? std::visit([](const auto& p) { return p.workspace_size(); }, plan->plan) : 0;
 }
 
 const char* attnc_plan_describe(const attnc_plan* plan) {
@@ -45,11 +52,8 @@ const char* attnc_plan_describe(const attnc_plan* plan) {
 attnc_status attnc_plan_run(const attnc_plan* handle, const attnc_attention_args* args,
                             void* workspace, size_t workspace_size) {
   return guarded([&] {
-    const Plan& plan = non_null(handle, "plan").plan;
+    const attnc_plan& plan = non_null(handle, "plan");
     const Problem problem(checked_struct(args, "args"));
-    plan.check_covers(problem);
-    problem.check_contents(*plan.selection().backend.library);
-    require_workspace(workspace, workspace_size, plan.workspace_size());
-    plan.run(problem, workspace);
+    std::visit([&](const auto& p) { p.check_and_run(problem, workspace, workspace_size); }, plan.plan);
   });
 }

@@ -1,4 +1,4 @@
-// Choosing kernels from a library's table.
+// Choosing CPU kernels from a library's table.
 #pragma once
 
 #include <attnc/attnc.h>
@@ -6,19 +6,26 @@
 #include <algorithm>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "runtime/kernel_abi.h"
+#include "runtime/library.h"
 #include "runtime/range.h"
 #include "runtime/workers.h"
 
 namespace attnc::runtime {
 
-inline constexpr int64_t kMaxHeadDim = 576;
-
 template <class Args>
 void call(abi::Kernel<Args> kernel, const Args& args) {
   kernel(&args);
 }
+
+/// Whether the options, which may be null, name a CUDA target.
+bool wants_cuda(const attnc_options* options);
+
+/// For what only the CPU offers, and for what only CUDA takes.
+void refuse_cuda(const attnc_options* options, std::string_view what);
+void refuse_stream(const void* stream);
 
 /// `threads` is as a caller gave it, so 0 is the default.
 Workers checked_workers(int64_t threads, const attnc_executor& executor);
@@ -27,21 +34,11 @@ Workers checked_workers(int64_t threads, const attnc_executor& executor);
 struct Backend {
   explicit Backend(const attnc_options* options);
 
-  /// Fails unless the library was generated for queries, or weights, of this type.
-  void require_type(attnc_dtype type) const;
   int64_t padded(int64_t width) const { return round_up(width, kernels->lanes); }
 
   const attnc_library* library;
   const abi::TargetKernels* kernels;
   Workers workers;
-};
-
-/// What a plan's kernels are specialised by. Weights need no values, and have a value_dim of 0.
-struct Signature {
-  attnc_dtype query_type, cache_type;
-  int64_t dim, value_dim;
-
-  bool operator==(const Signature&) const = default;
 };
 
 /// The products for one signature.
@@ -64,10 +61,5 @@ struct Selection {
   const abi::HeadKernels* head;
   const abi::Products* decode;  ///< Null with the general kernels.
 };
-
-const attnc_library& stock_library();
-
-/// A library's contents, a line for each fact.
-std::string describe(const attnc_library& library);
 
 }  // namespace attnc::runtime

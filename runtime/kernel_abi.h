@@ -1,6 +1,6 @@
 // All that generated code and the runtime know of each other. Any change raises kVersion.
 //
-// A kernel is a serial function of one argument struct. It neither allocates nor fails.
+// A CPU kernel is a serial function of one argument struct. It neither allocates nor fails.
 // It works on two kinds of memory:
 //  - a *tile* is dense f32 scratch, whose rows are padded to whole vectors;
 //  - a *row table* is an array of pointers to the rows of a caller's tensor. That is how 64-bit
@@ -9,14 +9,22 @@
 
 #include <array>
 #include <cstdint>
+#include <string_view>
+
+#include "runtime/cuda/abi.h"
 
 namespace attnc::abi {
 
 inline constexpr uint32_t kVersion = 1;
 
 /// Ordered so that a later x86 target is preferred.
-enum class Target : int32_t { x86_64, avx2, avx512, arm64 };  // NOLINT(performance-enum-size)
-inline constexpr std::array kTargetNames = {"x86-64", "avx2", "avx512", "arm64"};
+// NOLINTNEXTLINE(performance-enum-size)
+enum class Target : int32_t { x86_64, avx2, avx512, arm64, sm_80, sm_90 };
+inline constexpr std::array kTargetNames = {"x86-64", "avx2", "avx512", "arm64", "sm_80", "sm_90"};
+
+constexpr std::string_view name_of(Target target) {
+  return kTargetNames.at(static_cast<size_t>(target));
+}
 
 /// Indexes the arrays of kernels below.
 enum Type : uint8_t { kF32, kF16, kBF16, kI8, kBool, kTypeCount };
@@ -176,8 +184,11 @@ struct Products {
   Blocking blocking;
 };
 
+struct HeadShape {
+  int32_t dim, value_dim;  ///< 0 for the general kernels.
+};
+
 struct HeadKernels {
-  int32_t dim, value_dim;                   ///< 0 for the general kernels.
   Products prefill;                         ///< On staged keys and values, so for any type.
   std::array<Products, kTypeCount> decode;  ///< On a cache of each type, in place.
 };
@@ -208,8 +219,7 @@ struct TargetKernels {
   Kernel<MergeArgs> merge;
   Kernel<RotateArgs> rotate;
   std::array<Projection, kTypeCount> projection;
-  const HeadKernels* heads;
-  int64_t head_count;
+  const HeadKernels* heads;  ///< In the order of the library's.
 };
 
 /// A field of the params struct: 4 bytes for a scalar, an Array otherwise.
@@ -238,4 +248,9 @@ struct attnc_library {
   int32_t param_count, params_size;
   const attnc::abi::TargetKernels* targets;
   int64_t target_count;
+  const attnc::abi::cuda::TargetKernels* cuda_targets;
+  int64_t cuda_target_count;
+  const attnc::abi::HeadShape* heads;
+  int32_t head_count;
+  int32_t reads_scores;  ///< Whether the spec has a score, or a mask that uses `s`.
 };

@@ -10,20 +10,10 @@
 namespace attnc::runtime {
 namespace {
 
-bool is_present(const attnc_matrix& m) { return m.data || m.dtype != ATTNC_NONE; }
-
 /// An odd number of cache lines, so that the rows of a block spread over all cache sets.
 int64_t scattering_stride(int64_t width) {
   constexpr int64_t kLine = kCacheLine / sizeof(float);
   return (ceil_div(width, kLine) | 1) * kLine;
-}
-
-int64_t token_count(const attnc_layer_args& args) {
-  require(
-      args.batch >= 0 && args.batch <= kMaxExtent && args.length >= 0 && args.length <= kMaxExtent,
-      "batch is {} and length is {}; each must be from 0 to {}", args.batch, args.length,
-      kMaxExtent);
-  return args.starts ? args.length : args.batch * args.length;
 }
 
 Workers workers_for(const Backend& backend, const attnc_layer_args& args) {
@@ -33,41 +23,13 @@ Workers workers_for(const Backend& backend, const attnc_layer_args& args) {
 
 }  // namespace
 
-LayerShape::LayerShape(const attnc_layer_config& config)
-    : d_model(config.qkv_weight.columns),
-      heads(config.heads),
-      kv_heads(config.kv_heads == 0 ? heads : config.kv_heads),
-      head_dim(config.head_dim) {
-  require(is_present(config.qkv_weight), "qkv_weight is absent");
-  require(d_model > 0 && d_model <= kMaxExtent,
-          "qkv_weight has {} columns, but d_model must be at least 1", d_model);
-  require(heads > 0 && heads <= kMaxHeads, "heads is {}; it must be from 1 to {}", heads,
-          kMaxHeads);
-  require(kv_heads > 0 && heads % kv_heads == 0,
-          "heads is {}, which is not a multiple of the {} kv_heads", heads, kv_heads);
-  if (head_dim == 0) {
-    require(d_model % heads == 0, "d_model is {}, which is not divisible by the {} heads", d_model,
-            heads);
-    head_dim = d_model / heads;
-  }
-  require(head_dim > 0 && head_dim <= kMaxExtent, "head_dim is {}; it must be positive", head_dim);
-  check_matrix(config.qkv_weight, "qkv_weight", qkv_width(), d_model);
-  check_matrix(config.proj_weight, "proj_weight", d_model, heads * head_dim);
-  if (is_present(config.qkv_bias)) check_matrix(config.qkv_bias, "qkv_bias", 1, qkv_width());
-  if (is_present(config.proj_bias)) check_matrix(config.proj_bias, "proj_bias", 1, d_model);
-}
-
 Layer::Layer(const Backend& backend, const attnc_layer_config& config)
     : shape_(config),
       selection_(backend, {ATTNC_F32, ATTNC_F32, shape_.head_dim, shape_.head_dim}),
-      has_scale_(config.has_scale != 0),
-      scale_(config.scale),
       rotary_(config, shape_.heads + shape_.kv_heads, shape_.head_dim),
       qkv_(backend, config.qkv_weight, config.qkv_bias,
            [this](int64_t x) { return rotary_.source_row(x); }),
-      proj_(backend, config.proj_weight, config.proj_bias) {
-  check_scale(has_scale_, scale_);
-}
+      proj_(backend, config.proj_weight, config.proj_bias) {}
 
 Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const {
   require(is_float(type) || type == ATTNC_I8,
@@ -104,13 +66,15 @@ class Layer::Call {
         attention_workspace_(arena.take<std::byte>(static_cast<int64_t>(plan_.workspace_size()))) {}
 
   void run(Cache* cache) const {
+    refuse_stream(args_.stream);
     check_activations();
     if (cache) {
       require(cache->batch() == args_.batch, "the cache has {} sequences, but the batch is {}",
               cache->batch(), args_.batch);
       for (int64_t b = 0; b < args_.batch; ++b) cache->reserve(b, tokens_of(b).size());
     }
-    const attnc_attention_args attention = attention_args(cache);
+    attnc_attention_args attention = shape_.attention_args(args_, qkv_, heads_);
+    if (cache) cache->attach(attention);
     const Problem problem(attention);
     problem.check_contents(*layer_.selection_.backend.library);
 
@@ -153,33 +117,6 @@ class Layer::Call {
     require(args_.starts[0] == 0 && args_.starts[args_.batch] == tokens_,
             "starts runs from {} to {}, but it must run from 0 to the length, {}", args_.starts[0],
             args_.starts[args_.batch], tokens_);
-  }
-
-  /// Q, K, V and the output are views of the two products' rows, so nothing is transposed.
-  attnc_attention_args attention_args(const Cache* cache) const {
-    const auto view = [&](RowView<float> rows, int64_t first_head, int64_t heads) {
-      return attnc_tensor{rows.data + (first_head * shape_.head_dim),
-                          ATTNC_F32,
-                          {args_.starts ? 1 : args_.batch, heads, args_.length, shape_.head_dim},
-                          {args_.length * rows.stride, shape_.head_dim, rows.stride, 1}};
-    };
-    attnc_attention_args attention = {
-        .q = view(qkv_, 0, shape_.heads),
-        .k = view(qkv_, shape_.heads, shape_.kv_heads),
-        .v = view(qkv_, shape_.heads + shape_.kv_heads, shape_.kv_heads),
-        .out = view(heads_, 0, shape_.heads),
-        .causal = args_.bidirectional == 0 ? 1 : 0,
-        .has_scale = layer_.has_scale_ ? 1 : 0,
-        .scale = layer_.scale_,
-        .mask = args_.mask,
-        .params = args_.params,
-        .params_size = args_.params_size,
-        .sequences = args_.batch,
-        .q_starts = args_.starts,
-        .kv_starts = args_.starts,
-    };
-    if (cache) cache->attach(attention);
-    return attention;
   }
 
   void rotate_and_store(const Cache* cache) const {

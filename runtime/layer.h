@@ -9,19 +9,11 @@
 
 #include "runtime/cache.h"
 #include "runtime/dispatch.h"
+#include "runtime/layer_shape.h"
 #include "runtime/linear.h"
 #include "runtime/rotary.h"
 
 namespace attnc::runtime {
-
-/// A layer's sizes, checked against its weights.
-struct LayerShape {
-  explicit LayerShape(const attnc_layer_config& config);
-
-  int64_t qkv_width() const { return (heads + (2 * kv_heads)) * head_dim; }
-
-  int64_t d_model, heads, kv_heads, head_dim;
-};
 
 class Layer {
  public:
@@ -38,8 +30,6 @@ class Layer {
 
   LayerShape shape_;
   Selection selection_;
-  bool has_scale_;
-  float scale_;
   Rotary rotary_;
   Linear qkv_, proj_;
 };

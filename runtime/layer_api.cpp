@@ -2,15 +2,17 @@
 #include <attnc/attnc.h>
 
 #include <string>
+#include <variant>
 
+#include "runtime/cuda/layer.h"
 #include "runtime/error.h"
 #include "runtime/layer.h"
 
 using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
 
 struct attnc_layer {
-  Layer layer;
-  std::string description = layer.describe();
+  std::variant<Layer, cuda::Layer> layer;
+  std::string description = std::visit([](const auto& l) { return l.describe(); }, layer);
 };
 
 struct attnc_cache {
@@ -25,7 +27,9 @@ attnc_status attnc_layer_create(const attnc_layer_config* config, const attnc_op
                                 attnc_layer** layer) {
   return guarded([&] {
     attnc_layer*& result = non_null(layer, "layer");
-    result = new attnc_layer{Layer(Backend(options), checked_struct(config, "config"))};
+    const attnc_layer_config& given = checked_struct(config, "config");
+    result = wants_cuda(options) ? new attnc_layer{cuda::Layer(cuda::Device(*options), given)}
+                                 : new attnc_layer{Layer(Backend(options), given)};
   });
 }
 
@@ -39,7 +43,7 @@ attnc_status attnc_layer_workspace_size(const attnc_layer* layer, const attnc_la
                                         size_t* size) {
   return guarded([&] {
     const attnc_layer_args& args = checked_struct(largest, "args");
-    non_null(size, "size") = non_null(layer, "layer").layer.workspace_size(args, cache_of(args));
+    non_null(size, "size") = std::visit([&](const auto& l) { return l.workspace_size(args, cache_of(args)); }, non_null(layer, "layer").layer);
   });
 }
 
@@ -47,7 +51,7 @@ attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* g
                              void* workspace, size_t workspace_size) {
   return guarded([&] {
     const attnc_layer_args& args = checked_struct(given, "args");
-    non_null(layer, "layer").layer.run(args, cache_of(args), workspace, workspace_size);
+    std::visit([&](const auto& l) { l.run(args, cache_of(args), workspace, workspace_size); }, non_null(layer, "layer").layer);
   });
 }
 
@@ -55,7 +59,9 @@ attnc_status attnc_cache_create(const attnc_layer* layer, int64_t batch, int64_t
                                 attnc_dtype dtype, attnc_cache** cache) {
   return guarded([&] {
     attnc_cache*& result = non_null(cache, "cache");
-    result = new attnc_cache{non_null(layer, "layer").layer.make_cache(batch, capacity, dtype)};
+    const Layer* const on_cpu = std::get_if<Layer>(&non_null(layer, "layer").layer);
+    if (!on_cpu) cuda::refuse_cache();
+    result = new attnc_cache{on_cpu->make_cache(batch, capacity, dtype)};
   });
 }
 

@@ -64,7 +64,7 @@ Linear::Linear(const Backend& backend, const attnc_matrix& weight, const attnc_m
       depth_(weight.columns),
       width_(weight.rows),
       bias_(widened(backend, bias, width_, source)) {
-  backend.require_type(weight.dtype);
+  require_type(*backend.library, weight.dtype);
   const int64_t bytes = backend.padded(width_) * depth_ * element_size_;
   storage_ = allocate(bytes + kCacheLine);
   strips_ = Arena(storage_.get()).take<std::byte>(bytes);

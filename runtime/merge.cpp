@@ -86,7 +86,7 @@ class Merger {
 
 void merge(const Backend& backend, const attnc_merge_args& args) {
   check_arguments(args);
-  backend.require_type(args.out.dtype);
+  require_type(*backend.library, args.out.dtype);
   if (is_empty(args.out)) return;
   const auto [batch, heads, length, width] = args.out.shape;
   const Workers workers =
@@ -109,5 +109,5 @@ void merge(const Backend& backend, const attnc_merge_args& args) {
 
 attnc_status attnc_merge(const attnc_merge_args* args, const attnc_options* options) {
   using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
-  return guarded([&] { merge(Backend(options), checked_struct(args, "args")); });
+  return guarded([&] { refuse_cuda(options, "attnc_merge"); merge(Backend(options), checked_struct(args, "args")); });
 }

@@ -66,28 +66,15 @@ Plan::Plan(const Selection& selection, const Extents& largest, const Workers& wo
 
 Plan::Plan(const Backend& backend, const Problem& largest)
     : Plan({backend, largest.signature}, largest.extents, backend.workers) {
-  backend.require_type(largest.signature.query_type);
+  require_type(*backend.library, largest.signature.query_type);
 }
 
-void Plan::check_covers(const Problem& problem) const {
-  const auto& [query_type, cache_type, dim, value_dim] = selection_.signature;
-  const Signature& given = problem.signature;
-  require(given == selection_.signature,
-          "the plan is for {} queries, {} keys and dimensions {} and {}, but the call has {}, {}, "
-          "{} and {}; make another plan",
-          type_name(query_type), type_name(cache_type), dim, value_dim, type_name(given.query_type),
-          type_name(given.cache_type), given.dim, given.value_dim);
-  const Extents& e = problem.extents;
-  require(
-      e.heads == largest_.heads && e.kv_heads == largest_.kv_heads,
-      "the plan is for {} heads and {} key heads, but the call has {} and {}; make another plan",
-      largest_.heads, largest_.kv_heads, e.heads, e.kv_heads);
-  require(e.sequences <= largest_.sequences && e.q_length <= largest_.q_length &&
-              e.kv_length <= largest_.kv_length,
-          "the plan is for at most {} sequences, {} queries and {} keys, but the call has {}, {} "
-          "and {}; plan for the largest",
-          largest_.sequences, largest_.q_length, largest_.kv_length, e.sequences, e.q_length,
-          e.kv_length);
+void Plan::check_and_run(const Problem& problem, void* workspace, size_t size) const {
+  problem.check_within(selection_.signature, largest_);
+  refuse_stream(problem.args.stream);
+  problem.check_contents(*selection_.backend.library);
+  require_workspace(workspace, size, workspace_size_);
+  run(problem, workspace);
 }
 
 void Plan::run(const Problem& problem, void* workspace) const {

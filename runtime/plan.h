@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 
 #include "runtime/dispatch.h"
 #include "runtime/problem.h"
@@ -13,11 +14,10 @@ class Plan {
   Plan(const Selection& selection, const Extents& largest, const Workers& workers);
   Plan(const Backend& backend, const Problem& largest);
 
-  const Selection& selection() const { return selection_; }
+  std::string describe() const { return selection_.describe(); }
   size_t workspace_size() const { return workspace_size_; }
 
-  /// Fails unless `problem` is one that this was made for.
-  void check_covers(const Problem& problem) const;
+  void check_and_run(const Problem& problem, void* workspace, size_t size) const;
 
   /// Cannot fail, if the problem and its contents have been checked.
   void run(const Problem& problem, void* workspace) const;

@@ -32,11 +32,9 @@ void check_params(const Problem& problem, const attnc_library& library) {
           "params_size is {0}, but the params of library '{1}' have {2} bytes; pass its own struct "
           "with ATTNC_SET_PARAMS",
           args.params_size, library.name, library.params_size);
-  const auto* bytes = static_cast<const char*>(problem.params(library));
   for (const abi::Param& param : std::span(library.params, library.param_count)) {
     if (param.rank == 0) continue;
-    abi::Param::Array array{};
-    std::memcpy(&array, bytes + param.offset, sizeof(array));
+    const abi::Param::Array array = problem.array(library, param);
     require(array.data != nullptr, "the array param '{}' of library '{}' is not set", param.name,
             library.name);
     const int64_t columns = param.rank == 2 ? array.shape[1] : 1;
@@ -162,8 +160,7 @@ void Problem::check_options() {
   const auto reach = [&](int64_t side) {
     return args.has_window && side >= 0 ? std::min(side, kUnbounded) : kUnbounded;
   };
-  left_ = reach(args.window_left);
-  right_ = args.causal ? 0 : reach(args.window_right);
+  reach_ = {reach(args.window_left), args.causal ? 0 : reach(args.window_right)};
 }
 
 void Problem::check_mask() const {
@@ -183,7 +180,7 @@ void Problem::check_mask() const {
   }
 }
 
-void Problem::check_contents(const attnc_library& library) const {
+void Problem::check_pointers(const attnc_library& library) const {
   check_data(args.q, "q");
   check_data(args.k, "k");
   check_data(args.k_scales, "k_scales");
@@ -198,6 +195,10 @@ void Problem::check_contents(const attnc_library& library) const {
             "out is the same memory as k or v, which are read while it is written");
   }
   check_params(*this, library);
+}
+
+void Problem::check_contents(const attnc_library& library) const {
+  check_pointers(library);
   check_starts(args.q_starts, "q_starts", extents.sequences, args.q.shape[kRow]);
   check_starts(args.kv_starts, "kv_starts", extents.sequences, args.k.shape[kRow]);
   for (int64_t b = 0; b < extents.sequences; ++b) check_sequence(b);
@@ -232,6 +233,33 @@ void Problem::check_sequence(int64_t b) const {
             "page_table[{}][{}] is {}, but the cache has {} pages", b, p, pages[p],
             args.k.shape[kBatch]);
   }
+}
+
+void Problem::check_within(const Signature& planned, const Extents& largest) const {
+  const auto& [query_type, cache_type, dim, value_dim] = planned;
+  const Signature& given = signature;
+  require(given == planned,
+          "the plan is for {} queries, {} keys and dimensions {} and {}, but the call has {}, {}, "
+          "{} and {}; make another plan",
+          type_name(query_type), type_name(cache_type), dim, value_dim, type_name(given.query_type),
+          type_name(given.cache_type), given.dim, given.value_dim);
+  const Extents& e = extents;
+  require(
+      e.heads == largest.heads && e.kv_heads == largest.kv_heads,
+      "the plan is for {} heads and {} key heads, but the call has {} and {}; make another plan",
+      largest.heads, largest.kv_heads, e.heads, e.kv_heads);
+  require(e.sequences <= largest.sequences && e.q_length <= largest.q_length &&
+              e.kv_length <= largest.kv_length,
+          "the plan is for at most {} sequences, {} queries and {} keys, but the call has {}, {} "
+          "and {}; plan for the largest",
+          largest.sequences, largest.q_length, largest.kv_length, e.sequences, e.q_length,
+          e.kv_length);
+}
+
+abi::Param::Array Problem::array(const attnc_library& library, const abi::Param& param) const {
+  abi::Param::Array array{};
+  std::memcpy(&array, static_cast<const char*>(params(library)) + param.offset, sizeof(array));
+  return array;
 }
 
 Sequence Problem::sequence(int64_t b) const {

@@ -39,13 +39,26 @@ class Problem {
   /// Checks all that can be checked without following a pointer. `args` must outlive this.
   explicit Problem(const attnc_attention_args& args, Wants wants = Wants::output);
 
-  /// Checks the pointers, and the lengths, pages and params behind them.
+  /// Checks the pointers and the params, without reading any tensor or list.
+  void check_pointers(const attnc_library& library) const;
+  /// That, and the lengths, pages, slopes and sinks.
   void check_contents(const attnc_library& library) const;
+
+  /// Fails unless a plan made for this signature and these extents can run this.
+  void check_within(const Signature& planned, const Extents& largest) const;
 
   Sequence sequence(int64_t b) const;
   const void* params(const attnc_library& library) const {
     return args.params ? args.params : library.default_params;
   }
+
+  abi::Param::Array array(const attnc_library& library, const abi::Param& param) const;
+
+  /// How far before and after its position causality and the window let a query see.
+  struct Reach {
+    int64_t left, right;
+  };
+  Reach reach() const { return reach_; }
 
   /// The keys that causality, the window and the length leave a query at `position`. Neither end
   /// decreases as the position grows.
@@ -53,7 +66,7 @@ class Problem {
     const auto inside = [&](int64_t key) {
       return std::clamp<int64_t>(key, 0, sequence.kv_length);
     };
-    return {inside(position - left_), inside(position + right_ + 1)};
+    return {inside(position - reach_.left), inside(position + reach_.right + 1)};
   }
 
   /// The smallest range that holds the bands of all the sequence's queries.
@@ -75,7 +88,7 @@ class Problem {
   void check_sequence(int64_t b) const;
 
   Wants wants_;
-  int64_t left_ = 0, right_ = 0;
+  Reach reach_{};
 };
 
 }  // namespace attnc::runtime

@@ -50,7 +50,7 @@ void attention_weights(const Backend& backend, const Problem& problem,
   const attnc_tensor& weights = wanted.weights;
   require(!problem.args.q_starts,
           "attention weights take no q_starts; pass one sequence at a time");
-  backend.require_type(problem.signature.query_type);
+  require_type(*backend.library, problem.signature.query_type);
   const Selection selection(backend, problem.signature);
   problem.check_contents(*backend.library);
   check_output(weights, "weights", weights.dtype == ATTNC_F32 ? ATTNC_F32 : problem.args.q.dtype,
@@ -92,6 +92,7 @@ attnc_status attnc_attention_weights(const attnc_attention_args* args,
                                      const attnc_options* options) {
   using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
   return guarded([&] {
+    refuse_cuda(options, "attnc_attention_weights");
     attention_weights(Backend(options),
                       Problem(checked_struct(args, "args"), Problem::Wants::weights),
                       checked_struct(selection, "selection"));

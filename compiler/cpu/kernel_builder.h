@@ -1,28 +1,19 @@
-// Cuts kernels out of a Halide pipeline.
-//
-// A kernel says which Funcs are already in memory (`given`) and which it stores (`compute`). What
-// lies between is lowered by Halide under the Funcs' schedule. The result is a function of one
-// ABI struct, which needs neither halide_buffer_t nor Halide's runtime.
+// Builds a CPU kernel: stages of a Halide pipeline, as a function of one ABI struct.
 #pragma once
 
 #include <Halide.h>
 
 #include <cstddef>
-#include <map>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "compiler/cpu/prefetcher.h"
-#include "compiler/cpu/relocate.h"
+#include "compiler/cutter.h"
 #include "compiler/target.h"
 
 namespace attnc::compiler::cpu {
-
-using Halide::Expr;
-using Halide::Func;
-using Halide::Region;
 
 /// A field of the argument struct, or of a struct that it points to.
 struct Field {
@@ -35,18 +26,9 @@ struct Field {
 #define ATTNC_ARG(Args, member) \
   ::attnc::compiler::cpu::Field { "args", offsetof(::attnc::abi::Args, member), #member }
 
-/// An array that a kernel reads or writes. Its first index is dense.
-struct Memory {
-  Func read;
-  std::vector<Expr> strides;  ///< Of the later indices.
-  Location location;
-
-  operator Func() const { return read; }  // NOLINT(google-explicit-constructor)
-};
-
 class KernelBuilder {
  public:
-  explicit KernelBuilder(const CpuTarget& target) : target_(target) {}
+  explicit KernelBuilder(const CpuTarget& target) : target_(target), cutter_(bare_target(target.halide)) {}
 
   const CpuTarget& target() const { return target_; }
   int lanes() const { return target_.lanes; }
@@ -65,7 +47,7 @@ class KernelBuilder {
   void pace(const std::string& loop, int work);
 
   /// From here on, `f` is read from `source` instead of being computed.
-  void given(const Func& f, const Func& source);
+  void given(const Func& f, const Func& source) { cutter_.given(f, source); }
   /// Stores a region of `f`, if `condition` holds at run time. `f` is then given.
   void compute(const Func& f, const Memory& destination, const Region& region,
                const Expr& condition = Halide::Internal::const_true());
@@ -73,20 +55,13 @@ class KernelBuilder {
   Halide::Internal::LoweredFunc finish(const std::string& symbol) const;
 
  private:
-  Memory declare(const Field& field, Halide::Type type, std::vector<Expr> strides, Location where);
-  void fix_dimension(Halide::Parameter buffer, int d, const Expr& min, const Expr& stride);
-  void substitute_givens(Halide::Internal::Function f) const;
-
   CpuTarget target_;
+  Cutter cutter_;
   Halide::Param<int> row_stride_{kRowStride};
   std::vector<Halide::Argument> arguments_{row_stride_};
   std::vector<std::pair<std::string, Expr>> fields_;
-  Layout layout_;
   std::optional<Prefetcher> prefetcher_;
-  std::map<std::string, Func> givens_;
   std::vector<Halide::Internal::Stmt> body_;
 };
-
-Halide::Target halide_target(const CpuTarget& target);
 
 }  // namespace attnc::compiler::cpu

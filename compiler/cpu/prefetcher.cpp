@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "compiler/cpu/relocate.h"
+#include "compiler/relocate.h"
 #include "runtime/kernel_abi.h"
 
 namespace attnc::compiler::cpu {

@@ -1,5 +1,5 @@
 // A schedule changes the speed, and never the meaning.
-#include "compiler/cpu/space.h"
+#include "compiler/space.h"
 #include "runtime/cpu.h"
 #include "tests/support/tester.h"
 #include "tools/measure/workload.h"
@@ -7,19 +7,18 @@
 namespace attnc::test {
 namespace {
 
-namespace cpu = compiler::cpu;
 
 ATTNC_ON_EVERY_TARGET(Schedules);
 
 /// Any sound schedule, as a tuning file may hold, and not only one that the tuner would try.
-cpu::Schedule random_schedule(Memory& memory, const cpu::KernelId& kernel) {
+compiler::Schedule random_schedule(Memory& memory, const compiler::KernelId& kernel) {
   for (;;) {
-    cpu::Schedule schedule = cpu::default_schedule(kernel);
-    for (const cpu::Knob& knob : cpu::knobs_of(schedule)) {
+    compiler::Schedule schedule = compiler::default_schedule(kernel);
+    for (const compiler::Knob& knob : compiler::knobs_of(schedule)) {
       const int most = knob.most <= 16 ? std::min(knob.most, 7) : 100;
       *knob.value = static_cast<int>(memory.pick(knob.least, most));
     }
-    if (!cpu::fault_of(kernel, schedule)) return schedule;
+    if (!compiler::fault_of(kernel, schedule)) return schedule;
   }
 }
 
@@ -34,7 +33,7 @@ TEST_P(Schedules, RandomOnesMatchTheReference) {
   for (int round = 0; round < 3; ++round) {
     compiler::GenerateOptions generate = {.targets = compiler::parse_targets({GetParam()})};
     std::string trace;
-    for (const cpu::KernelId& kernel : cpu::kernels_of(spec, generate.targets[0].id)) {
+    for (const compiler::KernelId& kernel : compiler::kernels_of(spec, generate.targets[0].id)) {
       trace += kernel.text() + ": " +
                text_of(generate.tuned[kernel] = random_schedule(memory, kernel)) + "\n";
     }
@@ -63,8 +62,8 @@ TEST(WideSchedules, MatchTheReferenceInNarrowerInstructions) {
   const dsl::Spec spec =
       dsl::parse_spec({"test", "name = 'test'\nhead_dim = [64, 72]\ncache_dtype = 'bf16'"});
   compiler::GenerateOptions generate = {.targets = {target}};
-  for (const cpu::KernelId& wide : cpu::kernels_of(spec, abi::Target::avx512)) {
-    generate.tuned[{target.id, wide.stage, wide.head, wide.type}] = cpu::default_schedule(wide);
+  for (const compiler::KernelId& wide : compiler::kernels_of(spec, abi::Target::avx512)) {
+    generate.tuned[{target.id, wide.stage, wide.head, wide.type}] = compiler::default_schedule(wide);
   }
   const tools::LoadedLibrary library(spec, generate);
   for (const std::string dim : {",d=64", ",d=72"}) {

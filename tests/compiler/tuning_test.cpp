@@ -51,7 +51,7 @@ TEST(TuningFile, ReadsTheSameHoweverItWasSaved) {
 
 TEST(TuningFile, AKnobThatIsLeftOutTakesItsDefault) {
   const TuningEntry entry = parse(line_with(R"(,"prefetch":0)", "")).at(0);
-  EXPECT_EQ(text_of(entry.schedule, cpu::default_schedule(entry.kernel)),
+  EXPECT_EQ(text_of(entry.schedule, compiler::default_schedule(entry.kernel)),
             "score_rows=2,key_block=32");
 }
 
@@ -123,9 +123,9 @@ TEST(Tuning, EveryDefaultIsSoundAndPromising) {
   const dsl::Spec spec =
       dsl::parse_spec({"s", "name = 's'\nhead_dim = [32, 64, 72, 80, 96, 128, 256, 'any']"});
   for (const CpuTarget& target : parse_targets({})) {
-    for (const cpu::KernelId& kernel : cpu::kernels_of(spec, target.id)) {
+    for (const compiler::KernelId& kernel : compiler::kernels_of(spec, target.id)) {
       EXPECT_TRUE(
-          cpu::is_promising(kernel, cpu::default_schedule(kernel), {"", 32 << 10, 512 << 10}))
+          compiler::is_promising(kernel, compiler::default_schedule(kernel), {"", 32 << 10, 512 << 10}))
           << kernel.text();
     }
   }

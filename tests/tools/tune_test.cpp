@@ -13,35 +13,34 @@
 namespace attnc::tools {
 namespace {
 
-namespace cpu = compiler::cpu;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-const cpu::KernelId kKernel = {abi::Target::avx2, cpu::Stage::prefill, {72, 72}};
+const compiler::KernelId kKernel = {abi::Target::avx2, compiler::Stage::prefill, {72, 72}};
 
 compiler::Machine machine() { return {"", 32 << 10, 512 << 10}; }
 
-double distance(cpu::Schedule a, cpu::Schedule b) {
+double distance(compiler::Schedule a, compiler::Schedule b) {
   double sum = 0;
-  for (size_t i = 0; i < cpu::knobs_of(a).size(); ++i)
+  for (size_t i = 0; i < compiler::knobs_of(a).size(); ++i)
     sum +=
-        std::abs(std::log((*cpu::knobs_of(a)[i].value + 1.0) / (*cpu::knobs_of(b)[i].value + 1.0)));
+        std::abs(std::log((*compiler::knobs_of(a)[i].value + 1.0) / (*compiler::knobs_of(b)[i].value + 1.0)));
   return sum;
 }
 
 TEST(Search, ClimbsFromAPoorStartWithoutTryingAnythingTwice) {
-  const cpu::Schedule standard = cpu::default_schedule(kKernel);
-  const cpu::Schedule goal = cpu::with_knobs(
+  const compiler::Schedule standard = compiler::default_schedule(kKernel);
+  const compiler::Schedule goal = compiler::with_knobs(
       standard, "score_rows=4,score_vectors=3,key_block=192,tile_rows=60,edge_rows=30");
   Search search(
       kKernel,
-      cpu::with_knobs(standard,
+      compiler::with_knobs(standard,
                       "score_rows=1,score_vectors=1,weigh_rows=1,weigh_vectors=1,key_block=8"),
       machine(), {});
   std::set<std::string> seen;
   while (const auto candidate = search.next()) {
     ASSERT_TRUE(seen.insert(text_of(*candidate)).second);
-    ASSERT_EQ(cpu::fault_of(kKernel, *candidate), std::nullopt);
+    ASSERT_EQ(compiler::fault_of(kKernel, *candidate), std::nullopt);
     search.record(*candidate, distance(*candidate, goal) < distance(search.best(), goal));
   }
   EXPECT_EQ(text_of(search.best()), text_of(goal));
@@ -50,7 +49,7 @@ TEST(Search, ClimbsFromAPoorStartWithoutTryingAnythingTwice) {
 
 TEST(Search, RulesOutWhatWouldSpillOrOverflowACache) {
   const auto promising = [](const std::string& knobs, const compiler::Machine& on) {
-    return cpu::is_promising(kKernel, cpu::with_knobs(cpu::default_schedule(kKernel), knobs), on);
+    return compiler::is_promising(kKernel, compiler::with_knobs(compiler::default_schedule(kKernel), knobs), on);
   };
   EXPECT_TRUE(promising("score_rows=4,score_vectors=3", machine()));
   EXPECT_FALSE(promising("score_rows=5,score_vectors=3", machine()));
@@ -60,19 +59,19 @@ TEST(Search, RulesOutWhatWouldSpillOrOverflowACache) {
 }
 
 TEST(Search, AnExhaustiveOneReachesFarther) {
-  const cpu::KernelId kernel = {abi::Target::avx2, cpu::Stage::decode, {64, 64}};
-  const cpu::Schedule far =
-      cpu::with_knobs(cpu::default_schedule(kernel),
+  const compiler::KernelId kernel = {abi::Target::avx2, compiler::Stage::decode, {64, 64}};
+  const compiler::Schedule far =
+      compiler::with_knobs(compiler::default_schedule(kernel),
                       "score_rows=2,weigh_rows=2,weigh_vectors=4,key_block=16,prefetch=0");
   for (const bool exhaustive : {false, true}) {
-    Search search(kernel, cpu::default_schedule(kernel), machine(), {exhaustive});
+    Search search(kernel, compiler::default_schedule(kernel), machine(), {exhaustive});
     while (const auto candidate = search.next()) search.record(*candidate, false);
     EXPECT_EQ(search.has_tried(far), exhaustive);
   }
 }
 
 TEST(Search, LeavesHeldKnobsAlone) {
-  Search search(kKernel, cpu::default_schedule(kKernel), machine(),
+  Search search(kKernel, compiler::default_schedule(kKernel), machine(),
                 {.held = {"score_rows", "key_block"}});
   while (const auto candidate = search.next()) {
     ASSERT_THAT(text_of(*candidate, search.best()),

@@ -20,7 +20,7 @@ std::vector<compiler::TuningEntry> read_tunings(const std::vector<std::string>& 
   return all;
 }
 
-compiler::cpu::Schedules choose_schedules(const std::vector<compiler::TuningEntry>& entries,
+compiler::Schedules choose_schedules(const std::vector<compiler::TuningEntry>& entries,
                                           const dsl::Spec& spec,
                                           const std::vector<compiler::CpuTarget>& targets) {
   const auto [schedules, warnings] =

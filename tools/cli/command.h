@@ -24,7 +24,7 @@ void add_info(CLI::App& app);
 std::vector<compiler::TuningEntry> read_tunings(const std::vector<std::string>& paths);
 
 /// The schedules that tuning files hold for a spec. Prints the warnings.
-compiler::cpu::Schedules choose_schedules(const std::vector<compiler::TuningEntry>& entries,
+compiler::Schedules choose_schedules(const std::vector<compiler::TuningEntry>& entries,
                                           const dsl::Spec& spec,
                                           const std::vector<compiler::CpuTarget>& targets);
 

@@ -21,7 +21,7 @@ struct Arguments {
   std::string spec, name, directory, depfile;
   std::vector<int> head_dims, value_dims;
   std::vector<std::string> dtypes, cache_dtypes, targets, emit, tunings;
-  bool shared = false, this_machine_only = false;
+  bool shared = false, no_cubins = false, this_machine_only = false;
 };
 
 /// The flags were checked as they were parsed, so they can be written out as a spec.
@@ -60,13 +60,20 @@ void generate(const Arguments& a) {
   compiler::GenerateOptions options = {
       .emit_stmt = std::ranges::count(a.emit, "stmt") > 0,
       .emit_assembly = std::ranges::count(a.emit, "asm") > 0,
+      .emit_mlir = std::ranges::count(a.emit, "mlir") > 0,
+      .emit_ptx = std::ranges::count(a.emit, "ptx") > 0,
+      .cubins = !a.no_cubins,
       .shared = a.shared,
   };
   try {
-    options.targets = compiler::parse_targets(a.targets);
+    std::vector<std::string> names = a.targets;
+    options.cuda_targets = compiler::take_cuda_targets(names);
+    if (!names.empty() || a.targets.empty()) options.targets = compiler::parse_targets(names);
   } catch (const std::invalid_argument& error) {
     throw CLI::ValidationError("--target", error.what());
   }
+  if (options.cuda_targets.empty() && (options.emit_mlir || options.emit_ptx))
+    throw CLI::ValidationError("--emit", "mlir and ptx need a CUDA target, such as --target sm_80");
   const dsl::Spec spec =
       a.spec.empty() ? spec_from_flags(a) : dsl::parse_spec(dsl::Source::read(a.spec));
   std::vector<compiler::TuningEntry> entries = read_tunings(a.tunings);
@@ -113,7 +120,7 @@ void add_generate(CLI::App& app) {
   list("--cache-dtype", a->cache_dtypes, "Further types of keys and values: those, or i8")
       ->check(dtype_fault)
       ->needs(name);
-  list("--target", a->targets, "avx512, avx2, x86-64 or host; by default the first three");
+  list("--target", a->targets, "avx512, avx2, x86-64, host, sm_80 or sm_90; by default the first three");
   auto* tuning =
       command.add_option("--tuning", a->tunings, "A file from `attnc tune`; may be repeated")
           ->allow_extra_args(false);
@@ -121,8 +128,9 @@ void add_generate(CLI::App& app) {
       .add_flag("--this-machine-only", a->this_machine_only,
                 "Skip schedules that were tuned on another CPU, instead of warning")
       ->needs(tuning);
-  list("--emit", a->emit, "Also write the lowered statements or the assembly")
-      ->check(CLI::IsMember({"stmt", "asm"}));
+  list("--emit", a->emit, "Also write these stages of each kernel")
+      ->check(CLI::IsMember({"stmt", "asm", "mlir", "ptx"}));
+  command.add_flag("--no-cubins", a->no_cubins, "Embed PTX alone, even if ptxas is on the PATH");
   command.add_flag("--shared", a->shared, "Also link libNAME.so, with cc or $CC");
   command.add_option("--depfile", a->depfile, "Write a Make rule that lists the inputs");
   command.callback([a] { generate(*a); });

@@ -16,7 +16,6 @@
 namespace attnc::tools {
 namespace {
 
-namespace cpu = compiler::cpu;
 using compiler::Clock;
 using namespace std::chrono_literals;
 
@@ -65,23 +64,23 @@ std::vector<Assignment> assignments_of(const Arguments& a, const dsl::Spec& spec
   std::vector<Assignment> assignments = assign(spec, a.shapes, running_target());
   // Read now, so that a malformed file is found before the budget is spent.
   const bool exists = std::filesystem::exists(a.output) && !std::filesystem::is_other(a.output);
-  const cpu::Schedules known =
+  const compiler::Schedules known =
       choose_tuning(exists ? compiler::read_tuning(a.output) : std::vector<compiler::TuningEntry>(),
                     spec, {running_target()}, compiler::this_machine().name)
           .schedules;
   for (Assignment& each : assignments) {
     if (known.contains(each.kernel)) each.incumbent = known.at(each.kernel);
     try {
-      each.start = cpu::with_knobs(each.start, a.start);
+      each.start = compiler::with_knobs(each.start, a.start);
     } catch (const std::invalid_argument& error) {
       throw CLI::ValidationError("--start", error.what());
     }
-    if (const auto fault = cpu::fault_of(each.kernel, each.start))
+    if (const auto fault = compiler::fault_of(each.kernel, each.start))
       throw CLI::ValidationError("--start", *fault);
   }
   for (const std::string& name : a.scope.held) {
     const auto has_it = [&](Assignment& each) {
-      return std::ranges::count(cpu::knobs_of(each.start), name, &cpu::Knob::name) > 0;
+      return std::ranges::count(compiler::knobs_of(each.start), name, &compiler::Knob::name) > 0;
     };
     if (std::ranges::none_of(assignments, has_it))
       throw CLI::ValidationError("--hold",
@@ -102,8 +101,8 @@ std::string measurement_of(const Tuned& tuned, int threads) {
   return json.dump();
 }
 
-std::string rows_of(const cpu::KernelId& kernel, const Tuned& tuned, double peak) {
-  const std::string changes = text_of(tuned.schedule, cpu::default_schedule(kernel));
+std::string rows_of(const compiler::KernelId& kernel, const Tuned& tuned, double peak) {
+  const std::string changes = text_of(tuned.schedule, compiler::default_schedule(kernel));
   std::string rows = fmt::format("{}, {} tried: {}\n", kernel.text(), tuned.tried,
                                  changes.empty() ? "the default stays" : changes);
   if (!tuned.replaces_saved)

@@ -1,4 +1,4 @@
-# attnc_add_library(<target> SPEC <file> [TARGETS <cpu>...] [TUNING <file>])
+# attnc_add_library(<target> SPEC <file> [TARGETS <name>...] [TUNING <file>])
 #
 # Makes a static library of the spec's kernels. Linking to <target> brings the runtime too, and
 # puts <spec's name>.h on the include path. It is generated again when the spec, the tuning file or
@@ -6,14 +6,14 @@
 function(attnc_add_library target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "SPEC;TUNING" "TARGETS")
   if(NOT arg_SPEC OR arg_UNPARSED_ARGUMENTS OR arg_KEYWORDS_MISSING_VALUES)
-    message(FATAL_ERROR "usage: attnc_add_library(<target> SPEC <file> [TARGETS <cpu>...] [TUNING <file>])")
+    message(FATAL_ERROR "usage: attnc_add_library(<target> SPEC <file> [TARGETS <name>...] [TUNING <file>])")
   endif()
 
   get_filename_component(spec "${arg_SPEC}" ABSOLUTE)
   set(inputs "${spec}")
   set(flags "")
-  foreach(cpu IN LISTS arg_TARGETS)
-    list(APPEND flags --target "${cpu}")
+  foreach(each IN LISTS arg_TARGETS)
+    list(APPEND flags --target "${each}")
   endforeach()
   if(arg_TUNING)
     get_filename_component(tuning "${arg_TUNING}" ABSOLUTE)

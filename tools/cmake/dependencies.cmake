@@ -25,3 +25,19 @@ set_target_properties(attnc_halide PROPERTIES
   IMPORTED_LOCATION ${ATTNC_HALIDE_LIBRARY}
   INTERFACE_INCLUDE_DIRECTORIES ${ATTNC_HALIDE_DIR}/include
   INTERFACE_COMPILE_DEFINITIONS "HALIDE_ENABLE_RTTI;HALIDE_WITH_EXCEPTIONS")
+
+# Only the CUDA generator needs MLIR. The runtime needs neither that nor the CUDA toolkit.
+set(ATTNC_HAS_CUDA OFF)
+if(ATTNC_CUDA)
+  find_program(ATTNC_LLVM_CONFIG llvm-config-22)
+  if(ATTNC_LLVM_CONFIG)
+    execute_process(COMMAND ${ATTNC_LLVM_CONFIG} --prefix
+                    OUTPUT_VARIABLE llvm_prefix OUTPUT_STRIP_TRAILING_WHITESPACE)
+  endif()
+  find_package(MLIR 22.1 CONFIG QUIET HINTS ${llvm_prefix})
+  if(MLIR_FOUND)
+    set(ATTNC_HAS_CUDA ON)
+  elseif(NOT ATTNC_CUDA STREQUAL AUTO)
+    message(FATAL_ERROR "ATTNC_CUDA is on, but MLIR 22 was not found. Run tools/setup cuda, or set MLIR_DIR.")
+  endif()
+endif()

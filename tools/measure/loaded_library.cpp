@@ -28,7 +28,7 @@ LoadedLibrary::LoadedLibrary() : table_(&runtime::stock_library()) {}
 
 LoadedLibrary::LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options)
     : spec_(std::move(spec)) {
-  if (options.targets.empty()) options.targets = {running_target()};
+  if (options.targets.empty() && options.cuda_targets.empty()) options.targets = {running_target()};
   options.shared = true;
   const compiler::TemporaryDirectory directory;
   compiler::generate(spec_, options, directory.path());

@@ -7,28 +7,27 @@
 namespace attnc::tools {
 namespace {
 
-namespace cpu = compiler::cpu;
 
-std::vector<int> values_of(cpu::Schedule schedule, const std::vector<size_t>& which) {
-  const std::vector<cpu::Knob> knobs = cpu::knobs_of(schedule);
+std::vector<int> values_of(compiler::Schedule schedule, const std::vector<size_t>& which) {
+  const std::vector<compiler::Knob> knobs = compiler::knobs_of(schedule);
   std::vector<int> values(which.size());
   std::ranges::transform(which, values.begin(), [&](size_t i) { return *knobs[i].value; });
   return values;
 }
 
-cpu::Schedule with_values(cpu::Schedule schedule, const std::vector<size_t>& which,
+compiler::Schedule with_values(compiler::Schedule schedule, const std::vector<size_t>& which,
                           const std::vector<int>& values) {
-  const std::vector<cpu::Knob> knobs = cpu::knobs_of(schedule);
+  const std::vector<compiler::Knob> knobs = compiler::knobs_of(schedule);
   for (size_t i = 0; i < which.size(); ++i) *knobs[which[i]].value = values[i];
   return schedule;
 }
 
 }  // namespace
 
-Search::Search(const cpu::KernelId& kernel, const Schedule& start, compiler::Machine machine,
+Search::Search(const compiler::KernelId& kernel, const Schedule& start, compiler::Machine machine,
                const Scope& scope)
     : kernel_(kernel), machine_(std::move(machine)), best_(start), tried_{text_of(start)} {
-  std::vector<cpu::Knob> knobs = cpu::knobs_of(best_);
+  std::vector<compiler::Knob> knobs = compiler::knobs_of(best_);
   for (size_t i = 0; i < knobs.size(); ++i) {
     if (std::ranges::count(scope.held, knobs[i].name) > 0) knobs[i].choices = {*knobs[i].value};
     if (i == 0 || !knobs[i - 1].with_next) axes_.push_back({{}, {{}}});
@@ -47,7 +46,7 @@ Search::Search(const cpu::KernelId& kernel, const Schedule& start, compiler::Mac
 
 void Search::enqueue(const Schedule& from, size_t first_axis, size_t changes) {
   // From a poor start, one change cannot mend everything, so it is judged on the default instead.
-  const bool mending = radius_ == 1 && !cpu::is_promising(kernel_, from, machine_);
+  const bool mending = radius_ == 1 && !compiler::is_promising(kernel_, from, machine_);
   for (size_t a = first_axis; a < axes_.size(); ++a) {
     const Axis& axis = axes_[a];
     const std::vector<int> current = values_of(from, axis.knobs);
@@ -55,10 +54,10 @@ void Search::enqueue(const Schedule& from, size_t first_axis, size_t changes) {
       if (setting == current) continue;
       const Schedule changed = with_values(from, axis.knobs, setting);
       const Schedule judged =
-          mending ? with_values(cpu::default_schedule(kernel_), axis.knobs, setting) : changed;
+          mending ? with_values(compiler::default_schedule(kernel_), axis.knobs, setting) : changed;
       if (changes > 1) {
         enqueue(changed, a + 1, changes - 1);
-      } else if (cpu::is_promising(kernel_, judged, machine_) && !cpu::fault_of(kernel_, changed)) {
+      } else if (compiler::is_promising(kernel_, judged, machine_) && !compiler::fault_of(kernel_, changed)) {
         queue_.push_back(changed);
       }
     }

@@ -10,20 +10,20 @@
 #include <string>
 #include <vector>
 
-#include "compiler/cpu/space.h"
+#include "compiler/space.h"
 
 namespace attnc::tools {
 
 class Search {
  public:
-  using Schedule = compiler::cpu::Schedule;
+  using Schedule = compiler::Schedule;
 
   struct Scope {
     bool exhaustive = false;        ///< Goes on to changes of any number of axes.
     std::vector<std::string> held;  ///< Knobs that keep their starting value.
   };
 
-  Search(const compiler::cpu::KernelId& kernel, const Schedule& start, compiler::Machine machine,
+  Search(const compiler::KernelId& kernel, const Schedule& start, compiler::Machine machine,
          const Scope& scope);
 
   /// A promising schedule that has not been recorded, if one is left.
@@ -44,7 +44,7 @@ class Search {
 
   void enqueue(const Schedule& from, size_t first_axis, size_t changes);
 
-  compiler::cpu::KernelId kernel_;
+  compiler::KernelId kernel_;
   compiler::Machine machine_;
   Schedule best_;
   std::vector<Axis> axes_;

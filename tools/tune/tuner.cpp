@@ -23,7 +23,7 @@ constexpr double kSearchGain = 1.005;
 constexpr size_t kConfirmRounds = 41;
 constexpr double kConfirmGain = 1.01;
 
-cpu::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Target target) {
+compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Target target) {
   dsl::HeadShape head = {static_cast<int>(shape.dim), static_cast<int>(shape.value_dim)};
   if (!std::ranges::binary_search(spec.heads, head)) head = {};
   const auto require = [&](const auto& list, const auto& item, std::string_view key) {
@@ -34,13 +34,13 @@ cpu::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Target 
   require(spec.heads, head, "head_dim");
   require(spec.dtypes, shape.dtype, "dtype");
   require(spec.cache_dtypes, shape.cache_dtype, "cache_dtype");
-  if (shape.d_model != 0) return {target, cpu::Stage::projection, {}, shape.dtype};
+  if (shape.d_model != 0) return {target, compiler::Stage::projection, {}, shape.dtype};
 
-  const cpu::KernelId decode = {target, cpu::Stage::decode, head, shape.cache_dtype};
+  const compiler::KernelId decode = {target, compiler::Stage::decode, head, shape.cache_dtype};
   const bool few_rows = head.dim != dsl::HeadShape::kAny &&
                         shape.q_length * (shape.heads / shape.kv_heads) <=
-                            std::get<cpu::DecodeSchedule>(cpu::default_schedule(decode)).max_rows;
-  return few_rows ? decode : cpu::KernelId{target, cpu::Stage::prefill, head};
+                            std::get<cpu::DecodeSchedule>(compiler::default_schedule(decode)).max_rows;
+  return few_rows ? decode : compiler::KernelId{target, compiler::Stage::prefill, head};
 }
 
 /// The spec without the dimensions and types that these shapes do not use.
@@ -70,10 +70,10 @@ std::vector<Assignment> assign(const dsl::Spec& spec, const std::vector<Shape>& 
                                const compiler::CpuTarget& target) {
   std::vector<Assignment> assignments;
   for (const Shape& shape : shapes) {
-    const cpu::KernelId kernel = kernel_for(spec, shape, target.id);
+    const compiler::KernelId kernel = kernel_for(spec, shape, target.id);
     auto found = std::ranges::find(assignments, kernel, &Assignment::kernel);
     if (found == assignments.end())
-      found = assignments.insert(found, {kernel, {}, cpu::default_schedule(kernel)});
+      found = assignments.insert(found, {kernel, {}, compiler::default_schedule(kernel)});
     found->shapes.push_back(shape);
   }
   return assignments;
@@ -117,10 +117,10 @@ bool Tuner::resume() {
   for (const auto& [search, text, outcome] : journal_.claim(journal_key_)) {
     finished = outcome == "finished";
     try {
-      const Schedule schedule = cpu::with_knobs(assignment_.start, text);
-      if (!cpu::fault_of(assignment_.kernel, schedule)) search_.record(schedule, outcome == "won");
-    } catch (
-        const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): damage costs one trial
+      const Schedule schedule = compiler::with_knobs(assignment_.start, text);
+      if (!compiler::fault_of(assignment_.kernel, schedule)) search_.record(schedule, outcome == "won");
+    } catch (const std::invalid_argument&) {
+      continue;  // Damage costs one trial.
     }
   }
   const size_t tried = search_.tried();
@@ -136,7 +136,7 @@ void Tuner::search_until(Clock::time_point end) {
 }
 
 void Tuner::attempt(const Schedule& candidate, Clock::time_point end) {
-  const cpu::KernelId& kernel = assignment_.kernel;
+  const compiler::KernelId& kernel = assignment_.kernel;
   std::string outcome = "lost";
   std::string news;
   try {
@@ -167,7 +167,7 @@ void Tuner::attempt(const Schedule& candidate, Clock::time_point end) {
 }
 
 Tuned Tuner::confirm(Clock::time_point deadline, const Verdict& baseline) {
-  const Schedule standard = cpu::default_schedule(assignment_.kernel);
+  const Schedule standard = compiler::default_schedule(assignment_.kernel);
   const bool differs = text_of(search_.best()) != text_of(standard);
   Verdict verdict = baseline;
   if (differs || Clock::now() + one_duel_ < deadline) {

@@ -16,10 +16,10 @@ namespace attnc::tools {
 
 /// A kernel, and the shapes that run on it. It is tuned for their geometric mean.
 struct Assignment {
-  compiler::cpu::KernelId kernel;
+  compiler::KernelId kernel;
   std::vector<Shape> shapes;
-  compiler::cpu::Schedule start;
-  std::optional<compiler::cpu::Schedule>
+  compiler::Schedule start;
+  std::optional<compiler::Schedule>
       incumbent;  ///< What the output file holds. It is tried first.
 };
 
@@ -33,7 +33,7 @@ struct Tuned {
     double default_seconds, best_seconds, flop, bytes;
   };
 
-  compiler::cpu::Schedule schedule;
+  compiler::Schedule schedule;
   double gain;  ///< Exactly 1 if the default stays.
   size_t tried;
   std::vector<Timing> timings;
@@ -57,7 +57,7 @@ class Tuner {
   Tuned run(compiler::Clock::time_point deadline);
 
  private:
-  using Schedule = compiler::cpu::Schedule;
+  using Schedule = compiler::Schedule;
 
   /// Returns whether the earlier run had finished its search.
   bool resume();

@@ -12,7 +12,7 @@ namespace attnc::tools {
 
 using compiler::Unit;
 
-LoadedLibrary UnitCache::load(const compiler::cpu::Schedules& tuned,
+LoadedLibrary UnitCache::load(const compiler::Schedules& tuned,
                               std::optional<compiler::Clock::time_point> deadline) {
   const compiler::Library library = compiler::plan_library(spec_, {target_}, tuned);
   std::vector<Unit> missing;

@@ -19,7 +19,7 @@ class UnitCache {
 
   /// The same objects and table that `generate` makes. They live as long as this cache. Throws
   /// std::runtime_error if the compiler fails or misses the deadline.
-  LoadedLibrary load(const compiler::cpu::Schedules& tuned,
+  LoadedLibrary load(const compiler::Schedules& tuned,
                      std::optional<compiler::Clock::time_point> deadline = std::nullopt);
 
  private:

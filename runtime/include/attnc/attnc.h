@@ -27,9 +27,10 @@ extern "C" {
 typedef enum attnc_status {
   ATTNC_OK = 0,
   ATTNC_INVALID_ARGUMENT = 1, /* The call breaks a rule. */
-  ATTNC_UNSUPPORTED = 2,      /* The call is sound, but this library or CPU has no kernel for it. */
+  ATTNC_UNSUPPORTED = 2,      /* The call is sound, but this library or device has no kernel for it. */
   ATTNC_OUT_OF_MEMORY = 3,
-  ATTNC_INTERNAL_ERROR = 4
+  ATTNC_INTERNAL_ERROR = 4,
+  ATTNC_DEVICE_ERROR = 5 /* The CUDA driver refused a call. */
 } attnc_status;
 
 /* Why this thread's last failed call failed. Valid until its next failed call. */
@@ -82,7 +83,11 @@ typedef struct attnc_executor {
 } attnc_executor;
 
 /* A null pointer to this means all defaults. The library and the executor's context must outlive
- * what is created with them. */
+ * what is created with them.
+ *
+ * The target "cuda" (or "sm_80", or "sm_90") runs in the calling thread's current CUDA context.
+ * Tensors, lists, array params, weights and the workspace are then all device memory, and a run
+ * only enqueues on its `stream`. docs/cuda.md has the rest. */
 typedef struct attnc_options {
   size_t struct_size;
   const attnc_library* library; /* Null: the stock library. */
@@ -144,6 +149,8 @@ typedef struct attnc_attention_args {
 
   /* Of an i8 cache: f32, shaped as k is but with a last extent of 1. A key is its row * scale. */
   attnc_tensor k_scales, v_scales;
+
+  void* stream; /* On CUDA: a CUstream or cudaStream_t. Null: the default stream. */
 } attnc_attention_args;
 #define ATTNC_ATTENTION_ARGS_INIT ATTNC_INIT_(attnc_attention_args)
 #define ATTNC_SET_PARAMS(args, pointer) \
@@ -241,7 +248,8 @@ typedef struct attnc_layer_config {
 } attnc_layer_config;
 #define ATTNC_LAYER_CONFIG_INIT ATTNC_INIT_(attnc_layer_config)
 
-/* Owns a packed copy of the weights. Immutable, so threads may share one. */
+/* Immutable, so threads may share one. On the CPU it owns a packed copy of the weights. On CUDA it
+ * reads them where they lie, so they must outlive it. */
 typedef struct attnc_layer attnc_layer;
 
 ATTNC_API attnc_status attnc_layer_create(const attnc_layer_config* config,
@@ -281,6 +289,7 @@ typedef struct attnc_layer_args {
   size_t params_size;
   int32_t bidirectional; /* 0: causal. */
   int32_t threads;       /* 0: as the layer was created. */
+  void* stream; /* As for attention. */
 } attnc_layer_args;
 #define ATTNC_LAYER_ARGS_INIT ATTNC_INIT_(attnc_layer_args)
 

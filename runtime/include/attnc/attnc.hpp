@@ -72,9 +72,14 @@ class Plan {
       : plan_(detail::make(attnc_plan_create, attnc_plan_destroy, &largest, &options)) {}
 
   const char* describe() const { return attnc_plan_describe(get()); }
-  Workspace workspace() const { return Workspace(attnc_plan_workspace_size(get())); }
+  size_t workspace_size() const { return attnc_plan_workspace_size(get()); }
+  Workspace workspace() const { return Workspace(workspace_size()); }
   void run(const AttentionArgs& args, Workspace& workspace) const {
-    check(attnc_plan_run(get(), &args, workspace.data(), workspace.size()));
+    run(args, workspace.data(), workspace.size());
+  }
+  /// With any memory, such as a GPU's.
+  void run(const AttentionArgs& args, void* workspace, size_t size) const {
+    check(attnc_plan_run(get(), &args, workspace, size));
   }
   const attnc_plan* get() const { return plan_.get(); }
 
@@ -88,16 +93,21 @@ class Layer {
       : layer_(detail::make(attnc_layer_create, attnc_layer_destroy, &config, &options)) {}
 
   const char* describe() const { return attnc_layer_describe(get()); }
-  Workspace workspace(const LayerArgs& largest) const {
+  size_t workspace_size(const LayerArgs& largest) const {
     size_t size = 0;
     check(attnc_layer_workspace_size(get(), &largest, &size));
-    return Workspace(size);
+    return size;
   }
+  Workspace workspace(const LayerArgs& largest) const { return Workspace(workspace_size(largest)); }
   void run(const LayerArgs& args, Workspace& workspace) const {
-    check(attnc_layer_run(get(), &args, workspace.data(), workspace.size()));
+    run(args, workspace.data(), workspace.size());
+  }
+  /// With any memory, such as a GPU's.
+  void run(const LayerArgs& args, void* workspace, size_t size) const {
+    check(attnc_layer_run(get(), &args, workspace, size));
   }
   /// Allocates its own workspace.
-  void run(const LayerArgs& args) const { check(attnc_layer_run(get(), &args, nullptr, 0)); }
+  void run(const LayerArgs& args) const { run(args, nullptr, 0); }
   const attnc_layer* get() const { return layer_.get(); }
 
  private:

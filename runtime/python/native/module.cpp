@@ -248,7 +248,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     const std::array types = {PyExc_ValueError, PyExc_ValueError, PyExc_MemoryError,
-                              PyExc_RuntimeError};
+                              PyExc_RuntimeError, PyExc_RuntimeError};
     PyErr_SetString(types.at(error.status() - ATTNC_INVALID_ARGUMENT), error.what());
   }
 }

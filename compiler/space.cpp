@@ -1,4 +1,4 @@
-#include "compiler/cpu/space.h"
+#include "compiler/space.h"
 
 #include <fmt/format.h>
 
@@ -9,8 +9,14 @@
 
 #include "dsl/identifier.h"
 
-namespace attnc::compiler::cpu {
+namespace attnc::compiler {
 namespace {
+
+using cpu::DecodeSchedule;
+using cpu::PrefillSchedule;
+using cpu::ProjectionSchedule;
+using cpu::RegisterTile;
+using cuda::TileSchedule;
 
 constexpr int kMaxTileSide = 16;
 constexpr int64_t kFloat = sizeof(float);
@@ -46,6 +52,13 @@ std::vector<Knob> knobs(ProjectionSchedule& s) {
           {"depth_block", &s.depth_block, 1, 4096, {128, 192, 256, 384, 512, 1024}}};
 }
 
+std::vector<Knob> knobs(TileSchedule& s) {
+  return {{"rows", &s.rows, cuda::kMmaSide, 256, {16, 32, 64, 128, 256}, true},
+          {"warps", &s.warps, 1, 8, {1, 2, 4, 8}},
+          {"keys", &s.keys, cuda::kMmaSide, 128, {16, 32, 64, 128}},
+          {"stages", &s.stages, 1, 4, {1, 2, 3, 4}}};
+}
+
 /// Keeps the first rule that is broken.
 struct Rules {
   void require(bool holds, std::string_view rule) {
@@ -56,22 +69,32 @@ struct Rules {
       require(false, fmt::format("{} must be a multiple of {} ({})", name, of, unit));
   }
 
+  int lanes() const { return target_of(kernel.target).lanes; }
+
   void operator()(const PrefillSchedule& s) {
-    multiple("key_block", s.key_block, "the vector's lanes", lanes);
+    multiple("key_block", s.key_block, "the vector's lanes", lanes());
     multiple("tile_rows", s.tile_rows, "edge_rows", s.edge_rows);
     require(s.item_rows >= s.tile_rows, "item_rows must be at least tile_rows");
   }
   void operator()(const DecodeSchedule& s) {
-    multiple("key_block", s.key_block, "the vector's lanes", lanes);
+    multiple("key_block", s.key_block, "the vector's lanes", lanes());
     require(std::has_single_bit(static_cast<unsigned>(s.score_rows)),
             "score_rows must be a power of two");
   }
   void operator()(const ProjectionSchedule& s) {
     multiple("row_block", s.row_block, "tile_rows", s.tile.rows);
-    multiple("column_block", s.column_block, "the tile's width", s.tile.vectors * lanes);
+    multiple("column_block", s.column_block, "the tile's width", s.tile.vectors * lanes());
+  }
+  void operator()(const TileSchedule& s) {
+    const int room = (kernel.target == abi::Target::sm_80 ? 163 : 227) * 1024;
+    require(cuda::suits_tensor_cores(kernel.head), "this head has no tensor-core kernel");
+    multiple("rows", s.rows, "16 for each warp", cuda::kMmaSide * s.warps);
+    multiple("keys", s.keys, "a product's depth", cuda::kMmaSide);
+    require(accumulators(s, kernel.head) <= 256, "a warp has too many rows for its registers");
+    require(shared_bytes(s, kernel.head) <= room, "the tiles do not fit in shared memory");
   }
 
-  int lanes;
+  KernelId kernel;
   std::optional<std::string> broken;
 };
 
@@ -103,17 +126,31 @@ struct Promise {
            bytes(s.depth_block, s.tile.vectors) <= 4 * machine.l1_bytes &&
            kFloat * s.row_block * s.depth_block <= machine.l2_bytes / 2;
   }
+  // Fragments and addresses take a quarter of a thread's 255 registers.
+  bool operator()(const TileSchedule& s) const { return accumulators(s, head) <= 192; }
 
   CpuTarget target;
   dsl::HeadShape head;
   const Machine& machine;
 };
 
+std::vector<KernelId> tensor_core_kernels(const dsl::Spec& spec, abi::Target target) {
+  std::vector<dsl::DType> types = spec.dtypes;
+  std::erase_if(types, [](dsl::DType type) { return !cuda::suits_tensor_cores(type); });
+  std::vector<KernelId> kernels;
+  for (const dsl::HeadShape head : spec.heads) {
+    if (types.empty() || !cuda::suits_tensor_cores(head)) continue;
+    kernels.push_back({target, Stage::prefill, head});
+    for (const dsl::DType type : types) kernels.push_back({target, Stage::decode, head, type});
+  }
+  return kernels;
+}
+
 }  // namespace
 
 std::string KernelId::text() const {
   std::string text =
-      fmt::format("{} {}", target_of(target).name(), kStageNames.at(static_cast<size_t>(stage)));
+      fmt::format("{} {}", abi::name_of(target), kStageNames.at(static_cast<size_t>(stage)));
   if (stage != Stage::projection) {
     text += head.dim == dsl::HeadShape::kAny ? " d=any" : fmt::format(" d={}", head.dim);
     if (head.value_dim != head.dim) text += fmt::format(" dv={}", head.value_dim);
@@ -122,6 +159,7 @@ std::string KernelId::text() const {
 }
 
 std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target) {
+  if (is_cuda(target)) return tensor_core_kernels(spec, target);
   std::vector<KernelId> kernels;
   for (const dsl::HeadShape head : spec.heads) {
     kernels.push_back({target, Stage::prefill, head});
@@ -135,11 +173,14 @@ std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target) {
 }
 
 Schedule default_schedule(const KernelId& kernel) {
+  if (is_cuda(kernel.target)) {
+    return kernel.stage == Stage::prefill ? cuda::default_prefill(kernel.head) : cuda::default_decode(kernel.head);
+  }
   const CpuTarget& target = target_of(kernel.target);
   switch (kernel.stage) {
-    case Stage::prefill: return default_prefill(target, kernel.head);
-    case Stage::decode: return default_decode(target, kernel.head, kernel.type);
-    default: return default_projection(target);
+    case Stage::prefill: return cpu::default_prefill(target, kernel.head);
+    case Stage::decode: return cpu::default_decode(target, kernel.head, kernel.type);
+    default: return cpu::default_projection(target);
   }
 }
 
@@ -154,7 +195,7 @@ void set_knob(Schedule& schedule, std::string_view name, int64_t value) {
     std::vector<std::string_view> names(all.size());
     std::ranges::transform(all, names.begin(), &Knob::name);
     throw std::invalid_argument(fmt::format("a {} schedule has no '{}'; it has {}",
-                                            kStageNames.at(schedule.index()), name,
+                                            std::holds_alternative<TileSchedule>(schedule) ? "tensor-core" : kStageNames.at(schedule.index()), name,
                                             fmt::join(names, ", ")));
   }
   if (value < knob->least || value > knob->most) {
@@ -187,7 +228,7 @@ std::string text_of(Schedule schedule, std::optional<Schedule> base) {
 }
 
 std::optional<std::string> fault_of(const KernelId& kernel, const Schedule& schedule) {
-  Rules rules = {target_of(kernel.target).lanes};
+  Rules rules = {kernel};
   std::visit(rules, schedule);
   return rules.broken;
 }
@@ -196,8 +237,9 @@ bool is_promising(const KernelId& kernel, const Schedule& schedule, const Machin
   // The general kernel is judged as if it were for a common large head.
   const dsl::HeadShape head =
       kernel.head.dim == dsl::HeadShape::kAny ? dsl::HeadShape{128, 128} : kernel.head;
+  const CpuTarget cpu = is_cuda(kernel.target) ? CpuTarget{} : target_of(kernel.target);
   return !fault_of(kernel, schedule) &&
-         std::visit(Promise{target_of(kernel.target), head, machine}, schedule);
+         std::visit(Promise{cpu, head, machine}, schedule);
 }
 
-}  // namespace attnc::compiler::cpu
+}  // namespace attnc::compiler

@@ -1,4 +1,4 @@
-// The space of CPU schedules: their numbers by name, and which combinations make sense.
+// The space of schedules: their numbers by name, and which combinations make sense.
 #pragma once
 
 #include <array>
@@ -11,13 +11,14 @@
 #include <vector>
 
 #include "compiler/cpu/schedule.h"
+#include "compiler/cuda/schedule.h"
 #include "compiler/machine.h"
 
-namespace attnc::compiler::cpu {
+namespace attnc::compiler {
 
-using Schedule = std::variant<PrefillSchedule, DecodeSchedule, ProjectionSchedule>;
+using Schedule = std::variant<cpu::PrefillSchedule, cpu::DecodeSchedule, cpu::ProjectionSchedule, cuda::TileSchedule>;
 
-/// In the order of Schedule's alternatives.
+/// In the order of Schedule's alternatives for the CPU. On CUDA the first two have a TileSchedule.
 enum class Stage : uint8_t { prefill, decode, projection };
 inline constexpr std::array<std::string_view, 3> kStageNames = {"prefill", "decode", "projection"};
 
@@ -68,4 +69,4 @@ std::optional<std::string> fault_of(const KernelId& kernel, const Schedule& sche
 /// Whether it is sound, fills the registers without spilling, and keeps its blocks in the caches.
 bool is_promising(const KernelId& kernel, const Schedule& schedule, const Machine& machine);
 
-}  // namespace attnc::compiler::cpu
+}  // namespace attnc::compiler

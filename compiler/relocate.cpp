@@ -1,11 +1,11 @@
-#include "compiler/cpu/relocate.h"
+#include "compiler/relocate.h"
 
 #include <ranges>
 #include <stdexcept>
 #include <utility>
 #include <vector>
 
-namespace attnc::compiler::cpu {
+namespace attnc::compiler {
 namespace {
 
 using namespace Halide;            // NOLINT(google-build-using-namespace)
@@ -157,4 +157,4 @@ Stmt relocate(const Stmt& stmt, const Layout& layout) {
   return Relocate(layout.locations).mutate(InlineBufferLets(layout.fields).mutate(stmt));
 }
 
-}  // namespace attnc::compiler::cpu
+}  // namespace attnc::compiler

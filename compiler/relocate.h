@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-namespace attnc::compiler::cpu {
+namespace attnc::compiler {
 
 /// Where the elements of a buffer really are.
 struct Location {
@@ -34,4 +34,4 @@ Halide::Internal::Stmt relocate(const Halide::Internal::Stmt& stmt, const Layout
 Halide::Expr load(Halide::Type type, const std::string& pointer, const Halide::Expr& index);
 Halide::Expr load_pointer(const std::string& table, const Halide::Expr& index);
 
-}  // namespace attnc::compiler::cpu
+}  // namespace attnc::compiler

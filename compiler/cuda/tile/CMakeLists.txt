@@ -1,0 +1,25 @@
+set(generated "")
+function(attnc_tablegen output action)
+  add_custom_command(
+    OUTPUT ${output}
+    COMMAND mlir-tblgen ${action} "-I$<JOIN:${MLIR_INCLUDE_DIRS},;-I>" ${CMAKE_CURRENT_SOURCE_DIR}/dialect.td -o ${output}
+    DEPENDS dialect.td
+    COMMAND_EXPAND_LISTS VERBATIM)
+  set(generated ${generated} ${output} PARENT_SCOPE)
+endfunction()
+attnc_tablegen(dialect.h.inc -gen-dialect-decls)
+attnc_tablegen(dialect.cpp.inc -gen-dialect-defs)
+attnc_tablegen(layouts.h.inc -gen-attrdef-decls)
+attnc_tablegen(layouts.cpp.inc -gen-attrdef-defs)
+attnc_tablegen(ops.h.inc -gen-op-decls)
+attnc_tablegen(ops.cpp.inc -gen-op-defs)
+add_custom_target(attnc_tile_headers DEPENDS ${generated})
+
+add_library(attnc_tile STATIC compile.cpp dialect.cpp layouts.cpp lowering.cpp pipeline.cpp ptx.cpp shared.cpp thread.cpp)
+add_dependencies(attnc_tile attnc_tile_headers)
+target_include_directories(attnc_tile SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS} ${CMAKE_CURRENT_BINARY_DIR}/..)
+target_link_libraries(attnc_tile PUBLIC MLIR LLVM)
+# MLIR tells its classes apart by the addresses of static members, which must be the library's.
+set_target_properties(attnc_tile PROPERTIES CXX_VISIBILITY_PRESET default)
+target_compile_options(attnc_tile PRIVATE -O0)
+target_precompile_headers(attnc_tile PRIVATE dialect.h)

@@ -1,0 +1,23 @@
+// From a module with one kernel in the tile dialect to PTX.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "compiler/cuda/tile/dialect.h"
+
+namespace attnc::tile {
+
+struct Program {
+  std::string ptx;  ///< For sm_80.
+  int shared_bytes = 0;
+  std::map<std::string, std::string> stages;  ///< By file extension, if they were asked for.
+};
+
+/// Consumes the module's contents. Throws std::runtime_error with any diagnostic.
+Program compile(mlir::ModuleOp module, bool keep_stages);
+
+/// Makes the steps of passes.h known by name, for tools that run them alone.
+void register_passes();
+
+}  // namespace attnc::tile

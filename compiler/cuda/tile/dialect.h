@@ -1,0 +1,54 @@
+// The tile dialect, which dialect.td defines, and the dialects that are used beside it.
+#pragma once
+
+#include <mlir/Bytecode/BytecodeOpInterface.h>
+#include <mlir/Dialect/Arith/IR/Arith.h>
+#include <mlir/Dialect/LLVMIR/LLVMDialect.h>
+#include <mlir/Dialect/SCF/IR/SCF.h>
+#include <mlir/IR/Builders.h>
+#include <mlir/IR/BuiltinOps.h>
+#include <mlir/IR/IRMapping.h>
+
+#include "tile/dialect.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "tile/layouts.h.inc"
+
+#define GET_OP_CLASSES
+#include "tile/ops.h.inc"
+
+namespace attnc::tile {
+
+namespace arith = mlir::arith;
+namespace scf = mlir::scf;
+namespace LLVM = mlir::LLVM;
+
+using Builder = mlir::ImplicitLocOpBuilder;
+using mlir::Value;
+
+// Attributes: of a kernel, of a loop that is to be pipelined, and of a lowered kernel.
+inline constexpr llvm::StringLiteral kWarps = "tile.warps";
+inline constexpr llvm::StringLiteral kStages = "tile.stages";
+inline constexpr llvm::StringLiteral kSharedBytes = "tile.shared_bytes";
+
+/// The unit of copies and of swizzles: eight elements.
+inline constexpr int kChunkBytes = 16;
+
+inline mlir::RankedTensorType type_of(Value tile) {
+  return mlir::cast<mlir::RankedTensorType>(tile.getType());
+}
+inline int rows_of(Value tile) { return static_cast<int>(type_of(tile).getDimSize(0)); }
+inline int columns_of(Value tile) { return static_cast<int>(type_of(tile).getDimSize(1)); }
+
+/// An i32.
+Value constant(Builder& b, int value);
+
+/// Calls one of LLVM's intrinsics. A null type is no result.
+Value intrinsic(Builder& b, const llvm::Twine& name, mlir::Type result, mlir::ValueRange operands = {});
+
+/// A pointer to global memory.
+Value pointer_to(Builder& b, Value address);
+
+mlir::DialectRegistry all_dialects();
+
+}  // namespace attnc::tile

@@ -1,0 +1,147 @@
+// The tile dialect: what a block of threads computes, in whole tiles.
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/OpBase.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Tile_Dialect : Dialect {
+  let name = "tile";
+  let cppNamespace = "::attnc::tile";
+  let description = [{
+    A tile is a tensor of two dimensions that belongs to a whole block. Its encoding, once it has
+    one, says where it lives. The enclosing function has the attribute `tile.warps`.
+  }];
+  let useDefaultAttributePrinterParser = 1;
+}
+
+// ---- Layouts ------------------------------------------------------------------------------------
+
+class Tile_Layout<string name, string keyword> : AttrDef<Tile_Dialect, name> {
+  let mnemonic = keyword;
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
+def Tile_MmaLayout : Tile_Layout<"Mma", "mma"> {
+  let summary = "In registers, as the sums of `mma.sync`";
+  let description = [{
+    Each warp has an equal run of rows. Lane `l` has every eighth of them from `l / 4`, and of every
+    eight columns the two from `2 * (l % 4)`. A single column is held by all four lanes of its row.
+  }];
+  let parameters = (ins "int":$warps);
+}
+
+def Tile_SharedLayout : Tile_Layout<"Shared", "shared"> {
+  let summary = "In shared memory, row by row";
+  let description = [{
+    Chunk `c`, of 16 bytes, of row `r` is stored as chunk `c ^ (r / period % phases)`.
+  }];
+  let parameters = (ins "int":$period, "int":$phases);
+}
+
+// ---- Computing ----------------------------------------------------------------------------------
+
+class Tile_Op<string mnemonic, list<Trait> traits = []> : Op<Tile_Dialect, mnemonic, traits>;
+
+def Tile : 2DTensorOf<[F16, BF16, F32]>;
+def HalfTile : 2DTensorOf<[F16, BF16]>;
+def SumTile : 2DTensorOf<[F32]>;
+
+def Tile_YieldOp : Tile_Op<"yield", [Pure, Terminator]> {
+  let arguments = (ins Variadic<AnyType>:$values);
+  let assemblyFormat = "$values attr-dict `:` type($values)";
+}
+
+def Tile_LoadOp : Tile_Op<"load"> {
+  let summary = "Reads rows from global memory";
+  let description = [{
+    The region maps a row's number to its address, a multiple of 16, and to whether the row exists.
+    One that does not is zeros.
+  }];
+  let results = (outs HalfTile:$result);
+  let regions = (region SizedRegion<1>:$rows);
+  let assemblyFormat = "$rows attr-dict `:` type($result)";
+  let hasRegionVerifier = 1;
+}
+
+def Tile_StoreOp : Tile_Op<"store"> {
+  let summary = "Writes the rows that exist to global memory";
+  let description = "The region is as for `tile.load`, but two elements' alignment is enough.";
+  let arguments = (ins Tile:$value);
+  let regions = (region SizedRegion<1>:$rows);
+  let assemblyFormat = "$value $rows attr-dict `:` type($value)";
+  let hasRegionVerifier = 1;
+}
+
+def Tile_DotOp : Tile_Op<"dot", [AllTypesMatch<["sum", "result"]>]> {
+  let summary = "sum + left * right, or with `transposed`, sum + left * right^T";
+  let arguments = (ins HalfTile:$left, HalfTile:$right, SumTile:$sum, UnitAttr:$transposed);
+  let results = (outs SumTile:$result);
+  let assemblyFormat = [{
+    $left `,` (`transposed` $transposed^)? $right `,` $sum attr-dict
+    `:` type($left) `,` type($right) `,` type($sum)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_MapOp : Tile_Op<"map", [RecursiveMemoryEffects]> {
+  let summary = "Computes each element alone";
+  let description = [{
+    The region takes the row, the column, and that element of each operand. An operand of one column
+    stands for all columns.
+  }];
+  let arguments = (ins Variadic<Tile>:$inputs);
+  let results = (outs Tile:$result);
+  let regions = (region SizedRegion<1>:$element);
+  let assemblyFormat = "$inputs $element attr-dict `:` functional-type($inputs, $result)";
+  let hasRegionVerifier = 1;
+}
+
+def Tile_ReduceOp : Tile_Op<"reduce", [RecursiveMemoryEffects]> {
+  let summary = "Folds each row into one column";
+  let description = "The region joins two elements. It is applied in no particular order.";
+  let arguments = (ins SumTile:$input);
+  let results = (outs SumTile:$result);
+  let regions = (region SizedRegion<1>:$join);
+  let assemblyFormat = "$input $join attr-dict `:` functional-type($input, $result)";
+  let hasRegionVerifier = 1;
+}
+
+// ---- Shared memory, which takes the place of `tile.load` ----------------------------------------
+
+def Tile_AllocOp : Tile_Op<"alloc"> {
+  let summary = "Room in shared memory for several tiles, for as long as the block runs";
+  let results = (outs 3DTensorOf<[F16, BF16]>:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+}
+
+def Tile_SlotOp : Tile_Op<"slot", [Pure]> {
+  let summary = "One of the tiles of an allocation";
+  let arguments = (ins 3DTensorOf<[F16, BF16]>:$buffer, I32:$index);
+  let results = (outs HalfTile:$result);
+  let assemblyFormat = "$buffer `[` $index `]` attr-dict `:` type($buffer) `->` type($result)";
+}
+
+def Tile_CopyOp : Tile_Op<"copy"> {
+  let summary = "Starts to copy rows from global memory into a slot";
+  let description = "The region is as for `tile.load`.";
+  let arguments = (ins HalfTile:$slot);
+  let regions = (region SizedRegion<1>:$rows);
+  let assemblyFormat = "$slot $rows attr-dict `:` type($slot)";
+  let hasRegionVerifier = 1;
+}
+
+def Tile_CommitOp : Tile_Op<"commit"> {
+  let summary = "Makes a group of the copies since the last commit";
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_WaitOp : Tile_Op<"wait"> {
+  let summary = "Waits for this thread's part of all but the last `pending` groups";
+  let arguments = (ins I32Attr:$pending);
+  let assemblyFormat = "$pending attr-dict";
+}
+
+def Tile_BarrierOp : Tile_Op<"barrier"> {
+  let summary = "Waits for every thread of the block";
+  let assemblyFormat = "attr-dict";
+}

@@ -1,0 +1,152 @@
+#include "runtime/cuda/device.h"
+
+#include <array>
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "runtime/error.h"
+#include "runtime/library.h"
+
+namespace attnc::runtime::cuda {
+namespace {
+
+int attribute(int which, int device) {
+  int value = 0;
+  driver().device_attribute(&value, which, device);
+  return value;
+}
+
+/// Unlike its address, a context's id is never used again.
+uint64_t current_context() {
+  Handle context = nullptr;
+  driver().current_context(&context);
+  require(context != nullptr,
+          "this thread has no current CUDA context; call cudaSetDevice or cuCtxSetCurrent first");
+  unsigned long long id = 0;
+  driver().context_id(context, &id);
+  return id;
+}
+
+int current_device() {
+  int device = 0;
+  driver().context_device(&device);
+  return device;
+}
+
+/// The latest target that the GPU runs, or the one that is named.
+const abi::cuda::TargetKernels& choose_target(const attnc_library& library, const Gpu& gpu,
+                                              std::string_view wanted) {
+  const abi::cuda::TargetKernels* best = nullptr;
+  for (const auto& each : std::span(library.cuda_targets, library.cuda_target_count)) {
+    const bool named = wanted == "cuda" || wanted == fmt::format("sm_{}", each.capability);
+    if (named && each.capability <= gpu.capability) best = &each;
+  }
+  if (best) return *best;
+  unsupported(
+      "target '{}' was asked for on a GPU of capability {}.{}, but library '{}' has {}; generate "
+      "it with --target sm_80, which runs on 8.0 and later",
+      wanted, gpu.capability / 10, gpu.capability % 10, library.name, list_targets(library));
+}
+
+Handle load_function(const abi::cuda::Kernel& kernel, const Gpu& gpu) {
+  if (const int room = attribute(kSharedOptIn, gpu.device); kernel.shared_bytes > room) {
+    unsupported("kernel {} needs {} bytes of shared memory, but this GPU has {}; tune for it",
+                kernel.name, kernel.shared_bytes, room);
+  }
+  // A cubin suits one generation of GPUs, and no driver older than its ptxas. PTX suits all.
+  Handle module = nullptr;
+  if (!kernel.cubin || driver().load_module.attempt(&module, kernel.cubin) != 0) {
+    driver().load_module(&module, kernel.ptx);
+  }
+  try {
+    Handle function = nullptr;
+    driver().find_function(&function, module, kernel.name);
+    driver().set_function_attribute(function, kMaxDynamicShared, kernel.shared_bytes);
+    return function;
+  } catch (...) {
+    driver().unload_module.attempt(module);  // The first failure is the one to report.
+    throw;
+  }
+}
+
+}  // namespace
+
+Gpu::Gpu(int device)
+    : device(device),
+      capability((10 * attribute(kMajor, device)) + attribute(kMinor, device)),
+      multiprocessors(attribute(kMultiprocessors, device)) {}
+
+std::string Gpu::name() const {
+  std::array<char, 256> text{};
+  driver().device_name(text.data(), text.size() - 1, device);
+  return text.data();
+}
+
+std::vector<Gpu> all_gpus() {
+  int count = 0;
+  driver().device_count(&count);
+  std::vector<Gpu> gpus;
+  for (int ordinal = 0, device = 0; ordinal < count; ++ordinal) {
+    driver().device(&device, ordinal);
+    gpus.emplace_back(device);
+  }
+  return gpus;
+}
+
+void enter_gpu(int ordinal) {
+  int device = 0;
+  Handle context = nullptr;
+  driver().device(&device, ordinal);
+  driver().current_context(&context);
+  if (context && current_device() == device) return;
+  driver().retain_primary_context(&context, device);
+  driver().set_context(context);
+}
+
+void Function::enqueue(Grid grid, Handle stream, std::span<const std::byte> args,
+                       std::span<const std::byte> params) const {
+  constexpr size_t kWords = (kMaxArgsBytes + abi::cuda::kMaxParamBytes) / sizeof(uint64_t);
+  std::array<uint64_t, kWords> words{};
+  std::ranges::copy(
+      params, std::ranges::copy(args, std::as_writable_bytes(std::span(words)).begin()).out);
+  std::array<void*, kWords> pointers{};
+  for (size_t i = 0; i < kWords; ++i) pointers[i] = &words[i];
+  driver().launch(handle, grid.x, grid.y, 1, kernel->threads, 1, 1, kernel->shared_bytes, stream,
+                  pointers.data(), nullptr);
+}
+
+Device::Device(const attnc_options& options)
+    : library_(&checked_library(options)),
+      context_(current_context()),
+      gpu_(current_device()),
+      kernels_(&choose_target(*library_, gpu_, options.target)) {}
+
+Function Device::load(const abi::cuda::Kernel& kernel) const {
+  if (!kernel.name) return {};
+  // By content, since another library may be loaded at the address of one that is gone.
+  static std::map<std::tuple<uint64_t, int, uint64_t>, Handle> loaded;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  Handle& function = loaded[{context_, kernels_->capability, kernel.hash}];
+  if (!function) function = load_function(kernel, gpu_);
+  return {&kernel, function};
+}
+
+void Device::require_current() const {
+  require(current_context() == context_,
+          "this was created in another CUDA context than the thread's current one; make that one "
+          "current, or create another");
+}
+
+void require_on_device(const void* pointer, std::string_view name) {
+  if (!pointer) return;
+  Address mapped = 0;
+  const int result = driver().pointer_attribute.attempt(&mapped, kDevicePointer, address_of(pointer));
+  require(result != kInvalidValue, "{} is not in this GPU's memory; on CUDA, tensors, lists and "
+          "the workspace are all device pointers", name);
+  check(result, "cuPointerGetAttribute");
+}
+
+}  // namespace attnc::runtime::cuda

@@ -1,0 +1,100 @@
+// The caller's CUDA context: its kernels, its memory, and launches on its streams.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/cuda/driver.h"
+
+namespace attnc::runtime::cuda {
+
+struct Gpu {
+  explicit Gpu(int device);
+
+  std::string name() const;
+
+  int device;
+  int capability;  ///< Such as 86.
+  int multiprocessors;
+};
+
+/// Every GPU of this machine, by ordinal.
+std::vector<Gpu> all_gpus();
+
+/// Makes the GPU's primary context current in this thread, unless one of that GPU already is.
+void enter_gpu(int ordinal);
+
+struct Grid {
+  int64_t x, y = 1;
+};
+
+/// A kernel that is loaded into a context, or nothing.
+struct Function {
+  explicit operator bool() const { return handle != nullptr; }
+
+  /// Only enqueues. `params` are the spec's, for the kernels that take them.
+  template <class Args>
+  void launch(Grid grid, Handle stream, const Args& args,
+              std::span<const std::byte> params = {}) const {
+    static_assert(sizeof(Args) % sizeof(uint64_t) == 0 && sizeof(Args) <= kMaxArgsBytes);
+    enqueue(grid, stream, std::as_bytes(std::span(&args, 1)), params);
+  }
+
+  const abi::cuda::Kernel* kernel = nullptr;
+  Handle handle = nullptr;
+
+ private:
+  static constexpr size_t kMaxArgsBytes = 512;
+
+  void enqueue(Grid grid, Handle stream, std::span<const std::byte> args,
+               std::span<const std::byte> params) const;
+};
+
+/// What attnc_options comes to in the calling thread's current context.
+class Device {
+ public:
+  explicit Device(const attnc_options& options);
+
+  /// A kernel is loaded once in each context, and stays for as long as that does.
+  Function load(const abi::cuda::Kernel& kernel) const;
+
+  /// Fails unless the context is still this thread's.
+  void require_current() const;
+
+  const attnc_library& library() const { return *library_; }
+  const abi::cuda::TargetKernels& kernels() const { return *kernels_; }
+  const Gpu& gpu() const { return gpu_; }
+
+ private:
+  const attnc_library* library_;
+  uint64_t context_;
+  Gpu gpu_;
+  const abi::cuda::TargetKernels* kernels_;
+};
+
+inline Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
+
+/// Fails if kernels cannot reach `pointer`, which may be null. Launching would ruin the context.
+void require_on_device(const void* pointer, std::string_view name);
+
+/// Calls `use` with memory that is allocated and freed in the order of the stream.
+template <class Use>
+void with_workspace(size_t size, Handle stream, Use use) {
+  Address memory = 0;
+  driver().allocate_on_stream(&memory, size, stream);
+  try {
+    use(reinterpret_cast<void*>(memory));  // NOLINT(performance-no-int-to-ptr)
+  } catch (...) {
+    driver().free_on_stream.attempt(memory, stream);  // The first failure is the one to report.
+    throw;
+  }
+  driver().free_on_stream(memory, stream);
+}
+
+}  // namespace attnc::runtime::cuda

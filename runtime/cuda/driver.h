@@ -1,0 +1,70 @@
+// The CUDA driver, which is loaded on first use so that one binary runs with or without a GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "runtime/kernel_abi.h"
+
+namespace attnc::runtime::cuda {
+
+using abi::cuda::Address;
+
+/// A context, module, function or stream.
+using Handle = void*;
+
+/// The driver's own numbers.
+inline constexpr int kInvalidValue = 1, kOutOfMemory = 2;
+inline constexpr int kMultiprocessors = 16, kMajor = 75, kMinor = 76, kSharedOptIn = 97;
+inline constexpr int kMaxDynamicShared = 8;
+inline constexpr int kDevicePointer = 3;
+
+/// Fails, naming the call and the driver's error, unless `result` is 0.
+void check(int result, const char* call);
+
+/// The address of one of the driver's functions. Fails if there is no driver, or it is too old.
+void* find_entry(const char* name);
+
+/// A function of the driver. Calling it checks its result.
+template <class... Parameters>
+class Entry {
+ public:
+  explicit Entry(const char* name)
+      : name_(name), function_(reinterpret_cast<int (*)(Parameters...)>(find_entry(name))) {}
+
+  void operator()(Parameters... arguments) const { check(attempt(arguments...), name_); }
+  int attempt(Parameters... arguments) const { return function_(arguments...); }
+
+ private:
+  const char* name_;
+  int (*function_)(Parameters...);
+};
+
+struct Driver {
+  Entry<unsigned> init{"cuInit"};
+  Entry<int, const char**> error_text{"cuGetErrorString"};
+  Entry<int*> device_count{"cuDeviceGetCount"};
+  Entry<int*, int> device{"cuDeviceGet"};
+  Entry<char*, int, int> device_name{"cuDeviceGetName"};
+  Entry<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
+  Entry<Handle*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};
+  Entry<Handle*> current_context{"cuCtxGetCurrent"};
+  Entry<Handle> set_context{"cuCtxSetCurrent"};
+  Entry<int*> context_device{"cuCtxGetDevice"};
+  Entry<Handle, unsigned long long*> context_id{"cuCtxGetId"};
+  Entry<Handle*, const void*> load_module{"cuModuleLoadData"};
+  Entry<Handle> unload_module{"cuModuleUnload"};
+  Entry<Handle*, Handle, const char*> find_function{"cuModuleGetFunction"};
+  Entry<Handle, int, int> set_function_attribute{"cuFuncSetAttribute"};
+  Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
+        void**>
+      launch{"cuLaunchKernel"};
+  Entry<Address*, size_t, Handle> allocate_on_stream{"cuMemAllocAsync"};
+  Entry<Address, Handle> free_on_stream{"cuMemFreeAsync"};
+  Entry<void*, int, Address> pointer_attribute{"cuPointerGetAttribute"};
+};
+
+/// Loaded and initialised. Fails with ATTNC_UNSUPPORTED if there is no driver or no GPU.
+const Driver& driver();
+
+}  // namespace attnc::runtime::cuda

@@ -1,0 +1,156 @@
+#include "runtime/cuda/launch.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "runtime/tensor.h"
+
+namespace attnc::runtime::cuda {
+namespace {
+
+// Fewer keys than this do not repay the merge.
+constexpr int64_t kMinSplitKeys = 256;
+
+/// Eight warps to a multiprocessor hide the latency of memory, and it takes two blocks at least.
+int64_t blocks_to_fill(const abi::cuda::Kernel& kernel, const Gpu& gpu) {
+  return int64_t{gpu.multiprocessors} * std::max(2, 8 * 32 / kernel.threads);
+}
+
+/// The lengths are on the device, so each sequence is taken to end in a tile of its own.
+int64_t ragged_tiles(const Extents& e, int64_t tile_rows) {
+  return (e.q_length * e.group() / tile_rows) + e.sequences;
+}
+
+int64_t partial_floats(int64_t blocks, int64_t tile_rows, int64_t value_dim) {
+  return blocks * tile_rows * (value_dim + 2);
+}
+
+/// Ragged tensors have a batch of 1, so every sequence's index leads to the same entry.
+abi::cuda::View view_of(const attnc_tensor& tensor) {
+  if (!is_present(tensor) || is_empty(tensor)) return {};
+  const attnc_tensor t = broadcast(tensor);
+  const int64_t size = element_size(t.dtype);
+  return {address_of(t.data), t.strides[kBatch] * size, t.strides[kHead] * size,
+          t.strides[kRow] * size};
+}
+
+void describe_mask(const attnc_tensor& mask, abi::cuda::AttendArgs& a) {
+  a.mask_rows = a.mask_columns = std::numeric_limits<int32_t>::max();
+  if (!is_present(mask)) return;
+  if (!is_empty(mask)) a.steps |= abi::kBias;
+  a.mask = view_of(mask);
+  a.mask_type = kernel_type(mask.dtype);
+  a.mask_stride = i32(broadcast(mask).strides[kColumn] * element_size(mask.dtype));
+  if (mask.shape[kRow] != 1) a.mask_rows = i32(mask.shape[kRow]);
+  if (mask.shape[kColumn] != 1) a.mask_columns = i32(mask.shape[kColumn]);
+}
+
+}  // namespace
+
+Division::Division(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem)
+    : tile_rows(kernel.rows) {
+  constexpr int64_t kLimit = 2 * kMaxExtent;
+  const Extents& e = problem.extents;
+  const int64_t rows = e.q_length * e.group();
+  const bool few_rows = rows <= kLimit;
+  tiles = problem.args.q_starts ? ragged_tiles(e, tile_rows)
+                                : e.sequences * ceil_div(std::min(rows, kLimit), tile_rows);
+  if (!few_rows || tiles > kLimit / e.kv_heads) {
+    unsupported("on CUDA a call has at most {0} queries for a key head, and {0} tiles of {1} in "
+                "all; divide it", kLimit, tile_rows);
+  }
+  blocks = tiles * e.kv_heads;
+  splits = std::clamp<int64_t>(
+      std::min(blocks_to_fill(kernel, gpu) / blocks, e.kv_length / kMinSplitKeys), 1, abi::cuda::kMaxSplits);
+}
+
+Needs Needs::exactly(const Problem& problem, const Division& division) {
+  const attnc_attention_args& a = problem.args;
+  const bool lists = a.q_starts || a.kv_starts || a.kv_lengths || a.q_offsets;
+  const int64_t parts = division.splits > 1 ? division.blocks * division.splits : 0;
+  return {lists ? problem.extents.sequences : 0, a.q_starts ? division.tiles : 0,
+          partial_floats(parts, division.tile_rows, problem.signature.value_dim)};
+}
+
+Needs Needs::at_most(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Extents& largest,
+                     int64_t value_dim) {
+  const int64_t parts = largest.kv_length >= 2 * kMinSplitKeys ? blocks_to_fill(kernel, gpu) : 0;
+  return {largest.sequences, ragged_tiles(largest, kernel.rows),
+          partial_floats(parts, kernel.rows, value_dim)};
+}
+
+void Needs::include(const Needs& other) {
+  sequences = std::max(sequences, other.sequences);
+  owners = std::max(owners, other.owners);
+  partials = std::max(partials, other.partials);
+}
+
+Scratch::Scratch(Arena& arena, const Needs& needs)
+    : sequences(needs.sequences ? address_of(arena.take<abi::cuda::Sequence>(needs.sequences)) : 0),
+      owners(needs.owners ? address_of(arena.take<int32_t>(needs.owners)) : 0),
+      partials(needs.partials ? address_of(arena.take<float>(needs.partials)) : 0) {}
+
+abi::cuda::AttendArgs arguments_of(const Problem& problem, const Division& division,
+                                   const Scratch& scratch, bool tensor_cores, bool reads_scores) {
+  const attnc_attention_args& args = problem.args;
+  const Extents& e = problem.extents;
+  abi::cuda::AttendArgs a = {
+      .q = view_of(args.q),
+      .k = view_of(args.k),
+      .v = view_of(args.v),
+      .out = view_of(args.out),
+      .lse = view_of(args.lse),
+      .k_scales = view_of(args.k_scales),
+      .v_scales = view_of(args.v_scales),
+      .q_starts = address_of(args.q_starts),
+      .kv_starts = address_of(args.kv_starts),
+      .kv_lengths = address_of(args.kv_lengths),
+      .q_offsets = address_of(args.q_offsets),
+      .page_table = address_of(args.page_table),
+      .slopes = address_of(args.alibi_slopes),
+      .sinks = address_of(args.sinks),
+      .sequences = scratch.sequences,
+      .owners = scratch.owners,
+      .partials = scratch.partials,
+      .left = problem.reach().left,
+      .right = problem.reach().right,
+      .scale = problem.scale,
+      .softcap = args.softcap,
+      .temperature = 1,
+      .steps = (args.softcap != 0 ? abi::kSoftcap : 0) | (args.alibi_slopes ? abi::kAlibi : 0),
+      // f16 weights have no range to spare, and f16 values cannot overflow an f32 sum.
+      .headroom = tensor_cores && args.q.dtype == ATTNC_F16
+                      ? 0
+                      : i32(std::bit_width(static_cast<uint64_t>(e.kv_length))),
+      .type = kernel_type(args.q.dtype),
+      .cache_type = kernel_type(args.k.dtype),
+      .dim = i32(problem.signature.dim),
+      .value_dim = i32(problem.signature.value_dim),
+      .batch = i32(e.sequences),
+      .kv_heads = i32(e.kv_heads),
+      .group = i32(e.group()),
+      .q_length = i32(e.q_length),
+      .kv_length = i32(e.kv_length),
+      .q_offset = i32(args.q_offset),
+      .has_q_offset = args.has_q_offset,
+      .page_shift = args.page_table ? std::countr_zero<uint64_t>(args.k.shape[kRow]) : 30,
+      .pages = i32(args.k.shape[kBatch]),
+      .pages_per_sequence = i32(args.pages_per_sequence),
+      .tile_rows = i32(division.tile_rows),
+      .tiles = i32(division.tiles),
+      .splits = i32(division.splits),
+  };
+  describe_mask(args.mask, a);
+
+  // Scaling commutes with the maximum only if it is positive, and if no later step reads a score.
+  const bool foldable = tensor_cores && !reads_scores && a.steps == 0 && a.scale >= 0x1p-30f && a.scale <= 1;
+  if (foldable) {
+    a.temperature = a.scale;
+  } else {
+    a.steps |= abi::kScale;
+  }
+  return a;
+}
+
+}  // namespace attnc::runtime::cuda

@@ -1,0 +1,133 @@
+#include "runtime/cuda/plan.h"
+
+#include "runtime/tensor.h"
+
+namespace attnc::runtime::cuda {
+namespace {
+
+bool is_aligned(const attnc_tensor& tensor) {
+  const attnc_tensor t = broadcast(tensor);
+  const int64_t strides = t.strides[kBatch] | t.strides[kHead] | t.strides[kRow];
+  return is_empty(t) ||
+         (address_of(t.data) | (strides * element_size(t.dtype))) % abi::cuda::kCopyBytes == 0;
+}
+
+const void* data_of(const attnc_tensor& t) { return is_empty(t) ? nullptr : t.data; }
+
+bool has_work(const Problem& problem) {
+  return !is_empty(problem.args.q) && problem.extents.sequences > 0;
+}
+
+}  // namespace
+
+Plan::Plan(const Device& device, const Signature& signature, const Extents& largest)
+    : device_(device), signature_(signature), largest_(largest) {
+  const attnc_library& library = device.library();
+  const abi::cuda::HeadKernels& head = device.kernels().heads[choose_head(library, signature)];
+  require_type(library, signature.query_type);
+  require_cache_type(library, signature.cache_type);
+  resolve_ = device.load(device.kernels().resolve);
+  merge_ = device.load(device.kernels().merge);
+  plain_ = device.load(head.plain);
+  if (signature.cache_type != signature.query_type) return;
+  prefill_ = device.load(head.prefill.at(kernel_type(signature.query_type)));
+  decode_ = device.load(head.decode.at(kernel_type(signature.query_type)));
+}
+
+std::string Plan::describe() const {
+  const auto origin = [](const Function& f) { return f.kernel->tuned ? "tuned" : "default"; };
+  const std::string cores =
+      prefill_ ? fmt::format("tensor cores for rows aligned to {} bytes, {} prefill schedule, {} "
+                             "decode schedule",
+                             abi::cuda::kCopyBytes, origin(prefill_), origin(decode_))
+               : "no tensor cores";
+  return fmt::format("{}: sm_{} {}, {}", device_.library().name, device_.kernels().capability,
+                     runtime::describe(device_.library(), signature_), cores);
+}
+
+size_t Plan::workspace_size(const Extents& largest) const {
+  Needs needs;
+  for (const Function& f : {plain_, prefill_, decode_}) {
+    if (f) needs.include(Needs::at_most(*f.kernel, device_.gpu(), largest, signature_.value_dim));
+  }
+  return size_of<Scratch>(needs);
+}
+
+const Function& Plan::kernel_for(const Problem& problem) const {
+  const attnc_attention_args& a = problem.args;
+  if (!prefill_ || !is_aligned(a.q) || !is_aligned(a.k) || !is_aligned(a.v) || !is_aligned(a.out))
+    return plain_;
+  // Either is right for any lengths, and of ragged ones only the mean is known here.
+  const Extents& e = problem.extents;
+  const int64_t rows = e.q_length * e.group() / (a.q_starts ? e.sequences : 1);
+  return rows <= 2 * int64_t{decode_.kernel->rows} ? decode_ : prefill_;
+}
+
+void Plan::check(const Problem& problem) const {
+  check_options(problem);
+  if (!has_work(problem)) return;
+  const attnc_attention_args& a = problem.args;
+  require_on_device(data_of(a.q), "q");
+  require_on_device(data_of(a.k), "k");
+  require_on_device(data_of(a.v), "v");
+  require_on_device(data_of(a.out), "out");
+}
+
+void Plan::check_options(const Problem& problem) const {
+  const attnc_library& library = device_.library();
+  const attnc_attention_args& a = problem.args;
+  device_.require_current();
+  problem.check_pointers(library);
+  if (!has_work(problem)) return;
+  require_on_device(data_of(a.lse), "lse");
+  require_on_device(data_of(a.mask), "mask");
+  require_on_device(data_of(a.k_scales), "k_scales");
+  require_on_device(data_of(a.v_scales), "v_scales");
+  require_on_device(a.q_offsets, "q_offsets");
+  require_on_device(a.kv_lengths, "kv_lengths");
+  require_on_device(a.alibi_slopes, "alibi_slopes");
+  require_on_device(a.sinks, "sinks");
+  require_on_device(a.q_starts, "q_starts");
+  require_on_device(a.kv_starts, "kv_starts");
+  if (a.pages_per_sequence > 0) require_on_device(a.page_table, "page_table");
+  for (const abi::Param& param : std::span(library.params, library.param_count)) {
+    if (param.rank > 0) require_on_device(problem.array(library, param).data, param.name);
+  }
+}
+
+void Plan::run(const Problem& problem, void* workspace, bool covers_all) const {
+  if (!has_work(problem)) return;
+  const attnc_library& library = device_.library();
+  const Function& attend = kernel_for(problem);
+  const Division division(*attend.kernel, device_.gpu(), problem);
+  Arena arena(workspace);
+  const Scratch scratch(arena, Needs::exactly(problem, division));
+  abi::cuda::AttendArgs args =
+      arguments_of(problem, division, scratch, &attend != &plain_, library.reads_scores != 0);
+  args.covers_all = covers_all ? 1 : 0;
+
+  Handle stream = problem.args.stream;
+  if (args.sequences != 0) resolve_.launch({args.batch}, stream, args);
+  attend.launch({division.blocks, division.splits}, stream, args,
+                {static_cast<const std::byte*>(problem.params(library)),
+                 static_cast<size_t>(library.params_size)});
+  if (division.splits > 1) merge_.launch({division.blocks, division.tile_rows}, stream, args);
+}
+
+void Plan::check_and_run(const Problem& problem, void* workspace, size_t size) const {
+  problem.check_within(signature_, largest_);
+  check(problem);
+  require_workspace(workspace, size, workspace_size());
+  require_on_device(workspace, "the workspace");
+  run(problem, workspace);
+}
+
+void Plan::run_once(const Problem& problem) const {
+  check(problem);
+  if (!has_work(problem)) return;
+  const Needs needs = Needs::exactly(problem, {*kernel_for(problem).kernel, device_.gpu(), problem});
+  const auto use = [&](void* workspace) { run(problem, workspace); };
+  needs.any() ? with_workspace(size_of<Scratch>(needs), problem.args.stream, use) : use(nullptr);
+}
+
+}  // namespace attnc::runtime::cuda

@@ -1,0 +1,40 @@
+// Attention on CUDA, with its kernels loaded and its workspace measured.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "runtime/cuda/device.h"
+#include "runtime/cuda/launch.h"
+#include "runtime/problem.h"
+
+namespace attnc::runtime::cuda {
+
+class Plan {
+ public:
+  Plan(const Device& device, const Signature& signature, const Extents& largest);
+
+  std::string describe() const;
+  size_t workspace_size() const { return workspace_size(largest_); }
+  size_t workspace_size(const Extents& largest) const;
+
+  void check_and_run(const Problem& problem, void* workspace, size_t size) const;
+  /// With a workspace from the stream's pool, if the problem needs one.
+  void run_once(const Problem& problem) const;
+
+  /// Checks all but q, k, v and out. What lists hold is checked on the GPU, by `resolve`.
+  void check_options(const Problem& problem) const;
+  /// With `covers_all`, q_starts must leave no row out.
+  void run(const Problem& problem, void* workspace, bool covers_all = false) const;
+
+ private:
+  void check(const Problem& problem) const;
+  const Function& kernel_for(const Problem& problem) const;
+
+  Device device_;
+  Signature signature_;
+  Extents largest_;
+  Function resolve_, merge_, plain_, prefill_, decode_;
+};
+
+}  // namespace attnc::runtime::cuda
