@@ -1,5 +1,6 @@
 #include "compiler/process.h"
 
+#include <Halide.h>
 #include <fmt/core.h>
 #include <poll.h>
 #include <sched.h>
@@ -37,6 +38,9 @@ int reap(pid_t pid) {
   try {
     report = job();
   } catch (const std::exception& error) {
+    report = error.what();
+    status = 1;
+  } catch (const Halide::Error& error) {
     report = error.what();
     status = 1;
   }

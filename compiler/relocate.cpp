@@ -1,9 +1,8 @@
 #include "compiler/relocate.h"
 
-#include <ranges>
 #include <stdexcept>
-#include <utility>
-#include <vector>
+
+#include "compiler/hoister.h"
 
 namespace attnc::compiler {
 namespace {
@@ -60,25 +59,12 @@ struct RowAccess {
   Expr inside;                // which are, if not
 };
 
-class Relocate : public IRMutator {
+class Relocate : public Hoister {
  public:
   explicit Relocate(const std::map<std::string, Location>& locations) : locations_(locations) {}
 
-  using IRMutator::mutate;
-
-  /// What a statement's expressions hoist is put before it.
-  Stmt mutate(const Stmt& original) override {
-    auto outer = std::exchange(preamble_, {});
-    Stmt stmt = IRMutator::mutate(original);
-    for (const auto& [name, value] : std::views::reverse(preamble_)) {
-      stmt = LetStmt::make(name, value, stmt);
-    }
-    preamble_ = std::move(outer);
-    return stmt;
-  }
-
  private:
-  using IRMutator::visit;
+  using Hoister::visit;
 
   // A Parameter says "aligned to the element only"; without one Halide assumes whole vectors.
   static Parameter unaligned(Type type) { return {type.element_of(), true, 1}; }
@@ -105,17 +91,6 @@ class Relocate : public IRMutator {
     return Variable::make(op->type, hoist(value));
   }
 
-  // Later passes would lift a load out of the Let that names its row, so all lets become
-  // statements.
-  std::string hoist(const Expr& value) {
-    return preamble_.emplace_back(unique_name('r'), value).first;
-  }
-
-  Expr visit(const Let* op) override {
-    const Expr value = mutate(op->value);
-    return mutate(substitute(op->name, Variable::make(value.type(), hoist(value)), op->body));
-  }
-
   Stmt visit(const Store* op) override {
     const auto found = locations_.find(op->name);
     return found == locations_.end() ? IRMutator::visit(op) : moved(op, found->second);
@@ -140,7 +115,6 @@ class Relocate : public IRMutator {
   }
 
   const std::map<std::string, Location>& locations_;
-  std::vector<std::pair<std::string, Expr>> preamble_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "compiler/hoister.h"
 #include "compiler/relocate.h"
 
 namespace attnc::compiler::cuda {
@@ -19,12 +20,12 @@ Stmt over_grid(const Expr& index, ForType type, const Stmt& body) {
   return For::make(name_of(index), 0, 1, type, Partition::Never, DeviceAPI::CUDA, body);
 }
 
-class ToDevice : public IRMutator {
+class ToDevice : public Hoister {
  public:
   explicit ToDevice(const std::map<std::string, int>& offsets) : offsets_(offsets) {}
 
  private:
-  using IRMutator::visit;
+  using Hoister::visit;
 
   Stmt visit(const For* op) override {
     if (!op->name.ends_with(std::string(".") + kThread)) return IRMutator::visit(op);
@@ -35,9 +36,7 @@ class ToDevice : public IRMutator {
 
   Expr visit(const Call* op) override {
     if (op->name != kLoad) return IRMutator::visit(op);
-    const std::string pointer = unique_name('p');
-    const Expr loaded = Let::make(pointer, reinterpret(Handle(), mutate(op->args[0])),
-                                  compiler::load(op->type, pointer, 0));
+    const Expr loaded = compiler::load(op->type, hoist(reinterpret(Handle(), mutate(op->args[0]))), 0);
     if (is_const_one(op->args[1])) return loaded;
     return Call::make(op->type, Call::if_then_else,
                       {mutate(op->args[1]), loaded, make_zero(op->type)}, Call::PureIntrinsic);

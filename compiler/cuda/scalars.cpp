@@ -128,8 +128,9 @@ Value Scalars::cast(const Expr& value, Halide::Type to) {
 }
 
 Value Scalars::load(const Call& op) {
+  const Value pointer = tile::pointer_to(b_, emit(op.args[0]));
   const auto read = [&]() -> Value {
-    return mlir::LLVM::LoadOp::create(b_, type_of(op.type), tile::pointer_to(b_, emit(op.args[0])), op.type.bytes());
+    return mlir::LLVM::LoadOp::create(b_, type_of(op.type), pointer, op.type.bytes());
   };
   if (ir::is_const_one(op.args[1])) return read();
   auto branch = mlir::scf::IfOp::create(b_, type_of(op.type), emit(op.args[1]), /*withElseRegion=*/true);
