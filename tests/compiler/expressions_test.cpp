@@ -15,7 +15,7 @@
 namespace attnc::test {
 namespace {
 
-ATTNC_ON_EVERY_TARGET(Expressions);
+ATTNC_ON(Expressions, ATTNC_CPUS);
 
 constexpr int64_t kLength = 300;
 

@@ -7,7 +7,7 @@ namespace {
 
 using testing::HasSubstr;
 
-ATTNC_ON_EVERY_TARGET(Library);
+ATTNC_ON(Library, ATTNC_CPUS);
 
 TEST_P(Library, DimensionsThatAreNotWholeVectors) {
   const tools::LoadedLibrary library(

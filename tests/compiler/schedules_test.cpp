@@ -8,7 +8,7 @@ namespace attnc::test {
 namespace {
 
 
-ATTNC_ON_EVERY_TARGET(Schedules);
+ATTNC_ON(Schedules, ATTNC_CPUS);
 
 /// Any sound schedule, as a tuning file may hold, and not only one that the tuner would try.
 compiler::Schedule random_schedule(Memory& memory, const compiler::KernelId& kernel) {
@@ -35,7 +35,7 @@ TEST_P(Schedules, RandomOnesMatchTheReference) {
     std::string trace;
     for (const compiler::KernelId& kernel : compiler::kernels_of(spec, generate.targets[0].id)) {
       trace += kernel.text() + ": " +
-               text_of(generate.tuned[kernel] = random_schedule(memory, kernel)) + "\n";
+               compiler::text_of(generate.tuned[kernel] = random_schedule(memory, kernel)) + "\n";
     }
     SCOPED_TRACE(trace);
     const tools::LoadedLibrary library(spec, generate);

@@ -9,7 +9,9 @@
 namespace attnc::test {
 namespace {
 
-ATTNC_ON_EVERY_TARGET(Attention);
+ATTNC_ON(Attention, ATTNC_CPUS, ATTNC_GPUS);
+ATTNC_ON(CpuAttention, ATTNC_CPUS);
+ATTNC_ON(GpuAttention, ATTNC_GPUS);
 
 std::set<int64_t> around(std::initializer_list<int64_t> edges) {
   std::set<int64_t> lengths;
@@ -17,7 +19,7 @@ std::set<int64_t> around(std::initializer_list<int64_t> edges) {
   return lengths;
 }
 
-TEST_P(Attention, EveryShortLengthCoversEveryRegisterTile) {
+TEST_P(CpuAttention, EveryShortLengthCoversEveryRegisterTile) {
   for (const int64_t dim : {32, 64, 80, 96, 128, 256, 72}) {
     for (int64_t n = 1; n <= 34; ++n) {
       ASSERT_TRUE(matches_reference(make_args(memory, {.q = n, .kv = (4 * n) - 3, .dim = dim})));
@@ -25,7 +27,7 @@ TEST_P(Attention, EveryShortLengthCoversEveryRegisterTile) {
   }
 }
 
-TEST_P(Attention, LengthsAroundEveryBlockEdge) {
+TEST_P(CpuAttention, LengthsAroundEveryBlockEdge) {
   const runtime::Backend backend(&options);
   for (const int64_t dim : {32, 64, 80, 96, 128, 256, 20}) {
     const abi::Blocking b =
@@ -44,7 +46,7 @@ TEST_P(Attention, LengthsAroundEveryBlockEdge) {
   }
 }
 
-TEST_P(Attention, EveryDimensionAndCacheTypeInDecodeAndPrefill) {
+TEST_P(CpuAttention, EveryDimensionAndCacheTypeInDecodeAndPrefill) {
   for (const int64_t dim : {32, 64, 80, 96, 128, 256}) {
     for (const attnc_dtype cache : {ATTNC_F32, ATTNC_F16, ATTNC_BF16, ATTNC_I8}) {
       const runtime::Selection selection(runtime::Backend(&options), {ATTNC_F32, cache, dim, dim});
@@ -58,7 +60,7 @@ TEST_P(Attention, EveryDimensionAndCacheTypeInDecodeAndPrefill) {
   }
 }
 
-TEST_P(Attention, TheGeneralKernelTakesEveryDimension) {
+TEST_P(CpuAttention, TheGeneralKernelTakesEveryDimension) {
   for (int64_t dim = 1; dim <= 576; ++dim) {
     Memory own;
     ASSERT_TRUE(
@@ -71,16 +73,33 @@ TEST_P(Attention, TheGeneralKernelTakesEveryDimension) {
       testing::AllOf(testing::HasSubstr("head dimension 80"), testing::HasSubstr(GetParam())));
 }
 
+TEST_P(GpuAttention, LengthsAroundEveryBlockEdge) {
+  for (const int64_t dim : {32, 64, 80, 96, 128, 256, 40}) {
+    for (const int64_t n : around({2, 16, 32, 64, 128})) {
+      AttentionArgs args = make({.q = n, .dim = dim});
+      args.causal = 1;
+      ASSERT_TRUE(matches_reference(args));
+      ASSERT_TRUE(matches_reference(make({.heads = 3, .kv_heads = 1, .kv = 4 * n, .dim = dim})));
+    }
+  }
+}
+
+TEST_P(GpuAttention, TheGeneralKernelTakesOtherDimensions) {
+  for (const int64_t dim : {1, 2, 3, 4, 5, 48, 191, 289, 575, 576}) {
+    ASSERT_TRUE(matches_reference(make({.q = 9, .kv = 19, .dim = dim, .value_dim = 577 - dim})));
+  }
+}
+
 TEST_P(Attention, RandomShapesStridesAndOptions) {
-  for (uint32_t seed = 0; seed < 400; ++seed) {
+  for (uint32_t seed = 0; seed < (on_gpu() ? 120 : 400); ++seed) {
     memory = Memory(seed);
-    ASSERT_TRUE(matches_reference(random_args(memory))) << "seed " << seed;
+    ASSERT_TRUE(matches_reference(random_args(memory, type))) << "seed " << seed;
   }
 }
 
 TEST_P(Attention, ScalesThatGrowVanishOrFlip) {
   for (const float scale : {0.0f, 3.0f, -2.0f, 1.0f, -1e-3f}) {
-    AttentionArgs args = make_args(memory, {.q = 40, .dim = 8});
+    AttentionArgs args = make({.q = 40, .dim = 8});
     args.has_scale = 1;
     args.scale = scale;
     args.causal = 1;
@@ -88,11 +107,11 @@ TEST_P(Attention, ScalesThatGrowVanishOrFlip) {
   }
 }
 
-TEST_P(Attention, ErrorStaysLowOverAMillionKeys) {
+TEST_P(CpuAttention, ErrorStaysLowOverAMillionKeys) {
   EXPECT_TRUE(matches_reference(make_args(memory, {.q = 17, .kv = 1'000'000, .dim = 2})));
 }
 
-TEST_P(Attention, WeightsMatchTheReference) {
+TEST_P(CpuAttention, WeightsMatchTheReference) {
   for (uint32_t seed = 0; seed < 60; ++seed) {
     memory = Memory(seed);
     const AttentionArgs args = random_args(memory);

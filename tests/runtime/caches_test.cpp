@@ -11,7 +11,8 @@ namespace {
 
 using runtime::i32;
 
-ATTNC_ON_EVERY_TARGET(Caches);
+ATTNC_ON(Caches, ATTNC_CPUS, ATTNC_GPUS);
+ATTNC_ON(CpuCaches, ATTNC_CPUS);
 
 /// Runs, and returns the output followed by the log-sum-exp.
 std::vector<double> results_of(const AttentionArgs& args, const Options& options) {
@@ -72,25 +73,29 @@ AttentionArgs random_ragged(Memory& m, Sizes sizes) {
 }
 
 TEST_P(Caches, PagedEqualsContiguous) {
-  for (uint32_t seed = 0; seed < 120; ++seed) {
+  for (uint32_t seed = 0; seed < (on_gpu() ? 40 : 120); ++seed) {
     memory = Memory(seed);
-    const AttentionArgs args = random_args(memory);
+    const AttentionArgs args = random_args(memory, type);
     const int64_t page_size = int64_t{1} << (seed % 10);
+    if (on_gpu()) {
+      // Its splits follow the capacity, which pages round up, so the bits may differ.
+      ASSERT_TRUE(matches_reference(paged(memory, args, page_size))) << "seed " << seed;
+      continue;
+    }
     ASSERT_EQ(results_of(paged(memory, args, page_size), options), results_of(args, options))
         << "seed " << seed;
   }
 }
 
 TEST_P(Caches, SteppingEqualsTheFullCausalResult) {
-  for (uint32_t seed = 0; seed < 12; ++seed) {
+  for (uint32_t seed = 0; seed < (on_gpu() ? 4 : 12); ++seed) {
     memory = Memory(seed);
     const int64_t length = memory.pick(20, 150);
-    AttentionArgs full = make_args(
-        memory, {.heads = 4, .kv_heads = 2, .q = length, .dim = memory.pick({32, 64, 24})});
+    AttentionArgs full = make({.heads = 4, .kv_heads = 2, .q = length, .dim = memory.pick({32, 64, 24})});
     full.causal = 1;
     AttentionArgs step = full;
-    step.k = memory.poisoned(ATTNC_F32, {1, 2, 160, full.k.shape[3]});
-    step.v = memory.poisoned(ATTNC_F32, {1, 2, 160, full.k.shape[3]});
+    step.k = memory.poisoned(type, {1, 2, 160, full.k.shape[3]});
+    step.v = memory.poisoned(type, {1, 2, 160, full.k.shape[3]});
     for (int32_t done = 0; done < length;) {
       const int64_t count = std::min(memory.pick({1, 1, 1, 3, 20}), i32(length - done));
       fill(slice(step.k, 2, 0, done + count),
@@ -101,20 +106,20 @@ TEST_P(Caches, SteppingEqualsTheFullCausalResult) {
       step.out = slice(full.out, 2, done, count);
       step.lse = slice(full.lse, 2, done, count);
       done += i32(count);
-      step.kv_lengths = &done;
+      step.kv_lengths = memory.copy<int32_t>({done});
       run(step, options);
     }
-    EXPECT_LE(reference::compare(full).output.relative(), 1e-5) << "seed " << seed;
+    EXPECT_LE(reference::compare(full).output.relative(), reference::tolerance(type)) << "seed " << seed;
   }
 }
 
 TEST_P(Caches, RaggedQueriesOverPages) {
   AttentionArgs args =
-      make_args(memory, {.batch = 3, .heads = 4, .kv_heads = 2, .kv = 1500, .cache = ATTNC_BF16});
+      make({.batch = 3, .heads = 4, .kv_heads = 2, .kv = 1500, .cache = ATTNC_BF16});
   args.kv_lengths = memory.copy<int32_t>({1500, 61, 700});
   args = paged(memory, args, 16);
   const AttentionArgs queries =
-      make_args(memory, {.heads = 4, .q = 64, .kv = 0, .layout = Layout::bshd});
+      make({.heads = 4, .q = 64, .kv = 0, .layout = Layout::bshd});
   args.q = queries.q;
   args.out = queries.out;
   args.lse = queries.lse;
@@ -124,7 +129,15 @@ TEST_P(Caches, RaggedQueriesOverPages) {
   EXPECT_TRUE(matches_reference(args));
 }
 
-TEST_P(Caches, ASequenceHasTheSameBitsAloneOrInARaggedBatch) {
+TEST_P(Caches, RaggedBatchesMixPrefillAndDecode) {
+  for (uint32_t seed = 0; seed < 12; ++seed) {
+    memory = Memory(seed);
+    const Sizes sizes = {.heads = memory.pick({2, 6}), .kv_heads = 2, .dim = 32, .type = type};
+    ASSERT_TRUE(matches_reference(random_ragged(memory, sizes))) << "seed " << seed;
+  }
+}
+
+TEST_P(CpuCaches, ASequenceHasTheSameBitsAloneOrInARaggedBatch) {
   for (uint32_t seed = 0; seed < 12; ++seed) {
     memory = Memory(seed);
     const AttentionArgs batch =
@@ -148,7 +161,7 @@ TEST_P(Caches, ASequenceHasTheSameBitsAloneOrInARaggedBatch) {
   }
 }
 
-TEST_P(Caches, TheBitsDoNotDependOnTheThreadCount) {
+TEST_P(CpuCaches, TheBitsDoNotDependOnTheThreadCount) {
   for (uint32_t seed = 0; seed < 60; ++seed) {
     memory = Memory(seed);
     AttentionArgs args;
@@ -172,10 +185,10 @@ TEST_P(Caches, TheBitsDoNotDependOnTheThreadCount) {
   }
 }
 
-TEST_P(Caches, MergedPartsEqualTheWhole) {
-  for (const attnc_dtype type : {ATTNC_F32, ATTNC_BF16}) {
+TEST_P(CpuCaches, MergedPartsEqualTheWhole) {
+  for (const attnc_dtype stored : {ATTNC_F32, ATTNC_BF16}) {
     AttentionArgs whole =
-        make_args(memory, {.batch = 2, .heads = 3, .q = 70, .kv = 60, .dim = 24, .type = type});
+        make_args(memory, {.batch = 2, .heads = 3, .q = 70, .kv = 60, .dim = 24, .type = stored});
     whole.causal = whole.has_q_offset = 1;
     whole.q_offset = -5;  // so that some rows are empty in every part
     std::vector<attnc_tensor> outs;
@@ -185,7 +198,7 @@ TEST_P(Caches, MergedPartsEqualTheWhole) {
       part.k = slice(whole.k, 2, first, 20);
       part.v = slice(whole.v, 2, first, 20);
       part.q_offset -= first;
-      part.out = outs.emplace_back(memory.poisoned(type, {2, 3, 70, 24}, Layout::bshd));
+      part.out = outs.emplace_back(memory.poisoned(stored, {2, 3, 70, 24}, Layout::bshd));
       part.lse = lses.emplace_back(memory.poisoned(ATTNC_F32, {2, 3, 70, 1}));
       run(part, options);
     }
@@ -197,7 +210,7 @@ TEST_P(Caches, MergedPartsEqualTheWhole) {
     args.lse = whole.lse = lses[1];
     merge(args, options);
     const reference::Errors errors = reference::compare(whole);
-    EXPECT_LE(errors.output.relative(), reference::tolerance(type));
+    EXPECT_LE(errors.output.relative(), reference::tolerance(stored));
     EXPECT_LE(errors.log_sum_exp.relative(), 1e-5);
 
     outs[2].shape[2] = 69;

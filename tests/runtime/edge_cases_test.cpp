@@ -13,7 +13,10 @@ using testing::ElementsAre;
 using testing::IsNan;
 using testing::Not;
 
-ATTNC_ON_EVERY_TARGET(EdgeCase);
+ATTNC_ON(EdgeCase, ATTNC_CPUS, ATTNC_GPUS);
+ATTNC_ON(BeyondF16, ATTNC_CPUS, "cuda", "cuda_bf16");
+ATTNC_ON(InF32, ATTNC_CPUS, "cuda");
+ATTNC_ON(TooSlowToEmulate, ATTNC_CPUS);
 
 // One size for the decode schedule and one for prefill.
 constexpr std::array<int64_t, 2> kRowCounts = {3, 50};
@@ -23,7 +26,7 @@ void set_rows(const attnc_tensor& t, std::vector<double> by_row) {
 }
 
 TEST_P(EdgeCase, EmptyRowsAreZero) {
-  AttentionArgs args = make_args(memory, {.q = 8, .dim = 8});
+  AttentionArgs args = make({.q = 8, .dim = 8});
   args.mask = memory.poisoned(ATTNC_BOOL, {1, 1, 8, 8});
   fill(args.mask, [](int64_t, int64_t, int64_t i, int64_t j) { return i < 4 && j < 4; });
   ASSERT_TRUE(matches_reference(args));
@@ -31,7 +34,7 @@ TEST_P(EdgeCase, EmptyRowsAreZero) {
   EXPECT_THAT(values_of(slice(args.lse, 2, 4, 4)), Each(-kInfinity));
 
   const float sink = 1.25;
-  args.sinks = &sink;
+  args.sinks = memory.copy<float>({sink});
   run(args, options);
   EXPECT_THAT(values_of(slice(args.out, 2, 4, 4)), Each(0));
   EXPECT_THAT(values_of(slice(args.lse, 2, 4, 4)), Each(sink));
@@ -43,7 +46,7 @@ TEST_P(EdgeCase, EmptyRowsAreZero) {
 }
 
 TEST_P(EdgeCase, FirstBlockWhollyHidden) {
-  AttentionArgs args = make_args(memory, {.q = 600});
+  AttentionArgs args = make({.q = 600});
   args.mask = memory.poisoned(ATTNC_F32, {1, 1, 600, 600});
   fill(args.mask, [](int64_t, int64_t, int64_t i, int64_t j) {
     return j <= i && i - j < 10 ? 0 : -kInfinity;
@@ -53,7 +56,7 @@ TEST_P(EdgeCase, FirstBlockWhollyHidden) {
 
 TEST_P(EdgeCase, LowestFloatMaskIsVisible) {
   for (const int64_t rows : kRowCounts) {
-    AttentionArgs args = make_args(memory, {.q = rows, .kv = 300});
+    AttentionArgs args = make({.q = rows, .kv = 300});
     args.mask = memory.poisoned(ATTNC_F32, {1, 1, rows, 300});
     fill(args.mask, [](int64_t, int64_t, int64_t i, int64_t) { return i == 1 ? -FLT_MAX : 0; });
     EXPECT_TRUE(matches_reference(args));
@@ -61,24 +64,24 @@ TEST_P(EdgeCase, LowestFloatMaskIsVisible) {
   }
 }
 
-TEST_P(EdgeCase, NoFiniteStandInBeatsALowScore) {
+TEST_P(BeyondF16, NoFiniteStandInBeatsALowScore) {
   for (const double q : {-2e4, -3e38}) {
-    AttentionArgs args = make_args(memory, {.kv = 2, .dim = 1});
+    AttentionArgs args = make({.kv = 2, .dim = 1});
     fill(args.q, q);
     set_rows(args.k, {1, 0});
     set_rows(args.v, {1, 100});
     args.causal = args.has_q_offset = 1;
     run(args, options);
-    EXPECT_THAT(values_of(args.out), ElementsAre(1));
+    EXPECT_THAT(values_of(args.out), Each(1));
     args.causal = 0;
     args.mask = attnc_bhsd(memory.copy<uint8_t>({1, 0}), ATTNC_BOOL, 1, 1, 1, 2);
     run(args, options);
-    EXPECT_THAT(values_of(args.out), ElementsAre(1));
+    EXPECT_THAT(values_of(args.out), Each(1));
   }
 }
 
-TEST_P(EdgeCase, AScoreThatOverflowsDownwardsIsStillVisible) {
-  const AttentionArgs args = make_args(memory, {});
+TEST_P(BeyondF16, AScoreThatOverflowsDownwardsIsStillVisible) {
+  const AttentionArgs args = make({});
   fill(args.q, -1e30);
   fill(args.k, 1e30);
   run(args, options);
@@ -87,7 +90,7 @@ TEST_P(EdgeCase, AScoreThatOverflowsDownwardsIsStillVisible) {
 
 TEST_P(EdgeCase, GarbagePastTheLength) {
   for (const int64_t rows : kRowCounts) {
-    AttentionArgs args = make_args(memory, {.batch = 4, .q = rows, .kv = 128});
+    AttentionArgs args = make({.batch = 4, .q = rows, .kv = 128});
     args.kv_lengths = memory.copy<int32_t>({32, 64, 96, 48});
     ASSERT_TRUE(matches_reference(args));
     const std::vector<double> clean = values_of(args.out);
@@ -102,10 +105,10 @@ TEST_P(EdgeCase, GarbagePastTheLength) {
 }
 
 TEST_P(EdgeCase, NaNReachesJustTheRowsThatUseIt) {
-  for (const attnc_dtype type : {ATTNC_F32, ATTNC_F16, ATTNC_BF16}) {
+  for (const attnc_dtype stored : {ATTNC_F32, ATTNC_F16, ATTNC_BF16}) {
     for (const int64_t rows : kRowCounts) {
       for (const float softcap : {0.0f, 20.0f}) {
-        AttentionArgs args = make_args(memory, {.q = rows, .kv = 1300, .type = type});
+        AttentionArgs args = make({.q = rows, .kv = 1300, .type = stored});
         args.softcap = softcap;
         args.causal = 1;
         fill(slice(slice(args.q, 2, 1, 1), 3, 5, 1), kNaN);
@@ -122,16 +125,16 @@ TEST_P(EdgeCase, NaNReachesJustTheRowsThatUseIt) {
   }
 }
 
-TEST_P(EdgeCase, RoundingAtTheMaximum) {
-  const AttentionArgs args = make_args(memory, {.type = ATTNC_BF16});
+TEST_P(BeyondF16, RoundingAtTheMaximum) {
+  const AttentionArgs args = make({.type = ATTNC_BF16});
   for (const attnc_tensor& t : {args.q, args.k, args.v}) fill(t, 133120);
   run(args, options);
   EXPECT_THAT(values_of(args.out), Each(133120));
 }
 
-TEST_P(EdgeCase, HugeFiniteInputsGiveFiniteOutputs) {
+TEST_P(InF32, HugeFiniteInputsGiveFiniteOutputs) {
   for (const int64_t rows : kRowCounts) {
-    AttentionArgs args = make_args(memory, {.q = rows, .kv = 2100});
+    AttentionArgs args = make({.q = rows, .kv = 2100});
     fill(args.q, 4e18);  // q.k overflows, but the score does not
     fill(args.k, 4e18);
     fill(args.v, 3e38);
@@ -145,12 +148,13 @@ TEST_P(EdgeCase, HugeFiniteInputsGiveFiniteOutputs) {
   }
 }
 
-TEST_P(EdgeCase, OffsetsBeyond32Bits) {
+TEST_P(BeyondF16, OffsetsBeyond32Bits) {
   for (const int64_t stride : {(int64_t{1} << 25) + 64, (int64_t{1} << 31) + 64}) {
     for (const int64_t rows : kRowCounts) {
       const int64_t keys = 3 + ((int64_t{1} << 31) / stride);
+      // An f32 query keeps a GPU off its tensor cores.
       AttentionArgs args =
-          make_args(memory, {.batch = 2, .q = rows, .kv = keys, .type = ATTNC_BF16});
+          make({.batch = 2, .q = rows, .kv = keys, .type = on_gpu() ? type : ATTNC_BF16, .cache = ATTNC_BF16});
       for (attnc_tensor* t : {&args.k, &args.v}) {
         const std::vector<double> values = values_of(*t);
         *t = {memory.bytes(2 * (((keys - 1) * stride) + 128), false),
@@ -164,9 +168,9 @@ TEST_P(EdgeCase, OffsetsBeyond32Bits) {
   }
 }
 
-TEST_P(EdgeCase, ALargeGrid) {
+TEST_P(TooSlowToEmulate, ALargeGrid) {
   // Batches repeat through a stride of 0, which spares the memory and not the work.
-  AttentionArgs args = make_args(memory, {.heads = 8, .q = 4, .type = ATTNC_BF16});
+  AttentionArgs args = make({.heads = 8, .q = 4, .type = ATTNC_BF16});
   for (attnc_tensor* t : {&args.q, &args.k, &args.v}) {
     t->shape[0] = 65536;
     t->strides[0] = 0;
@@ -180,7 +184,7 @@ TEST_P(EdgeCase, ALargeGrid) {
 
 TEST_P(EdgeCase, BroadcastStrides) {
   for (const int64_t rows : kRowCounts) {
-    AttentionArgs args = make_args(memory, {.batch = 2, .heads = 3, .q = rows, .kv = 70});
+    AttentionArgs args = make({.batch = 2, .heads = 3, .q = rows, .kv = 70});
     args.k.strides[0] = args.k.strides[1] = args.v.strides[1] = args.v.strides[2] = 0;
     args.mask = memory.poisoned(ATTNC_BOOL, {2, 1, rows, 1});
     fill(args.mask, [](int64_t b, int64_t, int64_t i, int64_t) { return (b + i) % 2; });
@@ -192,41 +196,41 @@ TEST_P(EdgeCase, BroadcastStrides) {
 }
 
 TEST_P(EdgeCase, CausalWithUnequalLengthsLinesUpTheEnds) {
-  AttentionArgs args = make_args(memory, {.q = 2, .kv = 5, .dim = 1});
+  AttentionArgs args = make({.q = 2, .kv = 5, .dim = 1});
   args.causal = 1;
   fill(args.q, 0);
   set_rows(args.v, {0, 0, 0, 4, 6});
   run(args, options);
-  EXPECT_THAT(values_of(args.out),
+  EXPECT_THAT(values_of(slice(args.out, 3, 0, 1)),
               ElementsAre(testing::DoubleNear(1, 1e-6), testing::DoubleNear(2, 1e-6)));
 }
 
 TEST_P(EdgeCase, OddHeadDimensions) {
-  EXPECT_TRUE(matches_reference(make_args(memory, {.q = 33, .dim = 80})));
-  EXPECT_TRUE(matches_reference(make_args(memory, {.q = 33, .dim = 100})));
-  EXPECT_TRUE(matches_reference(make_args(memory, {.q = 33, .dim = 8, .value_dim = 10})));
+  EXPECT_TRUE(matches_reference(make({.q = 33, .dim = 80})));
+  EXPECT_TRUE(matches_reference(make({.q = 33, .dim = 100})));
+  EXPECT_TRUE(matches_reference(make({.q = 33, .dim = 8, .value_dim = 10})));
 }
 
 TEST_P(EdgeCase, ZeroLengths) {
-  const AttentionArgs no_keys = make_args(memory, {.q = 5, .kv = 0});
+  const AttentionArgs no_keys = make({.q = 5, .kv = 0});
   ASSERT_TRUE(matches_reference(no_keys));
   EXPECT_THAT(values_of(no_keys.out), Each(0));
   for (const Sizes& sizes : {Sizes{.batch = 0}, Sizes{.heads = 0}, Sizes{.heads = 0, .kv_heads = 2},
                              Sizes{.q = 0, .kv = 9}}) {
-    AttentionArgs args = make_args(memory, sizes);
+    AttentionArgs args = make(sizes);
     args.q.data = args.out.data = nullptr;
     EXPECT_EQ(attnc_attention(&args, &options), ATTNC_OK) << attnc_last_error();
   }
 
-  AttentionArgs ragged = make_args(memory, {.q = 2, .kv = 40});
+  AttentionArgs ragged = make({.q = 2, .kv = 40});
   ragged.sequences = 4;
   ragged.q_starts = memory.copy<int32_t>({0, 0, 1, 1, 2});
   ragged.kv_starts = memory.copy<int32_t>({0, 10, 20, 20, 40});
   EXPECT_TRUE(matches_reference(ragged));
 }
 
-TEST_P(EdgeCase, SoftcapLeavesHiddenKeysHidden) {
-  AttentionArgs args = make_args(memory, {.kv = 2});
+TEST_P(BeyondF16, SoftcapLeavesHiddenKeysHidden) {
+  AttentionArgs args = make({.kv = 2});
   args.softcap = 1;
   args.mask = attnc_bhsd(memory.copy<float>({0, -INFINITY}), ATTNC_F32, 1, 1, 1, 2);
   set_rows(args.v, {0, 1e30});
@@ -236,7 +240,7 @@ TEST_P(EdgeCase, SoftcapLeavesHiddenKeysHidden) {
 
 TEST_P(EdgeCase, SplitBoundaries) {
   for (const int64_t keys : {257, 1023, 1024, 1025, 2049, 65537}) {
-    EXPECT_TRUE(matches_reference(make_args(memory, {.kv = keys, .dim = 32})));
+    EXPECT_TRUE(matches_reference(make({.kv = keys, .dim = 32})));
   }
 }
 

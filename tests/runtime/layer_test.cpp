@@ -29,7 +29,8 @@ namespace {
 
 using testing::HasSubstr;
 
-ATTNC_ON_EVERY_TARGET(Layers);
+ATTNC_ON(Layers, ATTNC_CPUS, "cuda");
+ATTNC_ON(CpuLayers, ATTNC_CPUS);
 
 attnc_matrix matrix(Memory& m, attnc_dtype type, int64_t rows, int64_t columns) {
   const void* data =
@@ -49,7 +50,7 @@ LayerConfig make_config(Memory& m, int64_t d_model, int64_t heads, int64_t kv_he
   return config;
 }
 
-LayerConfig random_config(Memory& m) {
+LayerConfig random_config(Memory& m, bool rotary = true) {
   const int64_t kv_heads = m.pick(1, 2);
   const int64_t heads = kv_heads * m.pick(1, 3);
   const int64_t head_dim = m.pick({4, 10, 32, 64});
@@ -58,6 +59,7 @@ LayerConfig random_config(Memory& m) {
                                    heads, kv_heads, head_dim, type);
   if (m.chance(0.5)) config.qkv_bias = matrix(m, type, 1, config.qkv_weight.rows);
   if (m.chance(0.5)) config.proj_bias = matrix(m, ATTNC_F32, 1, config.proj_weight.rows);
+  if (!rotary) return config;
   config.rotary = m.pick({ATTNC_ROTARY_NONE, ATTNC_ROTARY_HALVES, ATTNC_ROTARY_INTERLEAVED});
   if (config.rotary != ATTNC_ROTARY_NONE && m.chance(0.5)) {
     config.rotary_dim = 2 * m.pick(1, head_dim / 2);
@@ -79,7 +81,7 @@ LayerArgs make_call(Memory& m, const LayerConfig& config, int64_t batch, int64_t
 TEST_P(Layers, RandomLayersMatchTheReference) {
   for (uint32_t seed = 0; seed < 40; ++seed) {
     memory = Memory(seed);
-    const LayerConfig config = random_config(memory);
+    const LayerConfig config = random_config(memory, !on_gpu());
     LayerArgs args = make_call(memory, config, memory.pick(1, 2), seed % 8 == 0 ? 110 : seed % 14);
     args.bidirectional = memory.chance(0.3) ? 1 : 0;
     if (memory.chance(0.3)) {
@@ -92,20 +94,21 @@ TEST_P(Layers, RandomLayersMatchTheReference) {
     const Layer layer(config, options);
     const size_t size = layer.workspace(args).size();
     check(attnc_layer_run(layer.get(), &args, memory.bytes(size), size));
+    wait_for_gpu();
     ASSERT_LE(reference::compare_layer(config, args).relative(), 1e-5) << "seed " << seed;
   }
 }
 
-TEST_P(Layers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
+TEST_P(CpuLayers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
   const std::map<attnc_dtype, double> tolerances = {
       {ATTNC_F32, 1e-5}, {ATTNC_F16, 1e-3}, {ATTNC_BF16, 8e-3}, {ATTNC_I8, 2e-2}};
   for (uint32_t seed = 0; seed < 16; ++seed) {
     memory = Memory(seed);
     const LayerConfig config = random_config(memory);
     const Layer layer(config, options);
-    const attnc_dtype type = ATTNC_F32 + runtime::i32(seed % 4);
+    const attnc_dtype stored = ATTNC_F32 + runtime::i32(seed % 4);
     const LayerArgs full = make_call(memory, config, 1, 40);
-    Cache cache(layer, 1, 64, type);
+    Cache cache(layer, 1, 64, stored);
 
     // Every row of the cache is first filled with NaN, and then forgotten.
     LayerArgs step = make_call(memory, config, 1, 64);
@@ -124,12 +127,12 @@ TEST_P(Layers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
     }
     EXPECT_EQ(allocations, before);
     EXPECT_EQ(cache.length(0), 40);
-    EXPECT_LE(reference::compare_layer(config, full).relative(), tolerances.at(type))
+    EXPECT_LE(reference::compare_layer(config, full).relative(), tolerances.at(stored))
         << "seed " << seed;
   }
 }
 
-TEST_P(Layers, TheBitsDependOnNeitherThreadsNorBatch) {
+TEST_P(CpuLayers, TheBitsDependOnNeitherThreadsNorBatch) {
   const LayerConfig config = make_config(memory, 600, 4, 2, 64);
   const Layer layer(config, options);
   LayerArgs args = make_call(memory, config, 3, 41);
@@ -144,7 +147,7 @@ TEST_P(Layers, TheBitsDependOnNeitherThreadsNorBatch) {
   }
 }
 
-TEST_P(Layers, EveryTileOfTheProjectionRoundsAlike) {
+TEST_P(CpuLayers, EveryTileOfTheProjectionRoundsAlike) {
   const LayerConfig config = make_config(memory, 203, 3, 3, 32);
   const Layer layer(config, options);
   LayerArgs args = make_call(memory, config, 12, 1);

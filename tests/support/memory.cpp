@@ -6,6 +6,7 @@
 #include <new>
 #include <string>
 
+#include "tests/support/gpu.h"
 #include "tools/formats/array.h"
 #include "tools/reference/elements.h"
 
@@ -22,7 +23,7 @@ void* Memory::bytes(size_t size, bool poisoned) {
   mprotect(first, usable, PROT_READ | PROT_WRITE);
   if (poisoned) std::memset(first, 0xFF, usable);
   blocks_.push_back(
-      {{mapping, [total](void* start) { munmap(start, total); }}, first + usable - size, size});
+      {{mapping, [total](void* start) { munmap(start, total); }}, share_with_gpu(first, usable), first + usable - size, size});
   return blocks_.back().data;
 }
 

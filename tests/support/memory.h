@@ -49,7 +49,7 @@ class Memory {
 
  private:
   struct Block {
-    std::shared_ptr<void> mapping;
+    std::shared_ptr<void> mapping, sharing;
     char* data;
     size_t size;
   };

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "runtime/cpu.h"
+#include "runtime/library.h"
 #include "tools/reference/attention.h"
 #include "tools/reference/elements.h"
 
@@ -35,7 +36,7 @@ T* random_list(Memory& m, int64_t count, Draw draw) {
   return m.copy(values);
 }
 
-Sizes random_sizes(Memory& m) {
+Sizes random_sizes(Memory& m, attnc_dtype narrow) {
   Sizes s = {.batch = m.pick(1, 3), .kv_heads = m.pick(1, 2)};
   s.heads = s.kv_heads * m.pick({1, 1, 2, 3, 5});
   s.q = m.chance(0.5) ? m.pick(1, 5) : m.pick(1, 110);
@@ -45,6 +46,10 @@ Sizes random_sizes(Memory& m) {
   s.type = m.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16, ATTNC_BF16});
   s.cache = m.chance(0.6) ? s.type : m.pick({ATTNC_F32, ATTNC_F16, ATTNC_BF16, ATTNC_I8});
   s.layout = m.pick({Layout::bhsd, Layout::bshd, Layout::padded, Layout::reversed});
+  if (narrow == ATTNC_F32) return s;
+  s.type = s.cache = narrow;
+  s.dim = s.value_dim = m.pick({32, 64, 80, 96, 128, 256});
+  if (s.layout == Layout::padded) s.layout = Layout::bshd;
   return s;
 }
 
@@ -68,8 +73,8 @@ AttentionArgs make_args(Memory& m, const Sizes& s) {
   return args;
 }
 
-AttentionArgs random_args(Memory& m) {
-  const Sizes s = random_sizes(m);
+AttentionArgs random_args(Memory& m, attnc_dtype narrow) {
+  const Sizes s = random_sizes(m, narrow);
   AttentionArgs args = make_args(m, s);
   const auto sometimes = [&] { return m.chance(0.25); };
   const auto real = [&](double low, double high) {
@@ -114,6 +119,7 @@ void run(const AttentionArgs& args, const Options& options) {
   const size_t size = attnc_plan_workspace_size(plan.get());
   Memory memory;
   check(attnc_plan_run(plan.get(), &args, memory.bytes(size), size));
+  wait_for_gpu();
 }
 
 std::string error_of(attnc_status actual, attnc_status expected) {
@@ -121,7 +127,14 @@ std::string error_of(attnc_status actual, attnc_status expected) {
   return actual == ATTNC_OK ? "" : attnc_last_error();
 }
 
-void EveryTarget::SetUp() {
+void OnTarget::SetUp() {
+  if (const std::string_view name = GetParam(); name.starts_with("cuda")) {
+    if (runtime::stock_library().cuda_target_count == 0) GTEST_SKIP() << "built without CUDA";
+    options.target = "cuda";
+    if (name != "cuda") type = name == "cuda_f16" ? ATTNC_F16 : ATTNC_BF16;
+    gpu.emplace();
+    return;
+  }
   options.target = GetParam();
   const auto* name = std::ranges::find(abi::kTargetNames, std::string_view(GetParam()));
   if (!runtime::can_run(static_cast<abi::Target>(name - abi::kTargetNames.begin()))) {
@@ -129,7 +142,13 @@ void EveryTarget::SetUp() {
   }
 }
 
-testing::AssertionResult EveryTarget::matches_reference(const AttentionArgs& args,
+AttentionArgs OnTarget::make(Sizes s) {
+  if (on_tensor_cores() && s.type == ATTNC_F32) s.type = s.cache = type;
+  if (on_tensor_cores() && s.dim == s.value_dim && s.dim < 32) s.dim = s.value_dim = 32;
+  return make_args(memory, s);
+}
+
+testing::AssertionResult OnTarget::matches_reference(const AttentionArgs& args,
                                                         const dsl::Spec& spec) {
   run(args, options);
   const auto [output, lse] = reference::compare(args, spec);

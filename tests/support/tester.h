@@ -6,9 +6,11 @@
 
 #include <attnc/attnc.hpp>
 #include <limits>
+#include <optional>
 #include <string>
 
 #include "dsl/spec.h"
+#include "tests/support/gpu.h"
 #include "tests/support/memory.h"
 
 namespace attnc::test {
@@ -27,8 +29,9 @@ struct Sizes {
 /// Unit-normal inputs, and outputs that hold NaN.
 AttentionArgs make_args(Memory& memory, const Sizes& sizes);
 
-/// A random problem with a random choice of every option of contiguous keys.
-AttentionArgs random_args(Memory& memory);
+/// A random problem with a random choice of every option of contiguous keys. If `narrow` is f16 or
+/// bf16, the problem is of that type and suits tensor cores.
+AttentionArgs random_args(Memory& memory, attnc_dtype narrow = ATTNC_F32);
 
 /// Runs through a plan, with a guard page behind the workspace too.
 void run(const AttentionArgs& args, const Options& options);
@@ -36,23 +39,35 @@ void run(const AttentionArgs& args, const Options& options);
 /// The message of the call's failure, which must have this status.
 std::string error_of(attnc_status actual, attnc_status expected = ATTNC_INVALID_ARGUMENT);
 
-/// Runs each test on every target that this CPU has.
-class EveryTarget : public testing::TestWithParam<const char*> {
+/// Runs each test on a target, if this CPU has it. "cuda" is the Halide kernel of a GPU, and
+/// "cuda_f16" and "cuda_bf16" are its tensor cores.
+class OnTarget : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override;
+
+  bool on_gpu() const { return gpu.has_value(); }
+  bool on_tensor_cores() const { return type != ATTNC_F32; }
+
+  /// As `make_args`. On tensor cores, f32 becomes their type, and a tiny head their smallest.
+  AttentionArgs make(Sizes sizes);
 
   /// Runs, and compares the output and the log-sum-exp with the reference.
   testing::AssertionResult matches_reference(const AttentionArgs& args, const dsl::Spec& spec = {});
 
+  std::optional<GpuScope> gpu;
+  attnc_dtype type = ATTNC_F32;
   Memory memory;
   Options options;
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): it names a class.
-#define ATTNC_ON_EVERY_TARGET(Suite)                                             \
-  class Suite : public ::attnc::test::EveryTarget {};                            \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("x86-64", "avx2", "avx512"), \
-                           [](auto& info) { return info.index == 0 ? "x86_64" : info.param; })
+#define ATTNC_ON(Suite, ...)                                                             \
+  class Suite : public ::attnc::test::OnTarget {};                                       \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(__VA_ARGS__), [](const auto& info) { \
+    return std::string(info.param) == "x86-64" ? "x86_64" : info.param;                  \
+  })
+#define ATTNC_CPUS "x86-64", "avx2", "avx512"
+#define ATTNC_GPUS "cuda", "cuda_f16", "cuda_bf16"
 // NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace attnc::test

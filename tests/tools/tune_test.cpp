@@ -39,11 +39,11 @@ TEST(Search, ClimbsFromAPoorStartWithoutTryingAnythingTwice) {
       machine(), {});
   std::set<std::string> seen;
   while (const auto candidate = search.next()) {
-    ASSERT_TRUE(seen.insert(text_of(*candidate)).second);
+    ASSERT_TRUE(seen.insert(compiler::text_of(*candidate)).second);
     ASSERT_EQ(compiler::fault_of(kKernel, *candidate), std::nullopt);
     search.record(*candidate, distance(*candidate, goal) < distance(search.best(), goal));
   }
-  EXPECT_EQ(text_of(search.best()), text_of(goal));
+  EXPECT_EQ(compiler::text_of(search.best()), compiler::text_of(goal));
   EXPECT_EQ(search.tried(), seen.size());
 }
 
@@ -74,7 +74,7 @@ TEST(Search, LeavesHeldKnobsAlone) {
   Search search(kKernel, compiler::default_schedule(kKernel), machine(),
                 {.held = {"score_rows", "key_block"}});
   while (const auto candidate = search.next()) {
-    ASSERT_THAT(text_of(*candidate, search.best()),
+    ASSERT_THAT(compiler::text_of(*candidate, search.best()),
                 testing::Not(testing::ContainsRegex("score_rows|key_block")));
     search.record(*candidate, false);
   }

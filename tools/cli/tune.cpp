@@ -102,7 +102,7 @@ std::string measurement_of(const Tuned& tuned, int threads) {
 }
 
 std::string rows_of(const compiler::KernelId& kernel, const Tuned& tuned, double peak) {
-  const std::string changes = text_of(tuned.schedule, compiler::default_schedule(kernel));
+  const std::string changes = compiler::text_of(tuned.schedule, compiler::default_schedule(kernel));
   std::string rows = fmt::format("{}, {} tried: {}\n", kernel.text(), tuned.tried,
                                  changes.empty() ? "the default stays" : changes);
   if (!tuned.replaces_saved)

@@ -26,7 +26,7 @@ compiler::Schedule with_values(compiler::Schedule schedule, const std::vector<si
 
 Search::Search(const compiler::KernelId& kernel, const Schedule& start, compiler::Machine machine,
                const Scope& scope)
-    : kernel_(kernel), machine_(std::move(machine)), best_(start), tried_{text_of(start)} {
+    : kernel_(kernel), machine_(std::move(machine)), best_(start), tried_{compiler::text_of(start)} {
   std::vector<compiler::Knob> knobs = compiler::knobs_of(best_);
   for (size_t i = 0; i < knobs.size(); ++i) {
     if (std::ranges::count(scope.held, knobs[i].name) > 0) knobs[i].choices = {*knobs[i].value};
@@ -76,7 +76,7 @@ std::optional<Search::Schedule> Search::next() {
 }
 
 void Search::record(const Schedule& schedule, bool won) {
-  tried_.insert(text_of(schedule));
+  tried_.insert(compiler::text_of(schedule));
   if (!won) return;
   best_ = schedule;
   queue_.clear();

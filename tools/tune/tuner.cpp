@@ -56,7 +56,7 @@ std::string key_of(const Tuner::Settings& settings, const Assignment& a) {
   std::string key = fmt::format("{} {} {} {} {} from {} on {} threads:", attnc_version(),
                                 compiler::this_machine().name, compiler::spec_hash(settings.spec),
                                 a.kernel.text(), settings.scope.exhaustive ? "all" : "near",
-                                text_of(a.start), settings.threads);
+                                compiler::text_of(a.start), settings.threads);
   for (const Shape& shape : a.shapes) key += " " + shape.text();
   for (const std::string& param : settings.params) key += " " + param;
   for (const std::string& knob : settings.scope.held) key += " hold " + knob;
@@ -152,23 +152,23 @@ void Tuner::attempt(const Schedule& candidate, Clock::time_point end) {
     if (ratios.is_clearly_above(kSearchGain)) ratios = match.run(champion, challenger).ratios;
     if (ratios.is_clearly_above(kSearchGain)) {
       outcome = "won";
-      news = fmt::format("{} is {:.1f}% faster", text_of(candidate, search_.best()),
+      news = fmt::format("{} is {:.1f}% faster", compiler::text_of(candidate, search_.best()),
                          100 * (ratios.median() - 1));
     }
   } catch (const std::runtime_error& error) {
     if (Clock::now() + 1ms >= end)
       return;  // The budget ran out, which is not the candidate's fault.
     outcome = "failed";
-    news = fmt::format("dropped {}: {}", text_of(candidate, search_.best()), error.what());
+    news = fmt::format("dropped {}: {}", compiler::text_of(candidate, search_.best()), error.what());
   }
   settings_.on_progress(search_.tried() + 1, news);
   search_.record(candidate, outcome == "won");
-  journal_.append({journal_key_, text_of(candidate), outcome});
+  journal_.append({journal_key_, compiler::text_of(candidate), outcome});
 }
 
 Tuned Tuner::confirm(Clock::time_point deadline, const Verdict& baseline) {
   const Schedule standard = compiler::default_schedule(assignment_.kernel);
-  const bool differs = text_of(search_.best()) != text_of(standard);
+  const bool differs = compiler::text_of(search_.best()) != compiler::text_of(standard);
   Verdict verdict = baseline;
   if (differs || Clock::now() + one_duel_ < deadline) {
     verdict = duel(differs ? kConfirmRounds : 5, deadline - (2 * one_round_))

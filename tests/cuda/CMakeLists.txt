@@ -1,0 +1,2 @@
+target_link_libraries(attnc_tests PRIVATE attnc_stand_in)
+target_sources(attnc_tests PRIVATE driver_test.cpp)

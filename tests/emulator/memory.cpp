@@ -1,0 +1,92 @@
+// Loads, stores and asynchronous copies.
+#include <cstring>
+
+#include "tests/emulator/warp.h"
+
+namespace attnc::emulator {
+namespace {
+
+/// An access outside a tensor is for the tests' guard pages to catch.
+std::byte* global(uint64_t address, int size) {
+  if ((address & (size - 1)) != 0) throw Fault("an access to global memory is misaligned");
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+template <class Element, bool Shared>
+void load(Warp& warp, const Instruction& i, Lanes lanes) {
+  const int count = i.first_vector;
+  const int size = count * int{sizeof(Element)};
+  const Row& addresses = warp.operand(i, count);
+  for_each_lane(lanes, [&](int lane) {
+    const uint64_t address = addresses[lane] + i.offsets[0];
+    const std::byte* const from =
+        Shared ? warp.shared.read(address, size, warp.first_thread + lane) : global(address, size);
+    for (int n = 0; n < count; ++n) {
+      Element element = 0;
+      std::memcpy(&element, from + (n * sizeof(Element)), sizeof(Element));
+      warp.operand(i, n)[lane] = i.type.read(element);
+    }
+  });
+}
+
+template <class Element, bool Shared>
+void store(Warp& warp, const Instruction& i, Lanes lanes) {
+  const int size = i.second_vector * int{sizeof(Element)};
+  for_each_lane(lanes, [&](int lane) {
+    const uint64_t address = warp.operand(i, 0)[lane] + i.offsets[0];
+    std::byte* const to =
+        Shared ? warp.shared.write(address, size, warp.first_thread + lane) : global(address, size);
+    for (int n = 0; n < i.second_vector; ++n)
+      std::memcpy(to + (n * sizeof(Element)), &warp.operand(i, 1 + n)[lane], sizeof(Element));
+  });
+}
+
+template <bool Shared>
+Action access(bool loads, int bits) {
+  switch (bits) {
+    case 8: return loads ? load<uint8_t, Shared> : store<uint8_t, Shared>;
+    case 16: return loads ? load<uint16_t, Shared> : store<uint16_t, Shared>;
+    case 32: return loads ? load<uint32_t, Shared> : store<uint32_t, Shared>;
+    default: return loads ? load<uint64_t, Shared> : store<uint64_t, Shared>;
+  }
+}
+
+void load_parameter(Warp& warp, const Instruction& i, Lanes lanes) {
+  for_each_lane(lanes, [&](int lane) {
+    warp.operand(i, 0)[lane] = i.type.read(warp.operand(i, 1)[lane] >> (8 * i.offsets[0]));
+  });
+}
+
+void start_copy(Warp& warp, const Instruction& i, Lanes lanes) {
+  for_each_lane(lanes, [&](int lane) {
+    const auto operand = [&](int n) { return warp.operand(i, n)[lane]; };
+    Copy copy = {warp.first_thread + lane, static_cast<uint32_t>(operand(0) + i.offsets[0]),
+                 static_cast<int>(operand(2)), {}};
+    const auto filled = static_cast<uint32_t>(operand(i.operand_count - 1));
+    if (copy.size != 16 || filled > 16) throw Fault("a copy has a wrong size");
+    const std::byte* const from = global(operand(1) + i.offsets[1], copy.size);
+    if (filled > 0) std::memcpy(copy.data.data(), from, filled);
+    warp.shared.start_copy(copy.address, copy.size, copy.thread);
+    warp.groups.back().push_back(copy);
+  });
+  for (int lane = 0; lane < kLanes && lanes == kAllLanes; lane += 8)
+    warp.counters.bank_conflicts += count_conflicts(warp.operand(i, 0), lane);
+}
+
+}  // namespace
+
+Action memory_action(const std::string& name, const Instruction& instruction) {
+  if (name == "cp.async.cg.shared.global") return start_copy;
+  if (name == "ld.param") return instruction.first_vector == 1 ? load_parameter : nullptr;
+  if (!name.starts_with("ld") && !name.starts_with("st")) return nullptr;
+
+  std::string space = name.substr(2);
+  if (space.ends_with(".v2") || space.ends_with(".v4")) space.erase(space.size() - 3);
+  const bool loads = name.starts_with("ld");
+  if (space == ".shared") return access<true>(loads, instruction.type.bits);
+  // No kernel here converts a shared address, so a generic one is global.
+  const bool is_global = space.empty() || space == ".global" || space == ".global.nc";
+  return is_global ? access<false>(loads, instruction.type.bits) : nullptr;
+}
+
+}  // namespace attnc::emulator

@@ -1,0 +1,83 @@
+// A PTX kernel, decoded for execution a warp at a time.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace attnc::emulator {
+
+/// What a kernel must not do, or PTX that is not understood.
+struct Fault : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+struct Type {
+  /// The low `bits` of a register, extended by their sign if they have one.
+  uint64_t read(uint64_t x) const { return ((x & mask) ^ sign) - sign; }
+  /// Of a value that was read: a signed integer of the same order.
+  int64_t rank(uint64_t x) const { return static_cast<int64_t>(x ^ bias); }
+  bool is_real() const { return name.starts_with('f') || name.starts_with("bf"); }
+
+  std::string_view name;
+  int bits = 0;
+  uint64_t mask = 0, sign = 0, bias = 0;
+};
+
+class Warp;
+struct Instruction;
+
+/// A bit for each lane.
+using Lanes = uint32_t;
+using Action = void (*)(Warp&, const Instruction&, Lanes);
+
+/// Every lane of a warp that is left must come to a collective or a barrier together.
+enum class Flow : uint8_t { alone, branch, exit, collective, barrier };
+
+struct Instruction {
+  Action action = nullptr;
+  Flow flow = Flow::alone;
+  bool negated = false;
+  int guard = -1;
+  int target = 0;
+
+  /// Rows of the register file, in the order written. Vectors are flattened.
+  std::array<int, 14> operands{};
+  int operand_count = 0;
+  int first_vector = 0, second_vector = 0;  ///< The lengths of the first two operands.
+  std::array<int64_t, 2> offsets{};         ///< Of its addresses.
+
+  Type type, source;  ///< The first and last type suffixes.
+  int line = 0;
+};
+
+/// Constants, parameters and special registers are rows too, so that all operands are alike.
+struct Program {
+  enum Row : uint8_t { kDiscard, kThread, kBlockX, kBlockY, kBlockZ, kFirstFree };
+
+  struct Parameter {
+    int row, bytes;
+  };
+
+  /// Reads a module of one kernel. Whatever is not emulated is a Fault here, not when it is met.
+  explicit Program(std::string_view ptx);
+
+  std::string name;
+  int capability = 0;
+  int required_threads = 0;  ///< 0 if any number will do.
+  int rows = kFirstFree;
+  std::vector<std::pair<int, uint64_t>> constants;
+  std::vector<Parameter> parameters;
+  std::vector<Instruction> instructions;
+};
+
+// Each gives null for what is not its own. `name` is the mnemonic without its types.
+Action arithmetic_action(const std::string& name, const Instruction& instruction);
+Action memory_action(const std::string& name, const Instruction& instruction);
+Action collective_action(const std::string& mnemonic);
+
+}  // namespace attnc::emulator

@@ -1,0 +1,265 @@
+// The part of CUDA's driver API that attnc uses, over the emulator. Device memory is the process's
+// own, and a launch has ended when its call returns.
+#include "tests/emulator/stand_in.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <mutex>
+
+namespace attnc::stand_in {
+namespace {
+
+enum Result : int16_t {
+  kInvalidValue = 1,
+  kOutOfMemory = 2,
+  kInvalidDevice = 101,
+  kInvalidContext = 201,
+  kNoBinary = 209,
+  kInvalidPtx = 218,
+  kInvalidHandle = 400,
+  kNotFound = 500,
+  kLaunchFailed = 719,
+  kNotCapturable = 900,
+};
+
+struct Refusal {
+  Result result;
+  std::string reason;
+};
+
+struct Module {
+  emulator::Program program;
+  const Gpu* context;
+  int shared_limit = 48 << 10;
+};
+
+thread_local const Gpu* current = nullptr;
+thread_local std::string last_reason;
+std::mutex mutex;
+
+/// The sizes of the blocks that a GPU can reach, by their ends.
+std::map<const char*, size_t>& reachable() {
+  static std::map<const char*, size_t> blocks;
+  return blocks;
+}
+
+void require(bool holds, Result result, const char* reason) {
+  if (!holds) throw Refusal{result, reason};
+}
+
+const Gpu& context() {
+  require(current != nullptr, kInvalidContext, "no context is current");
+  return *current;
+}
+
+const Gpu& gpu(int device) {
+  require(device >= 0 && device < std::ssize(kGpus), kInvalidDevice, "there is no such device");
+  return kGpus.at(device);
+}
+
+void require_no_capture() {
+  require(!controls().capturing, kNotCapturable, "this call cannot be captured");
+}
+
+template <class Body>
+int call(const char* name, Body body) {
+  const std::scoped_lock lock(mutex);
+  try {
+    ++controls().calls[name];
+    require(controls().failing != name, kOutOfMemory, "a planted failure");
+    body();
+    return 0;
+  } catch (const Refusal& refusal) {
+    last_reason = refusal.reason;
+    return refusal.result;
+  }
+}
+
+Module* load(const char* image) {
+  require_no_capture();
+  require(!std::string_view(image).starts_with("\177ELF"), kNoBinary, "cubins are not emulated");
+  try {
+    auto module = std::make_unique<Module>(emulator::Program(image), &context());
+    require(module->program.capability <= context().capability, kInvalidPtx, "the PTX is too new");
+    return module.release();
+  } catch (const emulator::Fault& fault) {
+    throw Refusal{kInvalidPtx, fault.what()};
+  }
+}
+
+void enqueue(const Module& module, emulator::Launch launch, void** parameters, void* stream) {
+  const emulator::Program& program = module.program;
+  const auto [x, y, z] = launch.grid;
+  require(module.context == &context(), kInvalidHandle, "the function is of another context");
+  require(std::min({x, y, z}) > 0 && x <= INT32_MAX && std::max(y, z) <= UINT16_MAX, kInvalidValue,
+          "the grid is out of range");
+  require(launch.threads > 0 && launch.threads <= 1024 && launch.threads % emulator::kLanes == 0 &&
+              (program.required_threads == 0 || program.required_threads == launch.threads),
+          kInvalidValue, "the block has a wrong size");
+  require(launch.shared_bytes <= module.shared_limit, kInvalidValue, "too much shared memory");
+  for (const auto& parameter : program.parameters)
+    std::memcpy(&launch.arguments.emplace_back(), *parameters++, parameter.bytes);
+
+  controls().launches.push_back({program.name, stream});
+  const auto run = [&program, launch] { emulator::run(program, launch, controls().counters); };
+  try {
+    controls().capturing ? controls().graph.push_back(run) : run();
+  } catch (const emulator::Fault& fault) {
+    throw Refusal{kLaunchFailed, fault.what()};
+  }
+}
+
+int attribute(int which, const Gpu& of) {
+  const std::map<int, int> values = {{16, of.multiprocessors},
+                                     {75, of.capability / 10},
+                                     {76, of.capability % 10},
+                                     {97, of.shared_bytes}};
+  require(values.contains(which), kInvalidValue, "that attribute is not emulated");
+  return values.at(which);
+}
+
+auto block_of(const char* address) {
+  const auto block = reachable().upper_bound(address);
+  require(block != reachable().end() && address >= block->first - block->second, kInvalidValue,
+          "that is not device memory");
+  return block;
+}
+
+}  // namespace
+
+Controls& controls() {
+  static Controls only;
+  return only;
+}
+
+// NOLINTBEGIN(readability-identifier-naming, bugprone-easily-swappable-parameters): NVIDIA's API.
+#pragma GCC visibility push(default)
+extern "C" {
+
+int cuGetErrorString(int /*result*/, const char** text) {
+  *text = last_reason.c_str();
+  return 0;
+}
+
+int cuInit(unsigned flags) {
+  return call(__func__, [&] { require(flags == 0, kInvalidValue, "flags must be 0"); });
+}
+
+int cuDeviceGetCount(int* count) {
+  return call(__func__, [&] { *count = kGpus.size(); });
+}
+
+int cuDeviceGet(int* device, int ordinal) {
+  return call(__func__, [&] { *device = static_cast<int>(&gpu(ordinal) - kGpus.data()); });
+}
+
+int cuDeviceGetName(char* name, int size, int device) {
+  return call(__func__, [&] { std::snprintf(name, size, "Emulated sm_%d", gpu(device).capability); });
+}
+
+int cuDeviceGetAttribute(int* value, int which, int device) {
+  return call(__func__, [&] { *value = attribute(which, gpu(device)); });
+}
+
+int cuDevicePrimaryCtxRetain(const Gpu** made, int device) {
+  return call(__func__, [&] { *made = &gpu(device); });
+}
+
+int cuCtxGetCurrent(const Gpu** found) {
+  return call(__func__, [&] { *found = current; });
+}
+
+int cuCtxSetCurrent(const Gpu* wanted) {
+  return call(__func__, [&] { current = wanted; });
+}
+
+int cuCtxGetDevice(int* device) {
+  return call(__func__, [&] { *device = static_cast<int>(&context() - kGpus.data()); });
+}
+
+int cuCtxGetId(const Gpu* of, unsigned long long* id) {
+  return call(__func__, [&] { *id = of - kGpus.data(); });
+}
+
+int cuCtxSynchronize() {
+  return call(__func__, [] { context(), require_no_capture(); });
+}
+
+int cuModuleLoadData(Module** module, const char* image) {
+  return call(__func__, [&] { *module = load(image); });
+}
+
+int cuModuleUnload(Module* module) {
+  return call(__func__, [&] { delete module; });
+}
+
+int cuModuleGetFunction(Module** function, Module* module, const char* name) {
+  return call(__func__, [&] {
+    require(module->program.name == name, kNotFound, "the module has no such kernel");
+    *function = module;
+  });
+}
+
+int cuFuncSetAttribute(Module* function, int which, int value) {
+  return call(__func__, [&] {
+    require(which == 8 && value <= context().shared_bytes, kInvalidValue, "too much shared memory");
+    function->shared_limit = value;
+  });
+}
+
+int cuLaunchKernel(const Module* function, unsigned x, unsigned y, unsigned z, int threads,
+                   int height, int depth, int shared_bytes, void* stream, void** parameters,
+                   void** extra) {
+  return call(__func__, [&] {
+    require(height == 1 && depth == 1 && !extra, kInvalidValue, "that launch is not emulated");
+    enqueue(*function, {{x, y, z}, threads, shared_bytes, {}}, parameters, stream);
+  });
+}
+
+int cuMemAllocAsync(char** memory, size_t size, void* /*stream*/) {
+  return call(__func__, [&] {
+    require(size > 0, kInvalidValue, "the size is 0");
+    *memory = static_cast<char*>(std::aligned_alloc(256, (size + 255) / 256 * 256));
+    require(*memory != nullptr, kOutOfMemory, "out of memory");
+    std::memset(*memory, 0xFF, size);
+    reachable()[*memory + size] = size;
+    ++controls().live_allocations;
+  });
+}
+
+int cuMemFreeAsync(char* memory, void* /*stream*/) {
+  return call(__func__, [&] {
+    reachable().erase(block_of(memory));
+    --controls().live_allocations;
+    if (!controls().capturing) std::free(memory);  // A graph keeps its memory.
+  });
+}
+
+int cuMemHostRegister_v2(char* memory, size_t size, unsigned /*flags*/) {
+  return call(__func__, [&] { reachable()[memory + size] = size; });
+}
+
+int cuMemHostUnregister(char* memory) {
+  return call(__func__, [&] { reachable().erase(block_of(memory)); });
+}
+
+int cuMemcpy(void* to, const void* from, size_t size) {
+  return call(__func__, [&] { require_no_capture(), std::memcpy(to, from, size); });
+}
+
+int cuPointerGetAttribute(const char** value, int which, const char* address) {
+  return call(__func__, [&] {
+    require(which == 3, kNotFound, "that attribute is not emulated");
+    block_of(address);
+    *value = address;
+  });
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
+// NOLINTEND(readability-identifier-naming, bugprone-easily-swappable-parameters)
+
+}  // namespace attnc::stand_in

@@ -1,0 +1,41 @@
+// What tests can see and do inside the stand-in for libcuda.so.1.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "tests/emulator/warp.h"
+
+namespace attnc::stand_in {
+
+struct Gpu {
+  int capability, multiprocessors, shared_bytes;
+};
+
+/// By ordinal. Each has the limits of a real generation, and few multiprocessors.
+inline constexpr std::array<Gpu, 4> kGpus = {
+    {{80, 6, 163 << 10}, {90, 8, 227 << 10}, {86, 4, 99 << 10}, {75, 4, 64 << 10}}};
+
+struct Launch {
+  std::string kernel;
+  void* stream;
+};
+
+struct Controls {
+  std::map<std::string, int> calls;  ///< How often each function has been called.
+  std::string failing;               ///< A function that fails, as if out of memory.
+  std::vector<Launch> launches;
+  emulator::Counters counters;
+  int live_allocations = 0;
+
+  /// As in a graph capture: launches go to `graph`, and calls that cannot be captured fail.
+  bool capturing = false;
+  std::vector<std::function<void()>> graph;
+};
+
+[[gnu::visibility("default")]] Controls& controls();
+
+}  // namespace attnc::stand_in

@@ -1,0 +1,40 @@
+#include "tests/support/gpu.h"
+
+#include <attnc/attnc.hpp>
+
+#include "runtime/cuda/device.h"
+#include "runtime/error.h"
+
+namespace attnc::test {
+namespace {
+
+using runtime::cuda::Entry;
+
+int scopes = 0;
+
+template <class Call>
+void checked(Call call) {
+  check(runtime::guarded(call));
+}
+
+}  // namespace
+
+GpuScope::GpuScope(int ordinal) {
+  checked([&] { runtime::cuda::enter_gpu(ordinal); });
+  ++scopes;
+}
+
+GpuScope::~GpuScope() { --scopes; }
+
+std::shared_ptr<void> share_with_gpu(void* pages, size_t size) {
+  constexpr unsigned kPortableAndMapped = 3;
+  if (scopes == 0 || size == 0) return nullptr;
+  checked([&] { Entry<void*, size_t, unsigned>("cuMemHostRegister_v2")(pages, size, kPortableAndMapped); });
+  return {pages, [](void* start) { Entry<void*>("cuMemHostUnregister").attempt(start); }};
+}
+
+void wait_for_gpu() {
+  if (scopes > 0) checked([] { Entry<>("cuCtxSynchronize")(); });
+}
+
+}  // namespace attnc::test
