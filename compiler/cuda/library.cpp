@@ -42,7 +42,7 @@ class TargetPlanner {
  private:
   void add(abi::cuda::Kernel& entry, const std::string& name,
            const std::function<Compiled(const std::string&)>& compile) {
-    Unit& unit = units_[fmt::format("attnc_{}_{}", spec_.name, name)];
+    Unit& unit = units_[fmt::format("{}_{}", spec_.name, name)];
     unit.compile = compile;
     unit.entries.emplace(target_, &entry);
   }

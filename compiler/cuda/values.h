@@ -28,8 +28,8 @@ class Values {
  public:
   explicit Values(size_t argument_bytes);
 
-  /// A value that the back end gives its meaning.
-  Expr variable(Halide::Type type = Halide::Int(32), const std::string& name = "v");
+  /// A value that the back end gives its meaning. Halide's own Vars are v0, v1 and so on.
+  Expr variable(Halide::Type type = Halide::Int(32), const std::string& name = "value");
   /// Names a value, which is then computed once, at the start of the kernel.
   Expr bind(const Expr& value);
 

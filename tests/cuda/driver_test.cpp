@@ -79,11 +79,11 @@ TEST_F(Cuda, PlantedRacesAreCaught) {
     return attnc_attention(&args, &options) == ATTNC_OK ? "" : std::string(attnc_last_error());
   };
   EXPECT_EQ(error_with("ret;", "ret;"), "");
-  EXPECT_THAT(error_with(R"(bar\.sync\s+0;)", ""), HasSubstr("in flight"));
+  EXPECT_THAT(error_with(R"(bar\.sync\s+0;)", ""), HasSubstr("no barrier"));
   EXPECT_THAT(error_with(R"(wait_group\s+0;)", "wait_group 1;"), HasSubstr("in flight"));
   // The barrier comes too early to say that the other threads' copies have arrived.
   EXPECT_THAT(error_with(R"((cp\.async\.wait_group\s+0;)\s+(bar\.sync\s+0;))", "$2 $1"),
-              testing::AnyOf(HasSubstr("no barrier"), HasSubstr("in flight")));
+              HasSubstr("no barrier"));
 }
 
 TEST_F(Cuda, EachProblemGetsItsKernels) {
