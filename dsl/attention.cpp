@@ -57,7 +57,7 @@ void Attention::define_steps(const BlockOptions& options) {
   };
 
   change(Adjustment::scale, strict_float(s() * options.scale));
-  change(Adjustment::softcap, options.softcap * tanh_of(strict_float(s() / options.softcap)));
+  change(Adjustment::softcap, options.softcap * options.tanh(strict_float(s() / options.softcap)));
   if (!options.mask.empty()) hide(Adjustment::mask, of_spec(options.mask));
   if (!options.score.empty()) change(Adjustment::score, of_spec(options.score));
   change(Adjustment::alibi, strict_float(s() - slope(i) * Halide::cast<float>(abs(q - k))));
@@ -89,9 +89,10 @@ Func normalize(const Partial& partial) {
 
 Conclusion::Conclusion(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom) {
   Lets lets;
-  const Expr peak = lets.bind(at_least(sink, max));
+  const Expr logit = lets.bind(sink);
+  const Expr peak = lets.bind(at_least(logit, max));
   const Expr share = lets.bind(exp_below(max, peak));
-  const Expr of_sink = lets.bind(exp_below(sink, peak, headroom));
+  const Expr of_sink = lets.bind(exp_below(logit, peak, headroom));
   const Expr total = lets.bind(strict_float((share * sum) + of_sink));
   const Expr whole = lets.bind(strict_float(total * Halide::cast<float>(1 << headroom)));
   factor = lets.around(strict_float(select(sum == 0.0f, 0.0f, share / total)));

@@ -43,6 +43,7 @@ struct BlockOptions {
 
   Expression score, mask;
   std::vector<ParamValue> params;
+  Expr (*tanh)(const Expr&) = tanh_of;  ///< Of the softcap. A target may have a cheaper one.
 };
 
 /// The optional steps between a dot product and its exponential, in their order.

@@ -67,7 +67,9 @@ Value Scalars::with(const std::vector<std::string>& names, const std::vector<Exp
 template <class Real, class Integer, class Node>
 Value Scalars::arithmetic(const Expr& expression) {
   const auto [x, y] = operands_of<Node>(expression);
-  return x.type().is_float() ? binary<Real>(*this, b_, x, y) : binary<Integer>(*this, b_, x, y);
+  if (!x.type().is_float()) return binary<Integer>(*this, b_, x, y);
+  const Value first = emit(x);
+  return Real::create(b_, first, emit(y), arith::FastMathFlags::contract);
 }
 
 // Only what cannot be negative is divided as an integer. As in Halide, a zero divisor gives 0.
@@ -165,8 +167,13 @@ Value Scalars::call(const Call& op) {
   }
   if (op.name == kLoad) return load(op);
   if (op.call_type == Call::PureExtern) return intrinsic(op.name.substr(0, op.name.find("_f32")));
-  // No arithmetic is reordered or fused here, so all of it is strict.
-  if (op.is_strict_float_intrinsic()) return emit(ir::unstrictify_float(&op));
+  if (op.is_strict_float_intrinsic()) {
+    // Nothing is reordered here, so it need only be kept from fusing.
+    const Value value = emit(ir::unstrictify_float(&op));
+    if (op.is_intrinsic({Call::strict_add, Call::strict_sub, Call::strict_mul}))
+      value.getDefiningOp()->setAttr("fastmath", b_.getAttr<arith::FastMathFlagsAttr>(arith::FastMathFlags::none));
+    return value;
+  }
   if (!op.is_intrinsic(Call::abs)) return bitwise(op);
   if (op.type.is_float()) return intrinsic("fabs");
   const Value x = emit(op.args[0]);

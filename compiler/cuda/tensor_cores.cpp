@@ -12,7 +12,16 @@ using dsl::DType;
 using Tile = TileBuilder::Tile;
 using Tiles = TileBuilder::Tiles;
 
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+
 #define ARG(member) ATTNC_ATTEND(values_, member)
+
+/// Within 6e-7, in a third of the instructions of dsl::tanh_of, and so of its registers.
+Expr fast_tanh(const Expr& x) {
+  const Expr square = x * x;
+  const Expr series = (square * ((square * ((square * (-17.0f / 315)) + (2.0f / 15))) - (1.0f / 3))) + 1.0f;
+  return select(abs(x) < 0.25f, x * series, 1.0f - (2.0f / (fast_exp2(x * (2 * kLog2E)) + 1.0f)));
+}
 
 class TileAttention {
  public:
@@ -25,7 +34,7 @@ class TileAttention {
         params_(values_.read_params(spec.params)),
         work_(values_, s_.rows),
         first_key_(values_.variable()),
-        a_(work_.options(spec, params_, first_key_, s_.keys)),
+        a_(algorithm()),
         t_(name, values_, s_.warps, work_.row_count() > 0) {}
 
   Compiled build(bool keep_stages) {
@@ -49,6 +58,12 @@ class TileAttention {
   }
 
  private:
+  dsl::Attention algorithm() const {
+    dsl::BlockOptions options = work_.options(spec_, params_, first_key_, s_.keys);
+    options.tanh = fast_tanh;
+    return dsl::Attention(options);
+  }
+
   Expr has_row() const { return t_.i < work_.row_count(); }
 
   Tile load_cache(const View& tensor, int width) {
@@ -90,7 +105,7 @@ class TileAttention {
   Tiles fold(const Tiles& prior, Tile scores, Tile values) {
     const Expr &x = t_.x, &y = t_.y, &z = t_.z;
     // Subtracting first costs an instruction, but makes the largest weight exact at any size.
-    const Expr power = (x - y) * values_.bind(ARG(temperature) * std::numbers::log2e_v<float>);
+    const Expr power = (x - y) * values_.bind(ARG(temperature) * kLog2E);
     const Expr headroom = values_.bind(Halide::cast<float>(ARG(headroom)));
 
     // m' = max(m, max_j S).

@@ -99,9 +99,8 @@ Expr Work::key_address(const View& tensor, const Expr& k) const {
   const Expr table = values_.bind(advance(ARG(page_table), batch_, cast<int64_t>(ARG(pages_per_sequence)) * 4));
   const Expr shift = values_.bind(cast<uint32_t>(ARG(page_shift)));
   const Expr key = cast<uint32_t>(min(k, kv_length_ - 1));
-  const Expr page =
-      select(paged, load(Halide::Int(32), advance(table, key >> shift, 4), paged), batch_);
-  const Expr origin = values_.bind(tensor.at(0, kv_head_, kv_start_));
+  const Expr page = load(Halide::Int(32), advance(table, key >> shift, 4), paged);
+  const Expr origin = values_.bind(tensor.at(select(paged, 0, batch_), kv_head_, kv_start_));
   const Expr within = values_.bind((cast<uint32_t>(1) << shift) - 1);
   return advance(advance(origin, page, tensor.batch), key & within, tensor.row);
 }

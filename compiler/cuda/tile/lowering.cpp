@@ -79,11 +79,13 @@ class Lowering {
   }
 
   void lower(MapOp op) {
+    const auto place = op.getElement().getArguments();
+    Thread thread = place[0].use_empty() && place[1].use_empty() ? thread_ : thread_.afresh();
     Fragment result(op);
     for (int r = 0; r < result.rows(); ++r) {
-      const Value row = thread_.row(result, r);
+      const Value row = thread.row(result, r);
       for (int c = 0; c < result.columns(); ++c) {
-        Values arguments = {row, thread_.column(result, c)};
+        Values arguments = {row, thread.column(result, c)};
         for (const Value input : op.getInputs()) arguments.push_back(fragment(input).at(r, c));
         result.at(r, c) = expand(op.getElement().front(), arguments).front();
       }
@@ -118,7 +120,7 @@ class Lowering {
     define(op, sum);
   }
 
-  void lower(StoreOp op) { thread_.store(fragment(op.getValue()), locator(op.getRows())); }
+  void lower(StoreOp op) { thread_.afresh().store(fragment(op.getValue()), locator(op.getRows())); }
   void lower(CopyOp op) { thread_.copy(shared(op.getSlot()), locator(op.getRows())); }
 
   void lower(AllocOp op) {

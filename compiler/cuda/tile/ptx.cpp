@@ -45,6 +45,7 @@ std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads)
   llvm::Function& function = *module.getFunction(kernel);
   function.setCallingConv(llvm::CallingConv::PTX_Kernel);
   function.addFnAttr("nvvm.reqntid", std::to_string(threads));
+  function.addFnAttr("nvvm.minctasm", "1");  // Or ptxas spills, to fit more blocks at once.
 
   const auto options = owned(LLVMCreatePassBuilderOptions(), LLVMDisposePassBuilderOptions);
   LLVMPassBuilderOptionsSetLoopUnrolling(options.get(), 0);

@@ -22,6 +22,14 @@ Thread::Thread(Builder& b, int warps, Value shared_memory)
       shared_memory_(shared_memory),
       index_(intrinsic(b, "nvvm.read.ptx.sreg.tid.x", b.getI32Type())) {}
 
+Thread Thread::afresh() const {
+  Thread again = *this;
+  again.index_ = LLVM::InlineAsmOp::create(b_, b_.getI32Type(), mlir::ValueRange(), "mov.u32 $0, %tid.x;", "=r",
+                                           /*has_side_effects=*/true, /*is_align_stack=*/false,
+                                           LLVM::TailCallKind::None, {}, {}).getRes();
+  return again;
+}
+
 Value Thread::digit(Value a, int divisor, int modulus) {
   return b_.createOrFold<arith::RemUIOp>(b_.createOrFold<arith::DivUIOp>(a, constant(b_, divisor)),
                                          constant(b_, modulus));

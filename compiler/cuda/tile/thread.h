@@ -41,6 +41,10 @@ class Thread {
   /// What it computes here must dominate all that it is later asked for.
   Thread(Builder& b, int warps, Value shared_memory);
 
+  /// This thread again, but such that what follows from its number is computed here. Hoisted out
+  /// of a loop, the rows and columns of every rare branch would each hold a register throughout.
+  Thread afresh() const;
+
   /// Where in the whole tile a fragment's row or column is.
   Value row(const Fragment& fragment, int r);
   Value column(const Fragment& fragment, int c);
