@@ -86,7 +86,8 @@ void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::p
   std::vector<std::string> objects = compile_all(library.units, work.path(), options, done);
   if (!options.cuda_targets.empty()) cuda::add_kernels(spec, options, library, work.path(), done);
 
-  const CpuTarget any_target = options.targets.empty() ? parse_targets({}).front() : options.targets.front();
+  const CpuTarget any_target =
+      options.targets.empty() ? parse_targets({}).front() : options.targets.front();
   write_atomically(objects.emplace_back(work.path() / (table_symbol(spec) + ".o")),
                    {library.table.to_elf(table_symbol(spec), any_target.id)});
   Halide::create_static_library(objects, bare_target(any_target.halide),

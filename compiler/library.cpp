@@ -76,8 +76,7 @@ class TargetPlanner {
   }
 
   void plan_prefill(dsl::HeadShape head, abi::Products& table) {
-    const auto [s, tuned] =
-        schedule_of<cpu::PrefillSchedule>({target_.id, Stage::prefill, head});
+    const auto [s, tuned] = schedule_of<cpu::PrefillSchedule>({target_.id, Stage::prefill, head});
     const std::string name = "prefill_" + label_of(head);
     add_product(table.score, name + "_score", s.score, cpu::prefill_score, head.dim);
     add_product(table.weigh, name + "_weigh", s.weigh, cpu::prefill_weigh, head.value_dim);
@@ -172,15 +171,17 @@ Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& target
   library.root = &table;
   table.abi_version = abi::kVersion;
   table.has_score = spec.score.empty() ? 0 : 1;
-  table.reads_scores = table.has_score || std::ranges::count(spec.mask, dsl::Op::score, &dsl::Node::op) > 0 ? 1 : 0;
+  table.reads_scores =
+      table.has_score || std::ranges::count(spec.mask, dsl::Op::score, &dsl::Node::op) > 0 ? 1 : 0;
   table.types = bits_of(spec.dtypes);
   table.cache_types = bits_of(spec.cache_dtypes);
   table.target_count = std::ssize(targets);
   library.table.point(table.name, spec.name);
   describe_params(spec, library.table, table);
   table.head_count = static_cast<int32_t>(spec.heads.size());
-  std::ranges::transform(spec.heads, library.table.point<abi::HeadShape>(table.heads, spec.heads.size()).begin(),
-                         [](dsl::HeadShape head) { return abi::HeadShape{head.dim, head.value_dim}; });
+  std::ranges::transform(
+      spec.heads, library.table.point<abi::HeadShape>(table.heads, spec.heads.size()).begin(),
+      [](dsl::HeadShape head) { return abi::HeadShape{head.dim, head.value_dim}; });
   const auto kernels = library.table.point<abi::TargetKernels>(table.targets, targets.size());
   for (size_t i = 0; i < targets.size(); ++i)
     TargetPlanner(spec, targets[i], tuned, library).plan(kernels[i]);

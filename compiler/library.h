@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "compiler/space.h"
 #include "compiler/data_object.h"
+#include "compiler/space.h"
 #include "compiler/target.h"
 #include "dsl/spec.h"
 

@@ -174,7 +174,8 @@ std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target) {
 
 Schedule default_schedule(const KernelId& kernel) {
   if (is_cuda(kernel.target)) {
-    return kernel.stage == Stage::prefill ? cuda::default_prefill(kernel.head) : cuda::default_decode(kernel.head);
+    return kernel.stage == Stage::prefill ? cuda::default_prefill(kernel.head)
+                                          : cuda::default_decode(kernel.head);
   }
   const CpuTarget& target = target_of(kernel.target);
   switch (kernel.stage) {
@@ -195,8 +196,10 @@ void set_knob(Schedule& schedule, std::string_view name, int64_t value) {
     std::vector<std::string_view> names(all.size());
     std::ranges::transform(all, names.begin(), &Knob::name);
     throw std::invalid_argument(fmt::format("a {} schedule has no '{}'; it has {}",
-                                            std::holds_alternative<TileSchedule>(schedule) ? "tensor-core" : kStageNames.at(schedule.index()), name,
-                                            fmt::join(names, ", ")));
+                                            std::holds_alternative<TileSchedule>(schedule)
+                                                ? "tensor-core"
+                                                : kStageNames.at(schedule.index()),
+                                            name, fmt::join(names, ", ")));
   }
   if (value < knob->least || value > knob->most) {
     throw std::invalid_argument(
@@ -238,8 +241,7 @@ bool is_promising(const KernelId& kernel, const Schedule& schedule, const Machin
   const dsl::HeadShape head =
       kernel.head.dim == dsl::HeadShape::kAny ? dsl::HeadShape{128, 128} : kernel.head;
   const CpuTarget cpu = is_cuda(kernel.target) ? CpuTarget{} : target_of(kernel.target);
-  return !fault_of(kernel, schedule) &&
-         std::visit(Promise{cpu, head, machine}, schedule);
+  return !fault_of(kernel, schedule) && std::visit(Promise{cpu, head, machine}, schedule);
 }
 
 }  // namespace attnc::compiler

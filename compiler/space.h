@@ -16,7 +16,8 @@
 
 namespace attnc::compiler {
 
-using Schedule = std::variant<cpu::PrefillSchedule, cpu::DecodeSchedule, cpu::ProjectionSchedule, cuda::TileSchedule>;
+using Schedule = std::variant<cpu::PrefillSchedule, cpu::DecodeSchedule, cpu::ProjectionSchedule,
+                              cuda::TileSchedule>;
 
 /// In the order of Schedule's alternatives for the CPU. On CUDA the first two have a TileSchedule.
 enum class Stage : uint8_t { prefill, decode, projection };

@@ -35,8 +35,9 @@ std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     wanted.push_back(name == "host" ? host_name() : name);
     if (std::ranges::find(known, wanted.back()) == known.end()) {
-      throw std::invalid_argument(fmt::format("unknown target '{}'; the targets are {}, host, sm_80 and sm_90",
-                                              name, fmt::join(known, ", ")));
+      throw std::invalid_argument(
+          fmt::format("unknown target '{}'; the targets are {}, host, sm_80 and sm_90", name,
+                      fmt::join(known, ", ")));
     }
   }
   std::vector<CpuTarget> targets;

@@ -25,7 +25,7 @@ std::string spec_hash(const dsl::Spec& spec) {
 }
 
 ChosenTuning choose_tuning(const std::vector<TuningEntry>& entries, const dsl::Spec& spec,
-                           const std::vector<CpuTarget>& targets, const std::string& machine) {
+                           const std::vector<abi::Target>& targets, const std::string& machine) {
   const std::string hash = spec_hash(spec);
   const auto best_for = [&](const KernelId& kernel) {
     const auto rank = [&](const TuningEntry& e) {
@@ -40,12 +40,12 @@ ChosenTuning choose_tuning(const std::vector<TuningEntry>& entries, const dsl::S
     chosen.warnings.push_back(fmt::format("{}:1: warning: {}", entry.origin, message));
   };
 
-  for (const CpuTarget& target : targets) {
-    for (const KernelId& kernel : kernels_of(spec, target.id)) {
+  for (const abi::Target target : targets) {
+    for (const KernelId& kernel : kernels_of(spec, target)) {
       const TuningEntry* const best = best_for(kernel);
       if (!best) continue;
       chosen.schedules[kernel] = best->schedule;
-      if (best->machine != machine) {
+      if (best->machine != machine && !is_cuda(target)) {
         warn(*best, fmt::format("{} was tuned on another machine, {}, and this is {}; it is used, "
                                 "but may be slower than the default",
                                 kernel.text(), best->machine, machine));

@@ -19,7 +19,8 @@ struct ChosenTuning {
 
 /// The entry that suits each of a spec's kernels best: one for this very spec before another's,
 /// then one from `machine`, then the later. A poorer match is still sound, so it only warns.
+/// CUDA kernels are generated away from their GPU, so no machine is the wrong one for them.
 ChosenTuning choose_tuning(const std::vector<TuningEntry>& entries, const dsl::Spec& spec,
-                           const std::vector<CpuTarget>& targets, const std::string& machine);
+                           const std::vector<abi::Target>& targets, const std::string& machine);
 
 }  // namespace attnc::compiler

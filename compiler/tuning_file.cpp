@@ -109,11 +109,10 @@ class EntryReader {
   }
 
   KernelId kernel() {
-    const std::vector<CpuTarget> targets = parse_targets({});
-    std::vector<std::string_view> names(targets.size());
-    std::ranges::transform(targets, names.begin(), &CpuTarget::name);
-    KernelId id = {targets[one_of("target", names)].id,
-                        static_cast<Stage>(one_of("kernel", kStageNames))};
+    KernelId id = {static_cast<abi::Target>(one_of("target", abi::kTargetNames)),
+                   static_cast<Stage>(one_of("kernel", kStageNames))};
+    expect(!is_cuda(id.target) || id.stage != Stage::projection,
+           "a projection has no schedule on CUDA");
     if (id.stage != Stage::projection) {
       id.head.dim = dimension("head_dim");
       id.head.value_dim = rest_.contains("value_dim") ? dimension("value_dim") : id.head.dim;

@@ -167,7 +167,8 @@ class Analysis {
   /// A reduction's bounds cannot come from another, so an `indirect` index scans the whole array.
   Interval element(const Node& node, const std::vector<Interval>& subscripts, bool indirect) {
     if (arrays_ == Arrays::unknown) {
-      return node.kind == Kind::integer ? Interval{kMinInt, kMaxInt} : Interval{0.0f, 0.0f, const_false()};
+      return node.kind == Kind::integer ? Interval{kMinInt, kMaxInt}
+                                        : Interval{0.0f, 0.0f, const_false()};
     }
     const ParamValue& param = params_[node.param];
     Halide::Region part;

@@ -33,9 +33,10 @@ attnc_status attnc_plan_create(const attnc_attention_args* largest, const attnc_
   return guarded([&] {
     attnc_plan*& result = non_null(plan, "plan");
     const Problem problem(checked_struct(largest, "args"));
-    result = wants_cuda(options)
-        ? new attnc_plan{cuda::Plan(cuda::Device(*options), problem.signature, problem.extents)}
-        : new attnc_plan{Plan(Backend(options), problem)};
+    result =
+        wants_cuda(options)
+            ? new attnc_plan{cuda::Plan(cuda::Device(*options), problem.signature, problem.extents)}
+            : new attnc_plan{Plan(Backend(options), problem)};
   });
 }
 
@@ -54,6 +55,7 @@ attnc_status attnc_plan_run(const attnc_plan* handle, const attnc_attention_args
   return guarded([&] {
     const attnc_plan& plan = non_null(handle, "plan");
     const Problem problem(checked_struct(args, "args"));
-    std::visit([&](const auto& p) { p.check_and_run(problem, workspace, workspace_size); }, plan.plan);
+    std::visit([&](const auto& p) { p.check_and_run(problem, workspace, workspace_size); },
+               plan.plan);
   });
 }

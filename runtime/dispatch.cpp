@@ -32,8 +32,10 @@ const abi::TargetKernels& choose_target(const attnc_library& library, const char
         library.name, list_targets(library));
   }
   if (names_cuda(forced)) {
-    unsupported("ATTNC_TARGET is '{}', but it only chooses among CPU targets; CUDA takes other "
-                "pointers, so each call asks for it", wanted);
+    unsupported(
+        "ATTNC_TARGET is '{}', but it only chooses among CPU targets; CUDA takes other "
+        "pointers, so each call asks for it",
+        wanted);
   }
   const auto named = std::ranges::find(all, wanted, name_of);
   if (named == all.end()) {
@@ -85,10 +87,9 @@ Selection::Selection(const Backend& backend, const Signature& signature)
 
 std::string Selection::describe() const {
   const auto origin = [](const abi::Products& p) { return p.blocking.tuned ? "tuned" : "default"; };
-  std::string text = fmt::format("{}: {} {}, {} prefill schedule", backend.library->name,
-                                 name_of(*backend.kernels),
-                                 runtime::describe(*backend.library, signature),
-                                 origin(head->prefill));
+  std::string text = fmt::format(
+      "{}: {} {}, {} prefill schedule", backend.library->name, name_of(*backend.kernels),
+      runtime::describe(*backend.library, signature), origin(head->prefill));
   if (decode) text += fmt::format(", {} decode schedule", origin(*decode));
   return text;
 }

@@ -43,7 +43,9 @@ attnc_status attnc_layer_workspace_size(const attnc_layer* layer, const attnc_la
                                         size_t* size) {
   return guarded([&] {
     const attnc_layer_args& args = checked_struct(largest, "args");
-    non_null(size, "size") = std::visit([&](const auto& l) { return l.workspace_size(args, cache_of(args)); }, non_null(layer, "layer").layer);
+    non_null(size, "size") =
+        std::visit([&](const auto& l) { return l.workspace_size(args, cache_of(args)); },
+                   non_null(layer, "layer").layer);
   });
 }
 
@@ -51,7 +53,8 @@ attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* g
                              void* workspace, size_t workspace_size) {
   return guarded([&] {
     const attnc_layer_args& args = checked_struct(given, "args");
-    std::visit([&](const auto& l) { l.run(args, cache_of(args), workspace, workspace_size); }, non_null(layer, "layer").layer);
+    std::visit([&](const auto& l) { l.run(args, cache_of(args), workspace, workspace_size); },
+               non_null(layer, "layer").layer);
   });
 }
 

@@ -24,8 +24,8 @@ LayerShape::LayerShape(const attnc_layer_config& config)
       heads(config.heads),
       kv_heads(config.kv_heads == 0 ? heads : config.kv_heads),
       head_dim(config.head_dim),
- has_scale(config.has_scale != 0),
- scale(config.scale) {
+      has_scale(config.has_scale != 0),
+      scale(config.scale) {
   require(is_present(config.qkv_weight), "qkv_weight is absent");
   require(d_model > 0 && d_model <= kMaxExtent,
           "qkv_weight has {} columns, but d_model must be at least 1", d_model);

@@ -91,8 +91,8 @@ std::string describe(const attnc_library& library, const Signature& signature) {
     text += fmt::format(" with {} cache", type_name(signature.cache_type));
   }
   const abi::HeadShape& head = library.heads[choose_head(library, signature)];
-  return text +
-         (head.dim == 0 ? ", general kernel" : ", specialised for head dimension " + shape_of(head));
+  return text + (head.dim == 0 ? ", general kernel"
+                               : ", specialised for head dimension " + shape_of(head));
 }
 
 std::string list_targets(const attnc_library& library) {

@@ -109,5 +109,8 @@ void merge(const Backend& backend, const attnc_merge_args& args) {
 
 attnc_status attnc_merge(const attnc_merge_args* args, const attnc_options* options) {
   using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
-  return guarded([&] { refuse_cuda(options, "attnc_merge"); merge(Backend(options), checked_struct(args, "args")); });
+  return guarded([&] {
+    refuse_cuda(options, "attnc_merge");
+    merge(Backend(options), checked_struct(args, "args"));
+  });
 }

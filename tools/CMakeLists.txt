@@ -12,6 +12,7 @@ add_library(attnc_tools STATIC
   formats/safetensors.cpp
   formats/shape.cpp
   measure/ceilings.cpp
+  measure/gpu.cpp
   measure/loaded_library.cpp
   measure/param_values.cpp
   measure/workload.cpp
@@ -38,4 +39,8 @@ if(ATTNC_BUILD_TESTS)
   find_package(benchmark REQUIRED)
   add_executable(attnc_microbenchmarks benchmarks/kernels.cpp)
   target_link_libraries(attnc_microbenchmarks PRIVATE attnc::attnc fmt::fmt-header-only benchmark::benchmark_main)
+
+  add_library(attnc_timed MODULE gpu_check/timed.cpp)
+  target_link_libraries(attnc_timed PRIVATE attnc::attnc fmt::fmt-header-only)
+  target_link_options(attnc_timed PRIVATE -static-libstdc++ -static-libgcc)
 endif()

@@ -28,8 +28,9 @@ Memory KernelBuilder::tile(const Field& field, std::vector<Expr> strides, Halide
 
 Memory KernelBuilder::rows(const Field& field, Halide::Type type, const Expr& width) {
   const bool ragged = width.defined() && !ir::can_prove(width % lanes() == 0);
-  return cutter_.declare(type, {row_stride_},
-                 {.pointer = pointer(field), .width = ragged ? width : Expr(), .is_row_table = true});
+  return cutter_.declare(
+      type, {row_stride_},
+      {.pointer = pointer(field), .width = ragged ? width : Expr(), .is_row_table = true});
 }
 
 void KernelBuilder::look_ahead(const Field& field, const Expr& total_work) {

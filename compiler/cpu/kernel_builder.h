@@ -28,7 +28,8 @@ struct Field {
 
 class KernelBuilder {
  public:
-  explicit KernelBuilder(const CpuTarget& target) : target_(target), cutter_(bare_target(target.halide)) {}
+  explicit KernelBuilder(const CpuTarget& target)
+      : target_(target), cutter_(bare_target(target.halide)) {}
 
   const CpuTarget& target() const { return target_; }
   int lanes() const { return target_.lanes; }

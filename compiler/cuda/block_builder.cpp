@@ -56,7 +56,8 @@ Expr BlockBuilder::at(const Memory& memory, const Expr& column, const Expr& row)
 }
 
 Func BlockBuilder::deal(Func f, const Var& tiles) const {
-  return f.split(tiles, Var("turn"), Var(kThread), threads_, TailStrategy::GuardWithIf).never_partition_all();
+  return f.split(tiles, Var("turn"), Var(kThread), threads_, TailStrategy::GuardWithIf)
+      .never_partition_all();
 }
 
 Func BlockBuilder::spread(Func f, int columns, int rows) const {
@@ -106,16 +107,15 @@ void BlockBuilder::compute(const Func& f, const Memory& destination,
 }
 
 void BlockBuilder::barrier() {
-  body_.push_back(ir::Evaluate::make(ir::Call::make(Halide::Int(32), ir::Call::gpu_thread_barrier,
-                                                    {int{ir::CodeGen_GPU_Dev::Shared}},
-                                                    ir::Call::Intrinsic)));
+  body_.push_back(
+      ir::Evaluate::make(ir::Call::make(Halide::Int(32), ir::Call::gpu_thread_barrier,
+                                        {int{ir::CodeGen_GPU_Dev::Shared}}, ir::Call::Intrinsic)));
 }
 
 void BlockBuilder::store(const Expr& address, const Expr& value) {
   const std::string pointer = ir::unique_name('p');
-  body_.push_back(ir::LetStmt::make(
-      pointer, Halide::reinterpret(Halide::Handle(), address),
-      ir::Store::make(pointer, value, 0, {}, ir::const_true(), {})));
+  body_.push_back(ir::LetStmt::make(pointer, Halide::reinterpret(Halide::Handle(), address),
+                                    ir::Store::make(pointer, value, 0, {}, ir::const_true(), {})));
 }
 
 void BlockBuilder::store_as(const Expr& type, const Expr& address, const Expr& value) {
@@ -159,7 +159,8 @@ Compiled BlockBuilder::finish(const std::string& name, int rows, int columns) co
   body = as_device_code(body, values_, offsets_);
   std::ostringstream text;
   text << body;
-  return {to_ptx(body, name, values_), threads_, shared_bytes_, rows, columns, {{".stmt", text.str()}}};
+  return {to_ptx(body, name, values_), threads_, shared_bytes_, rows, columns,
+          {{".stmt", text.str()}}};
 }
 
 }  // namespace attnc::compiler::cuda

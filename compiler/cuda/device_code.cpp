@@ -36,7 +36,8 @@ class ToDevice : public Hoister {
 
   Expr visit(const Call* op) override {
     if (op->name != kLoad) return IRMutator::visit(op);
-    const Expr loaded = compiler::load(op->type, hoist(reinterpret(Handle(), mutate(op->args[0]))), 0);
+    const Expr loaded =
+        compiler::load(op->type, hoist(reinterpret(Handle(), mutate(op->args[0]))), 0);
     if (is_const_one(op->args[1])) return loaded;
     return Call::make(op->type, Call::if_then_else,
                       {mutate(op->args[1]), loaded, make_zero(op->type)}, Call::PureIntrinsic);
@@ -53,8 +54,8 @@ class ToDevice : public Hoister {
 
   Stmt visit(const Store* op) override {
     if (!offsets_.contains(op->name)) return IRMutator::visit(op);
-    return Store::make(kShared, mutate(op->value), shared_index(op->name, op->index, op->value.type()),
-                       {}, op->predicate, {});
+    return Store::make(kShared, mutate(op->value),
+                       shared_index(op->name, op->index, op->value.type()), {}, op->predicate, {});
   }
 
   const std::map<std::string, int>& offsets_;

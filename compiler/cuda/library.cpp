@@ -61,7 +61,8 @@ class TargetPlanner {
 
   void add_tiled(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type) {
     entry.tuned = options_.tuned.contains(id) ? 1 : 0;
-    const auto s = std::get<TileSchedule>(entry.tuned ? options_.tuned.at(id) : default_schedule(id));
+    const auto s =
+        std::get<TileSchedule>(entry.tuned ? options_.tuned.at(id) : default_schedule(id));
     add(entry,
         fmt::format("tile_{}_{}_r{}k{}w{}s{}", label_of(id.head), name_of(type), s.rows, s.keys,
                     s.warps, s.stages),
@@ -93,7 +94,8 @@ void build(const std::string& name, const Unit& unit, const GenerateOptions& opt
                                                kernel.rows, kernel.columns)});
   if (options.emit_ptx) write_atomically(listings / (name + ".ptx"), {kernel.ptx});
   for (const auto& [extension, text] : kernel.stages) {
-    if (extension != ".stmt" || options.emit_stmt) write_atomically(listings / (name + extension), {text});
+    if (extension != ".stmt" || options.emit_stmt)
+      write_atomically(listings / (name + extension), {text});
   }
   if (!options.cubins || !is_on_path("ptxas")) return;
   for (const abi::Target target : options.cuda_targets) {

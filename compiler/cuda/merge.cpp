@@ -25,7 +25,8 @@ Compiled merge(const std::string& name) {
     b.fill(maxima, {splits}, [&](const Expr& split) { return part(width, split); });
     b.barrier();
     b.fill(peak, {splits}, [&](const Expr&) { return maximum(maxima.read(s)); });
-    b.fill(shares, {splits}, [&](const Expr& split) { return dsl::exp_below(maxima.read(split), peak.read(split)); });
+    b.fill(shares, {splits},
+           [&](const Expr& split) { return dsl::exp_below(maxima.read(split), peak.read(split)); });
     b.barrier();
 
     // The sum follows the values and the maximum, and is weighed as they are.

@@ -89,7 +89,8 @@ class PlainAttention {
     tabulate(a_.band_end, &Work::band_end);
     b_.given(a_.slope, func_of([&](const Expr& i) { return work_.slope(i); }));
     b_.given(a_.bias, func_of([&](const Expr& j, const Expr& i) {
-               return work_.bias(i, first_key_ + j, {DType::f32, DType::f16, DType::bf16, DType::boolean});
+               return work_.bias(i, first_key_ + j,
+                                 {DType::f32, DType::f16, DType::bf16, DType::boolean});
              }));
     for (const Func& scale : {a_.key_scale, a_.value_scale})
       b_.given(scale, func_of([](const Expr&) { return 1.0f; }));  // Staging applies them.
@@ -107,17 +108,21 @@ class PlainAttention {
   Func read_cache(const View& tensor, const View& scales, const Width& width) {
     const Memory rows = b_.shared(s_.keys, Halide::UInt(64));
     const Memory factors = b_.shared(s_.keys);
-    b_.fill(rows, {s_.keys}, [&](const Expr& j) { return work_.key_address(tensor, first_key_ + j); });
+    b_.fill(rows, {s_.keys},
+            [&](const Expr& j) { return work_.key_address(tensor, first_key_ + j); });
     b_.fill(factors, {s_.keys}, [&](const Expr& j) {
       const Expr address = work_.key_address(scales, first_key_ + j);
-      return select(scales.is_present(), load(Halide::Float(32), address, scales.is_present()), 1.0f);
+      return select(scales.is_present(), load(Halide::Float(32), address, scales.is_present()),
+                    1.0f);
     });
     b_.barrier();
     return func_of([&](const Expr& d, const Expr& j) {
       const Expr address = advance(rows.read(j), d, size_of(ARG(cache_type)));
       const Expr wanted = d < width.exact && work_.has_key(first_key_ + j);
       return Halide::strict_float(select(
-          wanted, load_widened(ARG(cache_type), spec_.cache_dtypes, address, wanted) * factors.read(j), 0.0f));
+          wanted,
+          load_widened(ARG(cache_type), spec_.cache_dtypes, address, wanted) * factors.read(j),
+          0.0f));
     });
   }
 
@@ -161,8 +166,9 @@ class PlainAttention {
     b_.barrier();
     b_.fill(max_, {s_.rows}, [&](const Expr& i) { return new_max.read(i); });
     b_.compute(b_.spread(a_.result.sum), sum_, {s_.rows});
-    b_.compute(b_.spread_product(a_.result.values, a_.block_values, kVector, tile_rows(value_dim_.most)),
-               values_, {value_dim_.padded, s_.rows});
+    b_.compute(
+        b_.spread_product(a_.result.values, a_.block_values, kVector, tile_rows(value_dim_.most)),
+        values_, {value_dim_.padded, s_.rows});
     b_.barrier();
   }
 

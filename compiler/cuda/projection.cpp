@@ -35,17 +35,20 @@ Compiled project(const std::string& name) {
   b.given(p.weight, func_of([&](const Expr& d, const Expr& x) { return weight.read(x, d); }));
 
   b.fill(sums, {kColumns, kRows}, [&](const Expr& x, const Expr&) {
-    return load_widened(ARG(bias_type), floats, advance(ARG(bias), first_column + x, ARG(bias_column)),
+    return load_widened(ARG(bias_type), floats,
+                        advance(ARG(bias), first_column + x, ARG(bias_column)),
                         ARG(bias) != Halide::cast<uint64_t>(0) && first_column + x < ARG(width));
   });
   b.loop(first_depth, 0, ARG(depth), kDepth, [&] {
     b.fill(input, {kDepth, kRows}, [&](const Expr& d, const Expr& i) {
-      return load(Halide::Float(32), element(ARG(input), ARG(depth), first_depth + d, first_row + i),
+      return load(Halide::Float(32),
+                  element(ARG(input), ARG(depth), first_depth + d, first_row + i),
                   first_depth + d < ARG(depth) && first_row + i < ARG(rows));
     });
     const Func transposed = func_of([&](const Expr& x, const Expr& d) {
       const Expr row = advance(ARG(weight), first_column + x, ARG(weight_row));
-      return load_widened(ARG(weight_type), floats, advance(row, first_depth + d, ARG(weight_column)),
+      return load_widened(ARG(weight_type), floats,
+                          advance(row, first_depth + d, ARG(weight_column)),
                           first_depth + d < ARG(depth) && first_column + x < ARG(width));
     });
     b.compute(b.spread_down(transposed), weight, {kColumns, kDepth});
@@ -57,7 +60,8 @@ Compiled project(const std::string& name) {
     const Expr x = n % kColumns;
     const Expr i = n / kColumns;
     b.when(first_column + x < ARG(width) && first_row + i < ARG(rows), [&] {
-      b.store(element(ARG(output), ARG(width), first_column + x, first_row + i), BlockBuilder::at(sums, x, i));
+      b.store(element(ARG(output), ARG(width), first_column + x, first_row + i),
+              BlockBuilder::at(sums, x, i));
     });
   });
   return b.finish(name, kRows, kColumns);

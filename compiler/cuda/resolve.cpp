@@ -68,11 +68,14 @@ Compiled resolve(const std::string& name) {
   const List q_offsets{ARG(q_offsets)};
   const List pages{ARG(page_table)};
 
-  const Expr capacity = bind(select(kv_starts.given(), length_at(kv_starts, index), ARG(kv_length)));
+  const Expr capacity =
+      bind(select(kv_starts.given(), length_at(kv_starts, index), ARG(kv_length)));
   const Expr keys = bind(select(kv_lengths.given(), kv_lengths.at(index), capacity));
   const Expr fits = bind(keys >= 0 && keys <= capacity);
-  const Expr used = bind(select(pages.given() && fits, ((keys - 1) >> cast<uint32_t>(ARG(page_shift))) + 1, 0));
-  const List own_pages{bind(advance(pages.address, index, cast<int64_t>(ARG(pages_per_sequence)) * 4))};
+  const Expr used =
+      bind(select(pages.given() && fits, ((keys - 1) >> cast<uint32_t>(ARG(page_shift))) + 1, 0));
+  const List own_pages{
+      bind(advance(pages.address, index, cast<int64_t>(ARG(pages_per_sequence)) * 4))};
   const Expr bad_page = any_of(b, used, [&](const Expr& n, const Expr& wanted) {
     return own_pages.at(n, wanted) < 0 || own_pages.at(n, wanted) >= ARG(pages);
   });
@@ -93,7 +96,8 @@ Compiled resolve(const std::string& name) {
 
   b.share(1, [&](const Expr&) {
     const auto set = [&](size_t field, const Expr& value) {
-      b.store(advance(ARG(sequences), index, int{sizeof(Sequence)}) + static_cast<int>(field), value);
+      b.store(advance(ARG(sequences), index, int{sizeof(Sequence)}) + static_cast<int>(field),
+              value);
     };
     const auto if_sound = [&](const Expr& value) { return select(sound, value, 0); };
     set(offsetof(Sequence, q_start), start(index));
@@ -110,7 +114,8 @@ Compiled resolve(const std::string& name) {
   b.when(q_starts.given(), [&] {
     const Expr begin = select(index == 0, 0, first_tile(index));
     const Expr end = select(index == ARG(batch) - 1, ARG(tiles), first_tile(index + 1));
-    b.share(end - begin, [&](const Expr& n) { b.store(advance(ARG(owners), begin + n, 4), index); });
+    b.share(end - begin,
+            [&](const Expr& n) { b.store(advance(ARG(owners), begin + n, 4), index); });
   });
   return b.finish(name);
 }

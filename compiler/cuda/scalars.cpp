@@ -34,8 +34,12 @@ std::pair<Expr, Expr> operands_of(const Expr& expression) {
 
 }  // namespace
 
-Expr fast_exp2(const Expr& x) { return Call::make(x.type(), "nvvm.ex2.approx.ftz", {x}, Call::PureExtern); }
-Expr fast_max(const Expr& a, const Expr& b) { return Call::make(a.type(), "maxnum", {a, b}, Call::PureExtern); }
+Expr fast_exp2(const Expr& x) {
+  return Call::make(x.type(), "nvvm.ex2.approx.ftz", {x}, Call::PureExtern);
+}
+Expr fast_max(const Expr& a, const Expr& b) {
+  return Call::make(a.type(), "maxnum", {a, b}, Call::PureExtern);
+}
 
 mlir::Type Scalars::type_of(Halide::Type type) {
   if (!type.is_float()) return b_.getIntegerType(type.bits());
@@ -45,14 +49,16 @@ mlir::Type Scalars::type_of(Halide::Type type) {
 
 Value Scalars::variable(const std::string& name) {
   if (const auto found = variables_.find(name); found != variables_.end()) return found->second;
-  const auto binding = std::ranges::find(values_.bindings(), name, [](const auto& b) { return b.first; });
+  const auto binding =
+      std::ranges::find(values_.bindings(), name, [](const auto& b) { return b.first; });
   if (binding == values_.bindings().end()) throw std::logic_error(name + " has no value");
   const mlir::OpBuilder::InsertionGuard guard(b_);
   if (prologue_end_) b_.setInsertionPoint(prologue_end_);
   return variables_[name] = emit(binding->second);
 }
 
-Value Scalars::with(const std::vector<std::string>& names, const std::vector<Expr>& values, const Expr& body) {
+Value Scalars::with(const std::vector<std::string>& names, const std::vector<Expr>& values,
+                    const Expr& body) {
   std::vector<Value> swapped(values.size());
   std::ranges::transform(values, swapped.begin(), [&](const Expr& value) { return emit(value); });
   const auto swap = [&] {
@@ -126,7 +132,8 @@ Value Scalars::cast(const Expr& value, Halide::Type to) {
     return arith::UIToFPOp::create(b_, type, x);
   }
   if (to.bits() < from.bits()) return b_.createOrFold<arith::TruncIOp>(type, x);
-  return from.is_int() ? b_.createOrFold<arith::ExtSIOp>(type, x) : b_.createOrFold<arith::ExtUIOp>(type, x);
+  return from.is_int() ? b_.createOrFold<arith::ExtSIOp>(type, x)
+                       : b_.createOrFold<arith::ExtUIOp>(type, x);
 }
 
 Value Scalars::load(const Call& op) {
@@ -135,7 +142,8 @@ Value Scalars::load(const Call& op) {
     return mlir::LLVM::LoadOp::create(b_, type_of(op.type), pointer, op.type.bytes());
   };
   if (ir::is_const_one(op.args[1])) return read();
-  auto branch = mlir::scf::IfOp::create(b_, type_of(op.type), emit(op.args[1]), /*withElseRegion=*/true);
+  auto branch =
+      mlir::scf::IfOp::create(b_, type_of(op.type), emit(op.args[1]), /*withElseRegion=*/true);
   const mlir::OpBuilder::InsertionGuard guard(b_);
   b_.setInsertionPointToEnd(branch.thenBlock());
   mlir::scf::YieldOp::create(b_, read());
@@ -152,7 +160,8 @@ Value Scalars::bitwise(const Call& op) {
   if (op.is_intrinsic(Call::bitwise_xor)) return binary<arith::XOrIOp>(*this, b_, x, y);
   if (op.is_intrinsic(Call::shift_left)) return binary<arith::ShLIOp>(*this, b_, x, y);
   if (!op.is_intrinsic(Call::shift_right)) unknown(&op);
-  return x.type().is_int() ? binary<arith::ShRSIOp>(*this, b_, x, y) : binary<arith::ShRUIOp>(*this, b_, x, y);
+  return x.type().is_int() ? binary<arith::ShRSIOp>(*this, b_, x, y)
+                           : binary<arith::ShRUIOp>(*this, b_, x, y);
 }
 
 Value Scalars::call(const Call& op) {
@@ -162,7 +171,8 @@ Value Scalars::call(const Call& op) {
     return tile::intrinsic(b_, name, type_of(op.type), operands);
   };
   if (op.call_type == Call::Halide) {
-    const ir::Function f = givens_.contains(op.name) ? givens_.at(op.name).function() : ir::Function(op.func);
+    const ir::Function f =
+        givens_.contains(op.name) ? givens_.at(op.name).function() : ir::Function(op.func);
     return with(f.args(), op.args, f.values().front());
   }
   if (op.name == kLoad) return load(op);
@@ -171,7 +181,8 @@ Value Scalars::call(const Call& op) {
     // Nothing is reordered here, so it need only be kept from fusing.
     const Value value = emit(ir::unstrictify_float(&op));
     if (op.is_intrinsic({Call::strict_add, Call::strict_sub, Call::strict_mul}))
-      value.getDefiningOp()->setAttr("fastmath", b_.getAttr<arith::FastMathFlagsAttr>(arith::FastMathFlags::none));
+      value.getDefiningOp()->setAttr(
+          "fastmath", b_.getAttr<arith::FastMathFlagsAttr>(arith::FastMathFlags::none));
     return value;
   }
   if (!op.is_intrinsic(Call::abs)) return bitwise(op);
@@ -186,7 +197,8 @@ Value Scalars::emit(const Expr& e) {
   const auto integer = [&](uint64_t bits) {
     return constant(b_.getIntegerAttr(type, llvm::APInt(64, bits).trunc(e.type().bits())));
   };
-  const auto relate = [&](const std::pair<Expr, Expr>& x, IRNodeType relation, bool reversed = false) {
+  const auto relate = [&](const std::pair<Expr, Expr>& x, IRNodeType relation,
+                          bool reversed = false) {
     return reversed ? compare(x.second, x.first, relation) : compare(x.first, x.second, relation);
   };
   switch (e.node_type()) {
@@ -194,9 +206,11 @@ Value Scalars::emit(const Expr& e) {
     case IRNodeType::UIntImm: return integer(e.as<ir::UIntImm>()->value);
     case IRNodeType::FloatImm: return constant(b_.getFloatAttr(type, e.as<ir::FloatImm>()->value));
     case IRNodeType::Variable: return variable(name_of(e));
-    case IRNodeType::Let: return with({e.as<ir::Let>()->name}, {e.as<ir::Let>()->value}, e.as<ir::Let>()->body);
+    case IRNodeType::Let:
+      return with({e.as<ir::Let>()->name}, {e.as<ir::Let>()->value}, e.as<ir::Let>()->body);
     case IRNodeType::Cast: return cast(e.as<ir::Cast>()->value, e.type());
-    case IRNodeType::Reinterpret: return b_.createOrFold<arith::BitcastOp>(type, emit(e.as<ir::Reinterpret>()->value));
+    case IRNodeType::Reinterpret:
+      return b_.createOrFold<arith::BitcastOp>(type, emit(e.as<ir::Reinterpret>()->value));
     case IRNodeType::Call: return call(*e.as<Call>());
     case IRNodeType::Add: return arithmetic<arith::AddFOp, arith::AddIOp, ir::Add>(e);
     case IRNodeType::Sub: return arithmetic<arith::SubFOp, arith::SubIOp, ir::Sub>(e);
@@ -210,9 +224,12 @@ Value Scalars::emit(const Expr& e) {
     case IRNodeType::LE: return relate(operands_of<ir::LE>(e), IRNodeType::LE);
     case IRNodeType::GT: return relate(operands_of<ir::GT>(e), IRNodeType::LT, true);
     case IRNodeType::GE: return relate(operands_of<ir::GE>(e), IRNodeType::LE, true);
-    case IRNodeType::And: return binary<arith::AndIOp>(*this, b_, e.as<ir::And>()->a, e.as<ir::And>()->b);
-    case IRNodeType::Or: return binary<arith::OrIOp>(*this, b_, e.as<ir::Or>()->a, e.as<ir::Or>()->b);
-    case IRNodeType::Not: return binary<arith::XOrIOp>(*this, b_, e.as<ir::Not>()->a, ir::const_true());
+    case IRNodeType::And:
+      return binary<arith::AndIOp>(*this, b_, e.as<ir::And>()->a, e.as<ir::And>()->b);
+    case IRNodeType::Or:
+      return binary<arith::OrIOp>(*this, b_, e.as<ir::Or>()->a, e.as<ir::Or>()->b);
+    case IRNodeType::Not:
+      return binary<arith::XOrIOp>(*this, b_, e.as<ir::Not>()->a, ir::const_true());
     case IRNodeType::Select: {
       const ir::Select& op = *e.as<ir::Select>();
       const std::array x = {emit(op.condition), emit(op.true_value), emit(op.false_value)};

@@ -31,7 +31,8 @@ class Scalars {
 
  private:
   mlir::Value variable(const std::string& name);
-  mlir::Value with(const std::vector<std::string>& names, const std::vector<Expr>& values, const Expr& body);
+  mlir::Value with(const std::vector<std::string>& names, const std::vector<Expr>& values,
+                   const Expr& body);
   mlir::Value cast(const Expr& value, Halide::Type to);
   mlir::Value call(const Halide::Internal::Call& op);
   mlir::Value bitwise(const Halide::Internal::Call& op);

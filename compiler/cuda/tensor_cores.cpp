@@ -19,7 +19,8 @@ constexpr float kLog2E = std::numbers::log2e_v<float>;
 /// Within 6e-7, in a third of the instructions of dsl::tanh_of, and so of its registers.
 Expr fast_tanh(const Expr& x) {
   const Expr square = x * x;
-  const Expr series = (square * ((square * ((square * (-17.0f / 315)) + (2.0f / 15))) - (1.0f / 3))) + 1.0f;
+  const Expr series =
+      (square * ((square * ((square * (-17.0f / 315)) + (2.0f / 15))) - (1.0f / 3))) + 1.0f;
   return select(abs(x) < 0.25f, x * series, 1.0f - (2.0f / (fast_exp2(x * (2 * kLog2E)) + 1.0f)));
 }
 
@@ -38,8 +39,10 @@ class TileAttention {
         t_(name, values_, s_.warps, work_.row_count() > 0) {}
 
   Compiled build(bool keep_stages) {
-    const Tile queries = t_.load(s_.rows, head_.dim, half_, work_.row_address(work_.q, t_.i), has_row());
-    const Tiles empty = {t_.fill(s_.rows, 1, dsl::kLowest), t_.fill(s_.rows, 1, work_.initial_sum(t_.i)),
+    const Tile queries =
+        t_.load(s_.rows, head_.dim, half_, work_.row_address(work_.q, t_.i), has_row());
+    const Tiles empty = {t_.fill(s_.rows, 1, dsl::kLowest),
+                         t_.fill(s_.rows, 1, work_.initial_sum(t_.i)),
                          t_.fill(s_.rows, head_.value_dim, 0.0f)};
     const auto [begin, end] = work_.keys(s_.keys);
     finish(t_.loop(first_key_, begin, end, s_.keys, s_.stages, empty, [&](const Tiles& prior) {
@@ -84,7 +87,9 @@ class TileAttention {
     if (half_.is_bfloat()) scores = t_.map({scores}, dsl::at_least(t_.x, dsl::kLowest));
     for (const dsl::Attention::Step& step : a_.steps) {
       const auto apply_if = [&](const Expr& condition) {
-        scores = t_.when(condition, {scores}, [&]() -> Tiles { return {t_.map({scores}, step.after(t_.j, t_.i))}; }).front();
+        scores = t_.when(condition, {scores}, [&]() -> Tiles {
+                     return {t_.map({scores}, step.after(t_.j, t_.i))};
+                   }).front();
       };
       const Expr needed = work_.needs(step.kind, first_key_, s_.keys);
       scalars.given(step.before, func_of([&](const Expr&, const Expr&) { return t_.x; }));
@@ -94,7 +99,9 @@ class TileAttention {
         continue;
       }
       for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::boolean}) {
-        scalars.given(a_.bias, func_of([&](const Expr& j, const Expr& i) { return work_.bias(i, first_key_ + j, {type}); }));
+        scalars.given(a_.bias, func_of([&](const Expr& j, const Expr& i) {
+                        return work_.bias(i, first_key_ + j, {type});
+                      }));
         apply_if(needed && ARG(mask_type) == static_cast<int>(type));
       }
     }
@@ -111,7 +118,8 @@ class TileAttention {
     // m' = max(m, max_j S).
     const Tile max = t_.map({prior[0], t_.reduce(scores, fast_max(x, y))}, fast_max(x, y));
     // P = exp(S - m'), and a = exp(m - m').
-    const Tile weights = t_.map({scores, max}, fast_exp2(half_.is_bfloat() ? power - headroom : power));
+    const Tile weights =
+        t_.map({scores, max}, fast_exp2(half_.is_bfloat() ? power - headroom : power));
     const Tile rescale = t_.map({prior[0], max}, fast_exp2(power));
     // l' = a l + sum_j P.
     const Tile sum = t_.map({rescale, prior[1], t_.reduce(weights, x + y)}, (x * y) + z);
@@ -122,7 +130,8 @@ class TileAttention {
 
   void finish(const Tiles& total) {
     const Expr &i = t_.i, &x = t_.x, &y = t_.y;
-    const Tile max = t_.map({total[0], total[1]}, select(y == 0.0f, dsl::kLowest, x * ARG(temperature)));
+    const Tile max =
+        t_.map({total[0], total[1]}, select(y == 0.0f, dsl::kLowest, x * ARG(temperature)));
     t_.when(ARG(splits) == 1, {}, [&]() -> Tiles {
       const dsl::Conclusion row = work_.conclude(i, x, y);
       const Tile factor = t_.map({max, total[1]}, row.factor);

@@ -24,9 +24,12 @@ TileBuilder::TileBuilder(const std::string& name, Values& values, int warps, con
       b_, name, mlir::LLVM::LLVMFunctionType::get(mlir::LLVM::LLVMVoidType::get(&context_), words));
   kernel->setAttr(tile::kWarps, b_.getI32IntegerAttr(warps));
   b_.setInsertionPointToStart(kernel.addEntryBlock(b_));
-  for (const auto [word, argument] : llvm::zip(values.words(), kernel.getArguments())) scalars_.define(word, argument);
-  scalars_.define(values.block_x(), tile::intrinsic(b_, "nvvm.read.ptx.sreg.ctaid.x", b_.getI32Type()));
-  scalars_.define(values.block_y(), tile::intrinsic(b_, "nvvm.read.ptx.sreg.ctaid.y", b_.getI32Type()));
+  for (const auto [word, argument] : llvm::zip(values.words(), kernel.getArguments()))
+    scalars_.define(word, argument);
+  scalars_.define(values.block_x(),
+                  tile::intrinsic(b_, "nvvm.read.ptx.sreg.ctaid.x", b_.getI32Type()));
+  scalars_.define(values.block_y(),
+                  tile::intrinsic(b_, "nvvm.read.ptx.sreg.ctaid.y", b_.getI32Type()));
 
   auto branch = scf::IfOp::create(b_, scalars_.emit(active), /*withElseRegion=*/false);
   mlir::LLVM::ReturnOp::create(b_, mlir::ValueRange());
@@ -34,17 +37,21 @@ TileBuilder::TileBuilder(const std::string& name, Values& values, int warps, con
   b_.setInsertionPoint(branch.thenYield());
 }
 
-void TileBuilder::define(mlir::Region& region, const std::vector<Expr>& takes, const std::vector<Expr>& yields) {
+void TileBuilder::define(mlir::Region& region, const std::vector<Expr>& takes,
+                         const std::vector<Expr>& yields) {
   const mlir::OpBuilder::InsertionGuard guard(b_);
   mlir::Block& block = *b_.createBlock(&region);
-  for (const Expr& name : takes) scalars_.define(name, block.addArgument(scalars_.type_of(name.type()), b_.getLoc()));
+  for (const Expr& name : takes)
+    scalars_.define(name, block.addArgument(scalars_.type_of(name.type()), b_.getLoc()));
   Tiles values;
   for (const Expr& value : yields) values.push_back(scalars_.emit(value));
   tile::YieldOp::create(b_, values);
 }
 
-Tile TileBuilder::load(int rows, int columns, Halide::Type type, const Expr& address, const Expr& exists) {
-  auto op = tile::LoadOp::create(b_, mlir::RankedTensorType::get({rows, columns}, scalars_.type_of(type)));
+Tile TileBuilder::load(int rows, int columns, Halide::Type type, const Expr& address,
+                       const Expr& exists) {
+  auto op = tile::LoadOp::create(
+      b_, mlir::RankedTensorType::get({rows, columns}, scalars_.type_of(type)));
   define(op.getRows(), {i}, {address, exists});
   return op;
 }
@@ -54,7 +61,8 @@ void TileBuilder::store(Tile tile, const Expr& address, const Expr& exists) {
 }
 
 Tile TileBuilder::map(int rows, int columns, const Tiles& inputs, const Expr& element) {
-  auto op = tile::MapOp::create(b_, mlir::RankedTensorType::get({rows, columns}, scalars_.type_of(element.type())), inputs);
+  auto op = tile::MapOp::create(
+      b_, mlir::RankedTensorType::get({rows, columns}, scalars_.type_of(element.type())), inputs);
   std::vector takes = {i, j, x, y, z};
   takes.resize(2 + inputs.size());
   define(op.getElement(), takes, {element});
@@ -66,7 +74,8 @@ Tile TileBuilder::map(const Tiles& inputs, const Expr& element) {
 }
 
 Tile TileBuilder::reduce(Tile input, const Expr& join) {
-  auto op = tile::ReduceOp::create(b_, tile::type_of(input).clone({tile::rows_of(input), 1}), input);
+  auto op =
+      tile::ReduceOp::create(b_, tile::type_of(input).clone({tile::rows_of(input), 1}), input);
   define(op.getJoin(), {x, y}, {join});
   return op;
 }
@@ -82,9 +91,11 @@ void TileBuilder::yield_in(mlir::Block& block, const std::function<Tiles()>& bod
   scf::YieldOp::create(b_, body());
 }
 
-Tiles TileBuilder::when(const Expr& condition, const Tiles& otherwise, const std::function<Tiles()>& body) {
+Tiles TileBuilder::when(const Expr& condition, const Tiles& otherwise,
+                        const std::function<Tiles()>& body) {
   if (Halide::Internal::is_const_one(condition)) return body();
-  auto branch = scf::IfOp::create(b_, mlir::TypeRange(mlir::ValueRange(otherwise)), scalars_.emit(condition), /*withElseRegion=*/true);
+  auto branch = scf::IfOp::create(b_, mlir::TypeRange(mlir::ValueRange(otherwise)),
+                                  scalars_.emit(condition), /*withElseRegion=*/true);
   yield_in(*branch.thenBlock(), body);
   yield_in(*branch.elseBlock(), [&] { return otherwise; });
   return branch.getResults();

@@ -43,7 +43,8 @@ class TileBuilder {
 
  private:
   Tile map(int rows, int columns, const Tiles& inputs, const Expr& element);
-  void define(mlir::Region& region, const std::vector<Expr>& takes, const std::vector<Expr>& yields);
+  void define(mlir::Region& region, const std::vector<Expr>& takes,
+              const std::vector<Expr>& yields);
   void yield_in(mlir::Block& block, const std::function<Tiles()>& body);
 
   mlir::MLIRContext context_{tile::all_dialects(), mlir::MLIRContext::Threading::DISABLED};

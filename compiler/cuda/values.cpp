@@ -19,7 +19,8 @@ Values::Values(size_t argument_bytes) : block_x_(variable()), block_y_(variable(
 
 size_t Values::add_words(size_t bytes) {
   const size_t start = words_.size() * kWord;
-  while (words_.size() * kWord < start + bytes) words_.push_back(variable(Halide::UInt(64), "word"));
+  while (words_.size() * kWord < start + bytes)
+    words_.push_back(variable(Halide::UInt(64), "word"));
   return start;
 }
 

@@ -19,7 +19,7 @@ using Halide::Expr;
 using Halide::Func;
 
 /// ATTNC_FIELD(values, AttendArgs, q.data) is that field of abi::cuda::AttendArgs.
-#define ATTNC_FIELD(values, Args, member)                                         \
+#define ATTNC_FIELD(values, Args, member)                                        \
   (values).field(Halide::type_of<decltype(::attnc::abi::cuda::Args{}.member)>(), \
                  offsetof(::attnc::abi::cuda::Args, member))
 
@@ -59,7 +59,8 @@ const std::string& name_of(const Expr& variable);
 inline constexpr const char* kLoad = "attnc_load";
 
 /// From global memory, or 0 unless `wanted`. It carries its guard, so any pass may move it.
-Expr load(Halide::Type type, const Expr& address, const Expr& wanted = Halide::Internal::const_true());
+Expr load(Halide::Type type, const Expr& address,
+          const Expr& wanted = Halide::Internal::const_true());
 
 /// `address + index * stride`, in 64 bits.
 Expr advance(const Expr& address, const Expr& index, const Expr& stride);

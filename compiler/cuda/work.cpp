@@ -96,7 +96,8 @@ Expr Work::row_address(const View& tensor, const Expr& i) const {
 // Keys that are not paged are one page, larger than any sequence.
 Expr Work::key_address(const View& tensor, const Expr& k) const {
   const Expr paged = values_.bind(is_set(ARG(page_table)));
-  const Expr table = values_.bind(advance(ARG(page_table), batch_, cast<int64_t>(ARG(pages_per_sequence)) * 4));
+  const Expr table =
+      values_.bind(advance(ARG(page_table), batch_, cast<int64_t>(ARG(pages_per_sequence)) * 4));
   const Expr shift = values_.bind(cast<uint32_t>(ARG(page_shift)));
   const Expr key = cast<uint32_t>(min(k, kv_length_ - 1));
   const Expr page = load(Halide::Int(32), advance(table, key >> shift, 4), paged);

@@ -20,6 +20,9 @@ inline constexpr int kMaxParamBytes = 1024;
 /// The most blocks that share the keys of one tile.
 inline constexpr int kMaxSplits = 128;
 
+/// The decode kernel takes sequences whose rows fit in this many of its tiles.
+inline constexpr int kDecodeTiles = 2;
+
 struct View {
   Address data;  ///< 0 if absent.
   int64_t batch, head, row;

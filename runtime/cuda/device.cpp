@@ -1,7 +1,7 @@
 #include "runtime/cuda/device.h"
 
-#include <array>
 #include <algorithm>
+#include <array>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -109,8 +109,8 @@ void Function::enqueue(Grid grid, Handle stream, std::span<const std::byte> args
                        std::span<const std::byte> params) const {
   constexpr size_t kWords = (kMaxArgsBytes + abi::cuda::kMaxParamBytes) / sizeof(uint64_t);
   std::array<uint64_t, kWords> words{};
-  std::ranges::copy(
-      params, std::ranges::copy(args, std::as_writable_bytes(std::span(words)).begin()).out);
+  std::ranges::copy(params,
+                    std::ranges::copy(args, std::as_writable_bytes(std::span(words)).begin()).out);
   std::array<void*, kWords> pointers{};
   for (size_t i = 0; i < kWords; ++i) pointers[i] = &words[i];
   driver().launch(handle, grid.x, grid.y, 1, kernel->threads, 1, 1, kernel->shared_bytes, stream,
@@ -143,9 +143,12 @@ void Device::require_current() const {
 void require_on_device(const void* pointer, std::string_view name) {
   if (!pointer) return;
   Address mapped = 0;
-  const int result = driver().pointer_attribute.attempt(&mapped, kDevicePointer, address_of(pointer));
-  require(result != kInvalidValue, "{} is not in this GPU's memory; on CUDA, tensors, lists and "
-          "the workspace are all device pointers", name);
+  const int result =
+      driver().pointer_attribute.attempt(&mapped, kDevicePointer, address_of(pointer));
+  require(result != kInvalidValue,
+          "{} is not in this GPU's memory; on CUDA, tensors, lists and "
+          "the workspace are all device pointers",
+          name);
   check(result, "cuPointerGetAttribute");
 }
 

@@ -19,8 +19,10 @@ void* find_entry(const char* name) {
   static void* const library = [] {
     void* const handle = dlopen("libcuda.so.1", RTLD_NOW);
     if (handle) return handle;
-    unsupported("CUDA was asked for, but NVIDIA's driver cannot be loaded ({}); install it, or use "
-                "a CPU target", dlerror());  // NOLINT(concurrency-mt-unsafe): glibc's is per thread.
+    unsupported(
+        "CUDA was asked for, but NVIDIA's driver cannot be loaded ({}); install it, or use "
+        "a CPU target",
+        dlerror());  // NOLINT(concurrency-mt-unsafe): glibc's is per thread.
   }();
   void* const entry = dlsym(library, name);
   if (!entry) unsupported("NVIDIA's driver has no {}; attnc needs one for CUDA 12 or later", name);

@@ -56,8 +56,8 @@ struct Driver {
   Entry<Handle> unload_module{"cuModuleUnload"};
   Entry<Handle*, Handle, const char*> find_function{"cuModuleGetFunction"};
   Entry<Handle, int, int> set_function_attribute{"cuFuncSetAttribute"};
-  Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
-        void**>
+  Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
+        void**, void**>
       launch{"cuLaunchKernel"};
   Entry<Address*, size_t, Handle> allocate_on_stream{"cuMemAllocAsync"};
   Entry<Address, Handle> free_on_stream{"cuMemFreeAsync"};

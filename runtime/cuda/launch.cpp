@@ -57,12 +57,15 @@ Division::Division(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Proble
   tiles = problem.args.q_starts ? ragged_tiles(e, tile_rows)
                                 : e.sequences * ceil_div(std::min(rows, kLimit), tile_rows);
   if (!few_rows || tiles > kLimit / e.kv_heads) {
-    unsupported("on CUDA a call has at most {0} queries for a key head, and {0} tiles of {1} in "
-                "all; divide it", kLimit, tile_rows);
+    unsupported(
+        "on CUDA a call has at most {0} queries for a key head, and {0} tiles of {1} in "
+        "all; divide it",
+        kLimit, tile_rows);
   }
   blocks = tiles * e.kv_heads;
   splits = std::clamp<int64_t>(
-      std::min(blocks_to_fill(kernel, gpu) / blocks, e.kv_length / kMinSplitKeys), 1, abi::cuda::kMaxSplits);
+      std::min(blocks_to_fill(kernel, gpu) / blocks, e.kv_length / kMinSplitKeys), 1,
+      abi::cuda::kMaxSplits);
 }
 
 Needs Needs::exactly(const Problem& problem, const Division& division) {
@@ -144,7 +147,8 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Division& divis
   describe_mask(args.mask, a);
 
   // Scaling commutes with the maximum only if it is positive, and if no later step reads a score.
-  const bool foldable = tensor_cores && !reads_scores && a.steps == 0 && a.scale >= 0x1p-30f && a.scale <= 1;
+  const bool foldable =
+      tensor_cores && !reads_scores && a.steps == 0 && a.scale >= 0x1p-30f && a.scale <= 1;
   if (foldable) {
     a.temperature = a.scale;
   } else {

@@ -25,8 +25,9 @@ abi::cuda::ProjectArgs product_of(const Device& device, const attnc_matrix& weig
 }  // namespace
 
 void refuse_cache() {
-  unsupported("a layer's cache is not offered on CUDA; keep keys and values in your own tensors or "
-              "pages, and call attention on them");
+  unsupported(
+      "a layer's cache is not offered on CUDA; keep keys and values in your own tensors or "
+      "pages, and call attention on them");
 }
 
 struct Layer::Activations {
@@ -71,7 +72,8 @@ void Layer::project(abi::cuda::ProjectArgs args, const float* input, const float
   args.output = address_of(output);
   args.rows = i32(rows);
   const abi::cuda::Kernel& kernel = *project_.kernel;
-  project_.launch({ceil_div(rows, kernel.rows), ceil_div(args.width, kernel.columns)}, stream, args);
+  project_.launch({ceil_div(rows, kernel.rows), ceil_div(args.width, kernel.columns)}, stream,
+                  args);
 }
 
 void Layer::run(const attnc_layer_args& args, const Cache* cache, void* workspace,

@@ -37,9 +37,10 @@ Plan::Plan(const Device& device, const Signature& signature, const Extents& larg
 std::string Plan::describe() const {
   const auto origin = [](const Function& f) { return f.kernel->tuned ? "tuned" : "default"; };
   const std::string cores =
-      prefill_ ? fmt::format("tensor cores for rows aligned to {} bytes, {} prefill schedule, {} "
-                             "decode schedule",
-                             abi::cuda::kCopyBytes, origin(prefill_), origin(decode_))
+      prefill_ ? fmt::format(
+                     "tensor cores for rows aligned to {} bytes, {} prefill schedule, {} "
+                     "decode schedule",
+                     abi::cuda::kCopyBytes, origin(prefill_), origin(decode_))
                : "no tensor cores";
   return fmt::format("{}: sm_{} {}, {}", device_.library().name, device_.kernels().capability,
                      runtime::describe(device_.library(), signature_), cores);
@@ -60,7 +61,7 @@ const Function& Plan::kernel_for(const Problem& problem) const {
   // Either is right for any lengths, and of ragged ones only the mean is known here.
   const Extents& e = problem.extents;
   const int64_t rows = e.q_length * e.group() / (a.q_starts ? e.sequences : 1);
-  return rows <= 2 * int64_t{decode_.kernel->rows} ? decode_ : prefill_;
+  return rows <= abi::cuda::kDecodeTiles * int64_t{decode_.kernel->rows} ? decode_ : prefill_;
 }
 
 void Plan::check(const Problem& problem) const {
@@ -125,7 +126,8 @@ void Plan::check_and_run(const Problem& problem, void* workspace, size_t size) c
 void Plan::run_once(const Problem& problem) const {
   check(problem);
   if (!has_work(problem)) return;
-  const Needs needs = Needs::exactly(problem, {*kernel_for(problem).kernel, device_.gpu(), problem});
+  const Needs needs =
+      Needs::exactly(problem, {*kernel_for(problem).kernel, device_.gpu(), problem});
   const auto use = [&](void* workspace) { run(problem, workspace); };
   needs.any() ? with_workspace(size_of<Scratch>(needs), problem.args.stream, use) : use(nullptr);
 }

@@ -7,7 +7,6 @@
 namespace attnc::test {
 namespace {
 
-
 ATTNC_ON(Schedules, ATTNC_CPUS);
 
 /// Any sound schedule, as a tuning file may hold, and not only one that the tuner would try.
@@ -63,7 +62,8 @@ TEST(WideSchedules, MatchTheReferenceInNarrowerInstructions) {
       dsl::parse_spec({"test", "name = 'test'\nhead_dim = [64, 72]\ncache_dtype = 'bf16'"});
   compiler::GenerateOptions generate = {.targets = {target}};
   for (const compiler::KernelId& wide : compiler::kernels_of(spec, abi::Target::avx512)) {
-    generate.tuned[{target.id, wide.stage, wide.head, wide.type}] = compiler::default_schedule(wide);
+    generate.tuned[{target.id, wide.stage, wide.head, wide.type}] =
+        compiler::default_schedule(wide);
   }
   const tools::LoadedLibrary library(spec, generate);
   for (const std::string dim : {",d=64", ",d=72"}) {

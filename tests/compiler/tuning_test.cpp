@@ -35,8 +35,7 @@ std::string error_of(const std::string& text) {
 
 ChosenTuning choose(const std::string& text,
                     const std::string& spec = "name = 's'\nhead_dim = 64") {
-  return choose_tuning(parse(text), dsl::parse_spec({"s.toml", spec}), parse_targets({"avx2"}),
-                       "M");
+  return choose_tuning(parse(text), dsl::parse_spec({"s.toml", spec}), {abi::Target::avx2}, "M");
 }
 
 TEST(TuningFile, IsWrittenBackWhole) { EXPECT_EQ(format_tuning(parse(kLine)), kLine); }
@@ -124,8 +123,8 @@ TEST(Tuning, EveryDefaultIsSoundAndPromising) {
       dsl::parse_spec({"s", "name = 's'\nhead_dim = [32, 64, 72, 80, 96, 128, 256, 'any']"});
   for (const CpuTarget& target : parse_targets({})) {
     for (const compiler::KernelId& kernel : compiler::kernels_of(spec, target.id)) {
-      EXPECT_TRUE(
-          compiler::is_promising(kernel, compiler::default_schedule(kernel), {"", 32 << 10, 512 << 10}))
+      EXPECT_TRUE(compiler::is_promising(kernel, compiler::default_schedule(kernel),
+                                         {"", 32 << 10, 512 << 10}))
           << kernel.text();
     }
   }

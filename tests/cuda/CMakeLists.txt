@@ -1,2 +1,32 @@
-target_link_libraries(attnc_tests PRIVATE attnc_stand_in)
-target_sources(attnc_tests PRIVATE driver_test.cpp)
+attnc_add_library(attnc_custom_kernels SPEC custom.toml TARGETS sm_80)
+file(READ custom.toml text)
+file(CONFIGURE OUTPUT custom_text.h CONTENT "inline constexpr const char* kCustomText = R\"toml(@text@)toml\";\n" @ONLY)
+add_library(attnc_cuda_cases OBJECT cases_test.cpp)
+target_include_directories(attnc_cuda_cases SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(attnc_cuda_cases PUBLIC attnc_cases attnc_custom_kernels)
+target_precompile_headers(attnc_cuda_cases REUSE_FROM attnc_cases)
+
+target_sources(attnc_tests PRIVATE driver_test.cpp generated_test.cpp)
+target_link_libraries(attnc_tests PRIVATE attnc_cuda_cases attnc_stand_in)
+
+# For a bare machine: it takes whichever driver it finds, and needs neither Halide nor MLIR.
+add_executable(attnc_gpu_cases)
+target_link_libraries(attnc_gpu_cases PRIVATE attnc_cases attnc_cuda_cases)
+target_link_options(attnc_gpu_cases PRIVATE -static-libstdc++ -static-libgcc LINKER:--as-needed)
+set_target_properties(attnc_gpu_cases PROPERTIES LINKER_LANGUAGE CXX SKIP_BUILD_RPATH ON)
+
+add_executable(attnc_tile_opt tile_opt.cpp)
+target_link_libraries(attnc_tile_opt PRIVATE attnc_tile)
+set_target_properties(attnc_tile_opt PROPERTIES CXX_VISIBILITY_PRESET default)
+target_compile_options(attnc_tile_opt PRIVATE -O0 -fPIC)
+target_precompile_headers(attnc_tile_opt REUSE_FROM attnc_tile)
+
+find_program(ATTNC_FILECHECK FileCheck HINTS ${LLVM_TOOLS_BINARY_DIR} REQUIRED)
+foreach(pass assign-layouts allocate-shared pipeline lower-to-threads)
+  set(file ${CMAKE_CURRENT_SOURCE_DIR}/passes/${pass}.mlir)
+  add_test(NAME TilePass.${pass} COMMAND bash -o pipefail -c
+    [["$0" --tile-$3 --split-input-file --verify-diagnostics "$2" | "$1" "$2"]]
+    $<TARGET_FILE:attnc_tile_opt> ${ATTNC_FILECHECK} ${file} ${pass})
+endforeach()
+add_test(NAME TilePass.verifiers COMMAND
+  attnc_tile_opt --split-input-file --verify-diagnostics ${CMAKE_CURRENT_SOURCE_DIR}/passes/verifiers.mlir)

@@ -91,7 +91,8 @@ TEST_F(Cuda, EachProblemGetsItsKernels) {
   EXPECT_THAT(kernels_run_by(make({.q = 100})), ElementsAre(HasSubstr("tile_d64v64_f16")));
   EXPECT_THAT(kernels_run_by(long_decode()),
               ElementsAre(HasSubstr("resolve"), HasSubstr("f16_r16"), HasSubstr("merge")));
-  EXPECT_THAT(kernels_run_by(make({.q = 9, .layout = Layout::padded})), ElementsAre(HasSubstr("plain_d64")));
+  EXPECT_THAT(kernels_run_by(make({.q = 9, .layout = Layout::padded})),
+              ElementsAre(HasSubstr("plain_d64")));
   EXPECT_THAT(kernels_run_by(make({.q = 9, .dim = 72})), ElementsAre(HasSubstr("plain_any")));
   EXPECT_THAT(kernels_run_by(make_args(memory, {.q = 9})), ElementsAre(HasSubstr("plain_d64")));
 }
@@ -154,7 +155,8 @@ TEST_F(Cuda, ModulesAreLoadedOnceForEachContext) {
   gpu.emplace(kSm90);
   EXPECT_TRUE(matches_reference(args));
   EXPECT_THAT(Plan(args, options).describe(), HasSubstr("sm_90"));
-  EXPECT_THAT(error_of(attnc_plan_run(first.get(), &args, nullptr, 0)), HasSubstr("another CUDA context"));
+  EXPECT_THAT(error_of(attnc_plan_run(first.get(), &args, nullptr, 0)),
+              HasSubstr("another CUDA context"));
 }
 
 TEST_F(Cuda, EveryDefaultFitsTheSmallestGpu) {
@@ -214,7 +216,8 @@ TEST_F(Cuda, HostPointersAndMissingContextsAreErrors) {
   }).join();
   const int32_t length = 2;
   args.kv_lengths = &length;
-  EXPECT_THAT(error_of(attnc_attention(&args, &options)), HasSubstr("kv_lengths is not in this GPU's memory"));
+  EXPECT_THAT(error_of(attnc_attention(&args, &options)),
+              HasSubstr("kv_lengths is not in this GPU's memory"));
   EXPECT_THAT(driver.launches, testing::IsEmpty());
 }
 

@@ -43,7 +43,8 @@ Action integers(F /*f*/) {
 
 template <class Relation>
 Action ordered(Relation /*relation*/) {
-  return integers([](const Type& t, Bits a, Bits b, Bits) { return Relation{}(t.rank(a), t.rank(b)); });
+  return integers(
+      [](const Type& t, Bits a, Bits b, Bits) { return Relation{}(t.rank(a), t.rank(b)); });
 }
 
 template <class F>
@@ -99,7 +100,8 @@ Bits permute(Bits a, Bits b, Bits choices) {
 }
 
 const Table& integer_actions() {
-  const Action multiply_add = integers([](const Type&, Bits a, Bits b, Bits c) { return (a * b) + c; });
+  const Action multiply_add =
+      integers([](const Type&, Bits a, Bits b, Bits c) { return (a * b) + c; });
   static const Table table = {
       {"add", integers(std::plus())},
       {"sub", integers(std::minus())},
@@ -109,20 +111,29 @@ const Table& integer_actions() {
       {"mad.wide", multiply_add},
       {"mul.hi", integers([](const Type& t, Bits a, Bits b, Bits) { return high_half(t, a, b); })},
       {"div", integers([](const Type& t, Bits a, Bits b, Bits) { return divide(t, a, b); })},
-      {"rem", integers([](const Type& t, Bits a, Bits b, Bits) { return a - (b * divide(t, a, b)); })},
+      {"rem",
+       integers([](const Type& t, Bits a, Bits b, Bits) { return a - (b * divide(t, a, b)); })},
       {"neg", integers([](Bits a, Bits) { return -a; })},
       {"abs", integers([](Bits a, Bits) { return a >> 63 != 0 ? -a : a; })},
-      {"min", integers([](const Type& t, Bits a, Bits b, Bits) { return t.rank(a) < t.rank(b) ? a : b; })},
-      {"max", integers([](const Type& t, Bits a, Bits b, Bits) { return t.rank(a) < t.rank(b) ? b : a; })},
+      {"min",
+       integers([](const Type& t, Bits a, Bits b, Bits) { return t.rank(a) < t.rank(b) ? a : b; })},
+      {"max",
+       integers([](const Type& t, Bits a, Bits b, Bits) { return t.rank(a) < t.rank(b) ? b : a; })},
       {"and", integers(std::bit_and())},
       {"or", integers(std::bit_or())},
       {"xor", integers(std::bit_xor())},
       {"not", integers([](Bits a, Bits) { return ~a; })},
       {"shl", integers([](Bits a, Bits b) { return uint32_t(b) < 64 ? a << uint32_t(b) : 0; })},
-      {"shr", integers([](const Type& t, Bits a, Bits b, Bits) { return shift_right(t, a, uint32_t(b)); })},
-      {"bfe", integers([](const Type& t, Bits a, Bits b, Bits c) { return extract_field(t, a, b & 0xFF, c & 0xFF); })},
+      {"shr", integers([](const Type& t, Bits a, Bits b, Bits) {
+         return shift_right(t, a, uint32_t(b));
+       })},
+      {"bfe", integers([](const Type& t, Bits a, Bits b, Bits c) {
+         return extract_field(t, a, b & 0xFF, c & 0xFF);
+       })},
       {"prmt", integers([](const Type&, Bits a, Bits b, Bits c) { return permute(a, b, c); })},
-      {"cvt", lanewise([](const Instruction& i, Bits a, Bits, Bits) { return i.type.read(i.source.read(a)); })},
+      {"cvt", lanewise([](const Instruction& i, Bits a, Bits, Bits) {
+         return i.type.read(i.source.read(a));
+       })},
       {"setp.eq", integers(std::equal_to())},
       {"setp.ne", integers(std::not_equal_to())},
       {"setp.lt", ordered(std::less())},
@@ -188,7 +199,8 @@ const Table& real_comparisons() {
 /// Between different types, of which one is real. By the whole mnemonic.
 const Table& conversions() {
   using I = const Instruction&;
-  const Action widen = lanewise([](I i, Bits a, Bits, Bits) { return to_f32(real_of(i.source, a)); });
+  const Action widen =
+      lanewise([](I i, Bits a, Bits, Bits) { return to_f32(real_of(i.source, a)); });
   const Action from_integer = lanewise([](I i, Bits a, Bits, Bits) {
     return to_f32(static_cast<float>(static_cast<int64_t>(i.source.read(a))));
   });
@@ -201,11 +213,16 @@ const Table& conversions() {
       {"cvt.rn.f32.u32", from_integer},
       {"cvt.rn.f16.f32", lanewise([](I, Bits a, Bits, Bits) { return to_f16(from_f32(a)); })},
       {"cvt.rn.bf16.f32", lanewise([](I, Bits a, Bits, Bits) { return to_bf16(from_f32(a)); })},
-      {"cvt.rn.f16x2.f32", lanewise([](I, Bits a, Bits b, Bits) { return (to_f16(from_f32(a)) << 16) | to_f16(from_f32(b)); })},
-      {"cvt.rn.bf16x2.f32", lanewise([](I, Bits a, Bits b, Bits) { return (to_bf16(from_f32(a)) << 16) | to_bf16(from_f32(b)); })},
+      {"cvt.rn.f16x2.f32", lanewise([](I, Bits a, Bits b, Bits) {
+         return (to_f16(from_f32(a)) << 16) | to_f16(from_f32(b));
+       })},
+      {"cvt.rn.bf16x2.f32", lanewise([](I, Bits a, Bits b, Bits) {
+         return (to_bf16(from_f32(a)) << 16) | to_bf16(from_f32(b));
+       })},
       {"cvt.rzi.s32.f32", lanewise([](I, Bits a, Bits, Bits) -> Bits {
          const double x = from_f32(a);
-         return std::isnan(x) ? 0 : static_cast<int64_t>(std::clamp<double>(x, INT32_MIN, INT32_MAX));
+         return std::isnan(x) ? 0
+                              : static_cast<int64_t>(std::clamp<double>(x, INT32_MIN, INT32_MAX));
        })},
   };
   return table;
@@ -222,7 +239,8 @@ void unpack(Warp& warp, const Instruction& i, Lanes lanes) {
 Action move_action(const Instruction& instruction) {
   if (instruction.operand_count > 3) return nullptr;
   if (instruction.first_vector == 2) return unpack;
-  if (instruction.second_vector == 1) return lanewise([](const Instruction&, Bits a, Bits, Bits) { return a; });
+  if (instruction.second_vector == 1)
+    return lanewise([](const Instruction&, Bits a, Bits, Bits) { return a; });
   return lanewise([](const Instruction& i, Bits low, Bits high, Bits) {
     return (low & (i.type.mask >> (i.type.bits / 2))) | (high << (i.type.bits / 2));
   });
@@ -240,8 +258,10 @@ Action arithmetic_action(const std::string& name, const Instruction& instruction
   const std::string from(instruction.source.name);
   if (name == "mov") return move_action(instruction);
   if (name == "selp")
-    return lanewise([](const Instruction&, Bits a, Bits b, Bits c) { return (c & 1) != 0 ? a : b; });
-  if (!instruction.type.is_real() && !instruction.source.is_real()) return find(integer_actions(), name);
+    return lanewise(
+        [](const Instruction&, Bits a, Bits b, Bits c) { return (c & 1) != 0 ? a : b; });
+  if (!instruction.type.is_real() && !instruction.source.is_real())
+    return find(integer_actions(), name);
   if (to != from) return find(conversions(), name + "." + to + "." + from);
   if (name.starts_with("setp") && !to.ends_with("x2")) return find(real_comparisons(), name);
   return to == "f32" ? find(f32_actions(), name) : nullptr;

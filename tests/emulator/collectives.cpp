@@ -25,12 +25,15 @@ void load_matrices(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
     std::array<std::array<uint16_t, 8>, 8> matrix{};
     for (int row = 0; row < 8; ++row) {
       const int lane = (8 * m) + row;
-      std::memcpy(&matrix[row], warp.shared.read(addresses[lane] + i.offsets[0], 16, warp.first_thread + lane), 16);
+      std::memcpy(&matrix[row],
+                  warp.shared.read(addresses[lane] + i.offsets[0], 16, warp.first_thread + lane),
+                  16);
     }
     warp.counters.bank_conflicts += count_conflicts(addresses, 8 * m);
     for (int lane = 0; lane < kLanes; ++lane) {
       const auto element = [&](int n) -> uint64_t {
-        return Transposed ? matrix[(2 * (lane % 4)) + n][lane / 4] : matrix[lane / 4][(2 * (lane % 4)) + n];
+        return Transposed ? matrix[(2 * (lane % 4)) + n][lane / 4]
+                          : matrix[lane / 4][(2 * (lane % 4)) + n];
       };
       warp.operand(i, m)[lane] = element(0) | (element(1) << 16);
     }
@@ -46,10 +49,14 @@ void multiply(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
   for (int lane = 0; lane < kLanes; ++lane) {
     const int group = lane / 4;
     const int pair = 2 * (lane % 4);
-    const auto half = [&](int operand, int n) { return Widen(warp.operand(i, operand)[lane] >> (16 * (n % 2))); };
-    for (int n = 0; n < 8; ++n) a[group + (8 * (n / 2 % 2))][pair + (n % 2) + (8 * (n / 4))] = half(4 + (n / 2), n);
+    const auto half = [&](int operand, int n) {
+      return Widen(warp.operand(i, operand)[lane] >> (16 * (n % 2)));
+    };
+    for (int n = 0; n < 8; ++n)
+      a[group + (8 * (n / 2 % 2))][pair + (n % 2) + (8 * (n / 4))] = half(4 + (n / 2), n);
     for (int n = 0; n < 4; ++n) b[pair + (n % 2) + (8 * (n / 2))][group] = half(8 + (n / 2), n);
-    for (int n = 0; n < 4; ++n) sum[group + (8 * (n / 2))][pair + (n % 2)] = from_f32(warp.operand(i, 10 + n)[lane]);
+    for (int n = 0; n < 4; ++n)
+      sum[group + (8 * (n / 2))][pair + (n % 2)] = from_f32(warp.operand(i, 10 + n)[lane]);
   }
   for (int row = 0; row < 16; ++row) {
     // In f64, since the hardware rounds neither the products nor, as f32, each partial sum.
@@ -57,11 +64,13 @@ void multiply(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
     for (int k = 0; k < 16; ++k) {
       for (int column = 0; column < 8; ++column) total[column] += double{a[row][k]} * b[k][column];
     }
-    for (int column = 0; column < 8; ++column) sum[row][column] = static_cast<float>(total[column] + sum[row][column]);
+    for (int column = 0; column < 8; ++column)
+      sum[row][column] = static_cast<float>(total[column] + sum[row][column]);
   }
   for (int n = 0; n < 4; ++n) {
     for (int lane = 0; lane < kLanes; ++lane)
-      warp.operand(i, n)[lane] = to_f32(sum[(lane / 4) + (8 * (n / 2))][(2 * (lane % 4)) + (n % 2)]);
+      warp.operand(i, n)[lane] =
+          to_f32(sum[(lane / 4) + (8 * (n / 2))][(2 * (lane % 4)) + (n % 2)]);
   }
   ++warp.counters.products;
 }
@@ -73,7 +82,8 @@ void commit(Warp& warp, const Instruction& /*i*/, Lanes /*lanes*/) { warp.groups
 void wait(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
   for (; warp.groups.size() - 1 > warp.operand(i, 0)[0]; warp.groups.pop_front()) {
     for (const Copy& copy : warp.groups.front())
-      std::memcpy(warp.shared.finish_copy(copy.address, copy.size, copy.thread), copy.data.data(), copy.size);
+      std::memcpy(warp.shared.finish_copy(copy.address, copy.size, copy.thread), copy.data.data(),
+                  copy.size);
   }
 }
 

@@ -10,10 +10,24 @@ namespace attnc::emulator {
 namespace {
 
 std::optional<Type> type_named(std::string_view name) {
-  static constexpr std::array<std::pair<std::string_view, int>, 18> kTypes = {
-      {{"pred", 1}, {"b8", 8}, {"u8", 8}, {"s8", 8}, {"b16", 16}, {"u16", 16}, {"s16", 16},
-       {"f16", 16}, {"bf16", 16}, {"b32", 32}, {"u32", 32}, {"s32", 32}, {"f32", 32},
-       {"f16x2", 32}, {"bf16x2", 32}, {"b64", 64}, {"u64", 64}, {"s64", 64}}};
+  static constexpr std::array<std::pair<std::string_view, int>, 18> kTypes = {{{"pred", 1},
+                                                                               {"b8", 8},
+                                                                               {"u8", 8},
+                                                                               {"s8", 8},
+                                                                               {"b16", 16},
+                                                                               {"u16", 16},
+                                                                               {"s16", 16},
+                                                                               {"f16", 16},
+                                                                               {"bf16", 16},
+                                                                               {"b32", 32},
+                                                                               {"u32", 32},
+                                                                               {"s32", 32},
+                                                                               {"f32", 32},
+                                                                               {"f16x2", 32},
+                                                                               {"bf16x2", 32},
+                                                                               {"b64", 64},
+                                                                               {"u64", 64},
+                                                                               {"s64", 64}}};
   for (const auto& [known, bits] : kTypes) {
     if (name != known) continue;
     const bool is_signed = name.starts_with('s');
@@ -34,7 +48,8 @@ class Tokens {
   std::string_view take() {
     skip_blanks();
     const auto in_word = [](unsigned char c) {
-      return std::isalnum(c) != 0 || std::string_view("_$%.-").find(static_cast<char>(c)) != std::string_view::npos;
+      return std::isalnum(c) != 0 ||
+             std::string_view("_$%.-").find(static_cast<char>(c)) != std::string_view::npos;
     };
     const size_t word = std::ranges::find_if_not(rest_, in_word) - rest_.begin();
     const std::string_view token = rest_.substr(0, std::max<size_t>(word, 1));
@@ -74,7 +89,8 @@ class Tokens {
 
 uint64_t number(std::string_view token) {
   const std::string text(token);
-  return text.starts_with("0f") ? std::stoull(text.substr(2), nullptr, 16) : std::stoull(text, nullptr, 0);
+  return text.starts_with("0f") ? std::stoull(text.substr(2), nullptr, 16)
+                                : std::stoull(text, nullptr, 0);
 }
 
 class Parser {
@@ -88,7 +104,8 @@ class Parser {
     } catch (const std::exception& error) {
       throw Fault("line " + std::to_string(in_.line()) + ": " + error.what());
     }
-    for (const auto& [index, label] : jumps_) program_.instructions[index].target = labels_.at(label);
+    for (const auto& [index, label] : jumps_)
+      program_.instructions[index].target = labels_.at(label);
   }
 
  private:
@@ -163,12 +180,14 @@ class Parser {
         for (; !in_.accept("}"); in_.accept(",")) add();
       } else if (in_.accept("[")) {
         add();
-        made.offsets.at(addresses++) = in_.accept("+") ? static_cast<int64_t>(number(in_.take())) : 0;
+        made.offsets.at(addresses++) =
+            in_.accept("+") ? static_cast<int64_t>(number(in_.take())) : 0;
         in_.skip_past("]");
       } else {
         add();
       }
-      if (position < 2) (position == 0 ? made.first_vector : made.second_vector) = made.operand_count - before;
+      if (position < 2)
+        (position == 0 ? made.first_vector : made.second_vector) = made.operand_count - before;
     }
   }
 

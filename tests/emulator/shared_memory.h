@@ -72,7 +72,8 @@ class SharedMemory {
   }
 
   void set_arriving(uint32_t address, int size, bool arriving) {
-    for (int offset = 0; offset < size; offset += 4) words_[(address + offset) / 4].arriving = arriving;
+    for (int offset = 0; offset < size; offset += 4)
+      words_[(address + offset) / 4].arriving = arriving;
   }
 
   std::vector<std::byte> data_;

@@ -157,7 +157,8 @@ int cuDeviceGet(int* device, int ordinal) {
 }
 
 int cuDeviceGetName(char* name, int size, int device) {
-  return call(__func__, [&] { std::snprintf(name, size, "Emulated sm_%d", gpu(device).capability); });
+  return call(__func__,
+              [&] { std::snprintf(name, size, "Emulated sm_%d", gpu(device).capability); });
 }
 
 int cuDeviceGetAttribute(int* value, int which, int device) {
@@ -250,10 +251,16 @@ int cuMemcpy(void* to, const void* from, size_t size) {
   return call(__func__, [&] { require_no_capture(), std::memcpy(to, from, size); });
 }
 
+/// For tests in Python.
+void* stand_in_last_stream() { return controls().launches.back().stream; }
+
 int cuPointerGetAttribute(const char** value, int which, const char* address) {
   return call(__func__, [&] {
     require(which == 3, kNotFound, "that attribute is not emulated");
-    block_of(address);
+    // For tests in Python, which cannot register what PyTorch allocates.
+    static const bool shares_all =
+        std::getenv("STAND_IN_SHARES_ALL_MEMORY") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+    if (!shares_all) block_of(address);
     *value = address;
   });
 }

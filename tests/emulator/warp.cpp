@@ -6,7 +6,9 @@
 namespace attnc::emulator {
 namespace {
 
-bool needs_all_lanes(const Instruction& instruction) { return instruction.flow >= Flow::collective; }
+bool needs_all_lanes(const Instruction& instruction) {
+  return instruction.flow >= Flow::collective;
+}
 
 void run_block(const Program& program, const Launch& launch, std::span<Row> registers,
                const std::array<unsigned, 3>& block, Counters& counters) {
@@ -52,7 +54,8 @@ void Warp::add_path(Path path) {
 Lanes Warp::enabled(const Instruction& instruction, Lanes lanes) const {
   if (instruction.guard < 0) return lanes;
   Lanes set = 0;
-  for (int lane = 0; lane < kLanes; ++lane) set |= (registers_[instruction.guard][lane] & 1) << lane;
+  for (int lane = 0; lane < kLanes; ++lane)
+    set |= (registers_[instruction.guard][lane] & 1) << lane;
   return lanes & (instruction.negated ? ~set : set);
 }
 
@@ -90,8 +93,8 @@ int Warp::run() {
       at_barrier = follow(path);
       while (!at_barrier && paths_.empty() && path.lanes != 0) at_barrier = follow(path);
     } catch (const Fault& fault) {
-      throw Fault(program_.name + ", line " + std::to_string(program_.instructions[path.next - 1].line) +
-                  ": " + fault.what());
+      throw Fault(program_.name + ", line " +
+                  std::to_string(program_.instructions[path.next - 1].line) + ": " + fault.what());
     }
     add_path(path);
     if (at_barrier) return path.next;
@@ -111,7 +114,8 @@ void run(const Program& program, const Launch& launch, Counters& counters) {
   }
   for (unsigned z = 0; z < launch.grid[2]; ++z) {
     for (unsigned y = 0; y < launch.grid[1]; ++y) {
-      for (unsigned x = 0; x < launch.grid[0]; ++x) run_block(program, launch, registers, {x, y, z}, counters);
+      for (unsigned x = 0; x < launch.grid[0]; ++x)
+        run_block(program, launch, registers, {x, y, z}, counters);
     }
   }
 }

@@ -33,14 +33,20 @@ class Warp {
  public:
   Warp(const Program& program, std::span<Row> registers, int first_thread, SharedMemory& shared,
        Counters& counters)
-      : first_thread(first_thread), shared(shared), counters(counters), program_(program), registers_(registers) {}
+      : first_thread(first_thread),
+        shared(shared),
+        counters(counters),
+        program_(program),
+        registers_(registers) {}
 
   /// Runs alone to the next barrier, which is the order most likely to expose a missing one.
   /// Returns the barrier's place in the program, or kEnded.
   int run();
   static constexpr int kEnded = -1;
 
-  Row& operand(const Instruction& instruction, int n) { return registers_[instruction.operands[n]]; }
+  Row& operand(const Instruction& instruction, int n) {
+    return registers_[instruction.operands[n]];
+  }
 
   int first_thread;
   SharedMemory& shared;
@@ -82,7 +88,8 @@ void for_each_lane(Lanes lanes, Visit visit) {
 /// How many of eight accesses of 16 bytes, which are served together, meet in a bank.
 inline int count_conflicts(const Row& addresses, int first_lane) {
   unsigned banks = 0;
-  for (int lane = first_lane; lane < first_lane + 8; ++lane) banks |= 1U << (addresses[lane] / 16 % 8);
+  for (int lane = first_lane; lane < first_lane + 8; ++lane)
+    banks |= 1U << (addresses[lane] / 16 % 8);
   return 8 - std::popcount(banks);
 }
 

@@ -9,6 +9,8 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 COMMAND = BUILD / "bin" / "attnc"
+STAND_IN = BUILD / "stand-in" / "libcuda.so.1"
+EMULATED = {"LD_LIBRARY_PATH": str(STAND_IN.parent), "STAND_IN_SHARES_ALL_MEMORY": "1"}
 SPECS = ROOT / "examples" / "specs"
 
 

@@ -99,7 +99,11 @@ def test_a_wheel_from_git_works_in_a_new_environment(tmp_path):
         run("git", *command.split(), cwd=source)
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
-    run(programs / "pip", "wheel", "--no-deps", f"git+{source.as_uri()}", cwd=tmp_path)
+    # Which is also how it builds where MLIR is missing.
+    without_mlir = "--config-settings=cmake.define.CMAKE_DISABLE_FIND_PACKAGE_MLIR=ON"
+    run(
+        programs / "pip", "wheel", "--no-deps", without_mlir, f"git+{source.as_uri()}", cwd=tmp_path
+    )
     shutil.rmtree(source)
     run(programs / "pip", "install", *tmp_path.glob("attnc-*.whl"))
 
@@ -113,4 +117,6 @@ def test_a_wheel_from_git_works_in_a_new_environment(tmp_path):
         programs / "python", "-I", "-c", code, SPECS / "sliding_window.toml", cwd=tmp_path
     )
     assert printed.startswith(str(tmp_path))
-    assert "chosen target" in run(programs / "attnc", "info")
+    assert "MLIR: none" in run(programs / "attnc", "info")
+    flags = "--name", "demo", "--head-dim", "64", "--target", "sm_80", "-o", tmp_path
+    assert "MLIR" in run(programs / "attnc", "generate", *flags, status=1)

@@ -91,7 +91,8 @@ TEST_P(Caches, SteppingEqualsTheFullCausalResult) {
   for (uint32_t seed = 0; seed < (on_gpu() ? 4 : 12); ++seed) {
     memory = Memory(seed);
     const int64_t length = memory.pick(20, 150);
-    AttentionArgs full = make({.heads = 4, .kv_heads = 2, .q = length, .dim = memory.pick({32, 64, 24})});
+    AttentionArgs full =
+        make({.heads = 4, .kv_heads = 2, .q = length, .dim = memory.pick({32, 64, 24})});
     full.causal = 1;
     AttentionArgs step = full;
     step.k = memory.poisoned(type, {1, 2, 160, full.k.shape[3]});
@@ -109,7 +110,8 @@ TEST_P(Caches, SteppingEqualsTheFullCausalResult) {
       step.kv_lengths = memory.copy<int32_t>({done});
       run(step, options);
     }
-    EXPECT_LE(reference::compare(full).output.relative(), reference::tolerance(type)) << "seed " << seed;
+    EXPECT_LE(reference::compare(full).output.relative(), reference::tolerance(type))
+        << "seed " << seed;
   }
 }
 
@@ -118,8 +120,7 @@ TEST_P(Caches, RaggedQueriesOverPages) {
       make({.batch = 3, .heads = 4, .kv_heads = 2, .kv = 1500, .cache = ATTNC_BF16});
   args.kv_lengths = memory.copy<int32_t>({1500, 61, 700});
   args = paged(memory, args, 16);
-  const AttentionArgs queries =
-      make({.heads = 4, .q = 64, .kv = 0, .layout = Layout::bshd});
+  const AttentionArgs queries = make({.heads = 4, .q = 64, .kv = 0, .layout = Layout::bshd});
   args.q = queries.q;
   args.out = queries.out;
   args.lse = queries.lse;

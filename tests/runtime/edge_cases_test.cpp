@@ -153,8 +153,11 @@ TEST_P(BeyondF16, OffsetsBeyond32Bits) {
     for (const int64_t rows : kRowCounts) {
       const int64_t keys = 3 + ((int64_t{1} << 31) / stride);
       // An f32 query keeps a GPU off its tensor cores.
-      AttentionArgs args =
-          make({.batch = 2, .q = rows, .kv = keys, .type = on_gpu() ? type : ATTNC_BF16, .cache = ATTNC_BF16});
+      AttentionArgs args = make({.batch = 2,
+                                 .q = rows,
+                                 .kv = keys,
+                                 .type = on_gpu() ? type : ATTNC_BF16,
+                                 .cache = ATTNC_BF16});
       for (attnc_tensor* t : {&args.k, &args.v}) {
         const std::vector<double> values = values_of(*t);
         *t = {memory.bytes(2 * (((keys - 1) * stride) + 128), false),

@@ -29,7 +29,9 @@ GpuScope::~GpuScope() { --scopes; }
 std::shared_ptr<void> share_with_gpu(void* pages, size_t size) {
   constexpr unsigned kPortableAndMapped = 3;
   if (scopes == 0 || size == 0) return nullptr;
-  checked([&] { Entry<void*, size_t, unsigned>("cuMemHostRegister_v2")(pages, size, kPortableAndMapped); });
+  checked([&] {
+    Entry<void*, size_t, unsigned>("cuMemHostRegister_v2")(pages, size, kPortableAndMapped);
+  });
   return {pages, [](void* start) { Entry<void*>("cuMemHostUnregister").attempt(start); }};
 }
 

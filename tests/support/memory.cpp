@@ -22,8 +22,10 @@ void* Memory::bytes(size_t size, bool poisoned) {
   char* const first = static_cast<char*>(mapping) + kPage;
   mprotect(first, usable, PROT_READ | PROT_WRITE);
   if (poisoned) std::memset(first, 0xFF, usable);
-  blocks_.push_back(
-      {{mapping, [total](void* start) { munmap(start, total); }}, share_with_gpu(first, usable), first + usable - size, size});
+  blocks_.push_back({{mapping, [total](void* start) { munmap(start, total); }},
+                     share_with_gpu(first, usable),
+                     first + usable - size,
+                     size});
   return blocks_.back().data;
 }
 

@@ -149,7 +149,7 @@ AttentionArgs OnTarget::make(Sizes s) {
 }
 
 testing::AssertionResult OnTarget::matches_reference(const AttentionArgs& args,
-                                                        const dsl::Spec& spec) {
+                                                     const dsl::Spec& spec) {
   run(args, options);
   const auto [output, lse] = reference::compare(args, spec);
   const int64_t strays = memory.stray_writes(args.out) + memory.stray_writes(args.lse);

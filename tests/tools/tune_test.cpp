@@ -23,8 +23,8 @@ compiler::Machine machine() { return {"", 32 << 10, 512 << 10}; }
 double distance(compiler::Schedule a, compiler::Schedule b) {
   double sum = 0;
   for (size_t i = 0; i < compiler::knobs_of(a).size(); ++i)
-    sum +=
-        std::abs(std::log((*compiler::knobs_of(a)[i].value + 1.0) / (*compiler::knobs_of(b)[i].value + 1.0)));
+    sum += std::abs(std::log((*compiler::knobs_of(a)[i].value + 1.0) /
+                             (*compiler::knobs_of(b)[i].value + 1.0)));
   return sum;
 }
 
@@ -35,7 +35,7 @@ TEST(Search, ClimbsFromAPoorStartWithoutTryingAnythingTwice) {
   Search search(
       kKernel,
       compiler::with_knobs(standard,
-                      "score_rows=1,score_vectors=1,weigh_rows=1,weigh_vectors=1,key_block=8"),
+                           "score_rows=1,score_vectors=1,weigh_rows=1,weigh_vectors=1,key_block=8"),
       machine(), {});
   std::set<std::string> seen;
   while (const auto candidate = search.next()) {
@@ -49,7 +49,8 @@ TEST(Search, ClimbsFromAPoorStartWithoutTryingAnythingTwice) {
 
 TEST(Search, RulesOutWhatWouldSpillOrOverflowACache) {
   const auto promising = [](const std::string& knobs, const compiler::Machine& on) {
-    return compiler::is_promising(kKernel, compiler::with_knobs(compiler::default_schedule(kKernel), knobs), on);
+    return compiler::is_promising(
+        kKernel, compiler::with_knobs(compiler::default_schedule(kKernel), knobs), on);
   };
   EXPECT_TRUE(promising("score_rows=4,score_vectors=3", machine()));
   EXPECT_FALSE(promising("score_rows=5,score_vectors=3", machine()));
@@ -62,7 +63,7 @@ TEST(Search, AnExhaustiveOneReachesFarther) {
   const compiler::KernelId kernel = {abi::Target::avx2, compiler::Stage::decode, {64, 64}};
   const compiler::Schedule far =
       compiler::with_knobs(compiler::default_schedule(kernel),
-                      "score_rows=2,weigh_rows=2,weigh_vectors=4,key_block=16,prefetch=0");
+                           "score_rows=2,weigh_rows=2,weigh_vectors=4,key_block=16,prefetch=0");
   for (const bool exhaustive : {false, true}) {
     Search search(kernel, compiler::default_schedule(kernel), machine(), {exhaustive});
     while (const auto candidate = search.next()) search.record(*candidate, false);
@@ -167,7 +168,7 @@ TEST(Assign, ShapesGoToTheKernelThatTheRuntimeWouldChoose) {
                            "q=1,d=7", "q=1,model=64"})
     shapes.push_back(parse_shape(text));
   std::vector<std::string> found;
-  for (const Assignment& a : assign(spec, shapes, compiler::target_of(abi::Target::avx2)))
+  for (const Assignment& a : assign(spec, shapes, abi::Target::avx2))
     found.push_back(a.kernel.text() + " " + std::to_string(a.shapes.size()));
   EXPECT_THAT(found, testing::ElementsAre("avx2 prefill d=64 2", "avx2 decode d=64 i8 1",
                                           "avx2 prefill d=any 1", "avx2 projection f32 1"));

@@ -42,7 +42,7 @@ LoadedLibrary library_for(const Arguments& a) {
   if (a.tunings.empty()) return LoadedLibrary::open(a.spec);
   const dsl::Spec spec = spec_or_plain(a.spec, a.shapes);
   return LoadedLibrary(
-      spec, {.tuned = choose_schedules(read_tunings(a.tunings), spec, {running_target()})});
+      spec, {.tuned = choose_schedules(read_tunings(a.tunings), spec, {running_target().id})});
 }
 
 void bench(const Arguments& a) {

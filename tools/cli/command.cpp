@@ -21,8 +21,8 @@ std::vector<compiler::TuningEntry> read_tunings(const std::vector<std::string>& 
 }
 
 compiler::Schedules choose_schedules(const std::vector<compiler::TuningEntry>& entries,
-                                          const dsl::Spec& spec,
-                                          const std::vector<compiler::CpuTarget>& targets) {
+                                     const dsl::Spec& spec,
+                                     const std::vector<abi::Target>& targets) {
   const auto [schedules, warnings] =
       choose_tuning(entries, spec, targets, compiler::this_machine().name);
   for (const std::string& warning : warnings) fmt::print(stderr, "{}\n", warning);

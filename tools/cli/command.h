@@ -25,8 +25,8 @@ std::vector<compiler::TuningEntry> read_tunings(const std::vector<std::string>& 
 
 /// The schedules that tuning files hold for a spec. Prints the warnings.
 compiler::Schedules choose_schedules(const std::vector<compiler::TuningEntry>& entries,
-                                          const dsl::Spec& spec,
-                                          const std::vector<compiler::CpuTarget>& targets);
+                                     const dsl::Spec& spec,
+                                     const std::vector<abi::Target>& targets);
 
 /// Returns 0 on success, 1 on failure and 2 on wrong usage.
 int run_command_line(int argc, char** argv, std::initializer_list<AddCommand> commands);

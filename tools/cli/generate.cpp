@@ -79,10 +79,12 @@ void generate(const Arguments& a) {
   std::vector<compiler::TuningEntry> entries = read_tunings(a.tunings);
   if (a.this_machine_only) {
     std::erase_if(entries, [here = compiler::this_machine().name](const auto& e) {
-      return e.machine != here;
+      return e.machine != here && !compiler::is_cuda(e.kernel.target);
     });
   }
-  options.tuned = choose_schedules(entries, spec, options.targets);
+  std::vector<abi::Target> targets = options.cuda_targets;
+  for (const compiler::CpuTarget& target : options.targets) targets.push_back(target.id);
+  options.tuned = choose_schedules(entries, spec, targets);
   compiler::generate(spec, options, a.directory);
   if (!a.depfile.empty()) write_depfile(a, fs::path(a.directory) / ("lib" + spec.name + ".a"));
 }
@@ -120,7 +122,8 @@ void add_generate(CLI::App& app) {
   list("--cache-dtype", a->cache_dtypes, "Further types of keys and values: those, or i8")
       ->check(dtype_fault)
       ->needs(name);
-  list("--target", a->targets, "avx512, avx2, x86-64, host, sm_80 or sm_90; by default the first three");
+  list("--target", a->targets,
+       "avx512, avx2, x86-64, host, sm_80 or sm_90; by default the first three");
   auto* tuning =
       command.add_option("--tuning", a->tunings, "A file from `attnc tune`; may be repeated")
           ->allow_extra_args(false);

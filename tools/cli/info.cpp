@@ -2,11 +2,13 @@
 
 #include <memory>
 
+#include "compiler/cuda/library.h"
 #include "runtime/cpu.h"
 #include "runtime/dispatch.h"
 #include "tools/cli/command.h"
 #include "tools/cli/options.h"
 #include "tools/measure/ceilings.h"
+#include "tools/measure/gpu.h"
 #include "tools/measure/loaded_library.h"
 
 namespace attnc::tools {
@@ -17,6 +19,17 @@ struct Arguments {
   int threads = 0;
 };
 
+std::string list_gpus() {
+  try {
+    std::string list;
+    for (const GpuFacts& gpu : probe_gpus())
+      list += fmt::format("{}{} (sm_{})", list.empty() ? "" : ", ", gpu.name, gpu.capability);
+    return list;
+  } catch (const std::runtime_error&) {
+    return "none";
+  }
+}
+
 void info(const Arguments& a) {
   const compiler::CpuTarget chosen = running_target();
   std::string runnable;
@@ -26,7 +39,9 @@ void info(const Arguments& a) {
   fmt::print("attnc: {}\nHalide: {}\nCPU: {}\nruns:{}\nchosen target: {}\nthreads: {}\n",
              attnc_version(), compiler::halide_version(), compiler::this_machine().name, runnable,
              chosen.name(), a.threads);
-  fmt::print("GPU: not supported by this version\n{}", runtime::describe(LoadedLibrary().table()));
+  const std::string mlir = compiler::cuda::mlir_version();
+  fmt::print("MLIR: {}\nGPU: {}\n{}", mlir.empty() ? "none, so no CUDA target" : mlir, list_gpus(),
+             runtime::describe(LoadedLibrary().table()));
   if (!a.ceilings) return;
   fmt::print("peak GFLOP/s: {:.1f}\n", measure_peak(chosen.id, a.threads));
   fmt::print("streaming GB/s: {:.1f}\n", measure_bandwidth(chosen.id, a.threads));
@@ -37,7 +52,7 @@ void info(const Arguments& a) {
 void add_info(CLI::App& app) {
   const auto a = std::make_shared<Arguments>();
   CLI::App& command =
-      *app.add_subcommand("info", "Show the CPU, the stock kernels and the versions");
+      *app.add_subcommand("info", "Show the CPU, the GPUs, the stock kernels and the versions");
   command.add_flag("--ceilings", a->ceilings, "Also measure peak arithmetic and memory bandwidth");
   add_threads_option(command, a->threads);
   command.callback([a] { info(*a); });

@@ -11,6 +11,7 @@
 #include "tools/cli/command.h"
 #include "tools/cli/options.h"
 #include "tools/measure/ceilings.h"
+#include "tools/measure/gpu.h"
 #include "tools/tune/tuner.h"
 
 namespace attnc::tools {
@@ -25,6 +26,7 @@ struct Arguments {
   std::vector<Shape> shapes;
   double budget = 60;
   int threads = 0;
+  bool cuda = false;
   Search::Scope scope;
 };
 
@@ -60,13 +62,28 @@ class Progress {
   Clock::time_point end_, shown_;
 };
 
-std::vector<Assignment> assignments_of(const Arguments& a, const dsl::Spec& spec) {
-  std::vector<Assignment> assignments = assign(spec, a.shapes, running_target());
+/// What is tuned for.
+struct Subject {
+  abi::Target target;
+  std::string machine;
+};
+
+Subject subject_of(const Arguments& a) {
+  if (!a.cuda) return {running_target().id, compiler::this_machine().name};
+  const GpuFacts gpu = probe_gpus().front();
+  return {gpu.capability >= compiler::capability_of(abi::Target::sm_90) ? abi::Target::sm_90
+                                                                        : abi::Target::sm_80,
+          gpu.name};
+}
+
+std::vector<Assignment> assignments_of(const Arguments& a, const dsl::Spec& spec,
+                                       const Subject& subject) {
+  std::vector<Assignment> assignments = assign(spec, a.shapes, subject.target);
   // Read now, so that a malformed file is found before the budget is spent.
   const bool exists = std::filesystem::exists(a.output) && !std::filesystem::is_other(a.output);
   const compiler::Schedules known =
       choose_tuning(exists ? compiler::read_tuning(a.output) : std::vector<compiler::TuningEntry>(),
-                    spec, {running_target()}, compiler::this_machine().name)
+                    spec, {subject.target}, subject.machine)
           .schedules;
   for (Assignment& each : assignments) {
     if (known.contains(each.kernel)) each.incumbent = known.at(each.kernel);
@@ -101,31 +118,37 @@ std::string measurement_of(const Tuned& tuned, int threads) {
   return json.dump();
 }
 
-std::string rows_of(const compiler::KernelId& kernel, const Tuned& tuned, double peak) {
+/// `peak` is in GFLOP/s. A GPU's is not measured, so its rows give TFLOP/s instead.
+std::string rows_of(const compiler::KernelId& kernel, const Tuned& tuned,
+                    std::optional<double> peak) {
   const std::string changes = compiler::text_of(tuned.schedule, compiler::default_schedule(kernel));
   std::string rows = fmt::format("{}, {} tried: {}\n", kernel.text(), tuned.tried,
                                  changes.empty() ? "the default stays" : changes);
   if (!tuned.replaces_saved)
     rows = kernel.text() + ": too little time to judge the saved schedule, so it stays\n";
   for (const Tuned::Timing& t : tuned.timings) {
-    rows += fmt::format("{:10.4f} {:10.4f} {:6.2f}x {:7.0f}% {:7.1f}  {}\n",
-                        t.default_seconds * 1e3, t.best_seconds * 1e3,
-                        t.default_seconds / t.best_seconds, t.flop / t.best_seconds / 1e7 / peak,
-                        t.bytes / t.best_seconds / 1e9, t.shape.text());
+    const double rate = t.flop / t.best_seconds / 1e9;
+    rows += fmt::format(
+        "{:10.4f} {:10.4f} {:6.2f}x {:>8} {:7.1f}  {}\n", t.default_seconds * 1e3,
+        t.best_seconds * 1e3, t.default_seconds / t.best_seconds,
+        peak ? fmt::format("{:.0f}%", 100 * rate / *peak) : fmt::format("{:.1f}", rate / 1e3),
+        t.bytes / t.best_seconds / 1e9, t.shape.text());
   }
   return rows;
 }
 
 void tune_all(const Arguments& a) {
   const Clock::time_point end = Clock::now() + std::chrono::round<Clock::duration>(a.budget * 1s);
-  Tuner::Settings settings = {spec_or_plain(a.spec, a.shapes), a.params, a.threads, a.scope};
-  const std::vector<Assignment> assignments = assignments_of(a, settings.spec);
+  const Subject subject = subject_of(a);
+  Tuner::Settings settings = {spec_or_plain(a.spec, a.shapes), a.params, a.threads, a.scope,
+                              subject.machine};
+  const std::vector<Assignment> assignments = assignments_of(a, settings.spec, subject);
   Journal journal(a.output + ".journal");
-  const double peak = measure_peak(running_target().id, a.threads);
+  const auto peak = a.cuda ? std::nullopt : std::optional(measure_peak(subject.target, a.threads));
 
   Progress progress(end);
   std::string table = fmt::format("{:>10} {:>10} {:>7} {:>8} {:>7}  shape\n", "default ms",
-                                  "best ms", "gain", "of peak", "GB/s");
+                                  "best ms", "gain", peak ? "of peak" : "TFLOP/s", "GB/s");
   auto left = std::ssize(assignments);
   for (const Assignment& each : assignments) {
     settings.on_progress = [&](size_t tried, const std::string& news) {
@@ -135,9 +158,9 @@ void tune_all(const Arguments& a) {
     const Clock::time_point deadline = Clock::now() + ((end - Clock::now()) / left--);
     const Tuned tuned = Tuner(settings, each, journal).run(deadline);
     if (tuned.replaces_saved)
-      compiler::merge_into(a.output, {compiler::this_machine().name, settings.spec.name,
-                                      compiler::spec_hash(settings.spec), each.kernel,
-                                      tuned.schedule, measurement_of(tuned, a.threads)});
+      compiler::merge_into(a.output,
+                           {subject.machine, settings.spec.name, compiler::spec_hash(settings.spec),
+                            each.kernel, tuned.schedule, measurement_of(tuned, a.threads)});
     table += rows_of(each.kernel, tuned, peak);
   }
   journal.close();
@@ -160,7 +183,8 @@ void tune(const Arguments& a) {
 
 void add_tune(CLI::App& app) {
   const auto a = std::make_shared<Arguments>();
-  CLI::App& command = *app.add_subcommand("tune", "Search for the fastest schedules on this CPU");
+  CLI::App& command =
+      *app.add_subcommand("tune", "Search for the fastest schedules on this CPU or GPU");
   add_spec_options(command, a->spec, a->params);
   add_shape_option(command, a->shapes);
   command.add_option("-o,--output", a->output, "The tuning file to make, or to merge into")
@@ -174,6 +198,7 @@ void add_tune(CLI::App& app) {
       ->transform(CLI::AsNumberWithUnit(units).description(""))
       ->type_name("TIME");
   add_threads_option(command, a->threads);
+  command.add_flag("--cuda", a->cuda, "Tune the tensor-core kernels, on the first visible GPU");
   command.add_option("--start", a->start, "Search from the default with these changes: NAME=N,...");
   command.add_option("--hold", a->scope.held, "Knobs that keep their starting value: NAME,...")
       ->delimiter(',')

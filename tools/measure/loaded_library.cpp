@@ -26,12 +26,16 @@ compiler::CpuTarget running_target() {
 
 LoadedLibrary::LoadedLibrary() : table_(&runtime::stock_library()) {}
 
-LoadedLibrary::LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options)
+LoadedLibrary::LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options,
+                             std::optional<compiler::Clock::time_point> deadline)
     : spec_(std::move(spec)) {
   if (options.targets.empty() && options.cuda_targets.empty()) options.targets = {running_target()};
   options.shared = true;
   const compiler::TemporaryDirectory directory;
-  compiler::generate(spec_, options, directory.path());
+  compiler::Child([&] {
+    compiler::generate(spec_, options, directory.path());
+    return std::string();
+  }).wait(deadline);
   owner_ = load_shared(directory.path() / ("lib" + spec_.name + ".so"));
   table_ =
       static_cast<const attnc_library*>(dlsym(owner_.get(), compiler::table_symbol(spec_).c_str()));
@@ -52,6 +56,7 @@ Options LoadedLibrary::options(int threads) const {
   Options options;
   options.library = table_;
   options.threads = threads;
+  if (is_for_gpu()) options.target = "cuda";
   return options;
 }
 

@@ -4,9 +4,11 @@
 #include <attnc/attnc.hpp>
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "compiler/generate.h"
+#include "compiler/process.h"
 #include "dsl/spec.h"
 
 namespace attnc::tools {
@@ -16,7 +18,8 @@ class LoadedLibrary {
   /// The stock library that this program was linked with.
   LoadedLibrary();
   /// The objects that `generate` would ship; by default, for the target that would run here.
-  explicit LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options = {});
+  explicit LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options = {},
+                         std::optional<compiler::Clock::time_point> deadline = std::nullopt);
   /// A table that was linked in memory, and whose kernels the caller keeps loaded.
   LoadedLibrary(dsl::Spec spec, std::vector<uint64_t> table);
   /// A spec file's kernels, or the stock ones if the path is empty.
@@ -24,6 +27,8 @@ class LoadedLibrary {
 
   const dsl::Spec& spec() const { return spec_; }
   const attnc_library& table() const { return *table_; }
+  /// Whether it has only CUDA kernels, so that its options ask for those.
+  bool is_for_gpu() const { return table_->target_count == 0; }
   Options options(int threads) const;
 
  private:

@@ -8,11 +8,13 @@
 #include <cstring>
 #include <deque>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <stdexcept>
 
 #include "runtime/arena.h"
 #include "runtime/range.h"
+#include "tools/measure/gpu.h"
 #include "tools/reference/attention.h"
 #include "tools/reference/elements.h"
 #include "tools/reference/evaluate.h"
@@ -115,15 +117,26 @@ class AttentionWorkload : public Workload {
   void check(const LoadedLibrary& library, int threads) override {
     const int64_t rows = shape_.batch * shape_.heads * shape_.q_length;
     std::memset(first_.out.data, 0xFF, rows * shape_.value_dim * size_of(first_.out.dtype));
-    attention(first_, library.options(threads));
+    if (library.is_for_gpu()) {
+      GpuProblem& gpu = gpu_.emplace(first_, library.table(), copies_);
+      gpu.run(Plan(first_, library.options(threads)), gpu.args());
+      gpu.fetch_output(first_.out);
+    } else {
+      attention(first_, library.options(threads));
+    }
     require_close(reference::compare(first_, library.spec(), (rows / kRowsChecked) | 1).output,
                   first_.q.dtype, shape_);
   }
 
   Trial prepare(const LoadedLibrary& library, int threads) override {
+    if (library.is_for_gpu() && !gpu_) gpu_.emplace(first_, library.table(), copies_);
     const auto plan = std::make_shared<Plan>(first_, library.options(threads));
+    if (gpu_) {
+      return {plan->describe(),
+              [this, &gpu = *gpu_, plan] { gpu.run(*plan, next_turn(gpu.args())); }};
+    }
     workspace_.resize(std::max(workspace_.size(), plan->workspace().size()));
-    return {plan->describe(), [this, plan] { plan->run(next_turn(), workspace_); }};
+    return {plan->describe(), [this, plan] { plan->run(next_turn(first_), workspace_); }};
   }
 
   double useful_flop(const dsl::Spec& spec) const override {
@@ -134,9 +147,8 @@ class AttentionWorkload : public Workload {
   double bytes() const override { return cache_bytes(); }
 
  private:
-  AttentionArgs next_turn() {
+  AttentionArgs next_turn(AttentionArgs args) {
     turn_ = (turn_ + 1) % copies_;
-    AttentionArgs args = first_;
     for (attnc_tensor* t : {&args.k, &args.v, &args.k_scales, &args.v_scales}) {
       t->data =
           static_cast<char*>(t->data) + (turn_ * t->shape[0] * t->strides[0] * size_of(t->dtype));
@@ -165,6 +177,7 @@ class AttentionWorkload : public Workload {
   Tensors tensors_;
   std::vector<int32_t> page_table_, kv_lengths_;
   AttentionArgs first_;
+  std::optional<GpuProblem> gpu_;
   int64_t copies_ = 1, turn_ = 0;
 };
 

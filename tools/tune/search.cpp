@@ -7,7 +7,6 @@
 namespace attnc::tools {
 namespace {
 
-
 std::vector<int> values_of(compiler::Schedule schedule, const std::vector<size_t>& which) {
   const std::vector<compiler::Knob> knobs = compiler::knobs_of(schedule);
   std::vector<int> values(which.size());
@@ -16,7 +15,7 @@ std::vector<int> values_of(compiler::Schedule schedule, const std::vector<size_t
 }
 
 compiler::Schedule with_values(compiler::Schedule schedule, const std::vector<size_t>& which,
-                          const std::vector<int>& values) {
+                               const std::vector<int>& values) {
   const std::vector<compiler::Knob> knobs = compiler::knobs_of(schedule);
   for (size_t i = 0; i < which.size(); ++i) *knobs[which[i]].value = values[i];
   return schedule;
@@ -26,7 +25,10 @@ compiler::Schedule with_values(compiler::Schedule schedule, const std::vector<si
 
 Search::Search(const compiler::KernelId& kernel, const Schedule& start, compiler::Machine machine,
                const Scope& scope)
-    : kernel_(kernel), machine_(std::move(machine)), best_(start), tried_{compiler::text_of(start)} {
+    : kernel_(kernel),
+      machine_(std::move(machine)),
+      best_(start),
+      tried_{compiler::text_of(start)} {
   std::vector<compiler::Knob> knobs = compiler::knobs_of(best_);
   for (size_t i = 0; i < knobs.size(); ++i) {
     if (std::ranges::count(scope.held, knobs[i].name) > 0) knobs[i].choices = {*knobs[i].value};
@@ -57,7 +59,8 @@ void Search::enqueue(const Schedule& from, size_t first_axis, size_t changes) {
           mending ? with_values(compiler::default_schedule(kernel_), axis.knobs, setting) : changed;
       if (changes > 1) {
         enqueue(changed, a + 1, changes - 1);
-      } else if (compiler::is_promising(kernel_, judged, machine_) && !compiler::fault_of(kernel_, changed)) {
+      } else if (compiler::is_promising(kernel_, judged, machine_) &&
+                 !compiler::fault_of(kernel_, changed)) {
         queue_.push_back(changed);
       }
     }

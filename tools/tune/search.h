@@ -32,7 +32,9 @@ class Search {
   /// The winner of a duel with `best()` takes its place.
   void record(const Schedule& schedule, bool won);
 
-  bool has_tried(const Schedule& schedule) const { return tried_.contains(compiler::text_of(schedule)); }
+  bool has_tried(const Schedule& schedule) const {
+    return tried_.contains(compiler::text_of(schedule));
+  }
   size_t tried() const { return tried_.size() - 1; }
   const Schedule& best() const { return best_; }
 

@@ -23,6 +23,22 @@ constexpr double kSearchGain = 1.005;
 constexpr size_t kConfirmRounds = 41;
 constexpr double kConfirmGain = 1.01;
 
+compiler::KernelId tensor_core_kernel(const Shape& shape, dsl::HeadShape head, abi::Target target) {
+  namespace cuda = compiler::cuda;
+  if (shape.d_model != 0 || shape.cache_dtype != shape.dtype ||
+      !cuda::suits_tensor_cores(shape.dtype) || !cuda::suits_tensor_cores(head)) {
+    throw std::runtime_error(
+        fmt::format("{} does not run on tensor cores, whose schedules are all "
+                    "that can be tuned on CUDA; they take f16 or bf16 attention, with "
+                    "dimensions that are multiples of 16 up to 256",
+                    shape.text()));
+  }
+  const bool few_rows = shape.q_length * (shape.heads / shape.kv_heads) <=
+                        int64_t{abi::cuda::kDecodeTiles} * cuda::default_decode(head).rows;
+  return few_rows ? compiler::KernelId{target, compiler::Stage::decode, head, shape.dtype}
+                  : compiler::KernelId{target, compiler::Stage::prefill, head};
+}
+
 compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Target target) {
   dsl::HeadShape head = {static_cast<int>(shape.dim), static_cast<int>(shape.value_dim)};
   if (!std::ranges::binary_search(spec.heads, head)) head = {};
@@ -34,12 +50,14 @@ compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Ta
   require(spec.heads, head, "head_dim");
   require(spec.dtypes, shape.dtype, "dtype");
   require(spec.cache_dtypes, shape.cache_dtype, "cache_dtype");
+  if (compiler::is_cuda(target)) return tensor_core_kernel(shape, head, target);
   if (shape.d_model != 0) return {target, compiler::Stage::projection, {}, shape.dtype};
 
   const compiler::KernelId decode = {target, compiler::Stage::decode, head, shape.cache_dtype};
-  const bool few_rows = head.dim != dsl::HeadShape::kAny &&
-                        shape.q_length * (shape.heads / shape.kv_heads) <=
-                            std::get<cpu::DecodeSchedule>(compiler::default_schedule(decode)).max_rows;
+  const bool few_rows =
+      head.dim != dsl::HeadShape::kAny &&
+      shape.q_length * (shape.heads / shape.kv_heads) <=
+          std::get<cpu::DecodeSchedule>(compiler::default_schedule(decode)).max_rows;
   return few_rows ? decode : compiler::KernelId{target, compiler::Stage::prefill, head};
 }
 
@@ -54,7 +72,7 @@ dsl::Spec narrowed(dsl::Spec spec, const std::vector<Shape>& shapes) {
 
 std::string key_of(const Tuner::Settings& settings, const Assignment& a) {
   std::string key = fmt::format("{} {} {} {} {} from {} on {} threads:", attnc_version(),
-                                compiler::this_machine().name, compiler::spec_hash(settings.spec),
+                                settings.machine, compiler::spec_hash(settings.spec),
                                 a.kernel.text(), settings.scope.exhaustive ? "all" : "near",
                                 compiler::text_of(a.start), settings.threads);
   for (const Shape& shape : a.shapes) key += " " + shape.text();
@@ -67,10 +85,10 @@ std::string key_of(const Tuner::Settings& settings, const Assignment& a) {
 }  // namespace
 
 std::vector<Assignment> assign(const dsl::Spec& spec, const std::vector<Shape>& shapes,
-                               const compiler::CpuTarget& target) {
+                               abi::Target target) {
   std::vector<Assignment> assignments;
   for (const Shape& shape : shapes) {
-    const compiler::KernelId kernel = kernel_for(spec, shape, target.id);
+    const compiler::KernelId kernel = kernel_for(spec, shape, target);
     auto found = std::ranges::find(assignments, kernel, &Assignment::kernel);
     if (found == assignments.end())
       found = assignments.insert(found, {kernel, {}, compiler::default_schedule(kernel)});
@@ -85,8 +103,7 @@ Tuner::Tuner(const Settings& settings, Assignment assignment, Journal& journal)
       journal_(journal),
       journal_key_(key_of(settings, assignment_)),
       search_(assignment_.kernel, assignment_.start, compiler::this_machine(), settings.scope),
-      cache_(narrowed(settings.spec, assignment_.shapes),
-             compiler::target_of(assignment_.kernel.target)),
+      cache_(narrowed(settings.spec, assignment_.shapes), assignment_.kernel.target),
       default_(cache_.load({})),
       params_(default_.table(), settings.params) {
   for (const Shape& shape : assignment_.shapes)
@@ -118,7 +135,8 @@ bool Tuner::resume() {
     finished = outcome == "finished";
     try {
       const Schedule schedule = compiler::with_knobs(assignment_.start, text);
-      if (!compiler::fault_of(assignment_.kernel, schedule)) search_.record(schedule, outcome == "won");
+      if (!compiler::fault_of(assignment_.kernel, schedule))
+        search_.record(schedule, outcome == "won");
     } catch (const std::invalid_argument&) {
       continue;  // Damage costs one trial.
     }
@@ -159,7 +177,8 @@ void Tuner::attempt(const Schedule& candidate, Clock::time_point end) {
     if (Clock::now() + 1ms >= end)
       return;  // The budget ran out, which is not the candidate's fault.
     outcome = "failed";
-    news = fmt::format("dropped {}: {}", compiler::text_of(candidate, search_.best()), error.what());
+    news =
+        fmt::format("dropped {}: {}", compiler::text_of(candidate, search_.best()), error.what());
   }
   settings_.on_progress(search_.tried() + 1, news);
   search_.record(candidate, outcome == "won");

@@ -19,13 +19,12 @@ struct Assignment {
   compiler::KernelId kernel;
   std::vector<Shape> shapes;
   compiler::Schedule start;
-  std::optional<compiler::Schedule>
-      incumbent;  ///< What the output file holds. It is tried first.
+  std::optional<compiler::Schedule> incumbent;  ///< What the output file holds. It is tried first.
 };
 
 /// Groups shapes by kernel. Throws std::runtime_error if the spec has no kernel for one.
 std::vector<Assignment> assign(const dsl::Spec& spec, const std::vector<Shape>& shapes,
-                               const compiler::CpuTarget& target);
+                               abi::Target target);
 
 struct Tuned {
   struct Timing {
@@ -47,6 +46,7 @@ class Tuner {
     std::vector<std::string> params;
     int threads;
     Search::Scope scope;
+    std::string machine = compiler::this_machine().name;  ///< Or the GPU's name.
     /// Hears of each trial, with any news. It may throw to stop; that trial is then forgotten.
     std::function<void(size_t tried, const std::string& news)> on_progress;
   };

@@ -12,9 +12,22 @@ namespace attnc::tools {
 
 using compiler::Unit;
 
+LoadedLibrary UnitCache::load_for_gpu(const compiler::Schedules& tuned,
+                                      std::optional<compiler::Clock::time_point> deadline) {
+  std::string key;
+  for (const auto& [kernel, schedule] : tuned) {
+    const std::string changes = compiler::text_of(schedule, compiler::default_schedule(kernel));
+    if (!changes.empty()) key += kernel.text() + " " + changes + ";";
+  }
+  const compiler::GenerateOptions options = {.cuda_targets = {target_}, .tuned = tuned};
+  return for_gpu_.try_emplace(key, spec_, options, deadline).first->second;
+}
+
 LoadedLibrary UnitCache::load(const compiler::Schedules& tuned,
                               std::optional<compiler::Clock::time_point> deadline) {
-  const compiler::Library library = compiler::plan_library(spec_, {target_}, tuned);
+  if (compiler::is_cuda(target_)) return load_for_gpu(tuned, deadline);
+  const compiler::Library library =
+      compiler::plan_library(spec_, {compiler::target_of(target_)}, tuned);
   std::vector<Unit> missing;
   std::ranges::copy_if(library.units, std::back_inserter(missing), [&](const Unit& unit) {
     return !loaded_.contains({unit.name, unit.variant});

@@ -14,8 +14,7 @@ namespace attnc::tools {
 
 class UnitCache {
  public:
-  UnitCache(dsl::Spec spec, const compiler::CpuTarget& target)
-      : spec_(std::move(spec)), target_(target) {}
+  UnitCache(dsl::Spec spec, abi::Target target) : spec_(std::move(spec)), target_(target) {}
 
   /// The same objects and table that `generate` makes. They live as long as this cache. Throws
   /// std::runtime_error if the compiler fails or misses the deadline.
@@ -23,8 +22,12 @@ class UnitCache {
                      std::optional<compiler::Clock::time_point> deadline = std::nullopt);
 
  private:
+  LoadedLibrary load_for_gpu(const compiler::Schedules& tuned,
+                             std::optional<compiler::Clock::time_point> deadline);
+
   dsl::Spec spec_;
-  compiler::CpuTarget target_;
+  abi::Target target_;
+  std::map<std::string, LoadedLibrary> for_gpu_;  // whole, by their schedules
   std::map<std::pair<std::string, std::string>, std::shared_ptr<void>>
       loaded_;  // by name and variant
 };

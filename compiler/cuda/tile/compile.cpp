@@ -67,7 +67,8 @@ Program compile(mlir::ModuleOp module, bool keep_stages) {
   Program program;
   const auto keep = [&](llvm::StringRef name) {
     if (!keep_stages) return;
-    const std::string extension = "." + std::to_string(program.stages.size()) + "-" + name.str() + ".mlir";
+    const std::string extension =
+        "." + std::to_string(program.stages.size()) + "-" + name.str() + ".mlir";
     llvm::raw_string_ostream text(program.stages[extension]);
     module.print(text);
   };
@@ -94,7 +95,8 @@ Program compile(mlir::ModuleOp module, bool keep_stages) {
   mlir::registerBuiltinDialectTranslation(context);
   mlir::registerLLVMDialectTranslation(context);
   llvm::LLVMContext llvm_context;
-  const std::unique_ptr<llvm::Module> lowered = mlir::translateModuleToLLVMIR(module, llvm_context, name);
+  const std::unique_ptr<llvm::Module> lowered =
+      mlir::translateModuleToLLVMIR(module, llvm_context, name);
   require(lowered != nullptr);
   program.ptx = to_ptx(*lowered, name, threads);
   return program;

@@ -53,7 +53,8 @@ LogicalResult DotOp::verify() {
       width != columns_of(getSum())) {
     return emitOpError("has operands whose shapes do not multiply");
   }
-  if (depth % 16 != 0 || width % 16 != 0) return emitOpError("needs sides that are multiples of 16");
+  if (depth % 16 != 0 || width % 16 != 0)
+    return emitOpError("needs sides that are multiples of 16");
   if (getLeft().getType().getElementType() != getRight().getType().getElementType())
     return emitOpError("needs factors of one type");
   return mlir::success();

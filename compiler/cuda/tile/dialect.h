@@ -44,7 +44,8 @@ inline int columns_of(Value tile) { return static_cast<int>(type_of(tile).getDim
 Value constant(Builder& b, int value);
 
 /// Calls one of LLVM's intrinsics. A null type is no result.
-Value intrinsic(Builder& b, const llvm::Twine& name, mlir::Type result, mlir::ValueRange operands = {});
+Value intrinsic(Builder& b, const llvm::Twine& name, mlir::Type result,
+                mlir::ValueRange operands = {});
 
 /// A pointer to global memory.
 Value pointer_to(Builder& b, Value address);

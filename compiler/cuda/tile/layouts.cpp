@@ -30,12 +30,14 @@ mlir::LogicalResult assign_layouts(LLVM::LLVMFuncOp kernel) {
   // already in the registers where the next wants its left factor.
   const auto assign = [&](mlir::Operation* op) -> mlir::WalkResult {
     llvm::SmallVector<Value> tiles(op->getResults());
-    if (auto loop = mlir::dyn_cast<scf::ForOp>(op)) llvm::append_range(tiles, loop.getRegionIterArgs());
+    if (auto loop = mlir::dyn_cast<scf::ForOp>(op))
+      llvm::append_range(tiles, loop.getRegionIterArgs());
     for (const Value tile : tiles) {
       if (!mlir::isa<mlir::RankedTensorType>(tile.getType())) continue;
       if (mlir::isa<LoadOp>(op)) {
         set_layout(tile, SharedAttr::get(op->getContext(), 1, 1));
-      } else if (rows_of(tile) % (16 * warps) == 0 && (columns_of(tile) == 1 || columns_of(tile) % 8 == 0)) {
+      } else if (rows_of(tile) % (16 * warps) == 0 &&
+                 (columns_of(tile) == 1 || columns_of(tile) % 8 == 0)) {
         set_layout(tile, MmaAttr::get(op->getContext(), warps));
       } else {
         return op->emitOpError("has a tile that does not divide among ") << warps << " warps";

@@ -18,11 +18,13 @@ int bytes_of(Value tile) { return 2 * static_cast<int>(type_of(tile).getNumEleme
 
 /// External and of no size, which is how PTX names the memory that a launch asks for.
 Value shared_memory(Builder& b, LLVM::LLVMFuncOp kernel) {
-  auto global = kernel->getParentOfType<mlir::ModuleOp>().lookupSymbol<LLVM::GlobalOp>(kSharedSymbol);
+  auto global =
+      kernel->getParentOfType<mlir::ModuleOp>().lookupSymbol<LLVM::GlobalOp>(kSharedSymbol);
   if (!global) {
     Builder outside(kernel.getLoc(), kernel);
     global = LLVM::GlobalOp::create(outside, LLVM::LLVMArrayType::get(b.getI8Type(), 0), false,
-                                    LLVM::Linkage::External, kSharedSymbol, mlir::Attribute(), 128, kSharedSpace);
+                                    LLVM::Linkage::External, kSharedSymbol, mlir::Attribute(), 128,
+                                    kSharedSpace);
   }
   return LLVM::AddressOfOp::create(b, global);
 }
@@ -30,15 +32,16 @@ Value shared_memory(Builder& b, LLVM::LLVMFuncOp kernel) {
 class Lowering {
  public:
   Lowering(LLVM::LLVMFuncOp kernel, mlir::Block* into, int warps)
-      : b_(Builder::atBlockEnd(kernel.getLoc(), into)), thread_(b_, warps, shared_memory(b_, kernel)) {}
+      : b_(Builder::atBlockEnd(kernel.getLoc(), into)),
+        thread_(b_, warps, shared_memory(b_, kernel)) {}
 
   /// Lowers a block here, with these arguments. Returns what its terminator is given.
   Values expand(mlir::Block& block, mlir::ValueRange arguments) {
     bind(block.getArguments(), arguments);
     for (mlir::Operation& op : block.without_terminator()) {
       llvm::TypeSwitch<mlir::Operation*>(&op)
-          .Case<MapOp, ReduceOp, DotOp, StoreOp, AllocOp, SlotOp, CopyOp, CommitOp, WaitOp, BarrierOp,
-                scf::ForOp, scf::IfOp>([&](auto known) { lower(known); })
+          .Case<MapOp, ReduceOp, DotOp, StoreOp, AllocOp, SlotOp, CopyOp, CommitOp, WaitOp,
+                BarrierOp, scf::ForOp, scf::IfOp>([&](auto known) { lower(known); })
           .Default([&](mlir::Operation* scalar) { b_.clone(*scalar, scalars_); });
     }
     return flatten(block.getTerminator()->getOperands());
@@ -54,7 +57,8 @@ class Lowering {
   Values flatten(mlir::ValueRange old) {
     Values flat;
     for (const Value value : old) {
-      is_tile(value) ? llvm::append_range(flat, fragment(value).values()) : flat.push_back(scalars_.lookup(value));
+      is_tile(value) ? llvm::append_range(flat, fragment(value).values())
+                     : flat.push_back(scalars_.lookup(value));
     }
     return flat;
   }
@@ -95,7 +99,9 @@ class Lowering {
 
   // A tree within the thread, and then across the four lanes that share the row.
   void lower(ReduceOp op) {
-    const auto join = [&](Value a, Value b) { return expand(op.getJoin().front(), {a, b}).front(); };
+    const auto join = [&](Value a, Value b) {
+      return expand(op.getJoin().front(), {a, b}).front();
+    };
     Fragment parts = fragment(op.getInput());
     Fragment result(op);
     for (int r = 0; r < result.rows(); ++r) {
@@ -104,7 +110,8 @@ class Lowering {
           parts.at(r, c) = join(parts.at(r, c), parts.at(r, c + gap));
       }
       Value total = parts.at(r, 0);
-      for (int mask = 1; mask < 4 && parts.columns() > 1; mask *= 2) total = join(total, thread_.exchange(total, mask));
+      for (int mask = 1; mask < 4 && parts.columns() > 1; mask *= 2)
+        total = join(total, thread_.exchange(total, mask));
       result.at(r, 0) = total;
     }
     define(op, result);
@@ -129,15 +136,19 @@ class Lowering {
   }
 
   void lower(SlotOp op) {
-    const Value skipped = arith::MulIOp::create(b_, scalars_.lookup(op.getIndex()), constant(b_, bytes_of(op)));
-    scalars_.map(op.getResult(), arith::AddIOp::create(b_, scalars_.lookup(op.getBuffer()), skipped).getResult());
+    const Value skipped =
+        arith::MulIOp::create(b_, scalars_.lookup(op.getIndex()), constant(b_, bytes_of(op)));
+    scalars_.map(op.getResult(),
+                 arith::AddIOp::create(b_, scalars_.lookup(op.getBuffer()), skipped).getResult());
   }
 
   void lower(CommitOp /*op*/) { intrinsic(b_, "nvvm.cp.async.commit.group", {}); }
   void lower(WaitOp op) {
     intrinsic(b_, "nvvm.cp.async.wait.group", {}, constant(b_, static_cast<int>(op.getPending())));
   }
-  void lower(BarrierOp /*op*/) { intrinsic(b_, "nvvm.barrier.cta.sync.aligned.all", {}, constant(b_, 0)); }
+  void lower(BarrierOp /*op*/) {
+    intrinsic(b_, "nvvm.barrier.cta.sync.aligned.all", {}, constant(b_, 0));
+  }
 
   void fill(mlir::Block& block, mlir::Block& from) {
     const mlir::OpBuilder::InsertionGuard guard(b_);
@@ -156,10 +167,12 @@ class Lowering {
   void lower(scf::IfOp op) {
     llvm::SmallVector<mlir::Type> types;
     for (const Value result : op.getResults()) {
-      is_tile(result) ? types.append(Fragment(result).values().size(), type_of(result).getElementType())
-                      : types.push_back(result.getType());
+      is_tile(result)
+          ? types.append(Fragment(result).values().size(), type_of(result).getElementType())
+          : types.push_back(result.getType());
     }
-    auto branch = scf::IfOp::create(b_, types, scalars_.lookup(op.getCondition()), op.elseBlock() != nullptr);
+    auto branch =
+        scf::IfOp::create(b_, types, scalars_.lookup(op.getCondition()), op.elseBlock() != nullptr);
     fill(*branch.thenBlock(), *op.thenBlock());
     if (op.elseBlock()) fill(*branch.elseBlock(), *op.elseBlock());
     bind(op.getResults(), branch.getResults());
@@ -173,7 +186,9 @@ class Lowering {
 };
 
 mlir::WalkResult check_ready(mlir::Operation* op) {
-  const auto lacks_layout = [](Value value) { return is_tile(value) && !type_of(value).getEncoding(); };
+  const auto lacks_layout = [](Value value) {
+    return is_tile(value) && !type_of(value).getEncoding();
+  };
   if (mlir::isa<LoadOp>(op) || llvm::any_of(op->getResults(), lacks_layout))
     return op->emitOpError("needs a layout, and shared memory if it loads, before it is lowered");
   return mlir::success();
@@ -188,8 +203,9 @@ mlir::LogicalResult lower_to_threads(LLVM::LLVMFuncOp kernel) {
 
   Builder b(kernel.getLoc(), kernel);
   mlir::Block& old = kernel.front();
-  mlir::Block* const body = b.createBlock(&old, old.getArgumentTypes(),
-                                          llvm::SmallVector<mlir::Location>(old.getNumArguments(), b.getLoc()));
+  mlir::Block* const body =
+      b.createBlock(&old, old.getArgumentTypes(),
+                    llvm::SmallVector<mlir::Location>(old.getNumArguments(), b.getLoc()));
   Lowering lowering(kernel, body, static_cast<int>(warps.getInt()));
   LLVM::ReturnOp::create(b, lowering.expand(old, body->getArguments()));
   old.dropAllReferences();

@@ -23,12 +23,14 @@ class Pipeliner {
     if (copies_.empty()) return mlir::success();
     if (!llvm::hasSingleElement(loop_.getOps<WaitOp>()) ||
         !llvm::all_of(copies_, [&](CopyOp copy) { return can_start_early(copy); })) {
-      return loop_.emitOpError("cannot be pipelined: its loads must be one run, and depend on "
-                               "nothing in the loop but its index");
+      return loop_.emitOpError(
+          "cannot be pipelined: its loads must be one run, and depend on "
+          "nothing in the loop but its index");
     }
     for (CopyOp copy : copies_) {
       Value buffer = slot_of(copy).getBuffer();
-      buffer.setType(type_of(buffer).clone({stages_, rows_of(copy.getSlot()), columns_of(copy.getSlot())}));
+      buffer.setType(
+          type_of(buffer).clone({stages_, rows_of(copy.getSlot()), columns_of(copy.getSlot())}));
     }
     for (int turn = 0; turn < stages_ - 1; ++turn) start(constant(b_, turn));
 

@@ -35,13 +35,15 @@ std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads)
   LLVMTargetRef target = nullptr;
   char* message = nullptr;
   if (LLVMGetTargetFromTriple(kTriple, &target, &message) != 0) fail(message);
-  const auto machine = owned(LLVMCreateTargetMachine(target, kTriple, "sm_80", "+ptx78", LLVMCodeGenLevelAggressive,
-                                                     LLVMRelocDefault, LLVMCodeModelDefault),
-                             LLVMDisposeTargetMachine);
+  const auto machine =
+      owned(LLVMCreateTargetMachine(target, kTriple, "sm_80", "+ptx78", LLVMCodeGenLevelAggressive,
+                                    LLVMRelocDefault, LLVMCodeModelDefault),
+            LLVMDisposeTargetMachine);
 
   LLVMModuleRef handle = llvm::wrap(&module);
   LLVMSetTarget(handle, kTriple);
-  LLVMSetModuleDataLayout(handle, owned(LLVMCreateTargetDataLayout(machine.get()), LLVMDisposeTargetData).get());
+  LLVMSetModuleDataLayout(
+      handle, owned(LLVMCreateTargetDataLayout(machine.get()), LLVMDisposeTargetData).get());
   llvm::Function& function = *module.getFunction(kernel);
   function.setCallingConv(llvm::CallingConv::PTX_Kernel);
   function.addFnAttr("nvvm.reqntid", std::to_string(threads));
@@ -49,10 +51,12 @@ std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads)
 
   const auto options = owned(LLVMCreatePassBuilderOptions(), LLVMDisposePassBuilderOptions);
   LLVMPassBuilderOptionsSetLoopUnrolling(options.get(), 0);
-  if (LLVMErrorRef error = LLVMRunPasses(handle, "verify,default<O2>", machine.get(), options.get()))
+  if (LLVMErrorRef error =
+          LLVMRunPasses(handle, "verify,default<O2>", machine.get(), options.get()))
     fail(LLVMGetErrorMessage(error));
   LLVMMemoryBufferRef buffer = nullptr;
-  if (LLVMTargetMachineEmitToMemoryBuffer(machine.get(), handle, LLVMAssemblyFile, &message, &buffer) != 0)
+  if (LLVMTargetMachineEmitToMemoryBuffer(machine.get(), handle, LLVMAssemblyFile, &message,
+                                          &buffer) != 0)
     fail(message);
   const auto text = owned(buffer, LLVMDisposeMemoryBuffer);
   return {LLVMGetBufferStart(buffer), LLVMGetBufferSize(buffer)};

@@ -15,8 +15,8 @@ SharedAttr swizzle_for(Value tile) {
 void replace(LoadOp load, Builder& at_entry) {
   Builder b(load.getLoc(), load);
   const mlir::RankedTensorType type = load.getType().cloneWithEncoding(swizzle_for(load));
-  const Value buffer = AllocOp::create(
-      at_entry, type.clone({1, type.getDimSize(0), type.getDimSize(1)}));
+  const Value buffer =
+      AllocOp::create(at_entry, type.clone({1, type.getDimSize(0), type.getDimSize(1)}));
   const Value slot = SlotOp::create(b, type, buffer, constant(b, 0));
   CopyOp::create(b, slot).getRows().takeBody(load.getRows());
   load.getResult().replaceAllUsesWith(slot);

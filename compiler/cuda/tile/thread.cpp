@@ -24,9 +24,11 @@ Thread::Thread(Builder& b, int warps, Value shared_memory)
 
 Thread Thread::afresh() const {
   Thread again = *this;
-  again.index_ = LLVM::InlineAsmOp::create(b_, b_.getI32Type(), mlir::ValueRange(), "mov.u32 $0, %tid.x;", "=r",
+  again.index_ = LLVM::InlineAsmOp::create(b_, b_.getI32Type(), mlir::ValueRange(),
+                                           "mov.u32 $0, %tid.x;", "=r",
                                            /*has_side_effects=*/true, /*is_align_stack=*/false,
-                                           LLVM::TailCallKind::None, {}, {}).getRes();
+                                           LLVM::TailCallKind::None, {}, {})
+                     .getRes();
   return again;
 }
 
@@ -65,7 +67,8 @@ Value Thread::exchange(Value value, int mask) {
 
 // The swizzle stays within a group of `phases` chunks. So whole groups, like whole rows, are a
 // constant that the instruction adds, and a tile needs only a few registers of addresses.
-Value Thread::address(const SharedTile& tile, int first_row, Value row, int first_chunk, Value chunk) {
+Value Thread::address(const SharedTile& tile, int first_row, Value row, int first_chunk,
+                      Value chunk) {
   const int phases = layout_of(tile).getPhases();
   const int pitch = columns_of(tile.tile) * 2;
   const Value swizzled = b_.createOrFold<arith::XOrIOp>(
@@ -75,8 +78,9 @@ Value Thread::address(const SharedTile& tile, int first_row, Value row, int firs
     return LLVM::GEPOp::create(b_, base.getType(), b_.getI8Type(), base, mlir::ValueRange{bytes},
                                LLVM::GEPNoWrapFlags::inbounds);
   };
-  return offset_by(offset_by(shared_memory_, varying),
-                   constant(b_, (first_row * pitch) + (first_chunk / phases * phases * kChunkBytes)));
+  return offset_by(
+      offset_by(shared_memory_, varying),
+      constant(b_, (first_row * pitch) + (first_chunk / phases * phases * kChunkBytes)));
 }
 
 // A group of lanes takes a row, up to 128 bytes of it at a time, and so finds its address once.
@@ -87,17 +91,21 @@ void Thread::copy(const SharedTile& to, const RowLocator& locate) {
   const Value own_chunk = digit(index_, 1, lanes);
   const auto copy_row = [&](int first_row) {
     const auto [start, exists] = locate(add(own_row, first_row));
-    const Value size = arith::SelectOp::create(b_, exists, constant(b_, kChunkBytes), constant(b_, 0));
-    const Value skipped = arith::ExtUIOp::create(b_, b_.getI64Type(), times(own_chunk, kChunkBytes));
+    const Value size =
+        arith::SelectOp::create(b_, exists, constant(b_, kChunkBytes), constant(b_, 0));
+    const Value skipped =
+        arith::ExtUIOp::create(b_, b_.getI64Type(), times(own_chunk, kChunkBytes));
     for (int chunk = 0; chunk < columns_of(to.tile) / 8; chunk += lanes) {
-      const Value source = add(add(start, skipped), arith::ConstantIntOp::create(b_, int64_t{chunk} * kChunkBytes, 64));
+      const Value source = add(add(start, skipped),
+                               arith::ConstantIntOp::create(b_, int64_t{chunk} * kChunkBytes, 64));
       intrinsic(b_, "nvvm.cp.async.cg.shared.global.16.s", {},
                 {address(to, first_row / 8 * 8, add(own_row, first_row % 8), chunk, own_chunk),
                  pointer_to(b_, source), size});
     }
   };
   for (int first = 0; first < rows_of(to.tile); first += rows_at_once) {
-    when(b_.createOrFold<arith::CmpIOp>(arith::CmpIPredicate::ult, own_row, constant(b_, rows_of(to.tile) - first)),
+    when(b_.createOrFold<arith::CmpIOp>(arith::CmpIPredicate::ult, own_row,
+                                        constant(b_, rows_of(to.tile) - first)),
          [&] { copy_row(first); });
   }
 }
@@ -108,7 +116,8 @@ void Thread::store(const Fragment& fragment, const RowLocator& locate) {
   for (int r = 0; r < fragment.rows(); ++r) {
     const auto [start, exists] = locate(row(fragment, r));
     if (fragment.columns() == 1) {
-      const Value leads = arith::CmpIOp::create(b_, arith::CmpIPredicate::eq, digit(index_, 1, 4), constant(b_, 0));
+      const Value leads =
+          arith::CmpIOp::create(b_, arith::CmpIPredicate::eq, digit(index_, 1, 4), constant(b_, 0));
       when(arith::AndIOp::create(b_, exists, leads),
            [&] { LLVM::StoreOp::create(b_, fragment.at(r, 0), pointer_to(b_, start), bytes); });
       continue;
@@ -116,7 +125,8 @@ void Thread::store(const Fragment& fragment, const RowLocator& locate) {
     when(exists, [&] {
       const Value base = pointer_to(b_, start);
       for (int c = 0; c < fragment.columns(); c += 2) {
-        const Value to = LLVM::GEPOp::create(b_, base.getType(), element, base, mlir::ValueRange{column(fragment, c)});
+        const Value to = LLVM::GEPOp::create(b_, base.getType(), element, base,
+                                             mlir::ValueRange{column(fragment, c)});
         LLVM::StoreOp::create(b_, pair(fragment.at(r, c), fragment.at(r, c + 1)), to, 2 * bytes);
       }
     });
@@ -125,9 +135,11 @@ void Thread::store(const Fragment& fragment, const RowLocator& locate) {
 
 // Each eight lanes give the rows of one 8 x 8 matrix, and each lane gets two elements of all four.
 Thread::Registers Thread::load_matrices(Value address, bool transposed) {
-  const auto type = LLVM::LLVMStructType::getLiteral(b_.getContext(), llvm::SmallVector<mlir::Type>(4, b_.getI32Type()));
+  const auto type = LLVM::LLVMStructType::getLiteral(
+      b_.getContext(), llvm::SmallVector<mlir::Type>(4, b_.getI32Type()));
   const Value all = intrinsic(
-      b_, llvm::Twine("nvvm.ldmatrix.sync.aligned.m8n8.x4") + (transposed ? ".trans.b16" : ".b16"), type, address);
+      b_, llvm::Twine("nvvm.ldmatrix.sync.aligned.m8n8.x4") + (transposed ? ".trans.b16" : ".b16"),
+      type, address);
   Registers registers;
   for (int i = 0; i < 4; ++i) registers.at(i) = LLVM::ExtractValueOp::create(b_, all, i);
   return registers;
@@ -139,7 +151,8 @@ Thread::Registers Thread::left_factor(const Fragment& left, const Fragment& /*su
   for (int i = 0; i < 4; ++i) {
     const int r = (2 * m) + (i % 2);
     const int c = (4 * k) + (i / 2 * 2);
-    registers.at(i) = LLVM::BitcastOp::create(b_, b_.getI32Type(), pair(left.at(r, c), left.at(r, c + 1)));
+    registers.at(i) =
+        LLVM::BitcastOp::create(b_, b_.getI32Type(), pair(left.at(r, c), left.at(r, c + 1)));
   }
   return registers;
 }
@@ -153,22 +166,29 @@ Thread::Registers Thread::left_factor(const SharedTile& left, const Fragment& su
 // the depth contiguous, so it is the factor that is stored untransposed that must be turned.
 Thread::Registers Thread::right_factor(const SharedTile& right, bool transposed, int n, int k) {
   if (!transposed) {
-    return load_matrices(address(right, 16 * k, digit(index_, 1, 16), 2 * n, digit(index_, 16, 2)), true);
+    return load_matrices(address(right, 16 * k, digit(index_, 1, 16), 2 * n, digit(index_, 16, 2)),
+                         true);
   }
   const Value row = add(digit(index_, 1, 8), times(digit(index_, 16, 2), 8));
   return load_matrices(address(right, 16 * n, row, 2 * k, digit(index_, 8, 2)), false);
 }
 
-void Thread::mma(Fragment& sum, int m, int n, const Registers& left, mlir::ValueRange right, bool half) {
+void Thread::mma(Fragment& sum, int m, int n, const Registers& left, mlir::ValueRange right,
+                 bool half) {
   llvm::SmallVector<Value> operands(left.begin(), left.end());
   llvm::append_range(operands, right);
   for (Value& operand : operands) {
-    if (half) operand = LLVM::BitcastOp::create(b_, mlir::VectorType::get(2, b_.getF16Type()), operand);
+    if (half)
+      operand = LLVM::BitcastOp::create(b_, mlir::VectorType::get(2, b_.getF16Type()), operand);
   }
-  const auto element = [&](int i) -> Value& { return sum.at((2 * m) + (i / 2), (2 * n) + (i % 2)); };
+  const auto element = [&](int i) -> Value& {
+    return sum.at((2 * m) + (i / 2), (2 * n) + (i % 2));
+  };
   for (int i = 0; i < 4; ++i) operands.push_back(element(i));
-  const auto type = LLVM::LLVMStructType::getLiteral(b_.getContext(), llvm::SmallVector<mlir::Type>(4, b_.getF32Type()));
-  const Value all = intrinsic(b_, llvm::Twine("nvvm.mma.m16n8k16.row.col.") + (half ? "f32.f32" : "bf16"), type, operands);
+  const auto type = LLVM::LLVMStructType::getLiteral(
+      b_.getContext(), llvm::SmallVector<mlir::Type>(4, b_.getF32Type()));
+  const Value all = intrinsic(
+      b_, llvm::Twine("nvvm.mma.m16n8k16.row.col.") + (half ? "f32.f32" : "bf16"), type, operands);
   for (int i = 0; i < 4; ++i) element(i) = LLVM::ExtractValueOp::create(b_, all, i);
 }
 

@@ -27,7 +27,7 @@ extern "C" {
 typedef enum attnc_status {
   ATTNC_OK = 0,
   ATTNC_INVALID_ARGUMENT = 1, /* The call breaks a rule. */
-  ATTNC_UNSUPPORTED = 2,      /* The call is sound, but this library or device has no kernel for it. */
+  ATTNC_UNSUPPORTED = 2, /* The call is sound, but this library or device has no kernel for it. */
   ATTNC_OUT_OF_MEMORY = 3,
   ATTNC_INTERNAL_ERROR = 4,
   ATTNC_DEVICE_ERROR = 5 /* The CUDA driver refused a call. */
@@ -289,7 +289,7 @@ typedef struct attnc_layer_args {
   size_t params_size;
   int32_t bidirectional; /* 0: causal. */
   int32_t threads;       /* 0: as the layer was created. */
-  void* stream; /* As for attention. */
+  void* stream;          /* As for attention. */
 } attnc_layer_args;
 #define ATTNC_LAYER_ARGS_INIT ATTNC_INIT_(attnc_layer_args)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import _native
+from ._gpu import on_gpu
 
 Array = TypeVar("Array", bound=Any)
 """A numpy.ndarray or a torch.Tensor. Results are of the kind of the first argument."""
@@ -29,9 +30,14 @@ def type_name(dtype: Any) -> str:
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
-def checked(x: Array, name: str, types: Sequence[str], ranks: Sequence[int]) -> Array:
-    """`x`, or a copy if its last stride is not 1. Raises for whatever a copy would not mend."""
-    torch = None if isinstance(x, np.ndarray) else _require_tensor(x, name)
+def checked(
+    x: Array, name: str, types: Sequence[str], ranks: Sequence[int], gpu: Any = None
+) -> Array:
+    """`x`, or a copy if its last stride is not 1. Raises for whatever a copy would not mend.
+
+    It must be on the device of the CUDA tensor `gpu`, or if that is None, on the CPU.
+    """
+    torch = None if isinstance(x, np.ndarray) and gpu is None else _require_tensor(x, name, gpu)
     if type_name(x.dtype) not in types:
         raise TypeError(f"{name} has type {type_name(x.dtype)}; it must be {' or '.join(types)}")
     if x.ndim not in ranks:
@@ -55,12 +61,17 @@ def _compact(x: Any) -> Any:
     return x[tuple(slice(1) if stride == 0 else slice(None) for stride in strides[:-1])]
 
 
-def _require_tensor(x: Any, name: str) -> Any:
+def _require_tensor(x: Any, name: str, gpu: Any = None) -> Any:
     torch = torch_of(x)
-    if torch is None:
+    if gpu is not None:
+        if on_gpu(x) is None or x.get_device() != gpu.get_device():
+            raise ValueError(
+                f"{name} must be a tensor on cuda:{gpu.get_device()}, like the first argument"
+            )
+    elif torch is None:
         raise TypeError(f"{name} is a {type(x).__name__}; it must be a NumPy array or a tensor")
-    if not x.is_cpu:
-        raise ValueError(f"{name} is on the device '{x.device}'; attnc runs on the CPU")
+    elif not x.is_cpu:
+        raise ValueError(f"{name} is on the device '{x.device}', but this call runs on the CPU")
     if x.layout is not torch.strided or x.is_nested:
         raise TypeError(f"{name} is sparse or nested; it must be a dense tensor")
     if x.requires_grad and torch.is_grad_enabled():
@@ -87,7 +98,7 @@ def export_plain(q: Any, k: Any, v: Any) -> tuple[object, object, object] | None
     torch = sys.modules.get("torch")
     if torch is None or kind is not torch.Tensor or q.is_neg() or k.is_neg() or v.is_neg():
         return None
-    if q.requires_grad or k.requires_grad or v.requires_grad:
+    if not q.is_cpu or q.requires_grad or k.requires_grad or v.requires_grad:
         return None
     to_dlpack = torch.utils.dlpack.to_dlpack
     return to_dlpack(q), to_dlpack(k), to_dlpack(v)
@@ -108,6 +119,28 @@ def empty_like(x: Array) -> Array:
     return sys.modules["torch"].empty_like(x)  # type: ignore[no-any-return]
 
 
+def _require_shape(x: Any, name: str, shape: Sequence[int | None]) -> None:
+    if x.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, x.shape, strict=True)):
+        wanted = ", ".join("any" if n is None else str(n) for n in shape)
+        raise ValueError(f"{name} has shape {list(x.shape)}; it must be [{wanted}]")
+
+
+def list_field(value: Any, name: str, dtype: str, shape: Sequence[int | None], gpu: Any) -> Any:
+    """As `small_array`, but on the device of `gpu`. What is there already is never waited for."""
+    if gpu is None:
+        return small_array(value, name, dtype, shape)
+    wanted = getattr(sys.modules["torch"], dtype)
+    if on_gpu(value) is None:
+        return gpu.new_tensor(small_array(value, name, dtype, shape), dtype=wanted)
+    _require_tensor(value, name, gpu)
+    _require_shape(value, name, shape)
+    if dtype == "int32" and value.dtype != wanted:
+        if value.is_floating_point():
+            raise TypeError(f"{name} has type {type_name(value.dtype)}; it must hold integers")
+        value = value.long().clamp(-(2**31), 2**31 - 1)  # Wrapping could make a bad index good.
+    return value.detach().to(wanted).contiguous()
+
+
 def small_array(value: Any, name: str, dtype: str, shape: Sequence[int | None]) -> Any:
     """A dense int32 or float32 copy of a list or an array. None in `shape` is any extent."""
     if torch_of(value) is not None:
@@ -117,11 +150,7 @@ def small_array(value: Any, name: str, dtype: str, shape: Sequence[int | None]) 
     if array.dtype.kind not in ("iub" if dtype == "int32" else "iufV") and array.size > 0:
         wanted = "integers" if dtype == "int32" else "numbers"
         raise TypeError(f"{name} has type {array.dtype}; it must hold {wanted}")
-    if array.ndim != len(shape) or any(
-        n not in (None, m) for n, m in zip(shape, array.shape, strict=True)
-    ):
-        wanted = ", ".join("any" if n is None else str(n) for n in shape)
-        raise ValueError(f"{name} has shape {list(array.shape)}; it must be [{wanted}]")
+    _require_shape(array, name, shape)
     # Always a copy: another thread must not change an index after it has been checked.
     converted = np.array(array, dtype=dtype, order="C")
     if dtype == "int32" and array.dtype != np.int32 and not np.array_equal(converted, array):

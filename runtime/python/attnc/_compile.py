@@ -51,15 +51,18 @@ def _intact_library(entry: Path) -> Path | None:
 
 
 def compile(  # noqa: A001
-    spec: str | os.PathLike[str], *, tuning: str | os.PathLike[str] | None = None
+    spec: str | os.PathLike[str],
+    *,
+    tuning: str | os.PathLike[str] | None = None,
+    cuda: bool = False,
 ) -> Kernels:
-    """The kernels of a spec file, generated for this CPU.
+    """The kernels of a spec file, generated for this CPU, and with `cuda` for GPUs too.
 
     They are cached under $ATTNC_CACHE_DIR, or else ~/.cache/attnc, which processes may share.
     Linking them needs `cc`. An error in the spec raises ValueError, with its line and column.
     """
     inputs = [Path(path).absolute() for path in (spec, tuning) if path is not None]
-    target = _native.running_target()
+    target = _native.running_target() + (",sm_80,sm_90" if cuda else "")
     key = _key(inputs, target)
     entry = _cache_root().absolute() / key
     if (library := _intact_library(entry)) is None:

@@ -16,6 +16,7 @@ from ._arrays import (
     small_array,
     workers,
 )
+from ._gpu import current_stream, on_gpu
 from ._options import add_options, param_fields
 
 _CACHE_TYPES = (*FLOATS, "int8")
@@ -40,18 +41,28 @@ class Kernels:
         return f"<attnc.Kernels {self._library.name}({', '.join(self._params)})>"
 
     def _fields(self, q: Any, k: Any, causal: bool, keywords: dict[str, Any]) -> dict[str, Any]:
+        gpu = on_gpu(q)
         fields: dict[str, Any] = {
             "q": export(q),
-            "k": export(checked(k, "k", _CACHE_TYPES, _RANK)),
+            "k": export(checked(k, "k", _CACHE_TYPES, _RANK, gpu)),
             "causal": flag(causal, "causal"),
         }
         if keywords:
             params = {n: v for n, v in keywords.items() if n in self._params or n not in _OPTIONS}
             if params:
-                fields["params"] = param_fields(params, self._params)
+                fields["params"] = param_fields(params, self._params, gpu)
             options = {n: v for n, v in keywords.items() if n not in params}
-            add_options(fields, options, batch=q.shape[0], heads=q.shape[1])
+            add_options(fields, options, batch=q.shape[0], heads=q.shape[1], gpu=gpu)
         return fields
+
+    def _attend(self, fields: dict[str, Any], q: Any, threads: int | None) -> None:
+        if on_gpu(q) is None:
+            self._library.attend(fields, *workers(q, threads))
+            return
+        with current_stream(q) as stream:
+            self._library.attend_on_gpu(
+                fields, stream, lambda size: export(empty(q, [size // 4 + 1], float32=True))
+            )
 
     def _plain(
         self, q: Array, k: Array, v: Array, causal: bool, threads: int | None
@@ -91,6 +102,8 @@ class Kernels:
         [batch, kv_heads, kv_length, value_dim]. Returns [batch, heads, q_length, value_dim], and
         with `return_lse` the float32 log-sum-exp too: [batch, heads, q_length].
 
+        CUDA tensors run on PyTorch's current stream.
+
         Options, all None by default:
             scale: by default 1 / sqrt(dim).
             window: (left, right). A query at p sees keys p - left to p + right; None is no bound.
@@ -108,19 +121,19 @@ class Kernels:
         """
         if not (options or return_lse) and (done := self._plain(q, k, v, causal, threads)):
             return done[0]
-        q = checked(q, "q", FLOATS, _RANK)
+        q = checked(q, "q", FLOATS, _RANK, on_gpu(q))
         fields = self._fields(q, k, causal, options)
-        v = checked(v, "v", _CACHE_TYPES, _RANK)
+        v = checked(v, "v", _CACHE_TYPES, _RANK, on_gpu(q))
         batch, heads, length, _ = q.shape
         out = empty(q, (batch, heads, length, v.shape[3]))
         fields["v"] = export(v)
         fields["out"] = export(out)
         if not return_lse:
-            self._library.attend(fields, *workers(q, threads))
+            self._attend(fields, q, threads)
             return out
         lse = empty(q, (batch, heads, length), float32=True)
         fields["lse"] = export(lse[..., None])
-        self._library.attend(fields, *workers(q, threads))
+        self._attend(fields, q, threads)
         return out, lse
 
     def attention_weights(
@@ -153,11 +166,12 @@ class Kernels:
         self, q: Array, k: Array, v: Array, *, causal: bool = False, **options: Any
     ) -> str:
         """Names the kernels that `attention` would choose for these arguments."""
-        q = checked(q, "q", FLOATS, _RANK)
+        q = checked(q, "q", FLOATS, _RANK, on_gpu(q))
         fields = self._fields(q, k, causal, options)
-        fields["v"] = export(checked(v, "v", _CACHE_TYPES, _RANK))
+        fields["v"] = export(checked(v, "v", _CACHE_TYPES, _RANK, on_gpu(q)))
         fields["out"] = export(empty(q, (*q.shape[:3], v.shape[3])))
-        return self._library.describe(fields)
+        with current_stream(on_gpu(q)) as stream:
+            return self._library.describe(fields, stream)
 
 
 STOCK = Kernels(_native.Library.stock())

@@ -14,10 +14,12 @@ from ._arrays import (
     export,
     flag,
     integer,
+    list_field,
     real,
     small_array,
     workers,
 )
+from ._gpu import current_stream, on_gpu
 from ._kernels import STOCK, Kernels
 from ._options import mask_field, param_fields
 
@@ -49,12 +51,14 @@ def _size(value: int | None, name: str) -> int:
     return 0 if value is None else integer(value, name, 1)
 
 
-def _matrix(value: Any, name: str, rank: int) -> object:
-    return None if value is None else export(checked(value, name, FLOATS, [rank]))
+def _matrix(value: Any, name: str, rank: int, gpu: Any) -> Any:
+    return None if value is None else checked(value, name, FLOATS, [rank], gpu)
 
 
 class Layer:
-    """One QKV product, attention, and the output product. It keeps a packed copy of the weights.
+    """One QKV product, attention, and the output product.
+
+    On the CPU it keeps a packed copy of the weights. CUDA tensors are read where they are.
 
     qkv_weight is [(heads + 2 * kv_heads) * head_dim, d_model]: all Q rows, then K, then V.
     proj_weight is [d_model, heads * head_dim]. They may be float32, float16 or bfloat16.
@@ -82,11 +86,16 @@ class Layer:
     ) -> None:
         if rotary not in _ROTARY:
             raise ValueError(f"rotary is {rotary!r}; it must be 'halves', 'interleaved' or None")
+        self._gpu = on_gpu(qkv_weight)
+        weights = {
+            "qkv_weight": _matrix(qkv_weight, "qkv_weight", 2, self._gpu),
+            "proj_weight": _matrix(proj_weight, "proj_weight", 2, self._gpu),
+            "qkv_bias": _matrix(qkv_bias, "qkv_bias", 1, self._gpu),
+            "proj_bias": _matrix(proj_bias, "proj_bias", 1, self._gpu),
+        }
+        self._kept_alive = None if self._gpu is None else weights
         fields = {
-            "qkv_weight": _matrix(qkv_weight, "qkv_weight", 2),
-            "proj_weight": _matrix(proj_weight, "proj_weight", 2),
-            "qkv_bias": _matrix(qkv_bias, "qkv_bias", 1),
-            "proj_bias": _matrix(proj_bias, "proj_bias", 1),
+            **{name: None if each is None else export(each) for name, each in weights.items()},
             "heads": integer(heads, "heads", 1),
             "kv_heads": _size(kv_heads, "kv_heads"),
             "head_dim": _size(head_dim, "head_dim"),
@@ -102,7 +111,8 @@ class Layer:
                 rotary_frequencies, "rotary_frequencies", "float32", [pairs]
             )
         self._params = kernels._params
-        self._native = kernels._library.layer(fields, workers(qkv_weight, None)[1])
+        with current_stream(self._gpu) as stream:
+            self._native = kernels._library.layer(fields, workers(qkv_weight, None)[1], stream)
         self.d_model: int = qkv_weight.shape[1]
 
     def describe(self) -> str:
@@ -132,7 +142,7 @@ class Layer:
         With a cache, the tokens are appended to it and attend to all of it. `starts` divides
         [length, d_model] into a ragged batch.
         """
-        x = checked(x, "x", ["float32"], [2, 3] if starts is None else [2])
+        x = checked(x, "x", ["float32"], [2, 3] if starts is None else [2], self._gpu)
         if x.shape[-1] != self.d_model:
             raise ValueError(f"x has shape {list(x.shape)}, but d_model is {self.d_model}")
         y = empty(x, x.shape)
@@ -143,19 +153,20 @@ class Layer:
             "length": x.shape[-2],
             "starts": None,
             "causal": flag(causal, "causal"),
-            "params": param_fields(params, self._params),
+            "params": param_fields(params, self._params, self._gpu),
         }
         if starts is not None:
-            fields["starts"] = small_array(starts, "starts", "int32", [None])
+            fields["starts"] = list_field(starts, "starts", "int32", [None], self._gpu)
             fields["batch"] = len(starts) - 1
         if mask is not None:
-            fields["mask"] = mask_field(mask)
+            fields["mask"] = mask_field(mask, self._gpu)
         count, _ = workers(x, threads)
         if cache is None:
-            self._native.run(fields, None, count)
+            with current_stream(self._gpu) as stream:
+                self._native.run(fields, None, count, stream)
         elif isinstance(cache, Cache):
             with cache._lock:
-                self._native.run(fields, cache._native, count)
+                self._native.run(fields, cache._native, count, None)
         else:
             raise TypeError(f"cache is a {type(cache).__name__}; make one with Layer.cache")
         return y

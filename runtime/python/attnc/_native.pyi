@@ -1,8 +1,11 @@
 """The C API. A dict of fields has the names of the C struct's."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 version: str
+
+_Stream: TypeAlias = tuple[int, int]
 
 class Library:
     @staticmethod
@@ -25,7 +28,10 @@ class Library:
         in_torch: bool,
         /,
     ) -> bool: ...
-    def describe(self, fields: dict[str, Any], /) -> str: ...
+    def attend_on_gpu(
+        self, fields: dict[str, Any], stream: _Stream, allocate: Callable[[int], object], /
+    ) -> None: ...
+    def describe(self, fields: dict[str, Any], stream: _Stream | None, /) -> str: ...
     def weigh(
         self,
         fields: dict[str, Any],
@@ -36,7 +42,7 @@ class Library:
         in_torch: bool,
         /,
     ) -> None: ...
-    def layer(self, fields: dict[str, Any], in_torch: bool, /) -> Layer: ...
+    def layer(self, fields: dict[str, Any], in_torch: bool, stream: _Stream | None, /) -> Layer: ...
 
 class Cache:
     def length(self, sequence: int, /) -> int: ...
@@ -45,7 +51,9 @@ class Cache:
 class Layer:
     def describe(self) -> str: ...
     def cache(self, batch: int, capacity: int, dtype: int, /) -> Cache: ...
-    def run(self, fields: dict[str, Any], cache: Cache | None, threads: int, /) -> None: ...
+    def run(
+        self, fields: dict[str, Any], cache: Cache | None, threads: int, stream: _Stream | None, /
+    ) -> None: ...
 
 def merge(
     outs: list[Any], lses: list[Any], out: object, lse: object, threads: int, in_torch: bool, /

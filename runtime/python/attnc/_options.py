@@ -6,22 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import FLOATS, checked, export, flag, integer, real, small_array, torch_of, type_name
+from ._arrays import FLOATS, checked, export, flag, integer, list_field, real, torch_of, type_name
 
 ParamTypes = Mapping[str, tuple[str, int]]
 
 
-def mask_field(mask: Any) -> object:
-    mask = checked(mask, "mask", ("bool", *FLOATS, "float64"), range(5))
-    if type_name(mask.dtype) == "float64":
-        # Finite values stay finite, because only -inf hides a key.
-        wide = mask.detach().numpy() if torch_of(mask) else mask
-        limit = np.finfo(np.float32).max
-        mask = np.where(np.isfinite(wide), wide.clip(-limit, limit), wide).astype(np.float32, "C")
-    return export(mask)
+def mask_field(mask: Any, gpu: Any) -> object:
+    mask = checked(mask, "mask", ("bool", *FLOATS, "float64"), range(5), gpu)
+    if type_name(mask.dtype) != "float64":
+        return export(mask)
+    # Finite values stay finite, because only -inf hides a key.
+    limit = float(np.finfo(np.float32).max)
+    if torch_of(mask):
+        return export(mask.clip(-limit, limit).where(mask.isfinite(), mask).float().contiguous())
+    return np.where(np.isfinite(mask), mask.clip(-limit, limit), mask).astype(np.float32, "C")
 
 
-def param_fields(values: Mapping[str, Any], types: ParamTypes) -> dict[str, Any]:
+def param_fields(values: Mapping[str, Any], types: ParamTypes, gpu: Any) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in values.items():
         if name not in types:
@@ -29,7 +30,7 @@ def param_fields(values: Mapping[str, Any], types: ParamTypes) -> dict[str, Any]
             raise TypeError(f"unexpected keyword argument {name!r}{known}")
         dtype, rank = types[name]
         if rank > 0:
-            fields[name] = small_array(value, name, dtype, [None] * rank)
+            fields[name] = list_field(value, name, dtype, [None] * rank, gpu)
         elif dtype == "float32":
             fields[name] = float(np.float32(real(value, name)))
         else:
@@ -52,10 +53,12 @@ def _softcap(value: Any) -> float:
     return softcap
 
 
-def add_options(fields: dict[str, Any], options: Mapping[str, Any], batch: int, heads: int) -> None:
+def add_options(
+    fields: dict[str, Any], options: Mapping[str, Any], batch: int, heads: int, gpu: Any
+) -> None:
     """Adds the options that are not None."""
     if (starts := options.get("q_starts")) is not None:
-        fields["q_starts"] = small_array(starts, "q_starts", "int32", [None])
+        fields["q_starts"] = list_field(starts, "q_starts", "int32", [None], gpu)
         batch = fields["sequences"] = len(fields["q_starts"]) - 1
     for name, value in options.items():
         if value is None or name == "q_starts":
@@ -67,21 +70,21 @@ def add_options(fields: dict[str, Any], options: Mapping[str, Any], batch: int, 
         elif name == "window":
             fields[name] = _window(value)
         elif name == "mask":
-            fields[name] = mask_field(value)
+            fields[name] = mask_field(value, gpu)
         elif name in ("alibi_slopes", "sinks"):
-            fields[name] = small_array(value, name, "float32", [heads])
+            fields[name] = list_field(value, name, "float32", [heads], gpu)
         elif name in ("k_scales", "v_scales"):
-            fields[name] = export(checked(value, name, ["float32"], [3])[..., None])
+            fields[name] = export(checked(value, name, ["float32"], [3], gpu)[..., None])
         else:
-            fields.update(_sequence_fields(name, value, batch))
+            fields.update(_sequence_fields(name, value, batch, gpu))
 
 
-def _sequence_fields(name: str, value: Any, batch: int) -> dict[str, Any]:
+def _sequence_fields(name: str, value: Any, batch: int, gpu: Any) -> dict[str, Any]:
     if name == "page_table":
-        table = small_array(value, name, "int32", [batch, None])
+        table = list_field(value, name, "int32", [batch, None], gpu)
         return {name: table, "pages_per_sequence": table.shape[1]}
     if name != "q_offset":
-        return {name: small_array(value, name, "int32", [batch + (name == "kv_starts")])}
-    if np.ndim(value) == 0:
+        return {name: list_field(value, name, "int32", [batch + (name == "kv_starts")], gpu)}
+    if (value.ndim if torch_of(value) else np.ndim(value)) == 0:
         return {name: integer(value, name)}
-    return {"q_offsets": small_array(value, name, "int32", [batch])}
+    return {"q_offsets": list_field(value, name, "int32", [batch], gpu)}

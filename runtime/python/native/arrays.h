@@ -1,4 +1,5 @@
-// Python arrays as the C API's views. The package has checked their types and copied what it must.
+// Python arrays as the C API's views. The package has checked their types and devices, and copied
+// what it must.
 #pragma once
 
 #include <attnc/attnc.h>
@@ -11,7 +12,7 @@ namespace attnc::python {
 
 namespace nb = nanobind;
 
-using Array = nb::ndarray<nb::ro, nb::device::cpu>;
+using Array = nb::ndarray<nb::ro>;
 
 inline attnc_dtype dtype_of(const Array& array) {
   using Code = nb::dlpack::dtype_code;
@@ -36,11 +37,12 @@ inline attnc_tensor tensor_of(const Array& array) {
   return t;
 }
 
-/// Whether an unchecked array has 4 dimensions and a type that `dtype_of` reads rightly.
+/// Whether an unchecked array is on the CPU, with 4 dimensions and a type that `dtype_of` reads.
 inline bool is_plain(const Array& array) {
   using Code = nb::dlpack::dtype_code;
   const auto code = static_cast<Code>(array.dtype().code);
-  return array.ndim() == 4 && (code == Code::Float || code == Code::Bfloat) &&
+  return array.device_type() == nb::device::cpu::value && array.ndim() == 4 &&
+         (code == Code::Float || code == Code::Bfloat) &&
          (array.itemsize() == 2 || array.itemsize() == 4);
 }
 

@@ -14,6 +14,7 @@
 #include "runtime/param_block.h"
 #include "runtime/python/native/arrays.h"
 #include "runtime/python/native/fingerprint.h"
+#include "runtime/python/native/gpu.h"
 #include "runtime/python/native/openmp.h"
 
 namespace attnc::python {
@@ -54,6 +55,14 @@ Options options_for(const Library& library, int64_t threads, bool in_torch) {
   options.library = library.table;
   options.threads = threads;
   if (in_torch) options.executor = openmp_executor();
+  return options;
+}
+
+Options options_for(const Library& library, const Stream& stream) {
+  enter(stream);
+  Options options;
+  options.library = library.table;
+  options.target = "cuda";
   return options;
 }
 
@@ -143,6 +152,16 @@ void attend(const Library& library, const nb::dict& fields, int64_t threads, boo
   attention(call.args, options_for(library, threads, in_torch));
 }
 
+/// `allocate(size)` gives the workspace, so that it comes from PyTorch's own pool.
+void attend_on_gpu(const Library& library, const nb::dict& fields, const Stream& stream,
+                   const nb::callable& allocate) {
+  Call call(library, fields);
+  call.args.stream = enter(stream);
+  const Plan plan(call.args, options_for(library, stream));
+  const size_t size = attnc_plan_workspace_size(plan.get());
+  check(attnc_plan_run(plan.get(), &call.args, call.views.tensor(allocate(size)).data, size));
+}
+
 /// Attention with no options, on arrays that the package has not checked.
 bool try_attend(const Library& library, const Array& q, const Array& k, const Array& v,
                 const Array& out, bool causal, int64_t threads, bool in_torch) {
@@ -158,8 +177,10 @@ bool try_attend(const Library& library, const Array& q, const Array& k, const Ar
   return attnc_attention(&args, &options) == ATTNC_OK;
 }
 
-std::string describe(const Library& library, const nb::dict& fields) {
-  return Plan(Call(library, fields).args, options_for(library, 1, false)).describe();
+std::string describe(const Library& library, const nb::dict& fields,
+                     const std::optional<Stream>& stream) {
+  const Options options = stream ? options_for(library, *stream) : options_for(library, 1, false);
+  return Plan(Call(library, fields).args, options).describe();
 }
 
 void weigh(const Library& library, const nb::dict& fields, nb::handle weights, nb::handle heads,
@@ -197,7 +218,8 @@ struct BoundLayer {
   Layer layer;
 };
 
-BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_torch) {
+BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_torch,
+                      const std::optional<Stream>& stream) {
   Views views;
   LayerConfig config;
   config.heads = nb::cast<int64_t>(fields["heads"]);
@@ -215,10 +237,12 @@ BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_to
   config.rotary_dim = nb::cast<int64_t>(fields["rotary_dim"]);
   config.rotary_frequencies = views.data<float>(fields["rotary_frequencies"]);
   const nb::gil_scoped_release unlocked;
-  return {library, Layer(config, options_for(library, 0, in_torch))};
+  return {library, Layer(config, stream ? options_for(library, *stream)
+                                        : options_for(library, 0, in_torch))};
 }
 
-void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, int32_t threads) {
+void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, int32_t threads,
+               const std::optional<Stream>& stream) {
   Views views;
   LayerArgs args;
   args.x = views.data<float>(fields["x"]);
@@ -232,6 +256,11 @@ void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, in
   params.attach(args);
   args.cache = cache ? cache->get() : nullptr;
   args.threads = threads;
+  if (stream) {
+    args.stream = enter(*stream);
+    bound.layer.run(args);
+    return;
+  }
 
   // Kept between calls, since a fresh one would be faulted in page by page each time.
   thread_local Workspace workspace;
@@ -273,9 +302,10 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
       .def_prop_ro("params", params_of)
       .def("attend", attend)
       .def("try_attend", try_attend, exact, exact, exact, exact, plain, plain, plain)
-      .def("describe", describe)
+      .def("attend_on_gpu", attend_on_gpu)
+      .def("describe", describe, plain, optional)
       .def("weigh", weigh, plain, plain, optional, optional, plain, plain)
-      .def("layer", make_layer);
+      .def("layer", make_layer, plain, plain, optional);
   nb::class_<Cache>(module, "Cache")
       .def("length", &Cache::length)
       .def("truncate", &Cache::truncate);
@@ -283,11 +313,11 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
       .def("describe", [](const BoundLayer& bound) { return bound.layer.describe(); })
       .def("cache", [](const BoundLayer& bound, int64_t batch, int64_t capacity,
                        attnc_dtype type) { return Cache(bound.layer, batch, capacity, type); })
-      .def("run", run_layer, plain, optional, plain);
+      .def("run", run_layer, plain, optional, plain, optional);
   module.def("merge", merge_parts);
   module.def("running_target", running_target);
   module.def("find_openmp", find_openmp);
-  module.def("fingerprint", [](const Array& dense) {
+  module.def("fingerprint", [](const nb::ndarray<nb::ro, nb::device::cpu>& dense) {
     const nb::gil_scoped_release unlocked;
     return fingerprint(dense.data(), dense.nbytes());
   });

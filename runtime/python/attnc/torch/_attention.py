@@ -6,8 +6,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._arrays import FLOATS, checked, export, workers
+from .._arrays import FLOATS, checked, export
+from .._gpu import on_gpu
 from .._kernels import STOCK
+
+DEVICES = ("cpu", "cuda")
 
 
 def no_gradient(*_: Any) -> NoReturn:
@@ -23,12 +26,14 @@ def require_no_dropout(probability: float, name: str) -> None:
         )
 
 
-def require_cpu(**tensors: Tensor | None) -> None:
+def require_devices(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
-        if tensor is not None and tensor.device.type != "cpu":
-            raise ValueError(f"{name} is on the device '{tensor.device}'; attnc runs on the CPU")
+        if tensor is not None and tensor.device.type not in DEVICES:
+            raise ValueError(
+                f"{name} is on the device '{tensor.device}'; attnc runs on the CPU and on CUDA"
+            )
 
 
 def _output(q: Tensor, v: Tensor, heads_inside: bool) -> Tensor:
@@ -38,7 +43,7 @@ def _output(q: Tensor, v: Tensor, heads_inside: bool) -> Tensor:
     return q.new_empty(batch, heads, length, v.shape[3])
 
 
-@torch.library.custom_op("attnc::attention", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("attnc::attention", mutates_args=(), device_types=DEVICES)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -55,11 +60,11 @@ def attention(
     With `heads_inside` the result is stored as [batch, length, heads, dim].
     """
     options = {"mask": mask, "sinks": sinks, "scale": scale, "softcap": softcap, "q_offset": 0}
-    fields = STOCK._fields(checked(q, "query", FLOATS, [4]), k, causal, options)
+    fields = STOCK._fields(checked(q, "query", FLOATS, [4], on_gpu(q)), k, causal, options)
     out = _output(q, v, heads_inside)
-    fields["v"] = export(checked(v, "value", FLOATS, [4]))
+    fields["v"] = export(checked(v, "value", FLOATS, [4], on_gpu(q)))
     fields["out"] = export(out)
-    STOCK._library.attend(fields, *workers(q, None))
+    STOCK._attend(fields, q, None)
     return out
 
 
@@ -104,9 +109,9 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch.nn.functional.scaled_dot_product_attention, without dropout or gradients."""
     require_no_dropout(dropout_p, "dropout_p")
-    require_cpu(query=query, key=key, value=value, attn_mask=attn_mask)
-    if torch.is_autocast_enabled("cpu"):
-        query, key, value = (t.to(torch.get_autocast_dtype("cpu")) for t in (query, key, value))
+    require_devices(query=query, key=key, value=value, attn_mask=attn_mask)
+    if torch.is_autocast_enabled(device := query.device.type):
+        query, key, value = (t.to(torch.get_autocast_dtype(device)) for t in (query, key, value))
     _check(query, key, value, attn_mask)
 
     rank = max(query.dim(), key.dim(), value.dim())

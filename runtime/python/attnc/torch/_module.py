@@ -7,7 +7,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .. import _native
 from .._arrays import export, integer
 from .._layer import Layer
-from ._attention import no_gradient, require_cpu, require_no_dropout
+from ._attention import DEVICES, no_gradient, require_devices, require_no_dropout
 
 # By QKV weight: what the weights were when they were packed, and the layer that holds them.
 _packed = WeakTensorKeyDictionary()
@@ -20,7 +20,7 @@ def _identity(weight: Tensor | None) -> object:
     return weight.dtype, weight.shape, _native.fingerprint(export(weight.contiguous()))
 
 
-@torch.library.custom_op("attnc::layer", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("attnc::layer", mutates_args=(), device_types=DEVICES)
 def _layer(
     x: Tensor,
     qkv_weight: Tensor,
@@ -31,11 +31,17 @@ def _layer(
     heads: int,
     causal: bool,
 ) -> Tensor:
-    identity = (heads, *map(_identity, (qkv_weight, qkv_bias, proj_weight, proj_bias)))
-    packed_identity, layer = _packed.get(qkv_weight, (None, None))
-    if packed_identity != identity:
-        layer = Layer(qkv_weight, proj_weight, heads, qkv_bias=qkv_bias, proj_bias=proj_bias)
-        _packed[qkv_weight] = identity, layer
+    def make() -> Layer:
+        return Layer(qkv_weight, proj_weight, heads, qkv_bias=qkv_bias, proj_bias=proj_bias)
+
+    if qkv_weight.is_cuda:
+        layer = make()  # It packs nothing, so there is nothing to keep.
+    else:
+        identity = (heads, *map(_identity, (qkv_weight, qkv_bias, proj_weight, proj_bias)))
+        packed_identity, layer = _packed.get(qkv_weight, (None, None))
+        if packed_identity != identity:
+            layer = make()
+            _packed[qkv_weight] = identity, layer
     y: Tensor = layer(x.float(), causal=causal, mask=mask)
     return y.to(x.dtype)
 
@@ -85,7 +91,7 @@ class MultiHeadAttention(nn.Module):
 
     def forward(self, x: Tensor, causal: bool = True, *, mask: Tensor | None = None) -> Tensor:
         """Maps [batch, n, d_model], or [n, d_model], to the same. `mask` is as for attention."""
-        require_cpu(x=x, mask=mask, weight=self.qkv.weight)
+        require_devices(x=x, mask=mask, weight=self.qkv.weight)
         if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise TypeError(f"x has type {x.dtype}; it must be float32, float16 or bfloat16")
         swap = not self.batch_first and x.dim() == 3

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import STOCK
-from ._attention import attention, require_cpu, require_no_dropout
+from ._attention import attention, require_devices, require_no_dropout
 
 # Arguments that would change the result, were they ignored.
 _UNSUPPORTED = ("head_mask", "cache", "indices")
@@ -30,7 +30,7 @@ def _forward(
     **extras: Any,
 ) -> tuple[Tensor, Tensor | None]:
     require_no_dropout(dropout, "the attention dropout")
-    require_cpu(query=query)
+    require_devices(query=query)
     for name in _UNSUPPORTED:
         if extras.get(name) is not None:
             raise NotImplementedError(f"attnc does not support the model's {name!r} argument")

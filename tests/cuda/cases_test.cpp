@@ -1,0 +1,105 @@
+// The cases that only a GPU has. Like those in tests/runtime, they also run on a real one.
+#include <cmath>
+
+#include "custom.h"
+#include "custom_text.h"
+#include "tests/support/tester.h"
+
+namespace attnc::test {
+namespace {
+
+using testing::Each;
+using testing::IsNan;
+using testing::Not;
+
+ATTNC_ON(OnGpu, ATTNC_GPUS);
+
+TEST_P(OnGpu, ASpecsScoreMaskAndParams) {
+  const dsl::Spec spec = dsl::parse_spec({"custom.toml", kCustomText});
+  std::vector<int32_t> doc(700);
+  for (size_t i = 0; i < doc.size(); ++i) doc[i] = i < 250 ? 0 : 1;
+  custom_params params = custom_default_params();
+  params.doc = {memory.copy(doc), {700}};
+  params.table = {static_cast<float*>(memory.normal(ATTNC_F32, {1, 1, 2, 16}).data), {2, 16}};
+  options.library = &custom_library;
+  for (const int64_t rows : {2, 500}) {
+    for (const int local : {0, 1}) {
+      AttentionArgs args =
+          make({.heads = 2, .kv_heads = 1, .q = rows, .kv = 700, .dim = 48, .value_dim = 16});
+      params.local = local;
+      ATTNC_SET_PARAMS(&args, &params);
+      EXPECT_TRUE(matches_reference(args, spec)) << rows << " " << local;
+    }
+  }
+}
+
+// The host cannot read the lists without waiting, so a bad entry cannot be an error.
+TEST_P(OnGpu, ABadEntryMakesItsSequenceNaN) {
+  const auto check_second_is_nan = [&](const AttentionArgs& args) {
+    fill(args.out, 0);
+    run(args, options);
+    EXPECT_THAT(values_of(slice(args.out, 0, 0, 1)), Each(testing::AllOf(Not(IsNan()), Not(0))));
+    EXPECT_THAT(values_of(slice(args.out, 0, 1, 1)), Each(IsNan()));
+    EXPECT_THAT(values_of(slice(args.lse, 0, 1, 1)), Each(IsNan()));
+  };
+  for (const int64_t rows : {1, 40}) {
+    const AttentionArgs sound = make({.batch = 2, .q = rows, .kv = 512, .dim = 32});
+    for (const int32_t bad : {-1, 513, INT32_MAX, INT32_MIN}) {
+      AttentionArgs args = sound;
+      args.kv_lengths = memory.copy<int32_t>({512, bad});
+      check_second_is_nan(args);
+
+      args.kv_lengths = memory.copy<int32_t>({600, 600});
+      args.page_table = memory.copy<int32_t>({0, 1, 1, bad});
+      args.pages_per_sequence = 2;
+      check_second_is_nan(args);
+    }
+    AttentionArgs args = sound;
+    args.q_offsets = memory.copy<int32_t>({0, INT32_MAX});
+    check_second_is_nan(args);
+  }
+}
+
+TEST_P(OnGpu, BadStartsMakeEveryRowNaN) {
+  for (const std::vector<int32_t>& starts : {std::vector{0, 30, 20, 40},
+                                             {0, 10, 20, 41},
+                                             {-1, 10, 20, 40},
+                                             {0, INT32_MAX, INT32_MIN, 40}}) {
+    for (const bool of_queries : {false, true}) {
+      AttentionArgs args = make({.q = 40, .dim = 32});
+      args.sequences = 3;
+      args.q_starts = args.kv_starts = memory.copy<int32_t>({0, 10, 20, 40});
+      (of_queries ? args.q_starts : args.kv_starts) = memory.copy(starts);
+      fill(args.out, 0);
+      run(args, options);
+      EXPECT_THAT(values_of(args.out), Each(IsNan()));
+    }
+  }
+}
+
+TEST_P(OnGpu, ABadSlopeOrSinkMakesItsHeadNaN) {
+  for (const float bad : {NAN, INFINITY}) {
+    for (const bool slope : {false, true}) {
+      AttentionArgs args = make({.heads = 2, .q = 5, .dim = 32});
+      (slope ? args.alibi_slopes : args.sinks) = memory.copy<float>({0.5, bad});
+      run(args, options);
+      EXPECT_THAT(values_of(slice(args.out, 1, 0, 1)), Each(Not(IsNan())));
+      EXPECT_THAT(values_of(slice(args.out, 1, 1, 1)), Each(IsNan()));
+    }
+  }
+}
+
+ATTNC_ON(OnTensorCores, "cuda_bf16");
+
+TEST_P(OnTensorCores, HugeValuesStayFiniteButAnOverflowingProductIsNaN) {
+  const AttentionArgs args = make({.q = 50, .kv = 2100});
+  fill(args.v, 3e38);
+  EXPECT_TRUE(matches_reference(args));
+  fill(args.q, 4e18);
+  fill(args.k, 4e18);
+  run(args, options);
+  EXPECT_THAT(values_of(args.out), Each(IsNan()));
+}
+
+}  // namespace
+}  // namespace attnc::test

@@ -1,0 +1,147 @@
+"""The command on CUDA targets, ptxas on what it emits, and the folder of tools/gpu-check."""
+
+import ctypes.util
+import json
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import triton
+
+from support import BUILD, EMULATED, ROOT, SPECS, cli, run
+
+PTXAS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "ptxas"
+DEMO = "--name", "demo", "--head-dim", "32", "--dtype", "f16"
+
+
+def assemble(path, target):
+    return run(PTXAS, "-v", "--gpu-name", target, path, "-o", path.with_suffix(f".{target}"))
+
+
+def test_every_stock_kernel_assembles_whole_and_without_spills(tmp_path):
+    embedded = (BUILD / "generated" / "attnc_stock.o").read_bytes()
+    files = []
+    for ptx in re.findall(rb"\.version \d\.\d\n\.target sm_80\n[^\0]*", embedded):
+        assert b".extern .func" not in ptx
+        # A shared array of its own would be one byte long, which no emulator would notice.
+        assert not re.search(rb"^\s*(\.visible )?\.shared ", ptx, re.MULTILINE)
+        files.append(tmp_path / (re.search(rb"\.entry (\w+)", ptx)[1].decode() + ".ptx"))
+        files[-1].write_bytes(ptx)
+    tiles = {file: int(d[1]) for file in files if (d := re.search(r"_tile_d(\d+)", file.name))}
+    assert sorted(tiles.values()) == sorted([32, 64, 80, 96, 128, 256] * 4)
+    assert len(files) == len(tiles) + 7 + 3
+
+    jobs = [(file, target) for file in files for target in ("sm_80", "sm_90")]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for (file, _), report in zip(jobs, pool.map(lambda job: assemble(*job), jobs), strict=True):
+            assert "warning" not in report
+            if tiles.get(file, 256) <= 128:
+                assert " 0 bytes spill stores, 0 bytes spill loads" in report
+
+
+def test_the_stages_are_emitted_and_the_bytes_repeat(tmp_path):
+    with_ptxas = {"PATH": f"{PTXAS.parent}:{os.environ['PATH']}"}
+    flags = *DEMO, "--target", "sm_80,sm_90"
+    cli("generate", *flags, "--emit", "mlir,ptx,stmt", "-o", tmp_path / "a", env=with_ptxas)
+    cli("generate", *flags, "-o", tmp_path / "b", env=with_ptxas)
+    archive = (tmp_path / "a" / "libdemo.a").read_bytes()
+    assert archive == (tmp_path / "b" / "libdemo.a").read_bytes()
+    assert archive.count(b"\x7fELF") == 1 + 2 * 6  # The table, and each kernel's two cubins.
+
+    stages = sorted((tmp_path / "a").glob("demo_tile_*_r128*"))
+    marks = ["tile.dot", "#tile.mma", "tile.copy", "tile.wait", "nvvm.mma", "mma.sync.aligned"]
+    assert [mark in stage.read_text() for mark, stage in zip(marks, stages, strict=True)] == [
+        True
+    ] * 6
+    assert "gpu_thread_barrier" in (tmp_path / "a" / "demo_plain_d32v32.stmt").read_text()
+    assert "need a CUDA target" in cli("generate", *DEMO, "--emit", "ptx", "-o", tmp_path, status=2)
+
+
+@pytest.mark.skipif(ctypes.util.find_library("cuda"), reason="this machine has a driver")
+def test_without_a_driver_cuda_is_an_error_and_the_cpu_works(tmp_path):
+    assert "GPU: none" in cli("info")
+    tune = "tune", "--cuda", "--shape", "n=64,d=32,dtype=f16", "-o", tmp_path / "t.jsonl"
+    assert "driver cannot be loaded" in cli(*tune, status=1)
+    cases = BUILD / "bin" / "attnc_gpu_cases"
+    printed = run(cases, "--gtest_filter=EdgeCase.Odd*/cuda:EdgeCase.Odd*/x86_64", status=1)
+    assert "driver cannot be loaded" in printed
+    assert "[       OK ] EdgeCase.OddHeadDimensions/x86_64" in printed
+
+
+def test_tuning_writes_what_generate_reads(tmp_path):
+    assert "Emulated sm_90 (sm_90)" in cli("info", env=EMULATED)
+    file = tmp_path / "t.jsonl"
+    tune = "tune", "--cuda", "-o", file, "--budget", "10m", "--hold", "rows,warps,keys"
+    printed = cli(*tune, "--shape", "h=1,n=40,d=16,dtype=f16", "--start", "stages=1", env=EMULATED)
+    assert "sm_80 prefill d=16, 4 tried" in printed
+    assert "dropped" not in printed
+    entry = json.loads(file.read_text())
+    assert (entry["machine"], entry["target"]) == ("Emulated sm_80", "sm_80")
+
+    entry["schedule"] = {"rows": 32, "warps": 2, "keys": 16, "stages": 3}
+    file.write_text(json.dumps(entry))
+    flags = "--name", "demo", "--head-dim", "16", "--dtype", "f16", "--target", "sm_80"
+    assert cli("generate", *flags, "--tuning", file, "--emit", "ptx", "-o", tmp_path) == ""
+    assert (tmp_path / "demo_tile_d16v16_f16_r32k16w2s3.ptx").exists()
+
+    file.write_text(json.dumps(entry | {"schedule": {"rows": 48, "warps": 2}}))
+    printed = cli("generate", *flags, "--tuning", file, "-o", tmp_path, status=1)
+    assert re.search("t.jsonl:1:.*rows must be a multiple of 16 for each warp", printed)
+    file.unlink()
+    assert "does not run on tensor cores" in cli(*tune, "--shape", "n=40", env=EMULATED, status=1)
+
+
+@pytest.mark.parametrize("spec", ["t5_bias", "chunked"])
+def test_example_specs_generate_and_assemble(tmp_path, spec):
+    narrow = tmp_path / "spec.toml"
+    narrow.write_text('dtype = "bf16"\n' + (SPECS / f"{spec}.toml").read_text())
+    cli("generate", narrow, "--target", "sm_80", "--no-cubins", "--emit", "ptx", "-o", tmp_path)
+    kernels = [*tmp_path.glob("*_tile_*.ptx"), *tmp_path.glob("*_plain_*.ptx")]
+    assert len(kernels) >= 3
+    for kernel in kernels:
+        assert "Compiling entry function" in assemble(kernel, "sm_90")
+
+
+def test_the_gpu_check_runs_from_its_folder(tmp_path):
+    folder, output = tmp_path / "folder", tmp_path / "output"
+    run(sys.executable, ROOT / "tools" / "gpu_check" / "pack.py", folder, "--candidates", "1")
+    for binary in [folder / "attnc_gpu_cases", *folder.glob("*.so")]:
+        needed = re.findall(r"NEEDED\s+(\S+?)\.so", run("objdump", "-p", binary))
+        assert set(needed) <= {"libc", "libm", "ld-linux-x86-64"}
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    assert sum(sizes.values()) + 8 * sizes["candidate0.so"] < 60e6
+
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text('#!/bin/sh\n[ "$2" != "$FAULTY" ] || exit 1\nshift 6\nexec "$@"\n')
+    sanitizer.chmod(0o755)
+    env = EMULATED | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    check = sys.executable, folder / "check.py", "--rehearse", "-o", output
+    assert "x flash" in run(*check, env=env, cwd=tmp_path)
+    results = json.loads((output / "results.json").read_text())
+    assert results["verdicts"] == dict.fromkeys(["cases", "memcheck", "racecheck"], "passed")
+    assert [set(row["attnc"]) for row in results["seconds"]] == [{"default", "candidate0.so"}] * 4
+    assert "racecheck: FAILED" in run(*check, env=env | {"FAULTY": "racecheck"}, status=1)
+
+    # Timings in the emulator mean nothing, so a winner is planted.
+    code = """if True:
+        import check, json
+        rows = [{"kernel": "decode", "dim": 64, "attnc": {"default": 2, "candidate0.so": 1}}]
+        print(check.tune(rows, json.load(open("candidates.json")), "A GPU", "sm_90"), end="")"""
+    (output / "tuning.jsonl").write_text(run(sys.executable, "-c", code, cwd=folder))
+    flags = (
+        "--name",
+        "demo",
+        "--head-dim",
+        "64",
+        "--dtype",
+        "f16",
+        "--target",
+        "sm_90",
+        "--emit",
+        "ptx",
+    )
+    assert cli("generate", *flags, "--tuning", output / "tuning.jsonl", "-o", output) == ""
+    assert (output / "demo_tile_d64v64_f16_r16k32w1s2.ptx").exists()

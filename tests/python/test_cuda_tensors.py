@@ -1,0 +1,107 @@
+"""CUDA tensors from Python. PyTorch cannot use the stand-in driver, so these only claim to be."""
+
+import contextlib
+import ctypes
+import gc
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import attnc
+from support import SPECS, STAND_IN, error, normal, positions, qkv, reference
+
+STREAM = 0x5EED
+
+
+class OnGpu(torch.Tensor):
+    is_cuda = True
+    is_cpu = False
+
+    def get_device(self):
+        return 1
+
+    def numpy(self):
+        raise AssertionError("this would wait for the GPU")
+
+
+def on_gpu(x, dtype=None):
+    return torch.as_tensor(x, dtype=dtype).as_subclass(OnGpu)
+
+
+def on_host(x):
+    return x.as_subclass(torch.Tensor)
+
+
+@pytest.fixture(autouse=True)
+def driver(monkeypatch):
+    monkeypatch.setenv("STAND_IN_SHARES_ALL_MEMORY", "1")
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    stream = types.SimpleNamespace(cuda_stream=STREAM)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
+    return ctypes.CDLL(str(STAND_IN))  # Once it is loaded, the runtime finds it by its name.
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 1e-3), (torch.bfloat16, 8e-3)]
+)
+def test_attention_runs_on_the_current_stream(driver, dtype, tolerance):
+    q, k, v = (on_gpu(x, dtype) for x in qkv())
+    out = attnc.attention(q, k, v)
+    assert out.is_cuda
+    assert driver.stand_in_last_stream() == STREAM
+    assert error(on_host(out), reference(*map(on_host, (q, k, v)))) < tolerance
+    assert "sm_90" in attnc.describe(q, k, v)
+    assert ("no tensor cores" in attnc.describe(q, k, v)) == (dtype == torch.float32)
+
+
+@pytest.mark.parametrize("place", [lambda x: x, on_gpu])
+def test_lists_may_be_on_either_side(place):
+    lists = {"kv_lengths": [53, 20], "q_offset": [3, 9], "sinks": [0.5, 1.0, -1.0, 0.0]}
+    mask = normal(37, 53).astype(np.float64)
+    expected = attnc.attention(*qkv(), causal=True, mask=mask, return_lse=True, **lists)
+    placed = {name: place(value) for name, value in lists.items()}
+    actual = attnc.attention(
+        *map(on_gpu, qkv()), causal=True, mask=on_gpu(mask), return_lse=True, **placed
+    )
+    for a, b in zip(actual, expected, strict=True):
+        assert error(on_host(a), b) < 1e-5
+
+
+def test_a_length_beyond_32_bits_does_not_wrap():
+    out = attnc.attention(*map(on_gpu, qkv()), kv_lengths=on_gpu([5, 2**32 + 5]))
+    assert on_host(out).isnan().all(dim=(1, 2, 3)).tolist() == [False, True]
+
+
+def test_a_compiled_spec():
+    kernels = attnc.compile(SPECS / "documents.toml", cuda=True)
+    q, k, v = qkv(queries=53)
+    doc = np.arange(53) // 20
+    out = kernels.attention(*map(on_gpu, (q, k, v)), doc=doc)
+    i, j = positions(53, 53)
+    assert error(on_host(out), reference(q, k, v, visible=(doc[i] == doc[j]) & (j <= i))) < 1e-5
+
+
+def test_a_layer_keeps_its_weights_alive():
+    weights = normal(192, 64) / 8, normal(64, 64) / 8
+    layer = attnc.Layer(*(on_gpu(w.copy()) for w in weights), 2)
+    gc.collect()
+    litter = [np.full_like(w, np.nan) for w in weights]
+    x = normal(2, 9, 64)
+    assert error(on_host(layer(on_gpu(x))), attnc.Layer(*weights, 2)(x)) < 1e-5
+    del litter
+    with pytest.raises(ValueError, match="cache is not offered on CUDA"):
+        layer.cache(1, 8)
+
+
+def test_mixed_devices_are_refused():
+    q, k, v = map(torch.from_numpy, qkv())
+    with pytest.raises(ValueError, match="k must be a tensor on cuda:1"):
+        attnc.attention(on_gpu(q), k, on_gpu(v))
+    with pytest.raises(ValueError, match="mask must be a tensor on cuda:1"):
+        attnc.attention(*map(on_gpu, (q, k, v)), mask=normal(37, 53))
+    with pytest.raises(ValueError, match=r"v is on the device .* runs on the CPU"):
+        attnc.attention(q, k, on_gpu(v))
+    with pytest.raises(ValueError, match=r"q is on the device .* runs on the CPU"):
+        attnc.attention_weights(on_gpu(q), on_gpu(k))
