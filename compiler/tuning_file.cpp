@@ -136,7 +136,7 @@ Json to_json(TuningEntry entry) {
   Json line = {{"format", kTuningFormat},
                {"machine", entry.machine},
                {"spec", entry.spec},
-               {"target", target_of(id.target).name()},
+               {"target", abi::name_of(id.target)},
                {"kernel", kStageNames.at(static_cast<size_t>(id.stage))}};
   if (id.stage != Stage::projection) {
     line["head_dim"] = id.head.dim == dsl::HeadShape::kAny ? Json("any") : Json(id.head.dim);

@@ -55,7 +55,8 @@ Expr real_operation(Op op, const std::vector<Expr>& x) {
     case Op::add: return strict_float(x[0] + x[1]);
     case Op::subtract: return strict_float(x[0] - x[1]);
     case Op::multiply: return strict_float(x[0] * x[1]);
-    case Op::divide: return strict_float(x[0] / x[1]);
+    // Halide refuses a divisor that it can fold to 0, such as k - k. Only LLVM folds this product.
+    case Op::divide: return strict_float(x[0] / (x[1] * 1.0f));
     case Op::abs: return reinterpret<float>(as_unsigned(x[0]) & 0x7FFFFFFF);
     // NaN on either side gives NaN, so that min(s, 30) does not hide one.
     case Op::min: return strict_float(select(x[0] != x[0] || x[0] < x[1], x[0], x[1]));

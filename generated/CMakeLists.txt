@@ -32,7 +32,7 @@ endfunction()
 
 attnc_add_runtime(attnc_static STATIC)
 # Named outright, so that a project in C alone can link it.
-target_link_libraries(attnc_static INTERFACE stdc++ m pthread dl)
+target_link_libraries(attnc_static INTERFACE $<$<LINK_LANGUAGE:C>:stdc++> m pthread dl)
 add_library(attnc::attnc ALIAS attnc_static)
 
 attnc_add_runtime(attnc_shared SHARED)

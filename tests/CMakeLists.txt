@@ -22,6 +22,7 @@ add_executable(attnc_tests
   dsl/spec_test.cpp
   runtime/threads_test.cpp
   runtime/validation_test.cpp
+  support/random_masks.cpp
   tools/shape_test.cpp
   tools/tune_test.cpp)
 target_link_libraries(attnc_tests PRIVATE attnc_cases)

@@ -1,12 +1,10 @@
 // Generated score and mask code, and block skipping, on random expressions.
-#include <fmt/core.h>
-
 #include <cfloat>
 #include <cmath>
 #include <cstring>
 
 #include "runtime/dispatch.h"
-#include "runtime/param_block.h"
+#include "tests/support/random_masks.h"
 #include "tests/support/tester.h"
 #include "tools/measure/loaded_library.h"
 #include "tools/reference/attention.h"
@@ -16,62 +14,6 @@ namespace attnc::test {
 namespace {
 
 ATTNC_ON(Expressions, ATTNC_CPUS);
-
-constexpr int64_t kLength = 300;
-
-class RandomExpression {
- public:
-  /// Without `inexact` functions, the reference gets every condition exactly as the kernels do.
-  RandomExpression(Memory& memory, bool inexact) : m_(memory), inexact_(inexact) {}
-
-  std::string condition(int depth) {
-    if (depth > 1 && m_.chance(0.4))
-      return m_.chance(0.2) ? "!" + condition(depth - 1)
-                            : join(&RandomExpression::condition, depth, {"&&", "||"});
-    if (m_.chance(0.3)) return join(&RandomExpression::real, depth, {"<", ">="});
-    return join(&RandomExpression::integer, depth, {"<", "<=", ">", "==", "!="});
-  }
-
- private:
-  using Rule = std::string (RandomExpression::*)(int);
-
-  std::string join(Rule rule, int depth, std::initializer_list<const char*> operators) {
-    const std::string left = (this->*rule)(depth - 1);
-    const std::string right = (this->*rule)(depth - 1);
-    const std::string_view op = m_.pick(operators);
-    return op.starts_with('m') ? fmt::format("{}({}, {})", op, left, right)
-                               : fmt::format("({} {} {})", left, op, right);
-  }
-
-  std::string integer(int depth) {
-    if (depth == 0 || m_.chance(0.2))
-      return m_.pick({"q", "q", "k", "k", "k", "h", "b", "n", "37", "doc[q]", "doc[k]", "big"});
-    const std::string x = integer(depth - 1);
-    switch (m_.pick(0, 7)) {
-      case 0: return fmt::format("{}({})", m_.pick({"abs", "-"}), x);
-      case 1: return fmt::format("doc[{}]", x);
-      case 2:
-        return fmt::format("({} {})", x,
-                           m_.pick({"/ 50", "% 90", "/ n", "% n", "/ -70", "% -110", "/ zero",
-                                    "% (k - 99)", "/ (q - 120)"}));
-      case 3: return fmt::format("({} < 150 ? {} : 37)", m_.pick({"q", "k"}), x);
-      default: return join(&RandomExpression::integer, depth, {"+", "-", "-", "*", "min", "max"});
-    }
-  }
-
-  std::string real(int depth) {
-    if (depth == 0)
-      return m_.pick({"(q * x)", "(k * x)", "(k - 99.5)", "table[h][k]", "table[b][q]", "2.0"});
-    if (m_.chance(0.5))
-      return join(&RandomExpression::real, depth, {"+", "-", "*", "/", "min", "max"});
-    const char* function =
-        inexact_ ? m_.pick({"exp", "exp2", "log", "tanh"}) : m_.pick({"abs", "sqrt", "floor", "-"});
-    return fmt::format("{}({})", function, real(depth - 1));
-  }
-
-  Memory& m_;
-  bool inexact_;
-};
 
 tools::LoadedLibrary compile(const std::string& text, const char* target) {
   return tools::LoadedLibrary(dsl::parse_spec({"test", "name = 'test'\nhead_dim = 'any'\n" + text}),
@@ -102,39 +44,21 @@ abi::Visibility classify(const attnc_library& library, const void* params, runti
 }
 
 TEST_P(Expressions, SkippingNeverChangesAResult) {
-  constexpr int kMasksPerLibrary = 12;
   int decided = 0;
   for (uint32_t seed = 0; seed < 4; ++seed) {
     memory = Memory(seed + (std::strlen(GetParam()) * 100) + GetParam()[0]);
     const bool inexact = seed == 0;
-    std::vector<std::string> masks;
-    std::string all;
-    for (int i = 0; i < kMasksPerLibrary; ++i) {
-      all += fmt::format("which == {} ? {} : ", i,
-                         masks.emplace_back(RandomExpression(memory, inexact).condition(3)));
-    }
-    const auto library = compile(
-        fmt::format("mask = '{} true'\n[params]\nwhich = 0\nn = 64\nzero = 0\nbig = 2147483600\n"
-                    "x = 0.125\ndoc = 'i32[]'\ntable = 'f32[][]'",
-                    all),
-        GetParam());
+    const auto [masks, spec] = RandomMasks(memory, inexact);
+    const auto library = compile(spec, GetParam());
     const WithoutSkipping plain(library.table());
 
-    std::vector<int32_t> doc(kLength - 20);
-    std::vector<float> table(2 * kLength);
-    for (size_t i = 0; i < doc.size(); ++i) doc[i] = runtime::i32(i / 70 * 45);
-    for (size_t i = 0; i < table.size(); ++i) table[i] = (static_cast<float>(i % 330) / 16) - 5;
-    table[77] = NAN;
-    table[kLength + 200] = INFINITY;
-    runtime::ParamBlock params(library.table());
-    params.set(*params.find("doc"), attnc_i32_array{memory.copy(doc), {kLength - 20}});
-    params.set(*params.find("table"), attnc_f32_array{memory.copy(table), {2, kLength}});
-
+    runtime::ParamBlock params = RandomMasks::params_for(library.table(), memory);
     AttentionArgs args = make_args(
-        memory, {.batch = 2, .heads = 2, .kv_heads = 1, .q = 170, .kv = kLength, .dim = 2});
+        memory,
+        {.batch = 2, .heads = 2, .kv_heads = 1, .q = 170, .kv = RandomMasks::kLength, .dim = 2});
     args.q_offsets = memory.copy<int32_t>({-30, 140});
     params.attach(args);
-    for (int32_t which = 0; which < kMasksPerLibrary; ++which) {
+    for (int32_t which = 0; which < RandomMasks::kCount; ++which) {
       params.set(*params.find("which"), which);
       options.library = &plain.library;
       run(args, options);
@@ -148,7 +72,7 @@ TEST_P(Expressions, SkippingNeverChangesAResult) {
           classify(library.table(), args.params, {200, 220}, {16, 48}) != abi::kMixed ? 1 : 0;
     }
   }
-  EXPECT_GT(decided, 2 * kMasksPerLibrary)
+  EXPECT_GT(decided, 2 * RandomMasks::kCount)
       << "the analysis decides too little for this test to mean much";
 }
 
@@ -220,6 +144,12 @@ TEST_P(Expressions, FunctionsAreAccurateAndKeepTheirSpecialValues) {
           << "function " << f << " of " << inputs[i];
     }
   }
+}
+
+TEST_P(Expressions, ADivisorThatIsAlwaysZeroGivesInfinities) {
+  const auto library = compile("score = 'tanh(s / (k - k))'", GetParam());
+  options.library = &library.table();
+  EXPECT_TRUE(matches_reference(make_args(memory, {.q = 20, .dim = 8}), library.spec()));
 }
 
 TEST_P(Expressions, AScoreComesAfterSoftcapAndBeforeAlibiAndTheMask) {

@@ -1,7 +1,6 @@
 // Kernels that are generated on the spot, in the emulator.
-#include <fmt/core.h>
-
 #include "tests/emulator/stand_in.h"
+#include "tests/support/random_masks.h"
 #include "tests/support/tester.h"
 #include "tools/measure/loaded_library.h"
 
@@ -13,10 +12,10 @@ using compiler::cuda::TileSchedule;
 
 constexpr abi::Target kTarget = abi::Target::sm_80;
 
-ATTNC_ON(CudaSchedules, "cuda_f16");
+ATTNC_ON(GeneratedForCuda, "cuda_f16");
 
 // Between them: every count of stages and of warps, and tiles that no count of threads divides.
-TEST_P(CudaSchedules, OtherSchedulesGiveTheSameAnswers) {
+TEST_P(GeneratedForCuda, OtherSchedulesGiveTheSameAnswers) {
   const dsl::Spec spec =
       dsl::parse_spec({"test", "name = 'test'\nhead_dim = [16, 112, 128]\ndtype = 'f16'"});
   const auto prefill = [&](int head) {
@@ -47,7 +46,7 @@ TEST_P(CudaSchedules, OtherSchedulesGiveTheSameAnswers) {
   }
 }
 
-TEST_P(CudaSchedules, BlocksThatASpecsMaskHidesCostNoProducts) {
+TEST_P(GeneratedForCuda, BlocksThatASpecsMaskHidesCostNoProducts) {
   const tools::LoadedLibrary library(
       dsl::parse_spec({"test",
                        "name = 'test'\nhead_dim = 16\ndtype = 'f16'\nmask = 'k <= q && q - k < "
@@ -62,6 +61,58 @@ TEST_P(CudaSchedules, BlocksThatASpecsMaskHidesCostNoProducts) {
     return static_cast<double>(stand_in::controls().counters.products);
   };
   EXPECT_LE(products(64) / products(1024), 1.0 / 3);
+}
+
+/// For both paths at d = 16. The tiles are small, so that the expression is compiled few times.
+tools::LoadedLibrary compile(const std::string& text) {
+  const dsl::Spec spec =
+      dsl::parse_spec({"test", "name = 'test'\nhead_dim = 16\ndtype = ['f32', 'f16']\n" + text});
+  compiler::GenerateOptions options = {.cuda_targets = {kTarget}, .cubins = false};
+  for (const compiler::KernelId& kernel : compiler::kernels_of(spec, kTarget))
+    options.tuned[kernel] = TileSchedule{32, 16, 2, 2};
+  return tools::LoadedLibrary(spec, options);
+}
+
+TEST_P(GeneratedForCuda, RandomMasksMatchTheReference) {
+  for (uint32_t seed = 0; seed < 3; ++seed) {
+    memory = Memory(seed);
+    const auto [masks, spec] = RandomMasks(memory, false);
+    const tools::LoadedLibrary library = compile(spec);
+    options.library = &library.table();
+    runtime::ParamBlock params = RandomMasks::params_for(library.table(), memory);
+    for (const attnc_dtype stored : {ATTNC_F32, ATTNC_F16}) {
+      AttentionArgs args = make_args(memory, {.batch = 2,
+                                              .heads = 2,
+                                              .kv_heads = 1,
+                                              .q = 70,
+                                              .kv = RandomMasks::kLength,
+                                              .dim = 16,
+                                              .type = stored});
+      args.q_offsets = memory.copy<int32_t>({-30, 110});
+      params.attach(args);
+      for (int32_t which = 0; which < RandomMasks::kCount; ++which) {
+        params.set(*params.find("which"), which);
+        EXPECT_TRUE(matches_reference(args, library.spec())) << masks[which];
+      }
+    }
+  }
+}
+
+TEST_P(GeneratedForCuda, EveryFunctionOfAScore) {
+  // Half of the scores are negative, which makes NaN of a root or a logarithm.
+  const tools::LoadedLibrary library = compile(
+      "score = 'f == 0 ? exp(s) : f == 1 ? exp2(s) : f == 2 ? log(abs(s) + 1) : f == 3 ? tanh(s) : "
+      "f == 4 ? min(sqrt(k > 1 && q == 5 ? s : abs(s)), 1) : f == 5 ? max(0, log(q < 9 ? s : 2)) : "
+      "f == 6 ? floor(k / 3.0) / (h + 9) : tanh(s / (k - k))'\n[params]\nf = 0");
+  options.library = &library.table();
+  for (const attnc_dtype stored : {ATTNC_F32, ATTNC_F16}) {
+    AttentionArgs args = make_args(memory, {.q = 40, .dim = 16, .type = stored});
+    args.causal = 1;
+    for (int32_t f = 0; f < 8; ++f) {
+      ATTNC_SET_PARAMS(&args, &f);
+      EXPECT_TRUE(matches_reference(args, library.spec())) << f;
+    }
+  }
 }
 
 }  // namespace

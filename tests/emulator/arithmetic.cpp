@@ -144,6 +144,8 @@ const Table& integer_actions() {
   return table;
 }
 
+float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0f, x) : x; }
+
 // Approximate instructions are as exact here as the others, but for what they flush to zero.
 const Table& f32_actions() {
   const Action add = reals([](float a, float b, float) { return a + b; });
@@ -168,6 +170,7 @@ const Table& f32_actions() {
       {"sqrt.rn", reals([](float a, float, float) { return std::sqrt(a); })},
       {"copysign", reals([](float a, float b, float) { return std::copysign(b, a); })},
       {"cvt.rmi", reals([](float a, float, float) { return std::floor(a); })},
+      {"cvt.rmi.ftz", reals([](float a, float, float) { return std::floor(flushed(a)); })},
       {"cvt.rpi", reals([](float a, float, float) { return std::ceil(a); })},
       {"cvt.rzi", reals([](float a, float, float) { return std::trunc(a); })},
       {"ex2.approx.ftz", reals([](float a, float, float) { return a < -126 ? 0 : std::exp2(a); })},

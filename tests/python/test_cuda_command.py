@@ -1,6 +1,5 @@
 """The command on CUDA targets, ptxas on what it emits, and the folder of tools/gpu-check."""
 
-import ctypes.util
 import json
 import os
 import re
@@ -60,14 +59,14 @@ def test_the_stages_are_emitted_and_the_bytes_repeat(tmp_path):
     assert "need a CUDA target" in cli("generate", *DEMO, "--emit", "ptx", "-o", tmp_path, status=2)
 
 
-@pytest.mark.skipif(ctypes.util.find_library("cuda"), reason="this machine has a driver")
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="this machine has a GPU")
 def test_without_a_driver_cuda_is_an_error_and_the_cpu_works(tmp_path):
     assert "GPU: none" in cli("info")
-    tune = "tune", "--cuda", "--shape", "n=64,d=32,dtype=f16", "-o", tmp_path / "t.jsonl"
-    assert "driver cannot be loaded" in cli(*tune, status=1)
+    tune = "tune", "--cuda", "--shape", "q=64,d=32,dtype=f16", "-o", tmp_path / "t.jsonl"
+    assert "CUDA was asked for, but" in cli(*tune, status=1)
     cases = BUILD / "bin" / "attnc_gpu_cases"
     printed = run(cases, "--gtest_filter=EdgeCase.Odd*/cuda:EdgeCase.Odd*/x86_64", status=1)
-    assert "driver cannot be loaded" in printed
+    assert "CUDA was asked for, but" in printed
     assert "[       OK ] EdgeCase.OddHeadDimensions/x86_64" in printed
 
 
@@ -75,7 +74,7 @@ def test_tuning_writes_what_generate_reads(tmp_path):
     assert "Emulated sm_90 (sm_90)" in cli("info", env=EMULATED)
     file = tmp_path / "t.jsonl"
     tune = "tune", "--cuda", "-o", file, "--budget", "10m", "--hold", "rows,warps,keys"
-    printed = cli(*tune, "--shape", "h=1,n=40,d=16,dtype=f16", "--start", "stages=1", env=EMULATED)
+    printed = cli(*tune, "--shape", "h=1,q=40,d=16,dtype=f16", "--start", "stages=1", env=EMULATED)
     assert "sm_80 prefill d=16, 4 tried" in printed
     assert "dropped" not in printed
     entry = json.loads(file.read_text())
@@ -91,7 +90,9 @@ def test_tuning_writes_what_generate_reads(tmp_path):
     printed = cli("generate", *flags, "--tuning", file, "-o", tmp_path, status=1)
     assert re.search("t.jsonl:1:.*rows must be a multiple of 16 for each warp", printed)
     file.unlink()
-    assert "does not run on tensor cores" in cli(*tune, "--shape", "n=40", env=EMULATED, status=1)
+    assert "does not run on tensor cores" in cli(
+        *tune, "--shape", "q=40,d=16", env=EMULATED, status=1
+    )
 
 
 @pytest.mark.parametrize("spec", ["t5_bias", "chunked"])

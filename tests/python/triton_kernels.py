@@ -63,6 +63,6 @@ def build(function, types, aligned, **constants):
     compiled = triton.compile(
         ASTSource(function, signature, constants, promises),
         target=GPUTarget("cuda", 80, 32),
-        options={"num_warps": 4, "num_stages": 3},
+        options={"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True},
     )
     return Kernel(compiled.name, compiled.asm["ptx"], 4 * 32, compiled.metadata.shared)

@@ -52,7 +52,7 @@ class Shape:
         return 4 * self.batch * self.heads * pairs * self.dim
 
     def __str__(self) -> str:
-        sizes = f"b={self.batch},h={self.heads},kv={self.kv_heads},q={self.queries},n={self.keys}"
+        sizes = f"b={self.batch},h={self.heads},kvh={self.kv_heads},q={self.queries},k={self.keys}"
         return f"{sizes},d={self.dim}" + (",causal" if self.causal else "")
 
 
