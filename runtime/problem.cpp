@@ -148,8 +148,10 @@ void Problem::check_options() {
           "window_left or window_right is set, but has_window is 0");
 
   scale = args.has_scale ? args.scale : static_cast<float>(1 / std::sqrt(signature.dim));
-  require(args.softcap == 0 || (std::isnormal(args.softcap) && args.softcap > 0),
-          "softcap is {}; it must be positive and finite, or 0 for none", args.softcap);
+  // Above this, an ordinary score divided by it would be denormal, and so flushed.
+  require(args.softcap == 0 ||
+              (std::isnormal(args.softcap) && args.softcap > 0 && args.softcap <= 1e30f),
+          "softcap is {}; it must be positive and at most 1e30, or 0 for none", args.softcap);
   require(!(args.has_q_offset && args.q_offsets), "q_offset and q_offsets are both given");
   require(args.q_offset >= -kMaxExtent && args.q_offset <= kMaxExtent,
           "q_offset is {}; its size must be at most {}", args.q_offset, kMaxExtent);

@@ -68,7 +68,9 @@ class BlockBuilder {
   int threads_;
   Values values_;
   Cutter cutter_;
-  int shared_bytes_ = 0;
+  // Halide counts from address 0, but from sm_90 on a block's own memory begins at 1024. Leaving
+  // that much unused suits both.
+  int shared_bytes_ = 1024;
   std::map<std::string, int> offsets_;
   std::vector<Halide::Internal::Stmt> body_;
 };

@@ -36,8 +36,7 @@ class ToDevice : public Hoister {
 
   Expr visit(const Call* op) override {
     if (op->name != kLoad) return IRMutator::visit(op);
-    const Expr loaded =
-        compiler::load(op->type, hoist(reinterpret(Handle(), mutate(op->args[0]))), 0);
+    Expr loaded = compiler::load(op->type, hoist(reinterpret(Handle(), mutate(op->args[0]))), 0);
     if (is_const_one(op->args[1])) return loaded;
     return Call::make(op->type, Call::if_then_else,
                       {mutate(op->args[1]), loaded, make_zero(op->type)}, Call::PureIntrinsic);

@@ -28,8 +28,8 @@ using Units = std::map<std::string, Unit>;
 class TargetPlanner {
  public:
   TargetPlanner(const dsl::Spec& spec, const GenerateOptions& options, abi::Target target,
-                Units& units)
-      : spec_(spec), options_(options), target_(target), units_(units) {}
+                Units& units, DataObject& data)
+      : spec_(spec), options_(options), target_(target), units_(units), data_(data) {}
 
   void plan(abi::cuda::TargetKernels& table, std::span<abi::cuda::HeadKernels> heads) {
     table.capability = capability_of(target_);
@@ -61,8 +61,15 @@ class TargetPlanner {
 
   void add_tiled(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type) {
     entry.tuned = options_.tuned.contains(id) ? 1 : 0;
-    const auto s =
-        std::get<TileSchedule>(entry.tuned ? options_.tuned.at(id) : default_schedule(id));
+    const auto standard = std::get<TileSchedule>(default_schedule(id));
+    const auto chosen = entry.tuned ? std::get<TileSchedule>(options_.tuned.at(id)) : standard;
+    add_schedule(entry, id, type, chosen);
+    if (shared_bytes(chosen, id.head) > kLeastSharedBytes)
+      add_schedule(data_.point<abi::cuda::Kernel>(entry.smaller, 1).front(), id, type, standard);
+  }
+
+  void add_schedule(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type,
+                    const TileSchedule& s) {
     add(entry,
         fmt::format("tile_{}_{}_r{}k{}w{}s{}", label_of(id.head), name_of(type), s.rows, s.keys,
                     s.warps, s.stages),
@@ -75,6 +82,7 @@ class TargetPlanner {
   const GenerateOptions& options_;
   abi::Target target_;
   Units& units_;
+  DataObject& data_;
 };
 
 /// The files through which a child process hands a unit back.
@@ -129,7 +137,7 @@ void add_kernels(const dsl::Spec& spec, const GenerateOptions& options, Library&
   const auto tables =
       data.point<abi::cuda::TargetKernels>(library.root->cuda_targets, options.cuda_targets.size());
   for (size_t i = 0; i < tables.size(); ++i) {
-    TargetPlanner(spec, options, options.cuda_targets[i], units)
+    TargetPlanner(spec, options, options.cuda_targets[i], units, data)
         .plan(tables[i], data.point<abi::cuda::HeadKernels>(tables[i].heads, spec.heads.size()));
   }
 

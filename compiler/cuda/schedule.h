@@ -29,7 +29,9 @@ struct PlainSchedule {
 bool suits_tensor_cores(dsl::HeadShape head);
 bool suits_tensor_cores(dsl::DType type);
 
-/// Every default fits the 99 KB of shared memory that the smallest supported GPUs give a block.
+/// What the smallest supported GPUs give a block. Every default fits.
+inline constexpr int kLeastSharedBytes = 99 * 1024;
+
 TileSchedule default_prefill(dsl::HeadShape head);
 TileSchedule default_decode(dsl::HeadShape head);
 PlainSchedule default_plain(dsl::HeadShape head);

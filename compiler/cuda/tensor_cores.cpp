@@ -1,6 +1,7 @@
 // Attention on tensor cores. The steps between the products are those of dsl::Attention; the
 // products, and the softmax around them, follow it in tiles that stay in registers.
 #include <numbers>
+#include <tuple>
 
 #include "compiler/cuda/tile_builder.h"
 #include "compiler/cuda/work.h"
@@ -110,7 +111,7 @@ class TileAttention {
 
   /// Of (max, sum, values), as in dsl::Partial.
   Tiles fold(const Tiles& prior, Tile scores, Tile values) {
-    const Expr &x = t_.x, &y = t_.y, &z = t_.z;
+    const auto [x, y, z] = std::tie(t_.x, t_.y, t_.z);
     // Subtracting first costs an instruction, but makes the largest weight exact at any size.
     const Expr power = (x - y) * values_.bind(ARG(temperature) * kLog2E);
     const Expr headroom = values_.bind(Halide::cast<float>(ARG(headroom)));
@@ -129,7 +130,9 @@ class TileAttention {
   }
 
   void finish(const Tiles& total) {
-    const Expr &i = t_.i, &x = t_.x, &y = t_.y;
+    const Expr& i = t_.i;
+    const Expr& x = t_.x;
+    const Expr& y = t_.y;
     const Tile max =
         t_.map({total[0], total[1]}, select(y == 0.0f, dsl::kLowest, x * ARG(temperature)));
     t_.when(ARG(splits) == 1, {}, [&]() -> Tiles {

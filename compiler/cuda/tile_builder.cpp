@@ -53,7 +53,7 @@ Tile TileBuilder::load(int rows, int columns, Halide::Type type, const Expr& add
   auto op = tile::LoadOp::create(
       b_, mlir::RankedTensorType::get({rows, columns}, scalars_.type_of(type)));
   define(op.getRows(), {i}, {address, exists});
-  return op;
+  return op.getResult();
 }
 
 void TileBuilder::store(Tile tile, const Expr& address, const Expr& exists) {
@@ -66,7 +66,7 @@ Tile TileBuilder::map(int rows, int columns, const Tiles& inputs, const Expr& el
   std::vector takes = {i, j, x, y, z};
   takes.resize(2 + inputs.size());
   define(op.getElement(), takes, {element});
-  return op;
+  return op.getResult();
 }
 
 Tile TileBuilder::map(const Tiles& inputs, const Expr& element) {
@@ -77,11 +77,11 @@ Tile TileBuilder::reduce(Tile input, const Expr& join) {
   auto op =
       tile::ReduceOp::create(b_, tile::type_of(input).clone({tile::rows_of(input), 1}), input);
   define(op.getJoin(), {x, y}, {join});
-  return op;
+  return op.getResult();
 }
 
 Tile TileBuilder::dot(Tile left, Tile right, Tile sum, bool transposed) {
-  return tile::DotOp::create(b_, sum.getType(), left, right, sum, transposed);
+  return tile::DotOp::create(b_, sum.getType(), left, right, sum, transposed).getResult();
 }
 
 void TileBuilder::yield_in(mlir::Block& block, const std::function<Tiles()>& body) {

@@ -80,6 +80,7 @@ struct Kernel {
   int32_t threads, shared_bytes;
   int32_t rows, columns;  ///< What a block takes at a time. Attention's columns are keys.
   int32_t tuned;
+  const Kernel* smaller;  ///< The default, if some GPUs have too little shared memory for this.
 };
 
 struct HeadKernels {

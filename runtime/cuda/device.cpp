@@ -50,11 +50,7 @@ const abi::cuda::TargetKernels& choose_target(const attnc_library& library, cons
       wanted, gpu.capability / 10, gpu.capability % 10, library.name, list_targets(library));
 }
 
-Handle load_function(const abi::cuda::Kernel& kernel, const Gpu& gpu) {
-  if (const int room = attribute(kSharedOptIn, gpu.device); kernel.shared_bytes > room) {
-    unsupported("kernel {} needs {} bytes of shared memory, but this GPU has {}; tune for it",
-                kernel.name, kernel.shared_bytes, room);
-  }
+Handle load_function(const abi::cuda::Kernel& kernel) {
   // A cubin suits one generation of GPUs, and no driver older than its ptxas. PTX suits all.
   Handle module = nullptr;
   if (!kernel.cubin || driver().load_module.attempt(&module, kernel.cubin) != 0) {
@@ -76,7 +72,8 @@ Handle load_function(const abi::cuda::Kernel& kernel, const Gpu& gpu) {
 Gpu::Gpu(int device)
     : device(device),
       capability((10 * attribute(kMajor, device)) + attribute(kMinor, device)),
-      multiprocessors(attribute(kMultiprocessors, device)) {}
+      multiprocessors(attribute(kMultiprocessors, device)),
+      shared_bytes(attribute(kSharedOptIn, device)) {}
 
 std::string Gpu::name() const {
   std::array<char, 256> text{};
@@ -125,12 +122,13 @@ Device::Device(const attnc_options& options)
 
 Function Device::load(const abi::cuda::Kernel& kernel) const {
   if (!kernel.name) return {};
+  if (kernel.smaller && kernel.shared_bytes > gpu_.shared_bytes) return load(*kernel.smaller);
   // By content, since another library may be loaded at the address of one that is gone.
   static std::map<std::tuple<uint64_t, int, uint64_t>, Handle> loaded;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   Handle& function = loaded[{context_, kernels_->capability, kernel.hash}];
-  if (!function) function = load_function(kernel, gpu_);
+  if (!function) function = load_function(kernel);
   return {&kernel, function};
 }
 
@@ -140,11 +138,17 @@ void Device::require_current() const {
           "current, or create another");
 }
 
-void require_on_device(const void* pointer, std::string_view name) {
+void require_on_device(const void* pointer, std::string_view name, Handle stream) {
   if (!pointer) return;
   Address mapped = 0;
   const int result =
       driver().pointer_attribute.attempt(&mapped, kDevicePointer, address_of(pointer));
+  if (result == kInvalidValue) {
+    // What a graph allocates for itself is not mapped until it runs.
+    int capturing = 0;
+    driver().is_capturing(stream, &capturing);
+    if (capturing != 0) return;
+  }
   require(result != kInvalidValue,
           "{} is not in this GPU's memory; on CUDA, tensors, lists and "
           "the workspace are all device pointers",

@@ -22,6 +22,7 @@ struct Gpu {
   int device;
   int capability;  ///< Such as 86.
   int multiprocessors;
+  int shared_bytes;  ///< The most for one block.
 };
 
 /// Every GPU of this machine, by ordinal.
@@ -81,7 +82,7 @@ class Device {
 inline Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
 /// Fails if kernels cannot reach `pointer`, which may be null. Launching would ruin the context.
-void require_on_device(const void* pointer, std::string_view name);
+void require_on_device(const void* pointer, std::string_view name, Handle stream = nullptr);
 
 /// Calls `use` with memory that is allocated and freed in the order of the stream.
 template <class Use>

@@ -61,6 +61,7 @@ struct Driver {
       launch{"cuLaunchKernel"};
   Entry<Address*, size_t, Handle> allocate_on_stream{"cuMemAllocAsync"};
   Entry<Address, Handle> free_on_stream{"cuMemFreeAsync"};
+  Entry<Handle, int*> is_capturing{"cuStreamIsCapturing"};
   Entry<void*, int, Address> pointer_attribute{"cuPointerGetAttribute"};
 };
 

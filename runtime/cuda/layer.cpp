@@ -84,7 +84,7 @@ void Layer::run(const attnc_layer_args& args, const Cache* cache, void* workspac
   require(args.batch > 0, "the batch is 0, but there are {} tokens", tokens);
   for (const auto& [pointer, name] : {std::pair{args.x, "x"}, {args.y, "y"}}) {
     check_data(attnc_bhsd(pointer, ATTNC_F32, 1, 1, tokens, 1), name);
-    require_on_device(pointer, name);
+    require_on_device(pointer, name, args.stream);
   }
   const auto use = [&](void* memory) {
     Arena arena(memory);
@@ -98,7 +98,7 @@ void Layer::run(const attnc_layer_args& args, const Cache* cache, void* workspac
   };
   if (workspace) {
     require_workspace(workspace, size, needed);
-    require_on_device(workspace, "the workspace");
+    require_on_device(workspace, "the workspace", args.stream);
   }
   workspace ? use(workspace) : with_workspace(needed, args.stream, use);
 }

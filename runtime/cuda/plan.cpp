@@ -68,10 +68,10 @@ void Plan::check(const Problem& problem) const {
   check_options(problem);
   if (!has_work(problem)) return;
   const attnc_attention_args& a = problem.args;
-  require_on_device(data_of(a.q), "q");
-  require_on_device(data_of(a.k), "k");
-  require_on_device(data_of(a.v), "v");
-  require_on_device(data_of(a.out), "out");
+  require_on_device(data_of(a.q), "q", a.stream);
+  require_on_device(data_of(a.k), "k", a.stream);
+  require_on_device(data_of(a.v), "v", a.stream);
+  require_on_device(data_of(a.out), "out", a.stream);
 }
 
 void Plan::check_options(const Problem& problem) const {
@@ -80,19 +80,19 @@ void Plan::check_options(const Problem& problem) const {
   device_.require_current();
   problem.check_pointers(library);
   if (!has_work(problem)) return;
-  require_on_device(data_of(a.lse), "lse");
-  require_on_device(data_of(a.mask), "mask");
-  require_on_device(data_of(a.k_scales), "k_scales");
-  require_on_device(data_of(a.v_scales), "v_scales");
-  require_on_device(a.q_offsets, "q_offsets");
-  require_on_device(a.kv_lengths, "kv_lengths");
-  require_on_device(a.alibi_slopes, "alibi_slopes");
-  require_on_device(a.sinks, "sinks");
-  require_on_device(a.q_starts, "q_starts");
-  require_on_device(a.kv_starts, "kv_starts");
-  if (a.pages_per_sequence > 0) require_on_device(a.page_table, "page_table");
+  require_on_device(data_of(a.lse), "lse", a.stream);
+  require_on_device(data_of(a.mask), "mask", a.stream);
+  require_on_device(data_of(a.k_scales), "k_scales", a.stream);
+  require_on_device(data_of(a.v_scales), "v_scales", a.stream);
+  require_on_device(a.q_offsets, "q_offsets", a.stream);
+  require_on_device(a.kv_lengths, "kv_lengths", a.stream);
+  require_on_device(a.alibi_slopes, "alibi_slopes", a.stream);
+  require_on_device(a.sinks, "sinks", a.stream);
+  require_on_device(a.q_starts, "q_starts", a.stream);
+  require_on_device(a.kv_starts, "kv_starts", a.stream);
+  if (a.pages_per_sequence > 0) require_on_device(a.page_table, "page_table", a.stream);
   for (const abi::Param& param : std::span(library.params, library.param_count)) {
-    if (param.rank > 0) require_on_device(problem.array(library, param).data, param.name);
+    if (param.rank > 0) require_on_device(problem.array(library, param).data, param.name, a.stream);
   }
 }
 
@@ -119,7 +119,7 @@ void Plan::check_and_run(const Problem& problem, void* workspace, size_t size) c
   problem.check_within(signature_, largest_);
   check(problem);
   require_workspace(workspace, size, workspace_size());
-  require_on_device(workspace, "the workspace");
+  require_on_device(workspace, "the workspace", problem.args.stream);
   run(problem, workspace);
 }
 

@@ -33,6 +33,7 @@ class Cuda : public OnTarget {
     driver.launches.clear();
     EXPECT_TRUE(matches_reference(args));
     std::vector<std::string> names;
+    names.reserve(driver.launches.size());
     for (const auto& launch : driver.launches) names.push_back(launch.kernel);
     return names;
   }
@@ -128,9 +129,9 @@ TEST_F(Cuda, ARunOnlyEnqueuesOnTheCallersStream) {
   args.stream = &args;
   const Plan plan(args, options);
   const size_t size = attnc_plan_workspace_size(plan.get());
-  void* const workspace = memory.bytes(size);
+  std::vector<std::byte> workspace(size);  // Unknown to the driver, as a graph's own memory is.
   driver = {.capturing = true};
-  check(attnc_plan_run(plan.get(), &args, workspace, size));
+  check(attnc_plan_run(plan.get(), &args, workspace.data(), size));
   driver.capturing = false;
   EXPECT_THAT(driver.launches, Each(testing::Field(&stand_in::Launch::stream, args.stream)));
   EXPECT_FALSE(driver.calls.contains("cuMemAllocAsync"));
@@ -154,6 +155,8 @@ TEST_F(Cuda, ModulesAreLoadedOnceForEachContext) {
 
   gpu.emplace(kSm90);
   EXPECT_TRUE(matches_reference(args));
+  EXPECT_TRUE(matches_reference(long_decode()));
+  EXPECT_TRUE(matches_reference(make_args(memory, {.q = 40})));
   EXPECT_THAT(Plan(args, options).describe(), HasSubstr("sm_90"));
   EXPECT_THAT(error_of(attnc_plan_run(first.get(), &args, nullptr, 0)),
               HasSubstr("another CUDA context"));

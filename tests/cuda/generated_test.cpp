@@ -25,9 +25,9 @@ TEST_P(GeneratedForCuda, OtherSchedulesGiveTheSameAnswers) {
     return compiler::KernelId{kTarget, Stage::decode, spec.heads[head], dsl::DType::f16};
   };
   const tools::LoadedLibrary library(spec, {.cuda_targets = {kTarget},
-                                            .tuned = {{prefill(0), TileSchedule{256, 16, 8, 4}},
+                                            .tuned = {{prefill(0), TileSchedule{256, 16, 8, 1}},
                                                       {prefill(1), TileSchedule{48, 48, 3, 3}},
-                                                      {prefill(2), TileSchedule{64, 128, 4, 1}},
+                                                      {prefill(2), TileSchedule{64, 128, 4, 2}},
                                                       {decode(0), TileSchedule{16, 128, 1, 1}},
                                                       {decode(1), TileSchedule{32, 16, 2, 2}},
                                                       {decode(2), TileSchedule{16, 16, 1, 4}}},
@@ -44,6 +44,11 @@ TEST_P(GeneratedForCuda, OtherSchedulesGiveTheSameAnswers) {
       }
     }
   }
+
+  gpu.emplace(2);  // It has 99 KB of shared memory, and the schedule of d = 128 needs 144.
+  const AttentionArgs args = make_args(memory, {.q = 70, .dim = 128, .type = type});
+  EXPECT_TRUE(matches_reference(args));
+  EXPECT_THAT(Plan(args, options).describe(), testing::HasSubstr("default prefill schedule"));
 }
 
 TEST_P(GeneratedForCuda, BlocksThatASpecsMaskHidesCostNoProducts) {

@@ -17,7 +17,9 @@ using Table = std::map<std::string, Action>;
 template <class F>
 Action lanewise(F /*f*/) {
   return [](Warp& warp, const Instruction& i, Lanes lanes) {
-    const Row &a = warp.operand(i, 1), &b = warp.operand(i, 2), &c = warp.operand(i, 3);
+    const Row& a = warp.operand(i, 1);
+    const Row& b = warp.operand(i, 2);
+    const Row& c = warp.operand(i, 3);
     Row result;
     for (int lane = 0; lane < kLanes; ++lane) result[lane] = F{}(i, a[lane], b[lane], c[lane]);
     Row& to = warp.operand(i, 0);
@@ -123,9 +125,9 @@ const Table& integer_actions() {
       {"or", integers(std::bit_or())},
       {"xor", integers(std::bit_xor())},
       {"not", integers([](Bits a, Bits) { return ~a; })},
-      {"shl", integers([](Bits a, Bits b) { return uint32_t(b) < 64 ? a << uint32_t(b) : 0; })},
+      {"shl", integers([](Bits a, Bits b) { return (b & UINT32_MAX) < 64 ? a << (b & 63) : 0; })},
       {"shr", integers([](const Type& t, Bits a, Bits b, Bits) {
-         return shift_right(t, a, uint32_t(b));
+         return shift_right(t, a, b & UINT32_MAX);
        })},
       {"bfe", integers([](const Type& t, Bits a, Bits b, Bits c) {
          return extract_field(t, a, b & 0xFF, c & 0xFF);

@@ -117,7 +117,7 @@ class Parser {
       if (word == ".func" || word == ".shared") throw Fault(std::string(word) + " is not emulated");
       if (word == ".extern" && in_.accept(".shared")) {
         in_.skip_past(".b8");
-        rows_[in_.take()] = constant(0);
+        rows_[in_.take()] = Program::kSharedBase;
       }
     }
     program_.name = in_.take();

@@ -57,7 +57,7 @@ struct Instruction {
 
 /// Constants, parameters and special registers are rows too, so that all operands are alike.
 struct Program {
-  enum Row : uint8_t { kDiscard, kThread, kBlockX, kBlockY, kBlockZ, kFirstFree };
+  enum Row : uint8_t { kDiscard, kThread, kBlockX, kBlockY, kBlockZ, kSharedBase, kFirstFree };
 
   struct Parameter {
     int row, bytes;

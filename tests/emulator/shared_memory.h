@@ -12,7 +12,8 @@ namespace attnc::emulator {
 class SharedMemory {
  public:
   /// It starts as NaN, in every floating type.
-  explicit SharedMemory(size_t size) : data_(size, std::byte{0xFF}), words_((size + 3) / 4) {}
+  SharedMemory(size_t base, size_t size)
+      : base_(base), data_(base + size, std::byte{0xFF}), words_((data_.size() + 3) / 4) {}
 
   const std::byte* read(uint32_t address, int size, int thread) {
     for (Word* word = find(address, size); size > 0; size -= 4, ++word) {
@@ -64,7 +65,8 @@ class SharedMemory {
   }
 
   Word* find(uint32_t address, int size) {
-    if (size_t{address} + size > data_.size()) throw Fault("an access is outside shared memory");
+    if (address < base_ || size_t{address} + size > data_.size())
+      throw Fault("an access is outside shared memory");
     if ((address & (size - 1)) != 0) throw Fault("an access to shared memory is misaligned");
     Word* const first = &words_[address / 4];
     if (first->arriving) throw Fault("shared memory is used while a copy to it is in flight");
@@ -76,6 +78,7 @@ class SharedMemory {
       words_[(address + offset) / 4].arriving = arriving;
   }
 
+  size_t base_;
   std::vector<std::byte> data_;
   std::vector<Word> words_;
   int epoch_ = 1;

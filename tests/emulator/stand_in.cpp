@@ -106,7 +106,11 @@ void enqueue(const Module& module, emulator::Launch launch, void** parameters, v
   controls().launches.push_back({program.name, stream});
   const auto run = [&program, launch] { emulator::run(program, launch, controls().counters); };
   try {
-    controls().capturing ? controls().graph.push_back(run) : run();
+    if (controls().capturing) {
+      controls().graph.emplace_back(run);
+    } else {
+      run();
+    }
   } catch (const emulator::Fault& fault) {
     throw Refusal{kLaunchFailed, fault.what()};
   }
@@ -189,6 +193,10 @@ int cuCtxSynchronize() {
   return call(__func__, [] { context(), require_no_capture(); });
 }
 
+int cuStreamIsCapturing(void* /*stream*/, int* status) {
+  return call(__func__, [&] { *status = controls().capturing ? 1 : 0; });
+}
+
 int cuModuleLoadData(Module** module, const char* image) {
   return call(__func__, [&] { *module = load(image); });
 }
@@ -216,7 +224,9 @@ int cuLaunchKernel(const Module* function, unsigned x, unsigned y, unsigned z, i
                    void** extra) {
   return call(__func__, [&] {
     require(height == 1 && depth == 1 && !extra, kInvalidValue, "that launch is not emulated");
-    enqueue(*function, {{x, y, z}, threads, shared_bytes, {}}, parameters, stream);
+    enqueue(*function,
+            {{x, y, z}, threads, context().capability >= 90 ? 1024 : 0, shared_bytes, {}},
+            parameters, stream);
   });
 }
 
@@ -240,7 +250,10 @@ int cuMemFreeAsync(char* memory, void* /*stream*/) {
 }
 
 int cuMemHostRegister_v2(char* memory, size_t size, unsigned /*flags*/) {
-  return call(__func__, [&] { reachable()[memory + size] = size; });
+  return call(__func__, [&] {
+    require(size <= size_t{1} << 30, kOutOfMemory, "a real driver would pin all of that");
+    reachable()[memory + size] = size;
+  });
 }
 
 int cuMemHostUnregister(char* memory) {

@@ -12,12 +12,13 @@ bool needs_all_lanes(const Instruction& instruction) {
 
 void run_block(const Program& program, const Launch& launch, std::span<Row> registers,
                const std::array<unsigned, 3>& block, Counters& counters) {
-  SharedMemory shared(launch.shared_bytes);
+  SharedMemory shared(launch.shared_base, launch.shared_bytes);
   std::vector<Warp> warps;
   for (int first = 0; first < launch.threads; first += kLanes) {
     const std::span<Row> own = registers.subspan(warps.size() * program.rows, program.rows);
     std::iota(own[Program::kThread].begin(), own[Program::kThread].end(), first);
     for (int axis = 0; axis < 3; ++axis) own[Program::kBlockX + axis].fill(block.at(axis));
+    own[Program::kSharedBase].fill(launch.shared_base);
     warps.emplace_back(program, own, first, shared, counters);
   }
   for (int stop = 0; stop != Warp::kEnded; shared.pass_barrier()) {

@@ -73,7 +73,8 @@ class Warp {
 
 struct Launch {
   std::array<unsigned, 3> grid;
-  int threads, shared_bytes;
+  int threads;
+  int shared_base, shared_bytes;  ///< From sm_90 on, the first addresses are reserved.
   std::vector<uint64_t> arguments;
 };
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes
-import gc
 import types
 
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import attnc
 from support import SPECS, STAND_IN, error, normal, positions, qkv, reference
@@ -74,6 +74,13 @@ def test_a_length_beyond_32_bits_does_not_wrap():
     assert on_host(out).isnan().all(dim=(1, 2, 3)).tolist() == [False, True]
 
 
+def test_an_empty_page_table_is_still_a_table():
+    table = np.zeros((2, 0), np.int32)
+    out = on_host(attnc.attention(*map(on_gpu, qkv()), page_table=table, kv_lengths=[0, 4]))
+    assert (out[0] == 0).all()
+    assert out[1].isnan().all()
+
+
 def test_a_compiled_spec():
     kernels = attnc.compile(SPECS / "documents.toml", cuda=True)
     q, k, v = qkv(queries=53)
@@ -85,12 +92,14 @@ def test_a_compiled_spec():
 
 def test_a_layer_keeps_its_weights_alive():
     weights = normal(192, 64) / 8, normal(64, 64) / 8
-    layer = attnc.Layer(*(on_gpu(w.copy()) for w in weights), 2)
-    gc.collect()
-    litter = [np.full_like(w, np.nan) for w in weights]
+    parameters = [on_gpu(w).clone() for w in weights]
+    storages = [StorageWeakRef(each.untyped_storage()) for each in parameters]
+    layer = attnc.Layer(*parameters, 2)
+    for each in parameters:
+        each.data = each.data.half()
+    assert not any(storage.expired() for storage in storages)
     x = normal(2, 9, 64)
     assert error(on_host(layer(on_gpu(x))), attnc.Layer(*weights, 2)(x)) < 1e-5
-    del litter
     with pytest.raises(ValueError, match="cache is not offered on CUDA"):
         layer.cache(1, 8)
 

@@ -1,4 +1,4 @@
-"""The emulator, on kernels from another compiler: if it shared a mistake of ours, these would fail."""
+"""The emulator, on kernels from another compiler, which would fail if it shared our mistakes."""
 
 import ctypes
 

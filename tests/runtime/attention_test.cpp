@@ -91,7 +91,7 @@ TEST_P(GpuAttention, TheGeneralKernelTakesOtherDimensions) {
 }
 
 TEST_P(Attention, RandomShapesStridesAndOptions) {
-  for (uint32_t seed = 0; seed < (on_gpu() ? 120 : 400); ++seed) {
+  for (uint32_t seed = 0; seed < (on_gpu() ? 120U : 400U); ++seed) {
     memory = Memory(seed);
     ASSERT_TRUE(matches_reference(random_args(memory, type))) << "seed " << seed;
   }

@@ -73,7 +73,7 @@ AttentionArgs random_ragged(Memory& m, Sizes sizes) {
 }
 
 TEST_P(Caches, PagedEqualsContiguous) {
-  for (uint32_t seed = 0; seed < (on_gpu() ? 40 : 120); ++seed) {
+  for (uint32_t seed = 0; seed < (on_gpu() ? 40U : 120U); ++seed) {
     memory = Memory(seed);
     const AttentionArgs args = random_args(memory, type);
     const int64_t page_size = int64_t{1} << (seed % 10);
@@ -88,7 +88,7 @@ TEST_P(Caches, PagedEqualsContiguous) {
 }
 
 TEST_P(Caches, SteppingEqualsTheFullCausalResult) {
-  for (uint32_t seed = 0; seed < (on_gpu() ? 4 : 12); ++seed) {
+  for (uint32_t seed = 0; seed < (on_gpu() ? 4U : 12U); ++seed) {
     memory = Memory(seed);
     const int64_t length = memory.pick(20, 150);
     AttentionArgs full =

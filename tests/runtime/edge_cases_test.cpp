@@ -160,7 +160,7 @@ TEST_P(BeyondF16, OffsetsBeyond32Bits) {
                                  .cache = ATTNC_BF16});
       for (attnc_tensor* t : {&args.k, &args.v}) {
         const std::vector<double> values = values_of(*t);
-        *t = {memory.bytes(2 * (((keys - 1) * stride) + 128), false),
+        *t = {memory.scattered(keys, 256, 2 * stride),
               ATTNC_BF16,
               {2, 1, keys, 64},
               {64, 0, stride, 1}};

@@ -71,6 +71,7 @@ TEST_F(Validation, Options) {
           {"has_window is 0", [](auto& a) { a.window_left = 2; }},
           {"has_q_offset is 0", [](auto& a) { a.q_offset = 2; }},
           {"scale is inf", [](auto& a) { a.has_scale = 1, a.scale = INFINITY; }},
+          {"at most 1e30", [](auto& a) { a.softcap = 1e38f; }},
           {"softcap is -1", [](auto& a) { a.softcap = -1; }},
           {"the window is (-2, 0)", [](auto& a) { a.has_window = 1, a.window_left = -2; }},
           {"q_offsets[1] is -2147483648", [&](auto& a) { a.q_offsets = list({0, INT32_MIN}); }},

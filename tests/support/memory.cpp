@@ -5,6 +5,7 @@
 #include <cstring>
 #include <new>
 #include <string>
+#include <utility>
 
 #include "tests/support/gpu.h"
 #include "tools/formats/array.h"
@@ -12,21 +13,29 @@
 
 namespace attnc::test {
 
-void* Memory::bytes(size_t size, bool poisoned) {
+void* Memory::bytes(size_t size) { return scattered(1, size, 0); }
+
+void* Memory::scattered(int64_t runs, size_t size, size_t stride) {
   constexpr size_t kPage = 4096;
-  const size_t usable = (size + kPage - 1) / kPage * kPage;
+  const auto whole_pages = [](size_t bytes) { return (bytes + kPage - 1) / kPage * kPage; };
+  const size_t span = ((runs - 1) * stride) + size;
+  const size_t usable = whole_pages(span);
   const size_t total = usable + (2 * kPage);
   void* const mapping =
       mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping == MAP_FAILED) throw std::bad_alloc();
   char* const first = static_cast<char*>(mapping) + kPage;
-  mprotect(first, usable, PROT_READ | PROT_WRITE);
-  if (poisoned) std::memset(first, 0xFF, usable);
-  blocks_.push_back({{mapping, [total](void* start) { munmap(start, total); }},
-                     share_with_gpu(first, usable),
-                     first + usable - size,
-                     size});
-  return blocks_.back().data;
+  Block block = {
+      {mapping, [total](void* start) { munmap(start, total); }}, {}, first + usable - span, span};
+  for (int64_t run = 0; run < runs; ++run) {
+    const size_t start = usable - span + (run * stride);
+    const size_t begin = start / kPage * kPage;
+    const size_t length = whole_pages(start + size) - begin;
+    mprotect(first + begin, length, PROT_READ | PROT_WRITE);
+    std::memset(first + begin, 0xFF, length);
+    block.shared.push_back(share_with_gpu(first + begin, length));
+  }
+  return blocks_.emplace_back(std::move(block)).data;
 }
 
 attnc_tensor Memory::poisoned(attnc_dtype type, Shape shape, Layout layout) {

@@ -21,8 +21,10 @@ class Memory {
  public:
   explicit Memory(uint32_t seed = 1) : random_(seed) {}
 
-  /// All bytes are 0xFF, which is NaN in every floating type. Untouched if not `poisoned`.
-  void* bytes(size_t size, bool poisoned = true);
+  /// All bytes are 0xFF, which is NaN in every floating type.
+  void* bytes(size_t size);
+  /// Runs of `size` bytes, `stride` apart. The pages between them are never touched.
+  void* scattered(int64_t runs, size_t size, size_t stride);
   attnc_tensor poisoned(attnc_dtype type, Shape shape, Layout layout = Layout::bhsd);
   attnc_tensor normal(attnc_dtype type, Shape shape, Layout layout = Layout::bhsd,
                       double deviation = 1);
@@ -49,7 +51,8 @@ class Memory {
 
  private:
   struct Block {
-    std::shared_ptr<void> mapping, sharing;
+    std::shared_ptr<void> mapping;
+    std::vector<std::shared_ptr<void>> shared;
     char* data;
     size_t size;
   };

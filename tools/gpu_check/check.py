@@ -6,7 +6,9 @@ Writes results.json and tuning.jsonl. The exit status is 1 if any answer is wron
 import argparse
 import json
 import os
+import re
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -38,16 +40,19 @@ def shapes_for(dim: int, rehearsal: bool) -> list[Shape]:
 def run_cases(label: str, wrapper: list[str], pattern: str, seconds: int, log: Path) -> str:
     command = [*wrapper, str(HERE / "attnc_gpu_cases"), f"--gtest_filter={pattern}"]
     with log.open("w") as output:
+        child = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         try:
-            status = subprocess.run(
-                command, stdout=output, stderr=output, timeout=seconds, check=False
-            ).returncode
+            status = child.wait(seconds)
         except subprocess.TimeoutExpired:
             status = None
+        finally:
+            if child.poll() is None:  # With the sanitizer's own child, which would hold the GPU.
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
     text = log.read_text(errors="replace")
     passed = text.count("[       OK ]")
     verdict = "passed" if status == 0 and passed > 0 else "FAILED"
-    if status is None and wrapper and "[  FAILED  ]" not in text and "Error" not in text:
+    if status is None and wrapper and not re.search(r"FAILED|={9} (?!COMPUTE-SANITIZER)", text):
         verdict = "out of time"
     print(f"{label}: {verdict}, {passed} cases OK; see {log}", flush=True)
     return verdict
@@ -74,8 +79,7 @@ def measure(shape: Shape, device: str, candidates: list[str], errors: list[str])
         try:
             row["attnc"][candidate or "default"] = problem.seconds(problem.attnc(candidate))
         except RuntimeError as error:
-            if candidate is None or "bytes of shared memory" not in str(error):
-                errors.append(f"{candidate or 'default'}: {error}")
+            errors.append(f"{candidate or 'default'} on {shape}: {error}")
     return row
 
 
@@ -142,11 +146,12 @@ def main() -> int:
     verdicts = check_cases(patterns[0], patterns[1], output)
     candidates = json.loads((HERE / "candidates.json").read_text())
     errors: list[str] = []
-    rows = [
-        measure(shape, "cpu" if rehearsal else "cuda", list(candidates), errors)
-        for dim in (64, 128)
-        for shape in shapes_for(dim, rehearsal)
-    ]
+    rows = []
+    for shape in (*shapes_for(64, rehearsal), *shapes_for(128, rehearsal)):
+        try:
+            rows.append(measure(shape, "cpu" if rehearsal else "cuda", list(candidates), errors))
+        except (RuntimeError, AssertionError) as error:  # After a fault, all of CUDA's calls fail.
+            errors.append(f"{shape}: {error}")
     rows = [row for row in rows if "default" in row["attnc"]]
     target = "sm_90" if capability >= 90 else "sm_80"
     write(output / "tuning.jsonl", tune(rows, candidates, gpu, target))

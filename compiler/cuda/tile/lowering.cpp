@@ -26,7 +26,7 @@ Value shared_memory(Builder& b, LLVM::LLVMFuncOp kernel) {
                                     LLVM::Linkage::External, kSharedSymbol, mlir::Attribute(), 128,
                                     kSharedSpace);
   }
-  return LLVM::AddressOfOp::create(b, global);
+  return LLVM::AddressOfOp::create(b, global).getResult();
 }
 
 class Lowering {

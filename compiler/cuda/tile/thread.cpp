@@ -40,7 +40,7 @@ Value Thread::digit(Value a, int divisor, int modulus) {
 Value Thread::pair(Value low, Value high) {
   Value both = LLVM::PoisonOp::create(b_, mlir::VectorType::get(2, low.getType()));
   both = LLVM::InsertElementOp::create(b_, both, low, constant(b_, 0));
-  return LLVM::InsertElementOp::create(b_, both, high, constant(b_, 1));
+  return LLVM::InsertElementOp::create(b_, both, high, constant(b_, 1)).getResult();
 }
 
 void Thread::when(Value condition, llvm::function_ref<void()> body) {

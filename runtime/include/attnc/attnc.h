@@ -114,7 +114,7 @@ typedef struct attnc_attention_args {
   int32_t causal;
   int32_t has_scale; /* 0: the scale is 1 / sqrt(dim). */
   float scale;
-  float softcap; /* 0: none. */
+  float softcap; /* At most 1e30. 0: none. */
 
   /* A query at position p sees keys p - window_left to p + window_right. -1: no bound. */
   int32_t has_window;

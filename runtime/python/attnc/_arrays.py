@@ -3,7 +3,7 @@
 import functools
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -117,6 +117,11 @@ def empty_like(x: Array) -> Array:
     if isinstance(x, np.ndarray) or not x.is_contiguous():
         return empty(x, x.shape)
     return sys.modules["torch"].empty_like(x)  # type: ignore[no-any-return]
+
+
+def workspace_beside(tensor: Any) -> Callable[[int], object]:
+    """Allocates bytes on a CUDA tensor's device, from PyTorch's own pool."""
+    return lambda size: export(empty(tensor, [size // 4 + 1], float32=True))
 
 
 def _require_shape(x: Any, name: str, shape: Sequence[int | None]) -> None:

@@ -15,6 +15,7 @@ from ._arrays import (
     flag,
     small_array,
     workers,
+    workspace_beside,
 )
 from ._gpu import current_stream, on_gpu
 from ._options import add_options, param_fields
@@ -60,9 +61,7 @@ class Kernels:
             self._library.attend(fields, *workers(q, threads))
             return
         with current_stream(q) as stream:
-            self._library.attend_on_gpu(
-                fields, stream, lambda size: export(empty(q, [size // 4 + 1], float32=True))
-            )
+            self._library.attend_on_gpu(fields, stream, workspace_beside(q))
 
     def _plain(
         self, q: Array, k: Array, v: Array, causal: bool, threads: int | None

@@ -18,6 +18,7 @@ from ._arrays import (
     real,
     small_array,
     workers,
+    workspace_beside,
 )
 from ._gpu import current_stream, on_gpu
 from ._kernels import STOCK, Kernels
@@ -86,14 +87,15 @@ class Layer:
     ) -> None:
         if rotary not in _ROTARY:
             raise ValueError(f"rotary is {rotary!r}; it must be 'halves', 'interleaved' or None")
-        self._gpu = on_gpu(qkv_weight)
+        self._gpu = None if on_gpu(qkv_weight) is None else qkv_weight.detach()
         weights = {
             "qkv_weight": _matrix(qkv_weight, "qkv_weight", 2, self._gpu),
             "proj_weight": _matrix(proj_weight, "proj_weight", 2, self._gpu),
             "qkv_bias": _matrix(qkv_bias, "qkv_bias", 1, self._gpu),
             "proj_bias": _matrix(proj_bias, "proj_bias", 1, self._gpu),
         }
-        self._kept_alive = None if self._gpu is None else weights
+        # Aliases, since a parameter lets go of its memory when its module is converted or moved.
+        self._kept_alive = [w.detach() for w in weights.values() if on_gpu(w) is not None]
         fields = {
             **{name: None if each is None else export(each) for name, each in weights.items()},
             "heads": integer(heads, "heads", 1),
@@ -161,12 +163,14 @@ class Layer:
         if mask is not None:
             fields["mask"] = mask_field(mask, self._gpu)
         count, _ = workers(x, threads)
-        if cache is None:
+        if cache is None and self._gpu is not None:
             with current_stream(self._gpu) as stream:
-                self._native.run(fields, None, count, stream)
+                self._native.run_on_gpu(fields, stream, workspace_beside(x))
+        elif cache is None:
+            self._native.run(fields, None, count)
         elif isinstance(cache, Cache):
             with cache._lock:
-                self._native.run(fields, cache._native, count, None)
+                self._native.run(fields, cache._native, count)
         else:
             raise TypeError(f"cache is a {type(cache).__name__}; make one with Layer.cache")
         return y

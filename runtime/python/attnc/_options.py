@@ -82,7 +82,11 @@ def add_options(
 def _sequence_fields(name: str, value: Any, batch: int, gpu: Any) -> dict[str, Any]:
     if name == "page_table":
         table = list_field(value, name, "int32", [batch, None], gpu)
-        return {name: table, "pages_per_sequence": table.shape[1]}
+        # An empty tensor's address is null, which would say that there is no table.
+        stored = (
+            gpu.new_zeros(1, dtype=table.dtype) if gpu is not None and 0 in table.shape else table
+        )
+        return {name: stored, "pages_per_sequence": table.shape[1]}
     if name != "q_offset":
         return {name: list_field(value, name, "int32", [batch + (name == "kv_starts")], gpu)}
     if (value.ndim if torch_of(value) else np.ndim(value)) == 0:

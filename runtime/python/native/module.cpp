@@ -241,26 +241,40 @@ BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_to
                                         : options_for(library, 0, in_torch))};
 }
 
-void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, int32_t threads,
-               const std::optional<Stream>& stream) {
+/// attnc_layer_args, from a dict.
+struct LayerCall {
+  LayerCall(const Library& library, const nb::dict& fields)
+      : params(fill_params(library, fields["params"], views)) {
+    args.x = views.data<float>(fields["x"]);
+    args.y = const_cast<float*>(views.data<float>(fields["y"]));
+    args.batch = nb::cast<int64_t>(fields["batch"]);
+    args.length = nb::cast<int64_t>(fields["length"]);
+    args.starts = views.data<int32_t>(fields["starts"]);
+    args.bidirectional = nb::cast<bool>(fields["causal"]) ? 0 : 1;
+    if (fields.contains("mask")) args.mask = views.tensor(fields["mask"]);
+    params.attach(args);
+  }
+
   Views views;
+  runtime::ParamBlock params;
   LayerArgs args;
-  args.x = views.data<float>(fields["x"]);
-  args.y = const_cast<float*>(views.data<float>(fields["y"]));
-  args.batch = nb::cast<int64_t>(fields["batch"]);
-  args.length = nb::cast<int64_t>(fields["length"]);
-  args.starts = views.data<int32_t>(fields["starts"]);
-  args.bidirectional = nb::cast<bool>(fields["causal"]) ? 0 : 1;
-  if (fields.contains("mask")) args.mask = views.tensor(fields["mask"]);
-  const runtime::ParamBlock params = fill_params(bound.library, fields["params"], views);
-  params.attach(args);
+};
+
+void run_layer_on_gpu(const BoundLayer& bound, const nb::dict& fields, const Stream& stream,
+                      const nb::callable& allocate) {
+  LayerCall call(bound.library, fields);
+  call.args.stream = enter(stream);
+  size_t size = 0;
+  check(attnc_layer_workspace_size(bound.layer.get(), &call.args, &size));
+  check(
+      attnc_layer_run(bound.layer.get(), &call.args, call.views.tensor(allocate(size)).data, size));
+}
+
+void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, int32_t threads) {
+  LayerCall call(bound.library, fields);
+  LayerArgs& args = call.args;
   args.cache = cache ? cache->get() : nullptr;
   args.threads = threads;
-  if (stream) {
-    args.stream = enter(*stream);
-    bound.layer.run(args);
-    return;
-  }
 
   // Kept between calls, since a fresh one would be faulted in page by page each time.
   thread_local Workspace workspace;
@@ -313,7 +327,8 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
       .def("describe", [](const BoundLayer& bound) { return bound.layer.describe(); })
       .def("cache", [](const BoundLayer& bound, int64_t batch, int64_t capacity,
                        attnc_dtype type) { return Cache(bound.layer, batch, capacity, type); })
-      .def("run", run_layer, plain, optional, plain, optional);
+      .def("run", run_layer, plain, optional, plain)
+      .def("run_on_gpu", run_layer_on_gpu);
   module.def("merge", merge_parts);
   module.def("running_target", running_target);
   module.def("find_openmp", find_openmp);

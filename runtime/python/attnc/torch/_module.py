@@ -83,7 +83,7 @@ class MultiHeadAttention(nn.Module):
             name.replace("in_proj_", "qkv.").replace("out_proj", "proj"): value
             for name, value in source.state_dict().items()
         }
-        copy.to(source.in_proj_weight.dtype).load_state_dict(state)
+        copy.to(source.in_proj_weight).load_state_dict(state)
         return copy.train(source.training)
 
     def extra_repr(self) -> str:
