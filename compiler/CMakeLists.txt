@@ -10,6 +10,7 @@ add_library(attnc_compiler STATIC
   cpu/shuffles.cpp
   cpu/softmax.cpp
   cpu/staging.cpp
+  cpu/statistics.cpp
   cpu/tiling.cpp
   cuda/schedule.cpp
   cutter.cpp

@@ -123,6 +123,7 @@ class TargetPlanner {
     add(table.survey, "survey", cpu::survey);
     add(table.softmax, "softmax", cpu::softmax);
     add(table.merge, "merge", cpu::merge);
+    add(table.summarise, "summarise", cpu::summarise);
     add(table.rotate, "rotate", cpu::rotate);
     for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8, DType::boolean}) {
       const auto named = [&](std::string_view verb) {

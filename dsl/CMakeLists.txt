@@ -2,7 +2,7 @@ add_library(attnc_spec STATIC identifier.cpp parser.cpp source.cpp spec.cpp tree
 target_include_directories(attnc_spec SYSTEM PRIVATE ${ATTNC_TOML_INCLUDE_DIR})
 target_link_libraries(attnc_spec PUBLIC fmt::fmt-header-only)
 
-add_library(attnc_dsl STATIC attention.cpp interval.cpp layer.cpp lowering.cpp math.cpp storage.cpp)
+add_library(attnc_dsl STATIC attention.cpp interval.cpp layer.cpp lowering.cpp math.cpp statistics.cpp storage.cpp)
 target_link_libraries(attnc_dsl PUBLIC attnc_spec attnc_halide)
 target_precompile_headers(attnc_dsl PRIVATE <Halide.h>)
 

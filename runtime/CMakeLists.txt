@@ -11,6 +11,7 @@ add_library(attnc_runtime OBJECT
   dispatch.cpp
   division.cpp
   error.cpp
+  head_map.cpp
   key_block.cpp
   layer.cpp
   layer_api.cpp
@@ -21,8 +22,10 @@ add_library(attnc_runtime OBJECT
   plan.cpp
   pool.cpp
   problem.cpp
+  prune.cpp
   query_rows.cpp
   rotary.cpp
+  statistics.cpp
   tensor.cpp
   visibility.cpp
   weights.cpp

@@ -53,11 +53,17 @@ void Cache::reserve(int64_t sequence, int64_t tokens) {
   reserved_[sequence] = i32(length(sequence) + tokens);
 }
 
-void Cache::attach(attnc_attention_args& args) const {
-  args.k = k_;
-  args.v = v_;
-  args.k_scales = k_scales_;
-  args.v_scales = v_scales_;
+void Cache::attach(attnc_attention_args& args, Range heads) const {
+  const auto part = [&](attnc_tensor t) {
+    if (!is_present(t)) return t;
+    t.data = row_of(t, 0, heads.begin, 0);
+    t.shape[kHead] = heads.size();
+    return t;
+  };
+  args.k = part(k_);
+  args.v = part(v_);
+  args.k_scales = part(k_scales_);
+  args.v_scales = part(v_scales_);
   args.kv_starts = nullptr;
   args.kv_lengths = reserved_.data();
 }

@@ -29,8 +29,8 @@ class Cache {
   void reserve(int64_t sequence, int64_t tokens);
   void commit() { lengths_ = reserved_; }
 
-  /// Makes `args` read this cache, reserved tokens included.
-  void attach(attnc_attention_args& args) const;
+  /// Makes `args` read some heads of this cache, reserved tokens included.
+  void attach(attnc_attention_args& args, Range heads) const;
 
   struct Scratch {
     Scratch(Arena& arena, const Backend& backend, int64_t kv_heads, int64_t dim);

@@ -153,6 +153,14 @@ struct MergeArgs {
   int32_t rows, vectors;
 };
 
+/// Adds a tile to the statistics of its rows. `totals` would normalise the weights.
+struct SummariseArgs {
+  const float *weights, *totals;
+  const int32_t* positions;
+  float *entropy, *distance;
+  int32_t rows, vectors, first_key;
+};
+
 /// output = prior + input * weights^T, with weights in strips: [strip][strip_depth][lanes].
 struct ProjectArgs {
   Rows input, prior, output;
@@ -217,6 +225,7 @@ struct TargetKernels {
   Kernel<SurveyArgs> survey;
   Kernel<SoftmaxArgs> softmax;
   Kernel<MergeArgs> merge;
+  Kernel<SummariseArgs> summarise;
   Kernel<RotateArgs> rotate;
   std::array<Projection, kTypeCount> projection;
   const HeadKernels* heads;  ///< In the order of the library's.

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "runtime/error.h"
 #include "runtime/plan.h"
+#include "runtime/statistics.h"
 #include "runtime/tensor.h"
 
 namespace attnc::runtime {
@@ -21,15 +23,24 @@ Workers workers_for(const Backend& backend, const attnc_layer_args& args) {
                            : checked_workers(args.threads, backend.workers.executor);
 }
 
+/// The rows of the QKV weight that make the product's outputs.
+std::vector<int64_t> qkv_rows(const LayerShape& shape, const Rotary& rotary) {
+  const std::vector<int64_t> live = shape.map.stored.qkv_rows(shape.map.live, shape.head_dim);
+  std::vector<int64_t> rows(live.size());
+  for (int64_t x = 0; x < std::ssize(rows); ++x) rows[x] = live[rotary.source_row(x)];
+  return rows;
+}
+
 }  // namespace
 
 Layer::Layer(const Backend& backend, const attnc_layer_config& config)
     : shape_(config),
       selection_(backend, {ATTNC_F32, ATTNC_F32, shape_.head_dim, shape_.head_dim}),
       rotary_(config, shape_.heads + shape_.kv_heads, shape_.head_dim),
-      qkv_(backend, config.qkv_weight, config.qkv_bias,
-           [this](int64_t x) { return rotary_.source_row(x); }),
-      proj_(backend, config.proj_weight, config.proj_bias) {}
+      qkv_(backend, config.qkv_weight, config.qkv_bias, qkv_rows(shape_, rotary_),
+           every_index(shape_.d_model)),
+      proj_(backend, config.proj_weight, config.proj_bias, every_index(shape_.d_model),
+            shape_.map.stored.proj_columns(shape_.map.live, shape_.head_dim)) {}
 
 Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const {
   require(is_float(type) || type == ATTNC_I8,
@@ -54,16 +65,13 @@ class Layer::Call {
         args_(args),
         tokens_(token_count(args)),
         workers_(workers_for(layer.selection_.backend, args)),
-        // Any division of the tokens into sequences must fit.
-        plan_(cache ? cache->selection() : layer.selection_,
-              {args.batch, shape_.heads, shape_.kv_heads, tokens_,
-               cache ? cache->capacity() : tokens_},
-              workers_),
+        selection_(cache ? cache->selection() : layer.selection_),
+        most_keys_(cache ? cache->capacity() : tokens_),
         qkv_(take_rows(arena, shape_.qkv_width())),
         heads_(take_rows(arena, shape_.heads * shape_.head_dim)),
         token_scratch_size_(static_cast<int64_t>(size_of<TokenScratch>(layer))),
         token_scratch_(arena.take<std::byte>(workers_.threads, token_scratch_size_)),
-        attention_workspace_(arena.take<std::byte>(static_cast<int64_t>(plan_.workspace_size()))) {}
+        attention_workspace_(arena.take<std::byte>(attention_workspace_size())) {}
 
   void run(Cache* cache) const {
     refuse_stream(args_.stream);
@@ -73,15 +81,25 @@ class Layer::Call {
               cache->batch(), args_.batch);
       for (int64_t b = 0; b < args_.batch; ++b) cache->reserve(b, tokens_of(b).size());
     }
-    attnc_attention_args attention = shape_.attention_args(args_, qkv_, heads_);
-    if (cache) cache->attach(attention);
-    const Problem problem(attention);
-    problem.check_contents(*layer_.selection_.backend.library);
+    for_each_problem(cache, [&](const Problem& problem) {
+      problem.check_contents(*selection_.backend.library);
+    });
+    if (args_.statistics) {
+      check_statistics(checked_struct(args_.statistics, "statistics"),
+                       attnc_bhsd(nullptr, ATTNC_F32, args_.starts ? 1 : args_.batch,
+                                  shape_.named_heads, args_.length, 1));
+      fill_with_nan(*args_.statistics);
+    }
 
     layer_.qkv_.apply({args_.x, shape_.d_model}, qkv_, tokens_, workers_);
-    if (cache || layer_.rotary_.enabled()) rotate_and_store(cache);
-    plan_.run(problem, attention_workspace_);
+    if (shape_.heads > 0 && (cache || layer_.rotary_.enabled())) rotate_and_store(cache);
+    for_each_problem(cache, [&](const Problem& problem) {
+      plan_for(problem.extents.heads, problem.extents.kv_heads).run(problem, attention_workspace_);
+      if (args_.statistics) gather_statistics(selection_, workers_, problem, *args_.statistics);
+    });
+    apply_gates();
     layer_.proj_.apply({heads_.data, heads_.stride}, {args_.y, shape_.d_model}, tokens_, workers_);
+    if (args_.contributions) write_contributions();
     if (cache) cache->commit();
   }
 
@@ -94,6 +112,53 @@ class Layer::Call {
     Rotary::Scratch rotary;
     Cache::Scratch cache;
   };
+
+  /// Any division of the tokens into sequences must fit.
+  Plan plan_for(int64_t heads, int64_t kv_heads) const {
+    return {selection_, {args_.batch, heads, kv_heads, tokens_, most_keys_}, workers_};
+  }
+
+  int64_t attention_workspace_size() const {
+    size_t most = 0;
+    for (const auto& [heads, kv_heads] : shape_.map.bundles)
+      most = std::max(most, plan_for(heads.size(), kv_heads.size()).workspace_size());
+    return static_cast<int64_t>(most);
+  }
+
+  template <class Visit>
+  void for_each_problem(const Cache* cache, Visit visit) const {
+    for (const HeadMap::Bundle& bundle : shape_.map.bundles) {
+      attnc_attention_args attention = shape_.attention_args(args_, qkv_, heads_, bundle);
+      if (cache) cache->attach(attention, bundle.kv_heads);
+      visit(Problem(attention, Problem::Wants::output,
+                    {&shape_.map.live.heads[bundle.heads.begin], shape_.named_heads}));
+    }
+  }
+
+  Range columns_of(int64_t head) const {
+    return {head * shape_.head_dim, (head + 1) * shape_.head_dim};
+  }
+
+  void apply_gates() const {
+    for (int64_t head = 0; head < shape_.heads; ++head) {
+      const float gate = shape_.map.gates[head];
+      for (int64_t token = 0; gate != 1 && token < tokens_; ++token) {
+        for (float& value : std::span(heads_[token] + columns_of(head).begin, shape_.head_dim))
+          value *= gate;
+      }
+    }
+  }
+
+  void write_contributions() const {
+    const int64_t stride = shape_.named_heads * shape_.d_model;
+    if (shape_.heads < shape_.named_heads) std::fill_n(args_.contributions, tokens_ * stride, 0.0f);
+    for (int64_t head = 0; head < shape_.heads; ++head) {
+      layer_.proj_.apply_part(
+          {heads_.data, heads_.stride}, columns_of(head),
+          {args_.contributions + (shape_.map.live.heads[head] * shape_.d_model), stride}, tokens_,
+          workers_);
+    }
+  }
 
   RowView<float> take_rows(Arena& arena, int64_t width) const {
     return {arena.take<float>(tokens_, scattering_stride(width)), scattering_stride(width)};
@@ -142,7 +207,8 @@ class Layer::Call {
   const attnc_layer_args& args_;
   int64_t tokens_;
   Workers workers_;
-  Plan plan_;
+  const Selection& selection_;
+  int64_t most_keys_;
   RowView<float> qkv_, heads_;
   int64_t token_scratch_size_;
   std::byte *token_scratch_, *attention_workspace_;

@@ -9,6 +9,16 @@ namespace {
 
 bool is_present(const attnc_matrix& m) { return m.data || m.dtype != ATTNC_NONE; }
 
+int64_t checked_kv_heads(const attnc_layer_config& config) {
+  const int64_t heads = config.heads;
+  const int64_t kv_heads = config.kv_heads == 0 ? heads : config.kv_heads;
+  require(heads > 0 && heads <= kMaxHeads, "heads is {}; it must be from 1 to {}", heads,
+          kMaxHeads);
+  require(kv_heads > 0 && heads % kv_heads == 0,
+          "heads is {}, which is not a multiple of the {} kv_heads", heads, kv_heads);
+  return kv_heads;
+}
+
 }  // namespace
 
 int64_t token_count(const attnc_layer_args& args) {
@@ -20,45 +30,46 @@ int64_t token_count(const attnc_layer_args& args) {
 }
 
 LayerShape::LayerShape(const attnc_layer_config& config)
-    : d_model(config.qkv_weight.columns),
-      heads(config.heads),
-      kv_heads(config.kv_heads == 0 ? heads : config.kv_heads),
+    : map(config, checked_kv_heads(config)),
+      d_model(config.qkv_weight.columns),
       head_dim(config.head_dim),
+      named_heads(config.heads),
+      heads(std::ssize(map.live.heads)),
+      kv_heads(std::ssize(map.live.kv_heads)),
       has_scale(config.has_scale != 0),
       scale(config.scale) {
   require(is_present(config.qkv_weight), "qkv_weight is absent");
   require(d_model > 0 && d_model <= kMaxExtent,
           "qkv_weight has {} columns, but d_model must be at least 1", d_model);
-  require(heads > 0 && heads <= kMaxHeads, "heads is {}; it must be from 1 to {}", heads,
-          kMaxHeads);
-  require(kv_heads > 0 && heads % kv_heads == 0,
-          "heads is {}, which is not a multiple of the {} kv_heads", heads, kv_heads);
   if (head_dim == 0) {
-    require(d_model % heads == 0, "d_model is {}, which is not divisible by the {} heads", d_model,
-            heads);
-    head_dim = d_model / heads;
+    require(d_model % named_heads == 0, "d_model is {}, which is not divisible by the {} heads",
+            d_model, named_heads);
+    head_dim = d_model / named_heads;
   }
   require(head_dim > 0 && head_dim <= kMaxExtent, "head_dim is {}; it must be positive", head_dim);
-  check_matrix(config.qkv_weight, "qkv_weight", qkv_width(), d_model);
-  check_matrix(config.proj_weight, "proj_weight", d_model, heads * head_dim);
-  if (is_present(config.qkv_bias)) check_matrix(config.qkv_bias, "qkv_bias", 1, qkv_width());
+  const int64_t stored = std::ssize(map.stored.heads);
+  const int64_t rows = (stored + (2 * std::ssize(map.stored.kv_heads))) * head_dim;
+  check_matrix(config.qkv_weight, "qkv_weight", rows, d_model);
+  check_matrix(config.proj_weight, "proj_weight", d_model, stored * head_dim);
+  if (is_present(config.qkv_bias)) check_matrix(config.qkv_bias, "qkv_bias", 1, rows);
   if (is_present(config.proj_bias)) check_matrix(config.proj_bias, "proj_bias", 1, d_model);
   check_scale(has_scale, scale);
 }
 
 attnc_attention_args LayerShape::attention_args(const attnc_layer_args& args, RowView<float> qkv,
-                                                RowView<float> out) const {
-  const auto view = [&](RowView<float> rows, int64_t first_head, int64_t count) {
-    return attnc_tensor{rows.data + (first_head * head_dim),
+                                                RowView<float> out,
+                                                const HeadMap::Bundle& bundle) const {
+  const auto view = [&](RowView<float> rows, int64_t first, Range some) {
+    return attnc_tensor{rows.data + ((first + some.begin) * head_dim),
                         ATTNC_F32,
-                        {args.starts ? 1 : args.batch, count, args.length, head_dim},
+                        {args.starts ? 1 : args.batch, some.size(), args.length, head_dim},
                         {args.length * rows.stride, head_dim, rows.stride, 1}};
   };
   return {
-      .q = view(qkv, 0, heads),
-      .k = view(qkv, heads, kv_heads),
-      .v = view(qkv, heads + kv_heads, kv_heads),
-      .out = view(out, 0, heads),
+      .q = view(qkv, 0, bundle.heads),
+      .k = view(qkv, heads, bundle.kv_heads),
+      .v = view(qkv, heads + kv_heads, bundle.kv_heads),
+      .out = view(out, 0, bundle.heads),
       .causal = args.bidirectional == 0 ? 1 : 0,
       .has_scale = has_scale ? 1 : 0,
       .scale = scale,

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "runtime/head_map.h"
 #include "runtime/linear.h"
 
 namespace attnc::runtime {
@@ -20,9 +21,12 @@ struct LayerShape {
 
   /// Q, K, V and the output are views of the two products' rows, so nothing is transposed.
   attnc_attention_args attention_args(const attnc_layer_args& args, RowView<float> qkv,
-                                      RowView<float> out) const;
+                                      RowView<float> out, const HeadMap::Bundle& bundle) const;
 
-  int64_t d_model, heads, kv_heads, head_dim;
+  HeadMap map;
+  int64_t d_model, head_dim;
+  int64_t named_heads;      ///< Before any was pruned.
+  int64_t heads, kv_heads;  ///< That run.
   bool has_scale;
   float scale;
 };

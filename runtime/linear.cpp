@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 
 #include "runtime/error.h"
 #include "runtime/tensor.h"
@@ -11,29 +12,30 @@ namespace attnc::runtime {
 namespace {
 
 template <class Element>
-void pack(const attnc_matrix& weight, const std::function<int64_t(int64_t)>& source, int64_t lanes,
-          void* strips) {
-  const int64_t depth = weight.columns;
+void pack(const attnc_matrix& weight, const std::vector<int64_t>& rows,
+          const std::vector<int64_t>& columns, int64_t lanes, void* strips) {
+  const int64_t depth = std::ssize(columns);
   auto* const packed = static_cast<Element*>(strips);
-  for (int64_t x = 0; x < round_up(weight.rows, lanes); ++x) {
+  for (int64_t x = 0; x < round_up(std::ssize(rows), lanes); ++x) {
     Element* const to = packed + (round_down(x, lanes) * depth) + (x % lanes);
-    const bool padding = x >= weight.rows;
+    const bool padding = x >= std::ssize(rows);
     const Element* const from =
-        static_cast<const Element*>(weight.data) + (padding ? 0 : source(x) * weight.row_stride);
+        static_cast<const Element*>(weight.data) + (padding ? 0 : rows[x] * weight.row_stride);
     for (int64_t d = 0; d < depth; ++d)
-      to[d * lanes] = padding ? 0 : from[d * weight.column_stride];
+      to[d * lanes] = padding ? 0 : from[columns[d] * weight.column_stride];
   }
 }
 
-std::vector<float> widened(const Backend& backend, const attnc_matrix& bias, int64_t width,
-                           const std::function<int64_t(int64_t)>& source) {
+std::vector<float> widened(const Backend& backend, const attnc_matrix& bias,
+                           const std::vector<int64_t>& rows) {
+  const int64_t width = std::ssize(rows);
   std::vector<float> values(backend.padded(width));
-  if (!bias.data) return values;
+  if (!bias.data || width == 0) return values;
   const int64_t size = element_size(bias.dtype);
   std::vector<std::byte> gathered(width * size);
   for (int64_t x = 0; x < width; ++x) {
     std::memcpy(&gathered[x * size],
-                static_cast<const std::byte*>(bias.data) + (source(x) * bias.column_stride * size),
+                static_cast<const std::byte*>(bias.data) + (rows[x] * bias.column_stride * size),
                 size);
   }
   const void* const row = gathered.data();
@@ -43,6 +45,12 @@ std::vector<float> widened(const Backend& backend, const attnc_matrix& bias, int
 }
 
 }  // namespace
+
+std::vector<int64_t> every_index(int64_t count) {
+  std::vector<int64_t> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
+}
 
 void check_matrix(const attnc_matrix& m, std::string_view name, int64_t rows, int64_t columns) {
   require(is_float(m.dtype), "{} is {}, but it must be f32, f16 or bf16", name, type_name(m.dtype));
@@ -57,34 +65,35 @@ void check_matrix(const attnc_matrix& m, std::string_view name, int64_t rows, in
 }
 
 Linear::Linear(const Backend& backend, const attnc_matrix& weight, const attnc_matrix& bias,
-               const std::function<int64_t(int64_t)>& source)
+               const std::vector<int64_t>& rows, const std::vector<int64_t>& columns)
     : kernel_(&backend.kernels->projection.at(kernel_type(weight.dtype))),
       lanes_(backend.kernels->lanes),
       element_size_(element_size(weight.dtype)),
-      depth_(weight.columns),
-      width_(weight.rows),
-      bias_(widened(backend, bias, width_, source)) {
+      depth_(std::ssize(columns)),
+      width_(std::ssize(rows)),
+      bias_(widened(backend, bias, rows)),
+      zeros_(bias_.size()) {
   require_type(*backend.library, weight.dtype);
   const int64_t bytes = backend.padded(width_) * depth_ * element_size_;
   storage_ = allocate(bytes + kCacheLine);
   strips_ = Arena(storage_.get()).take<std::byte>(bytes);
-  (element_size_ == 4 ? pack<float> : pack<uint16_t>)(weight, source, lanes_, strips_);
+  (element_size_ == 4 ? pack<float> : pack<uint16_t>)(weight, rows, columns, lanes_, strips_);
 }
 
-void Linear::apply_block(RowView<const float> input, RowView<float> output, Range rows,
-                         Range columns) const {
+void Linear::multiply_block(const Product& product, Range rows, Range columns) const {
   std::array<const void*, abi::kMaxRowBlock> inputs;   // NOLINT(*-member-init): filled as needed
   std::array<const void*, abi::kMaxRowBlock> biases;   // NOLINT(*-member-init)
   std::array<const void*, abi::kMaxRowBlock> outputs;  // NOLINT(*-member-init)
   for (int64_t r = 0; r < rows.size(); ++r) {
-    biases[r] = &bias_[columns.begin];
-    outputs[r] = output[rows.begin + r] + columns.begin;
+    biases[r] = product.bias + columns.begin;
+    outputs[r] = product.output[rows.begin + r] + columns.begin;
   }
-  Range{0, depth_}.for_pieces(kernel_->blocking.depth_block, [&](Range depths) {
-    for (int64_t r = 0; r < rows.size(); ++r) inputs[r] = input[rows.begin + r] + depths.begin;
+  product.depths.for_pieces(kernel_->blocking.depth_block, [&](Range depths) {
+    for (int64_t r = 0; r < rows.size(); ++r)
+      inputs[r] = product.input[rows.begin + r] + depths.begin;
     call(kernel_->project,
          {.input = inputs.data(),
-          .prior = depths.begin == 0 ? biases.data() : outputs.data(),
+          .prior = depths.begin == product.depths.begin ? biases.data() : outputs.data(),
           .output = outputs.data(),
           .weights =
               strips_ + (((columns.begin * depth_) + (depths.begin * lanes_)) * element_size_),
@@ -95,12 +104,15 @@ void Linear::apply_block(RowView<const float> input, RowView<float> output, Rang
   });
 }
 
-void Linear::apply(RowView<const float> input, RowView<float> output, int64_t rows,
-                   const Workers& available) const {
-  if (rows == 0) return;
+void Linear::multiply(const Product& product, int64_t rows, const Workers& available) const {
+  if (rows == 0 || width_ == 0) return;
+  if (product.depths.empty()) {
+    for (int64_t r = 0; r < rows; ++r) std::copy_n(product.bias, width_, product.output[r]);
+    return;
+  }
   const abi::ProjectionBlocking& blocking = kernel_->blocking;
   const Workers workers = available.for_work(static_cast<double>(std::max<int64_t>(rows, 8)) *
-                                             static_cast<double>(depth_ * width_));
+                                             static_cast<double>(product.depths.size() * width_));
 
   // Equal blocks of rows, and narrower blocks of columns if the threads would run short.
   const int64_t row_block =
@@ -113,8 +125,8 @@ void Linear::apply(RowView<const float> input, RowView<float> output, int64_t ro
   // Rows run inside columns, so that a block of weights is read from memory once.
   workers.share(row_blocks * ceil_div(width_, column_block), [&](int64_t, Workers::Queue& queue) {
     queue.drain([&](int64_t task) {
-      apply_block(input, output, Range{0, rows}.piece(task % row_blocks, row_block),
-                  Range{0, width_}.piece(task / row_blocks, column_block));
+      multiply_block(product, Range{0, rows}.piece(task % row_blocks, row_block),
+                     Range{0, width_}.piece(task / row_blocks, column_block));
     });
   });
 }

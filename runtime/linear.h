@@ -4,7 +4,6 @@
 #include <attnc/attnc.h>
 
 #include <cstdint>
-#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -25,27 +24,45 @@ struct RowView {
 /// Fails unless `m` is a sound matrix of floats with this shape.
 void check_matrix(const attnc_matrix& m, std::string_view name, int64_t rows, int64_t columns);
 
+/// 0 to `count` - 1.
+std::vector<int64_t> every_index(int64_t count);
+
 class Linear {
  public:
-  /// Output `x` is made by row `source(x)` of the checked weight, and that column of the bias.
+  /// Of these rows and columns of a checked weight. Its rows are the bias's columns.
   Linear(const Backend& backend, const attnc_matrix& weight, const attnc_matrix& bias,
-         const std::function<int64_t(int64_t)>& source = std::identity());
+         const std::vector<int64_t>& rows, const std::vector<int64_t>& columns);
 
   /// output = input * weight^T + bias. The two must not overlap.
   void apply(RowView<const float> input, RowView<float> output, int64_t rows,
-             const Workers& available) const;
+             const Workers& workers) const {
+    multiply({input, output, bias_.data(), {0, depth_}}, rows, workers);
+  }
+
+  /// The part of that sum which some columns of the input make, without the bias.
+  void apply_part(RowView<const float> input, Range columns, RowView<float> output, int64_t rows,
+                  const Workers& workers) const {
+    multiply({input, output, zeros_.data(), columns}, rows, workers);
+  }
 
   bool tuned() const { return kernel_->blocking.tuned != 0; }
 
  private:
-  void apply_block(RowView<const float> input, RowView<float> output, Range rows,
-                   Range columns) const;
+  struct Product {
+    RowView<const float> input;
+    RowView<float> output;
+    const float* bias;
+    Range depths;
+  };
+
+  void multiply(const Product& product, int64_t rows, const Workers& available) const;
+  void multiply_block(const Product& product, Range rows, Range columns) const;
 
   const abi::Projection* kernel_;
   int64_t lanes_, element_size_, depth_, width_;
   Buffer storage_;
   std::byte* strips_;
-  std::vector<float> bias_;
+  std::vector<float> bias_, zeros_;
 };
 
 }  // namespace attnc::runtime

@@ -63,7 +63,8 @@ void check_scale(bool has_scale, float scale) {
   require(std::isfinite(scale), "scale is {}; it must be finite", scale);
 }
 
-Problem::Problem(const attnc_attention_args& args, Wants wants) : args(args), wants_(wants) {
+Problem::Problem(const attnc_attention_args& args, Wants wants, HeadNames names)
+    : args(args), wants_(wants), names_(names) {
   check_queries();
   check_keys();
   if (wants == Wants::output) check_values();
@@ -171,7 +172,7 @@ void Problem::check_mask() const {
   if (mask.strides[kColumn] != 0) check_layout(mask, "mask");
   require(mask.dtype != ATTNC_I8, "mask is i8, but it must be bool, f32, f16 or bf16");
   // Where each sequence has its own length, check_sequence sees that the mask covers it.
-  const Shape full = {extents.sequences, extents.heads,
+  const Shape full = {extents.sequences, names_.list ? names_.all : extents.heads,
                       args.q_starts ? mask.shape[kRow] : extents.q_length,
                       args.kv_starts || args.page_table ? mask.shape[kColumn] : extents.kv_length};
   for (int a = kBatch; a <= kColumn; ++a) {

@@ -32,12 +32,20 @@ struct Sequence {
 void check_scale(bool has_scale, float scale);
 void check_starts(const int32_t* starts, std::string_view name, int64_t sequences, int64_t rows);
 
+/// What masks, specs and statistics call the heads of a call, if it has only some of a layer's.
+/// Names ascend within a group.
+struct HeadNames {
+  const int32_t* list = nullptr;
+  int64_t all = 0;
+};
+
 class Problem {
  public:
   enum class Wants : uint8_t { output, weights };
 
   /// Checks all that can be checked without following a pointer. `args` must outlive this.
-  explicit Problem(const attnc_attention_args& args, Wants wants = Wants::output);
+  explicit Problem(const attnc_attention_args& args, Wants wants = Wants::output,
+                   HeadNames names = {});
 
   /// Checks the pointers and the params, without reading any tensor or list.
   void check_pointers(const attnc_library& library) const;
@@ -47,6 +55,7 @@ class Problem {
   /// Fails unless a plan made for this signature and these extents can run this.
   void check_within(const Signature& planned, const Extents& largest) const;
 
+  int32_t name_of(int64_t head) const { return names_.list ? names_.list[head] : i32(head); }
   Sequence sequence(int64_t b) const;
   const void* params(const attnc_library& library) const {
     return args.params ? args.params : library.default_params;
@@ -88,6 +97,7 @@ class Problem {
   void check_sequence(int64_t b) const;
 
   Wants wants_;
+  HeadNames names_;
   Reach reach_{};
 };
 

@@ -9,6 +9,7 @@ namespace attnc::runtime {
 QueryRows::QueryRows(Arena& arena, int64_t capacity)
     : queries(arena.take<int32_t>(capacity)),
       heads(arena.take<int32_t>(capacity)),
+      head_names(arena.take<int32_t>(capacity)),
       positions(arena.take<int32_t>(capacity)),
       band_begins(arena.take<int32_t>(capacity)),
       band_ends(arena.take<int32_t>(capacity)),
@@ -47,6 +48,7 @@ void QueryRows::describe(const Problem& problem) {
   for (int64_t r = 0; r < count; ++r) {
     const int64_t position = sequence.q_offset + queries[r];
     const Range band = problem.band(sequence, position);
+    head_names[r] = problem.name_of(heads[r]);
     positions[r] = i32(position);
     band_begins[r] = i32(band.begin);
     band_ends[r] = i32(band.end);
@@ -55,16 +57,16 @@ void QueryRows::describe(const Problem& problem) {
     std::transform(heads, heads + count, slopes, [&](int32_t head) { return by_head[head]; });
   }
   if (is_present(problem.args.mask))
-    locate(broadcast(problem.args.mask), sequence.index, 0, mask_rows);
+    locate(broadcast(problem.args.mask), sequence.index, head_names, 0, mask_rows);
 }
 
-void QueryRows::locate(const attnc_tensor& tensor, int64_t batch, int64_t first_row,
-                       const void** pointers) const {
+void QueryRows::locate(const attnc_tensor& tensor, int64_t batch, const int32_t* by_head,
+                       int64_t first_row, const void** pointers) const {
   const std::byte* const origin = row_of(tensor, batch, 0, first_row);
   const int64_t head_bytes = tensor.strides[kHead] * element_size(tensor.dtype);
   const int64_t row_bytes = tensor.strides[kRow] * element_size(tensor.dtype);
   for (int64_t r = 0; r < count; ++r) {
-    pointers[r] = origin + (heads[r] * head_bytes) + (queries[r] * row_bytes);
+    pointers[r] = origin + (by_head[r] * head_bytes) + (queries[r] * row_bytes);
   }
 }
 

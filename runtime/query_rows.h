@@ -21,7 +21,9 @@ class QueryRows {
 
   /// Points `pointers` at these rows of a tensor shaped as q is.
   void locate(const attnc_tensor& tensor, int64_t batch, int64_t first_row,
-              const void** pointers) const;
+              const void** pointers) const {
+    locate(tensor, batch, heads, first_row, pointers);
+  }
 
   /// The keys inside the band of some, or of all, of `rows`.
   Range seen_by_any(Range rows) const { return {band_begins[rows.begin], band_ends[rows.last()]}; }
@@ -33,12 +35,14 @@ class QueryRows {
   int64_t count = 0;
 
   // An entry for each row.
-  int32_t *queries, *heads, *positions, *band_begins, *band_ends;
+  int32_t *queries, *heads, *head_names, *positions, *band_begins, *band_ends;
   float* slopes;
   const void** mask_rows;
 
  private:
   void describe(const Problem& problem);
+  void locate(const attnc_tensor& tensor, int64_t batch, const int32_t* by_head, int64_t first_row,
+              const void** pointers) const;
 };
 
 }  // namespace attnc::runtime

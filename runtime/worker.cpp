@@ -152,7 +152,7 @@ void Worker::score(const Tile& tile) {
   if ((steps_ | tile.steps) == 0) return;
   call(kernels_.adjust, {.scores = scores_,
                          .positions = rows.positions + first,
-                         .heads = rows.heads + first,
+                         .heads = rows.head_names + first,
                          .band_begins = rows.band_begins + first,
                          .band_ends = rows.band_ends + first,
                          .slopes = rows.slopes + first,
@@ -204,8 +204,8 @@ void Worker::finish(const Partial& partial) {
 }
 
 // The first pass finds each row's maximum and sum. Against that maximum, the second pass makes
-// every block's weights comparable, and needs only to divide them by that sum.
-void Worker::write_weights(const void* const* out, attnc_dtype type) {
+// every block's weights comparable.
+void Worker::sweep_weights(const std::function<void(const Tile&, const float*)>& visit) {
   const Range keys = {0, rows.sequence.kv_length};
   reset(total, true);
   for_each_tile(keys, nullptr, [&](const Tile& tile) {
@@ -217,11 +217,17 @@ void Worker::write_weights(const void* const* out, attnc_dtype type) {
   for_each_tile(keys, nullptr, [&](const Tile& tile) {
     score(tile);
     softmax(tile, part);
+    visit(tile, scores_);
+  });
+}
+
+void Worker::write_weights(const void* const* out, attnc_dtype type) {
+  sweep_weights([&](const Tile& tile, const float* weights) {
     for (int64_t r = 0; r < tile.rows.size(); ++r) {
       pointers_[r] = static_cast<const std::byte*>(out[tile.rows.begin + r]) +
                      (tile.keys.begin * element_size(type));
     }
-    call(kernels_.narrow[kernel_type(type)], {.tile = scores_,
+    call(kernels_.narrow[kernel_type(type)], {.tile = weights,
                                               .divisors = total.sum + tile.rows.begin,
                                               .rows = pointers_,
                                               .stride = abi::kScoreStride,

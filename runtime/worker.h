@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "runtime/key_block.h"
 #include "runtime/lookahead.h"
@@ -36,6 +37,9 @@ class Worker {
 
   /// Writes the output and the log-sum-exp.
   void finish(const Partial& partial);
+
+  /// Visits each tile of weights that is not hidden. Dividing by `total.sum` normalises them.
+  void sweep_weights(const std::function<void(const Tile&, const float*)>& visit);
 
   /// Writes the softmax weights of row r to `out[r]`, which the caller has zeroed.
   void write_weights(const void* const* out, attnc_dtype type);

@@ -29,7 +29,7 @@ target_link_libraries(attnc_tools PUBLIC attnc_compiler attnc::attnc nlohmann_js
 target_compile_options(attnc_tools PRIVATE -O2)
 set_source_files_properties(measure/ceilings.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
-add_executable(attnc_cli cli/bench.cpp cli/info.cpp cli/layer.cpp cli/main.cpp cli/run.cpp cli/tune.cpp)
+add_executable(attnc_cli cli/bench.cpp cli/info.cpp cli/layer.cpp cli/main.cpp cli/prune.cpp cli/run.cpp cli/tune.cpp)
 set_target_properties(attnc_cli PROPERTIES OUTPUT_NAME attnc)
 target_link_libraries(attnc_cli PRIVATE attnc_command attnc_tools)
 target_precompile_headers(attnc_cli PRIVATE <CLI/CLI.hpp>)

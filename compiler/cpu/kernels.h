@@ -23,6 +23,9 @@ void survey(KernelBuilder& k);
 void softmax(KernelBuilder& k);
 void merge(KernelBuilder& k);
 
+// statistics.cpp
+void summarise(KernelBuilder& k);
+
 // staging.cpp: specialised by type.
 void widen(KernelBuilder& k, dsl::DType type);
 void pack(KernelBuilder& k, dsl::DType type);

@@ -53,6 +53,8 @@ Layer::Layer(const Device& device, const attnc_layer_config& config)
       project_(device.load(device.kernels().project)),
       qkv_(product_of(device, config.qkv_weight, config.qkv_bias, "qkv")),
       proj_(product_of(device, config.proj_weight, config.proj_bias, "proj")) {
+  if (config.gates || config.kept_heads)
+    unsupported("gates and pruned heads are not offered on CUDA; use a CPU target");
   if (config.rotary != ATTNC_ROTARY_NONE || config.rotary_base != 0 || config.rotary_dim != 0 ||
       config.rotary_frequencies) {
     unsupported("a layer's rotary embedding is not offered on CUDA; use a CPU target");
@@ -61,6 +63,9 @@ Layer::Layer(const Device& device, const attnc_layer_config& config)
 
 size_t Layer::workspace_size(const attnc_layer_args& args, const Cache* cache) const {
   if (cache) refuse_cache();
+  if (args.contributions || args.statistics)
+    unsupported(
+        "the heads' contributions and statistics are not offered on CUDA; use a CPU target");
   const int64_t tokens = token_count(args);
   if (tokens > kMaxExtent) unsupported("a layer on CUDA takes at most {} tokens", kMaxExtent);
   return size_of<Activations>(*this, args);
@@ -89,7 +94,8 @@ void Layer::run(const attnc_layer_args& args, const Cache* cache, void* workspac
   const auto use = [&](void* memory) {
     Arena arena(memory);
     const Activations a(arena, *this, args);
-    const attnc_attention_args attention = shape_.attention_args(args, a.qkv, a.heads);
+    const attnc_attention_args attention =
+        shape_.attention_args(args, a.qkv, a.heads, shape_.map.bundles.front());
     const Problem problem(attention);
     plan_.check_options(problem);
     project(qkv_, args.x, a.qkv.data, tokens, args.stream);

@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/fingerprint.cpp native/module.cpp native/openmp.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/fingerprint.cpp native/layer.cpp native/module.cpp native/openmp.cpp)
 target_link_libraries(_native PRIVATE attnc::attnc fmt::fmt-header-only ${CMAKE_DL_LIBS})
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
@@ -15,7 +15,7 @@ else()
   set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
   file(MAKE_DIRECTORY ${package})
   file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
-  file(GLOB sources CONFIGURE_DEPENDS attnc/*.py attnc/*.pyi attnc/torch)
+  file(GLOB sources CONFIGURE_DEPENDS attnc/*.py attnc/*.pyi attnc/heads attnc/torch)
   foreach(source IN LISTS sources)
     cmake_path(GET source FILENAME name)
     file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)

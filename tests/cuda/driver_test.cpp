@@ -205,6 +205,11 @@ TEST_F(Cuda, WhatCannotRunIsRefusedByName) {
   attnc_layer* layer = nullptr;
   EXPECT_THAT(refusal(attnc_layer_create(&config, &options, &layer)), HasSubstr("rotary"));
 
+  config.gates = memory.copy<float>({1});
+  EXPECT_THAT(refusal(attnc_layer_create(&config, &options, &layer)), HasSubstr("gates"));
+  const StatisticsArgs statistics;
+  EXPECT_THAT(refusal(attnc_attention_statistics(&args, &statistics, &options)), HasSubstr("CUDA"));
+
   options.target = "sm_90";
   EXPECT_THAT(refusal(attnc_attention(&args, &options)), HasSubstr("capability 8.0"));
   options.target = "cuda";

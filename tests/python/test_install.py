@@ -99,19 +99,19 @@ def test_a_wheel_from_git_works_in_a_new_environment(tmp_path):
         run("git", *command.split(), cwd=source)
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
-    # Which is also how it builds where MLIR is missing.
-    without_mlir = "--config-settings=cmake.define.CMAKE_DISABLE_FIND_PACKAGE_MLIR=ON"
-    run(
-        programs / "pip", "wheel", "--no-deps", without_mlir, f"git+{source.as_uri()}", cwd=tmp_path
-    )
+    # As where MLIR is missing; and unoptimised, for one target, which halves the time.
+    defined = "CMAKE_DISABLE_FIND_PACKAGE_MLIR=ON", "ATTNC_STOCK_TARGETS=x86-64"
+    settings = ["-Ccmake.build-type=None", *(f"-Ccmake.define.{each}" for each in defined)]
+    run(programs / "pip", "wheel", "--no-deps", *settings, f"git+{source.as_uri()}", cwd=tmp_path)
     shutil.rmtree(source)
     run(programs / "pip", "install", *tmp_path.glob("attnc-*.whl"))
 
     code = """if True:
-        import attnc, numpy as np, sys
+        import attnc, numpy as np, pathlib, sys
         x = np.random.default_rng(0).standard_normal((1, 2, 50, 64), np.float32)
         compiled = attnc.compile(sys.argv[1]).attention(x, x, x, span=8, keep=0)
         assert np.allclose(compiled, attnc.attention(x, x, x, window=(7, 0)), atol=1e-6)
+        assert (pathlib.Path(attnc.__file__).parent / "heads" / "report.html").exists()
         print(attnc.__file__)"""
     printed = run(
         programs / "python", "-I", "-c", code, SPECS / "sliding_window.toml", cwd=tmp_path

@@ -7,7 +7,7 @@
 #include <new>
 
 #include "runtime/range.h"
-#include "tests/support/tester.h"
+#include "tests/support/layers.h"
 
 namespace {
 thread_local int64_t allocations = 0;
@@ -32,24 +32,6 @@ using testing::HasSubstr;
 ATTNC_ON(Layers, ATTNC_CPUS, "cuda");
 ATTNC_ON(CpuLayers, ATTNC_CPUS);
 
-attnc_matrix matrix(Memory& m, attnc_dtype type, int64_t rows, int64_t columns) {
-  const void* data =
-      m.normal(type, {1, 1, rows, columns}, Layout::bhsd, 1 / std::sqrt(columns)).data;
-  return m.chance(0.5) ? attnc_dense(data, type, rows, columns)
-                       : attnc_matrix{data, type, rows, columns, 1, rows};
-}
-
-LayerConfig make_config(Memory& m, int64_t d_model, int64_t heads, int64_t kv_heads,
-                        int64_t head_dim, attnc_dtype type = ATTNC_F32) {
-  LayerConfig config;
-  config.heads = heads;
-  config.kv_heads = kv_heads;
-  config.head_dim = head_dim;
-  config.qkv_weight = matrix(m, type, (heads + (2 * kv_heads)) * head_dim, d_model);
-  config.proj_weight = matrix(m, type, d_model, heads * head_dim);
-  return config;
-}
-
 LayerConfig random_config(Memory& m, bool rotary = true) {
   const int64_t kv_heads = m.pick(1, 2);
   const int64_t heads = kv_heads * m.pick(1, 3);
@@ -66,16 +48,6 @@ LayerConfig random_config(Memory& m, bool rotary = true) {
     config.rotary_base = 500;
   }
   return config;
-}
-
-LayerArgs make_call(Memory& m, const LayerConfig& config, int64_t batch, int64_t length) {
-  const Shape shape = {1, batch, length, config.qkv_weight.columns};
-  LayerArgs args;
-  args.x = static_cast<float*>(m.normal(ATTNC_F32, shape).data);
-  args.y = static_cast<float*>(m.poisoned(ATTNC_F32, shape).data);
-  args.batch = batch;
-  args.length = length;
-  return args;
 }
 
 TEST_P(Layers, RandomLayersMatchTheReference) {

@@ -18,6 +18,7 @@ SUITE_NAMES = [
     "decode",
     "layer",
     "module",
+    "heads",
     "masks",
     "options",
     "avx2",

@@ -108,6 +108,22 @@ def module() -> Matches:
     return _layers(lambda m: m)
 
 
+def heads() -> Matches:
+    """GPT-2's layer without every other head, against the whole of it."""
+    module = attnc.torch.MultiHeadAttention(768, 12)
+    weights = attnc.LayerWeights(module.qkv.weight, module.proj.weight, 12)
+    halves = {
+        "pruned": weights.prune(range(0, 12, 2)).layer(),
+        "gated": weights.layer(gates=[0, 1] * 6),
+    }
+    for length in (16, 1024):
+        x = torch.randn(1, length, 768)
+        whole = Contender(partial(weights.layer(), x))
+        for name, half in halves.items():
+            contenders = {OURS: Contender(partial(half, x)), "all 12 heads": whole}
+            yield Match(f"6 heads {name}, {length} tokens", contenders)
+
+
 def _masks() -> Iterator[tuple[str, Problem, Contender, Callable[..., Tensor]]]:
     problem = Problem.of(square(1, 4, 4096, 64))
     doc = torch.arange(4096, dtype=torch.int32) // 512
@@ -241,5 +257,5 @@ def overhead() -> Matches:
 
 SUITES: dict[str, Callable[[], Matches]] = {
     suite.__name__: suite
-    for suite in (prefill, decode, layer, module, masks, options, avx2, model, overhead)
+    for suite in (prefill, decode, layer, module, heads, masks, options, avx2, model, overhead)
 }

@@ -18,6 +18,7 @@ void add_tune(CLI::App& app);
 void add_bench(CLI::App& app);
 void add_run(CLI::App& app);
 void add_layer(CLI::App& app);
+void add_prune(CLI::App& app);
 void add_info(CLI::App& app);
 
 /// The entries of all the files, in order. Warns of a file that has none.

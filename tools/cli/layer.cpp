@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "tools/cli/command.h"
+#include "tools/cli/layer_file.h"
 #include "tools/cli/options.h"
-#include "tools/formats/layer_weights.h"
 #include "tools/formats/npy.h"
 #include "tools/reference/elements.h"
 
@@ -12,8 +12,8 @@ namespace attnc::tools {
 namespace {
 
 struct Arguments {
-  std::string weights, prefix, input, output;
-  int64_t heads = 0, kv_heads = 0;
+  LayerFile file;
+  std::string input, output;
   int threads = 0;
   bool bidirectional = false;
 };
@@ -36,10 +36,8 @@ Array read_input(const std::string& path, int64_t d_model) {
 }
 
 void layer(const Arguments& a) {
-  const LayerWeights weights(Safetensors::open(a.weights), a.prefix);
-  LayerConfig config = weights.config();
-  config.heads = a.heads;
-  config.kv_heads = a.kv_heads;
+  const LayerWeights weights = a.file.read();
+  const LayerConfig config = weights.config();
   Options options;
   options.threads = a.threads;
   const Layer layer(config, options);
@@ -67,13 +65,7 @@ void add_layer(CLI::App& app) {
       "and c_proj.weight. Biases are used if they are there. For example:\n"
       "  attnc layer --weights model.safetensors --prefix h.0.attn --heads 12 --input x.npy -o "
       "y.npy");
-  command.add_option("--weights", a->weights, "A .safetensors file")->required();
-  command.add_option("--prefix", a->prefix, "Which layer, if the file has several");
-  command.add_option("--heads", a->heads, "How many heads the layer has")
-      ->required()
-      ->check(CLI::PositiveNumber);
-  command.add_option("--kv-heads", a->kv_heads, "How many key heads, if fewer")
-      ->check(CLI::PositiveNumber);
+  a->file.add_options(command);
   command
       .add_option("--input", a->input, "A .npy file: [batch, length, d_model] or [length, d_model]")
       ->required();

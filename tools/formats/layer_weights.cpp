@@ -4,11 +4,15 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
+#include <sstream>
 #include <string_view>
 #include <vector>
 
 namespace attnc::tools {
 namespace {
+
+constexpr const char* kFormat = "1";
 
 struct Naming {
   std::string_view qkv, proj;
@@ -55,7 +59,10 @@ attnc_matrix matrix_of(const Array& array, bool transposed) {
 
 }  // namespace
 
-LayerWeights::LayerWeights(const Safetensors& file, const std::string& prefix) {
+LayerWeights::LayerWeights(const Safetensors& file, const std::string& prefix, int64_t heads,
+                           int64_t kv_heads)
+    : heads_(heads), kv_heads_(kv_heads) {
+  read_heads(file);
   const Found layer = find_layer(file, prefix);
   const auto read = [&](std::string_view part, std::string_view kind, size_t rank) {
     const std::string name = fmt::format("{}{}.{}", layer.prefix, part, kind);
@@ -73,13 +80,75 @@ LayerWeights::LayerWeights(const Safetensors& file, const std::string& prefix) {
   proj_bias_ = read(layer.naming.proj, "bias", 1);
 }
 
+void LayerWeights::read_heads(const Safetensors& file) {
+  const auto& metadata = file.metadata();
+  const auto expect = [&](bool holds, const std::string& message) {
+    if (!holds) throw FormatError(file.file(), message);
+  };
+  if (!metadata.contains("attnc_format")) {
+    expect(heads_ > 0, "the file does not say how many heads there are; give --heads");
+    return;
+  }
+  expect(metadata.at("attnc_format") == kFormat,
+         fmt::format("attnc_format {} is not known to this attnc, which reads format {}",
+                     metadata.at("attnc_format"), kFormat));
+  const auto numbers = [&](const std::string& key, bool several) {
+    std::vector<int32_t> values;
+    std::istringstream items(metadata.contains(key) ? metadata.at(key) : "");
+    for (std::string item; std::getline(items, item, ',');) {
+      const auto [end, error] =
+          std::from_chars(item.data(), item.data() + item.size(), values.emplace_back());
+      expect(error == std::errc() && *end == 0,
+             fmt::format("the metadata's {} has '{}', which is not a number", key, item));
+    }
+    expect(several ? !values.empty() : values.size() == 1,
+           fmt::format("the metadata's {} is missing or malformed", key));
+    return values;
+  };
+  const auto agree = [&](int64_t given, const std::string& key) {
+    const int64_t stored = numbers(key, false).front();
+    expect(given == 0 || given == stored,
+           fmt::format("the file's {} is {}, counted before pruning, but {} was given", key, stored,
+                       given));
+    return stored;
+  };
+  heads_ = agree(heads_, "heads");
+  kv_heads_ = agree(kv_heads_, "kv_heads");
+  head_dim_ = agree(0, "head_dim");
+  kept_ = numbers("kept_heads", true);
+}
+
 LayerConfig LayerWeights::config() const {
   LayerConfig config;
+  config.heads = heads_;
+  config.kv_heads = kv_heads_;
+  config.head_dim = head_dim_;
+  config.kept_heads = kept_.empty() ? nullptr : kept_.data();
+  config.kept_count = std::ssize(kept_);
   config.qkv_weight = matrix_of(qkv_weight_, transposed_);
   config.qkv_bias = matrix_of(qkv_bias_, false);
   config.proj_weight = matrix_of(proj_weight_, transposed_);
   config.proj_bias = matrix_of(proj_bias_, false);
   return config;
+}
+
+void write_pruned(const std::string& path, const LayerConfig& config) {
+  std::map<std::string, Stored> tensors;
+  const auto add = [&](const std::string& name, const attnc_matrix& weight,
+                       const attnc_matrix& bias) {
+    tensors[name + ".weight"] = {weight.data, weight.dtype, {weight.rows, weight.columns}};
+    if (bias.data) tensors[name + ".bias"] = {bias.data, bias.dtype, {bias.columns}};
+  };
+  add("qkv", config.qkv_weight, config.qkv_bias);
+  add("proj", config.proj_weight, config.proj_bias);
+  write_safetensors(
+      path, tensors,
+      {{"attnc_format", kFormat},
+       {"heads", std::to_string(config.heads)},
+       {"kv_heads", std::to_string(config.kv_heads == 0 ? config.heads : config.kv_heads)},
+       {"head_dim", std::to_string(config.proj_weight.columns / config.kept_count)},
+       {"kept_heads",
+        fmt::to_string(fmt::join(config.kept_heads, config.kept_heads + config.kept_count, ","))}});
 }
 
 }  // namespace attnc::tools

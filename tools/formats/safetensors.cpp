@@ -11,6 +11,8 @@
 #include <system_error>
 #include <utility>
 
+#include "compiler/files.h"
+
 namespace attnc::tools {
 
 Safetensors Safetensors::open(const std::string& path) {
@@ -47,7 +49,10 @@ void Safetensors::parse_header(const std::string& text, uint64_t data_size) {
   try {
     const nlohmann::json header = nlohmann::json::parse(text);
     for (const auto& [name, value] : header.items()) {
-      if (name == "__metadata__") continue;
+      if (name == "__metadata__") {
+        if (!value.is_null()) value.get_to(metadata_);
+        continue;
+      }
       const auto& offsets = value.at("data_offsets");
       const Entry& entry =
           entries_[name] = {value.at("dtype"), value.at("shape"), offsets.at(0), offsets.at(1)};
@@ -98,6 +103,27 @@ Array Safetensors::read(const std::string& name) const {
   }
   array.bytes.resize(size / 2);
   return array;
+}
+
+void write_safetensors(const std::string& path, const std::map<std::string, Stored>& tensors,
+                       const std::map<std::string, std::string>& metadata) {
+  const std::map<attnc_dtype, std::string> types = {
+      {ATTNC_F32, "F32"}, {ATTNC_F16, "F16"}, {ATTNC_BF16, "BF16"}};
+  nlohmann::json header = {{"__metadata__", metadata}};
+  std::string data;
+  for (const auto& [name, tensor] : tensors) {
+    const size_t begin = data.size();
+    data.append(static_cast<const char*>(tensor.data),
+                byte_count(tensor.shape, size_of(tensor.dtype)).value_or(0));
+    header[name] = {{"dtype", types.at(tensor.dtype)},
+                    {"shape", tensor.shape},
+                    {"data_offsets", {begin, data.size()}}};
+  }
+  std::string text = header.dump();
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  const uint64_t length = text.size();
+  compiler::write_atomically(
+      path, {std::string_view(reinterpret_cast<const char*>(&length), sizeof(length)), text, data});
 }
 
 }  // namespace attnc::tools

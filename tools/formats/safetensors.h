@@ -1,4 +1,4 @@
-// Reading .safetensors files.
+// Reading and writing .safetensors files.
 #pragma once
 
 #include <cstdint>
@@ -24,6 +24,8 @@ class Safetensors {
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const { return entries_.contains(name); }
 
+  const std::map<std::string, std::string>& metadata() const { return metadata_; }
+
   /// Of a tensor stored as F32, F16 or BF16, or as F64, which is narrowed.
   Array read(const std::string& name) const;
 
@@ -40,6 +42,18 @@ class Safetensors {
   std::string file_;
   uint64_t data_start_ = 0;
   std::map<std::string, Entry> entries_;
+  std::map<std::string, std::string> metadata_;
 };
+
+/// Of dense f32, f16 or bf16.
+struct Stored {
+  const void* data;
+  attnc_dtype dtype;
+  std::vector<int64_t> shape;
+};
+
+/// Atomic.
+void write_safetensors(const std::string& path, const std::map<std::string, Stored>& tensors,
+                       const std::map<std::string, std::string>& metadata);
 
 }  // namespace attnc::tools

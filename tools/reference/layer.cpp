@@ -81,7 +81,8 @@ Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args&
       std::vector<double> heads;
       for (int64_t h = 0; h < config.heads; ++h) {
         const Row row = attend(attention, spec, b, h, i);
-        heads.insert(heads.end(), row.output.begin(), row.output.end());
+        for (const double value : row.output)
+          heads.push_back(config.gates ? config.gates[h] * value : value);
       }
       const std::vector<double> y = linear(heads.data(), config.proj_weight, config.proj_bias);
       for (int64_t x = 0; x < d_model; ++x) distance.add(args.y[((first + i) * d_model) + x], y[x]);

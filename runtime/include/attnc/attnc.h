@@ -192,6 +192,21 @@ ATTNC_API attnc_status attnc_attention_weights(const attnc_attention_args* args,
                                                const attnc_weights_args* selection,
                                                const attnc_options* options);
 
+/* Statistics of each query's softmax weights p, in linear memory. Each output is optional f32. */
+typedef struct attnc_statistics_args {
+  size_t struct_size;
+  attnc_tensor entropy;     /* [batch, heads, q_length, 1]: the sum of -p log p, in nats. */
+  attnc_tensor distance;    /* The same shape: the sum of p |query's position - key's|. */
+  attnc_tensor key_weights; /* [batch, heads, q_length, count]: p at each of the query's `keys`. */
+  const int32_t* keys;      /* [batch, q_length, count]. One that does not exist has weight 0. */
+} attnc_statistics_args;
+#define ATTNC_STATISTICS_ARGS_INIT ATTNC_INIT_(attnc_statistics_args)
+
+/* Ignores v, out and lse of `args`. */
+ATTNC_API attnc_status attnc_attention_statistics(const attnc_attention_args* args,
+                                                  const attnc_statistics_args* statistics,
+                                                  const attnc_options* options);
+
 /* Joins results for the same queries over disjoint sets of keys. A sink belongs in one part. */
 typedef struct attnc_merge_args {
   size_t struct_size;
@@ -245,8 +260,26 @@ typedef struct attnc_layer_config {
   float rotary_base;               /* 0: 10000. */
   int64_t rotary_dim;              /* How much of each head turns. 0: all of it. */
   const float* rotary_frequencies; /* [rotary_dim / 2], radians a position: instead of the base. */
+
+  /* Optional, [heads]: each head's output is multiplied by its gate. A gate of 0 costs nothing. */
+  const float* gates;
+
+  /* Of a pruned layer: the heads that remain, ascending. The weights then have only those, and the
+   * key heads that they read. Everywhere else, heads keep their first count and numbers. */
+  const int32_t* kept_heads;
+  int64_t kept_count;
 } attnc_layer_config;
 #define ATTNC_LAYER_CONFIG_INIT ATTNC_INIT_(attnc_layer_config)
+
+/* A copy of a layer's weights without the `count` heads listed, and a configuration for it. */
+typedef struct attnc_pruned attnc_pruned;
+
+ATTNC_API attnc_status attnc_prune(const attnc_layer_config* config, const int32_t* heads,
+                                   int64_t count, attnc_pruned** pruned);
+ATTNC_API void attnc_pruned_destroy(attnc_pruned* pruned);
+
+/* It lives as long as `pruned`. Its gates and frequencies are still the caller's. */
+ATTNC_API const attnc_layer_config* attnc_pruned_config(const attnc_pruned* pruned);
 
 /* Immutable, so threads may share one. On the CPU it owns a packed copy of the weights. On CUDA it
  * reads them where they lie, so they must outlive it. */
@@ -290,6 +323,12 @@ typedef struct attnc_layer_args {
   int32_t bidirectional; /* 0: causal. */
   int32_t threads;       /* 0: as the layer was created. */
   void* stream;          /* As for attention. */
+
+  /* Optional output, dense [batch, length, heads, d_model]: each head's part of y, less the bias.
+   */
+  float* contributions;
+  /* Optional. Gathering them allocates. They are NaN for a head that is pruned or gated to 0. */
+  const attnc_statistics_args* statistics;
 } attnc_layer_args;
 #define ATTNC_LAYER_ARGS_INIT ATTNC_INIT_(attnc_layer_args)
 

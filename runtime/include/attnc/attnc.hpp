@@ -47,6 +47,7 @@ Handle<C> make(Create create, void (*destroy)(C*), Arguments... arguments) {
 using Options = detail::Sized<attnc_options>;
 using AttentionArgs = detail::Sized<attnc_attention_args>;
 using WeightsArgs = detail::Sized<attnc_weights_args>;
+using StatisticsArgs = detail::Sized<attnc_statistics_args>;
 using MergeArgs = detail::Sized<attnc_merge_args>;
 using LayerConfig = detail::Sized<attnc_layer_config>;
 using LayerArgs = detail::Sized<attnc_layer_args>;
@@ -60,6 +61,11 @@ inline void attention(const AttentionArgs& args, const Options& options = {}) {
 inline void attention_weights(const AttentionArgs& args, const WeightsArgs& selection,
                               const Options& options = {}) {
   check(attnc_attention_weights(&args, &selection, &options));
+}
+
+inline void attention_statistics(const AttentionArgs& args, const StatisticsArgs& statistics,
+                                 const Options& options = {}) {
+  check(attnc_attention_statistics(&args, &statistics, &options));
 }
 
 inline void merge(const MergeArgs& args, const Options& options = {}) {
@@ -85,6 +91,24 @@ class Plan {
 
  private:
   detail::Handle<attnc_plan> plan_;
+};
+
+/// A layer's weights, copied without some of its heads.
+class Pruned {
+ public:
+  Pruned(const LayerConfig& config, const std::vector<int32_t>& heads)
+      : pruned_(detail::make(attnc_prune, attnc_pruned_destroy, &config, heads.data(),
+                             static_cast<int64_t>(heads.size()))) {}
+
+  /// Refers to this object.
+  LayerConfig config() const {
+    LayerConfig config;
+    static_cast<attnc_layer_config&>(config) = *attnc_pruned_config(pruned_.get());
+    return config;
+  }
+
+ private:
+  detail::Handle<attnc_pruned> pruned_;
 };
 
 class Layer {

@@ -8,17 +8,23 @@ from ._kernels import STOCK, Kernels
 from ._layer import Cache, Layer
 from ._native import version as __version__
 from ._partial import merge
+from ._statistics import Statistics
+from ._weights import LayerWeights
 
 attention = STOCK.attention
 attention_weights = STOCK.attention_weights
+attention_statistics = STOCK.attention_statistics
 describe = STOCK.describe
 
 __all__ = [
     "Cache",
     "Kernels",
     "Layer",
+    "LayerWeights",
+    "Statistics",
     "__version__",
     "attention",
+    "attention_statistics",
     "attention_weights",
     "compile",
     "describe",
@@ -27,7 +33,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # So that attnc.torch needs no import of its own, and PyTorch is loaded only for it.
-    if name == "torch":
-        return importlib.import_module(".torch", __name__)
+    # So that these need no import of their own, and PyTorch is loaded only for them.
+    if name in ("heads", "torch"):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module 'attnc' has no attribute {name!r}")

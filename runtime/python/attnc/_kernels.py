@@ -19,6 +19,7 @@ from ._arrays import (
 )
 from ._gpu import current_stream, on_gpu
 from ._options import add_options, param_fields
+from ._statistics import Statistics, prepare_statistics
 
 _CACHE_TYPES = (*FLOATS, "int8")
 _RANK = (4,)
@@ -160,6 +161,26 @@ class Kernels:
         weights = empty(q, shape)
         self._library.weigh(fields, export(weights), chosen[0], chosen[1], *workers(q, threads))
         return weights
+
+    def attention_statistics(
+        self,
+        q: Array,
+        k: Array,
+        *,
+        keys: Any = None,
+        causal: bool = False,
+        threads: int | None = None,
+        **options: Any,
+    ) -> Statistics:
+        """Each query's entropy and mean distance, and its weights on `keys`, in linear memory.
+
+        `keys` is [batch, q_length, count]. The options are `attention`'s.
+        """
+        q = checked(q, "q", FLOATS, _RANK)
+        fields = self._fields(q, k, causal, options)
+        statistics, outputs = prepare_statistics(q, q.shape[:3], keys)
+        self._library.summarise(fields, outputs, *workers(q, threads))
+        return statistics
 
     def describe(
         self, q: Array, k: Array, v: Array, *, causal: bool = False, **options: Any

@@ -23,6 +23,7 @@ from ._arrays import (
 from ._gpu import current_stream, on_gpu
 from ._kernels import STOCK, Kernels
 from ._options import mask_field, param_fields
+from ._statistics import Statistics, prepare_statistics
 
 _ROTARY = {None: 0, "halves": 1, "interleaved": 2}
 _CACHE_TYPES = {"f32": 1, "f16": 2, "bf16": 3, "i8": 4}
@@ -66,6 +67,9 @@ class Layer:
 
     `rotary` pairs components as "halves" (Llama) or "interleaved" (GPT-J). It turns the first
     `rotary_dim` of them, by `rotary_frequencies` or else by the powers of `rotary_base` (10000).
+
+    `gates` multiplies each head's output, and a head with a gate of 0 costs nothing. `kept_heads`
+    is for the weights of a pruned layer, which `LayerWeights` keeps track of.
     """
 
     def __init__(
@@ -83,6 +87,8 @@ class Layer:
         rotary_base: float | None = None,
         rotary_dim: int | None = None,
         rotary_frequencies: Any = None,
+        gates: Any = None,
+        kept_heads: Any = None,
         kernels: Kernels = STOCK,
     ) -> None:
         if rotary not in _ROTARY:
@@ -106,6 +112,10 @@ class Layer:
             "rotary_base": 0.0 if rotary_base is None else real(rotary_base, "rotary_base"),
             "rotary_dim": _size(rotary_dim, "rotary_dim"),
             "rotary_frequencies": None,
+            "gates": None if gates is None else small_array(gates, "gates", "float32", [heads]),
+            "kept_heads": None
+            if kept_heads is None
+            else small_array(kept_heads, "kept_heads", "int32", [None]),
         }
         if rotary_frequencies is not None:
             pairs = (rotary_dim or head_dim or qkv_weight.shape[1] // heads) // 2
@@ -115,6 +125,7 @@ class Layer:
         self._params = kernels._params
         with current_stream(self._gpu) as stream:
             self._native = kernels._library.layer(fields, workers(qkv_weight, None)[1], stream)
+        self.heads = heads
         self.d_model: int = qkv_weight.shape[1]
 
     def describe(self) -> str:
@@ -144,6 +155,41 @@ class Layer:
         With a cache, the tokens are appended to it and attend to all of it. `starts` divides
         [length, d_model] into a ragged batch.
         """
+        return self._run(
+            x, {}, causal=causal, cache=cache, starts=starts, mask=mask, threads=threads, **params
+        )
+
+    def contributions(self, x: Array, **options: Any) -> Array:
+        """Each head's part of the output, less its bias: [batch, length, heads, d_model].
+
+        The options are those of a call. An `x` without a batch gives a result without one.
+        """
+        x = checked(x, "x", ["float32"], [2, 3])
+        parts = empty(x, (*x.shape[:-1], self.heads, self.d_model))
+        self._run(x, {"contributions": export(parts)}, **options)
+        return parts
+
+    def statistics(self, x: Any, *, keys: Any = None, **options: Any) -> Statistics:
+        """As `attention_statistics`. They are NaN for a head that is pruned, or gated to 0."""
+        x = checked(x, "x", ["float32"], [2, 3])
+        shape = (x.shape[0] if x.ndim == 3 else 1, self.heads, x.shape[-2])
+        statistics, outputs = prepare_statistics(x, shape, keys)
+        self._run(x, {"statistics": outputs}, **options)
+        return statistics
+
+    def _run(
+        self,
+        x: Array,
+        outputs: dict[str, Any],
+        /,
+        *,
+        causal: bool = True,
+        cache: Cache | None = None,
+        starts: Any = None,
+        mask: Any = None,
+        threads: int | None = None,
+        **params: Any,
+    ) -> Array:
         x = checked(x, "x", ["float32"], [2, 3] if starts is None else [2], self._gpu)
         if x.shape[-1] != self.d_model:
             raise ValueError(f"x has shape {list(x.shape)}, but d_model is {self.d_model}")
@@ -154,6 +200,7 @@ class Layer:
             "batch": x.shape[0] if x.ndim == 3 else 1,
             "length": x.shape[-2],
             "starts": None,
+            **outputs,
             "causal": flag(causal, "causal"),
             "params": param_fields(params, self._params, self._gpu),
         }

@@ -32,6 +32,9 @@ class Library:
         self, fields: dict[str, Any], stream: _Stream, allocate: Callable[[int], object], /
     ) -> None: ...
     def describe(self, fields: dict[str, Any], stream: _Stream | None, /) -> str: ...
+    def summarise(
+        self, fields: dict[str, Any], outputs: dict[str, Any], threads: int, in_torch: bool, /
+    ) -> None: ...
     def weigh(
         self,
         fields: dict[str, Any],

@@ -1,9 +1,5 @@
 // attnc._native: the C API for Python. _native.pyi describes it.
 #include <dlfcn.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 
 #include <attnc/attnc.hpp>
 #include <map>
@@ -14,16 +10,11 @@
 #include "runtime/param_block.h"
 #include "runtime/python/native/arrays.h"
 #include "runtime/python/native/fingerprint.h"
-#include "runtime/python/native/gpu.h"
+#include "runtime/python/native/layer.h"
 #include "runtime/python/native/openmp.h"
 
 namespace attnc::python {
 namespace {
-
-/// Never unloaded, since layers and threads may outlive the object that loaded it.
-struct Library {
-  const attnc_library* table;
-};
 
 Library load_library(const std::string& path, const std::string& symbol) {
   void* const handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -48,41 +39,6 @@ nb::dict params_of(const Library& library) {
         nb::make_tuple(std::array{"bool", "int32", "float32"}.at(param.kind), param.rank);
   }
   return params;
-}
-
-Options options_for(const Library& library, int64_t threads, bool in_torch) {
-  Options options;
-  options.library = library.table;
-  options.threads = threads;
-  if (in_torch) options.executor = openmp_executor();
-  return options;
-}
-
-Options options_for(const Library& library, const Stream& stream) {
-  enter(stream);
-  Options options;
-  options.library = library.table;
-  options.target = "cuda";
-  return options;
-}
-
-runtime::ParamBlock fill_params(const Library& library, nb::handle values, Views& views) {
-  runtime::ParamBlock block(*library.table);
-  for (const auto [name, value] : nb::cast<nb::dict>(values)) {
-    const abi::Param* const param = block.find(nb::cast<std::string_view>(name));
-    if (!param) throw nb::key_error(nb::cast<const char*>(name));
-    if (param->rank > 0) {
-      const Array& array = views.hold(value);
-      block.set(*param, abi::Param::Array{array.data(),
-                                          {runtime::i32(array.shape(0)),
-                                           runtime::i32(array.shape(param->rank - 1))}});
-    } else if (param->kind == abi::Param::kReal) {
-      block.set(*param, nb::cast<float>(value));
-    } else {
-      block.set(*param, nb::cast<int32_t>(value));
-    }
-  }
-  return block;
 }
 
 /// attnc_attention_args, from a dict with the names of its fields.
@@ -194,6 +150,14 @@ void weigh(const Library& library, const nb::dict& fields, nb::handle weights, n
   attention_weights(call.args, selection, options_for(library, threads, in_torch));
 }
 
+void summarise(const Library& library, const nb::dict& fields, const nb::dict& outputs,
+               int64_t threads, bool in_torch) {
+  Call call(library, fields);
+  const StatisticsArgs statistics = statistics_of(outputs, call.views);
+  const nb::gil_scoped_release unlocked;
+  attention_statistics(call.args, statistics, options_for(library, threads, in_torch));
+}
+
 void merge_parts(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse,
                  int64_t threads, bool in_torch) {
   Views views;
@@ -211,79 +175,6 @@ void merge_parts(const nb::list& outs, const nb::list& lses, nb::handle out, nb:
   args.lse = views.tensor(lse);
   const nb::gil_scoped_release unlocked;
   merge(args, options_for({}, threads, in_torch));
-}
-
-struct BoundLayer {
-  Library library;
-  Layer layer;
-};
-
-BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_torch,
-                      const std::optional<Stream>& stream) {
-  Views views;
-  LayerConfig config;
-  config.heads = nb::cast<int64_t>(fields["heads"]);
-  config.kv_heads = nb::cast<int64_t>(fields["kv_heads"]);
-  config.head_dim = nb::cast<int64_t>(fields["head_dim"]);
-  config.qkv_weight = views.matrix(fields["qkv_weight"]);
-  config.proj_weight = views.matrix(fields["proj_weight"]);
-  config.qkv_bias = views.matrix(fields["qkv_bias"]);
-  config.proj_bias = views.matrix(fields["proj_bias"]);
-  const auto scale = nb::cast<std::optional<double>>(fields["scale"]);
-  config.has_scale = scale ? 1 : 0;
-  config.scale = static_cast<float>(scale.value_or(0));
-  config.rotary = nb::cast<attnc_rotary>(fields["rotary"]);
-  config.rotary_base = static_cast<float>(nb::cast<double>(fields["rotary_base"]));
-  config.rotary_dim = nb::cast<int64_t>(fields["rotary_dim"]);
-  config.rotary_frequencies = views.data<float>(fields["rotary_frequencies"]);
-  const nb::gil_scoped_release unlocked;
-  return {library, Layer(config, stream ? options_for(library, *stream)
-                                        : options_for(library, 0, in_torch))};
-}
-
-/// attnc_layer_args, from a dict.
-struct LayerCall {
-  LayerCall(const Library& library, const nb::dict& fields)
-      : params(fill_params(library, fields["params"], views)) {
-    args.x = views.data<float>(fields["x"]);
-    args.y = const_cast<float*>(views.data<float>(fields["y"]));
-    args.batch = nb::cast<int64_t>(fields["batch"]);
-    args.length = nb::cast<int64_t>(fields["length"]);
-    args.starts = views.data<int32_t>(fields["starts"]);
-    args.bidirectional = nb::cast<bool>(fields["causal"]) ? 0 : 1;
-    if (fields.contains("mask")) args.mask = views.tensor(fields["mask"]);
-    params.attach(args);
-  }
-
-  Views views;
-  runtime::ParamBlock params;
-  LayerArgs args;
-};
-
-void run_layer_on_gpu(const BoundLayer& bound, const nb::dict& fields, const Stream& stream,
-                      const nb::callable& allocate) {
-  LayerCall call(bound.library, fields);
-  call.args.stream = enter(stream);
-  size_t size = 0;
-  check(attnc_layer_workspace_size(bound.layer.get(), &call.args, &size));
-  check(
-      attnc_layer_run(bound.layer.get(), &call.args, call.views.tensor(allocate(size)).data, size));
-}
-
-void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, int32_t threads) {
-  LayerCall call(bound.library, fields);
-  LayerArgs& args = call.args;
-  args.cache = cache ? cache->get() : nullptr;
-  args.threads = threads;
-
-  // Kept between calls, since a fresh one would be faulted in page by page each time.
-  thread_local Workspace workspace;
-  const nb::gil_scoped_release unlocked;
-  size_t size = 0;
-  check(attnc_layer_workspace_size(bound.layer.get(), &args, &size));
-  constexpr size_t kMostToKeep = size_t{256} << 20;
-  if (size > workspace.size() && size <= kMostToKeep) workspace = Workspace(size);
-  size <= workspace.size() ? bound.layer.run(args, workspace) : bound.layer.run(args);
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -309,8 +200,8 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // typing.overload keeps the stock library alive past the check
   module.attr("version") = attnc_version();
 
-  nb::class_<Library>(module, "Library")
-      .def_static("stock", [] { return Library{&runtime::stock_library()}; })
+  nb::class_<Library> library_class(module, "Library");
+  library_class.def_static("stock", [] { return Library{&runtime::stock_library()}; })
       .def_static("load", load_library)
       .def_prop_ro("name", [](const Library& library) { return library.table->name; })
       .def_prop_ro("params", params_of)
@@ -319,16 +210,8 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
       .def("attend_on_gpu", attend_on_gpu)
       .def("describe", describe, plain, optional)
       .def("weigh", weigh, plain, plain, optional, optional, plain, plain)
-      .def("layer", make_layer, plain, plain, optional);
-  nb::class_<Cache>(module, "Cache")
-      .def("length", &Cache::length)
-      .def("truncate", &Cache::truncate);
-  nb::class_<BoundLayer>(module, "Layer")
-      .def("describe", [](const BoundLayer& bound) { return bound.layer.describe(); })
-      .def("cache", [](const BoundLayer& bound, int64_t batch, int64_t capacity,
-                       attnc_dtype type) { return Cache(bound.layer, batch, capacity, type); })
-      .def("run", run_layer, plain, optional, plain)
-      .def("run_on_gpu", run_layer_on_gpu);
+      .def("summarise", summarise);
+  bind_layer(module, library_class);
   module.def("merge", merge_parts);
   module.def("running_target", running_target);
   module.def("find_openmp", find_openmp);

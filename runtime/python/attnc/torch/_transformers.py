@@ -47,14 +47,19 @@ def _forward(
     out = attention(query, key, value, mask, sinks, causal, scaling, softcap, True)
 
     weights = None
-    if extras.get("output_attentions"):
+    observer = getattr(module, "attnc_observer", None)  # attnc.heads sets one
+    if observer or extras.get("output_attentions"):
         options: dict[str, Any] = {
             "mask": mask,
             "sinks": sinks,
             "scale": scaling,
             "softcap": softcap,
         }
-        weights = STOCK.attention_weights(query, key, causal=causal, q_offset=0, **options)
+        options |= {"causal": causal, "q_offset": 0}
+        if observer:
+            observer(query, key, options)
+        else:
+            weights = STOCK.attention_weights(query, key, **options)
     return out.transpose(1, 2), weights
 
 

@@ -1,0 +1,166 @@
+"""A layer's weights as something to prune, save and load."""
+
+import importlib
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from ._arrays import FLOATS, checked, integer, torch_of
+from ._layer import Layer
+
+_FORMAT = "1"
+
+
+def head_list(heads: Iterable[int], count: int, name: str) -> list[int]:
+    """Raises unless each is one of `count` heads, and is there once."""
+    numbers = [integer(head, f"a head of {name}", 0, count - 1) for head in heads]
+    if repeated := [head for head in set(numbers) if numbers.count(head) > 1]:
+        raise ValueError(f"{name} has head {repeated[0]} twice")
+    return numbers
+
+
+class LayerWeights:
+    """The arguments of `Layer` that pruning changes. The arrays are not copied.
+
+    `heads` and `kv_heads` are always the counts before pruning, and heads keep their numbers.
+    """
+
+    def __init__(
+        self,
+        qkv_weight: Any,
+        proj_weight: Any,
+        heads: int,
+        *,
+        kv_heads: int | None = None,
+        qkv_bias: Any = None,
+        proj_bias: Any = None,
+        kept_heads: Iterable[int] | None = None,
+    ) -> None:
+        self.qkv_weight, self.qkv_bias = qkv_weight, qkv_bias
+        self.proj_weight, self.proj_bias = proj_weight, proj_bias
+        self.heads = integer(heads, "heads", 1)
+        self.kv_heads = self.heads if kv_heads is None else integer(kv_heads, "kv_heads", 1)
+        if self.heads % self.kv_heads != 0:
+            raise ValueError(
+                f"heads is {heads}, which is not a multiple of the {kv_heads} kv_heads"
+            )
+        kept = range(heads) if kept_heads is None else kept_heads
+        self.kept_heads = head_list(kept, heads, "kept_heads")
+        if not self.kept_heads or self.kept_heads != sorted(self.kept_heads):
+            raise ValueError("kept_heads must have a head or more, in ascending order")
+        self.head_dim = self._checked_head_dim()
+
+    def _checked_head_dim(self) -> int:
+        if not all(getattr(w, "ndim", None) == 2 for w in (self.qkv_weight, self.proj_weight)):
+            raise ValueError("qkv_weight and proj_weight must be arrays of 2 dimensions")
+        d_model, count = self.qkv_weight.shape[1], len(self.kept_heads)
+        dim = max(int(self.proj_weight.shape[1]) // count, 1)
+        rows = (count + 2 * len(self.kept_kv_heads)) * dim
+        shapes = {"qkv_weight": [rows, d_model], "proj_weight": [d_model, count * dim]}
+        for name, shape in (shapes | {"qkv_bias": [rows], "proj_bias": [d_model]}).items():
+            if (array := getattr(self, name)) is not None and list(array.shape) != shape:
+                raise ValueError(f"{name} has shape {list(array.shape)}, but it must be {shape}")
+        return dim
+
+    @property
+    def kept_kv_heads(self) -> list[int]:
+        """Those that a kept head reads."""
+        return sorted(set(map(self.kv_head_of, self.kept_heads)))
+
+    def kv_head_of(self, head: int) -> int:
+        return head // (self.heads // self.kv_heads)
+
+    def layer(self, **options: Any) -> Layer:
+        """The options are the rest of `Layer`'s, such as `gates` and `rotary`."""
+        whole = len(self.kept_heads) == self.heads
+        return Layer(
+            self.qkv_weight,
+            self.proj_weight,
+            self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            qkv_bias=self.qkv_bias,
+            proj_bias=self.proj_bias,
+            kept_heads=None if whole else self.kept_heads,
+            **options,
+        )
+
+    def prune(self, heads: Iterable[int]) -> "LayerWeights":
+        """Smaller weights, without these heads and the key heads that only they read."""
+        removed = head_list(heads, self.heads, "the list to prune")
+        if gone := set(removed) - set(self.kept_heads):
+            raise ValueError(f"head {min(gone)} is already pruned")
+        kept = [head for head in self.kept_heads if head not in removed]
+        if not kept:
+            raise ValueError("that would prune every head; a layer needs one")
+
+        def spans(places: Sequence[int]) -> list[int]:
+            return [place * self.head_dim + d for place in places for d in range(self.head_dim)]
+
+        stored, read = self.kept_kv_heads, sorted(set(map(self.kv_head_of, kept)))
+        queries = [self.kept_heads.index(head) for head in kept]
+        keys = [len(self.kept_heads) + stored.index(head) for head in read]
+        rows = spans(queries + keys + [place + len(stored) for place in keys])
+        return LayerWeights(
+            self.qkv_weight[rows],
+            self.proj_weight[:, spans(queries)],
+            self.heads,
+            kv_heads=self.kv_heads,
+            qkv_bias=None if self.qkv_bias is None else self.qkv_bias[rows],
+            proj_bias=self.proj_bias,
+            kept_heads=kept,
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file atomically. It needs the package `safetensors`."""
+        tensors = {}
+        for name in ("qkv.weight", "qkv.bias", "proj.weight", "proj.bias"):
+            if (array := getattr(self, name.replace(".", "_"))) is not None:
+                array = checked(array.detach() if torch_of(array) else array, name, FLOATS, [1, 2])
+                tensors[name] = (
+                    array.contiguous() if torch_of(array) else np.ascontiguousarray(array)
+                )
+        metadata = {name: str(getattr(self, name)) for name in ("heads", "kv_heads", "head_dim")}
+        metadata |= {"attnc_format": _FORMAT, "kept_heads": ",".join(map(str, self.kept_heads))}
+        writer = "safetensors.torch" if torch_of(self.qkv_weight) else "safetensors.numpy"
+        write_atomically(Path(path), importlib.import_module(writer).save(tensors, metadata))
+
+    @staticmethod
+    def load(
+        path: str | os.PathLike[str], framework: Literal["numpy", "torch"] = "numpy"
+    ) -> "LayerWeights":
+        """Reads what `save` or `attnc prune` wrote."""
+        from safetensors import SafetensorError, safe_open  # noqa: PLC0415
+
+        try:
+            with safe_open(path, framework) as file:
+                metadata = file.metadata() or {}
+                if (version := metadata.get("attnc_format")) != _FORMAT:
+                    raise ValueError(
+                        f"its attnc_format is {version}, but this attnc reads {_FORMAT}"
+                    )
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return LayerWeights(
+                tensors["qkv.weight"],
+                tensors["proj.weight"],
+                int(metadata["heads"]),
+                kv_heads=int(metadata["kv_heads"]),
+                qkv_bias=tensors.get("qkv.bias"),
+                proj_bias=tensors.get("proj.bias"),
+                kept_heads=map(int, metadata["kept_heads"].split(",")),
+            )
+        except KeyError as error:
+            raise ValueError(f"{path}: {error} is missing") from None
+        except (SafetensorError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from None
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch) / "draft"
+        draft.write_bytes(contents)
+        draft.replace(path)

@@ -1,0 +1,168 @@
+"""Where each architecture keeps its attention weights, and how to put smaller ones there."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._weights import LayerWeights
+
+
+def _is_transposed(projection: Any) -> bool:
+    """GPT-2's Conv1D is a Linear that stores its weight the other way round."""
+    return not isinstance(projection, nn.Linear)
+
+
+def _read(projection: Any) -> tuple[Tensor, Tensor | None]:
+    weight = projection.weight.T if _is_transposed(projection) else projection.weight
+    return weight.detach(), None if projection.bias is None else projection.bias.detach()
+
+
+def _write(projection: Any, weight: Tensor, bias: Tensor | None) -> None:
+    def parameter(x: Tensor) -> nn.Parameter:
+        return nn.Parameter(
+            x.clone(memory_format=torch.contiguous_format), projection.weight.requires_grad
+        )
+
+    if _is_transposed(projection):
+        projection.nf, projection.nx = weight.shape
+    else:
+        projection.out_features, projection.in_features = weight.shape
+    projection.weight = parameter(weight.T if _is_transposed(projection) else weight)
+    projection.bias = None if bias is None else parameter(bias)
+
+
+@dataclass
+class _Repeat:
+    """A forward hook that repeats some key heads, since Transformers needs groups of one size."""
+
+    places: list[int]
+    head_dim: int
+
+    def __call__(self, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        return output.unflatten(-1, (-1, self.head_dim))[..., self.places, :].flatten(-2)
+
+
+@dataclass
+class Block:
+    """One layer's attention."""
+
+    attention: Any
+    """The module that calls the attention function."""
+    inputs: list[Any]
+    """Its projections: one for Q, K and V together, or one for each."""
+    output: Any
+    norm: Any
+    """What normalises its input, and nothing else's. None where the norm comes after."""
+    heads: int
+    kv_heads: int
+
+    @property
+    def kept_heads(self) -> list[int]:
+        return list(getattr(self.attention, "attnc_kept_heads", range(self.heads)))
+
+    def weights(self) -> LayerWeights:
+        weights, biases = zip(*map(_read, self.inputs), strict=True)
+        proj_weight, proj_bias = _read(self.output)
+        return LayerWeights(
+            torch.cat(weights),
+            proj_weight,
+            self.heads,
+            kv_heads=self.kv_heads,
+            qkv_bias=None if biases[0] is None else torch.cat(biases),
+            proj_bias=proj_bias,
+            kept_heads=self.kept_heads,
+        )
+
+    def install(self, new: LayerWeights) -> None:
+        width, kv_width = (len(h) * new.head_dim for h in (new.kept_heads, new.kept_kv_heads))
+        sizes = [width, kv_width, kv_width] if len(self.inputs) == 3 else [3 * width]
+        biases = [None] * len(sizes) if new.qkv_bias is None else new.qkv_bias.split(sizes)
+        for parts in zip(self.inputs, new.qkv_weight.split(sizes), biases, strict=True):
+            _write(*parts)
+        _write(self.output, new.proj_weight, new.proj_bias)
+
+        readers = list(Counter(map(new.kv_head_of, new.kept_heads)).values())
+        group = math.gcd(*readers)
+        places = [place for place, count in enumerate(readers) for _ in range(count // group)]
+        for projection in self.inputs[1:]:
+            if hasattr(projection, "attnc_repeat"):
+                projection.attnc_repeat.places = places
+            elif len(places) > len(readers):
+                projection.attnc_repeat = _Repeat(places, new.head_dim)
+                projection.register_forward_hook(projection.attnc_repeat)
+
+        counts = dict.fromkeys(["num_heads", "num_attention_heads"], len(new.kept_heads))
+        counts |= {"split_size": width, "all_head_size": width, "num_key_value_groups": group}
+        for name in counts.keys() & vars(self.attention).keys():
+            setattr(self.attention, name, counts[name])
+        self.attention.attnc_kept_heads = new.kept_heads
+
+
+def _gpt2(base: Any) -> Iterator[tuple[Any, ...]]:
+    return ((h.attn, [h.attn.c_attn], h.attn.c_proj, h.ln_1) for h in base.h)
+
+
+def _bert(base: Any) -> Iterator[tuple[Any, ...]]:
+    for layer in base.encoder.layer:
+        a = layer.attention.self
+        yield a, [a.query, a.key, a.value], layer.attention.output.dense, None
+
+
+def _llama(base: Any) -> Iterator[tuple[Any, ...]]:
+    for layer in base.layers:
+        a = layer.self_attn
+        yield a, [a.q_proj, a.k_proj, a.v_proj], a.o_proj, layer.input_layernorm
+
+
+_ARCHITECTURES = {
+    "gpt2": _gpt2,
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta"], _bert),
+    **dict.fromkeys(["llama", "mistral", "qwen2"], _llama),
+}
+
+
+def require_supported(config: Any) -> None:
+    kind = getattr(config, "model_type", None)
+    if kind not in _ARCHITECTURES:
+        raise ValueError(
+            f"the architecture {kind!r} is not supported; attnc.heads knows {', '.join(_ARCHITECTURES)}"
+        )
+
+
+def is_causal(config: Any) -> bool:
+    return _ARCHITECTURES[config.model_type] is not _bert or bool(config.is_decoder)
+
+
+def blocks_of(model: Any) -> list[Block]:
+    require_supported(config := getattr(model, "config", None))
+    heads = model.config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", heads)
+    parts = _ARCHITECTURES[model.config.model_type](model.base_model)
+    return [Block(a, inputs, output, norm, heads, kv_heads) for a, inputs, output, norm in parts]
+
+
+def table_of(blocks: list[Block], rows: list[Tensor]) -> Tensor:
+    """From each layer's values for its kept heads, along their first axis."""
+    table = torch.full((len(blocks), blocks[0].heads, *rows[0].shape[1:]), torch.nan)
+    for layer, (block, row) in enumerate(zip(blocks, rows, strict=True)):
+        table[layer, block.kept_heads] = row.float()
+    return table
+
+
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Without dropout or gradients. Each module's mode is restored."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

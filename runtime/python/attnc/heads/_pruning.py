@@ -1,0 +1,57 @@
+"""Gating a model's heads for a while, and removing them for good."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arrays import integer
+from ._blocks import Block, blocks_of
+
+Head = tuple[int, int]
+
+
+def by_layer(blocks: list[Block], heads: Iterable[Head]) -> dict[int, list[int]]:
+    """Raises for a head that is out of range or repeated."""
+    layers: dict[int, list[int]] = {}
+    for layer, head in heads:
+        listed = layers.setdefault(integer(layer, "a layer", 0, len(blocks) - 1), [])
+        if integer(head, "a head", 0, blocks[0].heads - 1) in listed:
+            raise ValueError(f"head {layer}.{head} is listed twice")
+        listed.append(int(head))
+    return layers
+
+
+def prune(model: Any, heads: Iterable[Head]) -> None:
+    """Shrinks the model's weights in place. Heads keep their numbers. An error changes nothing."""
+    blocks = blocks_of(model)
+    smaller = {}
+    for layer, removed in by_layer(blocks, heads).items():
+        try:
+            smaller[layer] = blocks[layer].weights().prune(removed)
+        except ValueError as error:
+            raise ValueError(f"in layer {layer}, {error}") from None
+    for layer, weights in smaller.items():
+        blocks[layer].install(weights)
+
+
+def _scale(gates: Tensor, _module: Any, inputs: tuple[Tensor]) -> Tensor:
+    x = inputs[0]
+    return (x.unflatten(-1, (len(gates), -1)) * gates[:, None].to(x)).flatten(-2)
+
+
+@contextlib.contextmanager
+def gated(model: Any, gates: Any) -> Iterator[None]:
+    """Within it, each head's output is multiplied by its entry of the table `gates`."""
+    blocks = blocks_of(model)
+    table = torch.as_tensor(gates)
+    if list(table.shape) != (shape := [len(blocks), blocks[0].heads]):
+        raise ValueError(f"gates has shape {list(table.shape)}; it must be {shape}")
+    with contextlib.ExitStack() as hooks:
+        for block, row in zip(blocks, table, strict=True):
+            scale = partial(_scale, row[block.kept_heads])
+            hooks.enter_context(block.output.register_forward_pre_hook(scale))
+        yield

@@ -1,0 +1,81 @@
+"""A layer sharded by heads, and attention over sharded keys, on torch.distributed."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._kernels import STOCK
+from .._partial import merge
+from .._weights import LayerWeights
+
+
+class ShardedLayer:
+    """Each rank runs an equal run of the heads, and one all-reduce sums their parts.
+
+    Every rank passes the same weights and options, and keeps only its own share of the weights.
+    """
+
+    def __init__(self, weights: LayerWeights, group: Any = None, **options: Any) -> None:
+        rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+        heads = weights.kept_heads
+        if len(heads) < ranks:
+            raise ValueError(f"there are {ranks} ranks, but the layer has only {len(heads)} heads")
+        self.own_heads = heads[len(heads) * rank // ranks : len(heads) * (rank + 1) // ranks]
+        own = weights.prune(head for head in heads if head not in self.own_heads)
+        if rank > 0:
+            own.proj_bias = None
+        self.layer = own.layer(**options)
+        """This rank's part. Its `cache` makes this rank's cache."""
+        self._group = group
+
+    def __call__(self, x: Tensor, **options: Any) -> Tensor:
+        """As a `Layer` is called, with the same `x` on every rank. Each gets the whole output."""
+        y = self.layer(x, **options)
+        dist.all_reduce(y, group=self._group)
+        return y
+
+
+def _gathered(x: Tensor, group: Any) -> list[Tensor]:
+    parts = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(parts, x, group=group)
+    return parts
+
+
+def attention_over_shards(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    group: Any = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Attention over the keys of all ranks, joined in the order of the ranks.
+
+    Every rank passes the same `q` and gets the whole output. `k`, `v` and `mask` are of its own keys,
+    of which it may have any number.
+    """
+    rank = dist.get_rank(group)
+    lengths = torch.cat(_gathered(torch.tensor([k.shape[2]]), group))
+    out, lse = STOCK.attention(
+        q,
+        k,
+        v,
+        return_lse=True,
+        q_offset=int(lengths[rank:].sum()) - q.shape[2],
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks if rank == 0 else None,
+        mask=mask,
+    )
+    return merge(_gathered(out, group), _gathered(lse, group))[0]

@@ -1,0 +1,109 @@
+#include "runtime/python/native/layer.h"
+
+#include <optional>
+
+namespace attnc::python {
+namespace {
+
+struct BoundLayer {
+  Library library;
+  Layer layer;
+};
+
+BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_torch,
+                      const std::optional<Stream>& stream) {
+  Views views;
+  LayerConfig config;
+  config.heads = nb::cast<int64_t>(fields["heads"]);
+  config.kv_heads = nb::cast<int64_t>(fields["kv_heads"]);
+  config.head_dim = nb::cast<int64_t>(fields["head_dim"]);
+  config.qkv_weight = views.matrix(fields["qkv_weight"]);
+  config.proj_weight = views.matrix(fields["proj_weight"]);
+  config.qkv_bias = views.matrix(fields["qkv_bias"]);
+  config.proj_bias = views.matrix(fields["proj_bias"]);
+  const auto scale = nb::cast<std::optional<double>>(fields["scale"]);
+  config.has_scale = scale ? 1 : 0;
+  config.scale = static_cast<float>(scale.value_or(0));
+  config.rotary = nb::cast<attnc_rotary>(fields["rotary"]);
+  config.rotary_base = static_cast<float>(nb::cast<double>(fields["rotary_base"]));
+  config.rotary_dim = nb::cast<int64_t>(fields["rotary_dim"]);
+  config.rotary_frequencies = views.data<float>(fields["rotary_frequencies"]);
+  config.gates = views.data<float>(fields["gates"]);
+  if (!fields["kept_heads"].is_none()) {
+    config.kept_heads = views.data<int32_t>(fields["kept_heads"]);
+    config.kept_count = static_cast<int64_t>(views.hold(fields["kept_heads"]).size());
+  }
+  const nb::gil_scoped_release unlocked;
+  return {library, Layer(config, stream ? options_for(library, *stream)
+                                        : options_for(library, 0, in_torch))};
+}
+
+/// attnc_layer_args, from a dict.
+struct LayerCall {
+  LayerCall(const Library& library, const nb::dict& fields)
+      : params(fill_params(library, fields["params"], views)) {
+    args.x = views.data<float>(fields["x"]);
+    args.y = const_cast<float*>(views.data<float>(fields["y"]));
+    args.batch = nb::cast<int64_t>(fields["batch"]);
+    args.length = nb::cast<int64_t>(fields["length"]);
+    args.starts = views.data<int32_t>(fields["starts"]);
+    args.bidirectional = nb::cast<bool>(fields["causal"]) ? 0 : 1;
+    if (fields.contains("mask")) args.mask = views.tensor(fields["mask"]);
+    params.attach(args);
+    if (fields.contains("contributions"))
+      args.contributions = const_cast<float*>(views.data<float>(fields["contributions"]));
+    if (fields.contains("statistics"))
+      args.statistics =
+          &(statistics = statistics_of(nb::cast<nb::dict>(fields["statistics"]), views));
+  }
+
+  Views views;
+  runtime::ParamBlock params;
+  StatisticsArgs statistics;
+  LayerArgs args;
+};
+
+void run_layer_on_gpu(const BoundLayer& bound, const nb::dict& fields, const Stream& stream,
+                      const nb::callable& allocate) {
+  LayerCall call(bound.library, fields);
+  call.args.stream = enter(stream);
+  size_t size = 0;
+  check(attnc_layer_workspace_size(bound.layer.get(), &call.args, &size));
+  check(
+      attnc_layer_run(bound.layer.get(), &call.args, call.views.tensor(allocate(size)).data, size));
+}
+
+void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, int32_t threads) {
+  LayerCall call(bound.library, fields);
+  LayerArgs& args = call.args;
+  args.cache = cache ? cache->get() : nullptr;
+  args.threads = threads;
+
+  // Kept between calls, since a fresh one would be faulted in page by page each time.
+  thread_local Workspace workspace;
+  const nb::gil_scoped_release unlocked;
+  size_t size = 0;
+  check(attnc_layer_workspace_size(bound.layer.get(), &args, &size));
+  constexpr size_t kMostToKeep = size_t{256} << 20;
+  if (size > workspace.size() && size <= kMostToKeep) workspace = Workspace(size);
+  size <= workspace.size() ? bound.layer.run(args, workspace) : bound.layer.run(args);
+}
+
+}  // namespace
+
+void bind_layer(nb::module_& module, nb::class_<Library>& library_class) {
+  const nb::arg plain;
+  const auto optional = nb::arg().none();
+  library_class.def("layer", make_layer, plain, plain, optional);
+  nb::class_<Cache>(module, "Cache")
+      .def("length", &Cache::length)
+      .def("truncate", &Cache::truncate);
+  nb::class_<BoundLayer>(module, "Layer")
+      .def("describe", [](const BoundLayer& bound) { return bound.layer.describe(); })
+      .def("cache", [](const BoundLayer& bound, int64_t batch, int64_t capacity,
+                       attnc_dtype type) { return Cache(bound.layer, batch, capacity, type); })
+      .def("run", run_layer, plain, optional, plain)
+      .def("run_on_gpu", run_layer_on_gpu);
+}
+
+}  // namespace attnc::python

@@ -1,0 +1,69 @@
+// A library of kernels, and the parts of a call that attention and the layer share.
+#pragma once
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <attnc/attnc.hpp>
+
+#include "runtime/param_block.h"
+#include "runtime/python/native/arrays.h"
+#include "runtime/python/native/gpu.h"
+#include "runtime/python/native/openmp.h"
+#include "runtime/range.h"
+
+namespace attnc::python {
+
+/// Never unloaded, since layers and threads may outlive the object that loaded it.
+struct Library {
+  const attnc_library* table;
+};
+
+inline Options options_for(const Library& library, int64_t threads, bool in_torch) {
+  Options options;
+  options.library = library.table;
+  options.threads = threads;
+  if (in_torch) options.executor = openmp_executor();
+  return options;
+}
+
+inline Options options_for(const Library& library, const Stream& stream) {
+  enter(stream);
+  Options options;
+  options.library = library.table;
+  options.target = "cuda";
+  return options;
+}
+
+inline runtime::ParamBlock fill_params(const Library& library, nb::handle values, Views& views) {
+  runtime::ParamBlock block(*library.table);
+  for (const auto [name, value] : nb::cast<nb::dict>(values)) {
+    const abi::Param* const param = block.find(nb::cast<std::string_view>(name));
+    if (!param) throw nb::key_error(nb::cast<const char*>(name));
+    if (param->rank > 0) {
+      const Array& array = views.hold(value);
+      block.set(*param, abi::Param::Array{array.data(),
+                                          {runtime::i32(array.shape(0)),
+                                           runtime::i32(array.shape(param->rank - 1))}});
+    } else if (param->kind == abi::Param::kReal) {
+      block.set(*param, nb::cast<float>(value));
+    } else {
+      block.set(*param, nb::cast<int32_t>(value));
+    }
+  }
+  return block;
+}
+
+inline StatisticsArgs statistics_of(const nb::dict& fields, Views& views) {
+  StatisticsArgs statistics;
+  statistics.entropy = views.tensor(fields["entropy"]);
+  statistics.distance = views.tensor(fields["distance"]);
+  if (!fields.contains("keys")) return statistics;
+  statistics.keys = views.data<int32_t>(fields["keys"]);
+  statistics.key_weights = views.tensor(fields["key_weights"]);
+  return statistics;
+}
+
+}  // namespace attnc::python

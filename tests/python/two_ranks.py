@@ -1,0 +1,39 @@
+"""Run by test_head_layers.py: sharded results on two gloo ranks, against unsharded ones."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+
+import attnc.torch
+from support import error, normal, qkv
+
+
+def check(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    qkv_weight, proj, bias, x = map(
+        torch.from_numpy, (normal(96, 48) / 7, normal(48, 48) / 7, normal(48), normal(2, 30, 48))
+    )
+    # The middle group is split between the ranks.
+    weights = attnc.LayerWeights(qkv_weight, proj, 6, kv_heads=3, proj_bias=bias)
+    sharded = attnc.torch.ShardedLayer(weights, rotary="halves")
+    assert len(sharded.own_heads) == 3
+    assert error(sharded(x), weights.layer(rotary="halves")(x)) < 1e-5
+
+    q, k, v = map(torch.from_numpy, qkv())
+    options = {
+        "causal": True,
+        "window": (30, None),
+        "sinks": [0, 1, 2, 3],
+        "alibi_slopes": [0.1] * 4,
+    }
+    for cut in (40, 0):
+        own = slice(cut, None) if rank else slice(cut)
+        out = attnc.torch.attention_over_shards(q, k[:, :, own], v[:, :, own], **options)
+        assert error(out, attnc.attention(q, k, v, **options)) < 1e-5
+    dist.destroy_process_group()
+    print(f"rank {rank} agrees")
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(check, (sys.argv[1],), 2, start_method="fork")

@@ -1,0 +1,42 @@
+#include <fmt/core.h>
+
+#include <memory>
+
+#include "tools/cli/command.h"
+#include "tools/cli/layer_file.h"
+
+namespace attnc::tools {
+namespace {
+
+struct Arguments {
+  LayerFile file;
+  std::vector<int32_t> remove;
+  std::string output;
+};
+
+void prune(const Arguments& a) {
+  const LayerWeights weights = a.file.read();
+  const Pruned pruned(weights.config(), a.remove);
+  const LayerConfig config = pruned.config();
+  write_pruned(a.output, config);
+  fmt::print("wrote {} with {} of {} heads\n", a.output, config.kept_count, config.heads);
+}
+
+}  // namespace
+
+void add_prune(CLI::App& app) {
+  const auto a = std::make_shared<Arguments>();
+  CLI::App& command = *app.add_subcommand("prune", "Save a layer's weights without some heads");
+  command.footer(
+      "Example:\n"
+      "  attnc prune --weights model.safetensors --prefix h.0.attn --heads 12 --remove 2,7 "
+      "-o small.safetensors");
+  a->file.add_options(command);
+  command.add_option("--remove", a->remove, "Heads, numbered from 0 as before any was pruned")
+      ->required()
+      ->delimiter(',');
+  command.add_option("-o,--output", a->output, "The .safetensors file to write")->required();
+  command.callback([a] { prune(*a); });
+}
+
+}  // namespace attnc::tools
