@@ -67,7 +67,8 @@ def test_statistics_of_32768_tokens_need_little_memory():
         x = np.zeros((1, 1, 32768, 64), np.float32)
         x += 1
         before = peak()
-        entropy = attnc.attention_statistics(x, x, causal=True, keys=np.zeros((1, 32768, 3), "i")).entropy
+        keys = np.zeros((1, 32768, 3), np.int32)
+        entropy = attnc.attention_statistics(x, x, causal=True, keys=keys).entropy
         assert np.allclose(entropy, np.log(np.arange(1, 32769)), 1e-5, 1e-6)
         print(peak() - before)"""
     assert float(run(sys.executable, "-c", code, env={"PYTHONPATH": str(BUILD / "python")})) < 100

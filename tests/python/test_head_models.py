@@ -37,7 +37,7 @@ def tiny(kind):
     model = auto.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     for parameter in model.parameters():
         if parameter.dim() == 1:  # Biases start at 0 and gains at 1, which would hide mistakes.
-            parameter += 0.3 * torch.randn_like(parameter)
+            parameter.add_(0.3 * torch.randn_like(parameter))
     return model
 
 
@@ -91,7 +91,8 @@ def test_importance_is_the_rise_in_loss(kind):
     importance = heads.ablation_importance(model, text)
     order = heads.pruning_order(importance)
     assert len(order) == 10
-    assert [importance[head] for head in order] == sorted(importance[head] for head in order)
+    sizes = [importance[head].abs() for head in order]
+    assert sizes == sorted(sizes)
     curve = dict(heads.pruning_curve(model, text, order))
     assert curve[1] - curve[0] == pytest.approx(importance[order[0]].item(), abs=1e-5)
     heads.prune(model, order)

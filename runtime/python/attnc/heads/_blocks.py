@@ -45,7 +45,7 @@ class _Repeat:
     head_dim: int
 
     def __call__(self, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        return output.unflatten(-1, (-1, self.head_dim))[..., self.places, :].flatten(-2)
+        return torch.unflatten(output, -1, (-1, self.head_dim))[..., self.places, :].flatten(-2)
 
 
 @dataclass
@@ -130,9 +130,8 @@ _ARCHITECTURES = {
 def require_supported(config: Any) -> None:
     kind = getattr(config, "model_type", None)
     if kind not in _ARCHITECTURES:
-        raise ValueError(
-            f"the architecture {kind!r} is not supported; attnc.heads knows {', '.join(_ARCHITECTURES)}"
-        )
+        known = ", ".join(_ARCHITECTURES)
+        raise ValueError(f"the architecture {kind!r} is not supported; attnc.heads knows {known}")
 
 
 def is_causal(config: Any) -> bool:

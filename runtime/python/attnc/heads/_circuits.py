@@ -62,8 +62,8 @@ class Circuits:
     def composition(self, kind: Literal["q", "k", "v"]) -> Tensor:
         """[layer, head, later layer, head]: how much the later head reads what the first writes.
 
-        It is |AB| / (|A| |B|) in Frobenius norm, where A is the first's OV matrix, and B the later's
-        QK, its transpose, or its OV. It is 0 where the second layer is not later.
+        It is |AB| / (|A| |B|) in Frobenius norm, where A is the first's OV matrix, and B the
+        later's QK, its transpose, or its OV. It is 0 where the second layer is not later.
         """
         readers = {"q": self.qk.transposed(), "k": self.qk, "v": self.ov.transposed()}
         if kind not in readers:

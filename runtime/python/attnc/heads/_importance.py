@@ -84,9 +84,12 @@ def ablation_importance(model: Any, text: Text, progress: Progress = iter) -> Te
 
 
 def pruning_order(importance: Tensor) -> list[Head]:
-    """The least important first. Each layer's most important head is left out, so it stays."""
+    """Those that change the loss least come first. Each layer's last is left out, so it stays.
+
+    A head whose removal lowers the loss on one text is no safer to remove, so the sign is ignored.
+    """
     ranked = []
-    for layer, row in enumerate(importance):
+    for layer, row in enumerate(importance.abs()):
         heads = [(float(value), layer, head) for head, value in enumerate(row) if not value.isnan()]
         ranked += sorted(heads)[:-1]
     return [(layer, head) for _, layer, head in sorted(ranked)]

@@ -40,7 +40,7 @@ def prune(model: Any, heads: Iterable[Head]) -> None:
 
 def _scale(gates: Tensor, _module: Any, inputs: tuple[Tensor]) -> Tensor:
     x = inputs[0]
-    return (x.unflatten(-1, (len(gates), -1)) * gates[:, None].to(x)).flatten(-2)
+    return (torch.unflatten(x, -1, (len(gates), -1)) * gates[:, None].to(x)).flatten(-2)
 
 
 @contextlib.contextmanager

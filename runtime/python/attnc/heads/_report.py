@@ -50,7 +50,9 @@ def measure(
         "model": name,
         "tables": {title: _numbers(table) for title, table in tables.items()},
         "tokens": [tokenizer.decode([token]) for token in shown],
-        "patterns": base64.b64encode((patterns * 255).round().to(torch.uint8).numpy()).decode(),
+        "patterns": base64.b64encode(
+            (patterns * 255).round().to(torch.uint8).numpy().tobytes()
+        ).decode(),
         "order": order,
         "curve": _importance.pruning_curve(model, held_out, order, progress=progress("Pruning")),
         "counts": [half, len(ids) - half],

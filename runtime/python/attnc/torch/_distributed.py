@@ -59,8 +59,8 @@ def attention_over_shards(
 ) -> Tensor:
     """Attention over the keys of all ranks, joined in the order of the ranks.
 
-    Every rank passes the same `q` and gets the whole output. `k`, `v` and `mask` are of its own keys,
-    of which it may have any number.
+    Every rank passes the same `q` and gets the whole output. `k`, `v` and `mask` are of its own
+    keys, of which it may have any number.
     """
     rank = dist.get_rank(group)
     lengths = torch.cat(_gathered(torch.tensor([k.shape[2]]), group))
