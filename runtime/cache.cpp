@@ -5,16 +5,18 @@
 
 namespace attnc::runtime {
 
-Cache::Cache(const Selection& selection, int64_t batch, int64_t kv_heads, int64_t capacity)
+Cache::Cache(const Selection& selection, int64_t batch, const std::vector<int32_t>& heads,
+             int64_t capacity)
     : selection_(selection),
-      k_(attnc_bhsd(nullptr, selection.signature.cache_type, batch, kv_heads, capacity,
+      heads_(heads),
+      k_(attnc_bhsd(nullptr, selection.signature.cache_type, batch, std::ssize(heads), capacity,
                     selection.signature.dim)),
       v_(k_) {
   require(batch >= 0 && batch <= kMaxExtent && capacity >= 0 && capacity <= kMaxExtent,
           "a cache of {} sequences of {} tokens was asked for; each must be from 0 to {}", batch,
           capacity, kMaxExtent);
   if (k_.dtype == ATTNC_I8)
-    k_scales_ = v_scales_ = attnc_bhsd(nullptr, ATTNC_F32, batch, kv_heads, capacity, 1);
+    k_scales_ = v_scales_ = attnc_bhsd(nullptr, ATTNC_F32, batch, std::ssize(heads), capacity, 1);
   Arena counter;
   carve(counter);
   storage_ = allocate(counter.required());

@@ -13,12 +13,14 @@ namespace attnc::runtime {
 
 class Cache {
  public:
-  /// `selection` is of attention with this cache's type.
-  Cache(const Selection& selection, int64_t batch, int64_t kv_heads, int64_t capacity);
+  /// `selection` is of attention with this cache's type. `heads` names its key heads, in order.
+  Cache(const Selection& selection, int64_t batch, const std::vector<int32_t>& heads,
+        int64_t capacity);
 
   const Selection& selection() const { return selection_; }
   int64_t batch() const { return k_.shape[0]; }
   int64_t kv_heads() const { return k_.shape[1]; }
+  const std::vector<int32_t>& heads() const { return heads_; }
   int64_t capacity() const { return k_.shape[2]; }
 
   int32_t length(int64_t sequence) const;
@@ -46,6 +48,7 @@ class Cache {
   void carve(Arena& arena);
 
   Selection selection_;
+  std::vector<int32_t> heads_;
   attnc_tensor k_, v_, k_scales_{}, v_scales_{};
   Buffer storage_;
   std::vector<int32_t> lengths_, reserved_;

@@ -47,7 +47,7 @@ Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const
           "the cache is {}, but it must be f32, f16, bf16 or i8", type_name(type));
   return {{selection_.backend, {ATTNC_F32, type, shape_.head_dim, shape_.head_dim}},
           batch,
-          shape_.kv_heads,
+          shape_.map.live.kv_heads,
           capacity};
 }
 
@@ -218,8 +218,9 @@ size_t Layer::workspace_size(const attnc_layer_args& args, const Cache* cache) c
   if (cache) {
     const Selection& theirs = cache->selection();
     require(theirs.backend.kernels == selection_.backend.kernels &&
-                cache->kv_heads() == shape_.kv_heads && theirs.signature.dim == shape_.head_dim,
-            "the cache was created for a layer with other heads, or other kernels");
+                cache->heads() == shape_.map.live.kv_heads &&
+                theirs.signature.dim == shape_.head_dim,
+            "the cache was created for a layer with other heads or gates, or other kernels");
   }
   return size_of<Call>(*this, args, cache);
 }

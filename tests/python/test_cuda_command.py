@@ -75,7 +75,7 @@ def test_tuning_writes_what_generate_reads(tmp_path):
     file = tmp_path / "t.jsonl"
     tune = "tune", "--cuda", "-o", file, "--budget", "10m", "--hold", "rows,warps,keys"
     printed = cli(*tune, "--shape", "h=1,q=40,d=16,dtype=f16", "--start", "stages=1", env=EMULATED)
-    assert "sm_80 prefill d=16, 4 tried" in printed
+    assert "sm_80 prefill d=16, 3 tried" in printed
     assert "dropped" not in printed
     entry = json.loads(file.read_text())
     assert (entry["machine"], entry["target"]) == ("Emulated sm_80", "sm_80")

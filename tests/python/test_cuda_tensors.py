@@ -76,7 +76,7 @@ def test_a_length_beyond_32_bits_does_not_wrap():
 
 def test_an_empty_page_table_is_still_a_table():
     table = np.zeros((2, 0), np.int32)
-    out = on_host(attnc.attention(*map(on_gpu, qkv()), page_table=table, kv_lengths=[0, 4]))
+    out = on_host(attnc.attention(*map(on_gpu, qkv(keys=16)), page_table=table, kv_lengths=[0, 4]))
     assert (out[0] == 0).all()
     assert out[1].isnan().all()
 

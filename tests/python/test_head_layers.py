@@ -30,6 +30,19 @@ def test_pruning_equals_gating_and_the_contributions_sum():
     assert error(whole.layer(gates=[0, 1, 0, 0, 1, 1])(X), expected) < 1e-5
 
 
+def test_a_cache_of_other_key_heads_is_refused():
+    cache = weights().layer(gates=[1, 1, 0, 1, 0, 0]).cache(2, 30)
+    with pytest.raises(ValueError, match="other heads or gates"):
+        weights().layer(gates=[1, 0, 1, 1, 0, 0])(X, cache=cache)
+
+
+def test_the_command_takes_wide_heads_and_spares_its_input(tmp_path):
+    save_file({"qkv.weight": normal(96, 24), "proj.weight": normal(24, 48)}, tmp_path / "w")
+    prune = "prune", "--weights", "w", "--heads", 6, "--kv-heads", 3, "--remove", 1, "-o"
+    assert "it is the input" in cli(*prune, "./w", cwd=tmp_path, status=2)
+    assert "5 of 6 heads" in cli(*prune, "smaller", cwd=tmp_path)
+
+
 def test_a_spec_sees_the_numbers_from_before_pruning(tmp_path):
     spec = tmp_path / "s.toml"
     spec.write_text("name = 's'\nhead_dim = 8\nscore = 's * h'\nmask = 'q - k <= 3 * h'")

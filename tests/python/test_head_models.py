@@ -67,6 +67,17 @@ def test_pruning_equals_gating_and_shrinks_the_model(model):
     assert torch.equal(heads.induction_scores(model).isnan(), gates == 0)
 
 
+def test_gates_follow_their_heads_through_pruning():
+    model, gates = tiny("gpt2"), torch.ones(2, 6)
+    gates[0, [0, 1, 2, 5]] = 0
+    with heads.gated(model, gates):
+        expected = model(TOKENS).logits
+        with torch.inference_mode():
+            heads.prune(model, [(0, 0), (0, 1), (0, 2)])
+        assert error(model(TOKENS).logits, expected) < 1e-5
+    assert not any(parameter.is_inference() for parameter in model.parameters())
+
+
 def test_patterns_and_statistics_match_eager_attention(model):
     p = torch.cat(model(TOKENS, output_attentions=True).attentions)
     assert error(heads.attention_patterns(model, TOKENS[0]), p) < 1e-5
@@ -148,7 +159,13 @@ def test_bad_input_changes_nothing():
     ]:
         with pytest.raises(ValueError, match=words):
             heads.prune(model, [(0, 0), *bad])
+    attention = model.transformer.h[1].attn
+    attention.c_proj = torch.nn.Sequential(attention.c_proj)
+    with pytest.raises(ValueError, match="a projection is a Sequential"):
+        heads.prune(model, [(0, 0), (1, 0)])
     assert size_of(model) == before
+    with pytest.raises(ValueError, match="token 99 is not among"):
+        heads.head_statistics(model, [1, 99])
     with pytest.raises(ValueError, match="the text is empty"):
         heads.Text.of(model, SPECIAL, [])
     with pytest.raises(ValueError, match="'t5' is not supported"):

@@ -109,6 +109,31 @@ TEST_P(Heads, AGatedLayerStepsThroughACache) {
   }
 }
 
+/// Of the entropy, the distance, and the weights on two keys a query.
+std::array<reference::Distance, 3> errors_of(const AttentionArgs& args,
+                                             const StatisticsArgs& wanted) {
+  std::array<reference::Distance, 3> errors;
+  for_each_index(wanted.entropy.shape, [&](int64_t b, int64_t h, int64_t i, int64_t) {
+    const std::vector<double> p = reference::attend(args, {}, b, h, i).weights;
+    const int64_t offset = args.has_q_offset ? args.q_offset : std::ssize(p) - args.q.shape[2];
+    const int64_t position = i + (args.q_offsets ? args.q_offsets[b] : offset);
+    double entropy = 0;
+    double distance = 0;
+    for (int64_t j = 0; j < std::ssize(p); ++j) {
+      entropy -= p[j] == 0 ? 0 : p[j] * std::log(p[j]);
+      distance += p[j] * static_cast<double>(std::abs(position - j));
+    }
+    errors[0].add(reference::at(wanted.entropy, b, h, i, 0), entropy);
+    errors[1].add(reference::at(wanted.distance, b, h, i, 0), distance);
+    for (int64_t n = 0; n < 2; ++n) {
+      const int32_t key = wanted.keys[(((b * args.q.shape[2]) + i) * 2) + n];
+      errors[2].add(reference::at(wanted.key_weights, b, h, i, n),
+                    key >= 0 && key < std::ssize(p) ? p[key] : 0);
+    }
+  });
+  return errors;
+}
+
 TEST_P(Heads, StatisticsMatchTheReference) {
   for (uint32_t seed = 0; seed < 60; ++seed) {
     memory = Memory(seed);
@@ -123,26 +148,8 @@ TEST_P(Heads, StatisticsMatchTheReference) {
     wanted.keys = memory.copy(keys);
     attention_statistics(args, wanted, options);
 
-    std::array<reference::Distance, 3> errors;
-    for_each_index(wanted.entropy.shape, [&](int64_t b, int64_t h, int64_t i, int64_t) {
-      const std::vector<double> p = reference::attend(args, {}, b, h, i).weights;
-      const int64_t offset = args.has_q_offset ? args.q_offset : std::ssize(p) - args.q.shape[2];
-      const int64_t position = i + (args.q_offsets ? args.q_offsets[b] : offset);
-      double entropy = 0;
-      double distance = 0;
-      for (int64_t j = 0; j < std::ssize(p); ++j) {
-        entropy -= p[j] == 0 ? 0 : p[j] * std::log(p[j]);
-        distance += p[j] * static_cast<double>(std::abs(position - j));
-      }
-      errors[0].add(reference::at(wanted.entropy, b, h, i, 0), entropy);
-      errors[1].add(reference::at(wanted.distance, b, h, i, 0), distance);
-      for (int64_t n = 0; n < 2; ++n) {
-        const int32_t key = keys[(((b * args.q.shape[2]) + i) * 2) + n];
-        errors[2].add(reference::at(wanted.key_weights, b, h, i, n),
-                      key >= 0 && key < std::ssize(p) ? p[key] : 0);
-      }
-    });
-    for (const auto& error : errors) ASSERT_LE(error.relative(), 1e-5) << "seed " << seed;
+    for (const auto& error : errors_of(args, wanted))
+      ASSERT_LE(error.relative(), 1e-5) << "seed " << seed;
     ASSERT_EQ(memory.stray_writes(wanted.key_weights), 0);
   }
 }

@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include <filesystem>
 #include <memory>
 
 #include "tools/cli/command.h"
@@ -15,6 +16,8 @@ struct Arguments {
 };
 
 void prune(const Arguments& a) {
+  if (std::error_code absent; std::filesystem::equivalent(a.file.path, a.output, absent))
+    throw CLI::ValidationError("--output", "it is the input, whose other weights would be lost");
   const LayerWeights weights = a.file.read();
   const Pruned pruned(weights.config(), a.remove);
   const LayerConfig config = pruned.config();

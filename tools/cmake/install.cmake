@@ -18,6 +18,11 @@ else()
   install(FILES ${halide_files} DESTINATION ${CMAKE_INSTALL_LIBDIR}/attnc)
 endif()
 
+# MLIR is a system package, but not one that the loader looks in.
+if(ATTNC_HAS_CUDA)
+  set_property(TARGET attnc_cli APPEND PROPERTY INSTALL_RPATH ${LLVM_LIBRARY_DIR})
+endif()
+
 install(TARGETS attnc_static attnc_shared attnc_cli EXPORT attnc)
 install(DIRECTORY runtime/include/ TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)

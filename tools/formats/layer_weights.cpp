@@ -78,6 +78,8 @@ LayerWeights::LayerWeights(const Safetensors& file, const std::string& prefix, i
   qkv_bias_ = read(layer.naming.qkv, "bias", 1);
   proj_weight_ = read(layer.naming.proj, "weight", 2);
   proj_bias_ = read(layer.naming.proj, "bias", 1);
+  const int64_t width = matrix_of(proj_weight_, transposed_).columns;
+  if (kept_.empty() && heads_ > 0 && width % heads_ == 0) head_dim_ = width / heads_;
 }
 
 void LayerWeights::read_heads(const Safetensors& file) {

@@ -155,6 +155,8 @@ class LayerWeights:
             )
         except KeyError as error:
             raise ValueError(f"{path}: {error} is missing") from None
+        except TypeError as error:  # NumPy has no bfloat16.
+            raise ValueError(f"{path}: {error}; load it with framework='torch'") from None
         except (SafetensorError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
 

@@ -19,6 +19,9 @@ def _is_transposed(projection: Any) -> bool:
 
 
 def _read(projection: Any) -> tuple[Tensor, Tensor | None]:
+    kind = type(projection)
+    if kind is not nn.Linear and kind.__name__ != "Conv1D":
+        raise ValueError(f"a projection is a {kind.__name__}; merge adapters and dequantise first")
     weight = projection.weight.T if _is_transposed(projection) else projection.weight
     return weight.detach(), None if projection.bias is None else projection.bias.detach()
 
@@ -144,6 +147,16 @@ def blocks_of(model: Any) -> list[Block]:
     kv_heads = getattr(config, "num_key_value_heads", heads)
     parts = _ARCHITECTURES[model.config.model_type](model.base_model)
     return [Block(a, inputs, output, norm, heads, kv_heads) for a, inputs, output, norm in parts]
+
+
+def checked_tokens(config: Any, tokens: Any, rank: int) -> Tensor:
+    """With `rank` axes. A missing batch of one is added, and a needless one is dropped."""
+    ids: Tensor = torch.atleast_2d(torch.as_tensor(tokens))
+    if ids.dim() > 2 or (rank == 1 and len(ids) != 1):
+        raise ValueError(f"the tokens have shape {list(ids.shape)}, which is too many sequences")
+    if (unknown := ids[(ids < 0) | (ids >= config.vocab_size)]).numel() > 0:
+        raise ValueError(f"token {int(unknown[0])} is not among the model's {config.vocab_size}")
+    return ids[0] if rank == 1 else ids
 
 
 def table_of(blocks: list[Block], rows: list[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import integer
-from ._blocks import blocks_of, evaluating, is_causal, require_supported
+from ._blocks import blocks_of, checked_tokens, evaluating, is_causal, require_supported
 from ._pruning import Head, by_layer, gated
 
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
@@ -33,10 +33,10 @@ class Text:
             if isinstance(text, str)
             else text
         )
-        if len(ids) < 2 or (isinstance(text, str) and not text.strip()):
+        tokens = checked_tokens(model.config, ids, 1)
+        if len(tokens) < 2 or (isinstance(text, str) and not text.strip()):
             raise ValueError("the text is empty, or has only one token")
         size = min(_WINDOW, model.config.max_position_embeddings - 4)
-        tokens = torch.as_tensor(ids)
         if is_causal(model.config):
             return Text(list(zip(tokens[:-1].split(size), tokens[1:].split(size), strict=True)))
         windows = []

@@ -25,6 +25,7 @@ def by_layer(blocks: list[Block], heads: Iterable[Head]) -> dict[int, list[int]]
     return layers
 
 
+@torch.inference_mode(False)  # Or the new weights could never be trained.
 def prune(model: Any, heads: Iterable[Head]) -> None:
     """Shrinks the model's weights in place. Heads keep their numbers. An error changes nothing."""
     blocks = blocks_of(model)
@@ -38,8 +39,8 @@ def prune(model: Any, heads: Iterable[Head]) -> None:
         blocks[layer].install(weights)
 
 
-def _scale(gates: Tensor, _module: Any, inputs: tuple[Tensor]) -> Tensor:
-    x = inputs[0]
+def _scale(block: Block, row: Tensor, _module: Any, inputs: tuple[Tensor]) -> Tensor:
+    x, gates = inputs[0], row[block.kept_heads]
     return (torch.unflatten(x, -1, (len(gates), -1)) * gates[:, None].to(x)).flatten(-2)
 
 
@@ -52,6 +53,6 @@ def gated(model: Any, gates: Any) -> Iterator[None]:
         raise ValueError(f"gates has shape {list(table.shape)}; it must be {shape}")
     with contextlib.ExitStack() as hooks:
         for block, row in zip(blocks, table, strict=True):
-            scale = partial(_scale, row[block.kept_heads])
+            scale = partial(_scale, block, row)
             hooks.enter_context(block.output.register_forward_pre_hook(scale))
         yield

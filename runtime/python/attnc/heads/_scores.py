@@ -9,7 +9,7 @@ from torch import Tensor
 from .._arrays import integer
 from .._kernels import STOCK
 from ..torch import register_transformers
-from ._blocks import blocks_of, evaluating, table_of
+from ._blocks import blocks_of, checked_tokens, evaluating, table_of
 
 Measure = Callable[[Tensor, Tensor, dict[str, Any]], Tensor]
 
@@ -17,9 +17,10 @@ Measure = Callable[[Tensor, Tensor, dict[str, Any]], Tensor]
 def _observe(model: Any, tokens: Any, measure: Measure) -> Tensor:
     """A table of `measure(q, k, options)`, whose first axis is the heads."""
     blocks = blocks_of(model)
-    tokens = torch.atleast_2d(torch.as_tensor(tokens))
-    if tokens.numel() == 0:
-        raise ValueError("there are no tokens")
+    tokens = checked_tokens(model.config, tokens, 2)
+    most = model.config.max_position_embeddings
+    if tokens.numel() == 0 or tokens.shape[1] > most:
+        raise ValueError(f"the tokens have shape {list(tokens.shape)}; the model takes 1 to {most}")
     rows: list[Tensor] = []
     register_transformers()
     before = model.config._attn_implementation
@@ -38,8 +39,8 @@ def _observe(model: Any, tokens: Any, measure: Measure) -> Tensor:
 
 def attention_patterns(model: Any, tokens: Any) -> Tensor:
     """The softmax weights on one sequence of tokens: [layers, heads, length, length]."""
-    if torch.as_tensor(tokens).dim() != 1:
-        raise ValueError("tokens must be one sequence")
+    blocks_of(model)
+    tokens = checked_tokens(model.config, tokens, 1)
     return _observe(
         model, tokens, lambda q, k, options: STOCK.attention_weights(q, k, **options)[0]
     )
