@@ -41,6 +41,18 @@ void rotate(const attnc_layer_config& config, double* head, int64_t head_dim, in
   }
 }
 
+std::vector<double> gated_heads(const attnc_layer_config& config,
+                                const attnc_attention_args& attention, const dsl::Spec& spec,
+                                int64_t b, int64_t i) {
+  std::vector<double> heads;
+  for (int64_t h = 0; h < config.heads; ++h) {
+    const Row row = attend(attention, spec, b, h, i);
+    for (const double value : row.output)
+      heads.push_back(config.gates ? config.gates[h] * value : value);
+  }
+  return heads;
+}
+
 }  // namespace
 
 Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args& args,
@@ -78,12 +90,7 @@ Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args&
         .params = args.params,
     };
     for (int64_t i = 0; i < length; ++i) {
-      std::vector<double> heads;
-      for (int64_t h = 0; h < config.heads; ++h) {
-        const Row row = attend(attention, spec, b, h, i);
-        for (const double value : row.output)
-          heads.push_back(config.gates ? config.gates[h] * value : value);
-      }
+      const std::vector<double> heads = gated_heads(config, attention, spec, b, i);
       const std::vector<double> y = linear(heads.data(), config.proj_weight, config.proj_bias);
       for (int64_t x = 0; x < d_model; ++x) distance.add(args.y[((first + i) * d_model) + x], y[x]);
     }
