@@ -7,6 +7,11 @@ option(ATTNC_BUILD_PYTHON "Build the Python package" OFF)
 option(ATTNC_BUILD_TESTS "Build the tests and microbenchmarks" OFF)
 set(ATTNC_CUDA AUTO CACHE STRING "Build the CUDA generator: ON, OFF, or AUTO if MLIR 22 is found")
 set(ATTNC_STOCK_TARGETS "" CACHE STRING "The targets of the stock kernels; by default, all")
+set(ATTNC_GENERATOR "" CACHE FILEPATH "An attnc command that runs here. With it, only the runtime is built")
+set(ATTNC_STOCK_OBJECT "" CACHE FILEPATH "Another build's stock kernels, instead of generating them")
+# Most of a file's time goes on the headers of Halide, MLIR and fmt, which a batch reads once.
+option(CMAKE_UNITY_BUILD "Compile sources in batches" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 20)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

@@ -1,4 +1,21 @@
-add_library(attnc_compiler STATIC
+# What needs no Halide: targets, schedules and their files.
+add_library(attnc_schedules STATIC EXCLUDE_FROM_ALL
+  cpu/schedule.cpp
+  cuda/schedule.cpp
+  files.cpp
+  machine.cpp
+  params.cpp
+  space.cpp
+  target.cpp
+  tuning.cpp
+  tuning_file.cpp)
+target_link_libraries(attnc_schedules PUBLIC attnc_spec PRIVATE nlohmann_json::nlohmann_json)
+target_compile_options(attnc_schedules PRIVATE -O0)
+if(ATTNC_GENERATOR)
+  return()
+endif()
+
+add_library(attnc_cpu_kernels OBJECT
   cpu/decode.cpp
   cpu/kernel_builder.cpp
   cpu/masking.cpp
@@ -6,30 +23,25 @@ add_library(attnc_compiler STATIC
   cpu/prefetcher.cpp
   cpu/prefill.cpp
   cpu/projection.cpp
-  cpu/schedule.cpp
   cpu/shuffles.cpp
   cpu/softmax.cpp
   cpu/staging.cpp
   cpu/statistics.cpp
-  cpu/tiling.cpp
-  cuda/schedule.cpp
+  cpu/tiling.cpp)
+target_link_libraries(attnc_cpu_kernels PRIVATE attnc_dsl)
+target_compile_options(attnc_cpu_kernels PRIVATE -O0)
+
+add_library(attnc_compiler STATIC
   cutter.cpp
   data_object.cpp
-  files.cpp
   generate.cpp
   header.cpp
   library.cpp
-  machine.cpp
-  params.cpp
   process.cpp
   relocate.cpp
-  space.cpp
-  target.cpp
-  tuning.cpp
-  tuning_file.cpp)
-target_link_libraries(attnc_compiler PUBLIC attnc_dsl PRIVATE nlohmann_json::nlohmann_json)
+  $<TARGET_OBJECTS:attnc_cpu_kernels>)
+target_link_libraries(attnc_compiler PUBLIC attnc_dsl attnc_schedules)
 target_compile_options(attnc_compiler PRIVATE -O0)
-target_precompile_headers(attnc_compiler REUSE_FROM attnc_dsl)
 
 if(ATTNC_HAS_CUDA)
   add_subdirectory(cuda)

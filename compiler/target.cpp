@@ -1,6 +1,5 @@
 #include "compiler/target.h"
 
-#include <Halide.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -16,13 +15,20 @@ constexpr auto kTargets = std::to_array<CpuTarget>({
     {abi::Target::avx2, "x86-64-linux-sse41-avx-avx2-fma-f16c", 8, 16, true},
     {abi::Target::avx512, "x86-64-linux-sse41-avx-avx2-fma-f16c-avx512-avx512_skylake", 16, 32,
      true},
+    {abi::Target::arm64, "arm-64-linux", 4, 32, true},
 });
 
-std::string_view host_name() {
-  const Halide::Target host = Halide::get_host_target();
-  if (host.has_feature(Halide::Target::AVX512_Skylake)) return "avx512";
-  return host.has_feature(Halide::Target::AVX2) ? "avx2" : "x86-64";
+/// The best that this machine runs.
+abi::Target host_target() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw")) return abi::Target::avx512;
+  return __builtin_cpu_supports("avx2") ? abi::Target::avx2 : abi::Target::x86_64;
+#else
+  return abi::Target::arm64;
+#endif
 }
+
+constexpr bool is_arm(abi::Target id) { return id == abi::Target::arm64; }
 
 }  // namespace
 
@@ -33,7 +39,7 @@ std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names) {
   std::ranges::transform(kTargets, std::back_inserter(known), &CpuTarget::name);
   std::vector<std::string_view> wanted;
   for (const std::string& name : names) {
-    wanted.push_back(name == "host" ? host_name() : name);
+    wanted.push_back(name == "host" ? abi::name_of(host_target()) : name);
     if (std::ranges::find(known, wanted.back()) == known.end()) {
       throw std::invalid_argument(
           fmt::format("unknown target '{}'; the targets are {}, host, sm_80 and sm_90", name,
@@ -42,8 +48,11 @@ std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names) {
   }
   std::vector<CpuTarget> targets;
   std::ranges::copy_if(kTargets, std::back_inserter(targets), [&](const CpuTarget& target) {
-    return wanted.empty() || std::ranges::find(wanted, target.name()) != wanted.end();
+    return wanted.empty() ? is_arm(target.id) == is_arm(host_target())
+                          : std::ranges::find(wanted, target.name()) != wanted.end();
   });
+  if (is_arm(targets.front().id) != is_arm(targets.back().id))
+    throw std::invalid_argument("arm64 and x86 cannot share a library; generate one for each");
   return targets;
 }
 

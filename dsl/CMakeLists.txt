@@ -1,11 +1,19 @@
-add_library(attnc_spec STATIC identifier.cpp parser.cpp source.cpp spec.cpp tree_builder.cpp)
+add_library(attnc_spec STATIC EXCLUDE_FROM_ALL identifier.cpp parser.cpp source.cpp spec.cpp tree_builder.cpp)
 target_include_directories(attnc_spec SYSTEM PRIVATE ${ATTNC_TOML_INCLUDE_DIR})
-target_link_libraries(attnc_spec PUBLIC fmt::fmt-header-only)
-
-add_library(attnc_dsl STATIC attention.cpp interval.cpp layer.cpp lowering.cpp math.cpp statistics.cpp storage.cpp)
-target_link_libraries(attnc_dsl PUBLIC attnc_spec attnc_halide)
-target_precompile_headers(attnc_dsl PRIVATE <Halide.h>)
-
+target_link_libraries(attnc_spec PUBLIC attnc_fmt)
 # Generating takes its time inside libHalide, so optimising these only slows the build.
-target_compile_options(attnc_spec PRIVATE -O1)
+target_compile_options(attnc_spec PRIVATE -O0)
+if(ATTNC_GENERATOR)
+  return()
+endif()
+
+add_library(attnc_dsl STATIC
+  attention.cpp
+  interval.cpp
+  layer.cpp
+  lowering.cpp
+  math.cpp
+  statistics.cpp
+  storage.cpp)
+target_link_libraries(attnc_dsl PUBLIC attnc_spec attnc_halide)
 target_compile_options(attnc_dsl PRIVATE -O0)

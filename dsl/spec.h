@@ -21,6 +21,11 @@ enum class DType : uint8_t { f32, f16, bf16, i8, boolean };
 
 std::string_view name_of(DType type);
 
+constexpr int bytes_of(DType type) {
+  if (type == DType::f32) return 4;
+  return type == DType::f16 || type == DType::bf16 ? 2 : 1;
+}
+
 /// Ignores case, and knows the long names too (float32, bfloat16).
 std::optional<DType> parse_dtype(std::string_view name);
 

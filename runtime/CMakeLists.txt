@@ -31,4 +31,4 @@ add_library(attnc_runtime OBJECT
   weights.cpp
   worker.cpp)
 target_include_directories(attnc_runtime PUBLIC include)
-target_link_libraries(attnc_runtime PRIVATE fmt::fmt-header-only)
+target_link_libraries(attnc_runtime PRIVATE attnc_fmt)

@@ -7,8 +7,6 @@
 namespace attnc::runtime {
 namespace {
 
-bool is_present(const attnc_matrix& m) { return m.data || m.dtype != ATTNC_NONE; }
-
 int64_t checked_kv_heads(const attnc_layer_config& config) {
   const int64_t heads = config.heads;
   const int64_t kv_heads = config.kv_heads == 0 ? heads : config.kv_heads;

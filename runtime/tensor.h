@@ -21,6 +21,7 @@ enum Axis : uint8_t { kBatch, kHead, kRow, kColumn };
 using Shape = std::array<int64_t, 4>;
 
 inline bool is_present(const attnc_tensor& t) { return t.dtype != ATTNC_NONE || t.data; }
+inline bool is_present(const attnc_matrix& m) { return m.dtype != ATTNC_NONE || m.data; }
 inline bool is_empty(const attnc_tensor& t) { return std::ranges::count(t.shape, 0) > 0; }
 inline bool is_float(attnc_dtype type) { return type >= ATTNC_F32 && type <= ATTNC_BF16; }
 inline abi::Type kernel_type(attnc_dtype type) { return static_cast<abi::Type>(type - ATTNC_F32); }

@@ -10,8 +10,7 @@ add_library(attnc_cases OBJECT
   support/gpu.cpp
   support/memory.cpp
   support/tester.cpp)
-target_link_libraries(attnc_cases PUBLIC attnc_tools GTest::gmock GTest::gtest_main)
-target_precompile_headers(attnc_cases PRIVATE <gmock/gmock.h> <gtest/gtest.h> <random>)
+target_link_libraries(attnc_cases PUBLIC attnc_formats attnc_reference GTest::gmock GTest::gtest_main)
 target_compile_options(attnc_cases PUBLIC -Og -fPIC)
 
 add_executable(attnc_tests
@@ -26,8 +25,7 @@ add_executable(attnc_tests
   support/random_masks.cpp
   tools/shape_test.cpp
   tools/tune_test.cpp)
-target_link_libraries(attnc_tests PRIVATE attnc_cases)
-target_precompile_headers(attnc_tests REUSE_FROM attnc_cases)
+target_link_libraries(attnc_tests PRIVATE attnc_cases attnc_tools)
 
 if(ATTNC_HAS_CUDA)
   add_subdirectory(cuda)

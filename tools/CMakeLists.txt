@@ -1,3 +1,22 @@
+add_library(attnc_formats STATIC EXCLUDE_FROM_ALL
+  formats/array.cpp
+  formats/layer_weights.cpp
+  formats/npy.cpp
+  formats/safetensors.cpp
+  formats/shape.cpp)
+target_link_libraries(attnc_formats PUBLIC attnc_schedules attnc::attnc nlohmann_json::nlohmann_json)
+target_compile_options(attnc_formats PRIVATE -O1)
+
+add_library(attnc_reference STATIC EXCLUDE_FROM_ALL
+  reference/attention.cpp
+  reference/elements.cpp
+  reference/evaluate.cpp
+  reference/layer.cpp)
+target_link_libraries(attnc_reference PUBLIC attnc_schedules attnc::attnc)
+if(ATTNC_GENERATOR)
+  return()
+endif()
+
 add_library(attnc_command STATIC cli/command.cpp cli/generate.cpp)
 target_link_libraries(attnc_command PUBLIC attnc_compiler CLI11::CLI11)
 target_compile_options(attnc_command PUBLIC -O0)
@@ -6,41 +25,31 @@ add_executable(attnc_bootstrap cli/bootstrap.cpp)
 target_link_libraries(attnc_bootstrap PRIVATE attnc_command)
 
 add_library(attnc_tools STATIC
-  formats/array.cpp
-  formats/layer_weights.cpp
-  formats/npy.cpp
-  formats/safetensors.cpp
-  formats/shape.cpp
   measure/ceilings.cpp
   measure/gpu.cpp
   measure/loaded_library.cpp
   measure/param_values.cpp
   measure/workload.cpp
-  reference/attention.cpp
-  reference/elements.cpp
-  reference/evaluate.cpp
-  reference/layer.cpp
   tune/duel.cpp
   tune/journal.cpp
   tune/search.cpp
   tune/tuner.cpp
   tune/unit_cache.cpp)
-target_link_libraries(attnc_tools PUBLIC attnc_compiler attnc::attnc nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
-target_compile_options(attnc_tools PRIVATE -O2)
-set_source_files_properties(measure/ceilings.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+target_link_libraries(attnc_tools PUBLIC attnc_compiler attnc_formats attnc_reference ${CMAKE_DL_LIBS})
+target_compile_options(attnc_tools PRIVATE -O1)
+set_source_files_properties(measure/ceilings.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")
 
 add_executable(attnc_cli cli/bench.cpp cli/info.cpp cli/layer.cpp cli/main.cpp cli/prune.cpp cli/run.cpp cli/tune.cpp)
 set_target_properties(attnc_cli PROPERTIES OUTPUT_NAME attnc)
 target_link_libraries(attnc_cli PRIVATE attnc_command attnc_tools)
-target_precompile_headers(attnc_cli PRIVATE <CLI/CLI.hpp>)
 add_executable(attnc::command ALIAS attnc_cli)
 
 if(ATTNC_BUILD_TESTS)
   find_package(benchmark REQUIRED)
   add_executable(attnc_microbenchmarks benchmarks/kernels.cpp)
-  target_link_libraries(attnc_microbenchmarks PRIVATE attnc::attnc fmt::fmt-header-only benchmark::benchmark_main)
+  target_link_libraries(attnc_microbenchmarks PRIVATE attnc::attnc attnc_fmt benchmark::benchmark_main)
 
   add_library(attnc_timed MODULE gpu_check/timed.cpp)
-  target_link_libraries(attnc_timed PRIVATE attnc::attnc fmt::fmt-header-only)
+  target_link_libraries(attnc_timed PRIVATE attnc::attnc attnc_fmt)
   target_link_options(attnc_timed PRIVATE -static-libstdc++ -static-libgcc)
 endif()

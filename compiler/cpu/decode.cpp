@@ -19,7 +19,7 @@ constexpr int kMultiplyAddsPerStride = 64;
 
 /// The most steps of `tile` that divide `steps` and fit in a stride.
 int steps_per_stride(const KernelBuilder& k, RegisterTile tile, DType cache, int steps) {
-  const int bytes = tile.vectors * k.lanes() * dsl::storage_type(cache).bytes();
+  const int bytes = tile.vectors * k.lanes() * dsl::bytes_of(cache);
   int count = std::clamp(
       std::min(kBytesPerStride / bytes, kMultiplyAddsPerStride / (tile.rows * tile.vectors)), 1,
       steps);

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "dsl/storage.h"
-
 namespace attnc::compiler::cpu {
 namespace {
 
@@ -57,7 +55,7 @@ PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head) {
 
 // A block of about 64 KB repays the runtime's work between blocks, and two still fit in any L2.
 DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache) {
-  const unsigned key_bytes = (head.dim + head.value_dim) * dsl::storage_type(cache).bytes();
+  const unsigned key_bytes = (head.dim + head.value_dim) * dsl::bytes_of(cache);
   return {
       .score_rows = 4,
       .weigh = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},

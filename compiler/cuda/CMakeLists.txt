@@ -1,6 +1,6 @@
 add_subdirectory(tile)
 
-target_sources(attnc_compiler PRIVATE
+add_library(attnc_cuda_kernels OBJECT
   block_builder.cpp
   device_code.cpp
   library.cpp
@@ -10,14 +10,15 @@ target_sources(attnc_compiler PRIVATE
   resolve.cpp
   values.cpp
   work.cpp)
+target_link_libraries(attnc_cuda_kernels PRIVATE attnc_dsl)
+target_compile_options(attnc_cuda_kernels PRIVATE -O0)
+target_compile_definitions(attnc_cuda_kernels PRIVATE ATTNC_MLIR_VERSION="${LLVM_PACKAGE_VERSION}")
 
 # The files that speak both Halide and MLIR.
 add_library(attnc_tensor_cores OBJECT scalars.cpp tensor_cores.cpp tile_builder.cpp)
 target_link_libraries(attnc_tensor_cores PRIVATE attnc_dsl attnc_tile)
 target_compile_options(attnc_tensor_cores PRIVATE -O0)
 set_target_properties(attnc_tensor_cores PROPERTIES CXX_VISIBILITY_PRESET default)
-target_precompile_headers(attnc_tensor_cores PRIVATE <Halide.h> tile/dialect.h)
-target_sources(attnc_compiler PRIVATE $<TARGET_OBJECTS:attnc_tensor_cores>)
+
+target_sources(attnc_compiler PRIVATE $<TARGET_OBJECTS:attnc_cuda_kernels> $<TARGET_OBJECTS:attnc_tensor_cores>)
 target_link_libraries(attnc_compiler PRIVATE attnc_tile)
-set_source_files_properties(library.cpp TARGET_DIRECTORY attnc_compiler PROPERTIES
-  COMPILE_DEFINITIONS ATTNC_MLIR_VERSION="${LLVM_PACKAGE_VERSION}")

@@ -45,4 +45,6 @@ Compiled merge(const std::string& name) {
   return b.finish(name);
 }
 
+#undef ARG
+
 }  // namespace attnc::compiler::cuda

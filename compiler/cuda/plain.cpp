@@ -226,4 +226,6 @@ Compiled plain_attention(const std::string& name, const dsl::Spec& spec, dsl::He
   return PlainAttention(spec, head).build(name);
 }
 
+#undef ARG
+
 }  // namespace attnc::compiler::cuda

@@ -67,4 +67,6 @@ Compiled project(const std::string& name) {
   return b.finish(name, kRows, kColumns);
 }
 
+#undef ARG
+
 }  // namespace attnc::compiler::cuda

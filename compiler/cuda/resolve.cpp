@@ -9,7 +9,7 @@ namespace {
 using abi::cuda::Sequence;
 using Halide::cast;
 
-constexpr int kThreads = 128;
+constexpr int kResolveThreads = 128;
 constexpr int kMaxOffset = 1'000'000'000;
 
 #define ARG(member) ATTNC_ATTEND(b.values(), member)
@@ -27,16 +27,16 @@ struct List {
 /// Whether `holds(n, wanted)` for any n below `count`, found by all threads together.
 Expr any_of(BlockBuilder& b, const Expr& count,
             const std::function<Expr(const Expr&, const Expr&)>& holds) {
-  const Memory found = b.shared(kThreads, Halide::Int(32));
-  const Memory total = b.shared(kThreads, Halide::Int(32));
-  const Halide::RDom turn(0, (count + kThreads - 1) / kThreads);
-  b.fill(found, {kThreads}, [&](const Expr& thread) {
-    const Expr n = (turn * kThreads) + thread;
+  const Memory found = b.shared(kResolveThreads, Halide::Int(32));
+  const Memory total = b.shared(kResolveThreads, Halide::Int(32));
+  const Halide::RDom turn(0, (count + kResolveThreads - 1) / kResolveThreads);
+  b.fill(found, {kResolveThreads}, [&](const Expr& thread) {
+    const Expr n = (turn * kResolveThreads) + thread;
     return sum(select(n < count && holds(n, n < count), 1, 0));
   });
   b.barrier();
-  const Halide::RDom all(0, kThreads);
-  b.fill(total, {kThreads}, [&](const Expr&) { return sum(found.read(all)); });
+  const Halide::RDom all(0, kResolveThreads);
+  b.fill(total, {kResolveThreads}, [&](const Expr&) { return sum(found.read(all)); });
   b.barrier();
   return BlockBuilder::at(total, 0) > 0;
 }
@@ -59,7 +59,7 @@ Expr length_at(const List& starts, const Expr& n) {
 }  // namespace
 
 Compiled resolve(const std::string& name) {
-  BlockBuilder b(sizeof(abi::cuda::AttendArgs), kThreads);
+  BlockBuilder b(sizeof(abi::cuda::AttendArgs), kResolveThreads);
   const auto bind = [&](const Expr& value) { return b.values().bind(value); };
   const Expr index = b.values().block_x();
   const List q_starts{ARG(q_starts)};
@@ -119,5 +119,7 @@ Compiled resolve(const std::string& name) {
   });
   return b.finish(name);
 }
+
+#undef ARG
 
 }  // namespace attnc::compiler::cuda

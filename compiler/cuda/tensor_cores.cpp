@@ -172,4 +172,6 @@ Compiled tile_attention(const std::string& name, const dsl::Spec& spec, dsl::Hea
   return TileAttention(name, spec, head, type, schedule).build(keep_stages);
 }
 
+#undef ARG
+
 }  // namespace attnc::compiler::cuda

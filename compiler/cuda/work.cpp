@@ -174,4 +174,6 @@ Work::Glance Work::glance(const dsl::Spec& spec, const std::vector<dsl::ParamVal
   return {bounds.perhaps_visible, bounds.always_visible};
 }
 
+#undef ARG
+
 }  // namespace attnc::compiler::cuda

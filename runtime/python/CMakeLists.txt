@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/fingerprint.cpp native/layer.cpp native/module.cpp native/openmp.cpp)
-target_link_libraries(_native PRIVATE attnc::attnc fmt::fmt-header-only ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE attnc::attnc attnc_fmt ${CMAKE_DL_LIBS})
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)

@@ -4,7 +4,6 @@ file(CONFIGURE OUTPUT custom_text.h CONTENT "inline constexpr const char* kCusto
 add_library(attnc_cuda_cases OBJECT cases_test.cpp)
 target_include_directories(attnc_cuda_cases SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(attnc_cuda_cases PUBLIC attnc_cases attnc_custom_kernels)
-target_precompile_headers(attnc_cuda_cases REUSE_FROM attnc_cases)
 
 target_sources(attnc_tests PRIVATE driver_test.cpp generated_test.cpp)
 target_link_libraries(attnc_tests PRIVATE attnc_cuda_cases attnc_stand_in)
@@ -19,7 +18,6 @@ add_executable(attnc_tile_opt tile_opt.cpp)
 target_link_libraries(attnc_tile_opt PRIVATE attnc_tile)
 set_target_properties(attnc_tile_opt PROPERTIES CXX_VISIBILITY_PRESET default)
 target_compile_options(attnc_tile_opt PRIVATE -O0 -fPIC)
-target_precompile_headers(attnc_tile_opt REUSE_FROM attnc_tile)
 
 find_program(ATTNC_FILECHECK FileCheck HINTS ${LLVM_TOOLS_BINARY_DIR} REQUIRED)
 foreach(pass assign-layouts allocate-shared pipeline lower-to-threads)

@@ -11,7 +11,7 @@
 namespace attnc::tools {
 namespace {
 
-struct Arguments {
+struct BenchFlags {
   std::string spec;
   std::vector<std::string> params, tunings;
   std::vector<Shape> shapes;
@@ -38,14 +38,14 @@ nlohmann::ordered_json measure(const Shape& shape, const LoadedLibrary& library,
           {"kernel", trial.kernel}};
 }
 
-LoadedLibrary library_for(const Arguments& a) {
+LoadedLibrary library_for(const BenchFlags& a) {
   if (a.tunings.empty()) return LoadedLibrary::open(a.spec);
   const dsl::Spec spec = spec_or_plain(a.spec, a.shapes);
   return LoadedLibrary(
       spec, {.tuned = choose_schedules(read_tunings(a.tunings), spec, {running_target().id})});
 }
 
-void bench(const Arguments& a) {
+void bench(const BenchFlags& a) {
   const LoadedLibrary library = library_for(a);
   const ParamValues params(library.table(), a.params);
   const double peak = measure_peak(running_target().id, a.threads);
@@ -73,7 +73,7 @@ void bench(const Arguments& a) {
 }  // namespace
 
 void add_bench(CLI::App& app) {
-  const auto a = std::make_shared<Arguments>();
+  const auto a = std::make_shared<BenchFlags>();
   CLI::App& command =
       *app.add_subcommand("bench", "Check kernels against the reference, then time them");
   add_spec_options(command, a->spec, a->params);

@@ -17,7 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Arguments {
+struct GenerateFlags {
   std::string spec, name, directory, depfile;
   std::vector<int> head_dims, value_dims;
   std::vector<std::string> dtypes, cache_dtypes, targets, emit, tunings;
@@ -25,7 +25,7 @@ struct Arguments {
 };
 
 /// The flags were checked as they were parsed, so they can be written out as a spec.
-dsl::Spec spec_from_flags(const Arguments& a) {
+dsl::Spec spec_from_flags(const GenerateFlags& a) {
   std::string text =
       fmt::format("name = '{}'\nhead_dim = [{}]\n", a.name, fmt::join(a.head_dims, ","));
   if (!a.value_dims.empty())
@@ -47,14 +47,14 @@ std::string for_make(const fs::path& path) {
   return escaped;
 }
 
-void write_depfile(const Arguments& a, const fs::path& archive) {
+void write_depfile(const GenerateFlags& a, const fs::path& archive) {
   std::string rule = for_make(archive) + ":";
   if (!a.spec.empty()) rule += " " + for_make(a.spec);
   for (const std::string& tuning : a.tunings) rule += " " + for_make(tuning);
   compiler::write_atomically(a.depfile, {rule, "\n"});
 }
 
-void generate(const Arguments& a) {
+void generate(const GenerateFlags& a) {
   if (a.spec.empty() && a.name.empty())
     throw CLI::RequiredError("A SPEC, or --name with --head-dim,");
   compiler::GenerateOptions options = {
@@ -98,7 +98,7 @@ std::string dtype_fault(const std::string& name) {
 }  // namespace
 
 void add_generate(CLI::App& app) {
-  const auto a = std::make_shared<Arguments>();
+  const auto a = std::make_shared<GenerateFlags>();
   CLI::App& command =
       *app.add_subcommand("generate", "Compile kernels into a header and a static library");
   command.footer(

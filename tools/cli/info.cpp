@@ -14,7 +14,7 @@
 namespace attnc::tools {
 namespace {
 
-struct Arguments {
+struct InfoFlags {
   bool ceilings = false;
   int threads = 0;
 };
@@ -30,7 +30,7 @@ std::string list_gpus() {
   }
 }
 
-void info(const Arguments& a) {
+void info(const InfoFlags& a) {
   const compiler::CpuTarget chosen = running_target();
   std::string runnable;
   for (const compiler::CpuTarget& target : compiler::parse_targets({})) {
@@ -50,7 +50,7 @@ void info(const Arguments& a) {
 }  // namespace
 
 void add_info(CLI::App& app) {
-  const auto a = std::make_shared<Arguments>();
+  const auto a = std::make_shared<InfoFlags>();
   CLI::App& command =
       *app.add_subcommand("info", "Show the CPU, the GPUs, the stock kernels and the versions");
   command.add_flag("--ceilings", a->ceilings, "Also measure peak arithmetic and memory bandwidth");

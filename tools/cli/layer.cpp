@@ -11,7 +11,7 @@
 namespace attnc::tools {
 namespace {
 
-struct Arguments {
+struct LayerFlags {
   LayerFile file;
   std::string input, output;
   int threads = 0;
@@ -35,7 +35,7 @@ Array read_input(const std::string& path, int64_t d_model) {
   return wide;
 }
 
-void layer(const Arguments& a) {
+void layer(const LayerFlags& a) {
   const LayerWeights weights = a.file.read();
   const LayerConfig config = weights.config();
   Options options;
@@ -56,7 +56,7 @@ void layer(const Arguments& a) {
 }  // namespace
 
 void add_layer(CLI::App& app) {
-  const auto a = std::make_shared<Arguments>();
+  const auto a = std::make_shared<LayerFlags>();
   CLI::App& command =
       *app.add_subcommand("layer", "Run a whole attention layer from a safetensors file");
   command.footer(

@@ -9,13 +9,13 @@
 namespace attnc::tools {
 namespace {
 
-struct Arguments {
+struct PruneFlags {
   LayerFile file;
   std::vector<int32_t> remove;
   std::string output;
 };
 
-void prune(const Arguments& a) {
+void prune(const PruneFlags& a) {
   if (std::error_code absent; std::filesystem::equivalent(a.file.path, a.output, absent))
     throw CLI::ValidationError("--output", "it is the input, whose other weights would be lost");
   const LayerWeights weights = a.file.read();
@@ -28,7 +28,7 @@ void prune(const Arguments& a) {
 }  // namespace
 
 void add_prune(CLI::App& app) {
-  const auto a = std::make_shared<Arguments>();
+  const auto a = std::make_shared<PruneFlags>();
   CLI::App& command = *app.add_subcommand("prune", "Save a layer's weights without some heads");
   command.footer(
       "Example:\n"

@@ -11,7 +11,7 @@
 namespace attnc::tools {
 namespace {
 
-struct Arguments {
+struct RunFlags {
   std::string spec, q, k, v, mask, output, lse;
   std::vector<std::string> params;
   std::vector<int64_t> window;
@@ -38,7 +38,7 @@ Array read_tensor(const std::string& path, bool is_mask = false) {
   return array;
 }
 
-void run(const Arguments& a) {
+void run(const RunFlags& a) {
   const Array q = read_tensor(a.q);
   const Array k = read_tensor(a.k);
   const Array v = read_tensor(a.v);
@@ -83,7 +83,7 @@ void run(const Arguments& a) {
 }  // namespace
 
 void add_run(CLI::App& app) {
-  const auto a = std::make_shared<Arguments>();
+  const auto a = std::make_shared<RunFlags>();
   CLI::App& command = *app.add_subcommand("run", "Run attention on arrays in .npy files");
   add_spec_options(command, a->spec, a->params);
   command.add_option("--q", a->q, "Queries: [batch, heads, q_length, dim], float32 or float16")

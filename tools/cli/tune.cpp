@@ -20,7 +20,7 @@ namespace {
 using compiler::Clock;
 using namespace std::chrono_literals;
 
-struct Arguments {
+struct TuneFlags {
   std::string spec, output, start;
   std::vector<std::string> params;
   std::vector<Shape> shapes;
@@ -68,7 +68,7 @@ struct Subject {
   std::string machine;
 };
 
-Subject subject_of(const Arguments& a) {
+Subject subject_of(const TuneFlags& a) {
   if (!a.cuda) return {running_target().id, compiler::this_machine().name};
   const GpuFacts gpu = probe_gpus().front();
   return {gpu.capability >= compiler::capability_of(abi::Target::sm_90) ? abi::Target::sm_90
@@ -76,7 +76,7 @@ Subject subject_of(const Arguments& a) {
           gpu.name};
 }
 
-std::vector<Assignment> assignments_of(const Arguments& a, const dsl::Spec& spec,
+std::vector<Assignment> assignments_of(const TuneFlags& a, const dsl::Spec& spec,
                                        const Subject& subject) {
   std::vector<Assignment> assignments = assign(spec, a.shapes, subject.target);
   // Read now, so that a malformed file is found before the budget is spent.
@@ -137,7 +137,7 @@ std::string rows_of(const compiler::KernelId& kernel, const Tuned& tuned,
   return rows;
 }
 
-void tune_all(const Arguments& a) {
+void tune_all(const TuneFlags& a) {
   const Clock::time_point end = Clock::now() + std::chrono::round<Clock::duration>(a.budget * 1s);
   const Subject subject = subject_of(a);
   Tuner::Settings settings = {spec_or_plain(a.spec, a.shapes), a.params, a.threads, a.scope,
@@ -168,7 +168,7 @@ void tune_all(const Arguments& a) {
   fmt::print("{}", table);
 }
 
-void tune(const Arguments& a) {
+void tune(const TuneFlags& a) {
   stop_gently_on_signals();
   try {
     tune_all(a);
@@ -182,7 +182,7 @@ void tune(const Arguments& a) {
 }  // namespace
 
 void add_tune(CLI::App& app) {
-  const auto a = std::make_shared<Arguments>();
+  const auto a = std::make_shared<TuneFlags>();
   CLI::App& command =
       *app.add_subcommand("tune", "Search for the fastest schedules on this CPU or GPU");
   add_spec_options(command, a->spec, a->params);

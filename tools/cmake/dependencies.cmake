@@ -1,10 +1,22 @@
 find_package(Threads REQUIRED)
-find_package(fmt 9 REQUIRED)
-find_package(CLI11 2 REQUIRED)
-find_package(nlohmann_json 3 REQUIRED)
-# Used as headers alone, like the three above, so that an install needs none of them.
-find_path(ATTNC_TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
 
+# These are used as headers alone, so that an install needs none of them and they serve any target.
+find_path(ATTNC_FMT_INCLUDE_DIR fmt/format.h REQUIRED NO_CMAKE_FIND_ROOT_PATH)
+add_library(attnc_fmt INTERFACE)
+target_include_directories(attnc_fmt SYSTEM INTERFACE ${ATTNC_FMT_INCLUDE_DIR})
+target_compile_definitions(attnc_fmt INTERFACE FMT_HEADER_ONLY)
+find_path(ATTNC_TOML_INCLUDE_DIR toml++/toml.h REQUIRED NO_CMAKE_FIND_ROOT_PATH)
+find_package(nlohmann_json 3 REQUIRED NO_CMAKE_FIND_ROOT_PATH)
+
+set(ATTNC_HAS_CUDA OFF)
+if(ATTNC_GENERATOR)
+  return()
+elseif(CMAKE_CROSSCOMPILING)
+  message(FATAL_ERROR "A cross build needs a generator that runs here. Build attnc for this machine "
+                      "first, and set ATTNC_GENERATOR to its build/bin/attnc.")
+endif()
+
+find_package(CLI11 2 REQUIRED)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 if(NOT ATTNC_HALIDE_DIR)
   execute_process(
@@ -27,7 +39,6 @@ set_target_properties(attnc_halide PROPERTIES
   INTERFACE_COMPILE_DEFINITIONS "HALIDE_ENABLE_RTTI;HALIDE_WITH_EXCEPTIONS")
 
 # Only the CUDA generator needs MLIR. The runtime needs neither that nor the CUDA toolkit.
-set(ATTNC_HAS_CUDA OFF)
 if(ATTNC_CUDA)
   find_program(ATTNC_LLVM_CONFIG llvm-config-22)
   if(ATTNC_LLVM_CONFIG)
