@@ -16,6 +16,7 @@ if(ATTNC_GENERATOR)
 endif()
 
 add_library(attnc_cpu_kernels OBJECT
+  cpu/backward.cpp
   cpu/decode.cpp
   cpu/kernel_builder.cpp
   cpu/masking.cpp

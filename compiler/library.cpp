@@ -22,6 +22,10 @@ uint32_t bits_of(const std::vector<DType>& types) {
   return bits;
 }
 
+abi::Blocking staged_blocking(const auto& s, bool tuned) {
+  return {s.key_block, s.tile_rows, s.edge_rows, s.item_rows, s.prefetch, tuned};
+}
+
 class TargetPlanner {
  public:
   TargetPlanner(const dsl::Spec& spec, const CpuTarget& target, const Schedules& tuned,
@@ -35,6 +39,7 @@ class TargetPlanner {
     for (size_t i = 0; i < heads.size(); ++i) plan_head(spec_.heads[i], heads[i]);
     for (const DType type : spec_.dtypes) plan_projection(type, table.projection.at(slot(type)));
     plan_shared(table);
+    if (spec_.backward) plan_backward_steps(table.backward);
   }
 
  private:
@@ -70,6 +75,7 @@ class TargetPlanner {
 
   void plan_head(dsl::HeadShape head, abi::HeadKernels& table) {
     plan_prefill(head, table.prefill);
+    if (spec_.backward) plan_backward(head, table.backward);
     if (head.dim == dsl::HeadShape::kAny) return;
     for (const DType cache : spec_.cache_dtypes)
       plan_decode(head, cache, table.decode.at(slot(cache)));
@@ -80,12 +86,18 @@ class TargetPlanner {
     const std::string name = "prefill_" + label_of(head);
     add_product(table.score, name + "_score", s.score, cpu::prefill_score, head.dim);
     add_product(table.weigh, name + "_weigh", s.weigh, cpu::prefill_weigh, head.value_dim);
-    table.blocking = {.key_block = s.key_block,
-                      .tile_rows = s.tile_rows,
-                      .edge_rows = s.edge_rows,
-                      .item_rows = s.item_rows,
-                      .prefetch = s.prefetch,
-                      .tuned = tuned};
+    table.blocking = staged_blocking(s, tuned);
+  }
+
+  void plan_backward(dsl::HeadShape head, abi::Backward& table) {
+    const auto [s, tuned] = schedule_of<cpu::BackwardSchedule>({target_.id, Stage::backward, head});
+    const std::string name = "backward_" + label_of(head);
+    add_product(table.score, name + "_score", s.score, cpu::prefill_score, head.dim);
+    add_product(table.d_logits, name + "_d_logits", s.score, cpu::d_logits, head.value_dim);
+    add_product(table.d_query, name + "_d_query", s.sum, cpu::d_query, head.dim);
+    add_product(table.d_key, name + "_d_key", s.sum, cpu::d_key, head.dim);
+    add_product(table.d_value, name + "_d_value", s.sum, cpu::d_value, head.value_dim);
+    table.blocking = staged_blocking(s, tuned);
   }
 
   void plan_decode(dsl::HeadShape head, DType cache, abi::Products& table) {
@@ -118,10 +130,11 @@ class TargetPlanner {
 
   void plan_shared(abi::TargetKernels& table) {
     begin_unit("shared");
-    add(table.adjust, "adjust", cpu::adjust, std::cref(spec_));
+    add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), false);
     if (!spec_.mask.empty()) add(table.classify, "classify", cpu::classify, std::cref(spec_));
     add(table.survey, "survey", cpu::survey);
     add(table.softmax, "softmax", cpu::softmax);
+    add(table.drop, "drop", cpu::drop);
     add(table.merge, "merge", cpu::merge);
     add(table.summarise, "summarise", cpu::summarise);
     add(table.rotate, "rotate", cpu::rotate);
@@ -136,6 +149,14 @@ class TargetPlanner {
         add(table.narrow.at(slot(type)), named("narrow"), cpu::narrow, type);
       }
     }
+  }
+
+  void plan_backward_steps(abi::BackwardSteps& table) {
+    begin_unit("backward");
+    add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), true);
+    add(table.baseline, "baseline", cpu::baseline);
+    add(table.reweigh, "reweigh", cpu::reweigh);
+    add(table.d_scores, "d_scores", cpu::d_scores);
   }
 
   const dsl::Spec& spec_;

@@ -12,6 +12,7 @@
 namespace attnc::compiler {
 namespace {
 
+using cpu::BackwardSchedule;
 using cpu::DecodeSchedule;
 using cpu::PrefillSchedule;
 using cpu::ProjectionSchedule;
@@ -52,6 +53,18 @@ std::vector<Knob> knobs(ProjectionSchedule& s) {
           {"depth_block", &s.depth_block, 1, 4096, {128, 192, 256, 384, 512, 1024}}};
 }
 
+std::vector<Knob> knobs(BackwardSchedule& s) {
+  return {{"score_rows", &s.score.rows, 1, kMaxTileSide, kTileRows, true},
+          {"score_vectors", &s.score.vectors, 1, kMaxTileSide, kTileVectors},
+          {"sum_rows", &s.sum.rows, 1, kMaxTileSide, kTileRows, true},
+          {"sum_vectors", &s.sum.vectors, 1, kMaxTileSide, kTileVectors},
+          {"key_block", &s.key_block, 4, abi::kMaxKeyBlock, {48, 64, 96, 128, 192, 256}},
+          {"tile_rows", &s.tile_rows, 1, 256, {48, 72, 96, 144, 192}, true},
+          {"edge_rows", &s.edge_rows, 1, 256, {12, 24, 48}},
+          {"item_rows", &s.item_rows, 1, 2048, {192, 288, 384, 576, 768}},
+          {"prefetch", &s.prefetch, 0, 1, {0, 1}}};
+}
+
 std::vector<Knob> knobs(TileSchedule& s) {
   return {{"rows", &s.rows, cuda::kMmaSide, 256, {16, 32, 64, 128, 256}, true},
           {"warps", &s.warps, 1, 8, {1, 2, 4, 8}},
@@ -71,7 +84,8 @@ struct Rules {
 
   int lanes() const { return target_of(kernel.target).lanes; }
 
-  void operator()(const PrefillSchedule& s) {
+  /// Prefill and the backward pass.
+  void operator()(const auto& s) {
     multiple("key_block", s.key_block, "the vector's lanes", lanes());
     multiple("tile_rows", s.tile_rows, "edge_rows", s.edge_rows);
     require(s.item_rows >= s.tile_rows, "item_rows must be at least tile_rows");
@@ -117,6 +131,14 @@ struct Promise {
            (s.key_block + s.tile_rows) * row + s.key_block * kFloat * s.tile_rows <=
                machine.l2_bytes;
   }
+  bool operator()(const BackwardSchedule& s) const {
+    const int64_t row = (head.dim + head.value_dim) * kFloat;
+    return is_full(s.score, s.key_block / target.lanes) &&
+           is_full(s.sum, target.vectors_in(std::max(head.dim, head.value_dim))) &&
+           bytes(std::max(s.key_block, s.tile_rows), s.sum.vectors) <= 2 * machine.l1_bytes &&
+           (2 * s.key_block + s.tile_rows) * row + 2 * kFloat * s.key_block * s.tile_rows <=
+               2 * machine.l2_bytes;
+  }
   bool operator()(const DecodeSchedule& s) const {
     return is_full(s.weigh, target.vectors_in(head.value_dim)) && s.score_rows <= target.lanes &&
            kFloat * s.key_block * (head.dim + head.value_dim) <= machine.l2_bytes;
@@ -151,11 +173,11 @@ std::vector<KernelId> tensor_core_kernels(const dsl::Spec& spec, abi::Target tar
 std::string KernelId::text() const {
   std::string text =
       fmt::format("{} {}", abi::name_of(target), kStageNames.at(static_cast<size_t>(stage)));
-  if (stage != Stage::projection) {
+  if (has_head()) {
     text += head.dim == dsl::HeadShape::kAny ? " d=any" : fmt::format(" d={}", head.dim);
     if (head.value_dim != head.dim) text += fmt::format(" dv={}", head.value_dim);
   }
-  return stage == Stage::prefill ? text : fmt::format("{} {}", text, name_of(type));
+  return has_type() ? fmt::format("{} {}", text, name_of(type)) : text;
 }
 
 std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target) {
@@ -163,6 +185,7 @@ std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target) {
   std::vector<KernelId> kernels;
   for (const dsl::HeadShape head : spec.heads) {
     kernels.push_back({target, Stage::prefill, head});
+    if (spec.backward) kernels.push_back({target, Stage::backward, head});
     if (head.dim == dsl::HeadShape::kAny) continue;
     for (const dsl::DType type : spec.cache_dtypes)
       kernels.push_back({target, Stage::decode, head, type});
@@ -181,6 +204,7 @@ Schedule default_schedule(const KernelId& kernel) {
   switch (kernel.stage) {
     case Stage::prefill: return cpu::default_prefill(target, kernel.head);
     case Stage::decode: return cpu::default_decode(target, kernel.head, kernel.type);
+    case Stage::backward: return cpu::default_backward(target, kernel.head);
     default: return cpu::default_projection(target);
   }
 }

@@ -17,11 +17,12 @@
 namespace attnc::compiler {
 
 using Schedule = std::variant<cpu::PrefillSchedule, cpu::DecodeSchedule, cpu::ProjectionSchedule,
-                              cuda::TileSchedule>;
+                              cpu::BackwardSchedule, cuda::TileSchedule>;
 
 /// In the order of Schedule's alternatives for the CPU. On CUDA the first two have a TileSchedule.
-enum class Stage : uint8_t { prefill, decode, projection };
-inline constexpr std::array<std::string_view, 3> kStageNames = {"prefill", "decode", "projection"};
+enum class Stage : uint8_t { prefill, decode, projection, backward };
+inline constexpr std::array<std::string_view, 4> kStageNames = {"prefill", "decode", "projection",
+                                                                "backward"};
 
 /// A kernel that has a schedule of its own.
 struct KernelId {
@@ -29,6 +30,9 @@ struct KernelId {
   Stage stage;
   dsl::HeadShape head;                ///< Not of a projection.
   dsl::DType type = dsl::DType::f32;  ///< Of decode's cache, or of a projection's weights.
+
+  bool has_head() const { return stage != Stage::projection; }
+  bool has_type() const { return stage == Stage::decode || stage == Stage::projection; }
 
   /// Such as "avx2 decode d=64 bf16".
   std::string text() const;

@@ -111,15 +111,15 @@ class EntryReader {
   KernelId kernel() {
     KernelId id = {static_cast<abi::Target>(one_of("target", abi::kTargetNames)),
                    static_cast<Stage>(one_of("kernel", kStageNames))};
-    expect(!is_cuda(id.target) || id.stage != Stage::projection,
-           "a projection has no schedule on CUDA");
-    if (id.stage != Stage::projection) {
+    expect(!is_cuda(id.target) || id.stage <= Stage::decode,
+           "only prefill and decode have schedules on CUDA");
+    if (id.has_head()) {
       id.head.dim = dimension("head_dim");
       id.head.value_dim = rest_.contains("value_dim") ? dimension("value_dim") : id.head.dim;
       expect((id.head.dim == 0) == (id.head.value_dim == 0),
              "both dimensions must be \"any\", or neither");
     }
-    if (id.stage != Stage::prefill) {
+    if (id.has_type()) {
       const std::string name = text("dtype");
       id.type = dsl::parse_dtype(name).value_or(dsl::DType::boolean);
       expect(id.type != dsl::DType::boolean, "dtype is '{}'; it must be f32, f16, bf16 or i8",
@@ -138,11 +138,11 @@ Json to_json(TuningEntry entry) {
                {"spec", entry.spec},
                {"target", abi::name_of(id.target)},
                {"kernel", kStageNames.at(static_cast<size_t>(id.stage))}};
-  if (id.stage != Stage::projection) {
+  if (id.has_head()) {
     line["head_dim"] = id.head.dim == dsl::HeadShape::kAny ? Json("any") : Json(id.head.dim);
     if (id.head.value_dim != id.head.dim) line["value_dim"] = id.head.value_dim;
   }
-  if (id.stage != Stage::prefill) line["dtype"] = name_of(id.type);
+  if (id.has_type()) line["dtype"] = name_of(id.type);
   for (const Knob& knob : knobs_of(entry.schedule))
     line["schedule"][std::string(knob.name)] = *knob.value;
   line["measured"] = Json::parse(entry.measurement);

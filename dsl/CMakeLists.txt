@@ -1,4 +1,10 @@
-add_library(attnc_spec STATIC EXCLUDE_FROM_ALL identifier.cpp parser.cpp source.cpp spec.cpp tree_builder.cpp)
+add_library(attnc_spec STATIC EXCLUDE_FROM_ALL
+  derivative.cpp
+  identifier.cpp
+  parser.cpp
+  source.cpp
+  spec.cpp
+  tree_builder.cpp)
 target_include_directories(attnc_spec SYSTEM PRIVATE ${ATTNC_TOML_INCLUDE_DIR})
 target_link_libraries(attnc_spec PUBLIC attnc_fmt)
 # Generating takes its time inside libHalide, so optimising these only slows the build.
@@ -9,6 +15,8 @@ endif()
 
 add_library(attnc_dsl STATIC
   attention.cpp
+  dropout.cpp
+  gradient.cpp
   interval.cpp
   layer.cpp
   lowering.cpp

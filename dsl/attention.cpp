@@ -1,5 +1,7 @@
 #include "dsl/attention.h"
 
+#include "dsl/derivative.h"
+
 namespace attnc::dsl {
 
 using Halide::strict_float;
@@ -31,7 +33,8 @@ Attention::Attention(const BlockOptions& options) {
   result.sum(i) = rescale(i) * prior.sum(i) + block_sum.total(i);
 
   // O' = a O + P V. Summing each block from zero keeps rounding error low over many keys.
-  scaled_weights(j, i) = weights(j, i) * value_scale(j);
+  kept_weights = options.dropout ? (*options.dropout)(weights) : weights;
+  scaled_weights(j, i) = kept_weights(j, i) * value_scale(j);
   block_values.total(x, i) += scaled_weights(k, i) * value(x, k);
   result.values(x, i) = rescale(i) * prior.values(x, i) + block_values.total(x, i);
 }
@@ -46,8 +49,9 @@ void Attention::define_steps(const BlockOptions& options) {
     logits = after;
   };
   const auto hide = [&](Adjustment kind, const Expr& visible) { step(kind, visible, s()); };
-  const auto change = [&](Adjustment kind, const Expr& score) {
+  const auto change = [&](Adjustment kind, const Expr& score, const Expr& derivative = {}) {
     step(kind, strict_float(s() != -kInfinity), at_least(score, kLowest));
+    steps.back().derivative = derivative;
   };
 
   const Expr q = position(i);
@@ -56,10 +60,12 @@ void Attention::define_steps(const BlockOptions& options) {
     return lower(expression, {s(), options.batch, head(i), q, k}, options.params);
   };
 
-  change(Adjustment::scale, strict_float(s() * options.scale));
-  change(Adjustment::softcap, options.softcap * options.tanh(strict_float(s() / options.softcap)));
+  change(Adjustment::scale, strict_float(s() * options.scale), options.scale);
+  const Expr squashed = options.tanh(strict_float(s() / options.softcap));
+  change(Adjustment::softcap, options.softcap * squashed, 1.0f - (squashed * squashed));
   if (!options.mask.empty()) hide(Adjustment::mask, of_spec(options.mask));
-  if (!options.score.empty()) change(Adjustment::score, of_spec(options.score));
+  if (!options.score.empty())
+    change(Adjustment::score, of_spec(options.score), of_spec(differentiate(options.score)));
   change(Adjustment::alibi, strict_float(s() - slope(i) * Halide::cast<float>(abs(q - k))));
   step(Adjustment::bias, strict_float(s() != -kInfinity && bias(j, i) != -kInfinity),
        at_least(strict_float(s() + bias(j, i)), kLowest));

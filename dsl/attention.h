@@ -5,9 +5,11 @@
 // component of a query or key, and `x` a component of a value.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "dsl/dropout.h"
 #include "dsl/lowering.h"
 #include "dsl/math.h"
 #include "dsl/spec.h"
@@ -44,6 +46,7 @@ struct BlockOptions {
   Expression score, mask;
   std::vector<ParamValue> params;
   Expr (*tanh)(const Expr&) = tanh_of;  ///< Of the softcap. A target may have a cheaper one.
+  std::optional<Dropout> dropout;
 };
 
 /// The optional steps between a dot product and its exponential, in their order.
@@ -74,6 +77,7 @@ class Attention {
   struct Step {
     Adjustment kind;
     Func before, after;  ///< (j, i)
+    Expr derivative;     ///< Of `after` by `before`, at (j, i). Undefined where it is 1.
   };
   Reduction dot;          ///< (j, i)
   Func scores{"scores"};  ///< (j, i)
@@ -83,6 +87,7 @@ class Attention {
   Func rescale{"rescale"};                ///< (i): takes the prior sums to the new maximum
   Func weights{"weights"};                ///< (j, i)
   Reduction block_sum;                    ///< (i)
+  Func kept_weights;                      ///< (j, i): after dropout
   Func scaled_weights{"scaled_weights"};  ///< (j, i)
   Reduction block_values;                 ///< (x, i)
   Partial result{Func("new_max"), Func("new_sum"), Func("new_values")};

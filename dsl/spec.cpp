@@ -14,8 +14,9 @@
 namespace attnc::dsl {
 namespace {
 
-constexpr auto kKeys = std::to_array<std::string_view>(
-    {"name", "head_dim", "value_dim", "dtype", "cache_dtype", "score", "mask", "params"});
+constexpr auto kKeys =
+    std::to_array<std::string_view>({"name", "head_dim", "value_dim", "dtype", "cache_dtype",
+                                     "score", "mask", "backward", "params"});
 constexpr size_t kMaxParams = 64;
 
 struct DTypeName {
@@ -91,6 +92,7 @@ class SpecReader {
     spec.params = params();
     spec.score = expression("score", spec.params, Kind::real);
     spec.mask = expression("mask", spec.params, Kind::boolean);
+    spec.backward = flag("backward");
     return spec;
   }
 
@@ -114,6 +116,12 @@ class SpecReader {
   std::string text_of(const toml::node& node, std::string_view key) const {
     if (!node.is_string()) fail(node, "'{}' must be a string", key);
     return node.as_string()->get();
+  }
+
+  bool flag(std::string_view key) const {
+    const toml::node* node = table_.get(key);
+    if (node && !node->is_boolean()) fail(*node, "'{}' must be true or false, without quotes", key);
+    return node && node->as_boolean()->get();
   }
 
   /// A value, or the elements of a list.
@@ -215,7 +223,7 @@ class SpecReader {
     if (table.size() > kMaxParams) fail(table, "there are more than {} params", kMaxParams);
     std::vector<Param> params;
     for (const auto& [key, value] : table) {
-      if (value.is_string() && (key == "score" || key == "mask")) {
+      if (value.is_string() ? key == "score" || key == "mask" : key == "backward") {
         fail(key, "'{}' is inside [params] here; move it above that line", key.str());
       }
       params.push_back(param(key, value));

@@ -47,6 +47,7 @@ struct Spec {
   std::vector<Param> params;        ///< In the order of the file.
   Expression score;                 ///< Empty if there is none, like `mask`.
   Expression mask;
+  bool backward = false;  ///< Whether the CPU targets get a backward pass.
 };
 
 /// Throws SourceError.

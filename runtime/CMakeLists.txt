@@ -1,6 +1,7 @@
 # The runtime without any kernels. generated/ joins it with the stock library.
 add_library(attnc_runtime OBJECT
   attention_api.cpp
+  backward.cpp
   cache.cpp
   cpu.cpp
   cuda/device.cpp
@@ -11,6 +12,7 @@ add_library(attnc_runtime OBJECT
   dispatch.cpp
   division.cpp
   error.cpp
+  gradient_worker.cpp
   head_map.cpp
   key_block.cpp
   layer.cpp
@@ -24,7 +26,9 @@ add_library(attnc_runtime OBJECT
   problem.cpp
   prune.cpp
   query_rows.cpp
+  relay.cpp
   rotary.cpp
+  scorer.cpp
   statistics.cpp
   tensor.cpp
   visibility.cpp

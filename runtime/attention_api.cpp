@@ -14,6 +14,11 @@ using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
 struct attnc_plan {
   std::variant<Plan, cuda::Plan> plan;
   std::string description = std::visit([](const auto& p) { return p.describe(); }, plan);
+
+  BackwardPlan backward() const {
+    if (const auto* on_cpu = std::get_if<Plan>(&plan)) return on_cpu->backward();
+    unsupported("the backward pass is not offered on CUDA; use a CPU target");
+  }
 };
 
 attnc_status attnc_attention(const attnc_attention_args* args, const attnc_options* options) {
@@ -57,5 +62,33 @@ attnc_status attnc_plan_run(const attnc_plan* handle, const attnc_attention_args
     const Problem problem(checked_struct(args, "args"));
     std::visit([&](const auto& p) { p.check_and_run(problem, workspace, workspace_size); },
                plan.plan);
+  });
+}
+
+attnc_status attnc_attention_backward(const attnc_attention_args* args,
+                                      const attnc_gradient_args* gradients,
+                                      const attnc_options* options) {
+  return guarded([&] {
+    refuse_cuda(options, "the backward pass");
+    const Problem problem(checked_struct(args, "args"));
+    const BackwardPlan plan = Plan(Backend(options), problem).backward();
+    plan.check_and_run(problem, checked_struct(gradients, "gradients"),
+                       allocate(plan.workspace_size()).get(), plan.workspace_size());
+  });
+}
+
+attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size) {
+  return guarded(
+      [&] { non_null(size, "size") = non_null(plan, "plan").backward().workspace_size(); });
+}
+
+attnc_status attnc_plan_run_backward(const attnc_plan* plan, const attnc_attention_args* args,
+                                     const attnc_gradient_args* gradients, void* workspace,
+                                     size_t workspace_size) {
+  return guarded([&] {
+    non_null(plan, "plan")
+        .backward()
+        .check_and_run(Problem(checked_struct(args, "args")),
+                       checked_struct(gradients, "gradients"), workspace, workspace_size);
   });
 }

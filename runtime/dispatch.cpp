@@ -85,12 +85,25 @@ Selection::Selection(const Backend& backend, const Signature& signature)
   decode = in_place.score ? &in_place : nullptr;
 }
 
+Selection Selection::for_backward() const {
+  if (!head->backward.score) {
+    unsupported(
+        "library '{}' was generated without a backward pass; add 'backward = true' to its spec, or "
+        "generate it with --backward",
+        backend.library->name);
+  }
+  Selection selection = *this;
+  selection.backward = &head->backward;
+  return selection;
+}
+
 std::string Selection::describe() const {
-  const auto origin = [](const abi::Products& p) { return p.blocking.tuned ? "tuned" : "default"; };
+  const auto origin = [](const auto& p) { return p.blocking.tuned ? "tuned" : "default"; };
   std::string text = fmt::format(
       "{}: {} {}, {} prefill schedule", backend.library->name, name_of(*backend.kernels),
       runtime::describe(*backend.library, signature), origin(head->prefill));
   if (decode) text += fmt::format(", {} decode schedule", origin(*decode));
+  if (head->backward.score) text += fmt::format(", {} backward schedule", origin(head->backward));
   return text;
 }
 

@@ -49,8 +49,12 @@ struct Selection {
   const abi::Products& for_rows(int64_t rows) const {
     return decode && rows <= decode->blocking.item_rows ? *decode : head->prefill;
   }
-  /// The larger of the two schedules' values, which scratch must have room for.
+  /// The same for the backward pass. Fails if the library has none.
+  Selection for_backward() const;
+
+  /// The largest value among the schedules that may run, which scratch must have room for.
   int64_t largest(int32_t abi::Blocking::* field) const {
+    if (backward) return backward->blocking.*field;
     return std::max(head->prefill.blocking.*field, decode ? decode->blocking.*field : 0);
   }
   bool is_decode(const abi::Products& products) const { return &products == decode; }
@@ -59,7 +63,8 @@ struct Selection {
   Backend backend;
   Signature signature;
   const abi::HeadKernels* head;
-  const abi::Products* decode;  ///< Null with the general kernels.
+  const abi::Products* decode;              ///< Null with the general kernels.
+  const abi::Backward* backward = nullptr;  ///< Null unless this is for the backward pass.
 };
 
 }  // namespace attnc::runtime

@@ -15,7 +15,7 @@
 
 namespace attnc::abi {
 
-inline constexpr uint32_t kVersion = 1;
+inline constexpr uint32_t kVersion = 2;
 
 /// Ordered so that a later x86 target is preferred.
 // NOLINTNEXTLINE(performance-enum-size)
@@ -79,7 +79,8 @@ struct Operand {
   const float* scales;  ///< One for each row, of i8 only.
 };
 
-/// scores = queries * keys^T. Queries and staged keys have `dim` padded to whole vectors.
+/// scores = queries * keys^T. Queries and staged keys have `dim` padded to whole vectors, and the
+/// queries a stride of odd_lines(dim).
 struct ScoreArgs {
   const float* queries;
   Operand keys;
@@ -102,6 +103,7 @@ enum Step : uint8_t {
 /// Changes a tile of scores in place. The four tables and `slopes` have an entry for each row.
 struct AdjustArgs {
   float* scores;
+  float* derivatives;  ///< Of each result by its score. Only the backward pass's kernel writes it.
   const int32_t *positions, *heads, *band_begins, *band_ends;
   const float* slopes;
   const float* bias;
@@ -133,6 +135,18 @@ struct SoftmaxArgs {
   float *scores, *max, *sum, *rescale;
   float* spare;  ///< Scratch, one for each row.
   int32_t rows, vectors, headroom;
+};
+
+/// What a row's dropout decisions are hashed from.
+using Stream = std::array<uint32_t, 2>;
+
+/// kept = weights after dropout. They may be the same tile.
+struct DropArgs {
+  const float* weights;
+  float* kept;
+  const Stream* streams;
+  float factor;
+  int32_t threshold, rows, vectors, first_key;
 };
 
 /// output = rescale * output + weights * values. Staged values are padded with zeros to whole
@@ -175,6 +189,46 @@ struct RotateArgs {
   int32_t stride, count, width;
 };
 
+// The backward pass, in the names of dsl/gradient.h. Its staged rows have a stride of
+// odd_lines(dim), and its totals are padded to whole vectors.
+
+/// `baseline` holds the gradient of the log-sum-exp, and is replaced.
+struct BaselineArgs {
+  const float *output, *d_output;
+  float* baseline;
+  int32_t rows, vectors;
+};
+
+/// Turns logits into weights in place.
+struct ReweighArgs {
+  float* logits;
+  const float *peak, *share;
+  int32_t rows, vectors;
+};
+
+/// The values are in strips.
+struct LogitsArgs {
+  const float *d_output, *values;
+  Lookahead ahead;
+  const float *weights, *kept_weights, *baseline;
+  float* d_logits;
+  int32_t rows, vectors, dim;
+};
+
+/// Turns d_logits into d_scores in place.
+struct ChainArgs {
+  float* d_logits;
+  const float* derivatives;
+  int32_t rows, vectors;
+};
+
+/// total += tile * staged for the queries' gradient, and tile^T * staged for the others.
+struct AccumulateArgs {
+  const float *tile, *staged;
+  float* total;
+  int32_t rows, keys, dim;
+};
+
 /// The part of an attention schedule that the runtime's loops carry out.
 struct Blocking {
   int32_t key_block;  ///< Keys folded in at a time.
@@ -192,6 +246,22 @@ struct Products {
   Blocking blocking;
 };
 
+/// The five products of the backward pass, likewise.
+struct Backward {
+  Kernel<ScoreArgs> score;
+  Kernel<LogitsArgs> d_logits;
+  Kernel<AccumulateArgs> d_query, d_key, d_value;
+  Blocking blocking;
+};
+
+/// Its kernels that serve every head dimension.
+struct BackwardSteps {
+  Kernel<AdjustArgs> adjust;
+  Kernel<BaselineArgs> baseline;
+  Kernel<ReweighArgs> reweigh;
+  Kernel<ChainArgs> d_scores;
+};
+
 struct HeadShape {
   int32_t dim, value_dim;  ///< 0 for the general kernels.
 };
@@ -199,6 +269,7 @@ struct HeadShape {
 struct HeadKernels {
   Products prefill;                         ///< On staged keys and values, so for any type.
   std::array<Products, kTypeCount> decode;  ///< On a cache of each type, in place.
+  Backward backward;
 };
 
 inline constexpr int kMaxRowBlock = 384;
@@ -224,10 +295,12 @@ struct TargetKernels {
   Kernel<ClassifyArgs> classify;  ///< Null if the spec has no mask.
   Kernel<SurveyArgs> survey;
   Kernel<SoftmaxArgs> softmax;
+  Kernel<DropArgs> drop;
   Kernel<MergeArgs> merge;
   Kernel<SummariseArgs> summarise;
   Kernel<RotateArgs> rotate;
   std::array<Projection, kTypeCount> projection;
+  BackwardSteps backward;
   const HeadKernels* heads;  ///< In the order of the library's.
 };
 

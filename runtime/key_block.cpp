@@ -60,44 +60,54 @@ void KeySource::announce(Range keys, Lookahead& lookahead) const {
     });
   };
   add(0, problem->args.k);
-  add(1, problem->args.v);
+  if (problem->signature.value_dim > 0) add(1, problem->args.v);
 }
 
-KeyBlock::Side::Side(Arena& arena, const Selection& selection, int64_t width, int64_t stride)
-    : width(width),
-      stride(stride),
-      rows(arena.take<const void*>(selection.largest(&abi::Blocking::key_block))),
-      scales(arena.take<float>(selection.largest(&abi::Blocking::key_block))),
-      staged(arena.take<float>(selection.largest(&abi::Blocking::key_block), stride)),
-      zeros(arena.take<float>(width)) {
-  if (zeros) std::fill_n(zeros, width, 0.0f);
+KeyBlock::Side::Side(Arena& arena, const Selection& selection, int64_t width, bool strips,
+                     bool tile)
+    : backend_(selection.backend), width_(width), depth_(backend_.padded(width)) {
+  const int64_t capacity = selection.largest(&abi::Blocking::key_block);
+  rows_ = arena.take<const void*>(capacity);
+  scales_ = arena.take<float>(capacity);
+  strips_ = strips ? arena.take<float>(capacity, depth_) : nullptr;
+  tile_ = tile ? arena.take<float>(capacity, abi::odd_lines(width)) : nullptr;
+  zeros_ = arena.take<float>(width);
+  if (zeros_) std::fill_n(zeros_, width, 0.0f);
 }
 
-void KeyBlock::Side::find(const KeySource& source, const attnc_tensor& tensor,
-                          const attnc_tensor& row_scales, Range keys, int64_t padded_count) const {
-  source.locate(tensor, keys, rows);
-  std::fill(rows + keys.size(), rows + padded_count, zeros);
-  if (tensor.dtype != ATTNC_I8) return;
-  source.gather(row_scales, keys, scales);
-  std::fill(scales + keys.size(), scales + padded_count, 0.0f);
-}
-
-KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
-    : backend_(selection.backend),
-      keys_(arena, selection, selection.signature.dim, backend_.padded(selection.signature.dim)),
-      values_(arena, selection, selection.signature.value_dim,
-              abi::odd_lines(selection.signature.value_dim)) {}
-
-void KeyBlock::load(const KeySource& source, Range keys, bool in_place) {
-  const attnc_attention_args& args = source.problem->args;
-  const abi::TargetKernels& kernels = *backend_.kernels;
-  const int64_t padded_count = backend_.padded(keys.size());
+void KeyBlock::Side::load(const KeySource& source, const attnc_tensor& tensor,
+                          const attnc_tensor& row_scales, Range keys, bool in_place) {
+  const int64_t count = backend_.padded(keys.size());
   first_ = keys.begin;
-  keys_.find(source, args.k, args.k_scales, keys, padded_count);
-  if (values_.width > 0) values_.find(source, args.v, args.v_scales, keys, padded_count);
+  source.locate(tensor, keys, rows_);
+  std::fill(rows_ + keys.size(), rows_ + count, zeros_);
+  if (tensor.dtype == ATTNC_I8) {
+    source.gather(row_scales, keys, scales_);
+    std::fill(scales_ + keys.size(), scales_ + count, 0.0f);
+  }
   if (in_place) return;
-  call(kernels.pack[kernel_type(args.k.dtype)], keys_.staging(padded_count / kernels.lanes));
-  call(kernels.widen[kernel_type(args.k.dtype)], values_.staging(padded_count));
+  const abi::TargetKernels& kernels = *backend_.kernels;
+  const int32_t width = i32(width_);
+  if (strips_) {
+    call(kernels.pack[kernel_type(tensor.dtype)],
+         {rows_, scales_, strips_, 1, i32(depth_), i32(count / kernels.lanes), width});
+  }
+  if (tile_) {
+    call(kernels.widen[kernel_type(tensor.dtype)],
+         {rows_, scales_, tile_, 1, abi::odd_lines(width), i32(count), width});
+  }
+}
+
+// Forward, the products are Q K^T and P V. Backward, they are Q K^T, dO V^T and dS K.
+KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
+    : keys(arena, selection, selection.signature.dim, true, selection.backward != nullptr),
+      values(arena, selection, selection.signature.value_dim, selection.backward != nullptr,
+             selection.backward == nullptr) {}
+
+void KeyBlock::load(const KeySource& source, Range range, bool in_place) {
+  const attnc_attention_args& args = source.problem->args;
+  keys.load(source, args.k, args.k_scales, range, in_place);
+  if (values.width_ > 0) values.load(source, args.v, args.v_scales, range, in_place);
 }
 
 }  // namespace attnc::runtime

@@ -25,35 +25,35 @@ struct KeySource {
 
 class KeyBlock {
  public:
-  KeyBlock(Arena& arena, const Selection& selection);
+  class Side {
+   public:
+    /// From key `first` on. In strips, the keys are in the lanes.
+    abi::Operand in_strips(int64_t first) const { return from(first, strips_, depth_); }
+    abi::Operand in_rows(int64_t first) const { return from(first, tile_, abi::odd_lines(width_)); }
 
-  /// Finds `keys`, which begin on a whole vector, and stages them unless they are read in place.
-  void load(const KeySource& source, Range keys, bool in_place);
+   private:
+    friend KeyBlock;
 
-  /// The operands from key `first` on.
-  abi::Operand keys(int64_t first) const { return keys_.from(first - first_); }
-  abi::Operand values(int64_t first) const { return values_.from(first - first_); }
-
- private:
-  struct Side {
-    Side(Arena& arena, const Selection& selection, int64_t width, int64_t stride);
-    void find(const KeySource& source, const attnc_tensor& tensor, const attnc_tensor& row_scales,
-              Range keys, int64_t padded_count) const;
-    abi::WidenArgs staging(int64_t count) const {
-      return {rows, scales, staged, 1, i32(stride), i32(count), i32(width)};
-    }
-    abi::Operand from(int64_t skip) const {
-      return {staged + (skip * stride), rows + skip, scales + skip};
+    Side(Arena& arena, const Selection& selection, int64_t width, bool strips, bool tile);
+    void load(const KeySource& source, const attnc_tensor& tensor, const attnc_tensor& row_scales,
+              Range keys, bool in_place);
+    abi::Operand from(int64_t first, const float* staged, int64_t stride) const {
+      const int64_t skip = first - first_;
+      return {staged + (skip * stride), rows_ + skip, scales_ + skip};
     }
 
-    int64_t width, stride;
-    const void** rows;
-    float *scales, *staged, *zeros;
+    const Backend& backend_;
+    int64_t width_, depth_, first_ = 0;
+    const void** rows_;
+    float *scales_, *strips_, *tile_, *zeros_;
   };
 
-  const Backend& backend_;
-  Side keys_, values_;
-  int64_t first_ = 0;
+  KeyBlock(Arena& arena, const Selection& selection);
+
+  /// Finds `range`, which begins on a whole vector, and stages it unless it is read in place.
+  void load(const KeySource& source, Range range, bool in_place);
+
+  Side keys, values;
 };
 
 }  // namespace attnc::runtime

@@ -16,7 +16,7 @@ std::span<const abi::HeadShape> heads_of(const attnc_library& library) {
   return {library.heads, library.heads + library.head_count};
 }
 
-std::string shape_of(const abi::HeadShape& head) {
+std::string label_of(const abi::HeadShape& head) {
   if (head.dim == 0) return "any";
   if (head.dim == head.value_dim) return std::to_string(head.dim);
   return fmt::format("{} with value dimension {}", head.dim, head.value_dim);
@@ -81,7 +81,7 @@ size_t choose_head(const attnc_library& library, const Signature& signature) {
   unsupported(
       "library '{0}' has no kernel for head dimension {1}; it has {2}. Add it to the spec, or run: "
       "attnc generate --name {0} --head-dim {3}{4} --dtype {5} -o DIR",
-      library.name, shape_of({i32(dim), i32(plain ? dim : value_dim)}), list_of(all, shape_of), dim,
+      library.name, label_of({i32(dim), i32(plain ? dim : value_dim)}), list_of(all, label_of), dim,
       plain ? "" : fmt::format(" --value-dim {}", value_dim), type_name(type));
 }
 
@@ -92,7 +92,7 @@ std::string describe(const attnc_library& library, const Signature& signature) {
   }
   const abi::HeadShape& head = library.heads[choose_head(library, signature)];
   return text + (head.dim == 0 ? ", general kernel"
-                               : ", specialised for head dimension " + shape_of(head));
+                               : ", specialised for head dimension " + label_of(head));
 }
 
 std::string list_targets(const attnc_library& library) {
@@ -107,7 +107,7 @@ std::string describe(const attnc_library& library) {
   return fmt::format(
       "library: {} (kernel ABI {})\ntargets: {}\nhead dimensions: {}\ntypes: {}\ncache types: {}\n",
       library.name, library.abi_version, list_targets(library),
-      list_of(heads_of(library), shape_of), types_in(library.types), types_in(library.cache_types));
+      list_of(heads_of(library), label_of), types_in(library.types), types_in(library.cache_types));
 }
 
 }  // namespace attnc::runtime

@@ -21,18 +21,11 @@ void check_arguments(const attnc_merge_args& args) {
           type_name(first.dtype));
   require(first.shape[kColumn] <= kMaxHeadDim, "outs[0] has dimension {}; the limit is {}",
           first.shape[kColumn], kMaxHeadDim);
-  const auto check_input = [&](const attnc_tensor& t, const std::string& name, attnc_dtype type,
-                               int64_t columns) {
-    check_type(t, name, type);
-    check_layout(t, name);
-    check_shape(t, name, shape_like(first, columns));
-    check_data(t, name);
-  };
   for (int64_t p = 0; p < args.parts; ++p) {
-    check_input(args.outs[p], fmt::format("outs[{}]", p), first.dtype, first.shape[kColumn]);
-    check_input(args.lses[p], fmt::format("lses[{}]", p), ATTNC_F32, 1);
+    check_input(args.outs[p], fmt::format("outs[{}]", p), first.dtype, shape_of(first));
+    check_input(args.lses[p], fmt::format("lses[{}]", p), ATTNC_F32, shape_like(first, 1));
   }
-  check_output(args.out, "out", first.dtype, shape_like(first, first.shape[kColumn]));
+  check_output(args.out, "out", first.dtype, shape_of(first));
   check_data(args.out, "out");
   if (is_present(args.lse)) check_output(args.lse, "lse", ATTNC_F32, shape_like(first, 1));
   check_data(args.lse, "lse");

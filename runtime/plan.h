@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <string>
 
+#include "runtime/backward.h"
 #include "runtime/dispatch.h"
 #include "runtime/problem.h"
 
@@ -16,6 +17,7 @@ class Plan {
 
   std::string describe() const { return selection_.describe(); }
   size_t workspace_size() const { return workspace_size_; }
+  BackwardPlan backward() const { return {selection_, largest_, workers_}; }
 
   void check_and_run(const Problem& problem, void* workspace, size_t size) const;
 

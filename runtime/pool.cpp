@@ -16,7 +16,7 @@
 namespace attnc::runtime {
 namespace {
 
-using Task = void (*)(void*, int32_t);
+using PoolTask = void (*)(void*, int32_t);
 
 /// Spins for long enough to bridge the gap between the phases of a layer. Returns `done()`.
 template <class Done>
@@ -44,7 +44,7 @@ class Pool {
     for (std::thread& thread : threads_) thread.join();
   }
 
-  void run(int32_t count, Task task, void* data) {
+  void run(int32_t count, PoolTask task, void* data) {
     grow(count - 1);
     task_ = task;
     data_ = data;
@@ -106,7 +106,7 @@ class Pool {
   std::vector<std::thread> threads_;
   std::mutex mutex_;
   Event job_posted_, helper_finished_;
-  Task task_ = nullptr;
+  PoolTask task_ = nullptr;
   void* data_ = nullptr;
   std::atomic<int32_t> tickets_ = 0;
   std::atomic<int32_t> finished_ = 0;
@@ -135,7 +135,7 @@ struct Lifetime {
 
 }  // namespace
 
-void run_on_pool(int32_t count, Task task, void* data) {
+void run_on_pool(int32_t count, PoolTask task, void* data) {
   if (taken.exchange(true)) {
     task(data, 0);
     return;

@@ -153,6 +153,8 @@ void Problem::check_options() {
   require(args.softcap == 0 ||
               (std::isnormal(args.softcap) && args.softcap > 0 && args.softcap <= 1e30f),
           "softcap is {}; it must be positive and at most 1e30, or 0 for none", args.softcap);
+  require(args.dropout >= 0 && args.dropout <= 1, "dropout is {}; it must be from 0 to 1",
+          args.dropout);
   require(!(args.has_q_offset && args.q_offsets), "q_offset and q_offsets are both given");
   require(args.q_offset >= -kMaxExtent && args.q_offset <= kMaxExtent,
           "q_offset is {}; its size must be at most {}", args.q_offset, kMaxExtent);
@@ -285,6 +287,14 @@ Sequence Problem::sequence(int64_t b) const {
   s.q_offset = args.has_q_offset ? args.q_offset : s.kv_length - s.q_length;
   if (args.q_offsets) s.q_offset = args.q_offsets[b];
   return s;
+}
+
+Selection checked_selection(const Backend& backend, const Problem& problem) {
+  require_type(*backend.library, problem.signature.query_type);
+  refuse_stream(problem.args.stream);
+  const Selection selection(backend, problem.signature);
+  problem.check_contents(*backend.library);
+  return selection;
 }
 
 }  // namespace attnc::runtime

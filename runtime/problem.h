@@ -101,4 +101,7 @@ class Problem {
   Reach reach_{};
 };
 
+/// For a call that needs no plan: its kernels, once all of it has been checked.
+Selection checked_selection(const Backend& backend, const Problem& problem);
+
 }  // namespace attnc::runtime

@@ -5,6 +5,20 @@
 #include "runtime/tensor.h"
 
 namespace attnc::runtime {
+namespace {
+
+/// SplitMix64's step and finaliser, once for each coordinate (docs/training.md).
+abi::Stream dropout_stream(uint64_t seed, int64_t sequence, int64_t head, int64_t position) {
+  for (const int64_t coordinate : {int64_t{0}, sequence, head, position}) {
+    seed += 0x9E3779B97F4A7C15 * (static_cast<uint64_t>(coordinate) + 1);
+    seed = (seed ^ (seed >> 30)) * 0xBF58476D1CE4E5B9;
+    seed = (seed ^ (seed >> 27)) * 0x94D049BB133111EB;
+    seed ^= seed >> 31;
+  }
+  return {static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32)};
+}
+
+}  // namespace
 
 QueryRows::QueryRows(Arena& arena, int64_t capacity)
     : queries(arena.take<int32_t>(capacity)),
@@ -14,6 +28,7 @@ QueryRows::QueryRows(Arena& arena, int64_t capacity)
       band_begins(arena.take<int32_t>(capacity)),
       band_ends(arena.take<int32_t>(capacity)),
       slopes(arena.take<float>(capacity)),
+      streams(arena.take<abi::Stream>(capacity)),
       mask_rows(arena.take<const void*>(capacity)) {}
 
 void QueryRows::assign(const Problem& problem, const Sequence& of, Range group, Range rows) {
@@ -52,6 +67,10 @@ void QueryRows::describe(const Problem& problem) {
     positions[r] = i32(position);
     band_begins[r] = i32(band.begin);
     band_ends[r] = i32(band.end);
+  }
+  for (int64_t r = 0; problem.args.dropout != 0 && r < count; ++r) {
+    streams[r] =
+        dropout_stream(problem.args.dropout_seed, sequence.index, head_names[r], positions[r]);
   }
   if (const float* by_head = problem.args.alibi_slopes) {
     std::transform(heads, heads + count, slopes, [&](int32_t head) { return by_head[head]; });

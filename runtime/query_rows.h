@@ -5,6 +5,7 @@
 
 #include "runtime/arena.h"
 #include "runtime/problem.h"
+#include "runtime/tensor.h"
 
 namespace attnc::runtime {
 
@@ -25,6 +26,15 @@ class QueryRows {
     locate(tensor, batch, heads, first_row, pointers);
   }
 
+  /// Row r's one f32, of a tensor that is shaped as the log-sum-exp is.
+  float& scalar(const attnc_tensor& t, int64_t r) const {
+    return scalar_of(t, sequence.q_batch, heads[r], sequence.q_start + queries[r]);
+  }
+  /// Row r's first f32, of a tensor that is shaped as the mask is.
+  float& mask_element(const attnc_tensor& t, int64_t r) const {
+    return scalar_of(broadcast(t), sequence.index, head_names[r], queries[r]);
+  }
+
   /// The keys inside the band of some, or of all, of `rows`.
   Range seen_by_any(Range rows) const { return {band_begins[rows.begin], band_ends[rows.last()]}; }
   Range seen_by_all(Range rows) const { return {band_begins[rows.last()], band_ends[rows.begin]}; }
@@ -37,6 +47,7 @@ class QueryRows {
   // An entry for each row.
   int32_t *queries, *heads, *head_names, *positions, *band_begins, *band_ends;
   float* slopes;
+  abi::Stream* streams;
   const void** mask_rows;
 
  private:

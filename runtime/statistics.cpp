@@ -131,9 +131,9 @@ attnc_status attnc_attention_statistics(const attnc_attention_args* args,
     const Backend backend(options);
     const Problem problem(checked_struct(args, "args"), Problem::Wants::weights);
     const attnc_statistics_args& wanted = checked_struct(statistics, "statistics");
-    require_type(*backend.library, problem.signature.query_type);
-    problem.check_contents(*backend.library);
+    const Selection selection = checked_selection(backend, problem);
+    require(args->dropout == 0, "dropout is set, but statistics are of the weights without it");
     check_statistics(wanted, args->q);
-    gather_statistics({backend, problem.signature}, backend.workers, problem, wanted);
+    gather_statistics(selection, backend.workers, problem, wanted);
   });
 }

@@ -35,6 +35,11 @@ std::string_view type_name(attnc_dtype type) {
   return type >= 0 && type < std::ssize(kNames) ? kNames[type] : "of no known type";
 }
 
+void zero_rows(const attnc_tensor& t, int64_t batch, int64_t head, Range rows) {
+  for (int64_t r = rows.begin; r < rows.end; ++r)
+    std::fill_n(row_of(t, batch, head, r), row_bytes(t), std::byte{0});
+}
+
 void check_extents(const attnc_tensor& t, std::string_view name) {
   require(t.dtype >= ATTNC_F32 && t.dtype <= ATTNC_BOOL,
           "{}.dtype is {}; it must be a type such as ATTNC_F32", name, t.dtype);
@@ -72,6 +77,14 @@ void check_output(const attnc_tensor& t, std::string_view name, attnc_dtype type
   check_shape(t, name, shape);
   require(is_empty(t) || !overlaps_itself(t),
           "the strides of {} make its elements overlap, and it is an output", name);
+}
+
+void check_input(const attnc_tensor& t, std::string_view name, attnc_dtype type,
+                 const Shape& shape) {
+  check_type(t, name, type);
+  check_layout(t, name);
+  check_shape(t, name, shape);
+  check_data(t, name);
 }
 
 void check_data(const attnc_tensor& t, std::string_view name) {

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "runtime/kernel_abi.h"
+#include "runtime/range.h"
 
 namespace attnc::runtime {
 
@@ -45,6 +46,8 @@ inline Shape shape_like(const attnc_tensor& t, int64_t columns) {
   return {t.shape[kBatch], t.shape[kHead], t.shape[kRow], columns};
 }
 
+inline Shape shape_of(const attnc_tensor& t) { return shape_like(t, t.shape[kColumn]); }
+
 /// `t` with a stride of 0 wherever its extent is 1, so that any index will do there.
 inline attnc_tensor broadcast(attnc_tensor t) {
   for (int a = kBatch; a <= kColumn; ++a) t.strides[a] = t.shape[a] == 1 ? 0 : t.strides[a];
@@ -56,6 +59,8 @@ inline float& scalar_of(const attnc_tensor& t, int64_t batch, int64_t head, int6
   return *reinterpret_cast<float*>(row_of(t, batch, head, row));
 }
 
+void zero_rows(const attnc_tensor& t, int64_t batch, int64_t head, Range rows);
+
 /// The type is known, and the extents and strides are in range. The last stride is not checked.
 void check_extents(const attnc_tensor& t, std::string_view name);
 /// That, and the last stride is 1.
@@ -63,6 +68,10 @@ void check_layout(const attnc_tensor& t, std::string_view name);
 /// That, and the type and shape are as given and no two elements share an address.
 void check_output(const attnc_tensor& t, std::string_view name, attnc_dtype type,
                   const Shape& shape);
+
+/// The layout, the type, the shape and the pointer.
+void check_input(const attnc_tensor& t, std::string_view name, attnc_dtype type,
+                 const Shape& shape);
 
 void check_type(const attnc_tensor& t, std::string_view name, attnc_dtype type);
 void check_shape(const attnc_tensor& t, std::string_view name, const Shape& shape);

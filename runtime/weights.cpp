@@ -50,9 +50,7 @@ void attention_weights(const Backend& backend, const Problem& problem,
   const attnc_tensor& weights = wanted.weights;
   require(!problem.args.q_starts,
           "attention weights take no q_starts; pass one sequence at a time");
-  require_type(*backend.library, problem.signature.query_type);
-  const Selection selection(backend, problem.signature);
-  problem.check_contents(*backend.library);
+  const Selection selection = checked_selection(backend, problem);
   check_output(weights, "weights", weights.dtype == ATTNC_F32 ? ATTNC_F32 : problem.args.q.dtype,
                {extents.sequences, weights.shape[kHead], weights.shape[kRow], extents.kv_length});
   check_data(weights, "weights");

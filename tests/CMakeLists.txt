@@ -19,6 +19,7 @@ add_executable(attnc_tests
   compiler/schedules_test.cpp
   compiler/tuning_test.cpp
   dsl/spec_test.cpp
+  runtime/backward_test.cpp
   runtime/heads_test.cpp
   runtime/threads_test.cpp
   runtime/validation_test.cpp

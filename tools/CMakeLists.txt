@@ -11,6 +11,7 @@ add_library(attnc_reference STATIC EXCLUDE_FROM_ALL
   reference/attention.cpp
   reference/elements.cpp
   reference/evaluate.cpp
+  reference/gradient.cpp
   reference/layer.cpp)
 target_link_libraries(attnc_reference PUBLIC attnc_schedules attnc::attnc)
 if(ATTNC_GENERATOR)

@@ -1,6 +1,6 @@
 // The kernels that decide which keys a row sees, and that change their scores.
 #include "compiler/cpu/kernels.h"
-#include "compiler/cpu/tiling.h"
+#include "compiler/cpu/operands.h"
 #include "compiler/params.h"
 #include "dsl/attention.h"
 #include "dsl/interval.h"
@@ -43,7 +43,7 @@ std::vector<dsl::ParamValue> read_params(KernelBuilder& k, const Field& field,
 
 // Each step is a pass of its own over a tile in L1. A pass costs about a hundredth of the products,
 // an unused one costs nothing, and no combination of options needs a kernel of its own.
-void adjust(KernelBuilder& k, const dsl::Spec& spec) {
+void adjust(KernelBuilder& k, const dsl::Spec& spec, bool with_derivatives) {
   const dsl::Attention a({
       .batch = k.scalar(ATTNC_ARG(AdjustArgs, batch)),
       .first_key = k.scalar(ATTNC_ARG(AdjustArgs, first_key)),
@@ -62,15 +62,24 @@ void adjust(KernelBuilder& k, const dsl::Spec& spec) {
           k.tile(ATTNC_ARG(AdjustArgs, bias), {k.scalar(ATTNC_ARG(AdjustArgs, bias_stride))}));
 
   const Expr steps = k.scalar(ATTNC_ARG(AdjustArgs, steps));
-  const Memory scores = k.tile(ATTNC_ARG(AdjustArgs, scores), {abi::kScoreStride});
-  const Region tile = {{0, k.scalar(ATTNC_ARG(AdjustArgs, vectors)) * k.lanes()},
-                       {0, k.scalar(ATTNC_ARG(AdjustArgs, rows))}};
+  const Memory scores = score_tile(k, ATTNC_ARG(AdjustArgs, scores));
+  const Memory derivatives = score_tile(k, ATTNC_ARG(AdjustArgs, derivatives));
+  const Region tile = whole_tile(k, ATTNC_ARG(AdjustArgs, rows), ATTNC_ARG(AdjustArgs, vectors));
+  const auto set_derivatives = [&](const Expr& value, const Expr& condition) {
+    const Func chained("chained");
+    chained(a.j, a.i) = value;
+    k.compute(vectorized(chained, k.lanes()), derivatives, tile, condition);
+  };
   k.given(a.scores, scores);
+  if (with_derivatives) set_derivatives(1.0f, Halide::Internal::const_true());
   for (const dsl::Attention::Step& step : a.steps) {
+    const Expr applies = (steps & bit_of(step.kind)) != 0;
+    if (with_derivatives && step.derivative.defined())
+      set_derivatives(derivatives.read(a.j, a.i) * step.derivative, applies);
     Func pass = vectorized(step.after, k.lanes());
     // With rows inside, what a mask gathers or divides for its keys is done once for all rows.
     if (step.kind == dsl::Adjustment::mask) pass.reorder(a.i, a.j);
-    k.compute(pass, scores, tile, (steps & bit_of(step.kind)) != 0);
+    k.compute(pass, scores, tile, applies);
   }
 }
 

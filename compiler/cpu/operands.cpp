@@ -13,6 +13,18 @@ Func from_strips(KernelBuilder& k, const Field& field, const Expr& depth, dsl::D
   return f;
 }
 
+Expr constant_or(KernelBuilder& k, int dim, const Field& field) {
+  return dim == dsl::HeadShape::kAny ? k.scalar(field) : dim;
+}
+
+Memory score_tile(KernelBuilder& k, const Field& field) {
+  return k.tile(field, {abi::kScoreStride});
+}
+
+Region whole_tile(KernelBuilder& k, const Field& rows, const Field& vectors) {
+  return {{0, k.scalar(vectors) * k.lanes()}, {0, k.scalar(rows)}};
+}
+
 Func ones() {
   const Func one("one");
   one(Var("j")) = 1.0f;
@@ -22,14 +34,14 @@ Func ones() {
 ScoreOperands::ScoreOperands(KernelBuilder& k, const Expr& padded_dim)
     : rows(k.scalar(ATTNC_ARG(ScoreArgs, rows))),
       vectors(k.scalar(ATTNC_ARG(ScoreArgs, vectors))),
-      queries(k.tile(ATTNC_ARG(ScoreArgs, queries), {padded_dim})),
-      scores(k.tile(ATTNC_ARG(ScoreArgs, scores), {abi::kScoreStride})) {}
+      queries(k.tile(ATTNC_ARG(ScoreArgs, queries), {abi::odd_lines(padded_dim)})),
+      scores(score_tile(k, ATTNC_ARG(ScoreArgs, scores))) {}
 
 WeighOperands::WeighOperands(KernelBuilder& k, const Expr& dim)
     : rows(k.scalar(ATTNC_ARG(WeighArgs, rows))),
       keys(k.scalar(ATTNC_ARG(WeighArgs, keys))),
       vectors(vectors_in(dim, k.lanes())),
-      weights(k.tile(ATTNC_ARG(WeighArgs, weights), {abi::kScoreStride})),
+      weights(score_tile(k, ATTNC_ARG(WeighArgs, weights))),
       rescale(k.tile(ATTNC_ARG(WeighArgs, rescale), {})),
       output(k.tile(ATTNC_ARG(WeighArgs, output), {vectors * k.lanes()})) {}
 

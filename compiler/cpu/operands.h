@@ -10,6 +10,13 @@ namespace attnc::compiler::cpu {
 /// (d, x) in f32, of a matrix stored in strips: [x / lanes][d][x % lanes].
 Func from_strips(KernelBuilder& k, const Field& field, const Expr& depth, dsl::DType type);
 
+/// A head dimension that the kernel is specialised by, or else the field that gives it.
+Expr constant_or(KernelBuilder& k, int dim, const Field& field);
+
+/// A tile of scores, and all of one that has these rows and vectors.
+Memory score_tile(KernelBuilder& k, const Field& field);
+Region whole_tile(KernelBuilder& k, const Field& rows, const Field& vectors);
+
 /// The key scales of a cache that is not quantised.
 Func ones();
 

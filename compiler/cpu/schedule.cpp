@@ -65,6 +65,20 @@ DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl:
   };
 }
 
+// A tile's rows are the depth of two products, so the tiles are taller than prefill's.
+BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head) {
+  const PrefillSchedule forward = default_prefill(target, head);
+  return {
+      .score = forward.score,
+      .sum = forward.weigh,
+      .key_block = 128,
+      .tile_rows = 96,
+      .edge_rows = 24,
+      .item_rows = 384,
+      .prefetch = 1,
+  };
+}
+
 ProjectionSchedule default_projection(const CpuTarget& target) {
   return {.tile = general_tile(target), .row_block = 96, .column_block = 256, .depth_block = 256};
 }

@@ -29,6 +29,13 @@ struct DecodeSchedule {
   int max_rows;             ///< More rows than this repay staging, and take the prefill schedule.
 };
 
+/// The backward pass, which stages its operands as prefill does.
+struct BackwardSchedule {
+  RegisterTile score;  ///< Of Q K^T and dO V^T: query rows x vectors of keys.
+  RegisterTile sum;    ///< Of dQ, dK and dV: query rows or keys x vectors of components.
+  int key_block, tile_rows, edge_rows, item_rows, prefetch;  ///< See abi::Blocking.
+};
+
 struct ProjectionSchedule {
   RegisterTile tile;
   int row_block, column_block, depth_block;
@@ -36,6 +43,7 @@ struct ProjectionSchedule {
 
 PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head);
 DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache);
+BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head);
 ProjectionSchedule default_projection(const CpuTarget& target);
 
 /// Whether the accumulators, one row of the vector operand and a broadcast all fit.

@@ -1,6 +1,6 @@
-// The schedules of the running softmax and of the merge.
+// The schedules of the running softmax, of dropout and of the merge.
 #include "compiler/cpu/kernels.h"
-#include "compiler/cpu/tiling.h"
+#include "compiler/cpu/operands.h"
 #include "dsl/attention.h"
 
 namespace attnc::compiler::cpu {
@@ -18,7 +18,7 @@ Func copy_of(const Func& f) {
 void softmax(KernelBuilder& k) {
   const Expr keys = k.scalar(ATTNC_ARG(SoftmaxArgs, vectors)) * k.lanes();
   const Expr headroom = k.scalar(ATTNC_ARG(SoftmaxArgs, headroom));
-  const Memory scores = k.tile(ATTNC_ARG(SoftmaxArgs, scores), {abi::kScoreStride});
+  const Memory scores = score_tile(k, ATTNC_ARG(SoftmaxArgs, scores));
   const Memory max = k.tile(ATTNC_ARG(SoftmaxArgs, max), {});
   const Memory sum = k.tile(ATTNC_ARG(SoftmaxArgs, sum), {});
   const Memory rescale = k.tile(ATTNC_ARG(SoftmaxArgs, rescale), {});
@@ -32,10 +32,7 @@ void softmax(KernelBuilder& k) {
     k.given(a.prior.max, max);
     k.given(a.prior.sum, sum);
     const auto reduce_rows = [&](const Func& f, const dsl::Reduction& reduction) {
-      const Halide::Var row_tile("row_tile");
-      Func(f).split(a.i, row_tile, a.i, rows.step, Halide::TailStrategy::RoundUp).vectorize(a.i);
-      schedule_lane_reduction(f, row_tile, reduction, k.lanes());
-      return f;
+      return reduced_by_rows(f, reduction, rows.step, k.lanes());
     };
     k.compute(reduce_rows(a.result.max, a.block_max), new_max, {rows.range()});
     k.compute(vectorized(a.rescale, rows.step), rescale, {rows.range()});
@@ -43,6 +40,18 @@ void softmax(KernelBuilder& k) {
     k.compute(reduce_rows(a.result.sum, a.block_sum), sum, {rows.range()});
     k.compute(vectorized(copy_of(new_max), rows.step), max, {rows.range()});
   }
+}
+
+void drop(KernelBuilder& k) {
+  const dsl::Dropout dropout = {
+      .first_key = k.scalar(ATTNC_ARG(DropArgs, first_key)),
+      .threshold = k.scalar(ATTNC_ARG(DropArgs, threshold)),
+      .factor = k.scalar(ATTNC_ARG(DropArgs, factor), Halide::Float(32)),
+      .stream = k.tile(ATTNC_ARG(DropArgs, streams), {2}, Halide::UInt(32))};
+  const dsl::Attention a({.dropout = dropout});
+  k.given(a.weights, score_tile(k, ATTNC_ARG(DropArgs, weights)));
+  k.compute(vectorized(a.kept_weights, k.lanes()), score_tile(k, ATTNC_ARG(DropArgs, kept)),
+            whole_tile(k, ATTNC_ARG(DropArgs, rows), ATTNC_ARG(DropArgs, vectors)));
 }
 
 void merge(KernelBuilder& k) {

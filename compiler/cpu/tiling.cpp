@@ -44,6 +44,18 @@ int widened_for(RegisterTile tile, int rows) {
   return vectors;
 }
 
+std::vector<Patch> cover_product(const Expr& rows, const Expr& vectors, RegisterTile largest,
+                                 int lanes) {
+  std::vector<Patch> patches;
+  for (const Span& down : cover_rows(rows, largest.rows)) {
+    for (const Span& across : cover_columns(vectors, widened_for(largest, down.step)))
+      patches.push_back({{down.step, across.step}, {across.range(lanes), down.range()}});
+  }
+  return patches;
+}
+
+Expr whole_strides(const Expr& steps) { return vectors_in(steps, kUnrolled) * kUnrolled; }
+
 Expr vectors_in(const Expr& width, int lanes) { return simplify((width + lanes - 1) / lanes); }
 
 Func vectorized(Func f, int lanes) {
@@ -94,6 +106,14 @@ Func schedule_lane_reduction(const Func& out, const Var& at, dsl::Reduction sum,
     sum.total.vectorize(v).update().vectorize(v);
   }
   return by_lane;
+}
+
+Func reduced_by_rows(Func out, const dsl::Reduction& sum, int rows, int lanes) {
+  const Var i = out.args()[0];
+  const Var row_tile(kRowTile);
+  out.split(i, row_tile, i, rows, TailStrategy::RoundUp).vectorize(i);
+  schedule_lane_reduction(out, row_tile, sum, lanes);
+  return out;
 }
 
 }  // namespace attnc::compiler::cpu

@@ -40,6 +40,19 @@ std::vector<Span> cover_columns(const Expr& vectors, int largest);
 /// How wide a tile can be that has fewer `rows` than `tile`, and so registers to spare.
 int widened_for(RegisterTile tile, int rows);
 
+/// A part of a product's result that one register tile covers.
+struct Patch {
+  RegisterTile tile;
+  Region region;
+};
+
+/// Covers `rows` x `vectors` with the largest tile, and its edges with smaller ones.
+std::vector<Patch> cover_product(const Expr& rows, const Expr& vectors, RegisterTile largest,
+                                 int lanes);
+
+/// Staged operands are padded with zeros to whole vectors, so a reduction needs no tail.
+Expr whole_strides(const Expr& steps);
+
 /// How many vectors hold `width` values.
 Expr vectors_in(const Expr& width, int lanes);
 
@@ -57,5 +70,8 @@ void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int
 /// whose loop over whole vectors is `step`.
 Func schedule_lane_reduction(const Func& out, const Halide::Var& at, dsl::Reduction sum, int lanes,
                              const Halide::RVar& step = Halide::RVar("step"));
+
+/// Likewise for `out(i)`, a function of a sum along row i, `rows` at a time.
+Func reduced_by_rows(Func out, const dsl::Reduction& sum, int rows, int lanes);
 
 }  // namespace attnc::compiler::cpu

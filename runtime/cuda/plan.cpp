@@ -77,6 +77,7 @@ void Plan::check(const Problem& problem) const {
 void Plan::check_options(const Problem& problem) const {
   const attnc_library& library = device_.library();
   const attnc_attention_args& a = problem.args;
+  if (a.dropout != 0) unsupported("dropout is not offered on CUDA; use a CPU target");
   device_.require_current();
   problem.check_pointers(library);
   if (!has_work(problem)) return;

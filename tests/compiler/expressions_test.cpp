@@ -146,6 +146,25 @@ TEST_P(Expressions, FunctionsAreAccurateAndKeepTheirSpecialValues) {
   }
 }
 
+TEST_P(Expressions, EveryOperationIsDifferentiated) {
+  const auto library = compile(
+      "score = '''f == 0 ? exp(s / 2) - exp2(-s) / (2 + s * s) : "
+      "f == 1 ? log(s) * tanh(s) + sqrt(s * (h + 1)) : "
+      "f == 2 ? min(s, 1) + max(-1, 2 * s) - abs(s) * floor(s) : s * table[floor(s) + 2]'''\n"
+      "mask = 'f != 1 || s > 0.1'\nbackward = true\n[params]\nf = 0\ntable = 'f32[]'",
+      GetParam());
+  options.library = &library.table();
+  runtime::ParamBlock params(library.table());
+  params.set(*params.find("table"), attnc_f32_array{memory.copy<float>({1, -1, 2, 0.5}), {4}});
+  for (int32_t f = 0; f < 4; ++f) {
+    AttentionArgs args = make_args(memory, {.heads = 2, .q = 30, .dim = 8});
+    args.softcap = 3;
+    params.set(*params.find("f"), f);
+    params.attach(args);
+    EXPECT_TRUE(matches_reference(args, make_gradients(memory, args), library.spec())) << f;
+  }
+}
+
 TEST_P(Expressions, ADivisorThatIsAlwaysZeroGivesInfinities) {
   const auto library = compile("score = 'tanh(s / (k - k))'", GetParam());
   options.library = &library.table();

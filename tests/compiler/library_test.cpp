@@ -25,6 +25,11 @@ TEST_P(Library, DimensionsThatAreNotWholeVectors) {
     }
   }
 
+  const AttentionArgs forward = make_args(memory, {.dim = 72});
+  const GradientArgs gradients = make_gradients(memory, forward);
+  EXPECT_THAT(error_of(attnc_attention_backward(&forward, &gradients, &options), ATTNC_UNSUPPORTED),
+              HasSubstr("add 'backward = true'"));
+
   const auto refusal = [&](const Sizes& sizes) {
     const AttentionArgs args = make_args(memory, sizes);
     return error_of(attnc_attention(&args, &options), ATTNC_UNSUPPORTED);

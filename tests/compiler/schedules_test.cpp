@@ -27,8 +27,8 @@ void check_shape(const tools::LoadedLibrary& library, const std::string& shape) 
 }
 
 TEST_P(Schedules, RandomOnesMatchTheReference) {
-  const dsl::Spec spec =
-      dsl::parse_spec({"test", "name = 'test'\nhead_dim = 44\ncache_dtype = 'i8'"});
+  const dsl::Spec spec = dsl::parse_spec(
+      {"test", "name = 'test'\nhead_dim = 44\ncache_dtype = 'i8'\nbackward = true"});
   for (int round = 0; round < 3; ++round) {
     compiler::GenerateOptions generate = {.targets = compiler::parse_targets({GetParam()})};
     std::string trace;
@@ -47,6 +47,7 @@ TEST_P(Schedules, RandomOnesMatchTheReference) {
       EXPECT_THAT(Plan(args, options).describe(),
                   testing::HasSubstr("tuned prefill schedule, tuned decode"));
     }
+    check_shape(library, "q=107,k=283,d=44,causal,backward");
     check_shape(library, "h=3,q=23,d=44,model=131");
   }
 }
@@ -58,8 +59,8 @@ TEST(WideSchedules, MatchTheReferenceInNarrowerInstructions) {
   compiler::CpuTarget target = compiler::target_of(abi::Target::avx512);
   target.id = abi::Target::avx2;
   target.halide = compiler::target_of(target.id).halide;
-  const dsl::Spec spec =
-      dsl::parse_spec({"test", "name = 'test'\nhead_dim = [64, 72]\ncache_dtype = 'bf16'"});
+  const dsl::Spec spec = dsl::parse_spec(
+      {"test", "name = 'test'\nhead_dim = [64, 72]\ncache_dtype = 'bf16'\nbackward = true"});
   compiler::GenerateOptions generate = {.targets = {target}};
   for (const compiler::KernelId& wide : compiler::kernels_of(spec, abi::Target::avx512)) {
     generate.tuned[{target.id, wide.stage, wide.head, wide.type}] =
@@ -68,7 +69,7 @@ TEST(WideSchedules, MatchTheReferenceInNarrowerInstructions) {
   const tools::LoadedLibrary library(spec, generate);
   for (const std::string dim : {",d=64", ",d=72"}) {
     for (const char* shape : {"h=2,q=397,causal", "h=7,kvh=1,q=1,k=30001,cache=bf16", "q=23,k=150",
-                              "h=3,q=7,model=200"}) {
+                              "h=3,q=7,model=200", "q=101,k=150,causal,backward"}) {
       EXPECT_NO_THROW(check_shape(library, shape + dim));
     }
   }

@@ -131,7 +131,7 @@ Q, K, V = qkv()
         ({"v": V.tolist()}, TypeError, "v is a list"),
         ({"v": V[:, :, 1:]}, ValueError, "v has shape"),
         ({"q": torch.empty(Q.shape, device="meta")}, ValueError, "q is on the device 'meta'"),
-        ({"q": torch.ones(Q.shape, requires_grad=True)}, ValueError, "q requires a gradient"),
+        ({"q": torch.ones(Q.shape, requires_grad=True)}, TypeError, "for autograd it must be a"),
         ({"mask": np.ones((37, 53), np.int64)}, TypeError, "mask has type int64"),
         ({"mask": np.ones((37, 52), bool)}, ValueError, "does not broadcast"),
         ({"kv_lengths": [1]}, ValueError, r"kv_lengths has shape \[1\]"),

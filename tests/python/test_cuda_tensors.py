@@ -114,3 +114,13 @@ def test_mixed_devices_are_refused():
         attnc.attention(q, k, on_gpu(v))
     with pytest.raises(ValueError, match=r"q is on the device .* runs on the CPU"):
         attnc.attention_weights(on_gpu(q), on_gpu(k))
+
+
+def test_training_is_refused():
+    q, k, v = map(on_gpu, qkv())
+    with pytest.raises(ValueError, match="dropout is not offered on CUDA"):
+        attnc.attention(q, k, v, dropout=0.1, dropout_seed=0)
+    for attend in (attnc.attention, attnc.torch.scaled_dot_product_attention):
+        out = attend(k.requires_grad_(), k, v)
+        with pytest.raises(NotImplementedError, match="no backward pass on CUDA"):
+            out.sum().backward()

@@ -12,6 +12,7 @@ import tokenizers
 import torch
 import transformers as hf
 
+import attnc.torch
 from attnc import heads
 from attnc.heads import __main__ as command
 from support import error, run
@@ -108,6 +109,30 @@ def test_importance_is_the_rise_in_loss(kind):
     assert curve[1] - curve[0] == pytest.approx(importance[order[0]].item(), abs=1e-5)
     heads.prune(model, order)
     assert heads.loss(model, text) == pytest.approx(curve[10], 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bert", "llama"])
+def test_gradient_importance_is_the_slope_of_the_loss(kind):
+    model = tiny(kind)
+    heads.prune(model, [(1, 2)])
+    text = heads.Text.of(model, SPECIAL, TOKENS[0].tolist())
+
+    def loss_with(head, gate):
+        gates = torch.ones(2, 6)
+        gates[head] = gate
+        with heads.gated(model, gates):
+            return heads.loss(model, text)
+
+    kept = [(layer, head) for layer in range(2) for head in range(6) if (layer, head) != (1, 2)]
+    slopes = [abs(loss_with(head, 1.02) - loss_with(head, 0.98)) / 0.04 for head in kept]
+    attnc.torch.register_transformers()
+    model.set_attn_implementation("attnc")
+    with torch.inference_mode():
+        importance = heads.gradient_importance(model, text)
+    assert importance[1, 2].isnan()
+    assert error([importance[head] for head in kept], slopes) < 2e-3
+    norms = heads.gradient_importance(model, text, normalize=True).nan_to_num().norm(dim=1)
+    assert torch.allclose(norms, torch.ones(2))
 
 
 def test_circuits_are_what_the_heads_compute():

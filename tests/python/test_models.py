@@ -169,11 +169,3 @@ def test_small_models_match_eager(config, calls, padded):
         inputs["decoder_input_ids"] = torch.randint(3, 99, (2, 11))
         real = torch.ones(2, 11, dtype=bool)
     assert error(on_attnc(ours, calls, **inputs)[real], theirs(**inputs)[0][real]) < 1e-4
-
-
-def test_training_with_dropout_raises():
-    model = hf.AutoModel.from_config(
-        hf.GPT2Config(n_layer=1, n_embd=24), attn_implementation="attnc"
-    )
-    with pytest.raises(NotImplementedError, match="dropout"):
-        model.train()(torch.tensor([[1, 2]]))

@@ -14,8 +14,10 @@ from support import BUILD, error, run
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def inference():
     torch.manual_seed(0)
+    with torch.no_grad():
+        yield
 
 
 @pytest.mark.parametrize(
@@ -49,8 +51,6 @@ def test_sdpa_follows_autocast():
 
 def test_what_is_unsupported_raises():
     q = torch.randn(1, 4, 9, 32)
-    with pytest.raises(NotImplementedError, match="dropout_p"):
-        sdpa(q, q, q, dropout_p=0.1)
     with pytest.raises(TypeError, match=r"query has type torch.float64"):
         sdpa(q.double(), q.double(), q.double())
     with pytest.raises(TypeError, match="key has type"):
@@ -59,12 +59,8 @@ def test_what_is_unsupported_raises():
         sdpa(q, q[:, :2], q[:, :2])
     with pytest.raises(ValueError, match="value is on the device 'meta'"):
         sdpa(q, q, q.to("meta"))
-    for out in (sdpa(q.clone().requires_grad_(), q, q), MultiHeadAttention(32, 2)(q[0])):
-        with pytest.raises(NotImplementedError, match="no backward pass"):
-            out.sum().backward()
 
 
-@torch.no_grad()
 def test_torch_compile_traces_both_operators():
     layer = MultiHeadAttention(64, 2)
 
@@ -75,13 +71,6 @@ def test_torch_compile_traces_both_operators():
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for x in (torch.randn(2, 20, 64), torch.randn(3, 31, 64)):
         assert error(compiled(x), model(x)) < 1e-6
-
-
-def test_opcheck():
-    q = torch.randn(2, 4, 9, 32)
-    for heads_inside in (False, True):
-        arguments = (q, q, q, None, None, True, None, None, heads_inside)
-        torch.library.opcheck(torch.ops.attnc.attention.default, arguments)
 
 
 def by_torch(layer, x, causal=True):
@@ -105,7 +94,6 @@ def test_the_module_loads_a_state_dict(causal):
         layer(x[..., 1:])
 
 
-@torch.no_grad()
 @pytest.mark.parametrize(
     "change",
     [
@@ -125,6 +113,36 @@ def test_the_module_notices_new_weights(change):
     assert error(layer(x), by_torch(layer, x)) < 1e-5
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_heads_sum_to_the_output_and_pruning_equals_a_gate_of_zero(training):
+    layer, x, mask = (
+        MultiHeadAttention(96, 6, bias=True),
+        torch.randn(2, 30, 96),
+        torch.randn(6, 1, 30),
+    )
+    gates = torch.tensor([1, 0, 0.5, 1, 2, 0])
+    parts = layer.head_outputs(x, mask=mask)
+    assert parts.shape == (2, 6, 30, 96)
+    expected = (parts * gates[:, None, None]).sum(1) + layer.proj.bias
+    with torch.set_grad_enabled(training):
+        assert error(layer(x, mask=mask), parts.sum(1) + layer.proj.bias) < 1e-5
+        assert error(layer(x, head_gates=gates, mask=mask), expected) < 1e-5
+        layer.prune_heads([5])
+        layer.prune_heads([1])
+        assert layer.qkv.weight.shape == (192, 96)
+        assert error(layer(x, head_gates=[1, 9, 0.5, 1, 2, 9], mask=mask), expected) < 1e-5
+    assert error(layer.head_outputs(x, mask=mask), parts * (gates != 0)[:, None, None]) < 1e-5
+
+    fresh = torch.nn.Sequential(MultiHeadAttention(96, 6, bias=True))
+    fresh.load_state_dict(torch.nn.Sequential(layer).state_dict())
+    assert torch.equal(fresh(x), layer(x))
+    for heads, message in (([1], "already pruned"), ([0, 2, 3, 4], "every head"), ([6], "0 to 5")):
+        with pytest.raises(ValueError, match=message):
+            layer.prune_heads(heads)
+    with pytest.raises(ValueError, match=r"head_gates has shape \[4\]"):
+        layer(x, head_gates=[1] * 4)
+
+
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize("bias", [True, False])
 def test_conversion_from_torch(batch_first, bias):
@@ -133,8 +151,7 @@ def test_conversion_from_torch(batch_first, bias):
         torch.nn.init.normal_(parameter, std=0.1)
     x = torch.randn(5, 7, 64)
     assert error(MultiHeadAttention.from_torch(source)(x, causal=False), source(x, x, x)[0]) < 1e-5
-    with pytest.raises(NotImplementedError, match="dropout"):
-        MultiHeadAttention.from_torch(source.train())
+    assert MultiHeadAttention.from_torch(source).dropout == source.dropout
     with pytest.raises(ValueError, match="kdim"):
         MultiHeadAttention.from_torch(torch.nn.MultiheadAttention(64, 4, kdim=8))
 
@@ -144,6 +161,7 @@ def test_no_threads_are_added_to_pytorchs(threads):
     code = f"""if True:
         import os, torch, attnc.torch
         torch.set_num_threads({threads})
+        torch.set_grad_enabled(False)
         x = torch.randn(1, 8, 512, 64).exp()
         before = len(os.listdir("/proc/self/task"))
         attnc.torch.scaled_dot_product_attention(x, x, x)

@@ -52,6 +52,19 @@ def test_the_plan_says_whether_it_is_tuned(tuned, tmp_path):
     assert error(kernels.attention(q, k, v), reference(q, k, v)) < 1e-5
 
 
+def test_the_backward_pass_has_a_schedule_of_its_own(tmp_path):
+    shape, path = f"{SHAPE},backward", tmp_path / "backward.jsonl"
+    cli("tune", "--shape", shape, "--budget", "1s", "--start", "sum_rows=3", "-o", path)
+    (entry,) = entries(path)
+    assert entry["kernel"] == "backward"
+    assert "sum_vectors" in entry["schedule"]
+    assert "tuned backward" in cli("bench", "--shape", shape, "--tuning", path)
+    refusal = cli(
+        "tune", SPECS / "softcap.toml", "--shape", "q=9,d=64,backward", "-o", path, status=1
+    )
+    assert "backward = true" in refusal
+
+
 def test_another_machines_file_warns_or_is_skipped(tuned, tmp_path):
     foreign = tmp_path / "foreign.jsonl"
     foreign.write_text(json.dumps({**entries(tuned[0])[0], "machine": "Z80"}))

@@ -5,8 +5,10 @@
 
 #include "runtime/cpu.h"
 #include "runtime/library.h"
+#include "runtime/tensor.h"
 #include "tools/reference/attention.h"
 #include "tools/reference/elements.h"
+#include "tools/reference/gradient.h"
 
 namespace attnc::test {
 namespace {
@@ -114,11 +116,29 @@ AttentionArgs random_args(Memory& m, attnc_dtype narrow) {
   return args;
 }
 
+GradientArgs make_gradients(Memory& m, const AttentionArgs& args, Layout layout) {
+  using runtime::shape_of;
+  GradientArgs g;
+  g.d_out = m.normal(args.out.dtype, shape_of(args.out), layout);
+  g.d_q = m.poisoned(args.q.dtype, shape_of(args.q), layout);
+  g.d_k = m.poisoned(args.k.dtype, shape_of(args.k), layout);
+  g.d_v = m.poisoned(args.v.dtype, shape_of(args.v), layout);
+  if (runtime::is_float(args.mask.dtype))
+    g.d_mask = m.poisoned(ATTNC_F32, shape_of(args.mask), layout);
+  if (args.sinks) g.d_sinks = static_cast<float*>(m.bytes(args.q.shape[1] * sizeof(float)));
+  return g;
+}
+
+void run(const AttentionArgs& args, const GradientArgs& gradients, const Options& options) {
+  const Plan plan(args, options);
+  const size_t size = plan.backward_workspace_size();
+  plan.run_backward(args, gradients, Memory().bytes(size), size);
+}
+
 void run(const AttentionArgs& args, const Options& options) {
   const Plan plan(args, options);
-  const size_t size = attnc_plan_workspace_size(plan.get());
   Memory memory;
-  check(attnc_plan_run(plan.get(), &args, memory.bytes(size), size));
+  plan.run(args, memory.bytes(plan.workspace_size()), plan.workspace_size());
   wait_for_gpu();
 }
 
@@ -161,6 +181,23 @@ testing::AssertionResult OnTarget::matches_reference(const AttentionArgs& args,
          << "output error " << output.relative() << ", log-sum-exp error " << lse.relative() << ", "
          << strays << " stray bytes, for q " << testing::PrintToString(args.q.shape) << " and v "
          << testing::PrintToString(args.v.shape) << " with " << Plan(args, options).describe();
+}
+
+testing::AssertionResult OnTarget::matches_reference(const AttentionArgs& args,
+                                                     const GradientArgs& gradients,
+                                                     const dsl::Spec& spec) {
+  if (testing::AssertionResult forward = matches_reference(args, spec); !forward) return forward;
+  run(args, gradients, options);
+  const double error = reference::compare_gradients(args, gradients, spec).relative();
+  int64_t strays = 0;
+  for (const attnc_tensor& t : {gradients.d_q, gradients.d_k, gradients.d_v, gradients.d_mask})
+    strays += memory.stray_writes(t);
+  if (error <= reference::tolerance(std::max(args.q.dtype, args.k.dtype)) && strays == 0)
+    return testing::AssertionSuccess();
+  return testing::AssertionFailure()
+         << "gradient error " << error << ", " << strays << " stray bytes, for q "
+         << testing::PrintToString(args.q.shape) << " and v "
+         << testing::PrintToString(args.v.shape);
 }
 
 }  // namespace attnc::test

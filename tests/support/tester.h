@@ -33,8 +33,13 @@ AttentionArgs make_args(Memory& memory, const Sizes& sizes);
 /// bf16, the problem is of that type and suits tensor cores.
 AttentionArgs random_args(Memory& memory, attnc_dtype narrow = ATTNC_F32);
 
+/// A unit-normal d_out, and room that holds NaN for every gradient that `args` has.
+GradientArgs make_gradients(Memory& memory, const AttentionArgs& args,
+                            Layout layout = Layout::bhsd);
+
 /// Runs through a plan, with a guard page behind the workspace too.
 void run(const AttentionArgs& args, const Options& options);
+void run(const AttentionArgs& args, const GradientArgs& gradients, const Options& options);
 
 /// The message of the call's failure, which must have this status.
 std::string error_of(attnc_status actual, attnc_status expected = ATTNC_INVALID_ARGUMENT);
@@ -53,6 +58,10 @@ class OnTarget : public testing::TestWithParam<const char*> {
 
   /// Runs, and compares the output and the log-sum-exp with the reference.
   testing::AssertionResult matches_reference(const AttentionArgs& args, const dsl::Spec& spec = {});
+  /// Runs both passes, and compares the gradients too.
+  testing::AssertionResult matches_reference(const AttentionArgs& args,
+                                             const GradientArgs& gradients,
+                                             const dsl::Spec& spec = {});
 
   std::optional<GpuScope> gpu;
   attnc_dtype type = ATTNC_F32;

@@ -40,7 +40,7 @@ struct Tile {
 
 void score(benchmark::State& state) {
   Tile t(state.range(0));
-  const abi::ScoreArgs args = {t.take(int64_t{t.rows} * t.dim),
+  const abi::ScoreArgs args = {t.take(int64_t{t.rows} * abi::odd_lines(t.dim)),
                                {t.take(int64_t{t.keys} * t.dim)},
                                {},
                                t.scores,

@@ -15,6 +15,7 @@ from timing import Outcome, race
 COMMAND = Path(__file__).resolve().parents[2] / "build" / "bin" / "attnc"
 SUITE_NAMES = [
     "prefill",
+    "training",
     "decode",
     "layer",
     "module",

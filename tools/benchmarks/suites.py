@@ -46,6 +46,41 @@ def avx2() -> Matches:
     return (_against(name, shape, peers.pytorch) for name, shape in PREFILL.items())
 
 
+def _step(attend: Callable[..., Tensor], inputs: list[Tensor], d_out: Tensor) -> Any:
+    with torch.enable_grad():
+        return torch.autograd.grad(attend(*inputs), inputs, d_out)
+
+
+def _joined(gradients: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat([each.flatten() for each in gradients])
+
+
+def training() -> Matches:
+    """A forward and a backward pass, both through autograd."""
+    for name, s in PREFILL.items():
+        problem = Problem.of(s)
+        inputs = [x.requires_grad_() for x in (problem.q, *problem.caches[0])]
+        d_out = torch.randn(problem.q.shape)
+        mine, theirs = (
+            partial(f, is_causal=s.causal, enable_gqa=s.heads != s.kv_heads)
+            for f in (attnc.torch.scaled_dot_product_attention, scaled_dot_product_attention)
+        )
+        forms: dict[str, Callable[..., Tensor]] = {OURS: mine, "PyTorch": theirs}
+        if s.heads != s.kv_heads:
+            forms["PyTorch (ungrouped)"] = partial(_with_repeated_keys, theirs)
+        contenders = {
+            who: Contender(partial(_step, f, inputs, d_out), _joined) for who, f in forms.items()
+        }
+        exact = _step(
+            theirs, [x.detach().double().requires_grad_() for x in inputs], d_out.double()
+        )
+        yield Match(name, contenders, _joined(exact), flop=3.5 * s.flop)
+
+
+def _with_repeated_keys(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return attend(q, *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)))
+
+
 def _ragged(name: str, dtype: torch.dtype) -> Match:
     whole = replace(DECODE["Llama, 8192"], keys=sum(RAGGED_LENGTHS), dtype=dtype)
     problem = Problem.of(whole)
@@ -257,5 +292,17 @@ def overhead() -> Matches:
 
 SUITES: dict[str, Callable[[], Matches]] = {
     suite.__name__: suite
-    for suite in (prefill, decode, layer, module, heads, masks, options, avx2, model, overhead)
+    for suite in (
+        prefill,
+        training,
+        decode,
+        layer,
+        module,
+        heads,
+        masks,
+        options,
+        avx2,
+        model,
+        overhead,
+    )
 }

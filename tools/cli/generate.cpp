@@ -21,7 +21,7 @@ struct GenerateFlags {
   std::string spec, name, directory, depfile;
   std::vector<int> head_dims, value_dims;
   std::vector<std::string> dtypes, cache_dtypes, targets, emit, tunings;
-  bool shared = false, no_cubins = false, this_machine_only = false;
+  bool backward = false, shared = false, no_cubins = false, this_machine_only = false;
 };
 
 /// The flags were checked as they were parsed, so they can be written out as a spec.
@@ -34,6 +34,7 @@ dsl::Spec spec_from_flags(const GenerateFlags& a) {
   if (!a.cache_dtypes.empty()) {
     text += fmt::format("cache_dtype = ['{}']\n", fmt::join(a.cache_dtypes, "','"));
   }
+  if (a.backward) text += "backward = true\n";
   return dsl::parse_spec({"<command line>", text});
 }
 
@@ -122,8 +123,10 @@ void add_generate(CLI::App& app) {
   list("--cache-dtype", a->cache_dtypes, "Further types of keys and values: those, or i8")
       ->check(dtype_fault)
       ->needs(name);
+  command.add_flag("--backward", a->backward, "Also the backward pass, on CPU targets")
+      ->needs(name);
   list("--target", a->targets,
-       "avx512, avx2, x86-64, host, sm_80 or sm_90; by default the first three");
+       "avx512, avx2, x86-64, arm64, host, sm_80 or sm_90; by default the first three");
   auto* tuning =
       command.add_option("--tuning", a->tunings, "A file from `attnc tune`; may be repeated")
           ->allow_extra_args(false);

@@ -49,9 +49,11 @@ void assign(Shape& shape, const std::string& key, const std::string& value) {
            fmt::format("{} is '{}'; it must be f32, f16 or bf16, or i8 for a cache", key, value));
     (key == "cache" ? shape.cache_dtype : shape.dtype) = type;
   } else {
-    expect(key == "causal", fmt::format("unknown key '{}'. {}", key, kShapeHelp));
-    shape.causal = value.empty() || value == "1" || value == "true";
-    expect(shape.causal || value == "0" || value == "false", "write 'causal', or leave it out");
+    expect(key == "causal" || key == "backward",
+           fmt::format("unknown key '{}'. {}", key, kShapeHelp));
+    const bool on = value.empty() || value == "1" || value == "true";
+    expect(on || value == "0" || value == "false", fmt::format("write '{}', or leave it out", key));
+    (key == "causal" ? shape.causal : shape.backward) = on;
   }
 }
 
@@ -84,6 +86,9 @@ Shape parse_shape(std::string_view text) {
   expect(shape.d_model == 0 || (shape.q_length == shape.kv_length && shape.dim == shape.value_dim &&
                                 shape.page_size == 0 && !seen.contains("cache")),
          "a layer's shape has q = k, and no dv, cache or page");
+  expect(!shape.backward ||
+             (shape.d_model == 0 && shape.page_size == 0 && shape.cache_dtype != dsl::DType::i8),
+         "a backward shape has no model, page or i8 cache");
   return shape;
 }
 
@@ -99,10 +104,11 @@ dsl::Spec spec_for(const std::vector<Shape>& shapes) {
     dtypes.insert(s.dtype);
     cache_dtypes.insert({s.dtype, s.cache_dtype});
   }
-  return {"attnc_stock",
-          {heads.begin(), heads.end()},
-          {dtypes.begin(), dtypes.end()},
-          {cache_dtypes.begin(), cache_dtypes.end()}};
+  return {.name = "attnc_stock",
+          .heads = {heads.begin(), heads.end()},
+          .dtypes = {dtypes.begin(), dtypes.end()},
+          .cache_dtypes = {cache_dtypes.begin(), cache_dtypes.end()},
+          .backward = std::ranges::any_of(shapes, &Shape::backward)};
 }
 
 std::string Shape::text() const {
@@ -113,7 +119,7 @@ std::string Shape::text() const {
   if (d_model != 0) text += fmt::format(",model={}", d_model);
   text += fmt::format(",dtype={}", name_of(dtype));
   if (cache_dtype != dtype && d_model == 0) text += fmt::format(",cache={}", name_of(cache_dtype));
-  return causal ? text + ",causal" : text;
+  return text + (causal ? ",causal" : "") + (backward ? ",backward" : "");
 }
 
 }  // namespace attnc::tools

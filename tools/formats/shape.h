@@ -19,6 +19,7 @@ struct Shape {
   dsl::DType dtype = dsl::DType::f32;
   dsl::DType cache_dtype = dsl::DType::f32;
   bool causal = false;
+  bool backward = false;  ///< The backward pass, instead of the forward.
 
   /// Spells out every default, so that equal shapes read the same.
   std::string text() const;
@@ -26,8 +27,9 @@ struct Shape {
 
 inline constexpr std::string_view kShapeHelp =
     "A shape is b=1,h=12,kvh=12,q=1024,k=1024,d=64,dtype=f32,causal. Only d and one of q and k\n"
-    "are required. Also: dv=N (value dimension), cache=TYPE, page=N (a paged cache), and model=N\n"
-    "(the whole layer, with that d_model; dtype is then that of its weights).";
+    "are required. Also: dv=N (value dimension), cache=TYPE, page=N (a paged cache), backward "
+    "(that\n"
+    "pass alone), and model=N (the whole layer, with that d_model; dtype is then its weights').";
 
 /// Plain attention, specialised for the dimensions and types of these shapes.
 dsl::Spec spec_for(const std::vector<Shape>& shapes);

@@ -14,6 +14,9 @@ namespace attnc::reference {
 struct Row {
   std::vector<double> weights, output;
   double log_sum_exp;
+  std::vector<double> softmax;  ///< The weights before dropout.
+  std::vector<double> slopes;   ///< Of each logit, by its q.k.
+  double sink_weight;
 };
 
 /// Query `i` of sequence `b` and head `h`. `args` must be valid, and `spec` is that of its library.

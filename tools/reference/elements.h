@@ -3,6 +3,7 @@
 
 #include <attnc/attnc.h>
 
+#include <array>
 #include <cstdint>
 
 namespace attnc::reference {
@@ -17,6 +18,10 @@ inline int64_t index_of(const attnc_tensor& t, int64_t b, int64_t h, int64_t i, 
 inline double at(const attnc_tensor& t, int64_t b, int64_t h, int64_t i, int64_t d) {
   return load(t.data, t.dtype, index_of(t, b, h, i, d));
 }
+
+using Index = std::array<int64_t, 4>;
+
+inline double at(const attnc_tensor& t, const Index& n) { return at(t, n[0], n[1], n[2], n[3]); }
 
 /// The relative L2 error that attnc promises on unit-normal inputs.
 double tolerance(attnc_dtype type);

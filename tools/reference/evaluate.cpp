@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numbers>
 
 #include "compiler/params.h"
 #include "dsl/parser.h"
@@ -87,10 +88,37 @@ bool condition(Op op, double x, double y) {
   }
 }
 
+double slope_of(Op op, const Operands& x, const Operands& dx) {
+  const auto term = [](double slope, double factor) { return slope == 0 ? 0 : slope * factor; };
+  switch (op) {
+    case Op::score: return 1;
+    case Op::select: return x[0] != 0 ? dx[1] : dx[2];
+    case Op::negate: return -dx[0];
+    case Op::add: return dx[0] + dx[1];
+    case Op::subtract: return dx[0] - dx[1];
+    case Op::multiply: return term(dx[0], x[1]) + term(dx[1], x[0]);
+    case Op::divide: return term(dx[0], 1 / x[1]) - term(dx[1], x[0] / (x[1] * x[1]));
+    case Op::abs: return x[0] == 0 ? 0 : dx[0] * std::copysign(1, x[0]);
+    case Op::min: return x[0] < x[1] ? dx[0] : dx[1];
+    case Op::max: return x[0] > x[1] ? dx[0] : dx[1];
+    case Op::exp: return term(dx[0], std::exp(x[0]));
+    case Op::exp2: return term(dx[0], std::exp2(x[0]) * std::numbers::ln2);
+    case Op::log: return term(dx[0], 1 / x[0]);
+    case Op::tanh: return dx[0] / std::pow(std::cosh(x[0]), 2);
+    case Op::sqrt: return term(dx[0], 0.5 / std::sqrt(x[0]));
+    default: return 0;
+  }
+}
+
 }  // namespace
 
 double evaluate(const dsl::Expression& expression, const dsl::Spec& spec, const void* params,
                 const Position& at) {
+  return evaluate_dual(expression, spec, params, at).value;
+}
+
+Dual evaluate_dual(const dsl::Expression& expression, const dsl::Spec& spec, const void* params,
+                   const Position& at) {
   const auto value_of = [&](const dsl::Node& node, const Operands& x) -> double {
     switch (node.op) {
       case Op::constant: return node.value;
@@ -109,12 +137,16 @@ double evaluate(const dsl::Expression& expression, const dsl::Spec& spec, const 
     // The language's reals are f32, and a comparison or a floor can tell.
     return static_cast<float>(real_operation(node.op, x[0], x[1]));
   };
-  std::array<double, dsl::kMaxNodes> values;  // NOLINT(*-member-init): each is set before its use
+  std::array<Dual, dsl::kMaxNodes> values;  // NOLINT(*-member-init): each is set before its use
   for (size_t n = 0; n < expression.size(); ++n) {
+    const dsl::Node& node = expression[n];
     Operands x{};
-    std::ranges::transform(expression[n].operands, x.begin(),
-                           [&](int operand) { return values[operand]; });
-    values[n] = value_of(expression[n], x);
+    Operands dx{};
+    for (size_t o = 0; o < node.operands.size(); ++o) {
+      x[o] = values[node.operands[o]].value;
+      dx[o] = values[node.operands[o]].slope;
+    }
+    values[n] = {value_of(node, x), node.kind == Kind::real ? slope_of(node.op, x, dx) : 0};
   }
   return values.at(expression.size() - 1);
 }

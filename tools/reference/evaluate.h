@@ -16,4 +16,11 @@ struct Position {
 double evaluate(const dsl::Expression& expression, const dsl::Spec& spec, const void* params,
                 const Position& at);
 
+struct Dual {
+  double value, slope;  ///< The slope is by `s`.
+};
+
+Dual evaluate_dual(const dsl::Expression& expression, const dsl::Spec& spec, const void* params,
+                   const Position& at);
+
 }  // namespace attnc::reference

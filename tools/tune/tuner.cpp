@@ -50,6 +50,12 @@ compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Ta
   require(spec.heads, head, "head_dim");
   require(spec.dtypes, shape.dtype, "dtype");
   require(spec.cache_dtypes, shape.cache_dtype, "cache_dtype");
+  if (shape.backward) {
+    if (compiler::is_cuda(target)) throw std::runtime_error("CUDA has no backward pass to tune");
+    if (spec.backward) return {target, compiler::Stage::backward, head};
+    throw std::runtime_error(
+        fmt::format("spec '{}' has no backward pass; add 'backward = true'", spec.name));
+  }
   if (compiler::is_cuda(target)) return tensor_core_kernel(shape, head, target);
   if (shape.d_model != 0) return {target, compiler::Stage::projection, {}, shape.dtype};
 
@@ -67,6 +73,7 @@ dsl::Spec narrowed(dsl::Spec spec, const std::vector<Shape>& shapes) {
   if (std::ranges::includes(spec.heads, used.heads)) spec.heads = used.heads;
   spec.dtypes = used.dtypes;
   spec.cache_dtypes = used.cache_dtypes;
+  spec.backward = used.backward;
   return spec;
 }
 

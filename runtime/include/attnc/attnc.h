@@ -75,7 +75,8 @@ typedef struct attnc_f32_array {
 typedef struct attnc_library attnc_library;
 
 /* A caller's threads. `parallel_for` must call `task(data, i)` for each i in [0, count), on any
- * threads and in any order, and return when all have returned. Tasks never wait for each other. */
+ * threads and in any order, and return when all have returned. A task waits only for
+ * others that have begun, so they may also run one after another. */
 typedef struct attnc_executor {
   void (*parallel_for)(void* context, int32_t count, void (*task)(void* data, int32_t i),
                        void* data);
@@ -151,6 +152,11 @@ typedef struct attnc_attention_args {
   attnc_tensor k_scales, v_scales;
 
   void* stream; /* On CUDA: a CUstream or cudaStream_t. Null: the default stream. */
+
+  /* The chance, from 0 to 1, that a weight becomes 0. The rest are divided by 1 - dropout. Which
+   * are dropped depends only on the seed, the sequence, the head and the two positions. */
+  double dropout;
+  uint64_t dropout_seed;
 } attnc_attention_args;
 #define ATTNC_ATTENTION_ARGS_INIT ATTNC_INIT_(attnc_attention_args)
 #define ATTNC_SET_PARAMS(args, pointer) \
@@ -178,7 +184,32 @@ ATTNC_API const char* attnc_plan_describe(const attnc_plan* plan);
 ATTNC_API attnc_status attnc_plan_run(const attnc_plan* plan, const attnc_attention_args* args,
                                       void* workspace, size_t workspace_size);
 
-/* The softmax weights of chosen heads and query rows. */
+/* Gradients of a loss. Each has the shape and type of what it is the gradient of. The outputs are
+ * optional, are overwritten whole, and overlap nothing else. */
+typedef struct attnc_gradient_args {
+  size_t struct_size;
+  attnc_tensor d_out; /* Input. */
+  attnc_tensor d_lse; /* Optional input, for a loss that uses the log-sum-exp. */
+  attnc_tensor d_q, d_k, d_v;
+  attnc_tensor d_mask; /* Of an additive mask. Always f32. */
+  float* d_sinks;      /* [heads] */
+} attnc_gradient_args;
+#define ATTNC_GRADIENT_ARGS_INIT ATTNC_INIT_(attnc_gradient_args)
+
+/* `args` is that of the forward call, whose `out` and `lse` are now both required, and only read.
+ * It needs a CPU target, a library with a backward pass, and keys that are neither paged nor i8. */
+ATTNC_API attnc_status attnc_attention_backward(const attnc_attention_args* args,
+                                                const attnc_gradient_args* gradients,
+                                                const attnc_options* options);
+
+/* The same on a plan. It needs a larger workspace than the forward pass, and does not allocate. */
+ATTNC_API attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size);
+ATTNC_API attnc_status attnc_plan_run_backward(const attnc_plan* plan,
+                                               const attnc_attention_args* args,
+                                               const attnc_gradient_args* gradients,
+                                               void* workspace, size_t workspace_size);
+
+/* The softmax weights of chosen heads and query rows, after any dropout. */
 typedef struct attnc_weights_args {
   size_t struct_size;
   attnc_tensor weights; /* Output: [batch, head_count, row_count, kv_length], f32 or q's type. */
@@ -202,7 +233,7 @@ typedef struct attnc_statistics_args {
 } attnc_statistics_args;
 #define ATTNC_STATISTICS_ARGS_INIT ATTNC_INIT_(attnc_statistics_args)
 
-/* Ignores v, out and lse of `args`. */
+/* Ignores v, out and lse of `args`, and takes no dropout. */
 ATTNC_API attnc_status attnc_attention_statistics(const attnc_attention_args* args,
                                                   const attnc_statistics_args* statistics,
                                                   const attnc_options* options);

@@ -46,6 +46,7 @@ Handle<C> make(Create create, void (*destroy)(C*), Arguments... arguments) {
 /// The C structs, already initialised.
 using Options = detail::Sized<attnc_options>;
 using AttentionArgs = detail::Sized<attnc_attention_args>;
+using GradientArgs = detail::Sized<attnc_gradient_args>;
 using WeightsArgs = detail::Sized<attnc_weights_args>;
 using StatisticsArgs = detail::Sized<attnc_statistics_args>;
 using MergeArgs = detail::Sized<attnc_merge_args>;
@@ -56,6 +57,11 @@ using Workspace = std::vector<std::byte>;
 
 inline void attention(const AttentionArgs& args, const Options& options = {}) {
   check(attnc_attention(&args, &options));
+}
+
+inline void attention_backward(const AttentionArgs& args, const GradientArgs& gradients,
+                               const Options& options = {}) {
+  check(attnc_attention_backward(&args, &gradients, &options));
 }
 
 inline void attention_weights(const AttentionArgs& args, const WeightsArgs& selection,
@@ -87,6 +93,22 @@ class Plan {
   void run(const AttentionArgs& args, void* workspace, size_t size) const {
     check(attnc_plan_run(get(), &args, workspace, size));
   }
+
+  size_t backward_workspace_size() const {
+    size_t size = 0;
+    check(attnc_plan_backward_workspace_size(get(), &size));
+    return size;
+  }
+  Workspace backward_workspace() const { return Workspace(backward_workspace_size()); }
+  void run_backward(const AttentionArgs& args, const GradientArgs& gradients,
+                    Workspace& workspace) const {
+    run_backward(args, gradients, workspace.data(), workspace.size());
+  }
+  void run_backward(const AttentionArgs& args, const GradientArgs& gradients, void* workspace,
+                    size_t size) const {
+    check(attnc_plan_run_backward(get(), &args, &gradients, workspace, size));
+  }
+
   const attnc_plan* get() const { return plan_.get(); }
 
  private:

@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from ._compile import compile  # noqa: A004
+from ._gradients import Gradients
 from ._kernels import STOCK, Kernels
 from ._layer import Cache, Layer
 from ._native import version as __version__
@@ -12,18 +13,21 @@ from ._statistics import Statistics
 from ._weights import LayerWeights
 
 attention = STOCK.attention
+attention_backward = STOCK.attention_backward
 attention_weights = STOCK.attention_weights
 attention_statistics = STOCK.attention_statistics
 describe = STOCK.describe
 
 __all__ = [
     "Cache",
+    "Gradients",
     "Kernels",
     "Layer",
     "LayerWeights",
     "Statistics",
     "__version__",
     "attention",
+    "attention_backward",
     "attention_statistics",
     "attention_weights",
     "compile",

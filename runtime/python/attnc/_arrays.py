@@ -74,11 +74,16 @@ def _require_tensor(x: Any, name: str, gpu: Any = None) -> Any:
         raise ValueError(f"{name} is on the device '{x.device}', but this call runs on the CPU")
     if x.layout is not torch.strided or x.is_nested:
         raise TypeError(f"{name} is sparse or nested; it must be a dense tensor")
-    if x.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} requires a gradient, which attnc cannot give; use torch.no_grad()"
-        )
+    refuse_gradient(x, name)
     return torch
+
+
+def refuse_gradient(x: Any, name: str) -> None:
+    if needs_gradient(x):
+        raise ValueError(
+            f"{name} requires a gradient, which this call cannot give; "
+            "detach it, or use torch.no_grad()"
+        )
 
 
 def export(x: Any) -> object:
@@ -117,6 +122,25 @@ def empty_like(x: Array) -> Array:
     if isinstance(x, np.ndarray) or not x.is_contiguous():
         return empty(x, x.shape)
     return sys.modules["torch"].empty_like(x)  # type: ignore[no-any-return]
+
+
+def empty_stored_as(x: Array, dim: int, heads_inside: bool | None = None) -> Array:
+    """[batch, heads, length, dim]. Like `x`, it may be stored as [batch, length, heads, dim]."""
+    batch, heads, length, _ = x.shape
+    if heads_inside is None:
+        heads_inside = has_heads_inside(x)
+    if heads_inside:
+        return empty(x, (batch, length, heads, dim)).swapaxes(1, 2)  # type: ignore[no-any-return]
+    return empty(x, (batch, heads, length, dim))
+
+
+def has_heads_inside(x: Any) -> bool:
+    strides = x.strides if isinstance(x, np.ndarray) else x.stride()
+    return bool(strides[1] < strides[2])
+
+
+def needs_gradient(x: Any) -> bool:
+    return getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled()
 
 
 def workspace_beside(tensor: Any) -> Callable[[int], object]:
@@ -176,6 +200,7 @@ def integer(value: Any, name: str, low: int = -(2**31), high: int = 2**31 - 1) -
 def real(value: Any, name: str) -> float:
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name} is {value!r}; it must be a number")
+    refuse_gradient(value, name)
     return float(value)
 
 

@@ -1,6 +1,6 @@
 """Attention on one library of kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, overload
 
 from . import _native
@@ -13,11 +13,13 @@ from ._arrays import (
     export,
     export_plain,
     flag,
+    needs_gradient,
     small_array,
     workers,
     workspace_beside,
 )
 from ._gpu import current_stream, on_gpu
+from ._gradients import Gradients, empty_gradients
 from ._options import add_options, param_fields
 from ._statistics import Statistics, prepare_statistics
 
@@ -25,7 +27,7 @@ _CACHE_TYPES = (*FLOATS, "int8")
 _RANK = (4,)
 _OPTIONS = frozenset(
     "scale window q_offset kv_lengths mask softcap alibi_slopes sinks "  # noqa: SIM905
-    "q_starts kv_starts page_table k_scales v_scales".split()
+    "q_starts kv_starts page_table k_scales v_scales dropout dropout_seed".split()
 )
 
 
@@ -102,7 +104,8 @@ class Kernels:
         [batch, kv_heads, kv_length, value_dim]. Returns [batch, heads, q_length, value_dim], and
         with `return_lse` the float32 log-sum-exp too: [batch, heads, q_length].
 
-        CUDA tensors run on PyTorch's current stream.
+        CUDA tensors run on PyTorch's current stream. On the CPU, autograd reaches q, k, v, an
+        additive mask and the sinks, from both results.
 
         Options, all None by default:
             scale: by default 1 / sqrt(dim).
@@ -118,9 +121,15 @@ class Kernels:
                 that they divide have a batch of 1.
             page_table: [batch, pages]. k and v are then [pages, kv_heads, page_size, dim].
             k_scales, v_scales: of int8 keys and values, a float32 for each row.
+            dropout, dropout_seed: the chance that a weight is dropped, and what decides which.
         """
         if not (options or return_lse) and (done := self._plain(q, k, v, causal, threads)):
             return done[0]
+        if any(map(needs_gradient, (q, k, v, *options.values()))):
+            from .torch._autograd import record_attention  # noqa: PLC0415
+
+            out, lse = record_attention(self, q, k, v, causal=causal, threads=threads, **options)
+            return (out, lse) if return_lse else out
         q = checked(q, "q", FLOATS, _RANK, on_gpu(q))
         fields = self._fields(q, k, causal, options)
         v = checked(v, "v", _CACHE_TYPES, _RANK, on_gpu(q))
@@ -135,6 +144,39 @@ class Kernels:
         fields["lse"] = export(lse[..., None])
         self._attend(fields, q, threads)
         return out, lse
+
+    def attention_backward(
+        self,
+        d_out: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        lse: Any,
+        *,
+        d_lse: Any = None,
+        wrt: Collection[str] = ("q", "k", "v"),
+        causal: bool = False,
+        threads: int | None = None,
+        **options: Any,
+    ) -> Gradients:
+        """The gradients of a loss, from those of `attention`'s results, `out` and `lse`.
+
+        The options must be those of that call. `wrt` may also name "mask" and "sinks".
+        """
+        if on_gpu(q) is not None:
+            raise NotImplementedError("attnc has no backward pass on CUDA; train on the CPU")
+        fields = self._fields(checked(q, "q", FLOATS, _RANK), k, causal, options)
+        fields["v"] = export(checked(v, "v", _CACHE_TYPES, _RANK))
+        fields["out"] = export(checked(out, "out", FLOATS, _RANK))
+        fields["lse"] = export(checked(lse, "lse", ["float32"], [3])[..., None])
+        given = {"d_out": export(checked(d_out, "d_out", FLOATS, _RANK))}
+        if d_lse is not None:
+            given["d_lse"] = export(checked(d_lse, "d_lse", ["float32"], [3])[..., None])
+        gradients = empty_gradients({**options, "q": q, "k": k, "v": v}, wrt)
+        outputs = {f"d_{name}": export(each) for name, each in gradients.items()}
+        self._library.attend_backward(fields, given | outputs, *workers(q, threads))
+        return Gradients(**gradients)
 
     def attention_weights(
         self,

@@ -139,25 +139,14 @@ class Layer:
         batch, capacity = integer(batch, "batch", 0), integer(capacity, "capacity", 0)
         return Cache(self._native.cache(batch, capacity, _CACHE_TYPES[dtype]), batch)
 
-    def __call__(
-        self,
-        x: Array,
-        *,
-        causal: bool = True,
-        cache: Cache | None = None,
-        starts: Any = None,
-        mask: Any = None,
-        threads: int | None = None,
-        **params: Any,
-    ) -> Array:
+    def __call__(self, x: Array, **options: Any) -> Array:
         """Maps float32 [batch, length, d_model], or [length, d_model], to the same shape.
 
-        With a cache, the tokens are appended to it and attend to all of it. `starts` divides
-        [length, d_model] into a ragged batch.
+        The options are `causal` (True), `mask`, `threads`, a spec's params, and these:
+            cache: the tokens are appended to it, and attend to all of it.
+            starts: divides [length, d_model] into a ragged batch.
         """
-        return self._run(
-            x, {}, causal=causal, cache=cache, starts=starts, mask=mask, threads=threads, **params
-        )
+        return self._run(x, {}, **options)
 
     def contributions(self, x: Array, **options: Any) -> Array:
         """Each head's part of the output, less its bias: [batch, length, heads, d_model].

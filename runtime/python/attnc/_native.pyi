@@ -17,6 +17,9 @@ class Library:
     @property
     def params(self) -> dict[str, tuple[str, int]]: ...
     def attend(self, fields: dict[str, Any], threads: int, in_torch: bool, /) -> None: ...
+    def attend_backward(
+        self, fields: dict[str, Any], gradients: dict[str, Any], threads: int, in_torch: bool, /
+    ) -> None: ...
     def try_attend(
         self,
         q: object,

@@ -63,8 +63,10 @@ def add_options(
     for name, value in options.items():
         if value is None or name == "q_starts":
             continue
-        if name == "scale":
+        if name in ("scale", "dropout"):
             fields[name] = real(value, name)
+        elif name == "dropout_seed":
+            fields[name] = integer(value, name, 0, 2**64 - 1)
         elif name == "softcap":
             fields[name] = _softcap(value)
         elif name == "window":
@@ -77,6 +79,10 @@ def add_options(
             fields[name] = export(checked(value, name, ["float32"], [3], gpu)[..., None])
         else:
             fields.update(_sequence_fields(name, value, batch, gpu))
+    if fields.get("dropout") and "dropout_seed" not in fields:
+        raise ValueError(
+            "dropout needs a dropout_seed: a new one each step, the same in both passes"
+        )
 
 
 def _sequence_fields(name: str, value: Any, batch: int, gpu: Any) -> dict[str, Any]:

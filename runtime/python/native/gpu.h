@@ -14,8 +14,11 @@ namespace attnc::python {
 using Stream = std::pair<int, uintptr_t>;
 
 /// PyTorch makes a context current only once it needs one, and this thread may not have yet.
-inline void* enter(const Stream& stream) {
+inline void enter(const Stream& stream) {
   check(runtime::guarded([&] { runtime::cuda::enter_gpu(stream.first); }));
+}
+
+inline void* handle_of(const Stream& stream) {
   return reinterpret_cast<void*>(stream.second);  // NOLINT(performance-no-int-to-ptr)
 }
 

@@ -66,11 +66,10 @@ struct LayerCall {
 void run_layer_on_gpu(const BoundLayer& bound, const nb::dict& fields, const Stream& stream,
                       const nb::callable& allocate) {
   LayerCall call(bound.library, fields);
-  call.args.stream = enter(stream);
-  size_t size = 0;
-  check(attnc_layer_workspace_size(bound.layer.get(), &call.args, &size));
-  check(
-      attnc_layer_run(bound.layer.get(), &call.args, call.views.tensor(allocate(size)).data, size));
+  enter(stream);
+  call.args.stream = handle_of(stream);
+  const size_t size = bound.layer.workspace_size(call.args);
+  bound.layer.run(call.args, call.views.tensor(allocate(size)).data, size);
 }
 
 void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, int32_t threads) {
@@ -78,15 +77,9 @@ void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, in
   LayerArgs& args = call.args;
   args.cache = cache ? cache->get() : nullptr;
   args.threads = threads;
-
-  // Kept between calls, since a fresh one would be faulted in page by page each time.
-  thread_local Workspace workspace;
   const nb::gil_scoped_release unlocked;
-  size_t size = 0;
-  check(attnc_layer_workspace_size(bound.layer.get(), &args, &size));
-  constexpr size_t kMostToKeep = size_t{256} << 20;
-  if (size > workspace.size() && size <= kMostToKeep) workspace = Workspace(size);
-  size <= workspace.size() ? bound.layer.run(args, workspace) : bound.layer.run(args);
+  with_workspace(bound.layer.workspace_size(args),
+                 [&](void* workspace, size_t size) { bound.layer.run(args, workspace, size); });
 }
 
 }  // namespace

@@ -7,7 +7,9 @@
 #include <nanobind/stl/string_view.h>
 
 #include <attnc/attnc.hpp>
+#include <functional>
 
+#include "runtime/arena.h"
 #include "runtime/param_block.h"
 #include "runtime/python/native/arrays.h"
 #include "runtime/python/native/gpu.h"
@@ -35,6 +37,19 @@ inline Options options_for(const Library& library, const Stream& stream) {
   options.library = library.table;
   options.target = "cuda";
   return options;
+}
+
+/// Calls `use(workspace, size)`. Each thread keeps its workspace unless it is very large, since a
+/// fresh one would be faulted in page by page each time.
+inline void with_workspace(size_t size, const std::function<void(void*, size_t)>& use) {
+  constexpr size_t kMostToKeep = size_t{256} << 20;
+  thread_local runtime::Buffer kept;
+  thread_local size_t kept_size = 0;
+  if (size > kept_size && size <= kMostToKeep) {
+    kept = runtime::allocate(size);
+    kept_size = size;
+  }
+  use(size <= kept_size ? kept.get() : runtime::allocate(size).get(), size);
 }
 
 inline runtime::ParamBlock fill_params(const Library& library, nb::handle values, Views& views) {

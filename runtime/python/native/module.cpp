@@ -82,6 +82,10 @@ struct Call {
       args.scale = static_cast<float>(nb::cast<double>(value));
     } else if (name == "softcap") {
       args.softcap = static_cast<float>(nb::cast<double>(value));
+    } else if (name == "dropout") {
+      args.dropout = nb::cast<double>(value);
+    } else if (name == "dropout_seed") {
+      args.dropout_seed = nb::cast<uint64_t>(value);
     } else if (name == "window") {
       args.has_window = 1;
       std::tie(args.window_left, args.window_right) = nb::cast<std::pair<int64_t, int64_t>>(value);
@@ -112,10 +116,31 @@ void attend(const Library& library, const nb::dict& fields, int64_t threads, boo
 void attend_on_gpu(const Library& library, const nb::dict& fields, const Stream& stream,
                    const nb::callable& allocate) {
   Call call(library, fields);
-  call.args.stream = enter(stream);
+  call.args.stream = handle_of(stream);
   const Plan plan(call.args, options_for(library, stream));
-  const size_t size = attnc_plan_workspace_size(plan.get());
-  check(attnc_plan_run(plan.get(), &call.args, call.views.tensor(allocate(size)).data, size));
+  const size_t size = plan.workspace_size();
+  plan.run(call.args, call.views.tensor(allocate(size)).data, size);
+}
+
+void attend_backward(const Library& library, const nb::dict& fields, const nb::dict& gradients,
+                     int64_t threads, bool in_torch) {
+  Call call(library, fields);
+  const auto tensor = [&](const char* name) {
+    return gradients.contains(name) ? call.views.tensor(gradients[name]) : attnc_tensor{};
+  };
+  GradientArgs g;
+  g.d_out = tensor("d_out");
+  g.d_lse = tensor("d_lse");
+  g.d_q = tensor("d_q");
+  g.d_k = tensor("d_k");
+  g.d_v = tensor("d_v");
+  g.d_mask = tensor("d_mask");
+  g.d_sinks = static_cast<float*>(tensor("d_sinks").data);
+  const nb::gil_scoped_release unlocked;
+  const Plan plan(call.args, options_for(library, threads, in_torch));
+  with_workspace(plan.backward_workspace_size(), [&](void* workspace, size_t size) {
+    plan.run_backward(call.args, g, workspace, size);
+  });
 }
 
 /// Attention with no options, on arrays that the package has not checked.
@@ -206,6 +231,7 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
       .def_prop_ro("name", [](const Library& library) { return library.table->name; })
       .def_prop_ro("params", params_of)
       .def("attend", attend)
+      .def("attend_backward", attend_backward)
       .def("try_attend", try_attend, exact, exact, exact, exact, plain, plain, plain)
       .def("attend_on_gpu", attend_on_gpu)
       .def("describe", describe, plain, optional)

@@ -5,7 +5,14 @@ head that has been pruned.
 """
 
 from ._circuits import Circuits, FactoredMatrix, circuits
-from ._importance import Text, ablation_importance, loss, pruning_curve, pruning_order
+from ._importance import (
+    Text,
+    ablation_importance,
+    gradient_importance,
+    loss,
+    pruning_curve,
+    pruning_order,
+)
 from ._pruning import gated, prune
 from ._scores import (
     attention_patterns,
@@ -24,6 +31,7 @@ __all__ = [
     "circuits",
     "duplicate_token_scores",
     "gated",
+    "gradient_importance",
     "head_statistics",
     "induction_scores",
     "loss",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import integer
-from ._blocks import blocks_of, checked_tokens, evaluating, is_causal, require_supported
+from ._blocks import blocks_of, checked_tokens, evaluating, is_causal, require_supported, table_of
 from ._pruning import Head, by_layer, gated
 
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
@@ -49,19 +49,24 @@ class Text:
         return Text(windows)
 
 
-def loss(model: Any, text: Text) -> float:
-    """The mean cross-entropy of a predicted token, in nats."""
+def _summed_loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
     if model.get_output_embeddings() is None:
         raise ValueError(
             "the model predicts no tokens; load it with AutoModelForCausalLM or ForMaskedLM"
         )
-    total, count = 0.0, 0
+    logits = model(input_ids=inputs[None], use_cache=False).logits[0].float()
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+
+def _predictions_in(text: Text) -> int:
+    return sum(int((targets != _UNSCORED).sum()) for _, targets in text.windows)
+
+
+def loss(model: Any, text: Text) -> float:
+    """The mean cross-entropy of a predicted token, in nats."""
     with evaluating(model):
-        for inputs, targets in text.windows:
-            logits = model(input_ids=inputs[None], use_cache=False).logits[0].float()
-            total += float(torch.nn.functional.cross_entropy(logits, targets, reduction="sum"))
-            count += int((targets != _UNSCORED).sum())
-    return total / count
+        total = sum(float(_summed_loss(model, *window)) for window in text.windows)
+    return total / _predictions_in(text)
 
 
 def _loss_without(model: Any, text: Text, heads: Iterable[Head]) -> float:
@@ -81,6 +86,27 @@ def ablation_importance(model: Any, text: Text, progress: Progress = iter) -> Te
     for head in progress([(layer, h) for layer, b in enumerate(blocks) for h in b.kept_heads]):
         table[head] = _loss_without(model, text, [head]) - base
     return table
+
+
+@torch.inference_mode(False)
+def gradient_importance(
+    model: Any, text: Text, progress: Progress = iter, *, normalize: bool = False
+) -> Tensor:
+    """A table of the mean size, over the text's windows, of the loss's gradient by each head's gate.
+
+    This is the score of Michel, Levy and Neubig (2019), and needs one pass each way for all heads.
+    `normalize` gives each layer's scores an L2 norm of 1, as they did.
+    """
+    blocks = blocks_of(model)
+    gates = torch.ones(len(blocks), blocks[0].heads, requires_grad=True)
+    total = torch.zeros(gates.shape)
+    with evaluating(model), torch.enable_grad():
+        for inputs, targets in progress(text.windows):
+            with gated(model, gates):
+                window_loss = _summed_loss(model, inputs.clone(), targets.clone())
+            total += torch.autograd.grad(window_loss, gates)[0].abs()
+    total = torch.nn.functional.normalize(total) if normalize else total / _predictions_in(text)
+    return table_of(blocks, [row[b.kept_heads] for row, b in zip(total, blocks, strict=True)])
 
 
 def pruning_order(importance: Tensor) -> list[Head]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._arrays import integer
 from .._kernels import STOCK
 from ..torch import register_transformers
-from ._blocks import blocks_of, checked_tokens, evaluating, table_of
+from ._blocks import blocks_of, checked_tokens, evaluating, require_supported, table_of
 
 Measure = Callable[[Tensor, Tensor, dict[str, Any]], Tensor]
 
@@ -39,7 +39,7 @@ def _observe(model: Any, tokens: Any, measure: Measure) -> Tensor:
 
 def attention_patterns(model: Any, tokens: Any) -> Tensor:
     """The softmax weights on one sequence of tokens: [layers, heads, length, length]."""
-    blocks_of(model)
+    require_supported(getattr(model, "config", None))
     tokens = checked_tokens(model.config, tokens, 1)
     return _observe(
         model, tokens, lambda q, k, options: STOCK.attention_weights(q, k, **options)[0]
@@ -59,7 +59,7 @@ def head_statistics(model: Any, tokens: Any) -> dict[str, Tensor]:
 
 def _weight_behind(model: Any, gap: int, length: int, batch: int, seed: int) -> Tensor:
     """On random tokens and then the same again, the second copy's mean weight `gap` tokens back."""
-    blocks_of(model)
+    require_supported(getattr(model, "config", None))
     length, batch = integer(length, "length", 2), integer(batch, "batch", 1)
     if 2 * length + 1 > (most := model.config.max_position_embeddings):
         raise ValueError(f"length is {length}, but the model has room for only {most} tokens")

@@ -1,4 +1,4 @@
-"""PyTorch and Transformers on attnc's kernels, for inference."""
+"""PyTorch and Transformers on attnc's kernels."""
 
 from ._attention import scaled_dot_product_attention
 from ._distributed import ShardedLayer, attention_over_shards

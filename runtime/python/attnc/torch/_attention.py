@@ -1,75 +1,12 @@
-"""Attention as a PyTorch operator, and scaled_dot_product_attention on it."""
+"""PyTorch's scaled_dot_product_attention."""
 
 import math
-from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from .._arrays import FLOATS, checked, export
-from .._gpu import on_gpu
-from .._kernels import STOCK
-
-DEVICES = ("cpu", "cuda")
-
-
-def no_gradient(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "attnc has no backward pass, so it cannot give a gradient; train with PyTorch's attention"
-    )
-
-
-def require_no_dropout(probability: float, name: str) -> None:
-    if probability != 0:
-        raise NotImplementedError(
-            f"{name} is {probability}, but attnc has no dropout; set it to 0, or call model.eval()"
-        )
-
-
-def require_devices(**tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
-        if tensor is not None and tensor.device.type not in DEVICES:
-            raise ValueError(
-                f"{name} is on the device '{tensor.device}'; attnc runs on the CPU and on CUDA"
-            )
-
-
-def _output(q: Tensor, v: Tensor, heads_inside: bool) -> Tensor:
-    batch, heads, length, _ = q.shape
-    if heads_inside:
-        return q.new_empty(batch, length, heads, v.shape[3]).transpose(1, 2)
-    return q.new_empty(batch, heads, length, v.shape[3])
-
-
-@torch.library.custom_op("attnc::attention", mutates_args=(), device_types=DEVICES)
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    sinks: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    softcap: float | None,
-    heads_inside: bool,
-) -> Tensor:
-    """Causality is PyTorch's: the first query lines up with the first key.
-
-    With `heads_inside` the result is stored as [batch, length, heads, dim].
-    """
-    options = {"mask": mask, "sinks": sinks, "scale": scale, "softcap": softcap, "q_offset": 0}
-    fields = STOCK._fields(checked(q, "query", FLOATS, [4], on_gpu(q)), k, causal, options)
-    out = _output(q, v, heads_inside)
-    fields["v"] = export(checked(v, "value", FLOATS, [4], on_gpu(q)))
-    fields["out"] = export(out)
-    STOCK._attend(fields, q, None)
-    return out
-
-
-attention.register_fake(lambda q, _k, v, *options: _output(q, v, heads_inside=options[-1]))
-attention.register_autograd(no_gradient)
+from .._arrays import has_heads_inside
+from ._operators import attention, draw_seed, require_tensors
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None) -> None:
@@ -107,9 +44,8 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """torch.nn.functional.scaled_dot_product_attention, without dropout or gradients."""
-    require_no_dropout(dropout_p, "dropout_p")
-    require_devices(query=query, key=key, value=value, attn_mask=attn_mask)
+    """torch.nn.functional.scaled_dot_product_attention. Its dropout draws other numbers."""
+    require_tensors(query=query, key=key, value=value, attn_mask=attn_mask)
     if torch.is_autocast_enabled(device := query.device.type):
         query, key, value = (t.to(torch.get_autocast_dtype(device)) for t in (query, key, value))
     _check(query, key, value, attn_mask)
@@ -132,6 +68,6 @@ def scaled_dot_product_attention(
         attn_mask = flattened(attn_mask, attn_mask.shape[-3])
     q, k, v = flattened(q, heads), flattened(k, kv_heads), flattened(v, kv_heads)
     # As in PyTorch, the result is stored as the query is.
-    heads_inside = bool(q.stride(1) < q.stride(2))
-    out: Tensor = attention(q, k, v, attn_mask, None, is_causal, scale, None, heads_inside)
+    settings = draw_seed(dropout_p), is_causal, scale, None, dropout_p, has_heads_inside(q)
+    out: Tensor = attention(q, k, v, attn_mask, None, *settings)[0]
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])

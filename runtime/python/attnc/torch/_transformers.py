@@ -1,15 +1,30 @@
 """attn_implementation="attnc" for Hugging Face Transformers."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from .._kernels import STOCK
-from ._attention import attention, require_devices, require_no_dropout
+from ._operators import attention, draw_seed, options_of, require_tensors
 
 # Arguments that would change the result, were they ignored.
 _UNSUPPORTED = ("head_mask", "cache", "indices")
+
+
+class _Weights(torch.autograd.Function):
+    """Weights that may be looked at during training, but that refuse to be part of the loss."""
+
+    @staticmethod
+    def forward(_ctx: Any, options: dict[str, Any], query: Tensor, key: Tensor) -> Tensor:
+        return STOCK.attention_weights(query, key, **options)
+
+    @staticmethod
+    def backward(*_: Any) -> NoReturn:
+        raise NotImplementedError(
+            "attnc has no gradient for the attention weights themselves; "
+            "use attn_implementation='eager' for a loss on them"
+        )
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
@@ -29,8 +44,7 @@ def _forward(
     is_causal: bool | None = None,
     **extras: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    require_no_dropout(dropout, "the attention dropout")
-    require_devices(query=query)
+    require_tensors(query=query, key=key, value=value)
     for name in _UNSUPPORTED:
         if extras.get(name) is not None:
             raise NotImplementedError(f"attnc does not support the model's {name!r} argument")
@@ -44,22 +58,14 @@ def _forward(
     if key.dtype != value.dtype:  # as under autocast, after a rotation in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     query = query.expand(key.shape[0], -1, -1, -1)
-    out = attention(query, key, value, mask, sinks, causal, scaling, softcap, True)
+    settings = mask, sinks, draw_seed(dropout), causal, scaling, softcap, dropout
+    out, _ = attention(query, key, value, *settings, True)
 
     weights = None
-    observer = getattr(module, "attnc_observer", None)  # attnc.heads sets one
-    if observer or extras.get("output_attentions"):
-        options: dict[str, Any] = {
-            "mask": mask,
-            "sinks": sinks,
-            "scale": scaling,
-            "softcap": softcap,
-        }
-        options |= {"causal": causal, "q_offset": 0}
-        if observer:
-            observer(query, key, options)
-        else:
-            weights = STOCK.attention_weights(query, key, **options)
+    if observer := getattr(module, "attnc_observer", None):  # attnc.heads sets one
+        observer(query, key, options_of(*settings))
+    elif extras.get("output_attentions"):
+        weights = _Weights.apply(options_of(*settings), query, key)
     return out.transpose(1, 2), weights
 
 

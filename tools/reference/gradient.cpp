@@ -1,0 +1,86 @@
+#include "tools/reference/gradient.h"
+
+#include <numeric>
+
+#include "tools/reference/head.h"
+
+namespace attnc::reference {
+namespace {
+
+/// A dense f64 array in the shape of a gradient. Without that gradient, it forgets what is added.
+class Expected {
+ public:
+  explicit Expected(const attnc_tensor& actual)
+      : actual_(actual),
+        dense_(attnc_bhsd(nullptr, ATTNC_F32, actual.shape[0], actual.shape[1], actual.shape[2],
+                          actual.shape[3])),
+        values_(dense_.shape[0] * dense_.strides[0]) {}
+
+  void add(const Index& n, double value) {
+    if (!values_.empty()) values_[index_of(dense_, n[0], n[1], n[2], n[3])] += value;
+  }
+
+  void compare(Distance& distance) const {
+    for (int64_t n = 0; n < std::ssize(values_); ++n) {
+      const auto along = [&](int axis) { return n / dense_.strides[axis] % dense_.shape[axis]; };
+      distance.add(at(actual_, along(0), along(1), along(2), along(3)), values_[n]);
+    }
+  }
+
+ private:
+  attnc_tensor actual_, dense_;
+  std::vector<double> values_;
+};
+
+struct Totals {
+  void add_row(int64_t b, int64_t h, int64_t i) {
+    const Head head(a, b, h);
+    const Row row = attend(a, spec, b, h, i);
+    std::vector<double> d_out(row.output.size());
+    for (int64_t x = 0; x < std::ssize(d_out); ++x) d_out[x] = head.by_query(g.d_out, i, x);
+    const double d_lse = g.d_lse.data ? head.by_query(g.d_lse, i, 0) : 0;
+    const double shared =
+        d_lse - std::inner_product(d_out.begin(), d_out.end(), row.output.begin(), 0.0);
+    if (row.sink_weight != 0) sinks.add({0, 0, 0, h}, row.sink_weight * shared);
+
+    std::vector<double> stored;
+    for (int64_t j = 0; j < head.kv_length(); ++j) {
+      if (row.softmax[j] == 0) continue;
+      head.by_key(a.v, {}, j, stored);
+      const double d_weight = std::inner_product(d_out.begin(), d_out.end(), stored.begin(), 0.0);
+      const double d_logit = (row.weights[j] * d_weight) + (row.softmax[j] * shared);
+      mask.add(head.pair(i, j), d_logit);
+      for (int64_t x = 0; x < std::ssize(d_out); ++x)
+        v.add(head.key(j, x), row.weights[j] * d_out[x]);
+      head.by_key(a.k, {}, j, stored);
+      for (int64_t d = 0; d < std::ssize(stored); ++d) {
+        q.add(head.query(i, d), d_logit * row.slopes[j] * stored[d]);
+        k.add(head.key(j, d), d_logit * row.slopes[j] * head.by_query(a.q, i, d));
+      }
+    }
+  }
+
+  const attnc_attention_args& a;
+  const attnc_gradient_args& g;
+  const dsl::Spec& spec;
+  Expected q{g.d_q}, k{g.d_k}, v{g.d_v}, mask{g.d_mask};
+  Expected sinks{attnc_bhsd(g.d_sinks, ATTNC_F32, 1, 1, 1, g.d_sinks ? a.q.shape[1] : 0)};
+};
+
+}  // namespace
+
+Distance compare_gradients(const attnc_attention_args& args, const attnc_gradient_args& gradients,
+                           const dsl::Spec& spec) {
+  Totals totals = {args, gradients, spec};
+  for (int64_t b = 0; b < sequence_count(args); ++b) {
+    for (int64_t h = 0; h < args.q.shape[1]; ++h) {
+      for (int64_t i = 0; i < Head(args, b, h).q_length(); ++i) totals.add_row(b, h, i);
+    }
+  }
+  Distance distance;
+  for (const Expected* each : {&totals.q, &totals.k, &totals.v, &totals.mask, &totals.sinks})
+    each->compare(distance);
+  return distance;
+}
+
+}  // namespace attnc::reference

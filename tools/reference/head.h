@@ -1,0 +1,86 @@
+// Where a head's rows are, in any layout of a call's tensors.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "tools/reference/elements.h"
+
+namespace attnc::reference {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+inline int64_t sequence_count(const attnc_attention_args& a) {
+  return a.q_starts ? a.sequences : a.q.shape[0];
+}
+
+inline double scale_of(const attnc_attention_args& a) {
+  return a.has_scale ? a.scale : 1 / std::sqrt(a.q.shape[3]);
+}
+
+/// One head of one sequence, however it is stored.
+class Head {
+ public:
+  Head(const attnc_attention_args& args, int64_t sequence, int64_t head)
+      : a_(args), b_(sequence), h_(head) {}
+
+  int64_t q_length() const {
+    return a_.q_starts ? a_.q_starts[b_ + 1] - a_.q_starts[b_] : a_.q.shape[2];
+  }
+
+  int64_t kv_length() const {
+    if (a_.kv_lengths) return a_.kv_lengths[b_];
+    return a_.kv_starts ? a_.kv_starts[b_ + 1] - a_.kv_starts[b_] : a_.k.shape[2];
+  }
+
+  int64_t position(int64_t i) const {
+    if (a_.q_offsets) return a_.q_offsets[b_] + i;
+    return (a_.has_q_offset ? a_.q_offset : kv_length() - q_length()) + i;
+  }
+
+  /// Where query i is in a tensor that is shaped as q is; likewise key j, and the mask's pair.
+  Index query(int64_t i, int64_t d = 0) const {
+    return a_.q_starts ? Index{0, h_, a_.q_starts[b_] + i, d} : Index{b_, h_, i, d};
+  }
+  Index key(int64_t j, int64_t d = 0) const {
+    const int64_t head = h_ / (a_.q.shape[1] / a_.k.shape[1]);
+    if (a_.kv_starts) return {0, head, a_.kv_starts[b_] + j, d};
+    if (!a_.page_table) return {b_, head, j, d};
+    const int64_t size = a_.k.shape[2];
+    return {a_.page_table[(b_ * a_.pages_per_sequence) + (j / size)], head, j % size, d};
+  }
+  Index pair(int64_t i, int64_t j) const {
+    const auto spread = [&](int axis, int64_t n) { return a_.mask.shape[axis] == 1 ? 0 : n; };
+    return {spread(0, b_), spread(1, h_), spread(2, i), spread(3, j)};
+  }
+
+  double by_query(const attnc_tensor& t, int64_t i, int64_t d) const { return at(t, query(i, d)); }
+
+  /// Row j of k or v, scaled if it is quantised.
+  void by_key(const attnc_tensor& t, const attnc_tensor& scales, int64_t j,
+              std::vector<double>& row) const {
+    const auto [batch, head, index, first] = key(j);
+    const double scale = t.dtype == ATTNC_I8 ? at(scales, key(j)) : 1;
+    row.resize(t.shape[3]);
+    for (int64_t d = 0; d < t.shape[3]; ++d) row[d] = scale * at(t, batch, head, index, d);
+  }
+
+  /// The dense mask, as an additive one.
+  double bias(int64_t i, int64_t j) const {
+    const attnc_tensor& m = a_.mask;
+    if (m.dtype == ATTNC_NONE) return 0;
+    const double value = at(m, pair(i, j));
+    if (m.dtype != ATTNC_BOOL) return value;
+    return value != 0 ? 0 : -kInfinity;
+  }
+
+ private:
+  const attnc_attention_args& a_;
+  int64_t b_, h_;
+};
+
+}  // namespace attnc::reference
