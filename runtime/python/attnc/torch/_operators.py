@@ -1,10 +1,13 @@
 """Attention and its backward pass as PyTorch operators, which torch.compile can trace."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import once_differentiable
 
 from .._arrays import FLOATS, checked, empty, empty_stored_as, export, real
 from .._gpu import on_gpu
@@ -20,7 +23,7 @@ def require_tensors(**tensors: Tensor | None) -> None:
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
-        if tensor.device.type not in DEVICES:
+        if not (tensor.is_cpu or tensor.is_cuda):
             raise ValueError(
                 f"{name} is on the device '{tensor.device}'; attnc runs on the CPU and on CUDA"
             )
@@ -55,8 +58,7 @@ def _empty_results(q: Tensor, v: Tensor, heads_inside: bool) -> tuple[Tensor, Te
     return empty_stored_as(q, v.shape[3], heads_inside), empty(q, q.shape[:3], float32=True)
 
 
-@torch.library.custom_op("attnc::attention", mutates_args=(), device_types=DEVICES)
-def attention(
+def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -79,7 +81,6 @@ def attention(
     return out, lse
 
 
-@torch.library.custom_op("attnc::attention_backward", mutates_args=(), device_types=DEVICES)
 def _attention_backward(
     d_out: Tensor,
     out: Tensor,
@@ -107,19 +108,36 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     return list(empty_gradients(named, arguments[-1].split()).values())
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:6])
-    ctx.scalars = inputs[6:-1]
-    ctx.mark_non_differentiable(output[1])
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            out, lse = attention(*inputs)
+        ctx.save_for_backward(out, lse, *inputs[:6])
+        ctx.scalars = inputs[6:-1]
+        ctx.mark_non_differentiable(lse)
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor | None, _d_lse: None) -> Any:
+        needed = [wanted and d_out is not None for wanted in ctx.needs_input_grad]
+        wrt = " ".join(itertools.compress(Gradients._fields, needed))
+        gradients = iter(_backward(d_out, *ctx.saved_tensors, *ctx.scalars, wrt) if wrt else ())
+        return tuple(next(gradients) if wanted else None for wanted in needed)
 
 
-def _backward(ctx: Any, d_out: Tensor, _d_lse: Tensor) -> tuple[Tensor | None, ...]:
-    needed = ctx.needs_input_grad
-    wrt = " ".join(name for name, wanted in zip(Gradients._fields, needed, strict=False) if wanted)
-    gradients = iter(_attention_backward(d_out, *ctx.saved_tensors, *ctx.scalars, wrt))
-    return tuple(next(gradients) if wanted else None for wanted in needed)
+def _define(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """As torch.library.custom_op, whose wrappers would add a fifth to a step on 128 tokens."""
+    _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=()))
+    for device in DEVICES:
+        _LIBRARY.impl(name, torch._disable_dynamo(kernel), device.upper())
+    torch.library.register_fake(f"attnc::{name}", fake)
+    return getattr(torch.ops.attnc, name).default
 
 
-attention.register_fake(lambda q, _k, v, *options: _empty_results(q, v, heads_inside=options[-1]))
-attention.register_autograd(_backward, setup_context=_save)
-_attention_backward.register_fake(_fake_backward)
+_LIBRARY = torch.library.Library("attnc", "FRAGMENT")
+attention = _define("attention", _attention, lambda q, _k, v, *rest: _empty_results(q, v, rest[-1]))
+_backward = _define("attention_backward", _attention_backward, _fake_backward)
+_LIBRARY.impl("attention", _Differentiable.apply, "Autograd")
