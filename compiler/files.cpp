@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
@@ -22,8 +23,8 @@ struct CloseFile {
 };
 using File = std::unique_ptr<std::FILE, CloseFile>;
 
-std::system_error failure(std::string_view action, const fs::path& path) {
-  return {errno, std::generic_category(), fmt::format("cannot {} {}", action, path.string())};
+std::system_error failure(std::string_view action, const fs::path& path, int cause = errno) {
+  return {cause, std::generic_category(), fmt::format("cannot {} {}", action, path.string())};
 }
 
 bool write_all(std::FILE* file, std::initializer_list<std::string_view> parts) {
@@ -47,29 +48,42 @@ std::string read_file(const fs::path& path) {
   return bytes;
 }
 
-void write_atomically(const fs::path& path, std::initializer_list<std::string_view> parts) {
+Draft::Draft(const fs::path& path, std::initializer_list<std::string_view> parts) {
   if (fs::is_other(path)) {  // A device or a pipe must be written to, not replaced.
     const File file(std::fopen(path.c_str(), "wb"));
     if (!file || !write_all(file.get(), parts)) throw failure("write", path);
     return;
   }
-  const fs::path final = fs::is_symlink(path) ? fs::weakly_canonical(path) : path;
-  const fs::path draft = final.parent_path() / fmt::format(".attnc-{}.tmp", getpid());
-  const File file(std::fopen(draft.c_str(), "wb"));
-  if (!file || !write_all(file.get(), parts) || fsync(fileno(file.get())) != 0 ||
-      std::rename(draft.c_str(), final.c_str()) != 0) {
+  if (fs::is_directory(path)) throw failure("write", path, EISDIR);
+  static std::atomic<int> drafts = 0;
+  final_ = fs::is_symlink(path) ? fs::weakly_canonical(path) : path;
+  draft_ = final_.parent_path() / fmt::format(".attnc-{}-{}.tmp", getpid(), drafts++);
+  const File file(std::fopen(draft_.c_str(), "wb"));
+  std::error_code is_new;
+  const fs::perms permissions = fs::status(final_, is_new).permissions();
+  if (file && !is_new) fs::permissions(draft_, permissions, is_new);
+  if (!file || !write_all(file.get(), parts) || fsync(fileno(file.get())) != 0) {
     const int cause = errno;
-    unlink(draft.c_str());
-    errno = cause;
-    throw failure("write", path);
+    unlink(draft_.c_str());
+    throw failure("write", path, cause);
   }
+}
+
+Draft::~Draft() {
+  if (!draft_.empty()) unlink(draft_.c_str());
+}
+
+void Draft::commit() {
+  if (!draft_.empty() && std::rename(draft_.c_str(), final_.c_str()) != 0)
+    throw failure("write", final_);
+  draft_.clear();
 }
 
 DirectoryLock::DirectoryLock(const fs::path& directory)
     : descriptor_(open(directory.c_str(), O_RDONLY | O_CLOEXEC)) {
   if (descriptor_ < 0) throw failure("open", directory);
-  flock(descriptor_,
-        LOCK_EX);  // Some network file systems have no locks, which is no reason to fail.
+  // Some network file systems have no locks, which is no reason to fail.
+  flock(descriptor_, LOCK_EX);
 }
 
 DirectoryLock::~DirectoryLock() { close(descriptor_); }

@@ -8,10 +8,27 @@
 
 namespace attnc::compiler {
 
-/// These throw std::system_error, with the path in the message.
+/// These throw std::system_error, whose message names the file.
 std::string read_file(const std::filesystem::path& path);
-void write_atomically(const std::filesystem::path& path,
-                      std::initializer_list<std::string_view> parts);
+
+/// A file's new contents, written beside it. Until `commit`, the file is as it was, whatever fails.
+class Draft {
+ public:
+  Draft(const std::filesystem::path& path, std::initializer_list<std::string_view> parts);
+  ~Draft();
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+
+  void commit();
+
+ private:
+  std::filesystem::path final_, draft_;
+};
+
+inline void write_atomically(const std::filesystem::path& path,
+                             std::initializer_list<std::string_view> parts) {
+  Draft(path, parts).commit();
+}
 
 /// Waits until no other process holds one for the same directory.
 class DirectoryLock {

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <cstdlib>
+#include <deque>
 #include <functional>
 #include <map>
 #include <stdexcept>
@@ -95,10 +96,14 @@ void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::p
   if (options.shared) link_shared(objects, done / ("lib" + spec.name + ".so"));
   write_atomically(done / (spec.name + ".h"), {library_header(spec)});
 
+  // All are written before any is replaced, so that a full disk cannot part a header from its code.
   fs::create_directories(directory);
+  std::deque<Draft> drafts;
   for (const fs::path& file : fs::directory_iterator(done)) {
-    write_atomically(directory / file.filename(), {read_file(file)});
+    drafts.emplace_back(directory / file.filename(),
+                        std::initializer_list<std::string_view>{read_file(file)});
   }
+  for (Draft& draft : drafts) draft.commit();
 }
 
 std::string halide_version() {

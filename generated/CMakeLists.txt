@@ -3,22 +3,33 @@ set(object ${CMAKE_CURRENT_BINARY_DIR}/attnc_stock.o)
 
 set(flags --tuning ${CMAKE_CURRENT_SOURCE_DIR}/tuning.jsonl --this-machine-only)
 set(targets ${ATTNC_STOCK_TARGETS})
-if(NOT targets AND ATTNC_HAS_CUDA)
+if(NOT targets AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  set(targets arm64)
+elseif(NOT targets AND ATTNC_HAS_CUDA)
   set(targets x86-64 avx2 avx512 sm_80 sm_90)
 endif()
 foreach(target IN LISTS targets)
   list(APPEND flags --target ${target})
 endforeach()
 
-# Joined into one object, so that it can go into the runtime's own archive.
-add_custom_command(
-  OUTPUT ${object}
-  BYPRODUCTS ${archive}
-  COMMAND attnc_bootstrap generate ${CMAKE_CURRENT_SOURCE_DIR}/stock.toml -o ${CMAKE_CURRENT_BINARY_DIR} ${flags}
-  COMMAND ${CMAKE_LINKER} -r --whole-archive ${archive} -o ${object}
-  DEPENDS attnc_bootstrap stock.toml tuning.jsonl
-  COMMENT "Generating the stock kernels"
-  VERBATIM)
+set(generator attnc_bootstrap)
+if(ATTNC_GENERATOR)
+  set(generator ${ATTNC_GENERATOR})
+endif()
+
+if(ATTNC_STOCK_OBJECT)
+  set(object ${ATTNC_STOCK_OBJECT})
+else()
+  # Joined into one object, so that it can go into the runtime's own archive.
+  add_custom_command(
+    OUTPUT ${object}
+    BYPRODUCTS ${archive}
+    COMMAND ${generator} generate ${CMAKE_CURRENT_SOURCE_DIR}/stock.toml -o ${CMAKE_CURRENT_BINARY_DIR} ${flags}
+    COMMAND ${CMAKE_LINKER} -r --whole-archive ${archive} -o ${object}
+    DEPENDS ${generator} stock.toml tuning.jsonl
+    COMMENT "Generating the stock kernels"
+    VERBATIM)
+endif()
 add_custom_target(attnc_stock DEPENDS ${object})
 
 function(attnc_add_runtime target kind)
@@ -38,5 +49,8 @@ add_library(attnc::attnc ALIAS attnc_static)
 attnc_add_runtime(attnc_shared SHARED)
 set(exports ${PROJECT_SOURCE_DIR}/runtime/exports.map)
 set_target_properties(attnc_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINK_DEPENDS ${exports})
-target_link_options(attnc_shared PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)
+target_link_options(attnc_shared PRIVATE LINKER:--version-script=${exports})
+if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)  # whose own symbols are in the program
+  target_link_options(attnc_shared PRIVATE LINKER:--no-undefined)
+endif()
 target_link_libraries(attnc_shared PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -128,7 +128,6 @@ void BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradie
     }
   });
 
-  const KernelFloatMode mode;
   for (int64_t h = 0; gradients.d_sinks && h < e.heads; ++h) {
     double total = 0;
     for (int64_t b = 0; b < e.sequences; ++b) total += scratch.d_sinks[(b * e.heads) + h];

@@ -2,7 +2,6 @@
 
 #include <attnc/attnc.h>
 #include <sched.h>
-#include <xmmintrin.h>
 
 #include <algorithm>
 #include <fstream>
@@ -44,6 +43,8 @@ int own_cgroup_cores() noexcept try {
 
 }  // namespace
 
+#ifdef __x86_64__
+
 bool can_run(abi::Target target) {
   __builtin_cpu_init();
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
@@ -58,21 +59,22 @@ bool can_run(abi::Target target) {
   }
 }
 
+void relax() { __builtin_ia32_pause(); }
+
+#else
+
+bool can_run(abi::Target target) { return target == abi::Target::arm64; }
+
+void relax() { asm volatile("yield"); }
+
+#endif
+
 int cgroup_cores(const std::string& root, const std::string& group) {
   const int own = quota_of(root + group);
   const size_t slash = group.rfind('/');
   return slash == std::string::npos ? own
                                     : tighter(own, cgroup_cores(root, group.substr(0, slash)));
 }
-
-KernelFloatMode::KernelFloatMode() : saved_(_mm_getcsr()) {
-  constexpr uint32_t kDenormalsAreZero = 0x40;
-  _mm_setcsr(_MM_MASK_MASK | _MM_ROUND_NEAREST | _MM_FLUSH_ZERO_ON | kDenormalsAreZero);
-}
-
-KernelFloatMode::~KernelFloatMode() { _mm_setcsr(saved_); }
-
-void relax() { _mm_pause(); }
 
 }  // namespace attnc::runtime
 

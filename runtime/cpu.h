@@ -14,19 +14,6 @@ bool can_run(abi::Target target);
 /// How many cores the cgroup files under `root` allow a process in `group`. 0 if any number.
 int cgroup_cores(const std::string& root, const std::string& group);
 
-/// Rounds to nearest, traps on nothing and flushes denormals while it lives. Peaked rows make
-/// denormal products, which some CPUs take a hundred cycles over.
-class KernelFloatMode {
- public:
-  KernelFloatMode();
-  ~KernelFloatMode();
-  KernelFloatMode(const KernelFloatMode&) = delete;
-  KernelFloatMode& operator=(const KernelFloatMode&) = delete;
-
- private:
-  uint32_t saved_;
-};
-
 /// Tells the core that this is a spin loop.
 void relax();
 

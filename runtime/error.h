@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <string_view>
 
+#include "runtime/float_mode.h"
+
 namespace attnc::runtime {
 
 [[noreturn]] void throw_failure(attnc_status status, fmt::string_view format,
@@ -34,8 +36,10 @@ T& non_null(T* pointer, std::string_view name) {
 /// The status of the exception being handled, whose message is kept for attnc_last_error().
 attnc_status record_failure() noexcept;
 
+/// Runs the body of an entry point, whatever floating-point mode its caller is in.
 template <class Body>
 attnc_status guarded(Body body) noexcept {
+  const FloatMode mode(FloatMode::kKept);
   try {
     body();
     return ATTNC_OK;

@@ -5,6 +5,8 @@
 #include <span>
 #include <thread>
 
+#include "runtime/cpu.h"
+
 namespace attnc::runtime {
 namespace {
 

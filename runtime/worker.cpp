@@ -43,17 +43,6 @@ void Worker::finish(const Partial& partial) {
     rows.scalar(args.lse, r) = partial.log_sum_exp(r, headroom_);
 }
 
-// Against each row's final maximum, the second pass makes every block's weights comparable.
-void Worker::sweep_weights(const std::function<void(const Tile&, const float*)>& visit) {
-  measure(total);
-  reset(part, false);
-  std::copy_n(total.max, rows.count, part.max);
-  for_each_tile({0, rows.sequence.kv_length}, nullptr, [&](const Tile& tile) {
-    weights_of(tile, part);
-    visit(tile, scores_);
-  });
-}
-
 void Worker::write_weights(const void* const* out, attnc_dtype type) {
   sweep_weights([&](const Tile& tile, const float* weights) {
     for (int64_t r = 0; r < tile.rows.size(); ++r) {

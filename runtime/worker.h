@@ -1,8 +1,8 @@
 // One thread's part of the forward pass.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <functional>
 
 #include "runtime/scorer.h"
 
@@ -23,7 +23,8 @@ class Worker : public Scorer {
   void finish(const Partial& partial);
 
   /// Visits each tile of weights that is not hidden. Dividing by `total.sum` normalises them.
-  void sweep_weights(const std::function<void(const Tile&, const float*)>& visit);
+  template <class Visit>
+  void sweep_weights(Visit visit);
 
   /// Writes the softmax weights of row r to `out[r]`, which the caller has zeroed.
   void write_weights(const void* const* out, attnc_dtype type);
@@ -37,5 +38,17 @@ class Worker : public Scorer {
 
   abi::Kernel<abi::WeighArgs> weigh_ = nullptr;
 };
+
+// Against each row's final maximum, the second pass makes every block's weights comparable.
+template <class Visit>
+void Worker::sweep_weights(Visit visit) {
+  measure(total);
+  reset(part, false);
+  std::copy_n(total.max, rows.count, part.max);
+  for_each_tile({0, rows.sequence.kv_length}, nullptr, [&](const Tile& tile) {
+    weights_of(tile, part);
+    visit(tile, scores_);
+  });
+}
 
 }  // namespace attnc::runtime

@@ -7,7 +7,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "runtime/cpu.h"
+#include "runtime/float_mode.h"
 #include "runtime/pool.h"
 #include "runtime/range.h"
 
@@ -50,6 +50,7 @@ struct Workers {
   };
 
   /// Calls `work(worker, queue)` on up to `threads` threads, each with its own `worker` index.
+  /// It must not throw, and so must not allocate: the others would be left on a dead stack.
   template <class Work>
   void share(int64_t tasks, Work work) const {
     const int32_t count = i32(std::min(threads, tasks));
@@ -59,7 +60,7 @@ struct Workers {
       Queue queue;
     } job = {work, {tasks, count}};
     const auto entry = [](void* data, int32_t worker) {
-      const KernelFloatMode mode;
+      const FloatMode mode(FloatMode::kFlushed);
       Job& job = *static_cast<Job*>(data);
       job.work(worker, job.queue);
     };

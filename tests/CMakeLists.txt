@@ -1,36 +1,60 @@
-find_package(GTest REQUIRED)
-add_subdirectory(emulator)
+if(CMAKE_CROSSCOMPILING)
+  # Debian's GoogleTest is built for the host, but comes with its source.
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL SYSTEM)
+  set_property(TARGET gtest gmock gtest_main APPEND PROPERTY COMPILE_OPTIONS -O0)
+else()
+  find_package(GTest REQUIRED)
+endif()
 
-# The cases that need no generator. tools/gpu-check takes them to a real GPU.
+add_library(attnc_test_support STATIC support/gpu.cpp support/memory.cpp support/tester.cpp)
+target_link_libraries(attnc_test_support PUBLIC attnc_formats attnc_reference GTest::gmock GTest::gtest_main)
+target_compile_options(attnc_test_support PUBLIC -Og -fPIC)
+
+# A program of their own, which is all that ThreadSanitizer builds.
+add_executable(attnc_thread_tests runtime/threads_test.cpp)
+target_link_libraries(attnc_thread_tests PRIVATE attnc_test_support)
+
+# The cases that tools/gpu-check also takes to a real GPU.
 add_library(attnc_cases OBJECT
   runtime/attention_test.cpp
   runtime/caches_test.cpp
   runtime/edge_cases_test.cpp
   runtime/layer_test.cpp
-  support/gpu.cpp
-  support/memory.cpp
-  support/tester.cpp)
-target_link_libraries(attnc_cases PUBLIC attnc_formats attnc_reference GTest::gmock GTest::gtest_main)
-target_compile_options(attnc_cases PUBLIC -Og -fPIC)
+  support/allocations.cpp)
+target_link_libraries(attnc_cases PUBLIC attnc_test_support)
+
+add_subdirectory(fuzz)
 
 add_executable(attnc_tests
-  compiler/expressions_test.cpp
-  compiler/library_test.cpp
-  compiler/schedules_test.cpp
   compiler/tuning_test.cpp
   dsl/spec_test.cpp
   runtime/backward_test.cpp
   runtime/heads_test.cpp
-  runtime/threads_test.cpp
+  runtime/hosts_test.cpp
   runtime/validation_test.cpp
-  support/random_masks.cpp
-  tools/shape_test.cpp
-  tools/tune_test.cpp)
-target_link_libraries(attnc_tests PRIVATE attnc_cases attnc_tools)
+  tools/formats_test.cpp
+  tools/shape_test.cpp)
+target_link_libraries(attnc_tests PRIVATE attnc_cases attnc_random_calls)
+target_compile_definitions(attnc_tests PRIVATE ATTNC_SHARED_RUNTIME="$<TARGET_FILE:attnc_shared>")
+add_dependencies(attnc_tests attnc_shared)
 
+if(NOT ATTNC_GENERATOR)
+  add_library(attnc_generator_tests OBJECT
+    compiler/expressions_test.cpp
+    compiler/library_test.cpp
+    compiler/schedules_test.cpp
+    support/random_masks.cpp
+    tools/tune_test.cpp)
+  target_link_libraries(attnc_generator_tests PUBLIC attnc_test_support attnc_tools)
+  target_link_libraries(attnc_tests PRIVATE attnc_generator_tests)
+  add_subdirectory(emulator)
+endif()
 if(ATTNC_HAS_CUDA)
   add_subdirectory(cuda)
 endif()
 
 include(GoogleTest)
-gtest_discover_tests(attnc_tests NO_PRETTY_VALUES PROPERTIES TIMEOUT 600)
+foreach(program attnc_tests attnc_thread_tests)
+  gtest_discover_tests(${program} NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
+endforeach()

@@ -14,6 +14,8 @@ add_library(attnc_reference STATIC EXCLUDE_FROM_ALL
   reference/gradient.cpp
   reference/layer.cpp)
 target_link_libraries(attnc_reference PUBLIC attnc_schedules attnc::attnc)
+# It is most of a test's time, and is not what the sanitizers are there to check.
+target_compile_options(attnc_reference PRIVATE -O2 -fno-sanitize=all)
 if(ATTNC_GENERATOR)
   return()
 endif()
@@ -26,8 +28,11 @@ add_executable(attnc_bootstrap cli/bootstrap.cpp)
 target_link_libraries(attnc_bootstrap PRIVATE attnc_command)
 
 add_library(attnc_tools STATIC
+  measure/attention_workload.cpp
+  measure/backward_workload.cpp
   measure/ceilings.cpp
   measure/gpu.cpp
+  measure/layer_workload.cpp
   measure/loaded_library.cpp
   measure/param_values.cpp
   measure/workload.cpp

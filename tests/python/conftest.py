@@ -1,5 +1,7 @@
 import pytest
 
+from support import BUILD, run
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_kernel_cache(tmp_path_factory):
@@ -21,3 +23,11 @@ def download():
             pytest.skip(f"{name} could not be downloaded: {failure}")
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def prefix(tmp_path_factory):
+    """An install that has been moved."""
+    folder = tmp_path_factory.mktemp("install")
+    run("cmake", "--install", BUILD, "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "moved here")

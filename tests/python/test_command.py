@@ -1,6 +1,7 @@
 """The attnc command, as its users meet it."""
 
 import json
+import signal
 import struct
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support import BUILD, ROOT, SPECS, cli, error, normal, positions, qkv, reference, run
+from support import BUILD, COMMAND, ROOT, SPECS, cli, error, normal, positions, qkv, reference, run
 
 
 @pytest.fixture
@@ -38,6 +39,7 @@ def test_help(command):
         ("generate --name a --head-dim 577 -o x", "577"),
         ("generate --name a --head-dim 8 --dtype f64 -o x", "'f64' is not a type"),
         ("generate --name a --head-dim 8 --target mips -o x", "unknown target 'mips'"),
+        ("generate --name a --head-dim 8 --target arm64,avx2 -o x", "cannot share a library"),
         ("bench --shape q=1", "needs d"),
         ("run --q a.npy", "required"),
     ],
@@ -56,7 +58,7 @@ def test_info_and_a_forced_target():
 def test_generate_is_reproducible_and_needs_no_halide_to_run(tmp_path):
     flags = ["generate", "--name", "quickstart", "--head-dim", "72"]
     cli(*flags, "-o", tmp_path / "a", "--emit", "stmt,asm", "--depfile", tmp_path / "deps")
-    run("taskset", "-c", "0", BUILD / "bin" / "attnc", *flags, "-o", tmp_path / "b b")
+    run("taskset", "-c", "0", COMMAND, *flags, "-o", tmp_path / "b b")
     for name in ("quickstart.h", "libquickstart.a"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b b" / name).read_bytes()
     assert "zmm" in (tmp_path / "a" / "quickstart_avx512_prefill_d72v72_score.s").read_text()
@@ -157,10 +159,52 @@ def test_a_failed_write_keeps_the_old_output(arrays):
     folder, flags = arrays
     (folder / "out.npy").write_text("old")
     limited = 'trap "" XFSZ; ulimit -f 4; exec "$@"'
-    printed = run("sh", "-c", limited, "sh", BUILD / "bin" / "attnc", "run", *flags, status=1)
+    printed = run("sh", "-c", limited, "sh", COMMAND, "run", *flags, status=1)
     assert "cannot write" in printed
     assert (folder / "out.npy").read_text() == "old"
     assert len(list(folder.iterdir())) == 4
+
+
+def test_a_kill_in_the_middle_of_a_write_keeps_the_old_output(arrays):
+    folder, flags = arrays
+    (folder / "out.npy").write_text("old")
+    (folder / "out.npy").chmod(0o600)
+    run("sh", "-c", 'ulimit -f 4; exec "$@"', "sh", COMMAND, "run", *flags, status=-signal.SIGXFSZ)
+    assert (folder / "out.npy").read_text() == "old"
+    cli("run", *flags)
+    assert (folder / "out.npy").stat().st_mode & 0o777 == 0o600
+
+
+def test_files_that_belong_together_are_replaced_together(arrays, tmp_path):
+    folder, flags = arrays
+    assert "No space left" in cli("run", *flags, "--lse", "/dev/full", status=1)
+    assert not (folder / "out.npy").exists()
+    for full, old in (("a.h", "liba.a"), ("liba.a", "a.h")):
+        (output := tmp_path / full).mkdir()
+        (output / full).symlink_to("/dev/full")
+        (output / old).write_text("old")
+        generate = "generate", "--name", "a", "--head-dim", "4", "--target", "host", "-o", output
+        assert "No space left" in cli(*generate, status=1)
+        assert (output / old).read_text() == "old"
+        assert len(list(output.iterdir())) == 2
+
+
+def test_a_spec_and_its_tuning_as_other_editors_save_them(tmp_path):
+    def generated(folder, rewrite):
+        (tmp_path / folder).mkdir()
+        for name in ("frozen.toml", "frozen.jsonl"):
+            text = rewrite((ROOT / "tests" / "frozen" / "0.1" / name).read_text())
+            (tmp_path / folder / name).write_bytes(text.encode())
+        flags = "--tuning", "frozen.jsonl", "--target", "x86-64", "-o", "out"
+        cli("generate", "frozen.toml", *flags, cwd=tmp_path / folder)
+        return (tmp_path / folder / "out" / "libfrozen.a").read_bytes()
+
+    def untidy(text):
+        return "\ufeff" + text.replace("\n", " \r\n\r\n").replace("f32", "F32").replace(
+            "bf16", "BF16"
+        )
+
+    assert generated("déjà vu", untidy) == generated("clean", lambda text: text)
 
 
 @pytest.fixture
@@ -185,6 +229,18 @@ def test_layer_matches_pytorch(layer, tmp_path, dtype):
     run_layer(3, "--no-causal")
     x = torch.from_numpy(normal(2, 9, 48)).double()
     assert error(np.load(tmp_path / "y.npy"), source.to(dtype).double()(x, x, x)[0]) < 1e-5
+
+
+def test_safetensors_whose_data_is_not_aligned(layer, tmp_path):
+    _, _, run_layer = layer
+    run_layer(3)
+    expected = (tmp_path / "y.npy").read_bytes()
+    whole = (tmp_path / "w.safetensors").read_bytes()
+    (size,) = struct.unpack_from("<Q", whole)
+    moved = struct.pack("<Q", size + 1) + whole[8 : 8 + size] + b" " + whole[8 + size :]
+    (tmp_path / "w.safetensors").write_bytes(moved)
+    run_layer(3)
+    assert (tmp_path / "y.npy").read_bytes() == expected
 
 
 def test_layer_errors(layer, tmp_path):

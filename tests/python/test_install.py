@@ -9,14 +9,6 @@ import pytest
 from support import BUILD, ROOT, SPECS, run
 
 
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    """An install that has been moved."""
-    folder = tmp_path_factory.mktemp("install")
-    run("cmake", "--install", BUILD, "--prefix", folder / "first")
-    return (folder / "first").rename(folder / "moved here")
-
-
 def build(source, prefix, *definitions):
     run(
         "cmake",
@@ -39,20 +31,31 @@ def test_the_install_refers_to_nothing_in_the_checkout(prefix):
         assert str(ROOT) not in run("ldd", binary).replace(str(prefix), "")
 
 
-def test_only_the_c_api_is_exported(prefix):
-    (library,) = prefix.glob("lib*/libattnc.so")
-    names = run("nm", "-D", "--defined-only", "--format=just-symbols", library).split()
-    assert "attnc_attention" in names
-    header = (prefix / "include" / "attnc" / "attnc.h").read_text()
-    assert [name for name in names if f" {name}(" not in header] == []
-
-
 @pytest.mark.parametrize("shared", ["OFF", "ON"])
 def test_the_examples_build_against_it(prefix, tmp_path, shared):
     source = shutil.copytree(ROOT / "examples", tmp_path / "examples")
     build(source, prefix, f"-Dattnc_SHARED_LIBS={shared}")
     assert "100% tests passed" in run("ctest", "--test-dir", source / "build")
     assert ("libattnc.so" in run("ldd", source / "build" / "example_window")) == (shared == "ON")
+
+
+def test_a_project_cross_builds_for_arm_against_an_install(prefix, tmp_path):
+    run("cmake", "--install", BUILD / "qemu", "--prefix", tmp_path / "arm")
+    source = tmp_path / "project"
+    source.mkdir()
+    shutil.copy(ROOT / "examples" / "window.cpp", source)
+    (source / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.25)
+        project(outside CXX)
+        find_package(attnc REQUIRED)
+        attnc_add_library(window SPEC "{SPECS}/sliding_window.toml")
+        add_executable(app window.cpp)
+        target_link_libraries(app PRIVATE window)""")
+    toolchain = f"--toolchain={ROOT}/tools/cmake/arm64.cmake"
+    build(source, tmp_path / "arm", toolchain, f"-DATTNC_GENERATOR={prefix}/bin/attnc")
+    assert "mean is 949" in run(
+        "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", source / "build" / "app"
+    )
 
 
 def test_pkg_config(prefix, tmp_path):

@@ -2,27 +2,11 @@
 #include "tools/reference/layer.h"
 
 #include <cmath>
-#include <cstdlib>
 #include <map>
-#include <new>
 
 #include "runtime/range.h"
+#include "tests/support/allocations.h"
 #include "tests/support/layers.h"
-
-namespace {
-thread_local int64_t allocations = 0;
-}
-
-// Counts, so that a test can show that a call allocates nothing.
-void* operator new(size_t size) {
-  ++allocations;
-  if (void* memory = std::malloc(size)) return memory;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, size_t /*size*/) noexcept {
-  std::free(memory);
-}
 
 namespace attnc::test {
 namespace {
@@ -90,14 +74,14 @@ TEST_P(CpuLayers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
     layer.run(step, workspace);
     cache.truncate(0, 0);
 
-    const int64_t before = allocations;
+    const int64_t before = allocations().count;
     for (int64_t done = 0; done < 40; done += step.length) {
       step.length = done == 0 ? 25 : 1;
       step.x = full.x + (done * config.qkv_weight.columns);
       step.y = full.y + (done * config.qkv_weight.columns);
       layer.run(step, workspace);
     }
-    EXPECT_EQ(allocations, before);
+    EXPECT_EQ(allocations().count, before);
     EXPECT_EQ(cache.length(0), 40);
     EXPECT_LE(reference::compare_layer(config, full).relative(), tolerances.at(stored))
         << "seed " << seed;

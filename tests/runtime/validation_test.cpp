@@ -2,7 +2,8 @@
 #include <cmath>
 #include <functional>
 
-#include "runtime/kernel_abi.h"
+#include "runtime/library.h"
+#include "tests/fuzz/random_call.h"
 #include "tests/support/tester.h"
 
 namespace attnc::test {
@@ -120,6 +121,21 @@ TEST_F(Validation, CumulativeLengths) {
                  });
 }
 
+TEST(RandomCalls, AreRefusedCleanlyOrAnsweredCorrectly) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  const char* const fewer = std::getenv("ATTNC_RANDOM_CALLS");
+  const int calls = fewer ? std::stoi(fewer) : 100'000;
+  int answered = 0;
+  for (int seed = 0; seed < calls; ++seed) {
+    std::minstd_rand random(seed + 1);
+    std::array<uint8_t, 200> bytes{};
+    for (uint8_t& byte : bytes) byte = random() >> 8;
+    ASSERT_NO_THROW(answered += random_call(bytes) ? 1 : 0) << "seed " << seed;
+  }
+  EXPECT_GT(answered, calls / 3);
+  EXPECT_LT(answered, 2 * calls / 3);
+}
+
 TEST_F(Validation, NullHandles) {
   attnc_plan* plan = nullptr;
   EXPECT_EQ(error_of(attnc_attention(nullptr, nullptr)), "args is null");
@@ -170,7 +186,7 @@ TEST_F(Validation, WhatNoKernelCanDoIsUnsupported) {
   Options options;
   options.target = "sse9";
   EXPECT_THAT(error_of(attnc_attention(&good, &options), ATTNC_UNSUPPORTED),
-              HasSubstr("x86-64, avx2, avx512"));
+              HasSubstr(runtime::list_targets(runtime::stock_library())));
   const attnc_library foreign = {.abi_version = abi::kVersion + 1};
   options.library = &foreign;
   EXPECT_THAT(error_of(attnc_attention(&good, &options), ATTNC_UNSUPPORTED),

@@ -13,10 +13,11 @@
 
 namespace attnc::test {
 
+constexpr size_t kPage = 4096;
+
 void* Memory::bytes(size_t size) { return scattered(1, size, 0); }
 
 void* Memory::scattered(int64_t runs, size_t size, size_t stride) {
-  constexpr size_t kPage = 4096;
   const auto whole_pages = [](size_t bytes) { return (bytes + kPage - 1) / kPage * kPage; };
   const size_t span = ((runs - 1) * stride) + size;
   const size_t usable = whole_pages(span);
@@ -63,6 +64,13 @@ attnc_tensor Memory::normal(attnc_dtype type, Shape shape, Layout layout, double
   std::normal_distribution<float> draw;
   fill(t, [&](auto...) { return deviation * draw(random_); });
   return t;
+}
+
+void Memory::freeze() const {
+  for (const Block& block : blocks_) {
+    const size_t skipped = reinterpret_cast<uintptr_t>(block.data) % kPage;
+    mprotect(block.data - skipped, block.size + skipped, PROT_READ);
+  }
 }
 
 int64_t Memory::stray_writes(const attnc_tensor& t) const {

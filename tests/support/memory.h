@@ -36,6 +36,9 @@ class Memory {
     return start;
   }
 
+  /// Makes all that has been allocated so far read-only.
+  void freeze() const;
+
   /// How many bytes of the allocation of `t`, outside its elements, are no longer 0xFF.
   int64_t stray_writes(const attnc_tensor& t) const;
 

@@ -75,7 +75,11 @@ class OnTarget : public testing::TestWithParam<const char*> {
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(__VA_ARGS__), [](const auto& info) { \
     return std::string(info.param) == "x86-64" ? "x86_64" : info.param;                  \
   })
+#ifdef __x86_64__
 #define ATTNC_CPUS "x86-64", "avx2", "avx512"
+#else
+#define ATTNC_CPUS "arm64"
+#endif
 #define ATTNC_GPUS "cuda", "cuda_f16", "cuda_bf16"
 // NOLINTEND(bugprone-macro-parentheses)
 

@@ -22,6 +22,7 @@ SUITE_NAMES = [
     "heads",
     "masks",
     "options",
+    "scaling",
     "avx2",
     "model",
     "overhead",

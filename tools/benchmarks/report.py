@@ -8,7 +8,7 @@ import matplotlib.figure
 
 from timing import OURS, Outcome
 
-CHARTED = {"prefill": "GFLOP/s", "decode": "GB/s", "layer": "GFLOP/s"}
+CHARTED = {"prefill": "GFLOP/s", "training": "GFLOP/s", "decode": "GB/s", "layer": "GFLOP/s"}
 
 
 def _threads(count: int) -> str:
@@ -62,7 +62,7 @@ def chart(outcomes: list[Outcome], path: Path) -> None:
     counts = sorted({o.threads for o in outcomes})
     if not suites:
         return
-    figure = matplotlib.figure.Figure((5.2 * len(suites), 3.6 * len(counts)), layout="constrained")
+    figure = matplotlib.figure.Figure((4.6 * len(suites), 3.6 * len(counts)), layout="constrained")
     grid = figure.subplots(len(counts), len(suites), squeeze=False)
     for axes, (threads, suite) in zip(grid.flat, itertools.product(counts, suites), strict=True):
         rows = [o for o in outcomes if (o.suite, o.threads) == (suite, threads)]

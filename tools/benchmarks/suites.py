@@ -263,6 +263,31 @@ def options() -> Matches:
     yield Match("1 head of 40,960 tokens", {OURS: ours(long), "100 heads of 4,096": ours(short)})
 
 
+def scaling() -> Matches:
+    """One call that is ten times as large, against as many of GPT-2's as do the same work."""
+
+    def step(batch: int, heads: int, length: int) -> Callable[[], Any]:
+        q, k, v, d_out = torch.randn(4, batch, heads, length, 64)
+
+        def both_passes() -> Any:
+            out, lse = attnc.attention(q, k, v, causal=True, return_lse=True)
+            return attnc.attention_backward(d_out, q, k, v, out, lse, causal=True)
+
+        return both_passes
+
+    def repeat(call: Callable[[], Any], times: int) -> None:
+        for _ in range(times):
+            call()
+
+    for name, sizes, times in (
+        ("10 times the batch", (10, 12, 1024), 10),
+        ("10 times the heads", (1, 120, 1024), 10),
+        ("10 times the length", (1, 12, 10240), 100),
+    ):
+        usual = Contender(partial(repeat, step(1, 12, 1024), times))
+        yield Match(name, {OURS: Contender(step(*sizes)), f"{times} usual calls": usual})
+
+
 def model() -> Matches:
     import transformers  # noqa: PLC0415
 
@@ -301,6 +326,7 @@ SUITES: dict[str, Callable[[], Matches]] = {
         heads,
         masks,
         options,
+        scaling,
         avx2,
         model,
         overhead,

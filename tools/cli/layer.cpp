@@ -49,7 +49,7 @@ void layer(const LayerFlags& a) {
   args.length = activations.tensor().shape[2];
   args.bidirectional = a.bidirectional ? 1 : 0;
   layer.run(args);
-  write_npy(a.output, activations);
+  draft_npy(a.output, activations).commit();
   fmt::print("wrote {} {} with {}\n", a.output, activations.shape_text(), layer.describe());
 }
 

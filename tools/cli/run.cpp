@@ -75,8 +75,9 @@ void run(const RunFlags& a) {
   plan.run(args, workspace);
 
   lse.shape.pop_back();
-  if (!a.lse.empty()) write_npy(a.lse, lse);
-  write_npy(a.output, out);
+  compiler::Draft output = draft_npy(a.output, out);
+  if (!a.lse.empty()) draft_npy(a.lse, lse).commit();
+  output.commit();
   fmt::print("wrote {} {} with {}\n", a.output, out.shape_text(), plan.describe());
 }
 

@@ -1,4 +1,4 @@
-# Defines attnc::static, attnc::shared, attnc::command and attnc_add_library().
+# Defines attnc::static, attnc::shared, attnc_add_library(), and unless cross-built, attnc::command.
 # attnc::attnc is the static runtime, or the shared one if attnc_SHARED_LIBS is set first.
 include("${CMAKE_CURRENT_LIST_DIR}/attnc-targets.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/attnc_add_library.cmake")

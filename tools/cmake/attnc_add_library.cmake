@@ -2,11 +2,21 @@
 #
 # Makes a static library of the spec's kernels. Linking to <target> brings the runtime too, and
 # puts <spec's name>.h on the include path. It is generated again when the spec, the tuning file or
-# the generator changes.
+# the generator changes. A cross build runs ATTNC_GENERATOR, by default the attnc on the PATH.
 function(attnc_add_library target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "SPEC;TUNING" "TARGETS")
   if(NOT arg_SPEC OR arg_UNPARSED_ARGUMENTS OR arg_KEYWORDS_MISSING_VALUES)
     message(FATAL_ERROR "usage: attnc_add_library(<target> SPEC <file> [TARGETS <name>...] [TUNING <file>])")
+  endif()
+
+  if(CMAKE_CROSSCOMPILING OR NOT TARGET attnc::command)
+    find_program(ATTNC_GENERATOR attnc REQUIRED NO_CMAKE_FIND_ROOT_PATH NO_CMAKE_PATH)
+    set(generator "${ATTNC_GENERATOR}")
+  else()
+    set(generator "$<TARGET_FILE:attnc::command>")
+  endif()
+  if(NOT arg_TARGETS AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+    set(arg_TARGETS arm64)
   endif()
 
   get_filename_component(spec "${arg_SPEC}" ABSOLUTE)
@@ -34,8 +44,8 @@ function(attnc_add_library target)
   file(MAKE_DIRECTORY "${directory}")
   add_custom_command(
     OUTPUT "${archive}" "${directory}/${name}.h"
-    COMMAND attnc::command generate "${spec}" -o "${directory}" ${flags}
-    DEPENDS attnc::command "$<TARGET_FILE:attnc::command>" ${inputs}
+    COMMAND "${generator}" generate "${spec}" -o "${directory}" ${flags}
+    DEPENDS "${generator}" ${inputs}
     COMMENT "Generating attention kernels from ${arg_SPEC}"
     VERBATIM)
   add_custom_target(${target}_generate DEPENDS "${archive}")

@@ -5,12 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <cmath>
 #include <cstring>
 #include <map>
 #include <utility>
-
-#include "compiler/files.h"
 
 namespace attnc::tools {
 namespace {
@@ -73,17 +70,6 @@ int64_t transposed(int64_t index, const std::vector<int64_t>& shape) {
   return result;
 }
 
-template <class Wide, class Narrow>
-bool narrow(const char* from, char* to) {
-  Wide wide;
-  std::memcpy(&wide, from, sizeof(wide));
-  const auto narrowed = static_cast<Narrow>(wide);
-  std::memcpy(to, &narrowed, sizeof(narrowed));
-  if constexpr (std::is_integral_v<Wide>) return narrowed == wide;
-  return wide < 0 ||
-         std::isinf(narrowed) == std::isinf(wide);  // Masks overflow downwards on purpose.
-}
-
 Array decode(const Header& header, std::string_view data, std::string_view file) {
   const int64_t size = size_of(header.dtype);
   if (!header.big_endian && !header.fortran_order && size == header.stored_size) {
@@ -138,7 +124,7 @@ Array read_npy(const std::filesystem::path& path) {
   return parse_npy(compiler::read_file(path), path.string());
 }
 
-void write_npy(const std::filesystem::path& path, const Array& array) {
+compiler::Draft draft_npy(const std::filesystem::path& path, const Array& array) {
   constexpr size_t kPreamble = kMagic.size() + 4;
   constexpr size_t kAlignment = 64;
   std::string header = fmt::format("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({},), }}",
@@ -146,7 +132,7 @@ void write_npy(const std::filesystem::path& path, const Array& array) {
   header.append(kAlignment - 1 - ((kPreamble + header.size()) % kAlignment), ' ').push_back('\n');
   const std::string version_and_length = {1, 0, static_cast<char>(header.size()),
                                           static_cast<char>(header.size() >> 8)};
-  compiler::write_atomically(path, {kMagic, version_and_length, header, array.bytes});
+  return {path, {kMagic, version_and_length, header, array.bytes}};
 }
 
 }  // namespace attnc::tools

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <string_view>
 
+#include "compiler/files.h"
 #include "tools/formats/array.h"
 
 namespace attnc::tools {
@@ -14,6 +15,6 @@ Array parse_npy(std::string_view bytes, std::string_view file);
 Array read_npy(const std::filesystem::path& path);
 
 /// Of an f32 or f16 array.
-void write_npy(const std::filesystem::path& path, const Array& array);
+compiler::Draft draft_npy(const std::filesystem::path& path, const Array& array);
 
 }  // namespace attnc::tools

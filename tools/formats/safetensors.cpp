@@ -47,7 +47,10 @@ Safetensors::Safetensors(std::unique_ptr<std::istream> stream, std::string file)
 
 void Safetensors::parse_header(const std::string& text, uint64_t data_size) {
   try {
-    const nlohmann::json header = nlohmann::json::parse(text);
+    const nlohmann::json header = nlohmann::json::parse(text, [&](int depth, auto&&...) {
+      if (depth <= kMaxNesting) return true;
+      throw FormatError(file_, fmt::format("the header nests deeper than {}", kMaxNesting));
+    });
     for (const auto& [name, value] : header.items()) {
       if (name == "__metadata__") {
         if (!value.is_null()) value.get_to(metadata_);
@@ -96,10 +99,8 @@ Array Safetensors::read(const std::string& name) const {
   if (!*stream_) throw FormatError(file_, fmt::format("'{}' could not be read", name));
   if (!wide) return array;
   for (int64_t i = 0; i < size / 8; ++i) {
-    double value = 0;
-    std::memcpy(&value, &array.bytes[i * 8], sizeof(value));
-    const auto narrowed = static_cast<float>(value);
-    std::memcpy(&array.bytes[i * 4], &narrowed, sizeof(narrowed));
+    if (!narrow<double, float>(&array.bytes[i * 8], &array.bytes[i * 4]))
+      throw FormatError(file_, fmt::format("element {} of '{}' does not fit in f32", i, name));
   }
   array.bytes.resize(size / 2);
   return array;

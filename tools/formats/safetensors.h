@@ -16,6 +16,7 @@ namespace attnc::tools {
 class Safetensors {
  public:
   static constexpr uint64_t kMaxHeaderBytes = 100'000'000;
+  static constexpr int kMaxNesting = 8;
 
   Safetensors(std::unique_ptr<std::istream> stream, std::string file);
   static Safetensors open(const std::string& path);

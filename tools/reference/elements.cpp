@@ -5,10 +5,16 @@
 
 namespace attnc::reference {
 
+#ifdef __x86_64__
+using Half = _Float16;
+#else
+using Half = __fp16;  // g++ 12 has no _Float16 on Arm
+#endif
+
 double load(const void* data, attnc_dtype type, int64_t index) {
   switch (type) {
     case ATTNC_F32: return static_cast<const float*>(data)[index];
-    case ATTNC_F16: return static_cast<float>(static_cast<const _Float16*>(data)[index]);
+    case ATTNC_F16: return static_cast<float>(static_cast<const Half*>(data)[index]);
     case ATTNC_BF16:
       return std::bit_cast<float>(uint32_t{static_cast<const uint16_t*>(data)[index]} << 16);
     default: return static_cast<const int8_t*>(data)[index];
@@ -19,7 +25,7 @@ void store(void* data, attnc_dtype type, int64_t index, double value) {
   const auto single = static_cast<float>(value);
   switch (type) {
     case ATTNC_F32: static_cast<float*>(data)[index] = single; break;
-    case ATTNC_F16: static_cast<_Float16*>(data)[index] = static_cast<_Float16>(single); break;
+    case ATTNC_F16: static_cast<Half*>(data)[index] = static_cast<Half>(single); break;
     case ATTNC_BF16:
       static_cast<uint16_t*>(data)[index] = (std::bit_cast<uint32_t>(single) + 0x7FFF) >> 16;
       break;

@@ -309,7 +309,8 @@ ATTNC_API attnc_status attnc_prune(const attnc_layer_config* config, const int32
                                    int64_t count, attnc_pruned** pruned);
 ATTNC_API void attnc_pruned_destroy(attnc_pruned* pruned);
 
-/* It lives as long as `pruned`. Its gates and frequencies are still the caller's. */
+/* It lives as long as `pruned`. Its gates and frequencies are still the caller's. If you copy it,
+ * set the copy's struct_size to your own sizeof. */
 ATTNC_API const attnc_layer_config* attnc_pruned_config(const attnc_pruned* pruned);
 
 /* Immutable, so threads may share one. On the CPU it owns a packed copy of the weights. On CUDA it

@@ -3,8 +3,10 @@
 
 #include <attnc/attnc.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <stdexcept>
 #include <vector>
@@ -125,7 +127,11 @@ class Pruned {
   /// Refers to this object.
   LayerConfig config() const {
     LayerConfig config;
-    static_cast<attnc_layer_config&>(config) = *attnc_pruned_config(pruned_.get());
+    const attnc_layer_config* theirs = attnc_pruned_config(pruned_.get());
+    // The runtime may be newer than this header, or older.
+    const size_t size = std::min(theirs->struct_size, config.struct_size);
+    std::memcpy(static_cast<attnc_layer_config*>(&config), theirs, size);
+    config.struct_size = sizeof(attnc_layer_config);
     return config;
   }
 

@@ -1,0 +1,380 @@
+/* attnc's C API. docs/attention.md says what is computed, and docs/linking.md how to call it.
+ *
+ * Every call that can fail returns a status and leaves a message for attnc_last_error(). Nothing
+ * is written after a failed check, and the library never prints, aborts or exits.
+ *
+ * A struct that begins with `struct_size` may gain fields at its end. Start it with its _INIT
+ * macro, which zeroes it: a zero field is an unused option. Nothing keeps a pointer to such a
+ * struct or to its tensors after the call returns. */
+#ifndef ATTNC_ATTNC_H
+#define ATTNC_ATTNC_H
+
+/* NOLINTBEGIN(modernize-*,performance-enum-size): this header is C99. */
+#include <stddef.h>
+#include <stdint.h>
+
+#define ATTNC_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#define ATTNC_INIT_(type) {sizeof(type)}
+#else
+#define ATTNC_INIT_(type) {.struct_size = sizeof(type)}
+#endif
+
+/* ---- Errors ---------------------------------------------------------------------------------- */
+
+typedef enum attnc_status {
+  ATTNC_OK = 0,
+  ATTNC_INVALID_ARGUMENT = 1, /* The call breaks a rule. */
+  ATTNC_UNSUPPORTED = 2, /* The call is sound, but this library or device has no kernel for it. */
+  ATTNC_OUT_OF_MEMORY = 3,
+  ATTNC_INTERNAL_ERROR = 4,
+  ATTNC_DEVICE_ERROR = 5 /* The CUDA driver refused a call. */
+} attnc_status;
+
+/* Why this thread's last failed call failed. Valid until its next failed call. */
+ATTNC_API const char* attnc_last_error(void);
+
+/* Such as "0.1.0". */
+ATTNC_API const char* attnc_version(void);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+typedef int32_t attnc_dtype;
+enum { ATTNC_NONE = 0, ATTNC_F32 = 1, ATTNC_F16 = 2, ATTNC_BF16 = 3, ATTNC_I8 = 4, ATTNC_BOOL = 5 };
+
+/* A view of [batch, heads, length, dim]. Strides count elements; the last must be 1, and the others
+ * may be anything, 0 included. A zeroed tensor is an absent one. */
+typedef struct attnc_tensor {
+  void* data;
+  attnc_dtype dtype;
+  int64_t shape[4];
+  int64_t strides[4];
+} attnc_tensor;
+
+/* Views of dense memory stored as [batch, heads, length, dim] or [batch, length, heads, dim]. */
+ATTNC_API attnc_tensor attnc_bhsd(const void* data, attnc_dtype dtype, int64_t batch, int64_t heads,
+                                  int64_t length, int64_t dim);
+ATTNC_API attnc_tensor attnc_bshd(const void* data, attnc_dtype dtype, int64_t batch,
+                                  int64_t length, int64_t heads, int64_t dim);
+
+/* Dense array params of a spec. "i32[]" uses shape[0], and "i32[][]" both. */
+typedef struct attnc_i32_array {
+  const int32_t* data;
+  int32_t shape[2];
+} attnc_i32_array;
+typedef struct attnc_f32_array {
+  const float* data;
+  int32_t shape[2];
+} attnc_f32_array;
+
+/* ---- Kernels and threads --------------------------------------------------------------------- */
+
+/* The kernels generated from one spec. Its header declares `<name>_library`. */
+typedef struct attnc_library attnc_library;
+
+/* A caller's threads. `parallel_for` must call `task(data, i)` for each i in [0, count), on any
+ * threads and in any order, and return when all have returned. A task waits only for
+ * others that have begun, so they may also run one after another. */
+typedef struct attnc_executor {
+  void (*parallel_for)(void* context, int32_t count, void (*task)(void* data, int32_t i),
+                       void* data);
+  void* context;
+} attnc_executor;
+
+/* A null pointer to this means all defaults. The library and the executor's context must outlive
+ * what is created with them.
+ *
+ * The target "cuda" (or "sm_80", or "sm_90") runs in the calling thread's current CUDA context.
+ * Tensors, lists, array params, weights and the workspace are then all device memory, and a run
+ * only enqueues on its `stream`. docs/cuda.md has the rest. */
+typedef struct attnc_options {
+  size_t struct_size;
+  const attnc_library* library; /* Null: the stock library. */
+  const char* target;           /* Such as "avx2". Null: $ATTNC_TARGET, or the best for this CPU. */
+  attnc_executor executor;      /* Zero: attnc's own pool. */
+  int64_t threads;              /* At most 1024. 0: attnc_default_threads(). */
+} attnc_options;
+#define ATTNC_OPTIONS_INIT ATTNC_INIT_(attnc_options)
+
+/* The cores that the affinity mask and the cgroup's quota allow. */
+ATTNC_API int32_t attnc_default_threads(void);
+
+/* ---- Attention ------------------------------------------------------------------------------- */
+
+typedef struct attnc_attention_args {
+  size_t struct_size;
+
+  attnc_tensor q;   /* [batch, heads, q_length, dim]: f32, f16 or bf16 */
+  attnc_tensor k;   /* [batch, kv_heads, kv_length, dim]: any of those, or i8 */
+  attnc_tensor v;   /* [batch, kv_heads, kv_length, value_dim], of k's type */
+  attnc_tensor out; /* [batch, heads, q_length, value_dim], of q's type; overlaps no input */
+  attnc_tensor lse; /* Optional output, f32 [batch, heads, q_length, 1]: the log-sum-exp. */
+
+  int32_t causal;
+  int32_t has_scale; /* 0: the scale is 1 / sqrt(dim). */
+  float scale;
+  float softcap; /* At most 1e30. 0: none. */
+
+  /* A query at position p sees keys p - window_left to p + window_right. -1: no bound. */
+  int32_t has_window;
+  /* Query row i is at position offset + i. By default the last query lines up with the last key. */
+  int32_t has_q_offset;
+  int64_t window_left, window_right;
+  int64_t q_offset;
+  const int32_t* q_offsets;  /* [batch]: instead of q_offset. */
+  const int32_t* kv_lengths; /* [batch]: keys past these are never read. */
+
+  /* Boolean (true: visible) or additive. Each extent is 1 or that of
+   * [batch, heads, q_length, kv_length]. Its last stride may also be 0. */
+  attnc_tensor mask;
+  const float* alibi_slopes; /* [heads] */
+  const float* sinks;        /* [heads] */
+
+  /* The struct that the library's header declares. Null: the spec's defaults. */
+  const void* params;
+  size_t params_size;
+
+  /* Ragged batches. With q_starts, q, out and lse have a batch of 1, and sequence b has their rows
+   * q_starts[b] to q_starts[b + 1] - 1. kv_starts does the same for k and v. */
+  int64_t sequences;        /* The batch, if q_starts is given. */
+  const int32_t* q_starts;  /* [batch + 1] */
+  const int32_t* kv_starts; /* [batch + 1] */
+
+  /* Paged caches. k and v are [pages, kv_heads, page_size, dim], with a power of two as the page
+   * size, and key j of sequence b is in page page_table[b * pages_per_sequence + j / page_size].
+   * kv_lengths is required, and entries past it are never read. */
+  const int32_t* page_table;
+  int64_t pages_per_sequence;
+
+  /* Of an i8 cache: f32, shaped as k is but with a last extent of 1. A key is its row * scale. */
+  attnc_tensor k_scales, v_scales;
+
+  void* stream; /* On CUDA: a CUstream or cudaStream_t. Null: the default stream. */
+
+  /* The chance, from 0 to 1, that a weight becomes 0. The rest are divided by 1 - dropout. Which
+   * are dropped depends only on the seed, the sequence, the head and the two positions. */
+  double dropout;
+  uint64_t dropout_seed;
+} attnc_attention_args;
+#define ATTNC_ATTENTION_ARGS_INIT ATTNC_INIT_(attnc_attention_args)
+#define ATTNC_SET_PARAMS(args, pointer) \
+  ((args)->params = (pointer), (args)->params_size = sizeof(*(pointer)))
+
+/* Plans, allocates a workspace, and runs. */
+ATTNC_API attnc_status attnc_attention(const attnc_attention_args* args,
+                                       const attnc_options* options);
+
+/* Chosen kernels and threads. Immutable, so threads may share one, each with its own workspace. */
+typedef struct attnc_plan attnc_plan;
+
+/* Takes the types, heads and dimensions of `largest`, and its batch and lengths as upper limits.
+ * Nothing that `largest` points to is read, so its tensors' data may be null. */
+ATTNC_API attnc_status attnc_plan_create(const attnc_attention_args* largest,
+                                         const attnc_options* options, attnc_plan** plan);
+ATTNC_API void attnc_plan_destroy(attnc_plan* plan);
+
+ATTNC_API size_t attnc_plan_workspace_size(const attnc_plan* plan);
+
+/* One line that names the kernels chosen. It lives as long as the plan. */
+ATTNC_API const char* attnc_plan_describe(const attnc_plan* plan);
+
+/* Does not allocate. The workspace needs no alignment and no initial contents. */
+ATTNC_API attnc_status attnc_plan_run(const attnc_plan* plan, const attnc_attention_args* args,
+                                      void* workspace, size_t workspace_size);
+
+/* Gradients of a loss. Each has the shape and type of what it is the gradient of. The outputs are
+ * optional, are overwritten whole, and overlap nothing else. */
+typedef struct attnc_gradient_args {
+  size_t struct_size;
+  attnc_tensor d_out; /* Input. */
+  attnc_tensor d_lse; /* Optional input, for a loss that uses the log-sum-exp. */
+  attnc_tensor d_q, d_k, d_v;
+  attnc_tensor d_mask; /* Of an additive mask. Always f32. */
+  float* d_sinks;      /* [heads] */
+} attnc_gradient_args;
+#define ATTNC_GRADIENT_ARGS_INIT ATTNC_INIT_(attnc_gradient_args)
+
+/* `args` is that of the forward call, whose `out` and `lse` are now both required, and only read.
+ * It needs a CPU target, a library with a backward pass, and keys that are neither paged nor i8. */
+ATTNC_API attnc_status attnc_attention_backward(const attnc_attention_args* args,
+                                                const attnc_gradient_args* gradients,
+                                                const attnc_options* options);
+
+/* The same on a plan. It needs a larger workspace than the forward pass, and does not allocate. */
+ATTNC_API attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size);
+ATTNC_API attnc_status attnc_plan_run_backward(const attnc_plan* plan,
+                                               const attnc_attention_args* args,
+                                               const attnc_gradient_args* gradients,
+                                               void* workspace, size_t workspace_size);
+
+/* The softmax weights of chosen heads and query rows, after any dropout. */
+typedef struct attnc_weights_args {
+  size_t struct_size;
+  attnc_tensor weights; /* Output: [batch, head_count, row_count, kv_length], f32 or q's type. */
+  const int32_t* heads; /* [head_count]. Null: every head. */
+  const int32_t* rows;  /* [row_count]. Null: every row. */
+} attnc_weights_args;
+#define ATTNC_WEIGHTS_ARGS_INIT ATTNC_INIT_(attnc_weights_args)
+
+/* Ignores v, out and lse of `args`, and takes no q_starts. */
+ATTNC_API attnc_status attnc_attention_weights(const attnc_attention_args* args,
+                                               const attnc_weights_args* selection,
+                                               const attnc_options* options);
+
+/* Statistics of each query's softmax weights p, in linear memory. Each output is optional f32. */
+typedef struct attnc_statistics_args {
+  size_t struct_size;
+  attnc_tensor entropy;     /* [batch, heads, q_length, 1]: the sum of -p log p, in nats. */
+  attnc_tensor distance;    /* The same shape: the sum of p |query's position - key's|. */
+  attnc_tensor key_weights; /* [batch, heads, q_length, count]: p at each of the query's `keys`. */
+  const int32_t* keys;      /* [batch, q_length, count]. One that does not exist has weight 0. */
+} attnc_statistics_args;
+#define ATTNC_STATISTICS_ARGS_INIT ATTNC_INIT_(attnc_statistics_args)
+
+/* Ignores v, out and lse of `args`, and takes no dropout. */
+ATTNC_API attnc_status attnc_attention_statistics(const attnc_attention_args* args,
+                                                  const attnc_statistics_args* statistics,
+                                                  const attnc_options* options);
+
+/* Joins results for the same queries over disjoint sets of keys. A sink belongs in one part. */
+typedef struct attnc_merge_args {
+  size_t struct_size;
+  int64_t parts;
+  const attnc_tensor* outs; /* [parts] */
+  const attnc_tensor* lses; /* [parts] */
+  attnc_tensor out;         /* May be one of outs. */
+  attnc_tensor lse;         /* Optional. May be one of lses. */
+} attnc_merge_args;
+#define ATTNC_MERGE_ARGS_INIT ATTNC_INIT_(attnc_merge_args)
+
+ATTNC_API attnc_status attnc_merge(const attnc_merge_args* args, const attnc_options* options);
+
+/* ---- The layer ------------------------------------------------------------------------------- */
+
+/* f32, f16 or bf16, with any strides, so transposed weights need no copy. Zeroed: absent. */
+typedef struct attnc_matrix {
+  const void* data;
+  attnc_dtype dtype;
+  int64_t rows, columns;
+  int64_t row_stride, column_stride;
+} attnc_matrix;
+
+/* A view of dense memory stored row by row. */
+ATTNC_API attnc_matrix attnc_dense(const void* data, attnc_dtype dtype, int64_t rows,
+                                   int64_t columns);
+
+typedef int32_t attnc_rotary;
+enum {
+  ATTNC_ROTARY_NONE = 0,
+  ATTNC_ROTARY_HALVES = 1,     /* Pairs (i, i + rotary_dim / 2), as in Llama and GPT-NeoX. */
+  ATTNC_ROTARY_INTERLEAVED = 2 /* Pairs (2i, 2i + 1), as in GPT-J. */
+};
+
+typedef struct attnc_layer_config {
+  size_t struct_size;
+  int64_t heads;
+  int64_t kv_heads; /* 0: heads. */
+  int64_t head_dim; /* 0: d_model / heads. */
+
+  /* [(heads + 2 * kv_heads) * head_dim, d_model]: all Q rows, then K, then V, in head order. */
+  attnc_matrix qkv_weight;
+  attnc_matrix proj_weight; /* [d_model, heads * head_dim] */
+  attnc_matrix qkv_bias;    /* Optional, [1, rows of qkv_weight]. */
+  attnc_matrix proj_bias;   /* Optional, [1, d_model]. */
+
+  int32_t has_scale; /* 0: the scale is 1 / sqrt(head_dim). */
+  float scale;
+
+  attnc_rotary rotary;
+  float rotary_base;               /* 0: 10000. */
+  int64_t rotary_dim;              /* How much of each head turns. 0: all of it. */
+  const float* rotary_frequencies; /* [rotary_dim / 2], radians a position: instead of the base. */
+
+  /* Optional, [heads]: each head's output is multiplied by its gate. A gate of 0 costs nothing. */
+  const float* gates;
+
+  /* Of a pruned layer: the heads that remain, ascending. The weights then have only those, and the
+   * key heads that they read. Everywhere else, heads keep their first count and numbers. */
+  const int32_t* kept_heads;
+  int64_t kept_count;
+} attnc_layer_config;
+#define ATTNC_LAYER_CONFIG_INIT ATTNC_INIT_(attnc_layer_config)
+
+/* A copy of a layer's weights without the `count` heads listed, and a configuration for it. */
+typedef struct attnc_pruned attnc_pruned;
+
+ATTNC_API attnc_status attnc_prune(const attnc_layer_config* config, const int32_t* heads,
+                                   int64_t count, attnc_pruned** pruned);
+ATTNC_API void attnc_pruned_destroy(attnc_pruned* pruned);
+
+/* It lives as long as `pruned`. Its gates and frequencies are still the caller's. If you copy it,
+ * set the copy's struct_size to your own sizeof. */
+ATTNC_API const attnc_layer_config* attnc_pruned_config(const attnc_pruned* pruned);
+
+/* Immutable, so threads may share one. On the CPU it owns a packed copy of the weights. On CUDA it
+ * reads them where they lie, so they must outlive it. */
+typedef struct attnc_layer attnc_layer;
+
+ATTNC_API attnc_status attnc_layer_create(const attnc_layer_config* config,
+                                          const attnc_options* options, attnc_layer** layer);
+ATTNC_API void attnc_layer_destroy(attnc_layer* layer);
+
+/* One line that names the kernels chosen. It lives as long as the layer. */
+ATTNC_API const char* attnc_layer_describe(const attnc_layer* layer);
+
+/* The keys and values that one layer has seen. One call at a time may use it. */
+typedef struct attnc_cache attnc_cache;
+
+/* Room for `capacity` tokens of each of `batch` sequences, stored as f32, f16, bf16 or i8. */
+ATTNC_API attnc_status attnc_cache_create(const attnc_layer* layer, int64_t batch, int64_t capacity,
+                                          attnc_dtype dtype, attnc_cache** cache);
+ATTNC_API void attnc_cache_destroy(attnc_cache* cache);
+
+ATTNC_API attnc_status attnc_cache_length(const attnc_cache* cache, int64_t sequence,
+                                          int64_t* length);
+
+/* Forgets all but the first `length` tokens of a sequence. */
+ATTNC_API attnc_status attnc_cache_truncate(attnc_cache* cache, int64_t sequence, int64_t length);
+
+typedef struct attnc_layer_args {
+  size_t struct_size;
+  const float* x; /* [batch, length, d_model], dense. */
+  float* y;       /* The same. May be x. */
+  int64_t batch, length;
+
+  /* Optional, [batch + 1]. x and y are then [length, d_model], and sequence b has their rows
+   * starts[b] to starts[b + 1] - 1, from 0 to length. */
+  const int32_t* starts;
+
+  attnc_cache* cache; /* Optional. The tokens are appended to it, and attend to all of it. */
+  attnc_tensor mask;  /* Optional, as for attention. */
+  const void* params; /* Likewise. */
+  size_t params_size;
+  int32_t bidirectional; /* 0: causal. */
+  int32_t threads;       /* 0: as the layer was created. */
+  void* stream;          /* As for attention. */
+
+  /* Optional output, dense [batch, length, heads, d_model]: each head's part of y, less the bias.
+   */
+  float* contributions;
+  /* Optional. Gathering them allocates. They are NaN for a head that is pruned or gated to 0. */
+  const attnc_statistics_args* statistics;
+} attnc_layer_args;
+#define ATTNC_LAYER_ARGS_INIT ATTNC_INIT_(attnc_layer_args)
+
+/* Enough for any call with the same cache and threads, and at most as many sequences and tokens. */
+ATTNC_API attnc_status attnc_layer_workspace_size(const attnc_layer* layer,
+                                                  const attnc_layer_args* largest, size_t* size);
+
+/* Does not allocate, unless `workspace` is null. */
+ATTNC_API attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* args,
+                                       void* workspace, size_t workspace_size);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,performance-enum-size) */
+
+#endif

@@ -1,0 +1,114 @@
+// The libFuzzer targets, which tools/fuzz runs. A parser may only succeed or throw its own error.
+#include <cstdlib>
+#include <iostream>
+#include <map>
+#include <sstream>
+
+#include "compiler/tuning_file.h"
+#include "dsl/derivative.h"
+#include "dsl/parser.h"
+#include "dsl/spec.h"
+#include "tests/fuzz/random_call.h"
+#include "tools/formats/layer_weights.h"
+#include "tools/formats/npy.h"
+#include "tools/formats/shape.h"
+
+namespace attnc::test {
+namespace {
+
+void expect_invariant(bool holds) {
+  if (!holds) std::abort();
+}
+
+void fuzz_api(const std::string& bytes) {
+  random_call({reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size()});
+}
+
+void fuzz_npy(const std::string& bytes) try {
+  const tools::Array array = tools::parse_npy(bytes, "fuzz");
+  expect_invariant(tools::byte_count(array.shape, tools::size_of(array.dtype)) ==
+                   std::ssize(array.bytes));
+} catch (const tools::FormatError&) {  // NOLINT(bugprone-empty-catch)
+}
+
+void fuzz_safetensors(const std::string& bytes) try {
+  const tools::Safetensors file(std::make_unique<std::istringstream>(bytes), "fuzz");
+  const tools::LayerWeights weights(file, "", file.metadata().empty() ? 2 : 0, 0);
+  const LayerConfig config = weights.config();
+  attnc_layer* layer = nullptr;
+  expect_invariant(attnc_layer_create(&config, nullptr, &layer) <= ATTNC_UNSUPPORTED);
+  attnc_layer_destroy(layer);
+} catch (const tools::FormatError&) {  // NOLINT(bugprone-empty-catch)
+}
+
+void fuzz_shape(const std::string& bytes) {
+  std::string text;
+  try {
+    text = tools::parse_shape(bytes).text();
+  } catch (const std::invalid_argument&) {
+    return;
+  }
+  expect_invariant(tools::parse_shape(text).text() == text);
+}
+
+/// As a whole spec, and each of its quoted parts as an expression.
+void fuzz_spec(const std::string& bytes) {
+  try {
+    dsl::parse_spec({"fuzz", bytes});
+  } catch (const dsl::SourceError&) {  // NOLINT(bugprone-empty-catch)
+  }
+  const std::vector<dsl::Param> params = {{"cap"},
+                                          {"span", dsl::Kind::integer},
+                                          {"doc", dsl::Kind::integer, 1},
+                                          {"bias", dsl::Kind::real, 2}};
+  std::istringstream pieces(bytes);
+  for (std::string text; std::getline(pieces, text, '"');) {
+    for (const dsl::Kind kind : {dsl::Kind::real, dsl::Kind::boolean}) {
+      try {
+        const dsl::Expression tree = dsl::parse_expression(text, params, kind);
+        expect_invariant(tree.back().kind == kind &&
+                         dsl::differentiate(tree).back().kind == dsl::Kind::real);
+      } catch (const dsl::ExpressionError& error) {
+        expect_invariant(error.offset() <= text.size());
+      }
+    }
+  }
+}
+
+void fuzz_tuning(const std::string& bytes) {
+  std::string text;
+  try {
+    text = compiler::format_tuning(compiler::parse_tuning({"fuzz", bytes}));
+  } catch (const dsl::SourceError&) {
+    return;
+  }
+  expect_invariant(compiler::format_tuning(compiler::parse_tuning({"again", text})) == text);
+}
+
+void (*chosen_target)(const std::string&) = nullptr;
+
+}  // namespace
+}  // namespace attnc::test
+
+// libFuzzer ignores a flag with two dashes.
+extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
+  using namespace attnc::test;  // NOLINT(google-build-using-namespace)
+  const std::map<std::string, void (*)(const std::string&)> targets = {
+      {"--target=api", fuzz_api},
+      {"--target=npy", fuzz_npy},
+      {"--target=safetensors", fuzz_safetensors},
+      {"--target=shape", fuzz_shape},
+      {"--target=spec", fuzz_spec},
+      {"--target=tuning", fuzz_tuning}};
+  if (*argc < 2 || !targets.contains((*argv)[1])) {
+    std::cerr << "The first argument must be --target=NAME; see tools/fuzz.\n";
+    std::_Exit(2);
+  }
+  chosen_target = targets.at((*argv)[1]);
+  return 0;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  attnc::test::chosen_target({reinterpret_cast<const char*>(data), size});
+  return 0;
+}
