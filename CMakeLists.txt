@@ -32,6 +32,11 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_definitions(ATTNC_VERSION_TEXT="${PROJECT_VERSION}")
 
+# Generating takes its time inside libHalide, so optimising the code around it only slows the build.
+if(NOT CMAKE_CXX_FLAGS MATCHES fuzzer)
+  set(ATTNC_UNOPTIMISED -O0)
+endif()
+
 include(GNUInstallDirs)
 include(tools/cmake/dependencies.cmake)
 include(tools/cmake/attnc_add_library.cmake)

@@ -10,7 +10,7 @@ add_library(attnc_schedules STATIC EXCLUDE_FROM_ALL
   tuning.cpp
   tuning_file.cpp)
 target_link_libraries(attnc_schedules PUBLIC attnc_spec PRIVATE nlohmann_json::nlohmann_json)
-target_compile_options(attnc_schedules PRIVATE -O0)
+target_compile_options(attnc_schedules PRIVATE ${ATTNC_UNOPTIMISED})
 if(ATTNC_GENERATOR)
   return()
 endif()
@@ -30,7 +30,7 @@ add_library(attnc_cpu_kernels OBJECT
   cpu/statistics.cpp
   cpu/tiling.cpp)
 target_link_libraries(attnc_cpu_kernels PRIVATE attnc_dsl)
-target_compile_options(attnc_cpu_kernels PRIVATE -O0)
+target_compile_options(attnc_cpu_kernels PRIVATE ${ATTNC_UNOPTIMISED})
 
 add_library(attnc_compiler STATIC
   cutter.cpp
@@ -42,7 +42,7 @@ add_library(attnc_compiler STATIC
   relocate.cpp
   $<TARGET_OBJECTS:attnc_cpu_kernels>)
 target_link_libraries(attnc_compiler PUBLIC attnc_dsl attnc_schedules)
-target_compile_options(attnc_compiler PRIVATE -O0)
+target_compile_options(attnc_compiler PRIVATE ${ATTNC_UNOPTIMISED})
 
 if(ATTNC_HAS_CUDA)
   add_subdirectory(cuda)

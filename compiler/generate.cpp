@@ -6,7 +6,9 @@
 #include <cstdlib>
 #include <deque>
 #include <functional>
+#include <iterator>
 #include <map>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 
@@ -48,7 +50,10 @@ void compile(const Unit& unit, const Outputs& outputs) {
 
 void link_shared(const std::vector<std::string>& objects, const fs::path& output) {
   const char* const compiler = std::getenv("CC");  // NOLINT(concurrency-mt-unsafe)
-  std::vector<std::string> command = {compiler ? compiler : "cc", "-shared", "-o", output};
+  std::istringstream words(compiler ? compiler : "");
+  std::vector<std::string> command(std::istream_iterator<std::string>(words), {});
+  if (command.empty()) command = {"cc"};
+  command.insert(command.end(), {"-shared", "-o", output});
   command.insert(command.end(), objects.begin(), objects.end());
   command.emplace_back("-lm");
   run_program(command);

@@ -20,12 +20,7 @@ constexpr auto kTargets = std::to_array<CpuTarget>({
 
 /// The best that this machine runs.
 abi::Target host_target() {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw")) return abi::Target::avx512;
-  return __builtin_cpu_supports("avx2") ? abi::Target::avx2 : abi::Target::x86_64;
-#else
-  return abi::Target::arm64;
-#endif
+  return std::ranges::find_if(kTargets.rbegin(), kTargets.rend(), abi::can_run, &CpuTarget::id)->id;
 }
 
 constexpr bool is_arm(abi::Target id) { return id == abi::Target::arm64; }

@@ -7,8 +7,7 @@ add_library(attnc_spec STATIC EXCLUDE_FROM_ALL
   tree_builder.cpp)
 target_include_directories(attnc_spec SYSTEM PRIVATE ${ATTNC_TOML_INCLUDE_DIR})
 target_link_libraries(attnc_spec PUBLIC attnc_fmt)
-# Generating takes its time inside libHalide, so optimising these only slows the build.
-target_compile_options(attnc_spec PRIVATE -O0)
+target_compile_options(attnc_spec PRIVATE ${ATTNC_UNOPTIMISED})
 if(ATTNC_GENERATOR)
   return()
 endif()
@@ -24,4 +23,4 @@ add_library(attnc_dsl STATIC
   statistics.cpp
   storage.cpp)
 target_link_libraries(attnc_dsl PUBLIC attnc_spec attnc_halide)
-target_compile_options(attnc_dsl PRIVATE -O0)
+target_compile_options(attnc_dsl PRIVATE ${ATTNC_UNOPTIMISED})

@@ -1,5 +1,10 @@
 #include "dsl/spec.h"
 
+// toml++ 3.3 asserts, or with NDEBUG assumes, things that a malformed file such as "[=" breaks. It
+// reports those files properly once it does neither.
+#undef NDEBUG
+#define TOML_ASSERT(condition) static_assert(true)
+
 #include <fmt/format.h>
 #include <toml++/toml.h>
 
@@ -18,6 +23,7 @@ constexpr auto kKeys =
     std::to_array<std::string_view>({"name", "head_dim", "value_dim", "dtype", "cache_dtype",
                                      "score", "mask", "backward", "params"});
 constexpr size_t kMaxParams = 64;
+constexpr int kMaxDots = 4096;
 
 struct DTypeName {
   std::string_view name;
@@ -71,6 +77,9 @@ size_t offset_in_string(std::string_view text, size_t quote, size_t index) {
 class SpecReader {
  public:
   explicit SpecReader(const Source& source) : source_(source) {
+    // Each dot may nest a key one deeper, and toml++ recurses on that without a limit.
+    if (std::ranges::count(source.text(), '.') > kMaxDots)
+      source.fail(0, fmt::format("the file has more than the limit of {} dots", kMaxDots));
     try {
       table_ = toml::parse(source.text());
     } catch (const toml::parse_error& error) {

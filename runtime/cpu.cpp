@@ -43,31 +43,13 @@ int own_cgroup_cores() noexcept try {
 
 }  // namespace
 
+void relax() {
 #ifdef __x86_64__
-
-bool can_run(abi::Target target) {
-  __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                    __builtin_cpu_supports("f16c") && __builtin_cpu_supports("bmi2");
-  switch (target) {
-    case abi::Target::x86_64: return true;
-    case abi::Target::avx2: return avx2;
-    case abi::Target::avx512:
-      return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    default: return false;
-  }
-}
-
-void relax() { __builtin_ia32_pause(); }
-
+  __builtin_ia32_pause();
 #else
-
-bool can_run(abi::Target target) { return target == abi::Target::arm64; }
-
-void relax() { asm volatile("yield"); }
-
+  asm volatile("yield");
 #endif
+}
 
 int cgroup_cores(const std::string& root, const std::string& group) {
   const int own = quota_of(root + group);

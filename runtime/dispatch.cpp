@@ -5,7 +5,6 @@
 #include <span>
 #include <string_view>
 
-#include "runtime/cpu.h"
 #include "runtime/error.h"
 #include "runtime/tensor.h"
 

@@ -1,4 +1,5 @@
-// All that generated code and the runtime know of each other. Any change raises kVersion.
+// All that generated code and the runtime know of each other. A release that changes it has a new
+// kVersion.
 //
 // A CPU kernel is a serial function of one argument struct. It neither allocates nor fails.
 // It works on two kinds of memory:
@@ -24,6 +25,25 @@ inline constexpr std::array kTargetNames = {"x86-64", "avx2", "avx512", "arm64",
 
 constexpr std::string_view name_of(Target target) {
   return kTargetNames.at(static_cast<size_t>(target));
+}
+
+/// Whether this CPU has a target's instructions, and the system saves its registers.
+inline bool can_run(Target target) {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("f16c") && __builtin_cpu_supports("bmi2");
+  switch (target) {
+    case Target::x86_64: return true;
+    case Target::avx2: return avx2;
+    case Target::avx512:
+      return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    default: return false;
+  }
+#else
+  return target == Target::arm64;
+#endif
 }
 
 /// Indexes the arrays of kernels below.

@@ -12,12 +12,6 @@
 namespace attnc::runtime {
 namespace {
 
-/// An odd number of cache lines, so that the rows of a block spread over all cache sets.
-int64_t scattering_stride(int64_t width) {
-  constexpr int64_t kLine = kCacheLine / sizeof(float);
-  return (ceil_div(width, kLine) | 1) * kLine;
-}
-
 Workers workers_for(const Backend& backend, const attnc_layer_args& args) {
   return args.threads == 0 ? backend.workers
                            : checked_workers(args.threads, backend.workers.executor);
@@ -161,7 +155,7 @@ class Layer::Call {
   }
 
   RowView<float> take_rows(Arena& arena, int64_t width) const {
-    return {arena.take<float>(tokens_, scattering_stride(width)), scattering_stride(width)};
+    return {arena.take<float>(tokens_, abi::odd_lines(width)), abi::odd_lines(width)};
   }
 
   Range tokens_of(int64_t b) const {

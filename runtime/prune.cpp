@@ -17,6 +17,7 @@ struct attnc_pruned {
       : config(whole), heads(std::move(kept)) {
     const Indices rows = shape.map.stored.qkv_rows(heads, shape.head_dim);
     const Indices model = every_index(shape.d_model);
+    config.struct_size = sizeof(config);
     config.qkv_weight = copy(whole.qkv_weight, rows, model);
     config.qkv_bias = copy(whole.qkv_bias, {0}, rows);
     config.proj_weight =

@@ -47,9 +47,10 @@ void check_extents(const attnc_tensor& t, std::string_view name) {
   for (int a = kBatch; a <= kColumn; ++a) {
     require(t.shape[a] >= 0 && t.shape[a] <= kMaxExtent,
             "{}.shape[{}] is {}; an extent must be from 0 to {}", name, a, t.shape[a], kMaxExtent);
-    reach += std::abs(static_cast<double>(t.strides[a]) * static_cast<double>(t.shape[a] - 1));
+    reach += std::abs(static_cast<double>(t.strides[a]) *
+                      static_cast<double>(std::max<int64_t>(t.shape[a] - 1, 1)));
   }
-  require(reach < 0x1p56 || is_empty(t), "the strides of {} reach beyond any address space", name);
+  require(reach < 0x1p56, "the strides of {} reach beyond any address space", name);
 }
 
 void check_layout(const attnc_tensor& t, std::string_view name) {

@@ -7,12 +7,15 @@
 
 namespace attnc::compiler::cpu {
 
-// prefill.cpp, decode.cpp and projection.cpp: the products, where nearly all the time goes.
+// prefill.cpp and decode.cpp: the products, where nearly all the time goes.
 void prefill_score(KernelBuilder& k, RegisterTile largest, int head_dim);
 void prefill_weigh(KernelBuilder& k, RegisterTile largest, int value_dim);
 void decode_score(KernelBuilder& k, RegisterTile largest, int dim, dsl::DType cache);
 void decode_weigh(KernelBuilder& k, RegisterTile largest, int value_dim, dsl::DType cache);
+
+// projection.cpp
 void project(KernelBuilder& k, RegisterTile tile, dsl::DType type);
+void rotate(KernelBuilder& k);
 
 // backward.cpp. Its fifth product is prefill_score.
 void d_logits(KernelBuilder& k, RegisterTile largest, int value_dim);
@@ -40,6 +43,5 @@ void summarise(KernelBuilder& k);
 void widen(KernelBuilder& k, dsl::DType type);
 void pack(KernelBuilder& k, dsl::DType type);
 void narrow(KernelBuilder& k, dsl::DType type);
-void rotate(KernelBuilder& k);
 
 }  // namespace attnc::compiler::cpu

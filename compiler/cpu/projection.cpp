@@ -1,4 +1,4 @@
-// The product of the layer's projections, on weights that were packed into strips.
+// The layer's own kernels: its projections, on weights packed into strips, and rotary embedding.
 #include "compiler/cpu/kernels.h"
 #include "compiler/cpu/operands.h"
 #include "dsl/layer.h"
@@ -31,6 +31,30 @@ void project(KernelBuilder& k, RegisterTile tile, dsl::DType type) {
       k.compute(p.result, output, {columns.range(k.lanes()), rows.range()});
     }
   }
+}
+
+void rotate(KernelBuilder& k) {
+  const Expr width = k.scalar(ATTNC_ARG(RotateArgs, width));
+  const Region all = {{0, vectors_in(width, k.lanes()) * k.lanes()},
+                      {0, k.scalar(ATTNC_ARG(RotateArgs, count))}};
+  const Memory first = k.rows(ATTNC_ARG(RotateArgs, first), Halide::Float(32), width);
+  const Memory second = k.rows(ATTNC_ARG(RotateArgs, second), Halide::Float(32), width);
+  const Memory spare =
+      k.tile(ATTNC_ARG(RotateArgs, spare), {k.scalar(ATTNC_ARG(RotateArgs, stride))});
+  const dsl::Rotation r;
+  k.given(r.first, first);
+  k.given(r.second, second);
+  k.given(r.cos, k.rows(ATTNC_ARG(RotateArgs, cos), Halide::Float(32), width));
+  k.given(r.sin, k.rows(ATTNC_ARG(RotateArgs, sin), Halide::Float(32), width));
+
+  // The second half needs the old first half, so the new one waits in scratch.
+  const Halide::Var x("x");
+  const Halide::Var i("i");
+  const Func moved("moved");
+  moved(x, i) = r.new_first(x, i);
+  k.compute(vectorized(r.new_first, k.lanes()), spare, all);
+  k.compute(vectorized(r.new_second, k.lanes()), second, all);
+  k.compute(vectorized(moved, k.lanes()), first, all);
 }
 
 }  // namespace attnc::compiler::cpu

@@ -10,8 +10,6 @@ namespace attnc::compiler::cpu {
 struct RegisterTile {
   int rows;
   int vectors;
-
-  bool operator==(const RegisterTile&) const = default;
 };
 
 /// Many query rows: keys and values are staged once, and both products run from registers.

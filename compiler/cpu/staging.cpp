@@ -1,7 +1,6 @@
 // The kernels that move rows between callers' tensors and f32 scratch.
 #include "compiler/cpu/kernels.h"
 #include "compiler/cpu/tiling.h"
-#include "dsl/layer.h"
 
 namespace attnc::compiler::cpu {
 namespace {
@@ -70,30 +69,6 @@ void narrow(KernelBuilder& k, DType type) {
   k.compute(vectorized(stored, k.lanes()),
             k.rows(ATTNC_ARG(NarrowArgs, rows), dsl::storage_type(type), width),
             {{0, padded_width}, rows});
-}
-
-void rotate(KernelBuilder& k) {
-  const Expr width = k.scalar(ATTNC_ARG(RotateArgs, width));
-  const Region all = {{0, vectors_in(width, k.lanes()) * k.lanes()},
-                      {0, k.scalar(ATTNC_ARG(RotateArgs, count))}};
-  const Memory first = k.rows(ATTNC_ARG(RotateArgs, first), Halide::Float(32), width);
-  const Memory second = k.rows(ATTNC_ARG(RotateArgs, second), Halide::Float(32), width);
-  const Memory spare =
-      k.tile(ATTNC_ARG(RotateArgs, spare), {k.scalar(ATTNC_ARG(RotateArgs, stride))});
-  const dsl::Rotation r;
-  k.given(r.first, first);
-  k.given(r.second, second);
-  k.given(r.cos, k.rows(ATTNC_ARG(RotateArgs, cos), Halide::Float(32), width));
-  k.given(r.sin, k.rows(ATTNC_ARG(RotateArgs, sin), Halide::Float(32), width));
-
-  // The second half needs the old first half, so the new one waits in scratch.
-  const Var x("x");
-  const Var i("i");
-  const Func moved("moved");
-  moved(x, i) = r.new_first(x, i);
-  k.compute(vectorized(r.new_first, k.lanes()), spare, all);
-  k.compute(vectorized(r.new_second, k.lanes()), second, all);
-  k.compute(vectorized(moved, k.lanes()), first, all);
 }
 
 }  // namespace attnc::compiler::cpu

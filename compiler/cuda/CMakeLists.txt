@@ -11,13 +11,13 @@ add_library(attnc_cuda_kernels OBJECT
   values.cpp
   work.cpp)
 target_link_libraries(attnc_cuda_kernels PRIVATE attnc_dsl)
-target_compile_options(attnc_cuda_kernels PRIVATE -O0)
+target_compile_options(attnc_cuda_kernels PRIVATE ${ATTNC_UNOPTIMISED})
 target_compile_definitions(attnc_cuda_kernels PRIVATE ATTNC_MLIR_VERSION="${LLVM_PACKAGE_VERSION}")
 
 # The files that speak both Halide and MLIR.
 add_library(attnc_tensor_cores OBJECT scalars.cpp tensor_cores.cpp tile_builder.cpp)
 target_link_libraries(attnc_tensor_cores PRIVATE attnc_dsl attnc_tile)
-target_compile_options(attnc_tensor_cores PRIVATE -O0)
+target_compile_options(attnc_tensor_cores PRIVATE ${ATTNC_UNOPTIMISED})
 set_target_properties(attnc_tensor_cores PROPERTIES CXX_VISIBILITY_PRESET default)
 
 target_sources(attnc_compiler PRIVATE $<TARGET_OBJECTS:attnc_cuda_kernels> $<TARGET_OBJECTS:attnc_tensor_cores>)

@@ -16,8 +16,6 @@ struct TileSchedule {
   int keys;    ///< Folded in at a time.
   int warps;   ///< Of a block.
   int stages;  ///< Blocks of keys and values in shared memory: one in use, and the rest arriving.
-
-  bool operator==(const TileSchedule&) const = default;
 };
 
 /// Of the Halide kernel, which works in f32.

@@ -1,6 +1,5 @@
 // A schedule changes the speed, and never the meaning.
 #include "compiler/space.h"
-#include "runtime/cpu.h"
 #include "tests/support/tester.h"
 #include "tools/measure/workload.h"
 
@@ -55,7 +54,7 @@ TEST_P(Schedules, RandomOnesMatchTheReference) {
 // LLVM splits the vectors, so all but the last step of AVX-512's path is tested on a CPU without
 // it.
 TEST(WideSchedules, MatchTheReferenceInNarrowerInstructions) {
-  if (!runtime::can_run(abi::Target::avx2)) GTEST_SKIP() << "this CPU cannot run avx2";
+  if (!abi::can_run(abi::Target::avx2)) GTEST_SKIP() << "this CPU cannot run avx2";
   compiler::CpuTarget target = compiler::target_of(abi::Target::avx512);
   target.id = abi::Target::avx2;
   target.halide = compiler::target_of(target.id).halide;

@@ -83,6 +83,21 @@ TEST(Spec, ErrorsAreLocated) {
   EXPECT_THAT(error_in(with("") + "mask = 'k < q'"), HasSubstr("move it above"));
 }
 
+TEST(Spec, MalformedTomlIsAnErrorAndNoCrash) {
+  EXPECT_THAT(error_in("[=]"), StartsWith("a.toml:1:2: error:"));
+  std::string key = "a";
+  for (int dots = 0; dots < 4096; ++dots) key += ".a";
+  EXPECT_THAT(error_in(key + " = 1"), HasSubstr("unknown key 'a'"));
+  EXPECT_THAT(error_in(key + ".a = 1"), HasSubstr("limit of 4096 dots"));
+}
+
+TEST(Spec, BackwardIsAFlag) {
+  EXPECT_TRUE(parse(with("backward = true")).backward);
+  EXPECT_FALSE(parse(with("")).backward);
+  EXPECT_THAT(error_in(with("backward = 'yes'")), HasSubstr("true or false"));
+  EXPECT_THAT(error_in(with("") + "backward = true"), HasSubstr("move it above"));
+}
+
 TEST(Expression, AnErrorHasACaret) {
   const std::string error = error_in_mask("q - k < spam");
   EXPECT_THAT(error, StartsWith("a.toml:3:17: error: unknown name 'spam'"));

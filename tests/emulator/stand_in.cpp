@@ -8,6 +8,7 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <set>
 
 namespace attnc::stand_in {
 namespace {
@@ -76,6 +77,12 @@ int call(const char* name, Body body) {
     last_reason = refusal.reason;
     return refusal.result;
   }
+}
+
+/// A driver's modules last as long as its contexts, so they are not leaks.
+std::set<Module*>& loaded_modules() {
+  static auto* const modules = new std::set<Module*>;
+  return *modules;
 }
 
 Module* load(const char* image) {
@@ -198,11 +205,14 @@ int cuStreamIsCapturing(void* /*stream*/, int* status) {
 }
 
 int cuModuleLoadData(Module** module, const char* image) {
-  return call(__func__, [&] { *module = load(image); });
+  return call(__func__, [&] { loaded_modules().insert(*module = load(image)); });
 }
 
 int cuModuleUnload(Module* module) {
-  return call(__func__, [&] { delete module; });
+  return call(__func__, [&] {
+    loaded_modules().erase(module);
+    delete module;
+  });
 }
 
 int cuModuleGetFunction(Module** function, Module* module, const char* name) {

@@ -21,7 +21,7 @@ int64_t Scene::pick(int64_t low, int64_t high) {
 }
 
 bool Scene::is_fault() {
-  const bool fault = allows_faults_ && pick(0, 255) >= 248;
+  const bool fault = allows_faults_ && pick(0, 255) >= 242;
   has_fault_ = has_fault_ || fault;
   return fault;
 }

@@ -40,6 +40,7 @@ def test_help(command):
         ("generate --name a --head-dim 8 --dtype f64 -o x", "'f64' is not a type"),
         ("generate --name a --head-dim 8 --target mips -o x", "unknown target 'mips'"),
         ("generate --name a --head-dim 8 --target arm64,avx2 -o x", "cannot share a library"),
+        ("generate --name a --head-dim 8 --dtype i8 -o x", "'i8' is not a dtype"),
         ("bench --shape q=1", "needs d"),
         ("run --q a.npy", "required"),
     ],
@@ -155,6 +156,15 @@ def test_a_broken_npy_is_named(arrays, damage, message):
     assert not (folder / "out.npy").exists()
 
 
+def test_float64_beyond_float32_is_refused_but_in_a_mask(arrays):
+    folder, flags = arrays
+    np.save(folder / "mask.npy", np.full(53, np.finfo(np.float64).min))
+    cli("run", *flags, "--mask", folder / "mask.npy")
+    assert error(np.load(folder / "out.npy"), reference(*qkv(), scale=0)) < 1e-5
+    np.save(folder / "v.npy", np.full(qkv()[2].shape, -1e39))
+    assert "v.npy: element 0 does not fit" in cli("run", *flags, status=1)
+
+
 def test_a_failed_write_keeps_the_old_output(arrays):
     folder, flags = arrays
     (folder / "out.npy").write_text("old")
@@ -255,6 +265,8 @@ def test_layer_errors(layer, tmp_path):
     assert "truncated" in run_layer(3, status=1)
     save_file({**weights, "proj.weight": weights["proj.weight"].int()}, file)
     assert "'proj.weight' has type I32" in run_layer(3, status=1)
+    save_file({**weights, "kept_heads": torch.tensor([0, 2])}, file)
+    assert "pruned MultiHeadAttention" in run_layer(3, status=1)
     file.write_bytes(whole)
     np.save(tmp_path / "x.npy", normal(2, 9, 47))
     assert "[2, 9, 47]" in run_layer(3, status=1)

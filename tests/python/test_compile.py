@@ -83,3 +83,10 @@ def test_the_cache_is_shared_follows_the_spec_and_mends_itself(tmp_path):
     assert visible_pairs() == 10
     spec.write_text('name = "a"\nhead_dim = 8\nmask = "k == q"')
     assert visible_pairs() == 4
+
+
+def test_a_param_that_a_keyword_would_hide_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "env cc")  # It may have arguments.
+    (spec := tmp_path / "a.toml").write_text("name = 'a'\nhead_dim = 4\n[params]\ncausal = true")
+    with pytest.raises(ValueError, match="param named 'causal'"):
+        attnc.compile(spec)

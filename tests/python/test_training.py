@@ -133,7 +133,9 @@ def test_numpy_arrays_get_the_same_gradients():
     wide = [widened(torch.from_numpy(x)) for x in (q, k, v)]
     exact = plain_attention(*wide, causal=True)[0]
     actual = attnc.attention_backward(d_out, q, k, v, out, lse, causal=True)
-    assert_close(actual[:3], torch.autograd.grad(exact, wide, torch.from_numpy(d_out)))
+    assert_close(
+        [actual.q, actual.k, actual.v], torch.autograd.grad(exact, wide, torch.from_numpy(d_out))
+    )
     assert attnc.attention_backward(d_out, q, k, v, out, lse, wrt="v").q is None
     with pytest.raises(ValueError, match=r"lse has shape \[2, 4, 36, 1\]"):
         attnc.attention_backward(d_out, q, k, v, out, lse[:, :, 1:])
@@ -173,11 +175,31 @@ def test_what_has_no_gradient_says_so():
     with pytest.raises(ValueError, match="q requires a gradient"):
         attnc.attention_weights(x, x)
     for attend in (sdpa, attnc.attention):
-        (first,) = torch.autograd.grad(attend(x, x, x).square().sum(), x, create_graph=True)
-        with pytest.raises(RuntimeError, match="differentiate twice"):
-            first.sum().backward()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        sdpa(forward_ad.make_dual(x.detach(), x.detach()), x, x)
+        (first,) = torch.autograd.grad(attend(x, x, x).sum(), x, create_graph=True)
+        with pytest.raises(NotImplementedError, match="differentiate twice"):
+            torch.autograd.grad(first.square().sum(), x, allow_unused=True)
+        y = x.detach()
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+            attend(forward_ad.make_dual(y, y), y, y)
+    with pytest.raises(ValueError, match="sinks requires a gradient"):
+        attnc.attention(x, x, x, sinks=leaves((), ()))
+
+
+def test_padding_after_a_ragged_batch_is_zero_both_ways():
+    (x,) = leaves((1, 2, 20, 32))
+    out, lse = attnc.attention(x, x, x, q_starts=[1, 5, 12], kv_starts=[1, 5, 12], return_lse=True)
+    (gradient,) = gradients([out], [x])
+    for rows in (slice(1), slice(12, None)):
+        assert not out[:, :, rows].any()
+        assert not gradient[:, :, rows].any()
+        assert lse[:, :, rows].isneginf().all()
+
+
+def test_outputs_behave_as_pytorchs():
+    (x,) = leaves((1, 9, 2, 32))
+    x = x.transpose(1, 2)
+    assert error(sdpa(x, x, x).mul_(2), 2 * torch_sdpa(x, x, x)) < 1e-5
+    assert not torch.autograd.grad(attnc.attention(x, x, x).sgn().sum(), x)[0].any()
 
 
 @pytest.mark.parametrize(
@@ -243,6 +265,25 @@ def test_the_module_trains_its_input_weights_biases_and_gates(compiled):
     )
 
 
+def test_the_module_works_with_pytorchs_tools():
+    layer, x = MultiHeadAttention(64, 2), torch.randn(1, 9, 64)
+    torch.nn.utils.spectral_norm(layer.qkv)
+    gates = torch.nn.ParameterList(leaves((), ()))
+    layer(x, head_gates=gates).square().sum().backward()
+    assert layer.qkv.weight_orig.grad.any()
+    assert gates[1].grad != 0
+
+    pruned, fresh = MultiHeadAttention(64, 2), MultiHeadAttention(64, 2)
+    pruned.prune_heads([0])
+    optimizer = torch.optim.SGD(fresh.parameters(), 1)
+    fresh.load_state_dict(pruned.state_dict())
+    fresh(x).square().sum().backward()
+    optimizer.step()
+    assert not torch.equal(fresh.qkv.weight, pruned.qkv.weight)
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert fresh(x).dtype == torch.bfloat16
+
+
 def test_the_modules_dropout_is_for_training_alone():
     layer, x = MultiHeadAttention(64, 2, dropout=0.5), torch.randn(1, 9, 64)
     with torch.no_grad():
@@ -299,8 +340,8 @@ def test_memory_is_linear_at_32768_tokens():
         peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
         before, options = peak(), {"window": (256, 0), "threads": 16}
         results = attnc.attention(q, k, v, return_lse=True, **options)
-        gradients = attnc.attention_backward(d_out, q, k, v, *results, **options)[:3]
-        print(peak() - before - sum(x.nbytes for x in (*results, *gradients)))"""
+        d = attnc.attention_backward(d_out, q, k, v, *results, **options)
+        print(peak() - before - sum(x.nbytes for x in (*results, d.q, d.k, d.v)))"""
     assert 0 < int(run(sys.executable, "-c", code, env=ON_PATH)) < 128e6
 
 

@@ -91,7 +91,7 @@ TEST_P(GpuAttention, TheGeneralKernelTakesOtherDimensions) {
 }
 
 TEST_P(Attention, RandomShapesStridesAndOptions) {
-  for (uint32_t seed = 0; seed < (on_gpu() ? 120U : 400U); ++seed) {
+  for (uint32_t seed = 0; seed < seeds(on_gpu() ? 120 : 400); ++seed) {
     memory = Memory(seed);
     ASSERT_TRUE(matches_reference(random_args(memory, type))) << "seed " << seed;
   }
@@ -112,7 +112,7 @@ TEST_P(CpuAttention, ErrorStaysLowOverAMillionKeys) {
 }
 
 TEST_P(CpuAttention, WeightsMatchTheReference) {
-  for (uint32_t seed = 0; seed < 60; ++seed) {
+  for (uint32_t seed = 0; seed < seeds(60); ++seed) {
     memory = Memory(seed);
     const AttentionArgs args = random_args(memory);
     const auto [batch, heads, length, dim] = args.q.shape;

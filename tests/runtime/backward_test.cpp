@@ -24,7 +24,7 @@ std::vector<double> gradient_values(const AttentionArgs& args, const GradientArg
 }
 
 TEST_P(Backward, RandomShapesStridesAndOptions) {
-  for (uint32_t seed = 0; seed < 200; ++seed) {
+  for (uint32_t seed = 0; seed < seeds(200); ++seed) {
     memory = Memory(seed);
     AttentionArgs args = random_args(memory);
     if (args.k.dtype == ATTNC_I8) continue;

@@ -73,7 +73,7 @@ AttentionArgs random_ragged(Memory& m, Sizes sizes) {
 }
 
 TEST_P(Caches, PagedEqualsContiguous) {
-  for (uint32_t seed = 0; seed < (on_gpu() ? 40U : 120U); ++seed) {
+  for (uint32_t seed = 0; seed < seeds(on_gpu() ? 40 : 120); ++seed) {
     memory = Memory(seed);
     const AttentionArgs args = random_args(memory, type);
     const int64_t page_size = int64_t{1} << (seed % 10);
@@ -88,7 +88,7 @@ TEST_P(Caches, PagedEqualsContiguous) {
 }
 
 TEST_P(Caches, SteppingEqualsTheFullCausalResult) {
-  for (uint32_t seed = 0; seed < (on_gpu() ? 4U : 12U); ++seed) {
+  for (uint32_t seed = 0; seed < seeds(on_gpu() ? 4 : 12); ++seed) {
     memory = Memory(seed);
     const int64_t length = memory.pick(20, 150);
     AttentionArgs full =
@@ -131,7 +131,7 @@ TEST_P(Caches, RaggedQueriesOverPages) {
 }
 
 TEST_P(Caches, RaggedBatchesMixPrefillAndDecode) {
-  for (uint32_t seed = 0; seed < 12; ++seed) {
+  for (uint32_t seed = 0; seed < seeds(12); ++seed) {
     memory = Memory(seed);
     const Sizes sizes = {.heads = memory.pick({2, 6}), .kv_heads = 2, .dim = 32, .type = type};
     ASSERT_TRUE(matches_reference(random_ragged(memory, sizes))) << "seed " << seed;
@@ -139,7 +139,7 @@ TEST_P(Caches, RaggedBatchesMixPrefillAndDecode) {
 }
 
 TEST_P(CpuCaches, ASequenceHasTheSameBitsAloneOrInARaggedBatch) {
-  for (uint32_t seed = 0; seed < 12; ++seed) {
+  for (uint32_t seed = 0; seed < seeds(12); ++seed) {
     memory = Memory(seed);
     const AttentionArgs batch =
         random_ragged(memory, {.heads = memory.pick({2, 8}), .kv_heads = 2, .dim = 32});
@@ -163,7 +163,7 @@ TEST_P(CpuCaches, ASequenceHasTheSameBitsAloneOrInARaggedBatch) {
 }
 
 TEST_P(CpuCaches, TheBitsDoNotDependOnTheThreadCount) {
-  for (uint32_t seed = 0; seed < 60; ++seed) {
+  for (uint32_t seed = 0; seed < seeds(60); ++seed) {
     memory = Memory(seed);
     AttentionArgs args;
     switch (seed % 10) {

@@ -64,7 +64,7 @@ TEST_P(Heads, GatesMatchTheReferenceAndPruningEqualsThem) {
 }
 
 TEST_P(Heads, EachContributionIsItsHeadAloneAndTheySum) {
-  for (uint32_t seed = 0; seed < 12; ++seed) {
+  for (uint32_t seed = 0; seed < seeds(12); ++seed) {
     memory = Memory(seed);
     Gated g(memory);
     const int64_t width = g.config.proj_weight.rows;
@@ -91,7 +91,7 @@ TEST_P(Heads, EachContributionIsItsHeadAloneAndTheySum) {
 }
 
 TEST_P(Heads, AGatedLayerStepsThroughACache) {
-  for (uint32_t seed = 0; seed < 20; ++seed) {
+  for (uint32_t seed = 0; seed < seeds(20); ++seed) {
     memory = Memory(seed);
     const Gated g(memory);
     const Layer layer(g.config, options);
@@ -135,7 +135,7 @@ std::array<reference::Distance, 3> errors_of(const AttentionArgs& args,
 }
 
 TEST_P(Heads, StatisticsMatchTheReference) {
-  for (uint32_t seed = 0; seed < 60; ++seed) {
+  for (uint32_t seed = 0; seed < seeds(60); ++seed) {
     memory = Memory(seed);
     const AttentionArgs args = random_args(memory);
     const auto [batch, heads, length, dim] = args.q.shape;

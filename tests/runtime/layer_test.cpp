@@ -35,7 +35,7 @@ LayerConfig random_config(Memory& m, bool rotary = true) {
 }
 
 TEST_P(Layers, RandomLayersMatchTheReference) {
-  for (uint32_t seed = 0; seed < 40; ++seed) {
+  for (uint32_t seed = 0; seed < seeds(40); ++seed) {
     memory = Memory(seed);
     const LayerConfig config = random_config(memory, !on_gpu());
     LayerArgs args = make_call(memory, config, memory.pick(1, 2), seed % 8 == 0 ? 110 : seed % 14);
@@ -58,7 +58,7 @@ TEST_P(Layers, RandomLayersMatchTheReference) {
 TEST_P(CpuLayers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
   const std::map<attnc_dtype, double> tolerances = {
       {ATTNC_F32, 1e-5}, {ATTNC_F16, 1e-3}, {ATTNC_BF16, 8e-3}, {ATTNC_I8, 2e-2}};
-  for (uint32_t seed = 0; seed < 16; ++seed) {
+  for (uint32_t seed = 0; seed < seeds(16); ++seed) {
     memory = Memory(seed);
     const LayerConfig config = random_config(memory);
     const Layer layer(config, options);

@@ -4,7 +4,7 @@
 
 #include "runtime/library.h"
 #include "tests/fuzz/random_call.h"
-#include "tests/support/tester.h"
+#include "tests/support/layers.h"
 
 namespace attnc::test {
 namespace {
@@ -56,6 +56,8 @@ TEST_F(Validation, Tensors) {
           {"lse has shape", [](auto& a) { a.lse.shape[2] = 4; }},
           {"the last stride of k is 2", [](auto& a) { a.k.strides[3] = 2; }},
           {"the strides of q reach beyond", [](auto& a) { a.q.strides[2] = INT64_MIN; }},
+          {"the strides of k reach beyond",
+           [](auto& a) { a.k.shape[2] = 1, a.k.strides[2] = INT64_MAX; }},
           {"strides of out make its elements overlap", [](auto& a) { a.out.strides[1] = 0; }},
           {"out is the same memory as k or v", [](auto& a) { a.out.data = a.v.data; }},
           {"an i8 cache needs k_scales", [](auto& a) { a.k.dtype = a.v.dtype = ATTNC_I8; }},
@@ -122,11 +124,9 @@ TEST_F(Validation, CumulativeLengths) {
 }
 
 TEST(RandomCalls, AreRefusedCleanlyOrAnsweredCorrectly) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe)
-  const char* const fewer = std::getenv("ATTNC_RANDOM_CALLS");
-  const int calls = fewer ? std::stoi(fewer) : 100'000;
-  int answered = 0;
-  for (int seed = 0; seed < calls; ++seed) {
+  const uint32_t calls = seeds(100'000);
+  uint32_t answered = 0;
+  for (uint32_t seed = 0; seed < calls; ++seed) {
     std::minstd_rand random(seed + 1);
     std::array<uint8_t, 200> bytes{};
     for (uint8_t& byte : bytes) byte = random() >> 8;
@@ -177,6 +177,18 @@ TEST_F(Validation, FieldsFromANewerHeaderMustBeZero) {
   grown.newer = 1;
   EXPECT_THAT(error_of(attnc_attention(&grown.args, nullptr), ATTNC_UNSUPPORTED),
               HasSubstr("does not know"));
+}
+
+TEST_F(Validation, ALayerFromANewerHeaderCanBePruned) {
+  struct {
+    attnc_layer_config config;
+    int64_t newer;
+  } grown = {make_config(memory, 8, 2, 2, 4), 0};
+  grown.config.struct_size = sizeof(grown);
+  attnc_pruned* pruned = nullptr;
+  ASSERT_EQ(attnc_prune(&grown.config, list({0}), 1, &pruned), ATTNC_OK);
+  EXPECT_EQ(attnc_pruned_config(pruned)->struct_size, sizeof(attnc_layer_config));
+  attnc_pruned_destroy(pruned);
 }
 
 TEST_F(Validation, WhatNoKernelCanDoIsUnsupported) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/cpu.h"
 #include "runtime/library.h"
 #include "runtime/tensor.h"
 #include "tools/reference/attention.h"
@@ -56,6 +55,11 @@ Sizes random_sizes(Memory& m, attnc_dtype narrow) {
 }
 
 }  // namespace
+
+uint32_t seeds(uint32_t all) {
+  const char* const percent = std::getenv("ATTNC_TEST_PERCENT");  // NOLINT(concurrency-mt-unsafe)
+  return percent ? ((all * std::stoi(percent)) + 99) / 100 : all;
+}
 
 AttentionArgs make_args(Memory& m, const Sizes& s) {
   constexpr double kQuantum = 0.04;
@@ -157,7 +161,7 @@ void OnTarget::SetUp() {
   }
   options.target = GetParam();
   const auto* name = std::ranges::find(abi::kTargetNames, std::string_view(GetParam()));
-  if (!runtime::can_run(static_cast<abi::Target>(name - abi::kTargetNames.begin()))) {
+  if (!abi::can_run(static_cast<abi::Target>(name - abi::kTargetNames.begin()))) {
     GTEST_SKIP() << "this CPU cannot run " << GetParam();
   }
 }

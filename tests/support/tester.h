@@ -26,6 +26,9 @@ struct Sizes {
   Layout layout = Layout::bhsd;
 };
 
+/// How many random cases to run. Slow builds set ATTNC_TEST_PERCENT to run a part of them.
+uint32_t seeds(uint32_t all);
+
 /// Unit-normal inputs, and outputs that hold NaN.
 AttentionArgs make_args(Memory& memory, const Sizes& sizes);
 

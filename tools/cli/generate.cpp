@@ -24,7 +24,7 @@ struct GenerateFlags {
   bool backward = false, shared = false, no_cubins = false, this_machine_only = false;
 };
 
-/// The flags were checked as they were parsed, so they can be written out as a spec.
+/// Their text was checked as it was parsed, so the flags can be written out as a spec.
 dsl::Spec spec_from_flags(const GenerateFlags& a) {
   std::string text =
       fmt::format("name = '{}'\nhead_dim = [{}]\n", a.name, fmt::join(a.head_dims, ","));
@@ -35,7 +35,13 @@ dsl::Spec spec_from_flags(const GenerateFlags& a) {
     text += fmt::format("cache_dtype = ['{}']\n", fmt::join(a.cache_dtypes, "','"));
   }
   if (a.backward) text += "backward = true\n";
-  return dsl::parse_spec({"<command line>", text});
+  try {
+    return dsl::parse_spec({"", text});
+  } catch (const dsl::SourceError& error) {
+    const std::string_view message = error.what();
+    const size_t start = message.find("error: ") + std::string_view("error: ").size();
+    throw CLI::ValidationError(std::string(message.substr(start, message.find('\n') - start)));
+  }
 }
 
 std::string for_make(const fs::path& path) {

@@ -3,7 +3,6 @@
 #include <memory>
 
 #include "compiler/cuda/library.h"
-#include "runtime/cpu.h"
 #include "runtime/dispatch.h"
 #include "tools/cli/command.h"
 #include "tools/cli/options.h"
@@ -34,7 +33,7 @@ void info(const InfoFlags& a) {
   const compiler::CpuTarget chosen = running_target();
   std::string runnable;
   for (const compiler::CpuTarget& target : compiler::parse_targets({})) {
-    if (runtime::can_run(target.id)) runnable += fmt::format(" {}", target.name());
+    if (abi::can_run(target.id)) runnable += fmt::format(" {}", target.name());
   }
   fmt::print("attnc: {}\nHalide: {}\nCPU: {}\nruns:{}\nchosen target: {}\nthreads: {}\n",
              attnc_version(), compiler::halide_version(), compiler::this_machine().name, runnable,

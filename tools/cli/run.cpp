@@ -23,7 +23,7 @@ struct RunFlags {
 };
 
 Array read_tensor(const std::string& path, bool is_mask = false) {
-  Array array = read_npy(path);
+  Array array = read_npy(path, is_mask ? Overflow::saturated : Overflow::refused);
   if (array.dtype == kInt32 || (array.dtype == ATTNC_BOOL && !is_mask)) {
     throw FormatError(
         path, fmt::format("the array has type {}; save it as float32{}",

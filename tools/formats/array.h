@@ -42,8 +42,7 @@ int64_t size_of(attnc_dtype dtype);
 /// The bytes of an array of this shape, or nothing if an extent is negative or that overflows.
 std::optional<int64_t> byte_count(const std::vector<int64_t>& shape, int64_t element_size);
 
-/// Converts an element of 64 bits, and returns whether it fits. Masks overflow downwards on
-/// purpose.
+/// Converts an element of 64 bits, and returns whether it fits.
 template <class Wide, class Narrow>
 bool narrow(const char* from, char* to) {
   Wide wide;
@@ -51,7 +50,7 @@ bool narrow(const char* from, char* to) {
   const auto narrowed = static_cast<Narrow>(wide);
   std::memcpy(to, &narrowed, sizeof(narrowed));
   if constexpr (std::is_integral_v<Wide>) return narrowed == wide;
-  return wide < 0 || std::isinf(narrowed) == std::isinf(wide);
+  return std::isinf(narrowed) == std::isinf(wide);
 }
 
 }  // namespace attnc::tools

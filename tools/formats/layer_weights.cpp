@@ -64,6 +64,11 @@ LayerWeights::LayerWeights(const Safetensors& file, const std::string& prefix, i
     : heads_(heads), kv_heads_(kv_heads) {
   read_heads(file);
   const Found layer = find_layer(file, prefix);
+  if (file.contains(layer.prefix + "kept_heads")) {
+    throw FormatError(file.file(),
+                      "this is the state of a pruned MultiHeadAttention; save its weights and "
+                      "kept_heads with attnc.LayerWeights instead");
+  }
   const auto read = [&](std::string_view part, std::string_view kind, size_t rank) {
     const std::string name = fmt::format("{}{}.{}", layer.prefix, part, kind);
     if (kind == "bias" && !file.contains(name)) return Array();

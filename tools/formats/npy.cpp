@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <charconv>
 #include <cstring>
 #include <map>
@@ -70,7 +71,8 @@ int64_t transposed(int64_t index, const std::vector<int64_t>& shape) {
   return result;
 }
 
-Array decode(const Header& header, std::string_view data, std::string_view file) {
+Array decode(const Header& header, std::string_view data, std::string_view file,
+             Overflow overflow) {
   const int64_t size = size_of(header.dtype);
   if (!header.big_endian && !header.fortran_order && size == header.stored_size) {
     return {header.dtype, header.shape, std::string(data)};
@@ -86,7 +88,10 @@ Array decode(const Header& header, std::string_view data, std::string_view file)
       std::memcpy(to, element.data(), size);
     } else if (!(header.dtype == kInt32 ? narrow<int64_t, int32_t>
                                         : narrow<double, float>)(element.data(), to)) {
-      throw FormatError(file, fmt::format("element {} does not fit in 32 bits", i));
+      if (overflow == Overflow::refused || header.dtype == kInt32)
+        throw FormatError(file, fmt::format("element {} does not fit in 32 bits", i));
+      const float extreme = element.back() & 0x80 ? -FLT_MAX : FLT_MAX;
+      std::memcpy(to, &extreme, size);
     }
   }
   return array;
@@ -94,7 +99,7 @@ Array decode(const Header& header, std::string_view data, std::string_view file)
 
 }  // namespace
 
-Array parse_npy(std::string_view bytes, std::string_view file) {
+Array parse_npy(std::string_view bytes, std::string_view file, Overflow overflow) {
   if (!bytes.starts_with(kMagic)) {
     throw FormatError(file, bytes.starts_with("PK")
                                 ? "this is a zip archive; save one array with numpy.save"
@@ -117,11 +122,11 @@ Array parse_npy(std::string_view bytes, std::string_view file) {
   const Header header = parse_header(take(length, "header"), file);
   const std::optional<int64_t> size = byte_count(header.shape, header.stored_size);
   if (!size) throw FormatError(file, "the .npy header claims an impossible shape");
-  return decode(header, take(*size, "data"), file);
+  return decode(header, take(*size, "data"), file, overflow);
 }
 
-Array read_npy(const std::filesystem::path& path) {
-  return parse_npy(compiler::read_file(path), path.string());
+Array read_npy(const std::filesystem::path& path, Overflow overflow) {
+  return parse_npy(compiler::read_file(path), path.string(), overflow);
 }
 
 compiler::Draft draft_npy(const std::filesystem::path& path, const Array& array) {

@@ -21,4 +21,4 @@ target_include_directories(attnc_tile SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} ${MLIR_
 target_link_libraries(attnc_tile PUBLIC MLIR LLVM)
 # MLIR tells its classes apart by the addresses of static members, which must be the library's.
 set_target_properties(attnc_tile PROPERTIES CXX_VISIBILITY_PRESET default)
-target_compile_options(attnc_tile PRIVATE -O0)
+target_compile_options(attnc_tile PRIVATE ${ATTNC_UNOPTIMISED})

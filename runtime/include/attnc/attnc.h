@@ -24,14 +24,15 @@ extern "C" {
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
 
-typedef enum attnc_status {
+typedef int32_t attnc_status;
+enum {
   ATTNC_OK = 0,
   ATTNC_INVALID_ARGUMENT = 1, /* The call breaks a rule. */
   ATTNC_UNSUPPORTED = 2, /* The call is sound, but this library or device has no kernel for it. */
   ATTNC_OUT_OF_MEMORY = 3,
   ATTNC_INTERNAL_ERROR = 4,
   ATTNC_DEVICE_ERROR = 5 /* The CUDA driver refused a call. */
-} attnc_status;
+};
 
 /* Why this thread's last failed call failed. Valid until its next failed call. */
 ATTNC_API const char* attnc_last_error(void);
@@ -45,7 +46,7 @@ typedef int32_t attnc_dtype;
 enum { ATTNC_NONE = 0, ATTNC_F32 = 1, ATTNC_F16 = 2, ATTNC_BF16 = 3, ATTNC_I8 = 4, ATTNC_BOOL = 5 };
 
 /* A view of [batch, heads, length, dim]. Strides count elements; the last must be 1, and the others
- * may be anything, 0 included. A zeroed tensor is an absent one. */
+ * may be negative or 0. A zeroed tensor is an absent one. */
 typedef struct attnc_tensor {
   void* data;
   attnc_dtype dtype;
@@ -180,7 +181,8 @@ ATTNC_API size_t attnc_plan_workspace_size(const attnc_plan* plan);
 /* One line that names the kernels chosen. It lives as long as the plan. */
 ATTNC_API const char* attnc_plan_describe(const attnc_plan* plan);
 
-/* Does not allocate. The workspace needs no alignment and no initial contents. */
+/* Does not allocate, but attnc's own pool starts its threads when it first needs them. The
+ * workspace needs no alignment and no initial contents. */
 ATTNC_API attnc_status attnc_plan_run(const attnc_plan* plan, const attnc_attention_args* args,
                                       void* workspace, size_t workspace_size);
 
@@ -349,7 +351,7 @@ typedef struct attnc_layer_args {
   const int32_t* starts;
 
   attnc_cache* cache; /* Optional. The tokens are appended to it, and attend to all of it. */
-  attnc_tensor mask;  /* Optional, as for attention. */
+  attnc_tensor mask;  /* Optional, as for attention. A cache's capacity counts as the keys. */
   const void* params; /* Likewise. */
   size_t params_size;
   int32_t bidirectional; /* 0: causal. */

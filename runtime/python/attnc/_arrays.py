@@ -1,22 +1,18 @@
 """NumPy and PyTorch arrays: checked, passed without a copy where they can be, and allocated."""
 
 import functools
-import operator
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from . import _native
 from ._gpu import on_gpu
 
 Array = TypeVar("Array", bound=Any)
 """A numpy.ndarray or a torch.Tensor. Results are of the kind of the first argument."""
 
 FLOATS = ("float32", "float16", "bfloat16")
-MAX_THREADS = 1024
 
 
 def torch_of(x: object) -> Any:
@@ -75,15 +71,25 @@ def _require_tensor(x: Any, name: str, gpu: Any = None) -> Any:
     if x.layout is not torch.strided or x.is_nested:
         raise TypeError(f"{name} is sparse or nested; it must be a dense tensor")
     refuse_gradient(x, name)
+    refuse_tangent(x, name)
     return torch
 
 
 def refuse_gradient(x: Any, name: str) -> None:
-    if needs_gradient(x):
+    if any(map(needs_gradient, x if isinstance(x, list | tuple) else [x])):
         raise ValueError(
             f"{name} requires a gradient, which this call cannot give; "
             "detach it, or use torch.no_grad()"
         )
+
+
+def _has_tangent(x: Any) -> bool:
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
+def refuse_tangent(x: Any, name: str) -> None:
+    if _has_tangent(x):
+        raise NotImplementedError(f"{name} has a tangent, but attnc has no forward-mode AD")
 
 
 def export(x: Any) -> object:
@@ -104,6 +110,8 @@ def export_plain(q: Any, k: Any, v: Any) -> tuple[object, object, object] | None
     if torch is None or kind is not torch.Tensor or q.is_neg() or k.is_neg() or v.is_neg():
         return None
     if not q.is_cpu or q.requires_grad or k.requires_grad or v.requires_grad:
+        return None
+    if _has_tangent(q) or _has_tangent(k) or _has_tangent(v):
         return None
     to_dlpack = torch.utils.dlpack.to_dlpack
     return to_dlpack(q), to_dlpack(k), to_dlpack(v)
@@ -129,9 +137,13 @@ def empty_stored_as(x: Array, dim: int, heads_inside: bool | None = None) -> Arr
     batch, heads, length, _ = x.shape
     if heads_inside is None:
         heads_inside = has_heads_inside(x)
-    if heads_inside:
-        return empty(x, (batch, length, heads, dim)).swapaxes(1, 2)  # type: ignore[no-any-return]
-    return empty(x, (batch, heads, length, dim))
+    if not heads_inside:
+        return empty(x, (batch, heads, length, dim))
+    if isinstance(x, np.ndarray):
+        return empty(x, (batch, length, heads, dim)).swapaxes(1, 2)  # type: ignore[return-value]
+    # Not a view, which autograd would not let the caller change in place.
+    strides = length * heads * dim, dim, heads * dim, 1
+    return x.new_empty_strided((batch, heads, length, dim), strides)  # type: ignore[no-any-return]
 
 
 def has_heads_inside(x: Any) -> bool:
@@ -175,6 +187,7 @@ def small_array(value: Any, name: str, dtype: str, shape: Sequence[int | None]) 
     if torch_of(value) is not None:
         _require_tensor(value, name)
         value = (value.float() if value.is_floating_point() else value).detach().numpy()
+    refuse_gradient(value, name)
     array = np.asarray(value)
     if array.dtype.kind not in ("iub" if dtype == "int32" else "iufV") and array.size > 0:
         wanted = "integers" if dtype == "int32" else "numbers"
@@ -187,38 +200,9 @@ def small_array(value: Any, name: str, dtype: str, shape: Sequence[int | None]) 
     return converted
 
 
-def integer(value: Any, name: str, low: int = -(2**31), high: int = 2**31 - 1) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} is {value!r}; it must be an integer") from None
-    if not low <= number <= high:
-        raise ValueError(f"{name} is {number}; it must be from {low} to {high}")
-    return number
-
-
-def real(value: Any, name: str) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{name} is {value!r}; it must be a number")
-    refuse_gradient(value, name)
-    return float(value)
-
-
-def flag(value: Any, name: str) -> bool:
-    if not isinstance(value, int | np.bool_):
-        raise TypeError(f"{name} is {value!r}; it must be True or False")
-    return bool(value)
-
-
-@functools.cache
-def _share_openmp(torch: Any) -> bool:
-    return _native.find_openmp(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-
-
-def workers(like: object, threads: int | None) -> tuple[int, bool]:
-    """How many threads to use, where 0 is all, and whether they are PyTorch's."""
-    count = 0 if threads is None else integer(threads, "threads", 1, MAX_THREADS)
-    torch = torch_of(like)
-    if torch is None:
-        return count, False
-    return count or min(torch.get_num_threads(), MAX_THREADS), _share_openmp(torch)
+def stacked(value: Any) -> Any:
+    """A tensor of any nested lists, which keeps the gradients of tensors among them."""
+    torch = sys.modules["torch"]
+    if isinstance(value, list | tuple | torch.nn.ParameterList) and len(value) > 0:
+        return torch.stack([stacked(each).float() for each in value])
+    return torch.as_tensor(value)

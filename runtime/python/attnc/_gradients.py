@@ -1,12 +1,16 @@
 """The results of attention_backward."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ._arrays import empty, empty_stored_as
 
+DIFFERENTIABLE = ("q", "k", "v", "mask", "sinks")
 
-class Gradients(NamedTuple):
+
+@dataclass(frozen=True, eq=False)
+class Gradients:
     """Each has its argument's shape, or is None if it was not asked for."""
 
     q: Any = None
@@ -20,9 +24,9 @@ class Gradients(NamedTuple):
 
 def empty_gradients(arguments: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
     q, results = arguments["q"], {}
-    for name in wanted:
-        if name not in Gradients._fields:
-            raise ValueError(f"wrt has {name!r}; it may have {', '.join(Gradients._fields)}")
+    for name in [wanted] if isinstance(wanted, str) else wanted:
+        if name not in DIFFERENTIABLE:
+            raise ValueError(f"wrt has {name!r}; it may have {', '.join(DIFFERENTIABLE)}")
         if (x := arguments.get(name)) is None:
             raise ValueError(f"wrt has {name!r}, but there is no such argument")
         if name in ("mask", "sinks"):

@@ -1,5 +1,6 @@
 """Attention on one library of kernels."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, overload
 
@@ -12,16 +13,16 @@ from ._arrays import (
     empty_like,
     export,
     export_plain,
-    flag,
     needs_gradient,
     small_array,
-    workers,
     workspace_beside,
 )
 from ._gpu import current_stream, on_gpu
 from ._gradients import Gradients, empty_gradients
 from ._options import add_options, param_fields
+from ._scalars import flag
 from ._statistics import Statistics, prepare_statistics
+from ._threads import workers
 
 _CACHE_TYPES = (*FLOATS, "int8")
 _RANK = (4,)
@@ -29,6 +30,15 @@ _OPTIONS = frozenset(
     "scale window q_offset kv_lengths mask softcap alibi_slopes sinks "  # noqa: SIM905
     "q_starts kv_starts page_table k_scales v_scales dropout dropout_seed".split()
 )
+_KEYWORDS = frozenset("causal threads return_lse heads rows keys wrt d_lse cache starts".split())  # noqa: SIM905
+
+
+def _fill_unowned_rows(fields: dict[str, Any], result: Any, value: float) -> None:
+    """The runtime writes only the rows of a ragged batch that belong to a sequence."""
+    if result is None or (starts := fields.get("q_starts")) is None or len(starts) == 0:
+        return
+    first, end = (0, 0) if on_gpu(result) is not None else (starts[0], starts[-1])
+    result[:, :, :first] = result[:, :, end:] = value
 
 
 class Kernels:
@@ -40,6 +50,11 @@ class Kernels:
     def __init__(self, library: _native.Library) -> None:
         self._library = library
         self._params = library.params
+        if taken := _KEYWORDS.intersection(self._params):
+            raise ValueError(
+                f"the spec has a param named {min(taken)!r}, which is a keyword of attnc's own in "
+                "Python; rename it"
+            )
 
     def __repr__(self) -> str:
         return f"<attnc.Kernels {self._library.name}({', '.join(self._params)})>"
@@ -137,11 +152,13 @@ class Kernels:
         out = empty(q, (batch, heads, length, v.shape[3]))
         fields["v"] = export(v)
         fields["out"] = export(out)
+        _fill_unowned_rows(fields, out, 0)
         if not return_lse:
             self._attend(fields, q, threads)
             return out
         lse = empty(q, (batch, heads, length), float32=True)
         fields["lse"] = export(lse[..., None])
+        _fill_unowned_rows(fields, lse, -math.inf)
         self._attend(fields, q, threads)
         return out, lse
 
@@ -221,6 +238,8 @@ class Kernels:
         q = checked(q, "q", FLOATS, _RANK)
         fields = self._fields(q, k, causal, options)
         statistics, outputs = prepare_statistics(q, q.shape[:3], keys)
+        for each in vars(statistics).values():
+            _fill_unowned_rows(fields, each, 0)
         self._library.summarise(fields, outputs, *workers(q, threads))
         return statistics
 

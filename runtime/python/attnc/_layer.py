@@ -12,18 +12,16 @@ from ._arrays import (
     checked,
     empty,
     export,
-    flag,
-    integer,
     list_field,
-    real,
     small_array,
-    workers,
     workspace_beside,
 )
 from ._gpu import current_stream, on_gpu
 from ._kernels import STOCK, Kernels
 from ._options import mask_field, param_fields
+from ._scalars import flag, integer, real
 from ._statistics import Statistics, prepare_statistics
+from ._threads import workers
 
 _ROTARY = {None: 0, "halves": 1, "interleaved": 2}
 _CACHE_TYPES = {"f32": 1, "f16": 2, "bf16": 3, "i8": 4}

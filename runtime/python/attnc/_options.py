@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import FLOATS, checked, export, flag, integer, list_field, real, torch_of, type_name
+from ._arrays import FLOATS, checked, export, list_field, torch_of, type_name
+from ._scalars import flag, integer, real
 
 ParamTypes = Mapping[str, tuple[str, int]]
 

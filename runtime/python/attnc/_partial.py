@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from . import _native
-from ._arrays import FLOATS, Array, checked, empty, export, workers
+from ._arrays import FLOATS, Array, checked, empty, export
+from ._threads import workers
 
 
 def merge(

@@ -1,12 +1,14 @@
 """The results of attention_statistics."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ._arrays import empty, export, small_array
 
 
-class Statistics(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Statistics:
     """Of each query's softmax weights p, in float32. A query that sees no key has zeros."""
 
     entropy: Any

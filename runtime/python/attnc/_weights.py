@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ._arrays import FLOATS, checked, integer, torch_of
+from ._arrays import FLOATS, checked, torch_of
 from ._layer import Layer
+from ._scalars import integer
 
 _FORMAT = "1"
 

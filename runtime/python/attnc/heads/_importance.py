@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import integer
+from .._scalars import integer
 from ._blocks import blocks_of, checked_tokens, evaluating, is_causal, require_supported, table_of
 from ._pruning import Head, by_layer, gated
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import integer
+from .._arrays import stacked
+from .._scalars import integer
 from ._blocks import Block, blocks_of
 
 Head = tuple[int, int]
@@ -48,7 +49,7 @@ def _scale(block: Block, row: Tensor, _module: Any, inputs: tuple[Tensor]) -> Te
 def gated(model: Any, gates: Any) -> Iterator[None]:
     """Within it, each head's output is multiplied by its entry of the table `gates`."""
     blocks = blocks_of(model)
-    table = torch.as_tensor(gates)
+    table = stacked(gates)
     if list(table.shape) != (shape := [len(blocks), blocks[0].heads]):
         raise ValueError(f"gates has shape {list(table.shape)}; it must be {shape}")
     with contextlib.ExitStack() as hooks:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import integer
 from .._kernels import STOCK
+from .._scalars import integer
 from ..torch import register_transformers
 from ._blocks import blocks_of, checked_tokens, evaluating, require_supported, table_of
 
@@ -50,8 +50,8 @@ def head_statistics(model: Any, tokens: Any) -> dict[str, Tensor]:
     """Tables of the mean "entropy", in nats, and the mean "distance", in tokens."""
 
     def measure(q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
-        entropy, distance, _ = STOCK.attention_statistics(q, k, **options)
-        return torch.stack([entropy, distance], -1).mean((0, 2))
+        each = STOCK.attention_statistics(q, k, **options)
+        return torch.stack([each.entropy, each.distance], -1).mean((0, 2))
 
     both = _observe(model, tokens, measure)
     return {"entropy": both[..., 0], "distance": both[..., 1]}
@@ -77,16 +77,18 @@ def _weight_behind(model: Any, gap: int, length: int, batch: int, seed: int) -> 
     return _observe(model, tokens, measure)
 
 
-def induction_scores(model: Any, length: int = 50, batch: int = 4, seed: int = 0) -> Tensor:
+def induction_scores(model: Any, *, length: int = 50, batch: int = 4, seed: int = 0) -> Tensor:
     """On repeated random tokens, each head's mean weight on the token after the earlier copy."""
     return _weight_behind(model, length - 1, length, batch, seed)
 
 
-def duplicate_token_scores(model: Any, length: int = 50, batch: int = 4, seed: int = 0) -> Tensor:
+def duplicate_token_scores(
+    model: Any, *, length: int = 50, batch: int = 4, seed: int = 0
+) -> Tensor:
     """Likewise on the earlier copy itself."""
     return _weight_behind(model, length, length, batch, seed)
 
 
-def previous_token_scores(model: Any, length: int = 50, batch: int = 4, seed: int = 0) -> Tensor:
+def previous_token_scores(model: Any, *, length: int = 50, batch: int = 4, seed: int = 0) -> Tensor:
     """Likewise on the token just before."""
     return _weight_behind(model, 1, length, batch, seed)

@@ -1,36 +1,61 @@
 """Autograd for `Kernels.attention`, with all of its options and a spec's params."""
 
 import copy
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._arrays import refuse_gradient
-from .._gradients import Gradients
+from .._gradients import DIFFERENTIABLE
 from .._kernels import Kernels
+
+
+class _Final(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx: Any, gradient: Tensor, *_sources: Any) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(*_: Any) -> NoReturn:
+        raise NotImplementedError("attnc cannot differentiate twice")
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """As once_differentiable, which would let a second derivative by the inputs be silently 0."""
+
+    def checked_backward(ctx: Any, *given: Tensor | None) -> Any:
+        saved = ctx.saved_tensors
+        with torch.no_grad():
+            # PyTorch passes some zero gradients without any memory.
+            real = [x.clone() if x is not None and x._is_zerotensor() else x for x in given]
+            gradients = backward(ctx, saved, *real)
+        if not torch.is_grad_enabled():
+            return gradients
+        return tuple(x if x is None else _Final.apply(x, *given, *saved) for x in gradients)
+
+    return checked_backward
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Kernels, options: dict[str, Any], *tensors: Any) -> Any:
-        given = {
-            name: x for name, x in zip(Gradients._fields, tensors, strict=True) if x is not None
-        }
+        given = {name: x for name, x in zip(DIFFERENTIABLE, tensors, strict=True) if x is not None}
         results = kernels.attention(**given, **options, return_lse=True)
         ctx.save_for_backward(*results, *given.values())
         ctx.set_materialize_grads(False)
         # A copy, since the caller may refill a list such as kv_lengths before the backward pass.
-        ctx.call = kernels, list(given), copy.deepcopy(options)
+        kept = {name: x if name == "mask" else copy.deepcopy(x) for name, x in options.items()}
+        ctx.call = kernels, list(given), kept
         return results
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+    @first_order
+    def backward(ctx: Any, saved: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
         kernels, names, options = ctx.call
-        out, lse, *tensors = ctx.saved_tensors
-        needed = zip(Gradients._fields, ctx.needs_input_grad[2:], strict=True)
+        out, lse, *tensors = saved
+        needed = zip(DIFFERENTIABLE, ctx.needs_input_grad[2:], strict=True)
         gradients = kernels.attention_backward(
             torch.zeros_like(out) if d_out is None else d_out,
             out=out,
@@ -40,7 +65,7 @@ class _Attention(torch.autograd.Function):
             **dict(zip(names, tensors, strict=True)),
             **options,
         )
-        return None, None, *gradients
+        return None, None, *(getattr(gradients, name) for name in DIFFERENTIABLE)
 
 
 def record_attention(kernels: Kernels, q: Any, k: Any, v: Any, **options: Any) -> Any:

@@ -7,14 +7,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from .._arrays import integer, needs_gradient, real
+from .._arrays import needs_gradient, stacked
+from .._scalars import integer, real
 from .._weights import LayerWeights
 from ._attention import scaled_dot_product_attention
 from ._fused import fused_layer
 from ._operators import require_tensors
 
 
+def _is_plain(projection: nn.Module) -> bool:
+    """Whether its weight and bias are all that it is: no hook, adapter or parametrisation."""
+    hooks = projection._forward_hooks or projection._forward_pre_hooks
+    return type(projection) is nn.Linear and not hooks
+
+
 def _project(projection: nn.Linear, x: Tensor) -> Tensor:
+    if not _is_plain(projection) or x.dtype == projection.weight.dtype:
+        return projection(x)  # type: ignore[no-any-return]
     bias = projection.bias
     return linear(x, projection.weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
@@ -22,8 +31,8 @@ def _project(projection: nn.Linear, x: Tensor) -> Tensor:
 class MultiHeadAttention(nn.Module):
     """Self-attention with the parameters qkv.weight and proj.weight, and optional biases.
 
-    A call that needs no gradient and no dropout runs the fused layer. Its weights are packed on
-    the first call, and again whenever they or the gates have changed. Noticing that takes one read
+    A call with no gradient, dropout, autocast or hook runs the fused layer. Its weights are packed
+    on the first call, and again whenever they or the gates have changed. Noticing that takes one read
     of them in each call, which `attnc.Layer` does without. Any other call has PyTorch's products
     around attnc's attention.
     """
@@ -81,7 +90,9 @@ class MultiHeadAttention(nn.Module):
         x, gates = self._checked(x, mask), self._checked_gates(head_gates)
         inputs = x, self.qkv.weight, self.qkv.bias, self.proj.weight, self.proj.bias, gates, mask
         y: Tensor
-        if self._dropout() or any(needs_gradient(each) for each in inputs):
+        fusable = _is_plain(self.qkv) and _is_plain(self.proj) and not self._dropout()
+        fusable = fusable and not torch.is_autocast_enabled(x.device.type)
+        if not fusable or any(needs_gradient(each) for each in inputs):
             y = _project(self.proj, self._attend(x, causal, gates, mask).flatten(-2))
         else:
             y = fused_layer(*inputs, self.n_heads, self.kept_heads, causal)
@@ -134,8 +145,17 @@ class MultiHeadAttention(nn.Module):
             if missing := set(kept.tolist()) - set(self.kept_heads):
                 raise ValueError(f"the state has head {min(missing)}, which this module lacks")
             if len(kept) < len(self.kept_heads):
-                self.prune_heads(set(self.kept_heads) - set(kept.tolist()))
+                self._prune_keeping_parameters(set(self.kept_heads) - set(kept.tolist()))
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def _prune_keeping_parameters(self, heads: Iterable[int]) -> None:
+        """For loading, which must not part the weights from an optimiser that was made first."""
+        held = [(each, dict(each.named_parameters())) for each in (self.qkv, self.proj)]
+        self.prune_heads(heads)
+        for projection, parameters in held:
+            for name, parameter in parameters.items():
+                parameter.data, parameter.grad = getattr(projection, name).data, None
+                setattr(projection, name, parameter)
 
     def _is_pruned(self) -> bool:
         return len(self.kept_heads) < self.n_heads
@@ -153,12 +173,15 @@ class MultiHeadAttention(nn.Module):
                 f"x has shape {list(x.shape)}, but it must have 2 or 3 dimensions, "
                 f"and d_model is {self.d_model}"
             )
+        if mask is not None and mask.dim() > 2 and mask.shape[-3] not in (1, self.n_heads):
+            raise ValueError(f"mask has {mask.shape[-3]} heads; it must have 1 or {self.n_heads}")
         return x.transpose(0, 1) if x.dim() == 3 and not self.batch_first else x
 
     def _checked_gates(self, head_gates: Any) -> Tensor | None:
         if head_gates is None:
             return None
-        gates = torch.as_tensor(head_gates).float()
+        gates: Tensor = stacked(head_gates).float()
+        require_tensors(head_gates=gates)
         if gates.shape != (self.n_heads,):
             raise ValueError(
                 f"head_gates has shape {list(gates.shape)}; it must be [{self.n_heads}]"

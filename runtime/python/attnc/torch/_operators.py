@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.autograd.function import once_differentiable
 
-from .._arrays import FLOATS, checked, empty, empty_stored_as, export, real
+from .._arrays import FLOATS, checked, empty, empty_stored_as, export, refuse_tangent
 from .._gpu import on_gpu
-from .._gradients import Gradients, empty_gradients
+from .._gradients import DIFFERENTIABLE, empty_gradients
 from .._kernels import STOCK
+from .._scalars import real
+from ._autograd import first_order
 
 DEVICES = ("cpu", "cuda")
 
@@ -27,8 +27,7 @@ def require_tensors(**tensors: Tensor | None) -> None:
             raise ValueError(
                 f"{name} is on the device '{tensor.device}'; attnc runs on the CPU and on CUDA"
             )
-        if forward_ad.unpack_dual(tensor).tangent is not None:
-            raise NotImplementedError(f"{name} has a tangent, but attnc has no forward-mode AD")
+        refuse_tangent(tensor, name)
 
 
 def options_of(
@@ -97,14 +96,14 @@ def _attention_backward(
     dropout: float,
     wrt: str,
 ) -> list[Tensor]:
-    """The gradients that `wrt` names, with spaces between, in the order of the arguments."""
+    """The gradients that `wrt` names, with spaces between."""
     options = options_of(mask, sinks, seed, causal, scale, softcap, dropout)
     gradients = STOCK.attention_backward(d_out, q, k, v, out, lse, wrt=wrt.split(), **options)
-    return [each for each in gradients if each is not None]
+    return [getattr(gradients, name) for name in wrt.split()]
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    named = dict(zip(Gradients._fields, arguments[3:], strict=False))
+    named = dict(zip(DIFFERENTIABLE, arguments[3:], strict=False))
     return list(empty_gradients(named, arguments[-1].split()).values())
 
 
@@ -120,11 +119,11 @@ class _Differentiable(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor | None, _d_lse: None) -> Any:
+    @first_order
+    def backward(ctx: Any, saved: Any, d_out: Tensor | None, _d_lse: None) -> Any:
         needed = [wanted and d_out is not None for wanted in ctx.needs_input_grad]
-        wrt = " ".join(itertools.compress(Gradients._fields, needed))
-        gradients = iter(_backward(d_out, *ctx.saved_tensors, *ctx.scalars, wrt) if wrt else ())
+        wrt = " ".join(itertools.compress(DIFFERENTIABLE, needed))
+        gradients = iter(_backward(d_out, *saved, *ctx.scalars, wrt) if wrt else ())
         return tuple(next(gradients) if wanted else None for wanted in needed)
 
 

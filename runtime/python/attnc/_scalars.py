@@ -1,0 +1,31 @@
+"""Numbers and flags, checked."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from ._arrays import refuse_gradient
+
+
+def integer(value: Any, name: str, low: int = -(2**31), high: int = 2**31 - 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; it must be an integer") from None
+    if not low <= number <= high:
+        raise ValueError(f"{name} is {number}; it must be from {low} to {high}")
+    return number
+
+
+def real(value: Any, name: str) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} is {value!r}; it must be a number")
+    refuse_gradient(value, name)
+    return float(value)
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+    return bool(value)
