@@ -74,6 +74,18 @@ size_t offset_in_string(std::string_view text, size_t quote, size_t index) {
   return at;
 }
 
+// toml++ has undefined behaviour on some letters, such as an accented one outside quotes. Beyond
+// ASCII a spec has only comments and mistakes, so it is shown U+FFFD for each such character.
+std::string for_toml(std::string_view text) {
+  std::string safe;
+  for (const char byte : text) {
+    if ((byte & 0x80) == 0) safe += byte;
+    if ((byte & 0xC0) == 0xC0) safe += "\uFFFD";
+    if ((byte & 0xC0) == 0x80 && !safe.ends_with("\uFFFD")) safe += "\uFFFD";
+  }
+  return safe;
+}
+
 class SpecReader {
  public:
   explicit SpecReader(const Source& source) : source_(source) {
@@ -81,7 +93,7 @@ class SpecReader {
     if (std::ranges::count(source.text(), '.') > kMaxDots)
       source.fail(0, fmt::format("the file has more than the limit of {} dots", kMaxDots));
     try {
-      table_ = toml::parse(source.text());
+      table_ = toml::parse(for_toml(source.text()));
     } catch (const toml::parse_error& error) {
       fail(error, "{}", error.description());
     }

@@ -85,6 +85,8 @@ TEST(Spec, ErrorsAreLocated) {
 
 TEST(Spec, MalformedTomlIsAnErrorAndNoCrash) {
   EXPECT_THAT(error_in("[=]"), StartsWith("a.toml:1:2: error:"));
+  EXPECT_THAT(error_in("name = 'a' # café\né = 1"), StartsWith("a.toml:2:1: error:"));
+  EXPECT_EQ(parse("name = 'a' # caf\xE9\nhead_dim = 8").name, "a");
   std::string key = "a";
   for (int dots = 0; dots < 4096; ++dots) key += ".a";
   EXPECT_THAT(error_in(key + " = 1"), HasSubstr("unknown key 'a'"));

@@ -38,9 +38,9 @@ def measure(
     length = min(50, model.config.max_position_embeddings // 2 - 2)
 
     tables = {
-        "induction": _scores.induction_scores(model, length),
-        "previous token": _scores.previous_token_scores(model, length),
-        "duplicate token": _scores.duplicate_token_scores(model, length),
+        "induction": _scores.induction_scores(model, length=length),
+        "previous token": _scores.previous_token_scores(model, length=length),
+        "duplicate token": _scores.duplicate_token_scores(model, length=length),
         **_scores.head_statistics(model, sample),
         "importance": _importance.ablation_importance(model, ranked, progress("Ablating heads")),
     }
