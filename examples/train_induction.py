@@ -64,7 +64,7 @@ def train(model: Any, implementation: str, steps: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=500)
     steps = parser.parse_args().steps
     torch.manual_seed(0)
     attnc.torch.register_transformers()

@@ -84,13 +84,14 @@ void generate(const GenerateFlags& a) {
   const dsl::Spec spec =
       a.spec.empty() ? spec_from_flags(a) : dsl::parse_spec(dsl::Source::read(a.spec));
   std::vector<compiler::TuningEntry> entries = read_tunings(a.tunings);
-  if (a.this_machine_only) {
-    std::erase_if(entries, [here = compiler::this_machine().name](const auto& e) {
-      return e.machine != here && !compiler::is_cuda(e.kernel.target);
-    });
-  }
   std::vector<abi::Target> targets = options.cuda_targets;
   for (const compiler::CpuTarget& target : options.targets) targets.push_back(target.id);
+  if (a.this_machine_only) {
+    std::erase_if(entries, [&, here = compiler::this_machine().name](const auto& e) {
+      return std::ranges::count(targets, e.kernel.target) == 0 ||
+             (e.machine != here && !compiler::is_cuda(e.kernel.target));
+    });
+  }
   options.tuned = choose_schedules(entries, spec, targets);
   compiler::generate(spec, options, a.directory);
   if (!a.depfile.empty()) write_depfile(a, fs::path(a.directory) / ("lib" + spec.name + ".a"));

@@ -140,7 +140,7 @@ def empty_stored_as(x: Array, dim: int, heads_inside: bool | None = None) -> Arr
     if not heads_inside:
         return empty(x, (batch, heads, length, dim))
     if isinstance(x, np.ndarray):
-        return empty(x, (batch, length, heads, dim)).swapaxes(1, 2)  # type: ignore[return-value]
+        return empty(x, (batch, length, heads, dim)).swapaxes(1, 2)
     # Not a view, which autograd would not let the caller change in place.
     strides = length * heads * dim, dim, heads * dim, 1
     return x.new_empty_strided((batch, heads, length, dim), strides)  # type: ignore[no-any-return]

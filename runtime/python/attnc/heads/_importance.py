@@ -92,7 +92,7 @@ def ablation_importance(model: Any, text: Text, progress: Progress = iter) -> Te
 def gradient_importance(
     model: Any, text: Text, progress: Progress = iter, *, normalize: bool = False
 ) -> Tensor:
-    """A table of the mean size, over the text's windows, of the loss's gradient by each head's gate.
+    """A table of the size of the loss's gradient by each head's gate, averaged over the windows.
 
     This is the score of Michel, Levy and Neubig (2019), and needs one pass each way for all heads.
     `normalize` gives each layer's scores an L2 norm of 1, as they did.

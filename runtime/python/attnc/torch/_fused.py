@@ -1,5 +1,7 @@
 """The whole layer as one PyTorch operator, for inference."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -35,7 +37,7 @@ def fused_layer(
     causal: bool,
 ) -> Tensor:
     def make() -> Layer:
-        biases = {"qkv_bias": qkv_bias, "proj_bias": proj_bias}
+        biases: dict[str, Any] = {"qkv_bias": qkv_bias, "proj_bias": proj_bias}
         weights = LayerWeights(qkv_weight, proj_weight, heads, kept_heads=kept_heads, **biases)
         return weights.layer(gates=gates)
 

@@ -32,9 +32,9 @@ class MultiHeadAttention(nn.Module):
     """Self-attention with the parameters qkv.weight and proj.weight, and optional biases.
 
     A call with no gradient, dropout, autocast or hook runs the fused layer. Its weights are packed
-    on the first call, and again whenever they or the gates have changed. Noticing that takes one read
-    of them in each call, which `attnc.Layer` does without. Any other call has PyTorch's products
-    around attnc's attention.
+    on the first call, and again whenever they or the gates have changed. Noticing that takes one
+    read of them in each call, which `attnc.Layer` does without. Any other call has PyTorch's
+    products around attnc's attention.
     """
 
     def __init__(

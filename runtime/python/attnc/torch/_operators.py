@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from .._arrays import FLOATS, checked, empty, empty_stored_as, export, refuse_tangent
 from .._gpu import on_gpu
@@ -70,7 +71,7 @@ def _attention(
     dropout: float,
     heads_inside: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp. `heads_inside` stores the first as [batch, length, heads, dim]."""
+    """Also the log-sum-exp. `heads_inside` stores the output as [batch, length, heads, dim]."""
     options = options_of(mask, sinks, seed, causal, scale, softcap, dropout)
     q = checked(q, "query", FLOATS, [4], on_gpu(q))
     fields = STOCK._fields(q, k, options.pop("causal"), options)
@@ -131,7 +132,7 @@ def _define(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> 
     """As torch.library.custom_op, whose wrappers would add a fifth to a step on 128 tokens."""
     _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=()))
     for device in DEVICES:
-        _LIBRARY.impl(name, torch._disable_dynamo(kernel), device.upper())
+        _LIBRARY.impl(name, _disable_dynamo(kernel), device.upper())
     torch.library.register_fake(f"attnc::{name}", fake)
     return getattr(torch.ops.attnc, name).default
 
