@@ -14,7 +14,8 @@ class Differentiator {
 
   Expression run() && {
     for (int y = 0; y < zero_; ++y) derivatives_.push_back(derivative_of(y));
-    tree_.push_back(Node(tree_[derivatives_.back()]));
+    const Node root = tree_[derivatives_.back()];
+    tree_.push_back(root);
     return std::move(tree_);
   }
 

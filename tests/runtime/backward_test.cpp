@@ -169,7 +169,7 @@ TEST(BackwardValidation, BadArgumentsAreNamedAndNothingIsWritten) {
     AttentionArgs args = sound;
     GradientArgs g = wanted;
     plant(args, g);
-    const std::string message = error_of(attnc_attention_backward(&args, &g, nullptr), status);
+    std::string message = error_of(attnc_attention_backward(&args, &g, nullptr), status);
     EXPECT_THAT(gradient_values(sound, wanted), Each(IsNan())) << message;
     return message;
   };
