@@ -163,7 +163,8 @@ std::vector<TuningEntry> parse_tuning(const dsl::Source& source) {
         entries.back().origin = fmt::format("{}:{}", source.name(), number);
       }
     } catch (const Json::parse_error& error) {
-      source.fail(start + std::min(error.byte - 1, line.size()), "this is not valid JSON");
+      source.fail(start + std::min(error.byte - 1, line.size()),
+                  "this is not valid JSON; each line must hold one object");
     } catch (const std::exception& error) {
       source.fail(start, error.what());
     }

@@ -63,6 +63,15 @@ TEST_P(Heads, GatesMatchTheReferenceAndPruningEqualsThem) {
   EXPECT_GT(all_closed, 0);
 }
 
+TEST_P(Heads, ALayerWithEveryGateClosedReadsNoMask) {
+  Gated g(memory);
+  const std::vector<float> closed(g.config.heads);
+  g.config.gates = closed.data();
+  g.args.mask = attnc_bhsd(nullptr, ATTNC_F32, 1, 1, 1, 1);
+  Layer(g.config, options).run(g.args);
+  EXPECT_LE(reference::compare_layer(g.config, g.args).relative(), 1e-5);
+}
+
 TEST_P(Heads, EachContributionIsItsHeadAloneAndTheySum) {
   for (uint32_t seed = 0; seed < seeds(12); ++seed) {
     memory = Memory(seed);

@@ -46,9 +46,13 @@ std::vector<double> gated_heads(const attnc_layer_config& config,
                                 int64_t b, int64_t i) {
   std::vector<double> heads;
   for (int64_t h = 0; h < config.heads; ++h) {
+    const double gate = config.gates ? config.gates[h] : 1;
+    if (gate == 0) {  // A closed head reads nothing, not even the mask.
+      heads.resize(heads.size() + attention.v.shape[3]);
+      continue;
+    }
     const Row row = attend(attention, spec, b, h, i);
-    for (const double value : row.output)
-      heads.push_back(config.gates ? config.gates[h] * value : value);
+    for (const double value : row.output) heads.push_back(gate * value);
   }
   return heads;
 }
