@@ -104,7 +104,8 @@ def test_a_wheel_from_git_works_in_a_new_environment(tmp_path):
     programs = tmp_path / "venv" / "bin"
     # As where MLIR is missing; and unoptimised, for one target, which halves the time.
     defined = "CMAKE_DISABLE_FIND_PACKAGE_MLIR=ON", "ATTNC_STOCK_TARGETS=x86-64"
-    settings = ["-Ccmake.build-type=None", *(f"-Ccmake.define.{each}" for each in defined)]
+    keys = "build-type=None", *(f"define.{each}" for each in defined)
+    settings = [f"--config-settings=cmake.{key}" for key in keys]  # Debian's pip has no -C.
     run(programs / "pip", "wheel", "--no-deps", *settings, f"git+{source.as_uri()}", cwd=tmp_path)
     shutil.rmtree(source)
     run(programs / "pip", "install", *tmp_path.glob("attnc-*.whl"))
