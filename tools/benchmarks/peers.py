@@ -13,12 +13,13 @@ import onnx
 import onnxruntime
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
 
 from problems import Problem
 from timing import Contender, rotating
 
 Entries = Iterator[tuple[str, Contender]]
+Linear = Callable[[Tensor], Tensor]
 
 
 def pytorch(problem: Problem) -> Entries:
@@ -38,6 +39,18 @@ def pytorch(problem: Problem) -> Entries:
     yield "PyTorch", form(problem)
     if s.heads != s.kv_heads:
         yield "PyTorch (ungrouped)", form(problem.ungrouped())
+
+
+def pytorch_linears(weight: Tensor, rows: int, *, frozen: bool) -> Iterator[tuple[str, Linear]]:
+    """`linear` calls MKL, which on some AMD CPUs has half the speed of PyTorch's own oneDNN."""
+    yield "PyTorch", functools.partial(linear, weight=weight)
+    ops = torch.ops.mkldnn
+    if frozen:
+        weight = ops._reorder_linear_weight(weight, rows)
+    yield (
+        "PyTorch (oneDNN Linear)",
+        lambda x: ops._linear_pointwise(x, weight, None, "none", [], ""),
+    )
 
 
 def _session(operator: str, inputs: dict[str, Any], outputs: list[str], **attributes: Any) -> Any:

@@ -108,39 +108,36 @@ def decode() -> Matches:
         yield _ragged(f"Llama, ragged, {type_name}", dtype)
 
 
-def _torch_layer(x: Tensor, qkv: Tensor, proj: Tensor, heads: int) -> Tensor:
-    q, k, v = linear(x, qkv).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-    return linear(
-        scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2), proj
-    )
+def _torch_layer(x: Tensor, heads: int, qkv: peers.Linear, proj: peers.Linear) -> Tensor:
+    q, k, v = qkv(x).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    return proj(scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
 
 
-def _layers(make: Callable[[attnc.torch.MultiHeadAttention], Any]) -> Matches:
+def _layers(make: Callable[[attnc.torch.MultiHeadAttention], Any], *, frozen: bool) -> Matches:
+    """A peer may pack the weights ahead of time only if they are `frozen` for attnc too."""
     for name, (batch, length, d_model, heads) in LAYERS.items():
         module = attnc.torch.MultiHeadAttention(d_model, heads)
-        x, qkv, proj = torch.randn(batch, length, d_model), module.qkv.weight, module.proj.weight
-        contenders = {
-            OURS: Contender(partial(make(module), x)),
-            "PyTorch": Contender(partial(_torch_layer, x, qkv, proj, heads)),
-        }
+        x, weights = torch.randn(batch, length, d_model), (module.qkv.weight, module.proj.weight)
+        contenders = {OURS: Contender(partial(make(module), x))}
+        forms = (peers.pytorch_linears(w, batch * length, frozen=frozen) for w in weights)
+        for (who, qkv), (_, proj) in zip(*forms, strict=True):
+            contenders[who] = Contender(partial(_torch_layer, x, heads, qkv, proj))
+        exact = _torch_layer(
+            x.double(), heads, *(partial(linear, weight=w.double()) for w in weights)
+        )
         flop = (
             8 * batch * length * d_model**2
             + square(batch, heads, length, d_model // heads, True).flop
         )
-        yield Match(
-            name,
-            contenders,
-            _torch_layer(x.double(), qkv.double(), proj.double(), heads),
-            flop=flop,
-        )
+        yield Match(name, contenders, exact, flop=flop)
 
 
 def layer() -> Matches:
-    return _layers(lambda m: attnc.Layer(m.qkv.weight, m.proj.weight, m.n_heads))
+    return _layers(lambda m: attnc.Layer(m.qkv.weight, m.proj.weight, m.n_heads), frozen=True)
 
 
 def module() -> Matches:
-    return _layers(lambda m: m)
+    return _layers(lambda m: m, frozen=False)
 
 
 def heads() -> Matches:
