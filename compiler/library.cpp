@@ -155,6 +155,7 @@ class TargetPlanner {
     begin_unit("backward");
     add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), true);
     add(table.baseline, "baseline", cpu::baseline);
+    add(table.running_delta, "running_delta", cpu::running_delta);
     add(table.reweigh, "reweigh", cpu::reweigh);
     add(table.d_scores, "d_scores", cpu::d_scores);
   }

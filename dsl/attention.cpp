@@ -84,12 +84,22 @@ Partial merge(const Partial& a, const Partial& b) {
   return both;
 }
 
-Func normalize(const Partial& partial) {
+Expr weighted_mean(const Expr& total, const Expr& factor, const Expr& limit) {
+  Lets lets;
+  const Expr by = lets.bind(factor);
+  const Expr sum = lets.bind(total);
+  const Expr bound = lets.bind(strict_float(select(abs(sum) == kInfinity, kInfinity, limit)));
+  const Expr mean = at_most(at_least(strict_float(sum * by), strict_float(0.0f - bound)), bound);
+  return lets.around(strict_float(select(by == 0.0f, 0.0f, mean)));
+}
+
+Func normalize(const Partial& partial, const Expr& limit) {
   const Var i("i");
   const Var x("x");
   Func output("output");
   const Expr sum = partial.sum(i);
-  output(x, i) = strict_float(select(sum == 0.0f, 0.0f, partial.values(x, i) * (1.0f / sum)));
+  output(x, i) = weighted_mean(partial.values(x, i),
+                               strict_float(select(sum == 0.0f, 0.0f, 1.0f / sum)), limit);
   return output;
 }
 
@@ -103,12 +113,6 @@ Conclusion::Conclusion(const Expr& max, const Expr& sum, const Expr& sink, const
   const Expr whole = lets.bind(strict_float(total * Halide::cast<float>(1 << headroom)));
   factor = lets.around(strict_float(select(sum == 0.0f, 0.0f, share / total)));
   log_sum_exp = lets.around(strict_float(peak + lets.bind(log_of(whole))));
-}
-
-Expr Conclusion::output(const Expr& value, const Expr& factor) {
-  Lets lets;
-  const Expr by = lets.bind(factor);
-  return lets.around(strict_float(select(by == 0.0f, 0.0f, value * by)));
 }
 
 }  // namespace attnc::dsl

@@ -99,15 +99,17 @@ class Attention {
 /// The result over two disjoint sets of keys.
 Partial merge(const Partial& a, const Partial& b);
 
+/// One component of the output: `total * factor`, or 0 if the factor is 0, whatever the total
+/// holds. A mean of finite values is no larger than `limit`, the largest value of their type.
+/// Rounding could take it past that and on to infinity, so it is held there.
+Expr weighted_mean(const Expr& total, const Expr& factor, const Expr& limit);
+
 /// (x, i): `values / sum`, or zeros for a row that saw no key.
-Func normalize(const Partial& partial);
+Func normalize(const Partial& partial, const Expr& limit);
 
 /// How a row's maximum and sum, and its sink, make its results. A sink of -infinity is none.
 struct Conclusion {
   Conclusion(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom);
-
-  /// One component of the output. A row that saw no key gives 0, whatever its values hold.
-  static Expr output(const Expr& value, const Expr& factor);
 
   Expr factor, log_sum_exp;
 };

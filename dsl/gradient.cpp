@@ -36,4 +36,10 @@ Gradient::Gradient(const Extents& extents, const Dropout& dropout) {
   accumulate(d_query, i, k, d_scores(k, i) * key(x, k));
 }
 
+RunningDelta::RunningDelta(const Expr& keys) : block{Func("block_delta"), RDom(0, keys, "k")} {
+  const Var i("i");
+  block.total(i) += terms(block.r, i);
+  result(i) = rescale(i) * prior(i) + block.total(i);
+}
+
 }  // namespace attnc::dsl

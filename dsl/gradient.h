@@ -52,4 +52,16 @@ struct Gradient {
   Sum d_key, d_value;         ///< (x, j)
 };
 
+/// D's sum over the keys, gathered block by block as the softmax's own sum is. It takes the place
+/// of dO . O when the stored output is too coarse.
+struct RunningDelta {
+  explicit RunningDelta(const Expr& keys);
+
+  Func terms = placeholder("terms", 2);      ///< (j, i): P' dP', which is d_logits for D = 0
+  Func rescale = placeholder("rescale", 1);  ///< (i): as Attention gives it
+  Func prior = placeholder("prior", 1);      ///< (i)
+  Reduction block;                           ///< (i)
+  Func result{"running_delta"};              ///< (i)
+};
+
 }  // namespace attnc::dsl

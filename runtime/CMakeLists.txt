@@ -30,6 +30,7 @@ add_library(attnc_runtime OBJECT
   rotary.cpp
   scorer.cpp
   statistics.cpp
+  structs.cpp
   tensor.cpp
   visibility.cpp
   weights.cpp

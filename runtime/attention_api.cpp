@@ -8,6 +8,7 @@
 #include "runtime/cuda/plan.h"
 #include "runtime/error.h"
 #include "runtime/plan.h"
+#include "runtime/structs.h"
 
 using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
 
@@ -25,7 +26,8 @@ attnc_status attnc_attention(const attnc_attention_args* args, const attnc_optio
   return guarded([&] {
     const Problem problem(checked_struct(args, "args"));
     if (wants_cuda(options)) {
-      cuda::Plan(cuda::Device(*options), problem.signature, problem.extents).run_once(problem);
+      cuda::Plan(cuda::Device(checked_options(options)), problem.signature, problem.extents)
+          .run_once(problem);
       return;
     }
     const Plan plan(Backend(options), problem);
@@ -38,10 +40,9 @@ attnc_status attnc_plan_create(const attnc_attention_args* largest, const attnc_
   return guarded([&] {
     attnc_plan*& result = non_null(plan, "plan");
     const Problem problem(checked_struct(largest, "args"));
-    result =
-        wants_cuda(options)
-            ? new attnc_plan{cuda::Plan(cuda::Device(*options), problem.signature, problem.extents)}
-            : new attnc_plan{Plan(Backend(options), problem)};
+    result = wants_cuda(options) ? new attnc_plan{cuda::Plan(cuda::Device(checked_options(options)),
+                                                             problem.signature, problem.extents)}
+                                 : new attnc_plan{Plan(Backend(options), problem)};
   });
 }
 

@@ -119,10 +119,14 @@ void BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradie
   const Workers workers =
       scratch.relay.start(problem, {is_shared(kBatch), is_shared(kHead)}, workers_);
   const GradientWorker::Job job = {problem, gradients, scratch.d_sinks};
-  workers.share(workers.threads, [&](int64_t thread, Workers::Queue& /*unused*/) {
+  workers.share(workers.threads, [&](int64_t thread, Workers::Queue& queue) {
     Arena own(scratch.workers + (thread * worker_size_));
     GradientWorker worker(own, selection_, max_rows_, &job);
-    while (const auto leg = scratch.relay.claim(thread)) {
+    // A thread stops only between legs, since others may be waiting for the leg that it has
+    // claimed.
+    while (!queue.should_stop()) {
+      const auto leg = scratch.relay.claim(thread);
+      if (!leg) break;
       worker.run(*leg);
       scratch.relay.finish(*leg);
     }

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "runtime/error.h"
+#include "runtime/structs.h"
 #include "runtime/tensor.h"
 
 namespace attnc::runtime {
@@ -50,7 +51,7 @@ const abi::TargetKernels& choose_target(const attnc_library& library, const char
 }  // namespace
 
 bool wants_cuda(const attnc_options* options) {
-  return options && names_cuda(checked_struct(options, "options").target);
+  return names_cuda(checked_options(options).target);
 }
 
 void refuse_cuda(const attnc_options* options, std::string_view what) {
@@ -61,18 +62,18 @@ void refuse_stream(const void* stream) {
   require(!stream, "stream is set, but the target is a CPU; set the options' target to \"cuda\"");
 }
 
-Workers checked_workers(int64_t threads, const attnc_executor& executor) {
+int64_t checked_threads(int64_t threads) {
   require(threads >= 0 && threads <= Workers::kMaxThreads,
           "threads is {}; it must be from 1 to {}, or 0 for the default", threads,
           Workers::kMaxThreads);
-  return {threads > 0 ? threads : attnc_default_threads(), executor};
+  return threads > 0 ? threads : attnc_default_threads();
 }
 
 Backend::Backend(const attnc_options* options) {
-  const attnc_options given = options ? checked_struct(options, "options") : attnc_options{};
+  const attnc_options given = checked_options(options);
   library = &checked_library(given);
   kernels = &choose_target(*library, given.target);
-  workers = checked_workers(given.threads, given.executor);
+  workers = {checked_threads(given.threads), given.executor, given.interrupt};
 }
 
 Selection::Selection(const Backend& backend, const Signature& signature)

@@ -28,7 +28,7 @@ void refuse_cuda(const attnc_options* options, std::string_view what);
 void refuse_stream(const void* stream);
 
 /// `threads` is as a caller gave it, so 0 is the default.
-Workers checked_workers(int64_t threads, const attnc_executor& executor);
+int64_t checked_threads(int64_t threads);
 
 /// What attnc_options comes to on this machine.
 struct Backend {

@@ -48,19 +48,6 @@ attnc_status record_failure() noexcept {
   return ATTNC_INTERNAL_ERROR;
 }
 
-void check_struct_size(const void* given, size_t known_size, std::string_view name) {
-  constexpr size_t kLargestPlausible = 4096;
-  const size_t size = *static_cast<const size_t*>(given);
-  require(size >= known_size && size <= kLargestPlausible,
-          "{}.struct_size is {}, but the struct has {} bytes; start it with its _INIT macro", name,
-          size, known_size);
-  const auto* bytes = static_cast<const char*>(given);
-  if (std::any_of(bytes + known_size, bytes + size, [](char byte) { return byte != 0; })) {
-    unsupported("{} sets a field that attnc {} does not know; link a newer attnc", name,
-                attnc_version());
-  }
-}
-
 }  // namespace attnc::runtime
 
 const char* attnc_last_error() { return attnc::runtime::last_error.data(); }

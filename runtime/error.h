@@ -23,6 +23,11 @@ void require(bool condition, fmt::format_string<const Args&...> format, const Ar
 }
 
 template <class... Args>
+[[noreturn]] void throw_invalid(fmt::format_string<const Args&...> format, const Args&... args) {
+  throw_failure(ATTNC_INVALID_ARGUMENT, format, fmt::make_format_args(args...));
+}
+
+template <class... Args>
 [[noreturn]] void unsupported(fmt::format_string<const Args&...> format, const Args&... args) {
   throw_failure(ATTNC_UNSUPPORTED, format, fmt::make_format_args(args...));
 }
@@ -47,15 +52,6 @@ attnc_status guarded(Body body) {
   } catch (...) {
     return record_failure();
   }
-}
-
-void check_struct_size(const void* given, size_t known_size, std::string_view name);
-
-/// A growable struct from a caller, who may have been built with a newer header.
-template <class T>
-const T& checked_struct(const T* given, std::string_view name) {
-  check_struct_size(&non_null(given, name), sizeof(T), name);
-  return *given;
 }
 
 }  // namespace attnc::runtime

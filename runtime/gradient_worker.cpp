@@ -22,7 +22,7 @@ GradientWorker::GradientWorker(Arena& arena, const Selection& selection, int64_t
       products_(*selection.backward),
       job_(job),
       d_queries_(arena, max_rows, selection.backend.padded(selection.signature.dim)),
-      normaliser_(arena, max_rows, 0),
+      normaliser_(arena, max_rows, 1),
       output_stride_(abi::odd_lines(selection.signature.value_dim)),
       outputs_(arena.take<float>(max_rows, output_stride_)),
       d_outputs_(arena.take<float>(max_rows, output_stride_)),
@@ -68,20 +68,25 @@ void GradientWorker::run(const Relay::Leg& leg) {
 }
 
 void GradientWorker::prepare_rows() {
-  const attnc_gradient_args& given = job_->gradients;
   begin(products_.score, products_.blocking);
-  stage(problem_->args.out, outputs_);
-  stage(given.d_out, d_outputs_);
-  for (int64_t r = 0; r < rows.count; ++r)
-    baseline_[r] = is_present(given.d_lse) ? rows.scalar(given.d_lse, r) : 0;
-  call(kernels_.backward.baseline, {outputs_, d_outputs_, baseline_, i32(rows.count),
-                                    i32(ceil_div(selection_.signature.value_dim, kernels_.lanes))});
-  recover_normalisers();
+  stage(job_->gradients.d_out, d_outputs_);
+  problem_->args.out.dtype == ATTNC_F32 ? use_stored_results() : recompute_results();
+  for (int64_t r = 0; r < rows.count; ++r) {
+    if (normaliser_.sum[r] == 0) baseline_[r] = 0;
+  }
   d_queries_.clear(rows.count);
 }
 
-// Leaves each row's peak in `max`, and its share in `sum`.
-void GradientWorker::recover_normalisers() {
+float GradientWorker::d_lse_of(int64_t row) const {
+  return is_present(job_->gradients.d_lse) ? rows.scalar(job_->gradients.d_lse, row) : 0;
+}
+
+void GradientWorker::use_stored_results() {
+  stage(problem_->args.out, outputs_);
+  for (int64_t r = 0; r < rows.count; ++r) baseline_[r] = d_lse_of(r);
+  call(kernels_.backward.baseline, {outputs_, d_outputs_, baseline_, i32(rows.count),
+                                    i32(ceil_div(selection_.signature.value_dim, kernels_.lanes))});
+
   // Rounding a log-sum-exp above this moves its weights by over 4e-6. A row that a mask of -1e9
   // covers would even lose its log(keys). Such rows are summed again.
   constexpr float kLargestExact = 128;
@@ -89,13 +94,53 @@ void GradientWorker::recover_normalisers() {
   for (int64_t r = 0; r < rows.count; ++r) {
     const float lse = rows.scalar(problem_->args.lse, r);
     normaliser_.set_logit(r, lse, 0);
-    if (normaliser_.sum[r] == 0) baseline_[r] = 0;
     exact = exact && (normaliser_.sum[r] == 0 || std::abs(lse) <= kLargestExact);
   }
   if (exact) return;
   measure(normaliser_);
+  invert_sums();
+}
+
+// dP - D cancels whatever the values have in common, and would leave the rounding of a 16-bit
+// output. An offset that the keys share then multiplies that error. So D is summed over the keys.
+void GradientWorker::recompute_results() {
+  std::fill_n(baseline_, rows.count, 0.0f);
+  reset(normaliser_, true);
+  for_each_tile({0, rows.sequence.kv_length}, nullptr, [&](const Tile& tile) {
+    score(tile);
+    softmax(tile, normaliser_);
+    find_d_logits(tile, apply_dropout(tile));
+    call(kernels_.backward.running_delta,
+         {d_logits_, rescale_, normaliser_.values + tile.rows.begin, i32(tile.rows.size()),
+          vectors_of(tile)});
+  });
+  for (int64_t r = 0; r < rows.count; ++r)
+    baseline_[r] = (normaliser_.values[r] / normaliser_.sum[r]) - d_lse_of(r);
+  invert_sums();
+}
+
+void GradientWorker::invert_sums() {
   for (float& sum : std::span(normaliser_.sum, rows.count))
     sum = sum == 0 ? 0 : 1 / std::ldexp(sum, headroom_);
+}
+
+float* GradientWorker::apply_dropout(const Tile& tile) {
+  if (problem_->args.dropout == 0) return scores_;
+  drop(tile, kept_weights_);
+  return kept_weights_;
+}
+
+void GradientWorker::find_d_logits(const Tile& tile, const float* kept) {
+  call(products_.d_logits, {.d_output = d_outputs_ + (tile.rows.begin * output_stride_),
+                            .values = block_.values.in_strips(tile.keys.begin).staged,
+                            .ahead = share_of_lookahead(tile),
+                            .weights = scores_,
+                            .kept_weights = kept,
+                            .baseline = baseline_ + tile.rows.begin,
+                            .d_logits = d_logits_,
+                            .rows = i32(tile.rows.size()),
+                            .vectors = vectors_of(tile),
+                            .dim = i32(selection_.signature.value_dim)});
 }
 
 void GradientWorker::propagate(const Tile& tile, const KeySums& sums) {
@@ -112,23 +157,13 @@ void GradientWorker::propagate(const Tile& tile, const KeySums& sums) {
   score(tile, bent ? derivatives_ : nullptr);
   call(kernels_.backward.reweigh,
        {scores_, normaliser_.max + first, normaliser_.sum + first, count, vectors});
-  float* const kept = problem_->args.dropout != 0 ? kept_weights_ : scores_;
-  if (kept != scores_) drop(tile, kept);
+  const float* const kept = apply_dropout(tile);
   if (is_present(wanted.d_v)) {
     float* const total = sums.d_values + (tile.keys.begin * selection_.backend.padded(value_dim));
     call(products_.d_value, {kept, d_outputs, total, count, keys, value_dim});
   }
 
-  call(products_.d_logits, {.d_output = d_outputs,
-                            .values = block_.values.in_strips(tile.keys.begin).staged,
-                            .ahead = share_of_lookahead(tile),
-                            .weights = scores_,
-                            .kept_weights = kept,
-                            .baseline = baseline_ + first,
-                            .d_logits = d_logits_,
-                            .rows = count,
-                            .vectors = vectors,
-                            .dim = value_dim});
+  find_d_logits(tile, kept);
   if (is_present(wanted.d_mask) && wanted.d_mask.shape[kColumn] > 1) add_to_mask(tile);
   if (bent) call(kernels_.backward.d_scores, {d_logits_, derivatives_, count, vectors});
   if (is_present(wanted.d_k)) {
@@ -162,8 +197,7 @@ void GradientWorker::add_what_misses_the_keys() {
         sinks ? std::exp(sinks[head] - normaliser_.max[r]) * normaliser_.sum[r] : 0;
     const float d_sink = -weight * baseline_[r];
     job_->d_sinks[(rows.sequence.index * problem_->extents.heads) + head] += d_sink;
-    const float d_lse = is_present(wanted.d_lse) ? rows.scalar(wanted.d_lse, r) : 0;
-    if (flat_mask) rows.mask_element(wanted.d_mask, r) += d_lse - d_sink;
+    if (flat_mask) rows.mask_element(wanted.d_mask, r) += d_lse_of(r) - d_sink;
   }
 }
 

@@ -25,7 +25,15 @@ class GradientWorker : Scorer {
 
  private:
   void prepare_rows();
-  void recover_normalisers();
+  float d_lse_of(int64_t row) const;
+  /// Each of these two leaves the rows' D in `baseline_`, and their peak and share in
+  /// `normaliser_`.
+  void use_stored_results();
+  void recompute_results();
+  void invert_sums();
+  /// Returns the weights in `scores_` after any dropout.
+  float* apply_dropout(const Tile& tile);
+  void find_d_logits(const Tile& tile, const float* kept);
   void propagate(const Tile& tile, const KeySums& sums);
   void add_to_mask(const Tile& tile);
   void add_what_misses_the_keys();

@@ -10,13 +10,14 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <string_view>
 
 #include "runtime/cuda/abi.h"
 
 namespace attnc::abi {
 
-inline constexpr uint32_t kVersion = 2;
+inline constexpr uint32_t kVersion = 3;
 
 /// Ordered so that a later x86 target is preferred.
 // NOLINTNEXTLINE(performance-enum-size)
@@ -48,6 +49,12 @@ inline bool can_run(Target target) {
 
 /// Indexes the arrays of kernels below.
 enum Type : uint8_t { kF32, kF16, kBF16, kI8, kBool, kTypeCount };
+
+/// The largest finite value of a floating type. An i8 row times its scale is an f32.
+constexpr float largest_finite(Type type) {
+  if (type == kF16) return 0x1.FFCp15f;
+  return type == kBF16 ? 0x1.FEp127f : std::numeric_limits<float>::max();
+}
 
 template <class Args>
 using Kernel = int (*)(const Args*);
@@ -81,6 +88,7 @@ struct NarrowArgs {
   float* divisors;
   Rows rows;
   int32_t stride, count, width;
+  float limit = std::numeric_limits<float>::infinity();  ///< See dsl::weighted_mean.
 };
 
 /// Memory for a kernel to prefetch as it goes, in order. It need not be readable.
@@ -219,6 +227,13 @@ struct BaselineArgs {
   int32_t rows, vectors;
 };
 
+/// total = rescale * total + the sum of each row of `terms`.
+struct RunningDeltaArgs {
+  const float *terms, *rescale;
+  float* total;
+  int32_t rows, vectors;
+};
+
 /// Turns logits into weights in place.
 struct ReweighArgs {
   float* logits;
@@ -278,6 +293,7 @@ struct Backward {
 struct BackwardSteps {
   Kernel<AdjustArgs> adjust;
   Kernel<BaselineArgs> baseline;
+  Kernel<RunningDeltaArgs> running_delta;
   Kernel<ReweighArgs> reweigh;
   Kernel<ChainArgs> d_scores;
 };

@@ -2,19 +2,22 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <span>
 
 #include "runtime/error.h"
 #include "runtime/plan.h"
 #include "runtime/statistics.h"
+#include "runtime/structs.h"
 #include "runtime/tensor.h"
 
 namespace attnc::runtime {
 namespace {
 
 Workers workers_for(const Backend& backend, const attnc_layer_args& args) {
-  return args.threads == 0 ? backend.workers
-                           : checked_workers(args.threads, backend.workers.executor);
+  Workers workers = backend.workers;
+  if (args.threads != 0) workers.threads = checked_threads(args.threads);
+  return workers;
 }
 
 /// The rows of the QKV weight that make the product's outputs.
@@ -78,18 +81,19 @@ class Layer::Call {
     for_each_problem(cache, [&](const Problem& problem) {
       problem.check_contents(*selection_.backend.library);
     });
+    std::optional<attnc_statistics_args> statistics;
     if (args_.statistics) {
-      check_statistics(checked_struct(args_.statistics, "statistics"),
+      check_statistics(statistics.emplace(checked_struct(args_.statistics, "statistics")),
                        attnc_bhsd(nullptr, ATTNC_F32, args_.starts ? 1 : args_.batch,
                                   shape_.named_heads, args_.length, 1));
-      fill_with_nan(*args_.statistics);
+      fill_with_nan(*statistics);
     }
 
     layer_.qkv_.apply({args_.x, shape_.d_model}, qkv_, tokens_, workers_);
     if (shape_.heads > 0 && (cache || layer_.rotary_.enabled())) rotate_and_store(cache);
     for_each_problem(cache, [&](const Problem& problem) {
       plan_for(problem.extents.heads, problem.extents.kv_heads).run(problem, attention_workspace_);
-      if (args_.statistics) gather_statistics(selection_, workers_, problem, *args_.statistics);
+      if (statistics) gather_statistics(selection_, workers_, problem, *statistics);
     });
     apply_gates();
     layer_.proj_.apply({heads_.data, heads_.stride}, {args_.y, shape_.d_model}, tokens_, workers_);

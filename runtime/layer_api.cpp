@@ -7,6 +7,7 @@
 #include "runtime/cuda/layer.h"
 #include "runtime/error.h"
 #include "runtime/layer.h"
+#include "runtime/structs.h"
 
 using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
 
@@ -27,9 +28,10 @@ attnc_status attnc_layer_create(const attnc_layer_config* config, const attnc_op
                                 attnc_layer** layer) {
   return guarded([&] {
     attnc_layer*& result = non_null(layer, "layer");
-    const attnc_layer_config& given = checked_struct(config, "config");
-    result = wants_cuda(options) ? new attnc_layer{cuda::Layer(cuda::Device(*options), given)}
-                                 : new attnc_layer{Layer(Backend(options), given)};
+    const attnc_layer_config given = checked_struct(config, "config");
+    result = wants_cuda(options)
+                 ? new attnc_layer{cuda::Layer(cuda::Device(checked_options(options)), given)}
+                 : new attnc_layer{Layer(Backend(options), given)};
   });
 }
 
@@ -42,7 +44,7 @@ const char* attnc_layer_describe(const attnc_layer* layer) {
 attnc_status attnc_layer_workspace_size(const attnc_layer* layer, const attnc_layer_args* largest,
                                         size_t* size) {
   return guarded([&] {
-    const attnc_layer_args& args = checked_struct(largest, "args");
+    const attnc_layer_args args = checked_struct(largest, "args");
     non_null(size, "size") =
         std::visit([&](const auto& l) { return l.workspace_size(args, cache_of(args)); },
                    non_null(layer, "layer").layer);
@@ -52,7 +54,7 @@ attnc_status attnc_layer_workspace_size(const attnc_layer* layer, const attnc_la
 attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* given,
                              void* workspace, size_t workspace_size) {
   return guarded([&] {
-    const attnc_layer_args& args = checked_struct(given, "args");
+    const attnc_layer_args args = checked_struct(given, "args");
     std::visit([&](const auto& l) { l.run(args, cache_of(args), workspace, workspace_size); },
                non_null(layer, "layer").layer);
   });

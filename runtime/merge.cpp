@@ -2,10 +2,13 @@
 // log-sum-exp.
 #include <attnc/attnc.h>
 
+#include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "runtime/error.h"
 #include "runtime/partial.h"
+#include "runtime/structs.h"
 
 namespace attnc::runtime {
 namespace {
@@ -29,6 +32,30 @@ void check_arguments(const attnc_merge_args& args) {
   check_data(args.out, "out");
   if (is_present(args.lse)) check_output(args.lse, "lse", ATTNC_F32, shape_like(first, 1));
   check_data(args.lse, "lse");
+}
+
+// An f32 this large is a multiple of 1/64, so it gives a part's share no closer than 1%. Under a
+// mask of -1e9 it no longer tells a part of one key from a part of a million.
+void check_shares_are_known(const attnc_merge_args& args) {
+  constexpr float kTooCoarse = 0x1p17f;
+  constexpr float kNegligible = 17;  // exp(-17) is below the precision of f32.
+  const auto [batch, heads, length, width] = args.out.shape;
+  for (int64_t n = 0; n < batch * heads; ++n) {
+    for (int64_t row = 0; row < length; ++row) {
+      float largest = -INFINITY;
+      float second = -INFINITY;
+      for (const attnc_tensor& lse : std::span(args.lses, args.parts)) {
+        const float value = scalar_of(lse, n / heads, n % heads, row);
+        second = std::max(second, std::min(value, largest));
+        largest = std::max(largest, value);
+      }
+      require(
+          !(std::abs(largest) >= kTooCoarse && largest - second < kNegligible),
+          "two parts of row [{}, {}, {}] have a log-sum-exp of {}, which f32 holds too coarsely "
+          "to weigh them; hide keys with a boolean mask or -infinity, not a large number",
+          n / heads, n % heads, row, largest);
+    }
+  }
 }
 
 class Merger {
@@ -62,7 +89,8 @@ class Merger {
       }
       total_.merge(kernels_, part_, rows.size());
     }
-    total_.normalize(kernels_, locate(args_.out), args_.out.dtype, rows.size(), width_);
+    total_.normalize(kernels_, locate(args_.out), args_.out.dtype, rows.size(), width_,
+                     largest_finite(args_.out.dtype));
     for (int64_t r = 0; is_present(args_.lse) && r < rows.size(); ++r) {
       scalar_of(args_.lse, batch, head, rows.begin + r) = total_.log_sum_exp(r, headroom_);
     }
@@ -81,6 +109,7 @@ void merge(const Backend& backend, const attnc_merge_args& args) {
   check_arguments(args);
   require_type(*backend.library, args.out.dtype);
   if (is_empty(args.out)) return;
+  check_shares_are_known(args);
   const auto [batch, heads, length, width] = args.out.shape;
   const Workers workers =
       backend.workers.for_work(8.0 * static_cast<double>(batch * heads * length * width));

@@ -47,10 +47,11 @@ struct Partial {
                          i32(stride / kernels.lanes)});
   }
 
-  /// Writes values / sum to the first `rows` of `out`.
+  /// Writes values / sum to the first `rows` of `out`. See dsl::weighted_mean for `limit`.
   void normalize(const abi::TargetKernels& kernels, abi::Rows out, attnc_dtype type, int64_t rows,
-                 int64_t width) const {
-    call(kernels.narrow[kernel_type(type)], {values, sum, out, i32(stride), i32(rows), i32(width)});
+                 int64_t width, float limit = INFINITY) const {
+    call(kernels.narrow[kernel_type(type)],
+         {values, sum, out, i32(stride), i32(rows), i32(width), limit});
   }
 
   int64_t stride;

@@ -21,7 +21,7 @@ class Plan {
 
   void check_and_run(const Problem& problem, void* workspace, size_t size) const;
 
-  /// Cannot fail, if the problem and its contents have been checked.
+  /// The problem and its contents must have been checked. Only an interruption makes this fail.
   void run(const Problem& problem, void* workspace) const;
 
  private:

@@ -185,6 +185,46 @@ void Problem::check_mask() const {
   }
 }
 
+Problem::PackedAxes Problem::packed_axes() const {
+  const attnc_tensor& mask = args.mask;
+  if (!is_present(mask) || is_empty(mask) || mask.shape[kBatch] > 1 || extents.sequences < 2)
+    return {};
+  const attnc_tensor steps = broadcast(mask);
+  const auto spans = [&](Axis a, const attnc_tensor& packed) {
+    return steps.strides[a] != 0 && mask.shape[a] == packed.shape[kRow];
+  };
+  return {args.q_starts && spans(kRow, args.q), args.kv_starts && spans(kColumn, args.k)};
+}
+
+void Problem::refuse_packed_mask() const {
+  throw_invalid(
+      "mask has {} rows and {} columns, like the whole ragged batch, but it is indexed from each "
+      "sequence's own first query and key; give it an entry in its batch for each of the {} "
+      "sequences, or cut it to the longest",
+      args.mask.shape[kRow], args.mask.shape[kColumn], extents.sequences);
+}
+
+// A mask that depends only on distances, such as a causal one, says the same under both readings.
+void Problem::check_mask_is_unambiguous() const {
+  const PackedAxes packed = packed_axes();
+  if (!packed.any()) return;
+  const attnc_tensor mask = broadcast(args.mask);
+  const int64_t size = element_size(mask.dtype);
+  for (int64_t b = 0; b < extents.sequences; ++b) {
+    const Sequence s = sequence(b);
+    const int64_t rows = mask.strides[kRow] == 0 ? std::min<int64_t>(s.q_length, 1) : s.q_length;
+    const int64_t columns =
+        mask.strides[kColumn] == 0 ? std::min<int64_t>(s.kv_length, 1) : s.kv_length;
+    for (int64_t n = 0; n < mask.shape[kHead] * rows; ++n) {
+      const std::byte* const own = row_of(mask, 0, n / rows, n % rows);
+      const std::byte* const shifted =
+          row_of(mask, 0, n / rows, (n % rows) + (packed.rows ? s.q_start : 0)) +
+          (packed.columns ? s.kv_start * size : 0);
+      if (std::memcmp(own, shifted, columns * size) != 0) refuse_packed_mask();
+    }
+  }
+}
+
 void Problem::check_pointers(const attnc_library& library) const {
   check_data(args.q, "q");
   check_data(args.k, "k");
@@ -207,6 +247,7 @@ void Problem::check_contents(const attnc_library& library) const {
   check_starts(args.q_starts, "q_starts", extents.sequences, args.q.shape[kRow]);
   check_starts(args.kv_starts, "kv_starts", extents.sequences, args.k.shape[kRow]);
   for (int64_t b = 0; b < extents.sequences; ++b) check_sequence(b);
+  check_mask_is_unambiguous();
   for (int64_t h = 0; h < extents.heads; ++h) {
     require(!args.alibi_slopes || std::isfinite(args.alibi_slopes[h]),
             "alibi_slopes[{}] is not finite", h);

@@ -43,7 +43,7 @@ class Problem {
  public:
   enum class Wants : uint8_t { output, weights };
 
-  /// Checks all that can be checked without following a pointer. `args` must outlive this.
+  /// Checks all that can be checked without following a pointer.
   explicit Problem(const attnc_attention_args& args, Wants wants = Wants::output,
                    HeadNames names = {});
 
@@ -51,6 +51,15 @@ class Problem {
   void check_pointers(const attnc_library& library) const;
   /// That, and the lengths, pages, slopes and sinks.
   void check_contents(const attnc_library& library) const;
+
+  /// A ragged batch's mask is indexed within each sequence. These axes of it have the extent of the
+  /// whole batch, so its maker may have meant them to be indexed as q and k are.
+  struct PackedAxes {
+    bool rows = false, columns = false;
+    bool any() const { return rows || columns; }
+  };
+  PackedAxes packed_axes() const;
+  [[noreturn]] void refuse_packed_mask() const;
 
   /// Fails unless a plan made for this signature and these extents can run this.
   void check_within(const Signature& planned, const Extents& largest) const;
@@ -83,7 +92,7 @@ class Problem {
     return {band(s, s.q_offset).begin, band(s, s.q_offset + s.q_length - 1).end};
   }
 
-  const attnc_attention_args& args;
+  attnc_attention_args args;
   Signature signature{};
   Extents extents{};
   float scale = 1;
@@ -95,6 +104,7 @@ class Problem {
   void check_options();
   void check_mask() const;
   void check_sequence(int64_t b) const;
+  void check_mask_is_unambiguous() const;
 
   Wants wants_;
   HeadNames names_;

@@ -6,6 +6,7 @@
 
 #include "runtime/error.h"
 #include "runtime/layer_shape.h"
+#include "runtime/structs.h"
 #include "runtime/tensor.h"
 
 using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
@@ -17,7 +18,6 @@ struct attnc_pruned {
       : config(whole), heads(std::move(kept)) {
     const Indices rows = shape.map.stored.qkv_rows(heads, shape.head_dim);
     const Indices model = every_index(shape.d_model);
-    config.struct_size = sizeof(config);
     config.qkv_weight = copy(whole.qkv_weight, rows, model);
     config.qkv_bias = copy(whole.qkv_bias, {0}, rows);
     config.proj_weight =
@@ -50,7 +50,7 @@ attnc_status attnc_prune(const attnc_layer_config* config, const int32_t* heads,
                          attnc_pruned** pruned) {
   return guarded([&] {
     attnc_pruned*& result = non_null(pruned, "pruned");
-    const attnc_layer_config& whole = checked_struct(config, "config");
+    const attnc_layer_config whole = checked_struct(config, "config");
     const LayerShape shape(whole);
     require(count == 0 || (count > 0 && heads),
             "the list to prune is null, or has a negative count");

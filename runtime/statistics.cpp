@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/error.h"
+#include "runtime/structs.h"
 #include "runtime/tensor.h"
 #include "runtime/worker.h"
 
@@ -130,10 +131,11 @@ attnc_status attnc_attention_statistics(const attnc_attention_args* args,
     refuse_cuda(options, "attnc_attention_statistics");
     const Backend backend(options);
     const Problem problem(checked_struct(args, "args"), Problem::Wants::weights);
-    const attnc_statistics_args& wanted = checked_struct(statistics, "statistics");
+    const attnc_statistics_args wanted = checked_struct(statistics, "statistics");
     const Selection selection = checked_selection(backend, problem);
-    require(args->dropout == 0, "dropout is set, but statistics are of the weights without it");
-    check_statistics(wanted, args->q);
+    require(problem.args.dropout == 0,
+            "dropout is set, but statistics are of the weights without it");
+    check_statistics(wanted, problem.args.q);
     gather_statistics(selection, backend.workers, problem, wanted);
   });
 }

@@ -26,6 +26,7 @@ inline bool is_present(const attnc_matrix& m) { return m.dtype != ATTNC_NONE || 
 inline bool is_empty(const attnc_tensor& t) { return std::ranges::count(t.shape, 0) > 0; }
 inline bool is_float(attnc_dtype type) { return type >= ATTNC_F32 && type <= ATTNC_BF16; }
 inline abi::Type kernel_type(attnc_dtype type) { return static_cast<abi::Type>(type - ATTNC_F32); }
+inline float largest_finite(attnc_dtype type) { return abi::largest_finite(kernel_type(type)); }
 std::string_view type_name(attnc_dtype type);
 
 inline int64_t element_size(attnc_dtype type) {

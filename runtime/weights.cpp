@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/error.h"
+#include "runtime/structs.h"
 #include "runtime/worker.h"
 
 namespace attnc::runtime {

@@ -89,6 +89,16 @@ void baseline(KernelBuilder& k) {
             {{0, k.scalar(ATTNC_ARG(BaselineArgs, rows))}});
 }
 
+void running_delta(KernelBuilder& k) {
+  const dsl::RunningDelta d(k.scalar(ATTNC_ARG(RunningDeltaArgs, vectors)) * k.lanes());
+  const Memory total = k.tile(ATTNC_ARG(RunningDeltaArgs, total), {});
+  k.given(d.terms, score_tile(k, ATTNC_ARG(RunningDeltaArgs, terms)));
+  k.given(d.rescale, k.tile(ATTNC_ARG(RunningDeltaArgs, rescale), {}));
+  k.given(d.prior, total);
+  k.compute(reduced_by_rows(d.result, d.block, 1, k.lanes()), total,
+            {{0, k.scalar(ATTNC_ARG(RunningDeltaArgs, rows))}});
+}
+
 void reweigh(KernelBuilder& k) {
   const Memory tile = score_tile(k, ATTNC_ARG(ReweighArgs, logits));
   const Gradient g({});

@@ -23,6 +23,7 @@ void d_query(KernelBuilder& k, RegisterTile tile, int dim);
 void d_key(KernelBuilder& k, RegisterTile tile, int dim);
 void d_value(KernelBuilder& k, RegisterTile tile, int value_dim);
 void baseline(KernelBuilder& k);
+void running_delta(KernelBuilder& k);
 void reweigh(KernelBuilder& k);
 void d_scores(KernelBuilder& k);
 

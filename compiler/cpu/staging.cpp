@@ -65,7 +65,9 @@ void narrow(KernelBuilder& k, DType type) {
   const Var x("x");
   const Var i("i");
   const Func stored("stored");
-  stored(x, i) = dsl::narrow(dsl::normalize({.sum = divisors, .values = values})(x, i), type);
+  const Expr limit = k.scalar(ATTNC_ARG(NarrowArgs, limit), Halide::Float(32));
+  stored(x, i) =
+      dsl::narrow(dsl::normalize({.sum = divisors, .values = values}, limit)(x, i), type);
   k.compute(vectorized(stored, k.lanes()),
             k.rows(ATTNC_ARG(NarrowArgs, rows), dsl::storage_type(type), width),
             {{0, padded_width}, rows});

@@ -37,7 +37,7 @@ Compiled merge(const std::string& name) {
         work.conclude(i, BlockBuilder::at(peak, 0), BlockBuilder::at(totals, width + 1));
     b.share(width, [&](const Expr& x) {
       b.store_as(ARG(type), advance(work.row_address(work.out, i), x, size_of(ARG(type))),
-                 dsl::Conclusion::output(BlockBuilder::at(totals, x), row.factor));
+                 dsl::weighted_mean(BlockBuilder::at(totals, x), row.factor, ARG(limit)));
     });
     b.share(select(work.lse.is_present(), 1, 0),
             [&](const Expr&) { b.store(work.row_address(work.lse, i), row.log_sum_exp); });

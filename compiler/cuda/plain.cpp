@@ -186,7 +186,7 @@ class PlainAttention {
     b_.when(ARG(splits) == 1, [&] {
       each_value([&](const Expr& x, const Expr& i) {
         b_.store_as(ARG(type), advance(work_.row_address(work_.out, i), x, size_of(ARG(type))),
-                    dsl::Conclusion::output(at(values_, x, i), conclusion(i).factor));
+                    dsl::weighted_mean(at(values_, x, i), conclusion(i).factor, ARG(limit)));
       });
       b_.share(select(work_.lse.is_present(), work_.row_count(), 0), [&](const Expr& i) {
         b_.store(work_.row_address(work_.lse, i), conclusion(i).log_sum_exp);

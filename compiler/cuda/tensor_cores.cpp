@@ -138,8 +138,9 @@ class TileAttention {
     t_.when(ARG(splits) == 1, {}, [&]() -> Tiles {
       const dsl::Conclusion row = work_.conclude(i, x, y);
       const Tile factor = t_.map({max, total[1]}, row.factor);
-      t_.store(t_.map({total[2], factor}, Halide::cast(half_, dsl::Conclusion::output(x, y))),
-               work_.row_address(work_.out, i), has_row());
+      t_.store(
+          t_.map({total[2], factor}, Halide::cast(half_, dsl::weighted_mean(x, y, ARG(limit)))),
+          work_.row_address(work_.out, i), has_row());
       t_.store(t_.map({max, total[1]}, row.log_sum_exp), work_.row_address(work_.lse, i),
                has_row() && work_.lse.is_present());
       return {};

@@ -51,6 +51,7 @@ struct AttendArgs {
   int64_t left, right;  ///< How far a query sees.
   float scale, softcap;
   float temperature;  ///< A scale that tensor-core kernels fold into their exponentials.
+  float limit;        ///< The largest finite value of the values' type.
   int32_t steps;      ///< abi::Step bits. The spec's own steps and the band need none.
   int32_t headroom;
   int32_t type, cache_type, mask_type;  ///< abi::Type

@@ -121,6 +121,7 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Division& divis
       .scale = problem.scale,
       .softcap = args.softcap,
       .temperature = 1,
+      .limit = largest_finite(args.v.dtype),
       .steps = (args.softcap != 0 ? abi::kSoftcap : 0) | (args.alibi_slopes ? abi::kAlibi : 0),
       // f16 weights have no range to spare, and f16 values cannot overflow an f32 sum.
       .headroom = tensor_cores && args.q.dtype == ATTNC_F16

@@ -80,6 +80,8 @@ void Plan::check_options(const Problem& problem) const {
   if (a.dropout != 0) unsupported("dropout is not offered on CUDA; use a CPU target");
   device_.require_current();
   problem.check_pointers(library);
+  // The CPU compares the two readings, but here the mask and the starts are on the device.
+  if (problem.packed_axes().any()) problem.refuse_packed_mask();
   if (!has_work(problem)) return;
   require_on_device(data_of(a.lse), "lse", a.stream);
   require_on_device(data_of(a.mask), "mask", a.stream);

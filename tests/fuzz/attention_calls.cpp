@@ -91,6 +91,8 @@ struct Draw {
     if (!s.sometimes()) return;
     by_pair = {batch, heads, queries, keys};
     for (int64_t& extent : by_pair) extent = s.sometimes() ? 1 : extent;
+    // One mask for all of a ragged batch could be a packed one, which is refused.
+    if (args.q_starts || args.kv_starts) by_pair[0] = s.or_fault(batch, {int64_t{1}});
     args.mask = s.input(s.pick({ATTNC_BOOL, ATTNC_F32, ATTNC_F16, ATTNC_BF16}), by_pair);
   }
 

@@ -59,7 +59,8 @@ bool call_layer(Scene& s) {
   const bool cached = s.sometimes();
   const int64_t capacity = s.or_fault(length, {length - 1, int64_t{-1}, INT64_MAX});
   const auto cache_type = s.or_fault<attnc_dtype>(ATTNC_F32, {ATTNC_BOOL, 0, 99});
-  if (!cached && s.sometimes()) args.mask = s.input(ATTNC_F32, {1, heads, length, length});
+  if (!cached && s.sometimes())
+    args.mask = s.input(ATTNC_F32, {args.starts ? batch : 1, heads, length, length});
   s.vary_size(args);
   const Options options = s.options();
 

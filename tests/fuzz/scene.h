@@ -49,7 +49,7 @@ class Scene {
   const float* reals(int64_t count, float size);
   template <class Struct>
   void vary_size(Struct& s) {
-    s.struct_size = or_fault<size_t>(s.struct_size, {0, s.struct_size - 8, SIZE_MAX});
+    s.struct_size = or_fault<size_t>(s.struct_size, {0, 8, s.struct_size - 4, SIZE_MAX});
   }
   Options options();
 

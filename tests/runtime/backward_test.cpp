@@ -5,6 +5,7 @@
 #include "runtime/dispatch.h"
 #include "runtime/tensor.h"
 #include "tests/support/tester.h"
+#include "tools/reference/elements.h"
 
 namespace attnc::test {
 namespace {
@@ -125,6 +126,25 @@ TEST_P(Backward, RowsWhoseScoresAreHugeKeepTheirWeights) {
     fill(args.mask, [&](int64_t, int64_t, int64_t i, int64_t) { return i == 2 ? bias : 0; });
     fill(slice(args.q, 2, 2, 1), 0.0);
     EXPECT_TRUE(matches_reference(args, make_gradients(memory, args))) << bias;
+  }
+}
+
+// Each gradient is checked alone, since those of the values would hide an error in the others.
+TEST_P(Backward, KeysAndValuesMayShareAnOffset) {
+  for (const attnc_dtype stored : {ATTNC_F16, ATTNC_BF16}) {
+    for (const double dropout : {0.0, 0.2}) {
+      AttentionArgs args = make_args(memory, {.q = 70, .kv = 256, .dim = 32, .type = stored});
+      for (const auto& [t, offset] : {std::pair{args.k, 4}, {args.v, 30}})
+        fill(t, [&](auto... index) { return reference::at(t, index...) + offset; });
+      args.dropout = dropout;
+      const GradientArgs all = make_gradients(memory, args);
+      for (const auto wanted : {&GradientArgs::d_q, &GradientArgs::d_k}) {
+        GradientArgs one;
+        one.d_out = all.d_out;
+        one.*wanted = all.*wanted;
+        EXPECT_TRUE(matches_reference(args, one));
+      }
+    }
   }
 }
 

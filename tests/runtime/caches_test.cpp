@@ -1,4 +1,6 @@
 // Paged and ragged keys, the merge, and the promise of the same bits.
+#include <cfloat>
+#include <functional>
 #include <numeric>
 
 #include "runtime/range.h"
@@ -218,6 +220,55 @@ TEST_P(CpuCaches, MergedPartsEqualTheWhole) {
     EXPECT_THAT(error_of(attnc_merge(&args, &options)),
                 testing::HasSubstr("outs[2] has shape [2, 3, 69, 24]"));
   }
+}
+
+TEST_P(CpuCaches, MergeRefusesPartsWhoseSharesAreLost) {
+  const auto part = [&](attnc_dtype stored, int64_t width, double value) {
+    const attnc_tensor t = memory.poisoned(stored, {1, 1, 1, width});
+    fill(t, value);
+    return t;
+  };
+  const std::array outs = {part(ATTNC_F32, 8, FLT_MAX), part(ATTNC_F32, 8, FLT_MAX)};
+  MergeArgs args;
+  args.parts = 2;
+  args.outs = outs.data();
+  const auto merged = [&](double first, double second) {
+    const std::array lses = {part(ATTNC_F32, 1, first), part(ATTNC_F32, 1, second)};
+    args.lses = lses.data();
+    args.out = part(ATTNC_F32, 8, kNaN);
+    return attnc_merge(&args, &options);
+  };
+  for (const double bias : {-1e9, -double{FLT_MAX}, 1e9}) {
+    EXPECT_THAT(error_of(merged(bias, bias)), testing::HasSubstr("too coarsely"));
+    EXPECT_THAT(values_of(args.out), testing::Each(testing::IsNan()));
+    EXPECT_EQ(merged(bias, -kInfinity), ATTNC_OK);
+    EXPECT_EQ(merged(0, bias), ATTNC_OK);
+  }
+  for (int n = 0; n < 20; ++n) {
+    ASSERT_EQ(merged(-1e4, -1e4 + (n / 7.0)), ATTNC_OK);
+    EXPECT_THAT(values_of(args.out), testing::Each(testing::DoubleNear(FLT_MAX, 1e-6 * FLT_MAX)));
+  }
+}
+
+TEST_P(Caches, AMaskThatMayBePackedIsRefused) {
+  AttentionArgs args = make({.q = 8});
+  args.sequences = 2;
+  args.q_starts = args.kv_starts = memory.copy<int32_t>({0, 3, 8});
+  const auto with_mask = [&](Shape shape, auto visible) {
+    args.mask = memory.poisoned(ATTNC_BOOL, shape);
+    fill(args.mask, [&](int64_t, int64_t, int64_t i, int64_t j) { return visible(i, j); });
+    return attnc_attention(&args, &options);
+  };
+  const auto own_sequence = [](int64_t i, int64_t j) { return (i < 3) == (j < 3); };
+  for (const Shape shape : {Shape{1, 1, 8, 8}, {1, 1, 1, 8}, {1, 1, 8, 1}})
+    EXPECT_THAT(error_of(with_mask(shape, own_sequence)), testing::HasSubstr("whole ragged batch"));
+  for (const Shape shape : {Shape{2, 1, 8, 8}, {1, 1, 5, 5}}) {
+    ASSERT_EQ(with_mask(shape, own_sequence), ATTNC_OK);
+    EXPECT_TRUE(matches_reference(args));
+  }
+  if (on_gpu()) return;
+  ASSERT_EQ(with_mask({1, 1, 8, 8}, std::greater_equal()), ATTNC_OK);
+  EXPECT_TRUE(matches_reference(args));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "runtime/tensor.h"
 #include "tests/support/tester.h"
 #include "tools/reference/attention.h"
 
@@ -145,6 +146,22 @@ TEST_P(InF32, HugeFiniteInputsGiveFiniteOutputs) {
     fill(args.q, 1e30);
     fill(args.k, 1e-30);
     EXPECT_TRUE(matches_reference(args));
+  }
+}
+
+TEST_P(EdgeCase, AMeanOfTheLargestValuesIsFinite) {
+  for (const attnc_dtype stored : {ATTNC_F32, ATTNC_F16, ATTNC_BF16}) {
+    for (const auto& [rows, keys] : {std::pair{50, 2}, {50, 70}, {8, 1100}}) {
+      const AttentionArgs args = make({.q = rows, .kv = keys, .type = stored});
+      const double largest = runtime::largest_finite(args.v.dtype);
+      fill(args.v,
+           [&](int64_t, int64_t, int64_t, int64_t x) { return x % 2 ? largest : -largest; });
+      EXPECT_TRUE(matches_reference(args));
+
+      fill(slice(args.v, 2, 1, 1), kInfinity);
+      run(args, options);
+      EXPECT_THAT(values_of(args.out), Each(kInfinity));
+    }
   }
 }
 

@@ -58,6 +58,26 @@ TEST_F(Threads, ThePoolRunsTasksAtOnce) {
   EXPECT_EQ(std::set(meeting.threads.begin(), meeting.threads.end()).size(), 3);
 }
 
+TEST_F(Threads, AnInterruptedCallStopsEarly) {
+  args = make_args(memory, {.heads = 12, .q = 800, .kv = 50, .dim = 8});
+  const GradientArgs gradients = make_gradients(memory, args);
+  std::atomic<int> tasks_left = 0;
+  options.interrupt = {
+      [](void* left) -> int32_t { return --*static_cast<std::atomic<int>*>(left) < 0; },
+      &tasks_left};
+  const auto is_partly_written = testing::AllOf(testing::Contains(testing::IsNan()),
+                                                testing::Contains(testing::Not(testing::IsNan())));
+  tasks_left = 4;
+  EXPECT_EQ(attnc_attention(&args, &options), ATTNC_INTERRUPTED);
+  EXPECT_THAT(values_of(args.out), is_partly_written);
+
+  tasks_left = 1000;
+  ASSERT_EQ(attnc_attention(&args, &options), ATTNC_OK);
+  tasks_left = 4;
+  EXPECT_EQ(attnc_attention_backward(&args, &gradients, &options), ATTNC_INTERRUPTED);
+  EXPECT_THAT(values_of(gradients.d_q), is_partly_written);
+}
+
 /// Runs its tasks one after another, last first, and notes how many it was given.
 attnc_executor backwards(int32_t& given) {
   return {[](void* context, int32_t count, void (*task)(void*, int32_t), void* data) {

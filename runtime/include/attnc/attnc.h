@@ -31,7 +31,8 @@ enum {
   ATTNC_UNSUPPORTED = 2, /* The call is sound, but this library or device has no kernel for it. */
   ATTNC_OUT_OF_MEMORY = 3,
   ATTNC_INTERNAL_ERROR = 4,
-  ATTNC_DEVICE_ERROR = 5 /* The CUDA driver refused a call. */
+  ATTNC_DEVICE_ERROR = 5, /* The CUDA driver refused a call. */
+  ATTNC_INTERRUPTED = 6   /* The options' `interrupt` stopped the call. */
 };
 
 /* Why this thread's last failed call failed. Valid until its next failed call. */
@@ -84,7 +85,16 @@ typedef struct attnc_executor {
   void* context;
 } attnc_executor;
 
-/* A null pointer to this means all defaults. The library and the executor's context must outlive
+/* Lets a caller stop a long call on the CPU. The threads of the call ask `should_stop` before each
+ * task, perhaps several at once. Once it has returned non-zero, no further task starts, and the
+ * call returns ATTNC_INTERRUPTED. Its outputs are then partly written, and a layer's cache is as it
+ * was. */
+typedef struct attnc_interrupt {
+  int32_t (*should_stop)(void* context);
+  void* context;
+} attnc_interrupt;
+
+/* A null pointer to this means all defaults. The library and the callbacks' contexts must outlive
  * what is created with them.
  *
  * The target "cuda" (or "sm_80", or "sm_90") runs in the calling thread's current CUDA context.
@@ -96,6 +106,7 @@ typedef struct attnc_options {
   const char* target;           /* Such as "avx2". Null: $ATTNC_TARGET, or the best for this CPU. */
   attnc_executor executor;      /* Zero: attnc's own pool. */
   int64_t threads;              /* At most 1024. 0: attnc_default_threads(). */
+  attnc_interrupt interrupt;    /* Zero: calls run to their end. */
 } attnc_options;
 #define ATTNC_OPTIONS_INIT ATTNC_INIT_(attnc_options)
 

@@ -8,12 +8,14 @@
 
 #include <attnc/attnc.hpp>
 #include <functional>
+#include <utility>
 
 #include "runtime/arena.h"
 #include "runtime/param_block.h"
 #include "runtime/python/native/arrays.h"
 #include "runtime/python/native/gpu.h"
 #include "runtime/python/native/openmp.h"
+#include "runtime/python/native/signals.h"
 #include "runtime/range.h"
 
 namespace attnc::python {
@@ -27,6 +29,7 @@ inline Options options_for(const Library& library, int64_t threads, bool in_torc
   Options options;
   options.library = library.table;
   options.threads = threads;
+  options.interrupt = interrupt_on_signal();
   if (in_torch) options.executor = openmp_executor();
   return options;
 }
@@ -43,13 +46,20 @@ inline Options options_for(const Library& library, const Stream& stream) {
 /// fresh one would be faulted in page by page each time.
 inline void with_workspace(size_t size, const std::function<void(void*, size_t)>& use) {
   constexpr size_t kMostToKeep = size_t{256} << 20;
-  thread_local runtime::Buffer kept;
-  thread_local size_t kept_size = 0;
-  if (size > kept_size && size <= kMostToKeep) {
-    kept = runtime::allocate(size);
-    kept_size = size;
+  struct Workspace {
+    runtime::Buffer memory;
+    size_t size = 0;
+  };
+  thread_local Workspace kept;
+  if (size > kMostToKeep) {
+    use(runtime::allocate(size).get(), size);
+    return;
   }
-  use(size <= kept_size ? kept.get() : runtime::allocate(size).get(), size);
+  // It is taken out while in use, because a signal handler may make a call of its own.
+  Workspace taken = std::exchange(kept, {});
+  if (taken.size < size) taken = {runtime::allocate(size), size};
+  use(taken.memory.get(), size);
+  kept = std::move(taken);
 }
 
 inline runtime::ParamBlock fill_params(const Library& library, nb::handle values, Views& views) {

@@ -155,7 +155,9 @@ bool try_attend(const Library& library, const Array& q, const Array& k, const Ar
   args.causal = causal ? 1 : 0;
   const Options options = options_for(library, threads, in_torch);
   const nb::gil_scoped_release unlocked;
-  return attnc_attention(&args, &options) == ATTNC_OK;
+  const attnc_status status = attnc_attention(&args, &options);
+  if (status == ATTNC_INTERRUPTED) throw Error(status);
+  return status == ATTNC_OK;
 }
 
 std::string describe(const Library& library, const nb::dict& fields,
@@ -206,6 +208,10 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
+    if (error.status() == ATTNC_INTERRUPTED) {
+      restore_interruption();
+      return;
+    }
     const std::array types = {PyExc_ValueError, PyExc_ValueError, PyExc_MemoryError,
                               PyExc_RuntimeError, PyExc_RuntimeError};
     PyErr_SetString(types.at(error.status() - ATTNC_INVALID_ARGUMENT), error.what());
