@@ -1,10 +1,10 @@
 add_library(attnc_spec STATIC EXCLUDE_FROM_ALL
-  derivative.cpp
-  identifier.cpp
-  parser.cpp
-  source.cpp
-  spec.cpp
-  tree_builder.cpp)
+  language/derivative.cpp
+  language/identifier.cpp
+  language/parser.cpp
+  language/source.cpp
+  language/spec.cpp
+  language/tree_builder.cpp)
 target_include_directories(attnc_spec SYSTEM PRIVATE ${ATTNC_TOML_INCLUDE_DIR})
 target_link_libraries(attnc_spec PUBLIC attnc_fmt)
 target_compile_options(attnc_spec PRIVATE ${ATTNC_UNOPTIMISED})
@@ -13,14 +13,14 @@ if(ATTNC_GENERATOR)
 endif()
 
 add_library(attnc_dsl STATIC
-  attention.cpp
-  dropout.cpp
-  gradient.cpp
-  interval.cpp
-  layer.cpp
-  lowering.cpp
-  math.cpp
-  statistics.cpp
-  storage.cpp)
+  algorithm/attention.cpp
+  algorithm/dropout.cpp
+  algorithm/gradient.cpp
+  algorithm/layer.cpp
+  algorithm/statistics.cpp
+  scalar/interval.cpp
+  scalar/lowering.cpp
+  scalar/math.cpp
+  scalar/storage.cpp)
 target_link_libraries(attnc_dsl PUBLIC attnc_spec attnc_halide)
 target_compile_options(attnc_dsl PRIVATE ${ATTNC_UNOPTIMISED})

@@ -1,39 +1,39 @@
 # The runtime without any kernels. generated/ joins it with the stock library.
 add_library(attnc_runtime OBJECT
-  attention_api.cpp
-  backward.cpp
-  cache.cpp
-  cpu.cpp
+  api/attention.cpp
+  api/layer.cpp
+  api/prune.cpp
+  base/error.cpp
+  base/structs.cpp
+  base/tensor.cpp
+  call/head_map.cpp
+  call/layer_shape.cpp
+  call/library.cpp
+  call/problem.cpp
+  cpu/backward/plan.cpp
+  cpu/backward/relay.cpp
+  cpu/backward/worker.cpp
+  cpu/dispatch.cpp
+  cpu/forward/merge.cpp
+  cpu/forward/plan.cpp
+  cpu/forward/task_list.cpp
+  cpu/forward/worker.cpp
+  cpu/inspect/statistics.cpp
+  cpu/inspect/weights.cpp
+  cpu/layer/cache.cpp
+  cpu/layer/layer.cpp
+  cpu/layer/linear.cpp
+  cpu/layer/rotary.cpp
+  cpu/tiles/key_block.cpp
+  cpu/tiles/query_rows.cpp
+  cpu/tiles/scorer.cpp
+  cpu/tiles/visibility.cpp
   cuda/device.cpp
   cuda/driver.cpp
   cuda/launch.cpp
   cuda/layer.cpp
   cuda/plan.cpp
-  dispatch.cpp
-  division.cpp
-  error.cpp
-  gradient_worker.cpp
-  head_map.cpp
-  key_block.cpp
-  layer.cpp
-  layer_api.cpp
-  layer_shape.cpp
-  library.cpp
-  linear.cpp
-  merge.cpp
-  plan.cpp
-  pool.cpp
-  problem.cpp
-  prune.cpp
-  query_rows.cpp
-  relay.cpp
-  rotary.cpp
-  scorer.cpp
-  statistics.cpp
-  structs.cpp
-  tensor.cpp
-  visibility.cpp
-  weights.cpp
-  worker.cpp)
+  threads/cores.cpp
+  threads/pool.cpp)
 target_include_directories(attnc_runtime PUBLIC include)
 target_link_libraries(attnc_runtime PRIVATE attnc_fmt)

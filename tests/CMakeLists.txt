@@ -12,27 +12,27 @@ target_link_libraries(attnc_test_support PUBLIC attnc_formats attnc_reference GT
 target_compile_options(attnc_test_support PUBLIC -Og -fPIC)
 
 # A program of their own, which is all that ThreadSanitizer builds.
-add_executable(attnc_thread_tests runtime/threads_test.cpp)
+add_executable(attnc_thread_tests runtime/threads/threads_test.cpp)
 target_link_libraries(attnc_thread_tests PRIVATE attnc_test_support)
 
 # The cases that tools/gpu-check also takes to a real GPU.
 add_library(attnc_cases OBJECT
-  runtime/attention_test.cpp
-  runtime/caches_test.cpp
-  runtime/edge_cases_test.cpp
-  runtime/layer_test.cpp
+  runtime/cpu/attention_test.cpp
+  runtime/cpu/caches_test.cpp
+  runtime/cpu/edge_cases_test.cpp
+  runtime/cpu/layer_test.cpp
   support/allocations.cpp)
 target_link_libraries(attnc_cases PUBLIC attnc_test_support)
 
 add_subdirectory(fuzz)
 
 add_executable(attnc_tests
-  compiler/tuning_test.cpp
+  compiler/schedule/tuning_test.cpp
   dsl/spec_test.cpp
-  runtime/backward_test.cpp
-  runtime/heads_test.cpp
-  runtime/hosts_test.cpp
-  runtime/validation_test.cpp
+  runtime/api/hosts_test.cpp
+  runtime/call/validation_test.cpp
+  runtime/cpu/backward_test.cpp
+  runtime/cpu/heads_test.cpp
   tools/formats_test.cpp
   tools/shape_test.cpp)
 target_link_libraries(attnc_tests PRIVATE attnc_cases attnc_random_calls)
@@ -41,9 +41,9 @@ add_dependencies(attnc_tests attnc_shared)
 
 if(NOT ATTNC_GENERATOR)
   add_library(attnc_generator_tests OBJECT
-    compiler/expressions_test.cpp
-    compiler/library_test.cpp
-    compiler/schedules_test.cpp
+    dsl/expressions_test.cpp
+    compiler/emit/library_test.cpp
+    compiler/schedule/schedules_test.cpp
     support/random_masks.cpp
     tools/tune_test.cpp)
   target_link_libraries(attnc_generator_tests PUBLIC attnc_test_support attnc_tools)
@@ -51,7 +51,8 @@ if(NOT ATTNC_GENERATOR)
   add_subdirectory(emulator)
 endif()
 if(ATTNC_HAS_CUDA)
-  add_subdirectory(cuda)
+  add_subdirectory(compiler/cuda)
+  add_subdirectory(runtime/cuda)
 endif()
 
 include(GoogleTest)

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <tuple>
 
-#include "runtime/error.h"
-#include "runtime/library.h"
+#include "runtime/base/error.h"
+#include "runtime/call/library.h"
 
 namespace attnc::runtime::cuda {
 namespace {

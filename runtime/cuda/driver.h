@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "runtime/kernel_abi.h"
+#include "runtime/abi/kernel_abi.h"
 
 namespace attnc::runtime::cuda {
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <limits>
 
-#include "runtime/tensor.h"
+#include "runtime/base/tensor.h"
 
 namespace attnc::runtime::cuda {
 namespace {

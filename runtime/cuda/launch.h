@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "runtime/arena.h"
+#include "runtime/base/arena.h"
+#include "runtime/call/problem.h"
 #include "runtime/cuda/device.h"
-#include "runtime/problem.h"
 
 namespace attnc::runtime::cuda {
 

@@ -6,9 +6,9 @@
 #include <cstddef>
 #include <string>
 
-#include "runtime/cache.h"
+#include "runtime/call/layer_shape.h"
+#include "runtime/cpu/layer/cache.h"
 #include "runtime/cuda/plan.h"
-#include "runtime/layer_shape.h"
 
 namespace attnc::runtime::cuda {
 

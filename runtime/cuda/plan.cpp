@@ -1,6 +1,6 @@
 #include "runtime/cuda/plan.h"
 
-#include "runtime/tensor.h"
+#include "runtime/base/tensor.h"
 
 namespace attnc::runtime::cuda {
 namespace {

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <string>
 
+#include "runtime/call/problem.h"
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/launch.h"
-#include "runtime/problem.h"
 
 namespace attnc::runtime::cuda {
 

@@ -1,5 +1,5 @@
 // Reading specs and their expressions, and where the errors point.
-#include "dsl/spec.h"
+#include "dsl/language/spec.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -1,7 +1,7 @@
 // Random calls of attention and of what takes its arguments.
 #include <cmath>
 
-#include "runtime/tensor.h"
+#include "runtime/base/tensor.h"
 #include "tests/fuzz/scene.h"
 #include "tools/reference/gradient.h"
 #include "tools/reference/head.h"

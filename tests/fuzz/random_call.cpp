@@ -6,8 +6,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "runtime/range.h"
-#include "runtime/tensor.h"
+#include "runtime/base/range.h"
+#include "runtime/base/tensor.h"
 #include "tests/fuzz/scene.h"
 #include "tools/reference/elements.h"
 

@@ -4,10 +4,10 @@
 #include <map>
 #include <sstream>
 
-#include "compiler/tuning_file.h"
-#include "dsl/derivative.h"
-#include "dsl/parser.h"
-#include "dsl/spec.h"
+#include "compiler/schedule/tuning_file.h"
+#include "dsl/language/derivative.h"
+#include "dsl/language/parser.h"
+#include "dsl/language/spec.h"
 #include "tests/fuzz/random_call.h"
 #include "tools/formats/layer_weights.h"
 #include "tools/formats/npy.h"

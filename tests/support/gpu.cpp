@@ -2,8 +2,8 @@
 
 #include <attnc/attnc.hpp>
 
+#include "runtime/base/error.h"
 #include "runtime/cuda/device.h"
-#include "runtime/error.h"
 
 namespace attnc::test {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "runtime/range.h"
+#include "runtime/base/range.h"
 
 namespace attnc::test {
 namespace {

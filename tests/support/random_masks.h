@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/param_block.h"
+#include "runtime/call/param_block.h"
 #include "tests/support/memory.h"
 
 namespace attnc::test {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/library.h"
-#include "runtime/tensor.h"
+#include "runtime/base/tensor.h"
+#include "runtime/call/library.h"
 #include "tools/reference/attention.h"
 #include "tools/reference/elements.h"
 #include "tools/reference/gradient.h"

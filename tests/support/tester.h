@@ -9,7 +9,7 @@
 #include <optional>
 #include <string>
 
-#include "dsl/spec.h"
+#include "dsl/language/spec.h"
 #include "tests/support/gpu.h"
 #include "tests/support/memory.h"
 

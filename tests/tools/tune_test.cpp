@@ -5,8 +5,8 @@
 #include <fstream>
 #include <thread>
 
-#include "compiler/files.h"
-#include "runtime/dispatch.h"
+#include "compiler/base/files.h"
+#include "runtime/cpu/dispatch.h"
 #include "tests/support/tester.h"
 #include "tools/tune/tuner.h"
 

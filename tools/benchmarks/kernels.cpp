@@ -5,8 +5,8 @@
 #include <random>
 #include <vector>
 
-#include "runtime/arena.h"
-#include "runtime/dispatch.h"
+#include "runtime/base/arena.h"
+#include "runtime/cpu/dispatch.h"
 
 namespace attnc {
 namespace {

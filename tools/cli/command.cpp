@@ -6,7 +6,7 @@
 #include <exception>
 #include <new>
 
-#include "dsl/source.h"
+#include "dsl/language/source.h"
 
 namespace attnc::tools {
 

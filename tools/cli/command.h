@@ -6,7 +6,7 @@
 #include <initializer_list>
 #include <vector>
 
-#include "compiler/tuning.h"
+#include "compiler/schedule/tuning.h"
 
 namespace attnc::tools {
 

@@ -1,4 +1,4 @@
-#include "compiler/generate.h"
+#include "compiler/emit/generate.h"
 
 #include <fmt/format.h>
 
@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "compiler/files.h"
-#include "dsl/identifier.h"
+#include "compiler/base/files.h"
+#include "dsl/language/identifier.h"
 #include "tools/cli/command.h"
 
 namespace attnc::tools {

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "compiler/cuda/library.h"
-#include "runtime/dispatch.h"
+#include "compiler/emit/cuda_library.h"
+#include "runtime/cpu/dispatch.h"
 #include "tools/cli/command.h"
 #include "tools/cli/options.h"
 #include "tools/measure/ceilings.h"

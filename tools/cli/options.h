@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/workers.h"
+#include "runtime/threads/executor.h"
 #include "tools/formats/shape.h"
 #include "tools/measure/param_values.h"
 

@@ -7,7 +7,7 @@
 #include <new>
 #include <utility>
 
-#include "runtime/tensor.h"
+#include "runtime/base/tensor.h"
 
 namespace attnc::tools {
 

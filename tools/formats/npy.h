@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string_view>
 
-#include "compiler/files.h"
+#include "compiler/base/files.h"
 #include "tools/formats/array.h"
 
 namespace attnc::tools {

@@ -10,7 +10,7 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "runtime/tensor.h"
+#include "runtime/base/tensor.h"
 
 namespace attnc::tools {
 namespace {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "dsl/spec.h"
+#include "dsl/language/spec.h"
 
 namespace attnc::tools {
 

@@ -3,8 +3,8 @@
 #include <attnc/attnc.hpp>
 #include <cstdio>
 
+#include "runtime/base/error.h"
 #include "runtime/cuda/device.h"
-#include "runtime/error.h"
 
 namespace {
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <numeric>
 #include <optional>
-#include "runtime/range.h"
+#include "runtime/base/range.h"
 #include "tools/measure/gpu.h"
 #include "tools/measure/workload_parts.h"
 

@@ -1,7 +1,7 @@
 // The two limits that no kernel can pass on this machine.
 #pragma once
 
-#include "runtime/kernel_abi.h"
+#include "runtime/abi/kernel_abi.h"
 
 namespace attnc::tools {
 

@@ -5,9 +5,9 @@
 #include <cstring>
 #include <sstream>
 
-#include "compiler/process.h"
+#include "compiler/base/process.h"
+#include "runtime/base/error.h"
 #include "runtime/cuda/device.h"
-#include "runtime/error.h"
 #include "tools/formats/array.h"
 
 namespace attnc::tools {

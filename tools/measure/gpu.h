@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/param_block.h"
+#include "runtime/call/param_block.h"
 
 namespace attnc::tools {
 

@@ -5,10 +5,10 @@
 #include <stdexcept>
 #include <utility>
 
-#include "compiler/files.h"
-#include "compiler/header.h"
-#include "runtime/dispatch.h"
-#include "runtime/error.h"
+#include "compiler/base/files.h"
+#include "compiler/emit/header.h"
+#include "runtime/base/error.h"
+#include "runtime/cpu/dispatch.h"
 
 namespace attnc::tools {
 

@@ -7,9 +7,9 @@
 #include <optional>
 #include <string>
 
-#include "compiler/generate.h"
-#include "compiler/process.h"
-#include "dsl/spec.h"
+#include "compiler/base/process.h"
+#include "compiler/emit/generate.h"
+#include "dsl/language/spec.h"
 
 namespace attnc::tools {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/param_block.h"
+#include "runtime/call/param_block.h"
 #include "tools/formats/array.h"
 
 namespace attnc::tools {

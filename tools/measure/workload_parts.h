@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include "runtime/arena.h"
+#include "runtime/base/arena.h"
 #include "tools/measure/workload.h"
 #include "tools/reference/attention.h"
 

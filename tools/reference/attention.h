@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "dsl/spec.h"
+#include "dsl/language/spec.h"
 
 namespace attnc::reference {
 

@@ -8,8 +8,8 @@
 #include <cstring>
 #include <numbers>
 
-#include "compiler/params.h"
-#include "dsl/parser.h"
+#include "compiler/base/params.h"
+#include "dsl/language/parser.h"
 
 namespace attnc::reference {
 namespace {

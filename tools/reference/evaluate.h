@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "dsl/spec.h"
+#include "dsl/language/spec.h"
 
 namespace attnc::reference {
 

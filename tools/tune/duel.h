@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "compiler/process.h"
+#include "compiler/base/process.h"
 #include "tools/measure/workload.h"
 
 namespace attnc::tools {

@@ -5,7 +5,7 @@
 #include <system_error>
 #include <utility>
 
-#include "compiler/files.h"
+#include "compiler/base/files.h"
 
 namespace attnc::tools {
 namespace {

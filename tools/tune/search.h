@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "compiler/space.h"
+#include "compiler/schedule/space.h"
 
 namespace attnc::tools {
 

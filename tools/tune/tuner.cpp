@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "compiler/tuning.h"
+#include "compiler/schedule/tuning.h"
 
 namespace attnc::tools {
 namespace {

@@ -6,7 +6,7 @@
 #include <iterator>
 #include <vector>
 
-#include "compiler/files.h"
+#include "compiler/base/files.h"
 
 namespace attnc::tools {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-#include "compiler/process.h"
+#include "compiler/base/process.h"
 #include "tools/measure/loaded_library.h"
 
 namespace attnc::tools {

@@ -10,12 +10,20 @@ endfunction()
 attnc_tablegen(dialect.h.inc -gen-dialect-decls)
 attnc_tablegen(dialect.cpp.inc -gen-dialect-defs)
 attnc_tablegen(layouts.h.inc -gen-attrdef-decls)
-attnc_tablegen(layouts.cpp.inc -gen-attrdef-defs)
+attnc_tablegen(sm80/layouts.cpp.inc -gen-attrdef-defs)
 attnc_tablegen(ops.h.inc -gen-op-decls)
 attnc_tablegen(ops.cpp.inc -gen-op-defs)
 add_custom_target(attnc_tile_headers DEPENDS ${generated})
 
-add_library(attnc_tile STATIC compile.cpp dialect.cpp layouts.cpp lowering.cpp pipeline.cpp ptx.cpp shared.cpp thread.cpp)
+add_library(attnc_tile STATIC
+  ../mlir/compile.cpp
+  ../mlir/ptx.cpp
+  dialect.cpp
+  pipeline.cpp
+  sm80/layouts.cpp
+  sm80/lowering.cpp
+  sm80/shared.cpp
+  sm80/thread.cpp)
 add_dependencies(attnc_tile attnc_tile_headers)
 target_include_directories(attnc_tile SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS} ${CMAKE_CURRENT_BINARY_DIR}/..)
 target_link_libraries(attnc_tile PUBLIC MLIR LLVM)

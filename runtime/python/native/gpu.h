@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "runtime/base/error.h"
 #include "runtime/cuda/device.h"
-#include "runtime/error.h"
 
 namespace attnc::python {
 

@@ -10,13 +10,13 @@
 #include <functional>
 #include <utility>
 
-#include "runtime/arena.h"
-#include "runtime/param_block.h"
+#include "runtime/base/arena.h"
+#include "runtime/base/range.h"
+#include "runtime/call/param_block.h"
 #include "runtime/python/native/arrays.h"
 #include "runtime/python/native/gpu.h"
 #include "runtime/python/native/openmp.h"
 #include "runtime/python/native/signals.h"
-#include "runtime/range.h"
 
 namespace attnc::python {
 

@@ -5,9 +5,9 @@
 #include <map>
 #include <optional>
 
-#include "runtime/dispatch.h"
-#include "runtime/error.h"
-#include "runtime/param_block.h"
+#include "runtime/base/error.h"
+#include "runtime/call/param_block.h"
+#include "runtime/cpu/dispatch.h"
 #include "runtime/python/native/arrays.h"
 #include "runtime/python/native/fingerprint.h"
 #include "runtime/python/native/layer.h"

@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "runtime/pool.h"
+#include "runtime/threads/pool.h"
 
 namespace attnc::python {
 namespace {

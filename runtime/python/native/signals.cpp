@@ -6,7 +6,7 @@
 #include <chrono>
 #include <optional>
 
-#include "runtime/float_mode.h"
+#include "runtime/base/float_mode.h"
 
 namespace attnc::python {
 namespace {

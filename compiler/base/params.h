@@ -1,0 +1,17 @@
+// The layout of a spec's params struct, which the header, the table and the kernels share.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "dsl/language/expression.h"
+
+namespace attnc::compiler {
+
+/// Where C puts field `index`. One past the last field gives the size of the struct.
+size_t param_offset(const std::vector<dsl::Param>& params, size_t index);
+
+/// The whole struct, with its defaults and with null arrays.
+std::vector<std::byte> default_params(const std::vector<dsl::Param>& params);
+
+}  // namespace attnc::compiler

@@ -1,0 +1,37 @@
+// The machines that kernels are generated for.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/abi/kernel_abi.h"
+
+namespace attnc::compiler {
+
+struct CpuTarget {
+  abi::Target id;
+  std::string_view halide;  ///< Halide's name for the architecture and its features.
+  int lanes;                ///< f32 values in a vector register.
+  int registers;            ///< Vector registers.
+  bool fused_multiply_add;
+
+  std::string_view name() const { return abi::name_of(id); }
+  int vectors_in(int width) const { return (width + lanes - 1) / lanes; }
+};
+
+const CpuTarget& target_of(abi::Target id);
+
+/// Resolves names such as "avx2" or "host" into distinct targets of one architecture. No names
+/// mean every target of this machine's architecture. Throws std::invalid_argument.
+std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names);
+
+constexpr bool is_cuda(abi::Target id) { return id >= abi::Target::sm_80; }
+
+/// Of a CUDA target: 80 or 90.
+constexpr int capability_of(abi::Target id) { return id == abi::Target::sm_80 ? 80 : 90; }
+
+/// Removes the names of CUDA targets from the list, and returns those targets in order.
+std::vector<abi::Target> take_cuda_targets(std::vector<std::string>& names);
+
+}  // namespace attnc::compiler

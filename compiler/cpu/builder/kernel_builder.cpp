@@ -1,0 +1,67 @@
+#include "compiler/cpu/builder/kernel_builder.h"
+
+#include <ranges>
+
+#include "compiler/cpu/builder/shuffles.h"
+
+namespace attnc::compiler::cpu {
+
+namespace ir = Halide::Internal;
+
+Expr KernelBuilder::scalar(const Field& field, Halide::Type type) {
+  const Halide::Parameter parameter(type, false, 0, ir::unique_name(field.name));
+  arguments_.emplace_back(parameter.name(), Halide::Argument::InputScalar, type, 0,
+                          Halide::ArgumentEstimates{});
+  fields_.emplace_back(parameter.name(),
+                       load(type, field.base, static_cast<int>(field.offset) / type.bytes()));
+  return ir::Variable::make(type, parameter.name(), parameter);
+}
+
+std::string KernelBuilder::pointer(const Field& field) {
+  const int index = static_cast<int>(field.offset / sizeof(void*));
+  return fields_.emplace_back(ir::unique_name(field.name), load_pointer(field.base, index)).first;
+}
+
+Memory KernelBuilder::tile(const Field& field, std::vector<Expr> strides, Halide::Type type) {
+  return cutter_.declare(type, std::move(strides), {pointer(field)});
+}
+
+Memory KernelBuilder::rows(const Field& field, Halide::Type type, const Expr& width) {
+  const bool ragged = width.defined() && !ir::can_prove(width % lanes() == 0);
+  return cutter_.declare(
+      type, {row_stride_},
+      {.pointer = pointer(field), .width = ragged ? width : Expr(), .is_row_table = true});
+}
+
+void KernelBuilder::look_ahead(const Field& field, const Expr& total_work) {
+  const auto member = [&](size_t offset) {
+    return Field{field.base, field.offset + offset, field.name};
+  };
+  prefetcher_ = {pointer(member(offsetof(abi::Lookahead, chunks))),
+                 scalar(member(offsetof(abi::Lookahead, count))),
+                 scalar(member(offsetof(abi::Lookahead, pitch))), total_work};
+}
+
+void KernelBuilder::pace(const std::string& loop, int work) {
+  if (prefetcher_) body_.back() = prefetcher_->pace(body_.back(), loop, work);
+}
+
+void KernelBuilder::compute(const Func& f, const Memory& destination, const Region& region,
+                            const Expr& condition) {
+  Expr needed = condition;
+  for (const Halide::Range& range : region) needed = needed && range.extent > 0;
+  const ir::Stmt stage = lower_shuffles(cutter_.cut(f, destination, region, arguments_));
+  body_.push_back(ir::IfThenElse::make(ir::simplify(needed), cutter_.relocated(stage)));
+}
+
+ir::LoweredFunc KernelBuilder::finish(const std::string& symbol) const {
+  ir::Stmt body = ir::Block::make(body_);
+  if (prefetcher_) body = prefetcher_->around(body);
+  for (const auto& [name, value] : std::views::reverse(fields_)) {
+    body = ir::LetStmt::make(name, value, body);
+  }
+  const Halide::Argument args("args", Halide::Argument::InputScalar, Halide::Handle(), 0, {});
+  return {symbol, std::vector{args}, body, Halide::LinkageType::External};
+}
+
+}  // namespace attnc::compiler::cpu

@@ -1,0 +1,39 @@
+// The two products of attention for many query rows, on staged keys and values.
+#include "compiler/cpu/builder/operands.h"
+#include "compiler/cpu/kernels/kernels.h"
+
+namespace attnc::compiler::cpu {
+
+// Keys are in the lanes, so a row of scores is contiguous, as a row of a mask is.
+void prefill_score(KernelBuilder& k, RegisterTile largest, int head_dim) {
+  const Expr dim = constant_or(k, head_dim, ATTNC_ARG(ScoreArgs, dim));
+  const Expr padded_dim = vectors_in(dim, k.lanes()) * k.lanes();
+  const ScoreOperands in(k, padded_dim);
+  const Func keys = from_strips(k, ATTNC_ARG(ScoreArgs, keys.staged), padded_dim, dsl::DType::f32);
+  k.look_ahead(ATTNC_ARG(ScoreArgs, ahead), in.rows * in.vectors);
+  for (const auto& [tile, region] : cover_product(in.rows, in.vectors, largest, k.lanes())) {
+    const dsl::Attention a({.dim = whole_strides(dim)});
+    k.given(a.query, in.queries);
+    k.given(a.key, keys);
+    k.given(a.key_scale, ones());
+    schedule_outer_product(a.scores, a.dot, tile, k.lanes());
+    k.compute(a.scores, in.scores, region);
+    k.pace(kRowTile, tile.rows * tile.vectors);
+  }
+}
+
+// Value components are in the lanes, so the output needs no transpose.
+void prefill_weigh(KernelBuilder& k, RegisterTile largest, int value_dim) {
+  const WeighOperands in(k, constant_or(k, value_dim, ATTNC_ARG(WeighArgs, dim)));
+  const Func values =
+      k.tile(ATTNC_ARG(WeighArgs, values.staged), {abi::odd_lines(in.vectors * k.lanes())});
+  k.look_ahead(ATTNC_ARG(WeighArgs, ahead), in.rows * in.vectors);
+  for (const auto& [tile, region] : cover_product(in.rows, in.vectors, largest, k.lanes())) {
+    const dsl::Attention a = in.bind(k, whole_strides(in.keys), values);
+    schedule_outer_product(a.result.values, a.block_values, tile, k.lanes());
+    k.compute(a.result.values, in.output, region);
+    k.pace(kRowTile, tile.rows * tile.vectors);
+  }
+}
+
+}  // namespace attnc::compiler::cpu

@@ -1,0 +1,60 @@
+// The layer's own kernels: its projections, on weights packed into strips, and rotary embedding.
+#include "compiler/cpu/builder/operands.h"
+#include "compiler/cpu/kernels/kernels.h"
+#include "dsl/algorithm/layer.h"
+
+namespace attnc::compiler::cpu {
+
+void project(KernelBuilder& k, RegisterTile tile, dsl::DType type) {
+  const Expr depth = k.scalar(ATTNC_ARG(ProjectArgs, depth));
+  const Expr width = k.scalar(ATTNC_ARG(ProjectArgs, width));
+  const Expr row_count = k.scalar(ATTNC_ARG(ProjectArgs, rows));
+  const Memory input = k.rows(ATTNC_ARG(ProjectArgs, input), Halide::Float(32));
+  const Memory prior = k.rows(ATTNC_ARG(ProjectArgs, prior), Halide::Float(32), width);
+  const Memory output = k.rows(ATTNC_ARG(ProjectArgs, output), Halide::Float(32), width);
+  const Func weights = from_strips(k, ATTNC_ARG(ProjectArgs, weights),
+                                   k.scalar(ATTNC_ARG(ProjectArgs, strip_depth)), type);
+
+  // A row's tile depends on the batch, so all tiles must round alike. LLVM keeps a chain of fused
+  // multiply-adds in order, but regroups plain additions.
+  const int unrolled = k.target().fused_multiply_add ? kUnrolled : 1;
+
+  // One or two rows take many strips at once, since memory serves several streams faster than one.
+  for (const Span& rows : cover_rows(row_count, tile.rows)) {
+    for (const Span& columns :
+         cover(vectors_in(width, k.lanes()), widened_for(tile, rows.step), {tile.vectors, 1})) {
+      const dsl::Projection p(depth);
+      k.given(p.input, input);
+      k.given(p.weight, weights);
+      k.given(p.prior, prior);
+      schedule_outer_product(p.result, p.product, {rows.step, columns.step}, k.lanes(), unrolled);
+      k.compute(p.result, output, {columns.range(k.lanes()), rows.range()});
+    }
+  }
+}
+
+void rotate(KernelBuilder& k) {
+  const Expr width = k.scalar(ATTNC_ARG(RotateArgs, width));
+  const Region all = {{0, vectors_in(width, k.lanes()) * k.lanes()},
+                      {0, k.scalar(ATTNC_ARG(RotateArgs, count))}};
+  const Memory first = k.rows(ATTNC_ARG(RotateArgs, first), Halide::Float(32), width);
+  const Memory second = k.rows(ATTNC_ARG(RotateArgs, second), Halide::Float(32), width);
+  const Memory spare =
+      k.tile(ATTNC_ARG(RotateArgs, spare), {k.scalar(ATTNC_ARG(RotateArgs, stride))});
+  const dsl::Rotation r;
+  k.given(r.first, first);
+  k.given(r.second, second);
+  k.given(r.cos, k.rows(ATTNC_ARG(RotateArgs, cos), Halide::Float(32), width));
+  k.given(r.sin, k.rows(ATTNC_ARG(RotateArgs, sin), Halide::Float(32), width));
+
+  // The second half needs the old first half, so the new one waits in scratch.
+  const Halide::Var x("x");
+  const Halide::Var i("i");
+  const Func moved("moved");
+  moved(x, i) = r.new_first(x, i);
+  k.compute(vectorized(r.new_first, k.lanes()), spare, all);
+  k.compute(vectorized(r.new_second, k.lanes()), second, all);
+  k.compute(vectorized(moved, k.lanes()), first, all);
+}
+
+}  // namespace attnc::compiler::cpu

@@ -1,0 +1,76 @@
+// The kernels that move rows between callers' tensors and f32 scratch.
+#include "compiler/cpu/builder/tiling.h"
+#include "compiler/cpu/kernels/kernels.h"
+
+namespace attnc::compiler::cpu {
+namespace {
+
+using dsl::DType;
+using Halide::Var;
+
+/// The source of `widen` and `pack`.
+struct Widening {
+  Widening(KernelBuilder& k, DType type)
+      : count(k.scalar(ATTNC_ARG(WidenArgs, count))),
+        stride(k.scalar(ATTNC_ARG(WidenArgs, stride))) {
+    const Expr width = k.scalar(ATTNC_ARG(WidenArgs, width));
+    const Func stored = k.rows(ATTNC_ARG(WidenArgs, rows), dsl::storage_type(type), width);
+    padded_width = vectors_in(width, k.lanes()) * k.lanes();
+    Expr value = dsl::widen(stored(x, i), type);
+    if (type == DType::i8) value *= k.tile(ATTNC_ARG(WidenArgs, scales), {}).read(i);
+    values(x, i) = value;
+  }
+
+  Var x{"x"}, i{"i"};
+  Expr count, stride, padded_width;
+  Func values{"values"};
+};
+
+}  // namespace
+
+void widen(KernelBuilder& k, DType type) {
+  const Widening in(k, type);
+  const Expr factor = k.scalar(ATTNC_ARG(WidenArgs, factor), Halide::Float(32));
+  const Func scaled("scaled");
+  scaled(in.x, in.i) = Halide::strict_float(in.values(in.x, in.i) * factor);
+  k.compute(vectorized(scaled, k.lanes()), k.tile(ATTNC_ARG(WidenArgs, tile), {in.stride}),
+            {{0, in.padded_width}, {0, in.count}});
+}
+
+void pack(KernelBuilder& k, DType type) {
+  const Widening in(k, type);
+  const Var lane("lane");
+  const Var strip("strip");
+  Func strips("strips");
+  strips(lane, in.x, strip) = in.values(in.x, strip * k.lanes() + lane);
+
+  // One strided store for each lane: Halide joins them into a transpose in registers.
+  strips.vectorize(in.x, k.lanes(), Halide::TailStrategy::RoundUp).unroll(lane);
+  k.compute(strips, k.tile(ATTNC_ARG(WidenArgs, tile), {k.lanes(), in.stride * k.lanes()}),
+            {{0, k.lanes()}, {0, in.padded_width}, {0, in.count}});
+}
+
+void narrow(KernelBuilder& k, DType type) {
+  const Expr width = k.scalar(ATTNC_ARG(NarrowArgs, width));
+  const Expr padded_width = vectors_in(width, k.lanes()) * k.lanes();
+  const Halide::Range rows(0, k.scalar(ATTNC_ARG(NarrowArgs, count)));
+  const Memory divisors = k.tile(ATTNC_ARG(NarrowArgs, divisors), {});
+  const Func values =
+      k.tile(ATTNC_ARG(NarrowArgs, tile), {k.scalar(ATTNC_ARG(NarrowArgs, stride))});
+  if (type == DType::i8) {
+    const dsl::RowScale row(values, padded_width);
+    schedule_lane_reduction(row.scale, row.scale.args()[0], {row.peak, row.x}, k.lanes());
+    k.compute(row.scale, divisors, {rows});
+  }
+  const Var x("x");
+  const Var i("i");
+  const Func stored("stored");
+  const Expr limit = k.scalar(ATTNC_ARG(NarrowArgs, limit), Halide::Float(32));
+  stored(x, i) =
+      dsl::narrow(dsl::normalize({.sum = divisors, .values = values}, limit)(x, i), type);
+  k.compute(vectorized(stored, k.lanes()),
+            k.rows(ATTNC_ARG(NarrowArgs, rows), dsl::storage_type(type), width),
+            {{0, padded_width}, rows});
+}
+
+}  // namespace attnc::compiler::cpu

@@ -1,0 +1,92 @@
+// The scalar side of a CUDA kernel, as Halide expressions that either back end can compile.
+#pragma once
+
+#include <Halide.h>
+
+#include <cstddef>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "dsl/language/spec.h"
+#include "dsl/scalar/lowering.h"
+#include "runtime/abi/kernel_abi.h"
+
+namespace attnc::compiler::cuda {
+
+using Halide::Expr;
+using Halide::Func;
+
+/// ATTNC_FIELD(values, AttendArgs, q.data) is that field of abi::cuda::AttendArgs.
+#define ATTNC_FIELD(values, Args, member)                                        \
+  (values).field(Halide::type_of<decltype(::attnc::abi::cuda::Args{}.member)>(), \
+                 offsetof(::attnc::abi::cuda::Args, member))
+
+/// The values that a whole block shares: its place in the grid, its arguments, and what follows.
+class Values {
+ public:
+  explicit Values(size_t argument_bytes);
+
+  /// A value that the back end gives its meaning. Halide's own Vars are v0, v1 and so on.
+  Expr variable(Halide::Type type = Halide::Int(32), const std::string& name = "value");
+  /// Names a value, which is then computed once, at the start of the kernel.
+  Expr bind(const Expr& value);
+
+  /// Four or eight bytes of the arguments.
+  Expr field(Halide::Type type, size_t offset);
+  /// Appends the spec's params to the arguments.
+  std::vector<dsl::ParamValue> read_params(const std::vector<dsl::Param>& params);
+
+  const Expr& block_x() const { return block_x_; }
+  const Expr& block_y() const { return block_y_; }
+  const std::vector<Expr>& words() const { return words_; }
+  const std::vector<std::pair<std::string, Expr>>& bindings() const { return bindings_; }
+  const std::vector<Halide::Argument>& variables() const { return variables_; }
+
+ private:
+  size_t add_words(size_t bytes);
+
+  std::vector<Halide::Argument> variables_;
+  std::vector<std::pair<std::string, Expr>> bindings_;
+  std::vector<Expr> words_;
+  Expr block_x_, block_y_;
+};
+
+const std::string& name_of(const Expr& variable);
+
+/// The name of the call that `load` makes.
+inline constexpr const char* kLoad = "attnc_load";
+
+/// From global memory, or 0 unless `wanted`. It carries its guard, so any pass may move it.
+Expr load(Halide::Type type, const Expr& address,
+          const Expr& wanted = Halide::Internal::const_true());
+
+/// `address + index * stride`, in 64 bits.
+Expr advance(const Expr& address, const Expr& index, const Expr& stride);
+
+/// An element of `type`, an abi::Type that is one of `types`, as f32.
+Expr load_widened(const Expr& type, const std::vector<dsl::DType>& types, const Expr& address,
+                  const Expr& wanted = Halide::Internal::const_true());
+
+/// The bytes in an element of an abi::Type.
+Expr size_of(const Expr& type);
+
+/// Of operands that are not negative, which spares the code that rounds down.
+Expr quotient(const Expr& a, const Expr& b);
+
+/// A Func of one or two indices, from a function of as many expressions.
+template <class Definition>
+Func func_of(Definition define) {
+  const Halide::Var x;
+  const Halide::Var y;
+  Func f;
+  if constexpr (std::is_invocable_v<Definition, Expr>) {
+    f(x) = define(x);
+  } else {
+    f(x, y) = define(x, y);
+  }
+  return f;
+}
+
+}  // namespace attnc::compiler::cuda

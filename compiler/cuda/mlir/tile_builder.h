@@ -1,0 +1,57 @@
+// Builds a kernel in the tile dialect, with Halide expressions for all that is scalar.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "compiler/cuda/common/kernels.h"
+#include "compiler/cuda/mlir/scalars.h"
+
+namespace attnc::compiler::cuda {
+
+class TileBuilder {
+ public:
+  using Tile = mlir::Value;
+  using Tiles = llvm::SmallVector<Tile>;
+
+  /// All of the kernel's arguments must already be in `values`. Only blocks that are `active` run.
+  TileBuilder(const std::string& name, Values& values, int warps, const Expr& active);
+
+  Scalars& scalars() { return scalars_; }
+
+  /// What expressions call the row and the column, and the elements of a map's operands.
+  const Expr i, j, x, y, z;
+
+  /// `address` and `exists` are of the row `i`.
+  Tile load(int rows, int columns, Halide::Type type, const Expr& address, const Expr& exists);
+  void store(Tile tile, const Expr& address, const Expr& exists);
+
+  Tile fill(int rows, int columns, const Expr& element) { return map(rows, columns, {}, element); }
+  /// Of the first operand's shape.
+  Tile map(const Tiles& inputs, const Expr& element);
+  /// `join` is of `x` and `y`.
+  Tile reduce(Tile input, const Expr& join);
+  Tile dot(Tile left, Tile right, Tile sum, bool transposed = false);
+
+  /// The tiles that `body` makes if `condition` holds for the block, or else `otherwise`.
+  Tiles when(const Expr& condition, const Tiles& otherwise, const std::function<Tiles()>& body);
+  Tiles loop(const Expr& index, const Expr& begin, const Expr& end, int step, int stages,
+             const Tiles& initial, const std::function<Tiles(const Tiles&)>& body);
+
+  Compiled finish(bool keep_stages);
+
+ private:
+  Tile map(int rows, int columns, const Tiles& inputs, const Expr& element);
+  void define(mlir::Region& region, const std::vector<Expr>& takes,
+              const std::vector<Expr>& yields);
+  void yield_in(mlir::Block& block, const std::function<Tiles()>& body);
+
+  mlir::MLIRContext context_{tile::all_dialects(), mlir::MLIRContext::Threading::DISABLED};
+  tile::Builder b_{mlir::UnknownLoc::get(&context_), &context_};
+  mlir::OwningOpRef<mlir::ModuleOp> module_;
+  Scalars scalars_;
+  int warps_;
+};
+
+}  // namespace attnc::compiler::cuda

@@ -1,0 +1,154 @@
+#include "compiler/emit/cuda_library.h"
+
+#include <fmt/core.h>
+
+#include <functional>
+#include <map>
+#include <sstream>
+#include <vector>
+
+#include "compiler/base/files.h"
+#include "compiler/base/hash.h"
+#include "compiler/base/process.h"
+#include "compiler/cuda/common/kernels.h"
+
+namespace attnc::compiler::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// One kernel, and the table entries that are it. Targets with the same schedule share its PTX.
+struct Unit {
+  std::function<Compiled(const std::string&)> compile;
+  std::multimap<abi::Target, abi::cuda::Kernel*> entries;
+};
+
+using Units = std::map<std::string, Unit>;
+
+class TargetPlanner {
+ public:
+  TargetPlanner(const dsl::Spec& spec, const GenerateOptions& options, abi::Target target,
+                Units& units, DataObject& data)
+      : spec_(spec), options_(options), target_(target), units_(units), data_(data) {}
+
+  void plan(abi::cuda::TargetKernels& table, std::span<abi::cuda::HeadKernels> heads) {
+    table.capability = capability_of(target_);
+    add(table.resolve, "resolve", resolve);
+    add(table.merge, "merge", merge);
+    add(table.project, "project", project);
+    for (size_t i = 0; i < heads.size(); ++i) plan_head(spec_.heads[i], heads[i]);
+  }
+
+ private:
+  void add(abi::cuda::Kernel& entry, const std::string& name,
+           const std::function<Compiled(const std::string&)>& compile) {
+    Unit& unit = units_[fmt::format("{}_{}", spec_.name, name)];
+    unit.compile = compile;
+    unit.entries.emplace(target_, &entry);
+  }
+
+  void plan_head(dsl::HeadShape head, abi::cuda::HeadKernels& table) {
+    add(table.plain, "plain_" + label_of(head), [&spec = spec_, head](const std::string& name) {
+      return plain_attention(name, spec, head);
+    });
+    for (const dsl::DType type : spec_.dtypes) {
+      if (!suits_tensor_cores(head) || !suits_tensor_cores(type)) continue;
+      const auto slot = static_cast<size_t>(type);
+      add_tiled(table.prefill.at(slot), {target_, Stage::prefill, head}, type);
+      add_tiled(table.decode.at(slot), {target_, Stage::decode, head, type}, type);
+    }
+  }
+
+  void add_tiled(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type) {
+    entry.tuned = options_.tuned.contains(id) ? 1 : 0;
+    const auto standard = std::get<TileSchedule>(default_schedule(id));
+    const auto chosen = entry.tuned ? std::get<TileSchedule>(options_.tuned.at(id)) : standard;
+    add_schedule(entry, id, type, chosen);
+    if (shared_bytes(chosen, id.head) > kLeastSharedBytes)
+      add_schedule(data_.point<abi::cuda::Kernel>(entry.smaller, 1).front(), id, type, standard);
+  }
+
+  void add_schedule(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type,
+                    const TileSchedule& s) {
+    add(entry,
+        fmt::format("tile_{}_{}_r{}k{}w{}s{}", label_of(id.head), name_of(type), s.rows, s.keys,
+                    s.warps, s.stages),
+        [=, &spec = spec_, keep = options_.emit_mlir](const std::string& name) {
+          return tile_attention(name, spec, id.head, type, s, keep);
+        });
+  }
+
+  const dsl::Spec& spec_;
+  const GenerateOptions& options_;
+  abi::Target target_;
+  Units& units_;
+  DataObject& data_;
+};
+
+/// The files through which a child process hands a unit back.
+struct Files {
+  std::string ptx() const { return stem + ".ptx"; }
+  std::string sizes() const { return stem + ".sizes"; }
+  std::string cubin(abi::Target t) const { return fmt::format("{}.{}", stem, abi::name_of(t)); }
+
+  std::string stem;
+};
+
+void build(const std::string& name, const Unit& unit, const GenerateOptions& options,
+           const Files& files, const fs::path& listings) {
+  const Compiled kernel = unit.compile(name);
+  write_atomically(files.ptx(), {kernel.ptx});
+  write_atomically(files.sizes(), {fmt::format("{} {} {} {}", kernel.threads, kernel.shared_bytes,
+                                               kernel.rows, kernel.columns)});
+  if (options.emit_ptx) write_atomically(listings / (name + ".ptx"), {kernel.ptx});
+  for (const auto& [extension, text] : kernel.stages) {
+    if (extension != ".stmt" || options.emit_stmt)
+      write_atomically(listings / (name + extension), {text});
+  }
+  if (!options.cubins || !is_on_path("ptxas")) return;
+  for (const abi::Target target : options.cuda_targets) {
+    if (!unit.entries.contains(target)) continue;
+    run_program({"ptxas", "--gpu-name", std::string(abi::name_of(target)), files.ptx(), "-o",
+                 files.cubin(target)});
+  }
+}
+
+void embed(const std::string& name, const Unit& unit, const Files& files, DataObject& data) {
+  const std::string ptx = read_file(files.ptx());
+  const std::string_view stored_ptx = data.store(ptx);
+  for (const auto& [target, entry] : unit.entries) {
+    data.point(entry->name, name);
+    data.point_at(entry->ptx, stored_ptx.data());
+    if (fs::exists(files.cubin(target)))
+      data.point_at(entry->cubin, data.store(read_file(files.cubin(target))).data());
+    entry->hash = hash_of(ptx);
+    std::istringstream(read_file(files.sizes())) >> entry->threads >> entry->shared_bytes >>
+        entry->rows >> entry->columns;
+  }
+}
+
+}  // namespace
+
+void add_kernels(const dsl::Spec& spec, const GenerateOptions& options, Library& library,
+                 const fs::path& work, const fs::path& listings) {
+  DataObject& data = library.table;
+  Units units;
+  library.root->cuda_target_count = std::ssize(options.cuda_targets);
+  const auto tables =
+      data.point<abi::cuda::TargetKernels>(library.root->cuda_targets, options.cuda_targets.size());
+  for (size_t i = 0; i < tables.size(); ++i) {
+    TargetPlanner(spec, options, options.cuda_targets[i], units, data)
+        .plan(tables[i], data.point<abi::cuda::HeadKernels>(tables[i].heads, spec.heads.size()));
+  }
+
+  std::vector<std::function<void()>> jobs;
+  for (const auto& [name, unit] : units) {
+    jobs.emplace_back([&] { build(name, unit, options, {work / name}, listings); });
+  }
+  run_in_children(jobs);
+  for (const auto& [name, unit] : units) embed(name, unit, {work / name}, data);
+}
+
+std::string mlir_version() { return ATTNC_MLIR_VERSION; }
+
+}  // namespace attnc::compiler::cuda

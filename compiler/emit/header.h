@@ -1,0 +1,15 @@
+// The C header of a generated library.
+#pragma once
+
+#include <string>
+
+#include "dsl/language/spec.h"
+
+namespace attnc::compiler {
+
+std::string library_header(const dsl::Spec& spec);
+
+/// The name of the kernel table, which is all that a library exports.
+inline std::string table_symbol(const dsl::Spec& spec) { return spec.name + "_library"; }
+
+}  // namespace attnc::compiler

@@ -1,0 +1,45 @@
+// Which kernels a spec needs, and the table through which the runtime finds them.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "compiler/base/target.h"
+#include "compiler/emit/data_object.h"
+#include "compiler/schedule/space.h"
+#include "dsl/language/spec.h"
+
+namespace attnc::compiler {
+
+namespace cpu {
+class KernelBuilder;
+}
+
+/// Kernels that are compiled together, into one object file.
+struct Unit {
+  struct Kernel {
+    std::string symbol;
+    std::function<void(cpu::KernelBuilder&)> define;
+  };
+
+  std::string name;
+  std::string variant;  ///< Units of one spec with the same name and variant are the same object.
+  CpuTarget target;
+  std::vector<Kernel> kernels;
+};
+
+struct Library {
+  std::vector<Unit> units;
+  DataObject table;
+  attnc_library* root;  ///< In `table`.
+};
+
+/// Such as "d64v64", for the names of kernels.
+std::string label_of(dsl::HeadShape head);
+
+/// Of the CPU kernels. Compiles nothing. The result refers to `spec`.
+Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets,
+                     const Schedules& tuned);
+
+}  // namespace attnc::compiler

@@ -1,0 +1,86 @@
+#include "compiler/schedule/cpu.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace attnc::compiler::cpu {
+namespace {
+
+// The widest tile with six rows or close: 6 x 4 with 32 registers, 6 x 2 with 16.
+RegisterTile general_tile(const CpuTarget& target) {
+  const int vectors = target.registers / 8;
+  return {fits_registers(target, {6, vectors}) ? 6 : 4, vectors};
+}
+
+// A tile whose width divides `vectors` needs no narrower one for the remainder. Among those, the
+// one with the most multiply-adds for each load wins. The heights all divide the tile of rows.
+RegisterTile tile_for_width(const CpuTarget& target, int vectors) {
+  const auto intensity = [](RegisterTile t) {
+    return 1.0 * t.rows * t.vectors / (t.rows + t.vectors);
+  };
+  const RegisterTile general = general_tile(target);
+  RegisterTile best = {1, 1};
+  for (const int rows : {4, 6, 8, 12}) {
+    for (int width = 1; width <= vectors; ++width) {
+      const RegisterTile tile = {rows, width};
+      if (vectors % width == 0 && fits_registers(target, tile) &&
+          intensity(tile) > intensity(best)) {
+        best = tile;
+      }
+    }
+  }
+  return vectors > general.vectors && intensity(best) < 0.7 * intensity(general) ? general : best;
+}
+
+}  // namespace
+
+bool fits_registers(const CpuTarget& target, RegisterTile tile) {
+  const int temporaries = target.fused_multiply_add ? 1 : 3;
+  return (tile.rows * tile.vectors) + tile.vectors + temporaries <= target.registers;
+}
+
+PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head) {
+  const bool general = head.dim == dsl::HeadShape::kAny;
+  return {
+      .score = general_tile(target),
+      .weigh = general ? general_tile(target)
+                       : tile_for_width(target, target.vectors_in(head.value_dim)),
+      .key_block = 128,
+      .tile_rows = 48,
+      .edge_rows = target.lanes < 16 ? 12 : 24,
+      .item_rows = 384,
+      .prefetch = 1,
+  };
+}
+
+// A block of about 64 KB repays the runtime's work between blocks, and two still fit in any L2.
+DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache) {
+  const unsigned key_bytes = (head.dim + head.value_dim) * dsl::bytes_of(cache);
+  return {
+      .score_rows = 4,
+      .weigh = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
+      .key_block = std::clamp(static_cast<int>(std::bit_floor((64U << 10) / key_bytes)), 32, 256),
+      .prefetch = 1,
+      .max_rows = 16,
+  };
+}
+
+// A tile's rows are the depth of two products, so the tiles are taller than prefill's.
+BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head) {
+  const PrefillSchedule forward = default_prefill(target, head);
+  return {
+      .score = forward.score,
+      .sum = forward.weigh,
+      .key_block = 128,
+      .tile_rows = 96,
+      .edge_rows = 24,
+      .item_rows = 384,
+      .prefetch = 1,
+  };
+}
+
+ProjectionSchedule default_projection(const CpuTarget& target) {
+  return {.tile = general_tile(target), .row_block = 96, .column_block = 256, .depth_block = 256};
+}
+
+}  // namespace attnc::compiler::cpu

@@ -1,0 +1,50 @@
+// CPU schedules: plain structs of named numbers, and their defaults.
+#pragma once
+
+#include "compiler/base/target.h"
+#include "dsl/language/spec.h"
+
+namespace attnc::compiler::cpu {
+
+/// The accumulators of a product: `rows` x `vectors` vector registers.
+struct RegisterTile {
+  int rows;
+  int vectors;
+};
+
+/// Many query rows: keys and values are staged once, and both products run from registers.
+struct PrefillSchedule {
+  RegisterTile score;  ///< Query rows x vectors of keys.
+  RegisterTile weigh;  ///< Query rows x vectors of value components.
+  int key_block, tile_rows, edge_rows, item_rows, prefetch;  ///< See abi::Blocking.
+};
+
+/// Few query rows: keys and values are read once, where they are.
+struct DecodeSchedule {
+  int score_rows;           ///< Query rows that share each load of a key. A power of two.
+  RegisterTile weigh;       ///< Fewer rows get more vectors.
+  int key_block, prefetch;  ///< See abi::Blocking.
+  int max_rows;             ///< More rows than this repay staging, and take the prefill schedule.
+};
+
+/// The backward pass, which stages its operands as prefill does.
+struct BackwardSchedule {
+  RegisterTile score;  ///< Of Q K^T and dO V^T: query rows x vectors of keys.
+  RegisterTile sum;    ///< Of dQ, dK and dV: query rows or keys x vectors of components.
+  int key_block, tile_rows, edge_rows, item_rows, prefetch;  ///< See abi::Blocking.
+};
+
+struct ProjectionSchedule {
+  RegisterTile tile;
+  int row_block, column_block, depth_block;
+};
+
+PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head);
+DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache);
+BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head);
+ProjectionSchedule default_projection(const CpuTarget& target);
+
+/// Whether the accumulators, one row of the vector operand and a broadcast all fit.
+bool fits_registers(const CpuTarget& target, RegisterTile tile);
+
+}  // namespace attnc::compiler::cpu

@@ -1,0 +1,50 @@
+#include "compiler/schedule/cuda.h"
+
+#include <algorithm>
+
+namespace attnc::compiler::cuda {
+namespace {
+
+int widest(dsl::HeadShape head) {
+  return head.dim == dsl::HeadShape::kAny ? dsl::kMaxHeadDim : std::max(head.dim, head.value_dim);
+}
+
+}  // namespace
+
+bool suits_tensor_cores(dsl::HeadShape head) {
+  return head.dim % kMmaSide == 0 && head.value_dim % kMmaSide == 0 && widest(head) <= 256;
+}
+
+bool suits_tensor_cores(dsl::DType type) {
+  return type == dsl::DType::f16 || type == dsl::DType::bf16;
+}
+
+// With 32 rows a warp, each fragment of keys that is read from shared memory feeds two products.
+// That is what keeps the tensor cores busy, so wider heads give up keys before they give up rows.
+TileSchedule default_prefill(dsl::HeadShape head) {
+  if (widest(head) <= 64) return {.rows = 128, .keys = 64, .warps = 4, .stages = 2};
+  if (widest(head) <= 128) return {.rows = 128, .keys = 32, .warps = 4, .stages = 2};
+  return {.rows = 64, .keys = 32, .warps = 4, .stages = 2};
+}
+
+// Decode is bound by memory, so a block is one warp, with 16 KB or more on its way.
+TileSchedule default_decode(dsl::HeadShape head) {
+  const int keys = widest(head) <= 64 ? 64 : 32;
+  return {.rows = kMmaSide, .keys = keys, .warps = 1, .stages = widest(head) <= 128 ? 3 : 2};
+}
+
+PlainSchedule default_plain(dsl::HeadShape head) {
+  if (widest(head) <= 128) return {.rows = 32, .keys = 64, .threads = 128};
+  if (widest(head) <= 256) return {.rows = 16, .keys = 32, .threads = 128};
+  return {.rows = 8, .keys = 16, .threads = 128};
+}
+
+int shared_bytes(const TileSchedule& s, dsl::HeadShape head) {
+  return 2 * ((s.rows * head.dim) + (s.stages * s.keys * (head.dim + head.value_dim)));
+}
+
+int accumulators(const TileSchedule& s, dsl::HeadShape head) {
+  return s.rows * (s.keys + head.value_dim) / (s.warps * kWarp);
+}
+
+}  // namespace attnc::compiler::cuda

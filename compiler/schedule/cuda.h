@@ -1,0 +1,42 @@
+// CUDA schedules: plain structs of named numbers, and their defaults.
+#pragma once
+
+#include "dsl/language/spec.h"
+
+namespace attnc::compiler::cuda {
+
+inline constexpr int kWarp = 32;
+
+/// The rows and the depth of one tensor-core product, and the columns of two.
+inline constexpr int kMmaSide = 16;
+
+/// On tensor cores. Each warp has rows of its own, and all share the keys.
+struct TileSchedule {
+  int rows;    ///< Of a block.
+  int keys;    ///< Folded in at a time.
+  int warps;   ///< Of a block.
+  int stages;  ///< Blocks of keys and values in shared memory: one in use, and the rest arriving.
+};
+
+/// Of the Halide kernel, which works in f32.
+struct PlainSchedule {
+  int rows, keys, threads;
+};
+
+/// Whether such a head is made of whole products, and its sums fit the registers.
+bool suits_tensor_cores(dsl::HeadShape head);
+bool suits_tensor_cores(dsl::DType type);
+
+/// What the smallest supported GPUs give a block. Every default fits.
+inline constexpr int kLeastSharedBytes = 99 * 1024;
+
+TileSchedule default_prefill(dsl::HeadShape head);
+TileSchedule default_decode(dsl::HeadShape head);
+PlainSchedule default_plain(dsl::HeadShape head);
+
+int shared_bytes(const TileSchedule& schedule, dsl::HeadShape head);
+
+/// The registers that each thread needs for its scores and sums alone.
+int accumulators(const TileSchedule& schedule, dsl::HeadShape head);
+
+}  // namespace attnc::compiler::cuda

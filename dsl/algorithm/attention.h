@@ -1,0 +1,117 @@
+// Attention, written once: how one block of keys joins the result of the blocks before it.
+//
+// Nothing here is as large as queries x keys, because nothing outlives a block but the partial
+// result. Indices are innermost first: `i` is a query row, `j` a key of the block, `d` a
+// component of a query or key, and `x` a component of a value.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dsl/algorithm/dropout.h"
+#include "dsl/language/spec.h"
+#include "dsl/scalar/lowering.h"
+#include "dsl/scalar/math.h"
+#include "dsl/scalar/storage.h"
+
+namespace attnc::dsl {
+
+/// Attention over some of the keys, not yet normalised. Over no keys it is (kLowest, 0, 0).
+struct Partial {
+  Func max = placeholder("max", 1);        ///< (i): the largest score
+  Func sum = placeholder("sum", 1);        ///< (i): sum over j of exp(score - max)
+  Func values = placeholder("values", 2);  ///< (x, i): sum over j of exp(score - max) * value
+};
+
+/// A Func whose one update accumulates over `r`.
+struct Reduction {
+  Func total;
+  RDom r;
+};
+
+/// The scalars of a block, with the values that leave an option unused.
+struct BlockOptions {
+  Expr dim = 1;
+  Expr keys = 1;
+  Expr batch = 0;
+  Expr first_key = 0;  ///< The position of key j = 0.
+  Expr scale = 1.0f;
+  Expr softcap = 0.0f;
+
+  /// Weights are divided by 2^headroom, which cancels in the end. With 2^headroom above the number
+  /// of keys, the sum of weighted values cannot overflow.
+  Expr headroom = 0;
+
+  Expression score, mask;
+  std::vector<ParamValue> params;
+  Expr (*tanh)(const Expr&) = tanh_of;  ///< Of the softcap. A target may have a cheaper one.
+  std::optional<Dropout> dropout;
+};
+
+/// The optional steps between a dot product and its exponential, in their order.
+enum class Adjustment : uint8_t { scale, softcap, mask, score, alibi, bias, band };
+
+class Attention {
+ public:
+  explicit Attention(const BlockOptions& options);
+
+  Var i{"i"}, j{"j"}, x{"x"};
+
+  // Inputs.
+  Func query = placeholder("query", 2);                             ///< (d, i)
+  Func key = placeholder("key", 2);                                 ///< (d, j)
+  Func value = placeholder("value", 2);                             ///< (x, j)
+  Func key_scale = placeholder("key_scale", 1);                     ///< (j): 1 unless quantised
+  Func value_scale = placeholder("value_scale", 1);                 ///< (j): likewise
+  Func position = placeholder("position", 1, Halide::Int(32));      ///< (i)
+  Func head = placeholder("head", 1, Halide::Int(32));              ///< (i)
+  Func slope = placeholder("slope", 1);                             ///< (i): of ALiBi
+  Func bias = placeholder("bias", 2);                               ///< (j, i): the dense mask
+  Func band_begin = placeholder("band_begin", 1, Halide::Int(32));  ///< (i): the first key that
+  Func band_end = placeholder("band_end", 1, Halide::Int(32));      ///< causality, the window and
+                                                                    ///< the length allow; the end
+  Partial prior;
+
+  // Stages. A hidden key has the score -infinity, and a visible one never has.
+  struct Step {
+    Adjustment kind;
+    Func before, after;  ///< (j, i)
+    Expr derivative;     ///< Of `after` by `before`, at (j, i). Undefined where it is 1.
+  };
+  Reduction dot;          ///< (j, i)
+  Func scores{"scores"};  ///< (j, i)
+  std::vector<Step> steps;
+  Func logits;                            ///< (j, i): the scores after every step
+  Reduction block_max;                    ///< (i)
+  Func rescale{"rescale"};                ///< (i): takes the prior sums to the new maximum
+  Func weights{"weights"};                ///< (j, i)
+  Reduction block_sum;                    ///< (i)
+  Func kept_weights;                      ///< (j, i): after dropout
+  Func scaled_weights{"scaled_weights"};  ///< (j, i)
+  Reduction block_values;                 ///< (x, i)
+  Partial result{Func("new_max"), Func("new_sum"), Func("new_values")};
+
+ private:
+  void define_steps(const BlockOptions& options);
+};
+
+/// The result over two disjoint sets of keys.
+Partial merge(const Partial& a, const Partial& b);
+
+/// One component of the output: `total * factor`, or 0 if the factor is 0, whatever the total
+/// holds. A mean of finite values is no larger than `limit`, the largest value of their type.
+/// Rounding could take it past that and on to infinity, so it is held there.
+Expr weighted_mean(const Expr& total, const Expr& factor, const Expr& limit);
+
+/// (x, i): `values / sum`, or zeros for a row that saw no key.
+Func normalize(const Partial& partial, const Expr& limit);
+
+/// How a row's maximum and sum, and its sink, make its results. A sink of -infinity is none.
+struct Conclusion {
+  Conclusion(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom);
+
+  Expr factor, log_sum_exp;
+};
+
+}  // namespace attnc::dsl

@@ -1,0 +1,67 @@
+// The gradient of attention, for one tile of query rows and keys.
+//
+// The weights are computed again from the logits and each row's saved log-sum-exp, so here too
+// nothing is as large as queries x keys. Indices are as in dsl/algorithm/attention.h, and `d_y` is
+// the gradient of the loss with respect to `y`.
+#pragma once
+
+#include "dsl/algorithm/attention.h"
+#include "dsl/algorithm/dropout.h"
+
+namespace attnc::dsl {
+
+struct Gradient {
+  struct Extents {
+    Expr rows = 1;
+    Expr keys = 1;
+    Expr value_dim = 1;
+  };
+
+  /// A gradient that every tile adds a product to.
+  struct Sum {
+    Func prior = placeholder("prior", 2);
+    Reduction tile;
+    Func result{"sum"};
+  };
+
+  explicit Gradient(const Extents& extents, const Dropout& dropout = {});
+
+  Var i{"i"}, j{"j"}, x{"x"};
+
+  // Inputs.
+  Func query = placeholder("query", 2);            ///< (x, i)
+  Func key = placeholder("key", 2);                ///< (x, j)
+  Func value = placeholder("value", 2);            ///< (x, j)
+  Func output = placeholder("output", 2);          ///< (x, i)
+  Func d_output = placeholder("d_output", 2);      ///< (x, i)
+  Func d_lse = placeholder("d_lse", 1);            ///< (i)
+  Func logits = placeholder("logits", 2);          ///< (j, i): as Attention gives them
+  Func derivative = placeholder("derivative", 2);  ///< (j, i): of a logit by its score
+  Func peak = placeholder("peak", 1);    ///< (i): the log-sum-exp is peak - log(share). The two
+  Func share = placeholder("share", 1);  ///< keep what one f32 would round away from a large one.
+
+  // Stages.
+  Reduction expected;         ///< (i)
+  Func baseline{"baseline"};  ///< (i)
+  Func weights{"weights"};    ///< (j, i)
+  Func kept_weights;          ///< (j, i)
+  Reduction d_kept;           ///< (j, i)
+  Func d_logits{"d_logits"};  ///< (j, i): also the gradient of an additive mask
+  Func d_scores{"d_scores"};  ///< (j, i)
+  Sum d_query;                ///< (x, i)
+  Sum d_key, d_value;         ///< (x, j)
+};
+
+/// D's sum over the keys, gathered block by block as the softmax's own sum is. It takes the place
+/// of dO . O when the stored output is too coarse.
+struct RunningDelta {
+  explicit RunningDelta(const Expr& keys);
+
+  Func terms = placeholder("terms", 2);      ///< (j, i): P' dP', which is d_logits for D = 0
+  Func rescale = placeholder("rescale", 1);  ///< (i): as Attention gives it
+  Func prior = placeholder("prior", 1);      ///< (i)
+  Reduction block;                           ///< (i)
+  Func result{"running_delta"};              ///< (i)
+};
+
+}  // namespace attnc::dsl

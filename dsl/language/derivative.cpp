@@ -1,0 +1,79 @@
+#include "dsl/language/derivative.h"
+
+#include <algorithm>
+#include <numbers>
+#include <utility>
+
+namespace attnc::dsl {
+namespace {
+
+/// Appends each node's derivative to the tree, in the order of the nodes.
+class Differentiator {
+ public:
+  explicit Differentiator(Expression score) : tree_(std::move(score)) {}
+
+  Expression run() && {
+    for (int y = 0; y < zero_; ++y) derivatives_.push_back(derivative_of(y));
+    const Node root = tree_[derivatives_.back()];
+    tree_.push_back(root);
+    return std::move(tree_);
+  }
+
+ private:
+  int derivative_of(int y) {
+    using enum Op;
+    const Node node = tree_[y];
+    if (node.op == score) return one_;
+    const auto is_constant = [&](int operand) { return derivatives_[operand] == zero_; };
+    if (node.kind != Kind::real || std::ranges::all_of(node.operands, is_constant)) return zero_;
+
+    const int a = node.operands.front();
+    const int b = node.operands.back();
+    const int da = derivatives_[a];
+    const int db = derivatives_[b];
+    switch (node.op) {
+      case negate: return make(negate, {da});
+      case add:
+      case subtract: return make(node.op, {da, db});
+      case multiply: return make(add, {times(da, b), times(db, a)});
+      case divide: return make(divide, {make(subtract, {da, times(db, y)}), b});
+      case select: return make(select, {a, derivatives_[node.operands[1]], db});
+      case min: return if_less(a, b, da, db);
+      case max: return if_less(b, a, da, db);
+      case abs: return if_less(a, zero_, make(negate, {da}), if_less(zero_, a, da, zero_));
+      case exp: return times(da, y);
+      case exp2: return times(da, make(multiply, {y, number(std::numbers::ln2_v<float>)}));
+      case log: return make(divide, {da, a});
+      case tanh: return times(da, make(subtract, {one_, make(multiply, {y, y})}));
+      case sqrt: return make(divide, {da, make(add, {y, y})});
+      default: return zero_;
+    }
+  }
+
+  int append(Node node) {
+    tree_.push_back(std::move(node));
+    return static_cast<int>(tree_.size()) - 1;
+  }
+  int number(double value) { return append({.kind = Kind::real, .value = value}); }
+  int make(Op op, std::vector<int> operands) {
+    return append({op, op == Op::less ? Kind::boolean : Kind::real, std::move(operands)});
+  }
+  int if_less(int a, int b, int then, int otherwise) {
+    return make(Op::select, {make(Op::less, {a, b}), then, otherwise});
+  }
+  /// A constant's term is left out, because 0 times infinity would be NaN.
+  int times(int derivative, int factor) {
+    return derivative == zero_ ? zero_ : make(Op::multiply, {derivative, factor});
+  }
+
+  Expression tree_;
+  int zero_ = number(0);  // the first node after the score's own
+  int one_ = number(1);
+  std::vector<int> derivatives_;
+};
+
+}  // namespace
+
+Expression differentiate(const Expression& score) { return Differentiator(score).run(); }
+
+}  // namespace attnc::dsl

@@ -1,0 +1,145 @@
+#include "dsl/scalar/lowering.h"
+
+#include <cstdint>
+#include <ranges>
+#include <stdexcept>
+
+namespace attnc::dsl {
+namespace {
+
+using Halide::cast;
+using Halide::reinterpret;
+using Halide::strict_float;
+
+// Halide takes signed overflow to be impossible, so wrapping arithmetic is done unsigned.
+Expr as_unsigned(const Expr& x) { return reinterpret<uint32_t>(x); }
+Expr as_signed(const Expr& x) { return reinterpret<int32_t>(x); }
+
+// Rounds down, as Python does. Halide gives 0 for a zero divisor.
+Expr floor_divide(const Expr& a, const Expr& b) {
+  const Expr differ = (a < 0) != (b < 0);
+  const Expr quotient = (abs(a) + select(differ, abs(b) - 1, 0)) / abs(b);
+  return as_signed(select(differ, 0 - quotient, quotient));
+}
+
+Expr floor_modulo(const Expr& a, const Expr& b) {
+  const Expr multiple = as_unsigned(floor_divide(a, b)) * as_unsigned(b);
+  return select(b == 0, 0, as_signed(as_unsigned(a) - multiple));
+}
+
+// Saturates, and takes NaN to the lowest value.
+Expr to_integer(const Expr& whole) {
+  constexpr float kLimit = 0x1p30f;
+  return cast<int32_t>(strict_float(min(max(whole, -kLimit), kLimit)));
+}
+
+Expr integer_operation(Op op, const std::vector<Expr>& x) {
+  switch (op) {
+    case Op::negate: return as_signed(0 - as_unsigned(x[0]));
+    case Op::add: return as_signed(as_unsigned(x[0]) + as_unsigned(x[1]));
+    case Op::subtract: return as_signed(as_unsigned(x[0]) - as_unsigned(x[1]));
+    case Op::multiply: return as_signed(as_unsigned(x[0]) * as_unsigned(x[1]));
+    case Op::divide: return floor_divide(x[0], x[1]);
+    case Op::modulo: return floor_modulo(x[0], x[1]);
+    case Op::abs: return as_signed(abs(x[0]));
+    case Op::min: return min(x[0], x[1]);
+    case Op::max: return max(x[0], x[1]);
+    case Op::convert: return x[0].type().is_bool() ? cast<int32_t>(x[0]) : to_integer(x[0]);
+    default: throw std::logic_error("not an integer operation");
+  }
+}
+
+Expr real_operation(Op op, const std::vector<Expr>& x) {
+  switch (op) {
+    case Op::negate: return strict_float(x[0] * -1.0f);
+    case Op::add: return strict_float(x[0] + x[1]);
+    case Op::subtract: return strict_float(x[0] - x[1]);
+    case Op::multiply: return strict_float(x[0] * x[1]);
+    // Halide refuses a divisor that it can fold to 0, such as k - k. Only LLVM folds this product.
+    case Op::divide: return strict_float(x[0] / (x[1] * 1.0f));
+    case Op::abs: return reinterpret<float>(as_unsigned(x[0]) & 0x7FFFFFFF);
+    // NaN on either side gives NaN, so that min(s, 30) does not hide one.
+    case Op::min: return strict_float(select(x[0] != x[0] || x[0] < x[1], x[0], x[1]));
+    case Op::max: return strict_float(select(x[0] != x[0] || x[0] > x[1], x[0], x[1]));
+    case Op::exp: return exp_of(x[0]);
+    case Op::exp2: return exp2_of(x[0]);
+    case Op::log: return log_of(x[0]);
+    case Op::tanh: return tanh_of(x[0]);
+    case Op::sqrt: return sqrt(x[0]);
+    case Op::floor: return floor(x[0]);
+    case Op::convert: return cast<float>(x[0]);
+    default: throw std::logic_error("not a real operation");
+  }
+}
+
+Expr element_of(const ParamValue& param, const std::vector<Expr>& subscripts) {
+  std::vector<Expr> index;
+  for (size_t i = subscripts.size(); i-- > 0;) {
+    index.push_back(clamp(subscripts[i], 0, param.shape[i] - 1));
+  }
+  return param.array(index);
+}
+
+}  // namespace
+
+Expr Lets::bind(const Expr& value) {
+  if (Halide::Internal::is_const(value)) return value;
+  const auto& [name, bound] = bindings_.emplace_back(Halide::Internal::unique_name('v'), value);
+  return Halide::Internal::Variable::make(bound.type(), name);
+}
+
+Expr Lets::around(Expr body) const {
+  for (const auto& [name, value] : std::views::reverse(bindings_)) {
+    if (Halide::Internal::expr_uses_var(body, name)) {
+      body = Halide::Internal::Let::make(name, value, body);
+    }
+  }
+  return body;
+}
+
+Halide::Type type_of(Kind kind) {
+  if (kind == Kind::boolean) return Halide::Bool();
+  return kind == Kind::integer ? Halide::Int(32) : Halide::Float(32);
+}
+
+Expr lower_operation(const Node& node, const std::vector<Expr>& x) {
+  switch (node.op) {
+    case Op::less: return strict_float(x[0] < x[1]);
+    // On x86 Halide turns even a strict a <= b into !(a > b), which is true of NaN.
+    case Op::less_equal: return strict_float(x[0] < x[1] || x[0] == x[1]);
+    case Op::equal: return strict_float(x[0] == x[1]);
+    case Op::logical_not: return !x[0];
+    case Op::logical_and: return x[0] && x[1];
+    case Op::logical_or: return x[0] || x[1];
+    case Op::select: return select(x[0], x[1], x[2]);
+    default:
+      return node.kind == Kind::real ? real_operation(node.op, x) : integer_operation(node.op, x);
+  }
+}
+
+Expr lower(const Expression& expression, const Point<Expr>& at,
+           const std::vector<ParamValue>& params) {
+  Lets lets;
+  std::vector<Expr> values;
+  for (const Node& node : expression) {
+    std::vector<Expr> operands;
+    operands.reserve(node.operands.size());
+    for (const int operand : node.operands) operands.push_back(values[operand]);
+    values.push_back(lets.bind([&]() -> Expr {
+      switch (node.op) {
+        case Op::constant: return Halide::Internal::make_const(type_of(node.kind), node.value);
+        case Op::param: return params[node.param].scalar;
+        case Op::element: return element_of(params[node.param], operands);
+        case Op::score: return at.score;
+        case Op::batch: return at.batch;
+        case Op::head: return at.head;
+        case Op::query: return at.query;
+        case Op::key: return at.key;
+        default: return lower_operation(node, operands);
+      }
+    }()));
+  }
+  return lets.around(values.back());
+}
+
+}  // namespace attnc::dsl

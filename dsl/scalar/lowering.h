@@ -1,0 +1,45 @@
+// Score and mask expressions as Halide expressions.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "dsl/language/expression.h"
+#include "dsl/scalar/math.h"
+
+namespace attnc::dsl {
+
+/// Where a param's value comes from: `scalar`, or `array` with its indices in Halide's order
+/// (the last subscript first).
+struct ParamValue {
+  Expr scalar;
+  Func array;
+  std::vector<Expr> shape;  ///< In the order of the subscripts.
+};
+
+/// What the names of the language stand for: values, or ranges of them.
+template <class T>
+struct Point {
+  T score, batch, head, query, key;
+};
+
+/// Names intermediate values, so that an operand used twice is not copied twice.
+class Lets {
+ public:
+  Expr bind(const Expr& value);
+  Expr around(Expr body) const;
+
+ private:
+  std::vector<std::pair<std::string, Expr>> bindings_;
+};
+
+Halide::Type type_of(Kind kind);
+
+/// One node that has operands, `x`, and is not an array element.
+Expr lower_operation(const Node& node, const std::vector<Expr>& x);
+
+Expr lower(const Expression& expression, const Point<Expr>& at,
+           const std::vector<ParamValue>& params);
+
+}  // namespace attnc::dsl

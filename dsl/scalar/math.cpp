@@ -1,0 +1,104 @@
+#include "dsl/scalar/math.h"
+
+#include <array>
+#include <cstdint>
+#include <numbers>
+#include <span>
+
+namespace attnc::dsl {
+namespace {
+
+using Halide::reinterpret;
+using Halide::select;
+using Halide::strict_float;
+using Halide::Internal::Call;
+
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+constexpr float kLn2 = std::numbers::ln2_v<float>;
+constexpr int kMantissaBits = 23;
+constexpr int kExponentBias = 127;
+
+// Minimax fits of (2^f - 1) / f on [-1/2, 1/2], highest power first. The short one keeps the
+// relative error of 2^f under 1e-7, and the long one that of 2^f - 1 under 2e-8.
+// NOLINTBEGIN(modernize-use-std-numbers): fitted, and only close to ln 2.
+constexpr std::array kShortFit = {0.00132647273f, 0.00967151299f, 0.0555073358f, 0.240222424f,
+                                  0.693147004f};
+constexpr std::array kLongFit = {0.000154035122f, 0.00133907353f, 0.00961823761f,
+                                 0.0555035733f,   0.240226492f,   0.693147182f};
+// NOLINTEND(modernize-use-std-numbers)
+
+// strict_float() reaches into its operands; this stops at them, so that they may still fuse.
+Expr strictly(Call::IntrinsicOp op, const Expr& a, const Expr& b) {
+  return Call::make(a.type(), op, {a, b}, Call::PureIntrinsic);
+}
+
+Expr polynomial(const Expr& x, std::span<const float> coefficients) {
+  Expr sum = coefficients.front();
+  for (const float coefficient : coefficients.subspan(1)) sum = sum * x + coefficient;
+  return sum;
+}
+
+// x * factor = n + fraction, with n whole and |fraction| <= 1/2.
+struct Reduced {
+  Expr fraction;
+  Expr power;  // 2^(n - shift), or 0 if that is 2^-127
+};
+
+Reduced reduce(const Expr& x, float factor, const Expr& shift) {
+  // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
+  const Expr rounder = Halide::cast<float>((3 << (kMantissaBits - 1)) + kExponentBias - shift);
+  const Expr rounded = x * factor + rounder;
+  // As a sum: LLVM would rewrite a difference of a difference, lose its strictness, and cancel it.
+  return {x * factor + strictly(Call::strict_sub, rounder, rounded),
+          reinterpret<float>(reinterpret<uint32_t>(rounded) << kMantissaBits)};
+}
+
+// 2^(x * factor) over the whole range of f32.
+Expr power_of_two(const Expr& x, float factor) {
+  // The power is built off by one and mended last, because 2^128 is not an f32 but 2^127.9 is.
+  const Expr positive = strict_float(x > 0.0f);
+  const Expr bounded = at_most(at_least(x, -128.0f / factor), 129.0f / factor);
+  const auto [f, power] = reduce(bounded, factor, select(positive, 1, -1));
+  const Expr off_by_one = strictly(Call::strict_mul, polynomial(f, kLongFit) * f + 1.0f, power);
+  return strictly(Call::strict_mul, off_by_one, select(positive, 2.0f, 0.5f));
+}
+
+}  // namespace
+
+Expr at_least(const Expr& x, const Expr& floor) { return strictly(Call::strict_max, floor, x); }
+Expr at_most(const Expr& x, const Expr& ceiling) { return strictly(Call::strict_min, ceiling, x); }
+
+Expr exp_below(const Expr& x, const Expr& peak, const Expr& headroom) {
+  const Expr underflow = Halide::cast<float>(headroom - kExponentBias) * kLn2;
+  const Expr gap = at_least(strictly(Call::strict_sub, x, peak), underflow);
+  const auto [f, power] = reduce(gap, kLog2E, headroom);
+  return strictly(Call::strict_mul, polynomial(f, kShortFit) * f + 1.0f, power);
+}
+
+Expr exp_of(const Expr& x) { return power_of_two(x, kLog2E); }
+Expr exp2_of(const Expr& x) { return power_of_two(x, 1.0f); }
+
+Expr log_of(const Expr& x) {
+  // x = 2^n * m with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh((m - 1) / (m + 1)).
+  constexpr uint32_t kSqrtHalf = 0x3F3504F3;
+  constexpr std::array kAtanh = {2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f};
+  const Expr bits = reinterpret<uint32_t>(x);
+  const Expr n = reinterpret<int32_t>(bits - Expr(kSqrtHalf)) >> kMantissaBits;
+  const Expr m = reinterpret<float>(bits - (reinterpret<uint32_t>(n) << kMantissaBits));
+  const Expr z = (m - 1.0f) / (m + 1.0f);
+  const Expr finite = (Halide::cast<float>(n) * kLn2) + (z * polynomial(z * z, kAtanh));
+  return strict_float(select(x == 0.0f, -kInfinity, x == kInfinity, kInfinity, x > 0.0f, finite,
+                             std::numeric_limits<float>::quiet_NaN()));
+}
+
+Expr tanh_of(const Expr& x) {
+  // tanh |x| = e / (e + 2) with e = exp(2|x|) - 1, which is formed without cancellation near 0.
+  const Expr bits = reinterpret<uint32_t>(x);
+  const Expr sign = bits & Expr(uint32_t{1} << 31);
+  const auto [f, power] = reduce(at_most(reinterpret<float>(bits ^ sign), 10.0f), 2 * kLog2E, 0);
+  const Expr e = (polynomial(f, kLongFit) * f * power) + strictly(Call::strict_sub, power, 1.0f);
+  const Expr magnitude = strictly(Call::strict_div, e, strictly(Call::strict_add, e, 2.0f));
+  return reinterpret<float>(reinterpret<uint32_t>(magnitude) | sign);
+}
+
+}  // namespace attnc::dsl

@@ -1,0 +1,82 @@
+// The C entry points of the layer and its cache.
+#include <attnc/attnc.h>
+
+#include <string>
+#include <variant>
+
+#include "runtime/base/error.h"
+#include "runtime/base/structs.h"
+#include "runtime/cpu/layer/layer.h"
+#include "runtime/cuda/layer.h"
+
+using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
+
+struct attnc_layer {
+  std::variant<Layer, cuda::Layer> layer;
+  std::string description = std::visit([](const auto& l) { return l.describe(); }, layer);
+};
+
+struct attnc_cache {
+  Cache cache;
+};
+
+namespace {
+Cache* cache_of(const attnc_layer_args& args) { return args.cache ? &args.cache->cache : nullptr; }
+}  // namespace
+
+attnc_status attnc_layer_create(const attnc_layer_config* config, const attnc_options* options,
+                                attnc_layer** layer) {
+  return guarded([&] {
+    attnc_layer*& result = non_null(layer, "layer");
+    const attnc_layer_config given = checked_struct(config, "config");
+    result = wants_cuda(options)
+                 ? new attnc_layer{cuda::Layer(cuda::Device(checked_options(options)), given)}
+                 : new attnc_layer{Layer(Backend(options), given)};
+  });
+}
+
+void attnc_layer_destroy(attnc_layer* layer) { delete layer; }
+
+const char* attnc_layer_describe(const attnc_layer* layer) {
+  return layer ? layer->description.c_str() : "";
+}
+
+attnc_status attnc_layer_workspace_size(const attnc_layer* layer, const attnc_layer_args* largest,
+                                        size_t* size) {
+  return guarded([&] {
+    const attnc_layer_args args = checked_struct(largest, "args");
+    non_null(size, "size") =
+        std::visit([&](const auto& l) { return l.workspace_size(args, cache_of(args)); },
+                   non_null(layer, "layer").layer);
+  });
+}
+
+attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* given,
+                             void* workspace, size_t workspace_size) {
+  return guarded([&] {
+    const attnc_layer_args args = checked_struct(given, "args");
+    std::visit([&](const auto& l) { l.run(args, cache_of(args), workspace, workspace_size); },
+               non_null(layer, "layer").layer);
+  });
+}
+
+attnc_status attnc_cache_create(const attnc_layer* layer, int64_t batch, int64_t capacity,
+                                attnc_dtype dtype, attnc_cache** cache) {
+  return guarded([&] {
+    attnc_cache*& result = non_null(cache, "cache");
+    const Layer* const on_cpu = std::get_if<Layer>(&non_null(layer, "layer").layer);
+    if (!on_cpu) cuda::refuse_cache();
+    result = new attnc_cache{on_cpu->make_cache(batch, capacity, dtype)};
+  });
+}
+
+void attnc_cache_destroy(attnc_cache* cache) { delete cache; }
+
+attnc_status attnc_cache_length(const attnc_cache* cache, int64_t sequence, int64_t* length) {
+  return guarded(
+      [&] { non_null(length, "length") = non_null(cache, "cache").cache.length(sequence); });
+}
+
+attnc_status attnc_cache_truncate(attnc_cache* cache, int64_t sequence, int64_t length) {
+  return guarded([&] { non_null(cache, "cache").cache.truncate(sequence, length); });
+}

@@ -1,0 +1,72 @@
+// A layer's weights without some of its heads.
+#include <attnc/attnc.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "runtime/base/error.h"
+#include "runtime/base/structs.h"
+#include "runtime/base/tensor.h"
+#include "runtime/call/layer_shape.h"
+
+using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
+
+struct attnc_pruned {
+  using Indices = std::vector<int64_t>;
+
+  attnc_pruned(const attnc_layer_config& whole, const LayerShape& shape, HeadSet kept)
+      : config(whole), heads(std::move(kept)) {
+    const Indices rows = shape.map.stored.qkv_rows(heads, shape.head_dim);
+    const Indices model = every_index(shape.d_model);
+    config.qkv_weight = copy(whole.qkv_weight, rows, model);
+    config.qkv_bias = copy(whole.qkv_bias, {0}, rows);
+    config.proj_weight =
+        copy(whole.proj_weight, model, shape.map.stored.proj_columns(heads, shape.head_dim));
+    config.proj_bias = copy(whole.proj_bias, {0}, model);
+    config.kept_heads = heads.heads.data();
+    config.kept_count = std::ssize(heads.heads);
+  }
+
+  attnc_matrix copy(const attnc_matrix& from, const Indices& rows, const Indices& columns) {
+    if (!from.data) return {};
+    const int64_t size = element_size(from.dtype);
+    std::byte* const start = storage.emplace_back(rows.size() * columns.size() * size).data();
+    std::byte* to = start;
+    for (const int64_t row : rows) {
+      for (const int64_t column : columns) {
+        const int64_t index = (row * from.row_stride) + (column * from.column_stride);
+        to = std::copy_n(static_cast<const std::byte*>(from.data) + (index * size), size, to);
+      }
+    }
+    return attnc_dense(start, from.dtype, std::ssize(rows), std::ssize(columns));
+  }
+
+  attnc_layer_config config;
+  HeadSet heads;
+  std::deque<std::vector<std::byte>> storage;
+};
+
+attnc_status attnc_prune(const attnc_layer_config* config, const int32_t* heads, int64_t count,
+                         attnc_pruned** pruned) {
+  return guarded([&] {
+    attnc_pruned*& result = non_null(pruned, "pruned");
+    const attnc_layer_config whole = checked_struct(config, "config");
+    const LayerShape shape(whole);
+    require(count == 0 || (count > 0 && heads),
+            "the list to prune is null, or has a negative count");
+    const std::span removed(heads, count);
+    check_names(removed, whole.heads, "the list to prune");
+    std::vector<int32_t> kept = shape.map.stored.heads;
+    for (const int32_t name : removed)
+      require(std::erase(kept, name) == 1, "head {} is already pruned", name);
+    require(!kept.empty(), "that would prune every head; a layer needs one");
+    const int64_t group = whole.kv_heads == 0 ? 1 : whole.heads / whole.kv_heads;
+    result = new attnc_pruned(whole, shape, HeadSet(kept, group));
+  });
+}
+
+const attnc_layer_config* attnc_pruned_config(const attnc_pruned* pruned) {
+  return pruned ? &pruned->config : nullptr;
+}
+
+void attnc_pruned_destroy(attnc_pruned* pruned) { delete pruned; }

@@ -1,0 +1,57 @@
+// Failures travel as exceptions inside the runtime, and become a status at the C boundary.
+#pragma once
+
+#include <attnc/attnc.h>
+#include <fmt/core.h>
+
+#include <cstddef>
+#include <string_view>
+
+#include "runtime/base/float_mode.h"
+
+namespace attnc::runtime {
+
+[[noreturn]] void throw_failure(attnc_status status, fmt::string_view format,
+                                fmt::format_args args);
+
+/// Fails with ATTNC_INVALID_ARGUMENT unless `condition` holds.
+template <class... Args>
+void require(bool condition, fmt::format_string<const Args&...> format, const Args&... args) {
+  if (!condition) [[unlikely]] {
+    throw_failure(ATTNC_INVALID_ARGUMENT, format, fmt::make_format_args(args...));
+  }
+}
+
+template <class... Args>
+[[noreturn]] void throw_invalid(fmt::format_string<const Args&...> format, const Args&... args) {
+  throw_failure(ATTNC_INVALID_ARGUMENT, format, fmt::make_format_args(args...));
+}
+
+template <class... Args>
+[[noreturn]] void unsupported(fmt::format_string<const Args&...> format, const Args&... args) {
+  throw_failure(ATTNC_UNSUPPORTED, format, fmt::make_format_args(args...));
+}
+
+template <class T>
+T& non_null(T* pointer, std::string_view name) {
+  if (!pointer) throw_failure(ATTNC_INVALID_ARGUMENT, "{} is null", fmt::make_format_args(name));
+  return *pointer;
+}
+
+/// The status of the exception being handled, whose message is kept for attnc_last_error().
+attnc_status record_failure() noexcept;
+
+/// Runs the body of an entry point, whatever floating-point mode its caller is in.
+/// Nothing escapes, but with `noexcept` clang-tidy would walk every call path to prove it.
+template <class Body>
+attnc_status guarded(Body body) {
+  const FloatMode mode(FloatMode::kKept);
+  try {
+    body();
+    return ATTNC_OK;
+  } catch (...) {
+    return record_failure();
+  }
+}
+
+}  // namespace attnc::runtime

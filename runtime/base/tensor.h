@@ -1,0 +1,83 @@
+// Checks on callers' tensors, and addresses inside them.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "runtime/abi/kernel_abi.h"
+#include "runtime/base/range.h"
+
+namespace attnc::runtime {
+
+/// Positions and their differences must fit the kernels' 32-bit integers.
+inline constexpr int64_t kMaxExtent = 1'000'000'000;
+inline constexpr int64_t kMaxHeads = 65536;
+
+enum Axis : uint8_t { kBatch, kHead, kRow, kColumn };
+using Shape = std::array<int64_t, 4>;
+
+inline bool is_present(const attnc_tensor& t) { return t.dtype != ATTNC_NONE || t.data; }
+inline bool is_present(const attnc_matrix& m) { return m.dtype != ATTNC_NONE || m.data; }
+inline bool is_empty(const attnc_tensor& t) { return std::ranges::count(t.shape, 0) > 0; }
+inline bool is_float(attnc_dtype type) { return type >= ATTNC_F32 && type <= ATTNC_BF16; }
+inline abi::Type kernel_type(attnc_dtype type) { return static_cast<abi::Type>(type - ATTNC_F32); }
+inline float largest_finite(attnc_dtype type) { return abi::largest_finite(kernel_type(type)); }
+std::string_view type_name(attnc_dtype type);
+
+inline int64_t element_size(attnc_dtype type) {
+  if (type == ATTNC_F32) return 4;
+  return type == ATTNC_F16 || type == ATTNC_BF16 ? 2 : 1;
+}
+
+inline int64_t row_bytes(const attnc_tensor& t) { return t.shape[kColumn] * element_size(t.dtype); }
+
+inline std::byte* row_of(const attnc_tensor& t, int64_t batch, int64_t head, int64_t row) {
+  const int64_t offset =
+      (batch * t.strides[kBatch]) + (head * t.strides[kHead]) + (row * t.strides[kRow]);
+  return static_cast<std::byte*>(t.data) + (offset * element_size(t.dtype));
+}
+
+/// The shape of `t`, with another last extent.
+inline Shape shape_like(const attnc_tensor& t, int64_t columns) {
+  return {t.shape[kBatch], t.shape[kHead], t.shape[kRow], columns};
+}
+
+inline Shape shape_of(const attnc_tensor& t) { return shape_like(t, t.shape[kColumn]); }
+
+/// `t` with a stride of 0 wherever its extent is 1, so that any index will do there.
+inline attnc_tensor broadcast(attnc_tensor t) {
+  for (int a = kBatch; a <= kColumn; ++a) t.strides[a] = t.shape[a] == 1 ? 0 : t.strides[a];
+  return t;
+}
+
+/// The one f32 of a row, as in log-sum-exps and scales.
+inline float& scalar_of(const attnc_tensor& t, int64_t batch, int64_t head, int64_t row) {
+  return *reinterpret_cast<float*>(row_of(t, batch, head, row));
+}
+
+void zero_rows(const attnc_tensor& t, int64_t batch, int64_t head, Range rows);
+
+/// The type is known, and the extents and strides are in range. The last stride is not checked.
+void check_extents(const attnc_tensor& t, std::string_view name);
+/// That, and the last stride is 1.
+void check_layout(const attnc_tensor& t, std::string_view name);
+/// That, and the type and shape are as given and no two elements share an address.
+void check_output(const attnc_tensor& t, std::string_view name, attnc_dtype type,
+                  const Shape& shape);
+
+/// The layout, the type, the shape and the pointer.
+void check_input(const attnc_tensor& t, std::string_view name, attnc_dtype type,
+                 const Shape& shape);
+
+void check_type(const attnc_tensor& t, std::string_view name, attnc_dtype type);
+void check_shape(const attnc_tensor& t, std::string_view name, const Shape& shape);
+
+/// The pointer is aligned, and is not null unless the tensor is empty.
+void check_data(const attnc_tensor& t, std::string_view name);
+
+}  // namespace attnc::runtime

@@ -1,0 +1,117 @@
+// The arguments of an attention call, checked, with their defaults filled in.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <string_view>
+
+#include "runtime/base/range.h"
+#include "runtime/cpu/dispatch.h"
+
+namespace attnc::runtime {
+
+/// The sizes that a plan is made for.
+struct Extents {
+  int64_t sequences, heads, kv_heads;
+  int64_t q_length, kv_length;  ///< No sequence has more.
+
+  int64_t group() const { return kv_heads == 0 ? 0 : heads / kv_heads; }
+};
+
+/// One sequence of a batch, and where it lies in the tensors.
+struct Sequence {
+  int64_t index;
+  int64_t q_batch, q_start, q_length;
+  int64_t kv_batch, kv_start, kv_length;
+  int64_t q_offset;
+};
+
+/// Checks that the layer shares with attention.
+void check_scale(bool has_scale, float scale);
+void check_starts(const int32_t* starts, std::string_view name, int64_t sequences, int64_t rows);
+
+/// What masks, specs and statistics call the heads of a call, if it has only some of a layer's.
+/// Names ascend within a group.
+struct HeadNames {
+  const int32_t* list = nullptr;
+  int64_t all = 0;
+};
+
+class Problem {
+ public:
+  enum class Wants : uint8_t { output, weights };
+
+  /// Checks all that can be checked without following a pointer.
+  explicit Problem(const attnc_attention_args& args, Wants wants = Wants::output,
+                   HeadNames names = {});
+
+  /// Checks the pointers and the params, without reading any tensor or list.
+  void check_pointers(const attnc_library& library) const;
+  /// That, and the lengths, pages, slopes and sinks.
+  void check_contents(const attnc_library& library) const;
+
+  /// A ragged batch's mask is indexed within each sequence. These axes of it have the extent of the
+  /// whole batch, so its maker may have meant them to be indexed as q and k are.
+  struct PackedAxes {
+    bool rows = false, columns = false;
+    bool any() const { return rows || columns; }
+  };
+  PackedAxes packed_axes() const;
+  [[noreturn]] void refuse_packed_mask() const;
+
+  /// Fails unless a plan made for this signature and these extents can run this.
+  void check_within(const Signature& planned, const Extents& largest) const;
+
+  int32_t name_of(int64_t head) const { return names_.list ? names_.list[head] : i32(head); }
+  Sequence sequence(int64_t b) const;
+  const void* params(const attnc_library& library) const {
+    return args.params ? args.params : library.default_params;
+  }
+
+  abi::Param::Array array(const attnc_library& library, const abi::Param& param) const;
+
+  /// How far before and after its position causality and the window let a query see.
+  struct Reach {
+    int64_t left, right;
+  };
+  Reach reach() const { return reach_; }
+
+  /// The keys that causality, the window and the length leave a query at `position`. Neither end
+  /// decreases as the position grows.
+  Range band(const Sequence& sequence, int64_t position) const {
+    const auto inside = [&](int64_t key) {
+      return std::clamp<int64_t>(key, 0, sequence.kv_length);
+    };
+    return {inside(position - reach_.left), inside(position + reach_.right + 1)};
+  }
+
+  /// The smallest range that holds the bands of all the sequence's queries.
+  Range band(const Sequence& s) const {
+    return {band(s, s.q_offset).begin, band(s, s.q_offset + s.q_length - 1).end};
+  }
+
+  attnc_attention_args args;
+  Signature signature{};
+  Extents extents{};
+  float scale = 1;
+
+ private:
+  void check_queries();
+  void check_keys();
+  void check_values();
+  void check_options();
+  void check_mask() const;
+  void check_sequence(int64_t b) const;
+  void check_mask_is_unambiguous() const;
+
+  Wants wants_;
+  HeadNames names_;
+  Reach reach_{};
+};
+
+/// For a call that needs no plan: its kernels, once all of it has been checked.
+Selection checked_selection(const Backend& backend, const Problem& problem);
+
+}  // namespace attnc::runtime

@@ -1,0 +1,34 @@
+// The backward pass with its kernels chosen and its workspace measured.
+#pragma once
+
+#include <cstddef>
+
+#include "runtime/call/problem.h"
+#include "runtime/cpu/dispatch.h"
+
+namespace attnc::runtime {
+
+class BackwardPlan {
+ public:
+  /// Fails if the library was generated without a backward pass.
+  BackwardPlan(const Selection& forward, const Extents& largest, const Workers& workers);
+
+  size_t workspace_size() const { return workspace_size_; }
+
+  void check_and_run(const Problem& problem, const attnc_gradient_args& gradients, void* workspace,
+                     size_t size) const;
+
+ private:
+  struct Scratch;
+
+  void run(const Problem& problem, const attnc_gradient_args& gradients, void* workspace) const;
+
+  Selection selection_;
+  Extents largest_;
+  Workers workers_;
+  int64_t max_rows_;
+  size_t worker_size_;
+  size_t workspace_size_;
+};
+
+}  // namespace attnc::runtime

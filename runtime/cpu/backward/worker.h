@@ -1,0 +1,53 @@
+// One thread's part of the backward pass (see dsl/algorithm/gradient.h).
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/cpu/backward/relay.h"
+#include "runtime/cpu/tiles/scorer.h"
+
+namespace attnc::runtime {
+
+class GradientWorker : Scorer {
+ public:
+  /// What a run works on. Without one, a worker can only be measured.
+  struct Job {
+    const Problem& problem;
+    const attnc_gradient_args& gradients;
+    double* d_sinks;  ///< [sequences][heads], which are summed at the end.
+  };
+
+  GradientWorker(Arena& arena, const Selection& selection, int64_t max_rows,
+                 const Job* job = nullptr);
+
+  /// Returns when the leg has caught up, and has written all that it completes.
+  void run(const Relay::Leg& leg);
+
+ private:
+  void prepare_rows();
+  float d_lse_of(int64_t row) const;
+  /// Each of these two leaves the rows' D in `baseline_`, and their peak and share in
+  /// `normaliser_`.
+  void use_stored_results();
+  void recompute_results();
+  void invert_sums();
+  /// Returns the weights in `scores_` after any dropout.
+  float* apply_dropout(const Tile& tile);
+  void find_d_logits(const Tile& tile, const float* kept);
+  void propagate(const Tile& tile, const KeySums& sums);
+  void add_to_mask(const Tile& tile);
+  void add_what_misses_the_keys();
+  void write_keys(const Relay::Leg& leg, const attnc_tensor& tensor, const float* sums);
+
+  const abi::Backward& products_;
+  const Job* job_;
+  Partial d_queries_;  // whose `sum` is the divisor that applies the scale
+  Partial normaliser_;
+  int64_t output_stride_;
+  float *outputs_, *d_outputs_, *baseline_;
+  float *kept_weights_, *d_logits_, *derivatives_;
+  const void** key_rows_;
+  float* ones_;
+};
+
+}  // namespace attnc::runtime

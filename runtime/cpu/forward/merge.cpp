@@ -1,0 +1,138 @@
+// The public merge of finished results. Each is a partial result of one term, whose logit is its
+// log-sum-exp.
+#include <attnc/attnc.h>
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "runtime/base/error.h"
+#include "runtime/base/structs.h"
+#include "runtime/cpu/tiles/partial.h"
+
+namespace attnc::runtime {
+namespace {
+
+constexpr int64_t kRowsAtOnce = 64;
+
+void check_arguments(const attnc_merge_args& args) {
+  require(args.parts >= 1 && args.parts <= kMaxExtent, "parts is {}; there must be at least one",
+          args.parts);
+  const attnc_tensor& first = non_null(args.outs, "outs");
+  non_null(args.lses, "lses");
+  require(is_float(first.dtype), "outs[0] is {}, but it must be f32, f16 or bf16",
+          type_name(first.dtype));
+  require(first.shape[kColumn] <= kMaxHeadDim, "outs[0] has dimension {}; the limit is {}",
+          first.shape[kColumn], kMaxHeadDim);
+  for (int64_t p = 0; p < args.parts; ++p) {
+    check_input(args.outs[p], fmt::format("outs[{}]", p), first.dtype, shape_of(first));
+    check_input(args.lses[p], fmt::format("lses[{}]", p), ATTNC_F32, shape_like(first, 1));
+  }
+  check_output(args.out, "out", first.dtype, shape_of(first));
+  check_data(args.out, "out");
+  if (is_present(args.lse)) check_output(args.lse, "lse", ATTNC_F32, shape_like(first, 1));
+  check_data(args.lse, "lse");
+}
+
+// An f32 this large is a multiple of 1/64, so it gives a part's share no closer than 1%. Under a
+// mask of -1e9 it no longer tells a part of one key from a part of a million.
+void check_shares_are_known(const attnc_merge_args& args) {
+  constexpr float kTooCoarse = 0x1p17f;
+  constexpr float kNegligible = 17;  // exp(-17) is below the precision of f32.
+  const auto [batch, heads, length, width] = args.out.shape;
+  for (int64_t n = 0; n < batch * heads; ++n) {
+    for (int64_t row = 0; row < length; ++row) {
+      float largest = -INFINITY;
+      float second = -INFINITY;
+      for (const attnc_tensor& lse : std::span(args.lses, args.parts)) {
+        const float value = scalar_of(lse, n / heads, n % heads, row);
+        second = std::max(second, std::min(value, largest));
+        largest = std::max(largest, value);
+      }
+      require(
+          !(std::abs(largest) >= kTooCoarse && largest - second < kNegligible),
+          "two parts of row [{}, {}, {}] have a log-sum-exp of {}, which f32 holds too coarsely "
+          "to weigh them; hide keys with a boolean mask or -infinity, not a large number",
+          n / heads, n % heads, row, largest);
+    }
+  }
+}
+
+class Merger {
+ public:
+  Merger(Arena& arena, const Backend& backend, const attnc_merge_args& args)
+      : kernels_(*backend.kernels),
+        args_(args),
+        width_(args.out.shape[kColumn]),
+        headroom_(headroom_for(args.parts)),
+        total_(arena, kRowsAtOnce, backend.padded(width_)),
+        part_(arena, kRowsAtOnce, total_.stride),
+        pointers_(arena.take<const void*>(kRowsAtOnce)) {}
+
+  void merge(int64_t batch, int64_t head, Range rows) {
+    const auto locate = [&](const attnc_tensor& t) {
+      for (int64_t r = 0; r < rows.size(); ++r)
+        pointers_[r] = row_of(t, batch, head, rows.begin + r);
+      return pointers_;
+    };
+    total_.clear(rows.size());
+    for (int64_t p = 0; p < args_.parts; ++p) {
+      call(kernels_.widen[kernel_type(args_.out.dtype)], {.rows = locate(args_.outs[p]),
+                                                          .tile = part_.values,
+                                                          .factor = std::ldexp(1.0f, -headroom_),
+                                                          .stride = i32(part_.stride),
+                                                          .count = i32(rows.size()),
+                                                          .width = i32(width_)});
+      for (int64_t r = 0; r < rows.size(); ++r) {
+        part_.set_logit(r, scalar_of(args_.lses[p], batch, head, rows.begin + r), headroom_);
+        if (part_.sum[r] == 0) std::fill_n(part_.values + (r * part_.stride), part_.stride, 0.0f);
+      }
+      total_.merge(kernels_, part_, rows.size());
+    }
+    total_.normalize(kernels_, locate(args_.out), args_.out.dtype, rows.size(), width_,
+                     largest_finite(args_.out.dtype));
+    for (int64_t r = 0; is_present(args_.lse) && r < rows.size(); ++r) {
+      scalar_of(args_.lse, batch, head, rows.begin + r) = total_.log_sum_exp(r, headroom_);
+    }
+  }
+
+ private:
+  const abi::TargetKernels& kernels_;
+  const attnc_merge_args& args_;
+  int64_t width_;
+  int32_t headroom_;
+  Partial total_, part_;
+  const void** pointers_;
+};
+
+void merge(const Backend& backend, const attnc_merge_args& args) {
+  check_arguments(args);
+  require_type(*backend.library, args.out.dtype);
+  if (is_empty(args.out)) return;
+  check_shares_are_known(args);
+  const auto [batch, heads, length, width] = args.out.shape;
+  const Workers workers =
+      backend.workers.for_work(8.0 * static_cast<double>(batch * heads * length * width));
+  const size_t size = size_of<Merger>(backend, args);
+  const Buffer workspace = allocate(workers.threads * size);
+  const int64_t pieces = ceil_div(length, kRowsAtOnce);
+  workers.share(batch * heads * pieces, [&](int64_t thread, Workers::Queue& queue) {
+    Arena arena(workspace.get() + (thread * size));
+    Merger merger(arena, backend, args);
+    queue.drain([&](int64_t task) {
+      merger.merge(task / pieces / heads, task / pieces % heads,
+                   Range{0, length}.piece(task % pieces, kRowsAtOnce));
+    });
+  });
+}
+
+}  // namespace
+}  // namespace attnc::runtime
+
+attnc_status attnc_merge(const attnc_merge_args* args, const attnc_options* options) {
+  using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
+  return guarded([&] {
+    refuse_cuda(options, "attnc_merge");
+    merge(Backend(options), checked_struct(args, "args"));
+  });
+}

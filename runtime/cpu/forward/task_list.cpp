@@ -1,0 +1,136 @@
+#include "runtime/cpu/forward/task_list.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+
+namespace attnc::runtime {
+namespace {
+
+// With this many tasks each, taken largest first, threads finish close together.
+constexpr int64_t kTasksPerThread = 6;
+
+// Beyond this, a sequence's splits are left to one thread each item.
+constexpr int64_t kSpreadBytesPerThread = 1 << 20;
+
+/// In multiply-adds for each key head. Below eight rows, reading the keys is what takes the time.
+double cost_of(const Problem& problem, const Sequence& s) {
+  const int64_t rows = s.q_length * problem.extents.group();
+  const int64_t keys = std::max<int64_t>(problem.band(s).size(), 16);
+  const int64_t width = problem.signature.dim + problem.signature.value_dim;
+  return rows == 0
+             ? 0
+             : static_cast<double>(std::max<int64_t>(rows, 8)) * static_cast<double>(keys * width);
+}
+
+size_t spread_size(const Extents& largest, int64_t padded_width, int64_t threads) {
+  if (threads == 1 || largest.kv_length <= Splits::kMinKeys) return 0;
+  const int64_t rows = std::min(largest.q_length, Splits::kMaxQueries) * largest.group();
+  const int64_t splits = std::min(ceil_div(largest.kv_length, Splits::kMinKeys), Splits::kMaxCount);
+  const double all = static_cast<double>(Rendezvous(nullptr, rows, padded_width).size(splits)) *
+                     static_cast<double>(largest.sequences * largest.kv_heads);
+  return static_cast<size_t>(std::min(all, static_cast<double>(threads * kSpreadBytesPerThread)));
+}
+
+}  // namespace
+
+Splits::Splits(const Problem& problem, const Sequence& sequence) {
+  const Range band = problem.band(sequence);
+  if (sequence.q_length > kMaxQueries || band.size() <= kMinKeys) return;
+  size_ = kMinKeys * ceil_div(sequence.kv_length, kMinKeys * kMaxCount);
+  first_ = band.begin / size_;
+  count_ = ceil_div(band.end, size_) - first_;
+}
+
+Partial Rendezvous::slot(int64_t split) const {
+  Arena arena(memory_ + size(split));
+  return {arena, rows_, padded_width_};
+}
+
+int64_t Rendezvous::arrive() const {
+  return ++std::atomic_ref(*reinterpret_cast<int64_t*>(memory_));
+}
+
+Division::Division(Arena& arena, const Selection& selection, const Extents& largest,
+                   int64_t threads)
+    : selection_(selection),
+      padded_width_(selection.backend.padded(selection.signature.value_dim)),
+      entries_(arena.take<Entry>(largest.sequences)),
+      spread_size_(spread_size(largest, padded_width_, threads)),
+      spread_(arena.take<std::byte>(static_cast<int64_t>(spread_size_))) {}
+
+Rendezvous Division::rendezvous(const Entry& entry, int64_t rows, int64_t item) const {
+  const int64_t tile_rows = selection_.for_rows(rows).blocking.tile_rows;
+  const int64_t tallest =
+      std::min(rows, ceil_div(ceil_div(rows, tile_rows), entry.items) * tile_rows);
+  const size_t size = Rendezvous(nullptr, tallest, padded_width_).size(entry.splits);
+  return {entry.rendezvous + (item * size), tallest, padded_width_};
+}
+
+Workers Division::divide(const Problem& problem, const Workers& available) {
+  const Extents& extents = problem.extents;
+  double total = 0;
+  for (int64_t b = 0; b < extents.sequences; ++b) total += cost_of(problem, problem.sequence(b));
+  total *= static_cast<double>(extents.kv_heads);
+  const Workers workers = available.for_work(total);
+  const double share = total / static_cast<double>(workers.threads * kTasksPerThread);
+
+  size_t spread_used = 0;
+  task_count_ = 0;
+  for (int64_t b = 0; b < extents.sequences; ++b) {
+    const Sequence s = problem.sequence(b);
+    const int64_t rows = s.q_length * extents.group();
+    const abi::Blocking& blocking = selection_.for_rows(rows).blocking;
+    const int64_t tiles = ceil_div(rows, blocking.tile_rows);
+    Entry& entry = entries_[b];
+    entry = {task_count_, ceil_div(tiles, blocking.item_rows / blocking.tile_rows), 1, nullptr};
+
+    const int64_t wanted = workers.threads == 1 ? 0 : std::llround(cost_of(problem, s) / share);
+    if (wanted > entry.items) {
+      // Splitting the keys comes first, because every further item reads them all again.
+      const Entry spread = {task_count_, entry.items, Splits(problem, s).count(),
+                            spread_ + spread_used};
+      const int64_t items = extents.kv_heads * entry.items;
+      const size_t size = items * rendezvous(spread, rows, 0).size(spread.splits);
+      if (spread.splits > 1 && size <= spread_size_ - spread_used) {
+        entry = spread;
+        spread_used += size;
+        for (int64_t item = 0; item < items; ++item) rendezvous(entry, rows, item).clear();
+      } else {
+        entry.items = std::min(wanted, tiles);
+      }
+    }
+    task_count_ += extents.kv_heads * entry.items * entry.splits;
+  }
+  return workers;
+}
+
+Task Division::task(const Problem& problem, int64_t index) const {
+  const Entry* const entry =
+      std::ranges::upper_bound(entries_, entries_ + problem.extents.sequences, index, {},
+                               &Entry::first_task) -
+      1;
+  const Sequence s = problem.sequence(entry - entries_);
+  const int64_t group = problem.extents.group();
+  const int64_t rows = s.q_length * group;
+  const abi::Products& products = selection_.for_rows(rows);
+  const int64_t tiles = ceil_div(rows, products.blocking.tile_rows);
+
+  const int64_t unit = (index - entry->first_task) / entry->splits;
+  const int64_t kv_head = unit / entry->items;
+  // The last rows come first: under a causal mask they have the most keys.
+  const int64_t item = entry->items - 1 - (unit % entry->items);
+  const auto first_row = [&](int64_t i) {
+    const int64_t tile = (i * (tiles / entry->items)) + std::min(i, tiles % entry->items);
+    return std::min(rows, tile * products.blocking.tile_rows);
+  };
+  const bool spread = entry->splits > 1;
+  return {.sequence = s,
+          .products = &products,
+          .heads = {kv_head * group, (kv_head + 1) * group},
+          .rows = {first_row(item), first_row(item + 1)},
+          .split = spread ? (index - entry->first_task) % entry->splits : -1,
+          .rendezvous = spread ? rendezvous(*entry, rows, unit) : Rendezvous(nullptr, 0, 0)};
+}
+
+}  // namespace attnc::runtime

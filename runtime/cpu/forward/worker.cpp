@@ -1,0 +1,63 @@
+#include "runtime/cpu/forward/worker.h"
+
+#include "runtime/base/tensor.h"
+
+namespace attnc::runtime {
+
+Worker::Worker(Arena& arena, const Selection& selection, int64_t max_rows, const Problem* problem)
+    : Scorer(arena, selection, max_rows, problem),
+      total(arena, max_rows, selection.backend.padded(selection.signature.value_dim)),
+      part(arena, max_rows, total.stride) {}
+
+void Worker::begin(const abi::Products& products) {
+  weigh_ = products.weigh;
+  Scorer::begin(products.score, products.blocking, selection_.is_decode(products));
+}
+
+void Worker::weights_of(const Tile& tile, const Partial& partial) {
+  score(tile);
+  softmax(tile, partial);
+  if (problem_->args.dropout != 0) drop(tile, scores_);
+}
+
+void Worker::fold(Range keys, const Partial& partial, const Item& next) {
+  for_each_tile(keys, &next, [&](const Tile& tile) {
+    weights_of(tile, partial);
+    call(weigh_, {.weights = scores_,
+                  .values = block_.values.in_rows(tile.keys.begin),
+                  .ahead = share_of_lookahead(tile),
+                  .rescale = rescale_,
+                  .output = partial.values + (tile.rows.begin * partial.stride),
+                  .rows = i32(tile.rows.size()),
+                  .keys = i32(tile.keys.size()),
+                  .dim = i32(selection_.signature.value_dim)});
+  });
+}
+
+void Worker::finish(const Partial& partial) {
+  const attnc_attention_args& args = problem_->args;
+  // Dropout scales the weights up, so only without it is the output a mean of the values.
+  partial.normalize(kernels_, locate(args.out), args.out.dtype, rows.count,
+                    selection_.signature.value_dim,
+                    args.dropout == 0 ? largest_finite(args.v.dtype) : INFINITY);
+  if (!is_present(args.lse)) return;
+  for (int64_t r = 0; r < rows.count; ++r)
+    rows.scalar(args.lse, r) = partial.log_sum_exp(r, headroom_);
+}
+
+void Worker::write_weights(const void* const* out, attnc_dtype type) {
+  sweep_weights([&](const Tile& tile, const float* weights) {
+    for (int64_t r = 0; r < tile.rows.size(); ++r) {
+      pointers_[r] = static_cast<const std::byte*>(out[tile.rows.begin + r]) +
+                     (tile.keys.begin * element_size(type));
+    }
+    call(kernels_.narrow[kernel_type(type)], {.tile = weights,
+                                              .divisors = total.sum + tile.rows.begin,
+                                              .rows = pointers_,
+                                              .stride = abi::kScoreStride,
+                                              .count = i32(tile.rows.size()),
+                                              .width = i32(tile.keys.size())});
+  });
+}
+
+}  // namespace attnc::runtime

@@ -1,0 +1,54 @@
+// One thread's part of the forward pass.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "runtime/cpu/tiles/scorer.h"
+
+namespace attnc::runtime {
+
+class Worker : public Scorer {
+ public:
+  Worker(Arena& arena, const Selection& selection, int64_t max_rows,
+         const Problem* problem = nullptr);
+
+  /// Begins the item of `rows`, which the caller has assigned.
+  void begin(const abi::Products& products);
+
+  /// Folds the visible keys among `keys` into `partial`. `next` is what will probably follow.
+  void fold(Range keys, const Partial& partial, const Item& next);
+
+  /// Writes the output and the log-sum-exp.
+  void finish(const Partial& partial);
+
+  /// Visits each tile of weights that is not hidden. Dividing by `total.sum` normalises them.
+  template <class Visit>
+  void sweep_weights(Visit visit);
+
+  /// Writes the softmax weights of row r to `out[r]`, which the caller has zeroed.
+  void write_weights(const void* const* out, attnc_dtype type);
+
+  Partial total;  ///< For the caller to fold into,
+  Partial part;   ///< and another, for the split keys of a few rows.
+
+ private:
+  /// Leaves a tile's weights in `scores_`, after any dropout.
+  void weights_of(const Tile& tile, const Partial& partial);
+
+  abi::Kernel<abi::WeighArgs> weigh_ = nullptr;
+};
+
+// Against each row's final maximum, the second pass makes every block's weights comparable.
+template <class Visit>
+void Worker::sweep_weights(Visit visit) {
+  measure(total);
+  reset(part, false);
+  std::copy_n(total.max, rows.count, part.max);
+  for_each_tile({0, rows.sequence.kv_length}, nullptr, [&](const Tile& tile) {
+    weights_of(tile, part);
+    visit(tile, scores_);
+  });
+}
+
+}  // namespace attnc::runtime

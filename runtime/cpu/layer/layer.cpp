@@ -1,0 +1,234 @@
+#include "runtime/cpu/layer/layer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <span>
+
+#include "runtime/base/error.h"
+#include "runtime/base/structs.h"
+#include "runtime/base/tensor.h"
+#include "runtime/cpu/forward/plan.h"
+#include "runtime/cpu/inspect/statistics.h"
+
+namespace attnc::runtime {
+namespace {
+
+Workers workers_for(const Backend& backend, const attnc_layer_args& args) {
+  Workers workers = backend.workers;
+  if (args.threads != 0) workers.threads = checked_threads(args.threads);
+  return workers;
+}
+
+/// The rows of the QKV weight that make the product's outputs.
+std::vector<int64_t> qkv_rows(const LayerShape& shape, const Rotary& rotary) {
+  const std::vector<int64_t> live = shape.map.stored.qkv_rows(shape.map.live, shape.head_dim);
+  std::vector<int64_t> rows(live.size());
+  for (int64_t x = 0; x < std::ssize(rows); ++x) rows[x] = live[rotary.source_row(x)];
+  return rows;
+}
+
+}  // namespace
+
+Layer::Layer(const Backend& backend, const attnc_layer_config& config)
+    : shape_(config),
+      selection_(backend, {ATTNC_F32, ATTNC_F32, shape_.head_dim, shape_.head_dim}),
+      rotary_(config, shape_.heads + shape_.kv_heads, shape_.head_dim),
+      qkv_(backend, config.qkv_weight, config.qkv_bias, qkv_rows(shape_, rotary_),
+           every_index(shape_.d_model)),
+      proj_(backend, config.proj_weight, config.proj_bias, every_index(shape_.d_model),
+            shape_.map.stored.proj_columns(shape_.map.live, shape_.head_dim)) {}
+
+Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const {
+  require(is_float(type) || type == ATTNC_I8,
+          "the cache is {}, but it must be f32, f16, bf16 or i8", type_name(type));
+  return {{selection_.backend, {ATTNC_F32, type, shape_.head_dim, shape_.head_dim}},
+          batch,
+          shape_.map.live.kv_heads,
+          capacity};
+}
+
+std::string Layer::describe() const {
+  return fmt::format("{}, {} projection schedule", selection_.describe(),
+                     qkv_.tuned() ? "tuned" : "default");
+}
+
+/// One run, and the workspace that it carves.
+class Layer::Call {
+ public:
+  Call(Arena& arena, const Layer& layer, const attnc_layer_args& args, const Cache* cache)
+      : layer_(layer),
+        shape_(layer.shape_),
+        args_(args),
+        tokens_(token_count(args)),
+        workers_(workers_for(layer.selection_.backend, args)),
+        selection_(cache ? cache->selection() : layer.selection_),
+        most_keys_(cache ? cache->capacity() : tokens_),
+        qkv_(take_rows(arena, shape_.qkv_width())),
+        heads_(take_rows(arena, shape_.heads * shape_.head_dim)),
+        token_scratch_size_(static_cast<int64_t>(size_of<TokenScratch>(layer))),
+        token_scratch_(arena.take<std::byte>(workers_.threads, token_scratch_size_)),
+        attention_workspace_(arena.take<std::byte>(attention_workspace_size())) {}
+
+  void run(Cache* cache) const {
+    refuse_stream(args_.stream);
+    check_activations();
+    if (cache) {
+      require(cache->batch() == args_.batch, "the cache has {} sequences, but the batch is {}",
+              cache->batch(), args_.batch);
+      for (int64_t b = 0; b < args_.batch; ++b) cache->reserve(b, tokens_of(b).size());
+    }
+    for_each_problem(cache, [&](const Problem& problem) {
+      problem.check_contents(*selection_.backend.library);
+    });
+    std::optional<attnc_statistics_args> statistics;
+    if (args_.statistics) {
+      check_statistics(statistics.emplace(checked_struct(args_.statistics, "statistics")),
+                       attnc_bhsd(nullptr, ATTNC_F32, args_.starts ? 1 : args_.batch,
+                                  shape_.named_heads, args_.length, 1));
+      fill_with_nan(*statistics);
+    }
+
+    layer_.qkv_.apply({args_.x, shape_.d_model}, qkv_, tokens_, workers_);
+    if (shape_.heads > 0 && (cache || layer_.rotary_.enabled())) rotate_and_store(cache);
+    for_each_problem(cache, [&](const Problem& problem) {
+      plan_for(problem.extents.heads, problem.extents.kv_heads).run(problem, attention_workspace_);
+      if (statistics) gather_statistics(selection_, workers_, problem, *statistics);
+    });
+    apply_gates();
+    layer_.proj_.apply({heads_.data, heads_.stride}, {args_.y, shape_.d_model}, tokens_, workers_);
+    if (args_.contributions) write_contributions();
+    if (cache) cache->commit();
+  }
+
+ private:
+  struct TokenScratch {
+    TokenScratch(Arena& arena, const Layer& layer)
+        : rotary(arena, layer.rotary_, layer.selection_.backend),
+          cache(arena, layer.selection_.backend, layer.shape_.kv_heads, layer.shape_.head_dim) {}
+
+    Rotary::Scratch rotary;
+    Cache::Scratch cache;
+  };
+
+  /// Any division of the tokens into sequences must fit.
+  Plan plan_for(int64_t heads, int64_t kv_heads) const {
+    return {selection_, {args_.batch, heads, kv_heads, tokens_, most_keys_}, workers_};
+  }
+
+  int64_t attention_workspace_size() const {
+    size_t most = 0;
+    for (const auto& [heads, kv_heads] : shape_.map.bundles)
+      most = std::max(most, plan_for(heads.size(), kv_heads.size()).workspace_size());
+    return static_cast<int64_t>(most);
+  }
+
+  template <class Visit>
+  void for_each_problem(const Cache* cache, Visit visit) const {
+    for (const HeadMap::Bundle& bundle : shape_.map.bundles) {
+      attnc_attention_args attention = shape_.attention_args(args_, qkv_, heads_, bundle);
+      if (cache) cache->attach(attention, bundle.kv_heads);
+      visit(Problem(attention, Problem::Wants::output,
+                    {&shape_.map.live.heads[bundle.heads.begin], shape_.named_heads}));
+    }
+  }
+
+  Range columns_of(int64_t head) const {
+    return {head * shape_.head_dim, (head + 1) * shape_.head_dim};
+  }
+
+  void apply_gates() const {
+    for (int64_t head = 0; head < shape_.heads; ++head) {
+      const float gate = shape_.map.gates[head];
+      for (int64_t token = 0; gate != 1 && token < tokens_; ++token) {
+        for (float& value : std::span(heads_[token] + columns_of(head).begin, shape_.head_dim))
+          value *= gate;
+      }
+    }
+  }
+
+  void write_contributions() const {
+    const int64_t stride = shape_.named_heads * shape_.d_model;
+    if (shape_.heads < shape_.named_heads) std::fill_n(args_.contributions, tokens_ * stride, 0.0f);
+    for (int64_t head = 0; head < shape_.heads; ++head) {
+      layer_.proj_.apply_part(
+          {heads_.data, heads_.stride}, columns_of(head),
+          {args_.contributions + (shape_.map.live.heads[head] * shape_.d_model), stride}, tokens_,
+          workers_);
+    }
+  }
+
+  RowView<float> take_rows(Arena& arena, int64_t width) const {
+    return {arena.take<float>(tokens_, abi::odd_lines(width)), abi::odd_lines(width)};
+  }
+
+  Range tokens_of(int64_t b) const {
+    if (args_.starts) return {args_.starts[b], args_.starts[b + 1]};
+    return {b * args_.length, (b + 1) * args_.length};
+  }
+
+  int64_t sequence_of(int64_t token) const {
+    if (!args_.starts) return token / args_.length;
+    return std::upper_bound(args_.starts, args_.starts + args_.batch, token) - args_.starts - 1;
+  }
+
+  void check_activations() const {
+    check_data(attnc_bhsd(args_.x, ATTNC_F32, 1, 1, tokens_, 1), "x");
+    check_data(attnc_bhsd(args_.y, ATTNC_F32, 1, 1, tokens_, 1), "y");
+    if (!args_.starts) return;
+    check_starts(args_.starts, "starts", args_.batch, tokens_);
+    require(args_.starts[0] == 0 && args_.starts[args_.batch] == tokens_,
+            "starts runs from {} to {}, but it must run from 0 to the length, {}", args_.starts[0],
+            args_.starts[args_.batch], tokens_);
+  }
+
+  void rotate_and_store(const Cache* cache) const {
+    const abi::TargetKernels& kernels = *layer_.selection_.backend.kernels;
+    const Workers workers =
+        workers_.for_work(8.0 * static_cast<double>(tokens_ * shape_.qkv_width()));
+    workers.share(tokens_, [&](int64_t thread, Workers::Queue& queue) {
+      Arena arena(token_scratch_ + (thread * token_scratch_size_));
+      const TokenScratch scratch(arena, layer_);
+      queue.drain([&](int64_t token) {
+        const int64_t b = sequence_of(token);
+        const int64_t position = token - tokens_of(b).begin + (cache ? cache->length(b) : 0);
+        if (layer_.rotary_.enabled())
+          layer_.rotary_.apply(kernels, scratch.rotary, qkv_[token], position);
+        if (cache)
+          cache->store(scratch.cache, qkv_[token] + (shape_.heads * shape_.head_dim), b, position);
+      });
+    });
+  }
+
+  const Layer& layer_;
+  const LayerShape& shape_;
+  const attnc_layer_args& args_;
+  int64_t tokens_;
+  Workers workers_;
+  const Selection& selection_;
+  int64_t most_keys_;
+  RowView<float> qkv_, heads_;
+  int64_t token_scratch_size_;
+  std::byte *token_scratch_, *attention_workspace_;
+};
+
+size_t Layer::workspace_size(const attnc_layer_args& args, const Cache* cache) const {
+  if (cache) {
+    const Selection& theirs = cache->selection();
+    require(theirs.backend.kernels == selection_.backend.kernels &&
+                cache->heads() == shape_.map.live.kv_heads &&
+                theirs.signature.dim == shape_.head_dim,
+            "the cache was created for a layer with other heads or gates, or other kernels");
+  }
+  return size_of<Call>(*this, args, cache);
+}
+
+void Layer::run(const attnc_layer_args& args, Cache* cache, void* workspace, size_t size) const {
+  const size_t needed = workspace_size(args, cache);
+  const Buffer own = workspace ? nullptr : allocate(needed);
+  if (workspace) require_workspace(workspace, size, needed);
+  Arena arena(workspace ? workspace : own.get());
+  Call(arena, *this, args, cache).run(cache);
+}
+
+}  // namespace attnc::runtime

@@ -1,0 +1,68 @@
+// A projection whose weights are packed once for the generated product.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "runtime/base/arena.h"
+#include "runtime/cpu/dispatch.h"
+
+namespace attnc::runtime {
+
+/// Dense rows of f32.
+template <class Float>
+struct RowView {
+  Float* data;
+  int64_t stride;
+
+  Float* operator[](int64_t row) const { return data + (row * stride); }
+};
+
+/// Fails unless `m` is a sound matrix of floats with this shape.
+void check_matrix(const attnc_matrix& m, std::string_view name, int64_t rows, int64_t columns);
+
+/// 0 to `count` - 1.
+std::vector<int64_t> every_index(int64_t count);
+
+class Linear {
+ public:
+  /// Of these rows and columns of a checked weight. Its rows are the bias's columns.
+  Linear(const Backend& backend, const attnc_matrix& weight, const attnc_matrix& bias,
+         const std::vector<int64_t>& rows, const std::vector<int64_t>& columns);
+
+  /// output = input * weight^T + bias. The two must not overlap.
+  void apply(RowView<const float> input, RowView<float> output, int64_t rows,
+             const Workers& workers) const {
+    multiply({input, output, bias_.data(), {0, depth_}}, rows, workers);
+  }
+
+  /// The part of that sum which some columns of the input make, without the bias.
+  void apply_part(RowView<const float> input, Range columns, RowView<float> output, int64_t rows,
+                  const Workers& workers) const {
+    multiply({input, output, zeros_.data(), columns}, rows, workers);
+  }
+
+  bool tuned() const { return kernel_->blocking.tuned != 0; }
+
+ private:
+  struct Product {
+    RowView<const float> input;
+    RowView<float> output;
+    const float* bias;
+    Range depths;
+  };
+
+  void multiply(const Product& product, int64_t rows, const Workers& available) const;
+  void multiply_block(const Product& product, Range rows, Range columns) const;
+
+  const abi::Projection* kernel_;
+  int64_t lanes_, element_size_, depth_, width_;
+  Buffer storage_;
+  std::byte* strips_;
+  std::vector<float> bias_, zeros_;
+};
+
+}  // namespace attnc::runtime

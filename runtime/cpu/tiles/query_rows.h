@@ -1,0 +1,59 @@
+// The query rows of a work item, and the tables that describe them to kernels.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/base/arena.h"
+#include "runtime/base/tensor.h"
+#include "runtime/call/problem.h"
+
+namespace attnc::runtime {
+
+/// Rows of one sequence that read one key head. Their positions do not decrease.
+class QueryRows {
+ public:
+  QueryRows(Arena& arena, int64_t capacity);
+
+  /// `rows` numbers the rows of `group` query by query, so that neighbours see the same keys.
+  void assign(const Problem& problem, const Sequence& of, Range group, Range rows);
+  /// Chosen queries of one head, in ascending order.
+  void assign(const Problem& problem, const Sequence& of, int32_t head, const int32_t* chosen,
+              int64_t chosen_count);
+
+  /// Points `pointers` at these rows of a tensor shaped as q is.
+  void locate(const attnc_tensor& tensor, int64_t batch, int64_t first_row,
+              const void** pointers) const {
+    locate(tensor, batch, heads, first_row, pointers);
+  }
+
+  /// Row r's one f32, of a tensor that is shaped as the log-sum-exp is.
+  float& scalar(const attnc_tensor& t, int64_t r) const {
+    return scalar_of(t, sequence.q_batch, heads[r], sequence.q_start + queries[r]);
+  }
+  /// Row r's first f32, of a tensor that is shaped as the mask is.
+  float& mask_element(const attnc_tensor& t, int64_t r) const {
+    return scalar_of(broadcast(t), sequence.index, head_names[r], queries[r]);
+  }
+
+  /// The keys inside the band of some, or of all, of `rows`.
+  Range seen_by_any(Range rows) const { return {band_begins[rows.begin], band_ends[rows.last()]}; }
+  Range seen_by_all(Range rows) const { return {band_begins[rows.last()], band_ends[rows.begin]}; }
+  Range all() const { return {0, count}; }
+
+  Sequence sequence{};
+  Range head_range;
+  int64_t count = 0;
+
+  // An entry for each row.
+  int32_t *queries, *heads, *head_names, *positions, *band_begins, *band_ends;
+  float* slopes;
+  abi::Stream* streams;
+  const void** mask_rows;
+
+ private:
+  void describe(const Problem& problem);
+  void locate(const attnc_tensor& tensor, int64_t batch, const int32_t* by_head, int64_t first_row,
+              const void** pointers) const;
+};
+
+}  // namespace attnc::runtime

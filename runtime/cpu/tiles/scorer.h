@@ -1,0 +1,112 @@
+// The walk that every operation shares: a work item's visible tiles, and their logits.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "runtime/cpu/tiles/key_block.h"
+#include "runtime/cpu/tiles/lookahead.h"
+#include "runtime/cpu/tiles/partial.h"
+#include "runtime/cpu/tiles/query_rows.h"
+#include "runtime/cpu/tiles/visibility.h"
+
+namespace attnc::runtime {
+
+/// Rows of a sequence that share a key head, as QueryRows numbers them, against some of its keys.
+struct Item {
+  Sequence sequence;
+  Range heads, rows, keys;
+};
+
+/// A row's result depends on the tile and block boundaries alone. Those are fixed multiples counted
+/// from the start of its sequence, so it does not matter how rows are divided into items.
+class Scorer {
+ public:
+  /// Carves scratch for items of up to `max_rows`. With no problem it can only be measured.
+  Scorer(Arena& arena, const Selection& selection, int64_t max_rows, const Problem* problem);
+
+  /// Starts `partial` with no keys, and with the sinks if it is the first part of its rows.
+  void reset(const Partial& partial, bool first) const;
+
+  QueryRows rows;
+
+ protected:
+  /// Begins an item: stages the queries of `rows`, which the caller has assigned.
+  void begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& blocking,
+             bool in_place = false);
+
+  /// Block by block, in the order of the keys. `next` is what will probably follow, if known.
+  template <class Visit>
+  void for_each_tile(Range keys, const Item* next, Visit visit);
+
+  /// Leaves the logits in `scores_`, and if asked, their derivatives by the scores.
+  void score(const Tile& tile, float* derivatives = nullptr);
+  /// Turns those into weights, and adds them to the maximum and the sum.
+  void softmax(const Tile& tile, const Partial& partial);
+  /// Each row's maximum and sum, over all its keys.
+  void measure(const Partial& partial);
+  /// Writes `scores_` after dropout.
+  void drop(const Tile& tile, float* kept) const;
+
+  /// Copies this item's rows of a tensor that is shaped as q is, into a tile.
+  void stage(const attnc_tensor& tensor, float* tile, float factor = 1);
+  /// Points `pointers_` at those rows.
+  abi::Rows locate(const attnc_tensor& tensor);
+
+  /// Half of a tile's share, since two products take one each.
+  abi::Lookahead share_of_lookahead(const Tile& tile);
+  int32_t vectors_of(const Tile& tile) const {
+    return i32(ceil_div(tile.keys.size(), kernels_.lanes));
+  }
+
+  const Selection& selection_;
+  const abi::TargetKernels& kernels_;
+  const Problem* problem_;
+  KeyBlock block_;
+  const void** pointers_;
+  int64_t query_stride_;
+  float *queries_, *scores_, *rescale_;
+  float query_factor_ = 1;  ///< The part of the scale that `queries_` includes.
+  int32_t steps_ = 0;       ///< The abi::Steps that every tile takes.
+  int32_t headroom_ = 0;
+
+ private:
+  void enter(Range block, Range keys, const Item* next);
+  void announce_changeover(const Item& next);
+
+  abi::Kernel<abi::ScoreArgs> score_ = nullptr;
+  abi::Blocking blocking_{};
+  bool in_place_ = false;
+  KeySource source_;
+  Lookahead lookahead_;
+  float tile_pairs_ = 0;  // rows x keys in the block, if none is hidden
+  Visibility visibility_;
+  float* spare_;
+};
+
+template <class Visit>
+void Scorer::for_each_tile(Range keys, const Item* next, Visit visit) {
+  const Range band = rows.seen_by_any(rows.all());
+  if ((keys & band).empty()) return;
+  // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.
+  keys = keys & Range{round_down(band.begin, kernels_.lanes),
+                      std::min(round_up(band.end, kernels_.lanes), rows.sequence.kv_length)};
+  keys.for_pieces(blocking_.key_block, [&](Range block) {
+    if (visibility_.glance(rows.all(), block) == abi::kHidden) return;
+    bool entered = false;
+    rows.all().for_pieces(blocking_.tile_rows, [&](Range tall) {
+      const abi::Visibility seen = visibility_.glance(tall, block);
+      if (seen == abi::kHidden) return;
+      // Where an edge crosses the block, lower tiles follow it more closely.
+      tall.for_pieces(seen == abi::kMixed ? blocking_.edge_rows : blocking_.tile_rows,
+                      [&](Range low) {
+                        const Tile tile = visibility_.trim(low, block);
+                        if (tile.keys.empty()) return;
+                        if (!std::exchange(entered, true)) enter(block, keys, next);
+                        visit(tile);
+                      });
+    });
+  });
+}
+
+}  // namespace attnc::runtime

@@ -1,0 +1,117 @@
+#include "runtime/cpu/tiles/visibility.h"
+
+#include <algorithm>
+
+#include "runtime/base/tensor.h"
+
+namespace attnc::runtime {
+
+Visibility::Visibility(Arena& arena, const Selection& selection, const Problem* problem,
+                       const QueryRows& rows)
+    : kernels_(*selection.backend.kernels),
+      library_(*selection.backend.library),
+      problem_(problem),
+      rows_(rows),
+      stride_(selection.largest(&abi::Blocking::key_block)),
+      pointers_(arena.take<const void*>(selection.largest(&abi::Blocking::tile_rows))),
+      bias_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), stride_)),
+      flags_(arena.take<int32_t>(stride_)) {}
+
+abi::Visibility Visibility::classify(Range rows, Range keys) const {
+  int32_t visibility = abi::kVisible;
+  if (kernels_.classify) {
+    call(kernels_.classify, {.params = problem_->params(library_),
+                             .visibility = &visibility,
+                             .batch = i32(rows_.sequence.index),
+                             .first_head = problem_->name_of(rows_.head_range.begin),
+                             .last_head = problem_->name_of(rows_.head_range.last()),
+                             .first_query = rows_.positions[rows.begin],
+                             .last_query = rows_.positions[rows.last()],
+                             .first_key = i32(keys.begin),
+                             .last_key = i32(keys.last())});
+  }
+  return static_cast<abi::Visibility>(visibility);
+}
+
+abi::Visibility Visibility::glance(Range rows, Range keys) const {
+  const Range any = keys & rows_.seen_by_any(rows);
+  if (any.empty()) return abi::kHidden;
+  const bool uniform = (keys & rows_.seen_by_all(rows)).size() == any.size();
+  return std::min(classify(rows, any), uniform ? abi::kVisible : abi::kMixed);
+}
+
+Tile Visibility::trim(Range rows, Range keys) {
+  Tile tile = {rows, keys & rows_.seen_by_any(rows)};
+  if (tile.keys.empty()) return tile;
+  tile.keys.begin = round_down(tile.keys.begin, kernels_.lanes);
+  if (kernels_.classify) trim_by_spec(tile);
+  if (is_present(problem_->args.mask) && !tile.keys.empty()) trim_by_dense_mask(tile);
+
+  // The band also hides the padding of the last vector.
+  const Range padded = {tile.keys.begin, round_up(tile.keys.end, kernels_.lanes)};
+  if ((padded & rows_.seen_by_all(rows)).size() < padded.size()) tile.steps |= abi::kBand;
+  return tile;
+}
+
+void Visibility::trim_by_spec(Tile& tile) const {
+  Range& keys = tile.keys;
+  const abi::Visibility whole = classify(tile.rows, keys);
+  if (whole == abi::kHidden) keys.end = keys.begin;
+  if (whole != abi::kMixed) return;
+  const auto vector_at = [&](int64_t key) {
+    return keys.piece(key / kernels_.lanes, kernels_.lanes);
+  };
+  const auto hidden = [&](int64_t key) {
+    return classify(tile.rows, vector_at(key)) == abi::kHidden;
+  };
+  while (!keys.empty() && hidden(keys.begin)) keys.begin = vector_at(keys.begin).end;
+  while (!keys.empty() && hidden(keys.last())) keys.end = vector_at(keys.last()).begin;
+  tile.steps |= abi::kMask;
+}
+
+// Widens the tile's part of the mask into an additive one. Returns how many distinct rows it has.
+int64_t Visibility::load_dense_mask(const Tile& tile) {
+  const attnc_tensor mask = broadcast(problem_->args.mask);
+  const void* const* const rows = rows_.mask_rows + tile.rows.begin;
+  const bool one_row =
+      mask.strides[kRow] == 0 && (mask.strides[kHead] == 0 || rows_.head_range.size() == 1);
+  const bool one_column = mask.strides[kColumn] == 0;
+  const int64_t count = one_row ? 1 : tile.rows.size();
+  const int64_t skip = tile.keys.begin * mask.strides[kColumn] * element_size(mask.dtype);
+  for (int64_t r = 0; r < count; ++r) pointers_[r] = static_cast<const std::byte*>(rows[r]) + skip;
+  call(kernels_.widen[kernel_type(mask.dtype)], {.rows = pointers_,
+                                                 .tile = bias_,
+                                                 .factor = 1,
+                                                 .stride = i32(stride_),
+                                                 .count = i32(count),
+                                                 .width = one_column ? 1 : i32(tile.keys.size())});
+  for (int64_t r = 0; one_column && r < count; ++r) {
+    float* const row = bias_ + (r * stride_);
+    std::fill_n(row + 1, round_up(tile.keys.size(), kernels_.lanes) - 1, *row);
+  }
+  return count;
+}
+
+void Visibility::trim_by_dense_mask(Tile& tile) {
+  const int64_t distinct_rows = load_dense_mask(tile);
+  call(kernels_.survey, {.bias = bias_,
+                         .flags = flags_,
+                         .stride = i32(stride_),
+                         .rows = i32(distinct_rows),
+                         .vectors = i32(ceil_div(tile.keys.size(), kernels_.lanes))});
+  Range kept = {0, tile.keys.size()};
+  while (!kept.empty() && (flags_[kept.begin] & abi::kSomeVisible) == 0) ++kept.begin;
+  while (!kept.empty() && (flags_[kept.last()] & abi::kSomeVisible) == 0) --kept.end;
+  if (!kept.empty()) {
+    kept = {round_down(kept.begin, kernels_.lanes),
+            std::min(round_up(kept.end, kernels_.lanes), tile.keys.size())};
+  }
+  int32_t flags = 0;
+  for (int64_t j = kept.begin; j < kept.end; ++j) flags |= flags_[j];
+  if ((flags & abi::kSomeNonZero) != 0) tile.steps |= abi::kBias;
+  tile.bias = bias_ + kept.begin;
+  tile.bias_stride = distinct_rows == 1 ? 0 : i32(stride_);
+  tile.keys = {tile.keys.begin + kept.begin, tile.keys.begin + kept.end};
+}
+
+}  // namespace attnc::runtime

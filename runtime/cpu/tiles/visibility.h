@@ -1,0 +1,48 @@
+// Block skipping: which keys of a block a few rows can see, and what must be masked among them.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/base/arena.h"
+#include "runtime/call/problem.h"
+#include "runtime/cpu/tiles/query_rows.h"
+
+namespace attnc::runtime {
+
+/// Query rows of a work item against keys of a block. The keys begin on a whole vector.
+struct Tile {
+  Range rows, keys;
+  int32_t steps = 0;  ///< The abi::Steps that hide keys in it.
+  const float* bias = nullptr;
+  int32_t bias_stride = 0;
+};
+
+class Visibility {
+ public:
+  Visibility(Arena& arena, const Selection& selection, const Problem* problem,
+             const QueryRows& rows);
+
+  /// A first look, by the band and the spec's mask. It may say kMixed of a tile that is not.
+  abi::Visibility glance(Range rows, Range keys) const;
+
+  /// The tile without the vectors of keys at either end that none of its rows sees. Its bias is
+  /// valid until the next call.
+  Tile trim(Range rows, Range keys);
+
+ private:
+  abi::Visibility classify(Range rows, Range keys) const;
+  void trim_by_spec(Tile& tile) const;
+  void trim_by_dense_mask(Tile& tile);
+  int64_t load_dense_mask(const Tile& tile);
+
+  const abi::TargetKernels& kernels_;
+  const attnc_library& library_;
+  const Problem* problem_;
+  const QueryRows& rows_;
+  int64_t stride_;
+  const void** pointers_;
+  float* bias_;
+  int32_t* flags_;
+};
+
+}  // namespace attnc::runtime

@@ -1,0 +1,97 @@
+// Sharing tasks among threads, the caller's or ours.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "runtime/base/error.h"
+#include "runtime/base/float_mode.h"
+#include "runtime/base/range.h"
+#include "runtime/threads/pool.h"
+
+namespace attnc::runtime {
+
+struct Workers {
+  static constexpr int64_t kMaxThreads = 1024;
+
+  int64_t threads = 1;
+  attnc_executor executor = {};
+  attnc_interrupt interrupt = {};
+
+  /// The same, but with no more threads than can repay the microsecond or two of joining in.
+  Workers for_work(double multiply_adds) const {
+    constexpr double kWorthAThread = 3e5;
+    const double useful = std::min(multiply_adds / kWorthAThread, static_cast<double>(threads));
+    return {std::max<int64_t>(1, static_cast<int64_t>(useful)), executor, interrupt};
+  }
+
+  /// Tasks [0, count), handed out in order to whichever worker is free.
+  class Queue {
+   public:
+    Queue(int64_t count, int64_t workers, const attnc_interrupt& interrupt)
+        : count_(count),
+          workers_(workers),
+          grain_(1 + (count / (workers * 256))),
+          interrupt_(interrupt) {}
+
+    /// Asks the caller's callback. Once that has said yes, this does too, on every thread.
+    bool should_stop() {
+      if (!stopped_ && interrupt_.should_stop && interrupt_.should_stop(interrupt_.context) != 0)
+        stopped_ = true;
+      return stopped_;
+    }
+    bool stopped() const { return stopped_; }
+
+    /// The task that a worker will probably get after `task`, or the last.
+    int64_t likely_after(int64_t task) const {
+      return std::min(task + (grain_ == 1 ? workers_ : 1), count_ - 1);
+    }
+
+    template <class Run>
+    void drain(Run run) {
+      for (int64_t first = 0; (first = next_.fetch_add(grain_)) < count_;) {
+        for (int64_t task = first; task < std::min(first + grain_, count_); ++task) {
+          if (should_stop()) return;
+          run(task);
+        }
+      }
+    }
+
+   private:
+    int64_t count_, workers_, grain_;
+    attnc_interrupt interrupt_;
+    std::atomic<bool> stopped_ = false;
+    std::atomic<int64_t> next_ = 0;
+  };
+
+  /// Calls `work(worker, queue)` on up to `threads` threads, each with its own `worker` index.
+  /// It must not throw, and so must not allocate: the others would be left on a dead stack.
+  /// Fails if the caller interrupts it.
+  template <class Work>
+  void share(int64_t tasks, Work work) const {
+    const int32_t count = i32(std::min(threads, tasks));
+    if (count == 0) return;
+    struct Job {
+      Work& work;
+      Queue queue;
+    } job = {work, {tasks, count, interrupt}};
+    const auto entry = [](void* data, int32_t worker) {
+      const FloatMode mode(FloatMode::kFlushed);
+      Job& job = *static_cast<Job*>(data);
+      job.work(worker, job.queue);
+    };
+    if (count == 1) {
+      entry(&job, 0);
+    } else if (executor.parallel_for) {
+      executor.parallel_for(executor.context, count, entry, &job);
+    } else {
+      run_on_pool(count, entry, &job);
+    }
+    if (job.queue.stopped()) throw_failure(ATTNC_INTERRUPTED, "the call was interrupted", {});
+  }
+};
+
+}  // namespace attnc::runtime

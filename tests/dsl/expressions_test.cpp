@@ -1,0 +1,187 @@
+// Generated score and mask code, and block skipping, on random expressions.
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+#include "runtime/cpu/dispatch.h"
+#include "tests/support/random_masks.h"
+#include "tests/support/tester.h"
+#include "tools/measure/loaded_library.h"
+#include "tools/reference/attention.h"
+#include "tools/reference/evaluate.h"
+
+namespace attnc::test {
+namespace {
+
+ATTNC_ON(Expressions, ATTNC_CPUS);
+
+tools::LoadedLibrary compile(const std::string& text, const char* target) {
+  return tools::LoadedLibrary(dsl::parse_spec({"test", "name = 'test'\nhead_dim = 'any'\n" + text}),
+                              {.targets = compiler::parse_targets({target})});
+}
+
+/// A copy of a library whose interval analysis is replaced by "I cannot tell".
+struct WithoutSkipping {
+  explicit WithoutSkipping(const attnc_library& original)
+      : kernels(*original.targets), library(original) {
+    kernels.classify = [](const abi::ClassifyArgs* args) {
+      return *args->visibility = abi::kMixed;
+    };
+    library.targets = &kernels;
+  }
+
+  abi::TargetKernels kernels;
+  attnc_library library;
+};
+
+abi::Visibility classify(const attnc_library& library, const void* params, runtime::Range q,
+                         runtime::Range k) {
+  using runtime::i32;
+  int32_t visibility = -1;
+  runtime::call(library.targets->classify, {params, &visibility, 0, 0, 0, i32(q.begin),
+                                            i32(q.last()), i32(k.begin), i32(k.last())});
+  return static_cast<abi::Visibility>(visibility);
+}
+
+TEST_P(Expressions, SkippingNeverChangesAResult) {
+  int decided = 0;
+  for (uint32_t seed = 0; seed < 4; ++seed) {
+    memory = Memory(seed + (std::strlen(GetParam()) * 100) + GetParam()[0]);
+    const bool inexact = seed == 0;
+    const auto [masks, spec] = RandomMasks(memory, inexact);
+    const auto library = compile(spec, GetParam());
+    const WithoutSkipping plain(library.table());
+
+    runtime::ParamBlock params = RandomMasks::params_for(library.table(), memory);
+    AttentionArgs args = make_args(
+        memory,
+        {.batch = 2, .heads = 2, .kv_heads = 1, .q = 170, .kv = RandomMasks::kLength, .dim = 2});
+    args.q_offsets = memory.copy<int32_t>({-30, 140});
+    params.attach(args);
+    for (int32_t which = 0; which < RandomMasks::kCount; ++which) {
+      params.set(*params.find("which"), which);
+      options.library = &plain.library;
+      run(args, options);
+      const std::vector<double> unskipped = values_of(args.out);
+      options.library = &library.table();
+      inexact ? run(args, options)
+              : [&] { EXPECT_TRUE(matches_reference(args, library.spec())) << masks[which]; }();
+      EXPECT_THAT(values_of(args.out), testing::Pointwise(testing::DoubleNear(1e-6), unskipped))
+          << masks[which];
+      decided +=
+          classify(library.table(), args.params, {200, 220}, {16, 48}) != abi::kMixed ? 1 : 0;
+    }
+  }
+  EXPECT_GT(decided, 2 * RandomMasks::kCount)
+      << "the analysis decides too little for this test to mean much";
+}
+
+TEST_P(Expressions, WindowsAndDocumentsAreSkipped) {
+  const auto library = compile(
+      "mask = 'k <= q && q - k < 512 && doc[q] == doc[k]'\n[params]\ndoc = 'i32[]'", GetParam());
+  std::vector<int32_t> doc(4096, 0);
+  std::fill(doc.begin() + 2000, doc.end(), 1);
+  const attnc_i32_array params = {doc.data(), {4096}};
+  EXPECT_EQ(classify(library.table(), &params, {1000, 1048}, {1048, 1100}), abi::kHidden);
+  EXPECT_EQ(classify(library.table(), &params, {1000, 1048}, {400, 489}), abi::kHidden);
+  EXPECT_EQ(classify(library.table(), &params, {1000, 1048}, {400, 490}), abi::kMixed);
+  EXPECT_EQ(classify(library.table(), &params, {1000, 1048}, {536, 1001}), abi::kVisible);
+  EXPECT_EQ(classify(library.table(), &params, {2000, 2048}, {1900, 2000}), abi::kHidden);
+  EXPECT_EQ(classify(library.table(), &params, {2000, 2048}, {1900, 2001}), abi::kMixed);
+
+  // A skipped value is never read, so its NaN cannot spread.
+  AttentionArgs args = make_args(memory, {.q = 48, .kv = 4096, .dim = 4});
+  ATTNC_SET_PARAMS(&args, &params);
+  fill(slice(args.v, 2, 0, 3500), kNaN);
+  options.library = &library.table();
+  EXPECT_TRUE(matches_reference(args, library.spec()));
+  args.params = nullptr;
+  EXPECT_THAT(error_of(attnc_attention(&args, &options)),
+              testing::HasSubstr("the array param 'doc'"));
+}
+
+TEST_P(Expressions, TilesThatADenseMaskHidesAreSkipped) {
+  AttentionArgs args = make_args(memory, {.q = 100, .kv = 600});
+  args.mask = memory.poisoned(ATTNC_BOOL, {1, 1, 100, 600});
+  fill(args.mask, [](int64_t, int64_t, int64_t i, int64_t j) { return j >= 400 + i; });
+  fill(slice(args.v, 2, 0, 400), kNaN);
+  EXPECT_TRUE(matches_reference(args));
+}
+
+TEST_P(Expressions, FunctionsAreAccurateAndKeepTheirSpecialValues) {
+  const auto library = compile(
+      "score = 'f == 0 ? exp(s) : f == 1 ? exp2(s) : f == 2 ? log(s) : f == 3 ? tanh(s) : "
+      "f == 4 ? sqrt(s) : f == 5 ? floor(s) : f == 6 ? min(s, 1) : max(1, s) / (f - 7)'\n"
+      "[params]\nf = 0",
+      GetParam());
+  std::vector<float> inputs = {0,      1,   NAN, INFINITY, 88.7f, 89,
+                               127.9f, 128, -80, -200,     3e38f, -3e38f};
+  while (inputs.size() < 4096)
+    inputs.push_back(std::ldexp(static_cast<float>(memory.pick(-9999, 9999)) / 1e4f,
+                                runtime::i32(memory.pick(-20, 6))));
+  for (int32_t f = 0; f < 8; ++f) {
+    std::vector<float> scores = inputs;
+    const int32_t zero = 0;
+    runtime::call(library.table().targets->adjust,
+                  {.scores = scores.data(),
+                   .positions = &zero,
+                   .heads = &zero,
+                   .params = &f,
+                   .steps = abi::kScore,
+                   .rows = 1,
+                   .vectors = 4096 / library.table().targets->lanes});
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const double exact =
+          reference::evaluate(library.spec().score, library.spec(), &f, {.score = inputs[i]});
+      const double tolerance =
+          std::isfinite(exact)
+              ? (4e-7 + (f == 0 ? 1e-7 * std::min(std::abs(inputs[i]), 100.0f) : 0)) *
+                    std::abs(exact)
+              : 0;
+      ASSERT_THAT(scores[i], testing::NanSensitiveFloatNear(
+                                 static_cast<float>(exact == -kInfinity ? -FLT_MAX : exact),
+                                 static_cast<float>(tolerance)))
+          << "function " << f << " of " << inputs[i];
+    }
+  }
+}
+
+TEST_P(Expressions, EveryOperationIsDifferentiated) {
+  const auto library = compile(
+      "score = '''f == 0 ? exp(s / 2) - exp2(-s) / (2 + s * s) : "
+      "f == 1 ? log(s) * tanh(s) + sqrt(s * (h + 1)) : "
+      "f == 2 ? min(s, 1) + max(-1, 2 * s) - abs(s) * floor(s) : s * table[floor(s) + 2]'''\n"
+      "mask = 'f != 1 || s > 0.1'\nbackward = true\n[params]\nf = 0\ntable = 'f32[]'",
+      GetParam());
+  options.library = &library.table();
+  runtime::ParamBlock params(library.table());
+  params.set(*params.find("table"), attnc_f32_array{memory.copy<float>({1, -1, 2, 0.5}), {4}});
+  for (int32_t f = 0; f < 4; ++f) {
+    AttentionArgs args = make_args(memory, {.heads = 2, .q = 30, .dim = 8});
+    args.softcap = 3;
+    params.set(*params.find("f"), f);
+    params.attach(args);
+    EXPECT_TRUE(matches_reference(args, make_gradients(memory, args), library.spec())) << f;
+  }
+}
+
+TEST_P(Expressions, ADivisorThatIsAlwaysZeroGivesInfinities) {
+  const auto library = compile("score = 'tanh(s / (k - k))'", GetParam());
+  options.library = &library.table();
+  EXPECT_TRUE(matches_reference(make_args(memory, {.q = 20, .dim = 8}), library.spec()));
+}
+
+TEST_P(Expressions, AScoreComesAfterSoftcapAndBeforeAlibiAndTheMask) {
+  const auto library = compile(
+      "score = 'abs(s) * (1 + h) - (q - k) % 3'\nmask = 's < 50 && (k + b) % 5 != 0'", GetParam());
+  AttentionArgs args =
+      make_args(memory, {.batch = 2, .heads = 2, .kv_heads = 1, .q = 70, .dim = 8});
+  args.softcap = 1.5;
+  args.alibi_slopes = memory.copy<float>({0.5, 0.25});
+  args.mask = memory.normal(ATTNC_F32, {1, 2, 70, 70});
+  options.library = &library.table();
+  EXPECT_TRUE(matches_reference(args, library.spec()));
+}
+
+}  // namespace
+}  // namespace attnc::test

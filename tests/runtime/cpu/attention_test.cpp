@@ -1,0 +1,148 @@
+// Kernels against the reference, over sizes and options.
+#include <set>
+
+#include "runtime/cpu/dispatch.h"
+#include "tests/support/tester.h"
+#include "tools/reference/attention.h"
+#include "tools/reference/elements.h"
+
+namespace attnc::test {
+namespace {
+
+ATTNC_ON(Attention, ATTNC_CPUS, ATTNC_GPUS);
+ATTNC_ON(CpuAttention, ATTNC_CPUS);
+ATTNC_ON(GpuAttention, ATTNC_GPUS);
+
+std::set<int64_t> around(std::initializer_list<int64_t> edges) {
+  std::set<int64_t> lengths;
+  for (const int64_t edge : edges) lengths.insert({edge - 1, edge, edge + 1});
+  return lengths;
+}
+
+TEST_P(CpuAttention, EveryShortLengthCoversEveryRegisterTile) {
+  for (const int64_t dim : {32, 64, 80, 96, 128, 256, 72}) {
+    for (int64_t n = 1; n <= 34; ++n) {
+      ASSERT_TRUE(matches_reference(make_args(memory, {.q = n, .kv = (4 * n) - 3, .dim = dim})));
+    }
+  }
+}
+
+TEST_P(CpuAttention, LengthsAroundEveryBlockEdge) {
+  const runtime::Backend backend(&options);
+  for (const int64_t dim : {32, 64, 80, 96, 128, 256, 20}) {
+    const abi::Blocking b =
+        runtime::Selection(backend, {ATTNC_F32, ATTNC_F32, dim, dim}).head->prefill.blocking;
+    for (const int64_t n : around({backend.kernels->lanes, b.edge_rows, b.tile_rows, b.key_block,
+                                   2 * int64_t{b.key_block}})) {
+      AttentionArgs args = make_args(memory, {.q = n, .dim = dim});
+      args.causal = 1;
+      ASSERT_TRUE(matches_reference(args));
+      ASSERT_TRUE(matches_reference(make_args(memory, {.q = 19, .kv = n, .dim = dim})));
+    }
+    options.threads = 1;
+    for (const int64_t n : around({b.item_rows})) {
+      ASSERT_TRUE(matches_reference(make_args(memory, {.q = n, .kv = 9, .dim = dim})));
+    }
+  }
+}
+
+TEST_P(CpuAttention, EveryDimensionAndCacheTypeInDecodeAndPrefill) {
+  for (const int64_t dim : {32, 64, 80, 96, 128, 256}) {
+    for (const attnc_dtype cache : {ATTNC_F32, ATTNC_F16, ATTNC_BF16, ATTNC_I8}) {
+      const runtime::Selection selection(runtime::Backend(&options), {ATTNC_F32, cache, dim, dim});
+      for (const int64_t kv : around({selection.decode->blocking.key_block})) {
+        for (const int64_t heads : {1, 2, 7, 16, 17, 40}) {
+          ASSERT_TRUE(matches_reference(make_args(
+              memory, {.heads = heads, .kv_heads = 1, .kv = kv, .dim = dim, .cache = cache})));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(CpuAttention, TheGeneralKernelTakesEveryDimension) {
+  for (int64_t dim = 1; dim <= 576; ++dim) {
+    Memory own;
+    ASSERT_TRUE(
+        matches_reference(make_args(own, {.q = 7, .kv = 19, .dim = dim, .value_dim = 577 - dim})));
+  }
+  EXPECT_THAT(Plan(make_args(memory, {.dim = 72}), options).describe(),
+              testing::HasSubstr("general kernel"));
+  EXPECT_THAT(
+      Plan(make_args(memory, {.dim = 80}), options).describe(),
+      testing::AllOf(testing::HasSubstr("head dimension 80"), testing::HasSubstr(GetParam())));
+}
+
+TEST_P(GpuAttention, LengthsAroundEveryBlockEdge) {
+  for (const int64_t dim : {32, 64, 80, 96, 128, 256, 40}) {
+    for (const int64_t n : around({2, 16, 32, 64, 128})) {
+      AttentionArgs args = make({.q = n, .dim = dim});
+      args.causal = 1;
+      ASSERT_TRUE(matches_reference(args));
+      ASSERT_TRUE(matches_reference(make({.heads = 3, .kv_heads = 1, .kv = 4 * n, .dim = dim})));
+    }
+  }
+}
+
+TEST_P(GpuAttention, TheGeneralKernelTakesOtherDimensions) {
+  for (const int64_t dim : {1, 2, 3, 4, 5, 48, 191, 289, 575, 576}) {
+    ASSERT_TRUE(matches_reference(make({.q = 9, .kv = 19, .dim = dim, .value_dim = 577 - dim})));
+  }
+}
+
+TEST_P(Attention, RandomShapesStridesAndOptions) {
+  for (uint32_t seed = 0; seed < seeds(on_gpu() ? 120 : 400); ++seed) {
+    memory = Memory(seed);
+    ASSERT_TRUE(matches_reference(random_args(memory, type))) << "seed " << seed;
+  }
+}
+
+TEST_P(Attention, ScalesThatGrowVanishOrFlip) {
+  for (const float scale : {0.0f, 3.0f, -2.0f, 1.0f, -1e-3f}) {
+    AttentionArgs args = make({.q = 40, .dim = 8});
+    args.has_scale = 1;
+    args.scale = scale;
+    args.causal = 1;
+    EXPECT_TRUE(matches_reference(args)) << scale;
+  }
+}
+
+TEST_P(CpuAttention, ErrorStaysLowOverAMillionKeys) {
+  EXPECT_TRUE(matches_reference(make_args(memory, {.q = 17, .kv = 1'000'000, .dim = 2})));
+}
+
+TEST_P(CpuAttention, WeightsMatchTheReference) {
+  for (uint32_t seed = 0; seed < seeds(60); ++seed) {
+    memory = Memory(seed);
+    const AttentionArgs args = random_args(memory);
+    const auto [batch, heads, length, dim] = args.q.shape;
+    std::vector<int32_t> rows(memory.pick(1, 60));
+    for (int32_t& row : rows) row = runtime::i32(memory.pick(0, length - 1));
+    if (seed % 2 == 0) std::ranges::sort(rows);
+    const std::vector<int32_t> chosen = {runtime::i32(heads - 1), 0};
+
+    WeightsArgs wanted;
+    wanted.weights =
+        memory.poisoned(ATTNC_F32, {batch, 2, std::ssize(rows), args.k.shape[2]}, Layout::padded);
+    wanted.heads = chosen.data();
+    wanted.rows = rows.data();
+    attention_weights(args, wanted, options);
+
+    reference::Distance distance;
+    for_each_index(Shape{batch, 2, std::ssize(rows), 1}.data(), [&](int64_t b, int64_t h, int64_t r,
+                                                                    int64_t) {
+      std::vector<double> expected = reference::attend(args, {}, b, chosen[h], rows[r]).weights;
+      expected.resize(args.k.shape[2]);
+      for (int64_t j = 0; j < std::ssize(expected); ++j) {
+        const double weight = reference::at(wanted.weights, b, h, r, j);
+        distance.add(weight, expected[j]);
+        ASSERT_TRUE(expected[j] != 0 || weight == 0) << "a hidden key has weight, seed " << seed;
+      }
+    });
+    ASSERT_LE(distance.relative(), 1e-5) << "seed " << seed;
+    ASSERT_EQ(memory.stray_writes(wanted.weights), 0);
+  }
+}
+
+}  // namespace
+}  // namespace attnc::test

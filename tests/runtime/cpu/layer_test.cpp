@@ -1,0 +1,166 @@
+// The layer and its cache.
+#include "tools/reference/layer.h"
+
+#include <cmath>
+#include <map>
+
+#include "runtime/base/range.h"
+#include "tests/support/allocations.h"
+#include "tests/support/layers.h"
+
+namespace attnc::test {
+namespace {
+
+using testing::HasSubstr;
+
+ATTNC_ON(Layers, ATTNC_CPUS, "cuda");
+ATTNC_ON(CpuLayers, ATTNC_CPUS);
+
+LayerConfig random_config(Memory& m, bool rotary = true) {
+  const int64_t kv_heads = m.pick(1, 2);
+  const int64_t heads = kv_heads * m.pick(1, 3);
+  const int64_t head_dim = m.pick({4, 10, 32, 64});
+  const attnc_dtype type = m.pick({ATTNC_F32, ATTNC_F16, ATTNC_BF16});
+  LayerConfig config = make_config(m, m.pick({heads * head_dim, m.pick(1, 100), int64_t{530}}),
+                                   heads, kv_heads, head_dim, type);
+  if (m.chance(0.5)) config.qkv_bias = matrix(m, type, 1, config.qkv_weight.rows);
+  if (m.chance(0.5)) config.proj_bias = matrix(m, ATTNC_F32, 1, config.proj_weight.rows);
+  if (!rotary) return config;
+  config.rotary = m.pick({ATTNC_ROTARY_NONE, ATTNC_ROTARY_HALVES, ATTNC_ROTARY_INTERLEAVED});
+  if (config.rotary != ATTNC_ROTARY_NONE && m.chance(0.5)) {
+    config.rotary_dim = 2 * m.pick(1, head_dim / 2);
+    config.rotary_base = 500;
+  }
+  return config;
+}
+
+TEST_P(Layers, RandomLayersMatchTheReference) {
+  for (uint32_t seed = 0; seed < seeds(40); ++seed) {
+    memory = Memory(seed);
+    const LayerConfig config = random_config(memory, !on_gpu());
+    LayerArgs args = make_call(memory, config, memory.pick(1, 2), seed % 8 == 0 ? 110 : seed % 14);
+    args.bidirectional = memory.chance(0.3) ? 1 : 0;
+    if (memory.chance(0.3)) {
+      args.length *= args.batch;
+      args.batch = 3;
+      args.starts =
+          memory.copy<int32_t>({0, runtime::i32(args.length / 3), runtime::i32(args.length / 3),
+                                runtime::i32(args.length)});
+    }
+    const Layer layer(config, options);
+    const size_t size = layer.workspace(args).size();
+    check(attnc_layer_run(layer.get(), &args, memory.bytes(size), size));
+    wait_for_gpu();
+    ASSERT_LE(reference::compare_layer(config, args).relative(), 1e-5) << "seed " << seed;
+  }
+}
+
+TEST_P(CpuLayers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
+  const std::map<attnc_dtype, double> tolerances = {
+      {ATTNC_F32, 1e-5}, {ATTNC_F16, 1e-3}, {ATTNC_BF16, 8e-3}, {ATTNC_I8, 2e-2}};
+  for (uint32_t seed = 0; seed < seeds(16); ++seed) {
+    memory = Memory(seed);
+    const LayerConfig config = random_config(memory);
+    const Layer layer(config, options);
+    const attnc_dtype stored = ATTNC_F32 + runtime::i32(seed % 4);
+    const LayerArgs full = make_call(memory, config, 1, 40);
+    Cache cache(layer, 1, 64, stored);
+
+    // Every row of the cache is first filled with NaN, and then forgotten.
+    LayerArgs step = make_call(memory, config, 1, 64);
+    step.x = step.y;
+    step.cache = cache.get();
+    Workspace workspace = layer.workspace(step);
+    layer.run(step, workspace);
+    cache.truncate(0, 0);
+
+    const int64_t before = allocations().count;
+    for (int64_t done = 0; done < 40; done += step.length) {
+      step.length = done == 0 ? 25 : 1;
+      step.x = full.x + (done * config.qkv_weight.columns);
+      step.y = full.y + (done * config.qkv_weight.columns);
+      layer.run(step, workspace);
+    }
+    EXPECT_EQ(allocations().count, before);
+    EXPECT_EQ(cache.length(0), 40);
+    EXPECT_LE(reference::compare_layer(config, full).relative(), tolerances.at(stored))
+        << "seed " << seed;
+  }
+}
+
+TEST_P(CpuLayers, TheBitsDependOnNeitherThreadsNorBatch) {
+  const LayerConfig config = make_config(memory, 600, 4, 2, 64);
+  const Layer layer(config, options);
+  LayerArgs args = make_call(memory, config, 3, 41);
+  layer.run(args);
+  const std::vector<float> expected(args.y, args.y + (int64_t{41} * 600));
+  args.batch = 1;
+  for (const int threads : {1, 2, 3, 7}) {
+    args.threads = threads;
+    std::fill_n(args.y, expected.size(), NAN);
+    layer.run(args);
+    EXPECT_EQ(std::vector(args.y, args.y + expected.size()), expected);
+  }
+}
+
+TEST_P(CpuLayers, EveryTileOfTheProjectionRoundsAlike) {
+  const LayerConfig config = make_config(memory, 203, 3, 3, 32);
+  const Layer layer(config, options);
+  LayerArgs args = make_call(memory, config, 12, 1);
+  layer.run(args);
+  const std::vector<float> together(args.y, args.y + (int64_t{12} * 203));
+  for (args.batch = 1; args.batch < 12; ++args.batch) {
+    std::fill_n(args.y, together.size(), NAN);
+    layer.run(args);
+    EXPECT_TRUE(std::equal(args.y, args.y + (args.batch * 203), together.begin())) << args.batch;
+  }
+}
+
+TEST(LayerValidation, AFullCacheChangesNothing) {
+  Memory memory;
+  const LayerConfig config = make_config(memory, 16, 2, 2, 8);
+  const Layer layer(config);
+  Cache cache(layer, 2, 4);
+  LayerArgs args = make_call(memory, config, 1, 4);
+  args.batch = 2;
+  args.starts = memory.copy<int32_t>({0, 1, 4});
+  args.cache = cache.get();
+  layer.run(args);
+  std::fill_n(args.y, 64, 7.0f);
+  EXPECT_THAT(error_of(attnc_layer_run(layer.get(), &args, nullptr, 0)),
+              HasSubstr("the cache is full: sequence 1 has 3 of 4"));
+  EXPECT_THAT(std::vector(args.y, args.y + 64), testing::Each(7));
+  EXPECT_EQ(cache.length(0), 1);
+  EXPECT_THAT(error_of(attnc_cache_truncate(cache.get(), 0, 2)), HasSubstr("cannot be cut to 2"));
+  EXPECT_THAT(error_of(attnc_cache_truncate(cache.get(), 2, 0)), HasSubstr("the cache has 2"));
+  EXPECT_THAT(
+      error_of(attnc_layer_run(Layer(make_config(memory, 16, 2, 1, 8)).get(), &args, nullptr, 0)),
+      HasSubstr("other heads"));
+  args.x = nullptr;
+  EXPECT_THAT(error_of(attnc_layer_run(layer.get(), &args, nullptr, 0)),
+              HasSubstr("x.data is null"));
+}
+
+TEST(LayerValidation, BadConfigurations) {
+  Memory memory;
+  const auto error_with = [&](auto plant) {
+    LayerConfig config = make_config(memory, 16, 2, 2, 8);
+    plant(config);
+    attnc_layer* layer = nullptr;
+    return error_of(attnc_layer_create(&config, nullptr, &layer));
+  };
+  EXPECT_EQ(error_with([](auto& c) { c.heads = c.kv_heads = 3, c.head_dim = 0; }),
+            "d_model is 16, which is not divisible by the 3 heads");
+  EXPECT_EQ(error_with([](auto& c) { c.qkv_weight.rows = 47; }),
+            "qkv_weight has shape [47, 16], but it must be [48, 16]");
+  EXPECT_EQ(error_with([](auto& c) { c.proj_weight.data = nullptr; }), "proj_weight.data is null");
+  EXPECT_THAT(error_with([](auto& c) { c.proj_bias = c.proj_weight; }),
+              HasSubstr("proj_bias has shape"));
+  EXPECT_THAT(error_with([](auto& c) { c.heads = 0; }), HasSubstr("heads is 0"));
+  EXPECT_THAT(error_with([](auto& c) { c.rotary = ATTNC_ROTARY_HALVES, c.rotary_dim = 3; }),
+              HasSubstr("must be even"));
+  EXPECT_THAT(error_with([](auto& c) { c.rotary_base = 100; }), HasSubstr("ATTNC_ROTARY_NONE"));
+}
+
+}  // namespace
+}  // namespace attnc::test

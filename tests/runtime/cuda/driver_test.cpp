@@ -1,0 +1,233 @@
+// How the runtime uses the driver, as the stand-in sees it.
+#include <cmath>
+#include <regex>
+#include <thread>
+
+#include "runtime/call/library.h"
+#include "tests/emulator/stand_in.h"
+#include "tests/support/tester.h"
+#include "tools/reference/attention.h"
+#include "tools/reference/elements.h"
+
+namespace attnc::test {
+namespace {
+
+using testing::Each;
+using testing::HasSubstr;
+using testing::IsNan;
+using testing::Not;
+
+/// Its numbers are ordinals of stand_in::kGpus.
+enum Ordinal : uint8_t { kSm80, kSm90, kSm86, kSm75 };
+
+class Cuda : public OnTarget {
+ protected:
+  void SetUp() override {
+    options.target = "cuda";
+    type = ATTNC_F16;
+    gpu.emplace(kSm80);
+    driver = {};
+  }
+
+  std::vector<std::string> kernels_run_by(const AttentionArgs& args) {
+    driver.launches.clear();
+    EXPECT_TRUE(matches_reference(args));
+    std::vector<std::string> names;
+    names.reserve(driver.launches.size());
+    for (const auto& launch : driver.launches) names.push_back(launch.kernel);
+    return names;
+  }
+
+  /// A split decode with a list, so that all three kernels run.
+  AttentionArgs long_decode() {
+    AttentionArgs args = make({.kv = 900});
+    args.kv_lengths = memory.copy<int32_t>({800});
+    return args;
+  }
+
+  stand_in::Controls& driver = stand_in::controls();
+};
+
+/// The stock library, with the PTX of its f16 prefill kernel for d = 64 edited.
+struct Planted {
+  Planted(const std::string& pattern, const std::string& replacement)
+      : library(runtime::stock_library()),
+        target(*library.cuda_targets),
+        heads(target.heads, target.heads + library.head_count) {
+    abi::cuda::Kernel& kernel =
+        heads[runtime::choose_head(library, {ATTNC_F16, ATTNC_F16, 64, 64})].prefill[abi::kF16];
+    ptx = std::regex_replace(kernel.ptx, std::regex(pattern), replacement);
+    EXPECT_TRUE(ptx != kernel.ptx || pattern == replacement) << "nothing matches " << pattern;
+    static uint64_t copies = 0;
+    kernel.hash = ++copies;
+    kernel.ptx = ptx.c_str();
+    target.heads = heads.data();
+    library.cuda_targets = &target;
+    library.cuda_target_count = 1;
+  }
+
+  attnc_library library;
+  abi::cuda::TargetKernels target;
+  std::vector<abi::cuda::HeadKernels> heads;
+  std::string ptx;
+};
+
+TEST_F(Cuda, PlantedRacesAreCaught) {
+  const AttentionArgs args = make({.q = 128, .kv = 300});
+  const auto error_with = [&](const std::string& pattern, const std::string& replacement) {
+    const Planted planted(pattern, replacement);
+    options.library = &planted.library;
+    return attnc_attention(&args, &options) == ATTNC_OK ? "" : std::string(attnc_last_error());
+  };
+  EXPECT_EQ(error_with("ret;", "ret;"), "");
+  EXPECT_THAT(error_with(R"(bar\.sync\s+0;)", ""), HasSubstr("no barrier"));
+  EXPECT_THAT(error_with(R"(wait_group\s+0;)", "wait_group 1;"), HasSubstr("in flight"));
+  // The barrier comes too early to say that the other threads' copies have arrived.
+  EXPECT_THAT(error_with(R"((cp\.async\.wait_group\s+0;)\s+(bar\.sync\s+0;))", "$2 $1"),
+              HasSubstr("no barrier"));
+}
+
+TEST_F(Cuda, EachProblemGetsItsKernels) {
+  using testing::ElementsAre;
+  EXPECT_THAT(kernels_run_by(make({.q = 100})), ElementsAre(HasSubstr("tile_d64v64_f16")));
+  EXPECT_THAT(kernels_run_by(long_decode()),
+              ElementsAre(HasSubstr("resolve"), HasSubstr("f16_r16"), HasSubstr("merge")));
+  EXPECT_THAT(kernels_run_by(make({.q = 9, .layout = Layout::padded})),
+              ElementsAre(HasSubstr("plain_d64")));
+  EXPECT_THAT(kernels_run_by(make({.q = 9, .dim = 72})), ElementsAre(HasSubstr("plain_any")));
+  EXPECT_THAT(kernels_run_by(make_args(memory, {.q = 9})), ElementsAre(HasSubstr("plain_d64")));
+}
+
+TEST_F(Cuda, TensorCoreKernelsHaveNoBankConflicts) {
+  for (const int64_t dim : {32, 64, 80, 96, 128, 256}) {
+    for (const int64_t rows : {1, 70}) {
+      driver.counters = {};
+      run(make({.q = rows, .kv = 70, .dim = dim}), options);
+      EXPECT_GT(driver.counters.products, 0) << dim;
+      EXPECT_EQ(driver.counters.bank_conflicts, 0) << dim;
+    }
+  }
+}
+
+TEST_F(Cuda, HiddenBlocksCostNoProducts) {
+  AttentionArgs args = make({.q = 1024, .dim = 32});
+  const auto products = [&] {
+    driver.counters = {};
+    run(args, options);
+    return static_cast<double>(driver.counters.products);
+  };
+  const double full = products();
+  args.causal = 1;
+  EXPECT_LE(products() / full, 0.57);
+  args.has_window = 1;
+  args.window_left = 64;
+  EXPECT_LE(products() / full, 0.19);
+}
+
+TEST_F(Cuda, ARunOnlyEnqueuesOnTheCallersStream) {
+  AttentionArgs args = long_decode();
+  args.stream = &args;
+  const Plan plan(args, options);
+  const size_t size = attnc_plan_workspace_size(plan.get());
+  std::vector<std::byte> workspace(size);  // Unknown to the driver, as a graph's own memory is.
+  driver = {.capturing = true};
+  check(attnc_plan_run(plan.get(), &args, workspace.data(), size));
+  driver.capturing = false;
+  EXPECT_THAT(driver.launches, Each(testing::Field(&stand_in::Launch::stream, args.stream)));
+  EXPECT_FALSE(driver.calls.contains("cuMemAllocAsync"));
+  EXPECT_THAT(values_of(args.out), Each(IsNan()));
+
+  // The graph follows a length that changes between replays.
+  for (const int32_t length : {800, 3, 900}) {
+    *const_cast<int32_t*>(args.kv_lengths) = length;
+    for (const auto& node : driver.graph) node();
+    EXPECT_LE(reference::compare(args).output.relative(), reference::tolerance(type)) << length;
+  }
+}
+
+TEST_F(Cuda, ModulesAreLoadedOnceForEachContext) {
+  const AttentionArgs args = make({.q = 40});
+  const Plan first(args, options);
+  EXPECT_THAT(first.describe(), HasSubstr("sm_80"));
+  driver.calls.clear();
+  EXPECT_TRUE(matches_reference(args));
+  EXPECT_FALSE(driver.calls.contains("cuModuleLoadData"));
+
+  gpu.emplace(kSm90);
+  EXPECT_TRUE(matches_reference(args));
+  EXPECT_TRUE(matches_reference(long_decode()));
+  EXPECT_TRUE(matches_reference(make_args(memory, {.q = 40})));
+  EXPECT_THAT(Plan(args, options).describe(), HasSubstr("sm_90"));
+  EXPECT_THAT(error_of(attnc_plan_run(first.get(), &args, nullptr, 0)),
+              HasSubstr("another CUDA context"));
+}
+
+TEST_F(Cuda, EveryDefaultFitsTheSmallestGpu) {
+  gpu.emplace(kSm86);
+  for (const int64_t dim : {32, 64, 80, 96, 128, 256, 576})
+    EXPECT_TRUE(matches_reference(make({.q = 33, .dim = dim})));
+}
+
+TEST_F(Cuda, EveryDriverFailureIsReportedAndLeaksNothing) {
+  const AttentionArgs args = long_decode();
+  const auto attempt = [&](const std::string& failing) {
+    const Planted fresh("ret;", "ret;");
+    options.library = &fresh.library;
+    driver = {.failing = failing};
+    return attnc_attention(&args, &options);
+  };
+  ASSERT_EQ(attempt(""), ATTNC_OK);
+  const std::map<std::string, int> calls = driver.calls;
+  EXPECT_GE(calls.size(), 10);
+  for (const auto& [name, count] : calls) {
+    EXPECT_THAT(error_of(attempt(name), ATTNC_OUT_OF_MEMORY), HasSubstr(name + " failed"));
+    EXPECT_EQ(driver.live_allocations, name == "cuMemFreeAsync" ? 1 : 0) << name;
+  }
+  driver = {};
+}
+
+TEST_F(Cuda, WhatCannotRunIsRefusedByName) {
+  AttentionArgs args = make({.q = 4});
+  const auto refusal = [](attnc_status status) { return error_of(status, ATTNC_UNSUPPORTED); };
+  WeightsArgs wanted;
+  wanted.weights = memory.poisoned(ATTNC_F32, {1, 1, 4, 4});
+  EXPECT_THAT(refusal(attnc_attention_weights(&args, &wanted, &options)), HasSubstr("CUDA"));
+  const MergeArgs parts;
+  EXPECT_THAT(refusal(attnc_merge(&parts, &options)), HasSubstr("CUDA"));
+
+  LayerConfig config;
+  config.heads = 1;
+  config.qkv_weight = attnc_dense(memory.bytes(192), ATTNC_F32, 12, 4);
+  config.proj_weight = attnc_dense(memory.bytes(64), ATTNC_F32, 4, 4);
+  EXPECT_THAT([&] { Cache(Layer(config, options), 1, 8); },
+              testing::ThrowsMessage<std::exception>(HasSubstr("cache is not offered on CUDA")));
+  config.rotary = ATTNC_ROTARY_HALVES;
+  attnc_layer* layer = nullptr;
+  EXPECT_THAT(refusal(attnc_layer_create(&config, &options, &layer)), HasSubstr("rotary"));
+
+  config.gates = memory.copy<float>({1});
+  EXPECT_THAT(refusal(attnc_layer_create(&config, &options, &layer)), HasSubstr("gates"));
+  const StatisticsArgs statistics;
+  EXPECT_THAT(refusal(attnc_attention_statistics(&args, &statistics, &options)), HasSubstr("CUDA"));
+
+  options.target = "sm_90";
+  EXPECT_THAT(refusal(attnc_attention(&args, &options)), HasSubstr("capability 8.0"));
+  options.target = "cuda";
+  gpu.emplace(kSm75);
+  EXPECT_THAT(refusal(attnc_attention(&args, &options)), HasSubstr("capability 7.5"));
+}
+
+TEST_F(Cuda, HostPointersAndMissingContextsAreErrors) {
+  AttentionArgs args = make({.q = 4});
+  std::thread([&] {
+    EXPECT_THAT(error_of(attnc_attention(&args, &options)), HasSubstr("no current CUDA context"));
+  }).join();
+  const int32_t length = 2;
+  args.kv_lengths = &length;
+  EXPECT_THAT(error_of(attnc_attention(&args, &options)),
+              HasSubstr("kv_lengths is not in this GPU's memory"));
+  EXPECT_THAT(driver.launches, testing::IsEmpty());
+}
+
+}  // namespace
+}  // namespace attnc::test
