@@ -85,7 +85,8 @@ class TargetPlanner {
     const auto [s, tuned] = schedule_of<cpu::PrefillSchedule>({target_.id, Stage::prefill, head});
     const std::string name = "prefill_" + label_of(head);
     add_product(table.score, name + "_score", s.score, cpu::prefill_score, head.dim);
-    add_product(table.weigh, name + "_weigh", s.weigh, cpu::prefill_weigh, head.value_dim);
+    add_product(table.weighted_sum, name + "_weigh", s.weighted_sum, cpu::prefill_weighted_sum,
+                head.value_dim);
     table.blocking = staged_blocking(s, tuned);
   }
 
@@ -106,7 +107,8 @@ class TargetPlanner {
     const std::string name = fmt::format("decode_{}_{}", label_of(head), name_of(cache));
     add_product(table.score, name + "_score", {s.score_rows, 4}, cpu::decode_score, head.dim,
                 cache);
-    add_product(table.weigh, name + "_weigh", s.weigh, cpu::decode_weigh, head.value_dim, cache);
+    add_product(table.weighted_sum, name + "_weigh", s.weighted_sum, cpu::decode_weighted_sum,
+                head.value_dim, cache);
     table.blocking = {.key_block = s.key_block,
                       .tile_rows = s.max_rows,
                       .edge_rows = s.max_rows,
@@ -132,7 +134,7 @@ class TargetPlanner {
     begin_unit("shared");
     add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), false);
     if (!spec_.mask.empty()) add(table.classify, "classify", cpu::classify, std::cref(spec_));
-    add(table.survey, "survey", cpu::survey);
+    add(table.scan_mask, "scan_mask", cpu::scan_mask);
     add(table.softmax, "softmax", cpu::softmax);
     add(table.drop, "drop", cpu::drop);
     add(table.merge, "merge", cpu::merge);
@@ -154,9 +156,9 @@ class TargetPlanner {
   void plan_backward_steps(abi::BackwardSteps& table) {
     begin_unit("backward");
     add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), true);
-    add(table.baseline, "baseline", cpu::baseline);
+    add(table.delta, "delta", cpu::delta);
     add(table.running_delta, "running_delta", cpu::running_delta);
-    add(table.reweigh, "reweigh", cpu::reweigh);
+    add(table.recompute_weights, "recompute_weights", cpu::recompute_weights);
     add(table.d_scores, "d_scores", cpu::d_scores);
   }
 

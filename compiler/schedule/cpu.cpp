@@ -43,8 +43,8 @@ PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head) {
   const bool general = head.dim == dsl::HeadShape::kAny;
   return {
       .score = general_tile(target),
-      .weigh = general ? general_tile(target)
-                       : tile_for_width(target, target.vectors_in(head.value_dim)),
+      .weighted_sum = general ? general_tile(target)
+                              : tile_for_width(target, target.vectors_in(head.value_dim)),
       .key_block = 128,
       .tile_rows = 48,
       .edge_rows = target.lanes < 16 ? 12 : 24,
@@ -58,7 +58,7 @@ DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl:
   const unsigned key_bytes = (head.dim + head.value_dim) * dsl::bytes_of(cache);
   return {
       .score_rows = 4,
-      .weigh = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
+      .weighted_sum = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
       .key_block = std::clamp(static_cast<int>(std::bit_floor((64U << 10) / key_bytes)), 32, 256),
       .prefetch = 1,
       .max_rows = 16,
@@ -70,7 +70,7 @@ BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head) 
   const PrefillSchedule forward = default_prefill(target, head);
   return {
       .score = forward.score,
-      .sum = forward.weigh,
+      .sum = forward.weighted_sum,
       .key_block = 128,
       .tile_rows = 96,
       .edge_rows = 24,

@@ -14,17 +14,17 @@ struct RegisterTile {
 
 /// Many query rows: keys and values are staged once, and both products run from registers.
 struct PrefillSchedule {
-  RegisterTile score;  ///< Query rows x vectors of keys.
-  RegisterTile weigh;  ///< Query rows x vectors of value components.
+  RegisterTile score;         ///< Query rows x vectors of keys.
+  RegisterTile weighted_sum;  ///< Query rows x vectors of value components.
   int key_block, tile_rows, edge_rows, item_rows, prefetch;  ///< See abi::Blocking.
 };
 
 /// Few query rows: keys and values are read once, where they are.
 struct DecodeSchedule {
-  int score_rows;           ///< Query rows that share each load of a key. A power of two.
-  RegisterTile weigh;       ///< Fewer rows get more vectors.
-  int key_block, prefetch;  ///< See abi::Blocking.
-  int max_rows;             ///< More rows than this repay staging, and take the prefill schedule.
+  int score_rows;             ///< Query rows that share each load of a key. A power of two.
+  RegisterTile weighted_sum;  ///< Fewer rows get more vectors.
+  int key_block, prefetch;    ///< See abi::Blocking.
+  int max_rows;               ///< More rows than this repay staging, and take the prefill schedule.
 };
 
 /// The backward pass, which stages its operands as prefill does.

@@ -28,8 +28,8 @@ constexpr std::initializer_list<int> kTileVectors = {1, 2, 3, 4, 5, 6, 8};
 std::vector<Knob> knobs(PrefillSchedule& s) {
   return {{"score_rows", &s.score.rows, 1, kMaxTileSide, kTileRows, true},
           {"score_vectors", &s.score.vectors, 1, kMaxTileSide, kTileVectors},
-          {"weigh_rows", &s.weigh.rows, 1, kMaxTileSide, kTileRows, true},
-          {"weigh_vectors", &s.weigh.vectors, 1, kMaxTileSide, kTileVectors},
+          {"weigh_rows", &s.weighted_sum.rows, 1, kMaxTileSide, kTileRows, true},
+          {"weigh_vectors", &s.weighted_sum.vectors, 1, kMaxTileSide, kTileVectors},
           {"key_block", &s.key_block, 4, abi::kMaxKeyBlock, {64, 96, 128, 192, 256}},
           {"tile_rows", &s.tile_rows, 1, 256, {24, 48, 60, 96}, true},
           {"edge_rows", &s.edge_rows, 1, 256, {12, 24, 30, 48}},
@@ -39,8 +39,8 @@ std::vector<Knob> knobs(PrefillSchedule& s) {
 
 std::vector<Knob> knobs(DecodeSchedule& s) {
   return {{"score_rows", &s.score_rows, 1, kMaxTileSide, {2, 4, 8}},
-          {"weigh_rows", &s.weigh.rows, 1, kMaxTileSide, {2, 4, 8}, true},
-          {"weigh_vectors", &s.weigh.vectors, 1, kMaxTileSide, kTileVectors},
+          {"weigh_rows", &s.weighted_sum.rows, 1, kMaxTileSide, {2, 4, 8}, true},
+          {"weigh_vectors", &s.weighted_sum.vectors, 1, kMaxTileSide, kTileVectors},
           {"key_block", &s.key_block, 4, abi::kMaxKeyBlock, {16, 32, 64, 128, 256}},
           {"prefetch", &s.prefetch, 0, 1, {0, 1}}};
 }
@@ -126,8 +126,8 @@ struct Promise {
   bool operator()(const PrefillSchedule& s) const {
     const int64_t row = (head.dim + head.value_dim) * kFloat;
     return is_full(s.score, s.key_block / target.lanes) &&
-           is_full(s.weigh, target.vectors_in(head.value_dim)) &&
-           bytes(s.key_block, s.weigh.vectors) <= 2 * machine.l1_bytes &&
+           is_full(s.weighted_sum, target.vectors_in(head.value_dim)) &&
+           bytes(s.key_block, s.weighted_sum.vectors) <= 2 * machine.l1_bytes &&
            (s.key_block + s.tile_rows) * row + s.key_block * kFloat * s.tile_rows <=
                machine.l2_bytes;
   }
@@ -140,7 +140,8 @@ struct Promise {
                2 * machine.l2_bytes;
   }
   bool operator()(const DecodeSchedule& s) const {
-    return is_full(s.weigh, target.vectors_in(head.value_dim)) && s.score_rows <= target.lanes &&
+    return is_full(s.weighted_sum, target.vectors_in(head.value_dim)) &&
+           s.score_rows <= target.lanes &&
            kFloat * s.key_block * (head.dim + head.value_dim) <= machine.l2_bytes;
   }
   bool operator()(const ProjectionSchedule& s) const {

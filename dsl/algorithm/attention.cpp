@@ -103,7 +103,7 @@ Func normalize(const Partial& partial, const Expr& limit) {
   return output;
 }
 
-Conclusion::Conclusion(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom) {
+Epilogue::Epilogue(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom) {
   Lets lets;
   const Expr logit = lets.bind(sink);
   const Expr peak = lets.bind(at_least(logit, max));

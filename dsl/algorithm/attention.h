@@ -108,8 +108,8 @@ Expr weighted_mean(const Expr& total, const Expr& factor, const Expr& limit);
 Func normalize(const Partial& partial, const Expr& limit);
 
 /// How a row's maximum and sum, and its sink, make its results. A sink of -infinity is none.
-struct Conclusion {
-  Conclusion(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom);
+struct Epilogue {
+  Epilogue(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom);
 
   Expr factor, log_sum_exp;
 };

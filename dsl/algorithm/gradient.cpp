@@ -6,7 +6,7 @@ Gradient::Gradient(const Extents& extents, const Dropout& dropout) {
   const RDom c(0, extents.value_dim, "c");
   const RDom r(0, extents.rows, "r");
   const RDom k(0, extents.keys, "k");
-  expected = {Func("expected"), c};
+  output_dot = {Func("expected"), c};
   d_kept = {Func("d_kept"), c};
   const auto accumulate = [&](Sum& sum, const Var& row, const RDom& over, const Expr& term) {
     sum.tile = {Func("tile_sum"), over};
@@ -15,8 +15,8 @@ Gradient::Gradient(const Extents& extents, const Dropout& dropout) {
   };
 
   // D = sum_j P dP - dL, where the sum is dO . O and so needs no keys.
-  expected.total(i) += d_output(c, i) * output(c, i);
-  baseline(i) = expected.total(i) - d_lse(i);
+  output_dot.total(i) += d_output(c, i) * output(c, i);
+  delta(i) = output_dot.total(i) - d_lse(i);
 
   // P = exp(S - L), and P' is P after dropout.
   weights(j, i) = exp_below(logits(j, i), peak(i)) * share(i);
@@ -24,7 +24,7 @@ Gradient::Gradient(const Extents& extents, const Dropout& dropout) {
 
   // dP' = dO V^T, and dS = P (dP - D) = P' dP' - P D.
   d_kept.total(j, i) += d_output(c, i) * value(c, j);
-  d_logits(j, i) = kept_weights(j, i) * d_kept.total(j, i) - weights(j, i) * baseline(i);
+  d_logits(j, i) = kept_weights(j, i) * d_kept.total(j, i) - weights(j, i) * delta(i);
 
   // Back through the optional steps. A hidden pair's derivative may be NaN.
   d_scores(j, i) =

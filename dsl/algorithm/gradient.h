@@ -41,8 +41,8 @@ struct Gradient {
   Func share = placeholder("share", 1);  ///< keep what one f32 would round away from a large one.
 
   // Stages.
-  Reduction expected;         ///< (i)
-  Func baseline{"baseline"};  ///< (i)
+  Reduction output_dot;       ///< (i)
+  Func delta{"delta"};        ///< (i)
   Func weights{"weights"};    ///< (j, i)
   Func kept_weights;          ///< (j, i)
   Reduction d_kept;           ///< (j, i)

@@ -149,10 +149,10 @@ struct ClassifyArgs {
   int32_t batch, first_head, last_head, first_query, last_query, first_key, last_key;
 };
 
-enum Survey : uint8_t { kSomeVisible = 1, kSomeNonZero = 2 };
+enum MaskFlag : uint8_t { kSomeVisible = 1, kSomeNonZero = 2 };
 
-/// The Survey bits of each column of a tile of the dense mask.
-struct SurveyArgs {
+/// The MaskFlag bits of each column of a tile of the dense mask.
+struct ScanMaskArgs {
   const float* bias;
   int32_t* flags;
   int32_t stride, rows, vectors;
@@ -179,7 +179,7 @@ struct DropArgs {
 
 /// output = rescale * output + weights * values. Staged values are padded with zeros to whole
 /// vectors of keys, at a stride of odd_lines(dim).
-struct WeighArgs {
+struct WeightedSumArgs {
   float* weights;
   Operand values;
   Lookahead ahead;
@@ -220,10 +220,10 @@ struct RotateArgs {
 // The backward pass, in the names of dsl/algorithm/gradient.h. Its staged rows have a stride of
 // odd_lines(dim), and its totals are padded to whole vectors.
 
-/// `baseline` holds the gradient of the log-sum-exp, and is replaced.
-struct BaselineArgs {
+/// `delta` holds the gradient of the log-sum-exp, and is replaced.
+struct DeltaArgs {
   const float *output, *d_output;
-  float* baseline;
+  float* delta;
   int32_t rows, vectors;
 };
 
@@ -235,7 +235,7 @@ struct RunningDeltaArgs {
 };
 
 /// Turns logits into weights in place.
-struct ReweighArgs {
+struct RecomputeWeightsArgs {
   float* logits;
   const float *peak, *share;
   int32_t rows, vectors;
@@ -245,7 +245,7 @@ struct ReweighArgs {
 struct LogitsArgs {
   const float *d_output, *values;
   Lookahead ahead;
-  const float *weights, *kept_weights, *baseline;
+  const float *weights, *kept_weights, *delta;
   float* d_logits;
   int32_t rows, vectors, dim;
 };
@@ -277,7 +277,7 @@ struct Blocking {
 /// The two products of attention under one schedule. Null if they were not generated.
 struct Products {
   Kernel<ScoreArgs> score;
-  Kernel<WeighArgs> weigh;
+  Kernel<WeightedSumArgs> weighted_sum;
   Blocking blocking;
 };
 
@@ -292,9 +292,9 @@ struct Backward {
 /// Its kernels that serve every head dimension.
 struct BackwardSteps {
   Kernel<AdjustArgs> adjust;
-  Kernel<BaselineArgs> baseline;
+  Kernel<DeltaArgs> delta;
   Kernel<RunningDeltaArgs> running_delta;
-  Kernel<ReweighArgs> reweigh;
+  Kernel<RecomputeWeightsArgs> recompute_weights;
   Kernel<ChainArgs> d_scores;
 };
 
@@ -329,7 +329,7 @@ struct TargetKernels {
   std::array<Kernel<NarrowArgs>, kTypeCount> narrow;
   Kernel<AdjustArgs> adjust;
   Kernel<ClassifyArgs> classify;  ///< Null if the spec has no mask.
-  Kernel<SurveyArgs> survey;
+  Kernel<ScanMaskArgs> scan_mask;
   Kernel<SoftmaxArgs> softmax;
   Kernel<DropArgs> drop;
   Kernel<MergeArgs> merge;

@@ -63,9 +63,9 @@ void refuse_stream(const void* stream) {
 }
 
 int64_t checked_threads(int64_t threads) {
-  require(threads >= 0 && threads <= Workers::kMaxThreads,
+  require(threads >= 0 && threads <= Executor::kMaxThreads,
           "threads is {}; it must be from 1 to {}, or 0 for the default", threads,
-          Workers::kMaxThreads);
+          Executor::kMaxThreads);
   return threads > 0 ? threads : attnc_default_threads();
 }
 
@@ -73,7 +73,7 @@ Backend::Backend(const attnc_options* options) {
   const attnc_options given = checked_options(options);
   library = &checked_library(given);
   kernels = &choose_target(*library, given.target);
-  workers = {checked_threads(given.threads), given.executor, given.interrupt};
+  executor = {checked_threads(given.threads), given.executor, given.interrupt};
 }
 
 Selection::Selection(const Backend& backend, const Signature& signature)

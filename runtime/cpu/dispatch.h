@@ -38,7 +38,7 @@ struct Backend {
 
   const attnc_library* library;
   const abi::TargetKernels* kernels;
-  Workers workers;
+  Executor executor;
 };
 
 /// The products for one signature.

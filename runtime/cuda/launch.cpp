@@ -48,7 +48,7 @@ void describe_mask(const attnc_tensor& mask, abi::cuda::AttendArgs& a) {
 
 }  // namespace
 
-Division::Division(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem)
+Grid::Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem)
     : tile_rows(kernel.rows) {
   constexpr int64_t kLimit = 2 * kMaxExtent;
   const Extents& e = problem.extents;
@@ -68,12 +68,12 @@ Division::Division(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Proble
       abi::cuda::kMaxSplits);
 }
 
-Needs Needs::exactly(const Problem& problem, const Division& division) {
+Needs Needs::exactly(const Problem& problem, const Grid& grid) {
   const attnc_attention_args& a = problem.args;
   const bool lists = a.q_starts || a.kv_starts || a.kv_lengths || a.q_offsets;
-  const int64_t parts = division.splits > 1 ? division.blocks * division.splits : 0;
-  return {lists ? problem.extents.sequences : 0, a.q_starts ? division.tiles : 0,
-          partial_floats(parts, division.tile_rows, problem.signature.value_dim)};
+  const int64_t parts = grid.splits > 1 ? grid.blocks * grid.splits : 0;
+  return {lists ? problem.extents.sequences : 0, a.q_starts ? grid.tiles : 0,
+          partial_floats(parts, grid.tile_rows, problem.signature.value_dim)};
 }
 
 Needs Needs::at_most(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Extents& largest,
@@ -94,8 +94,8 @@ Scratch::Scratch(Arena& arena, const Needs& needs)
       owners(needs.owners ? address_of(arena.take<int32_t>(needs.owners)) : 0),
       partials(needs.partials ? address_of(arena.take<float>(needs.partials)) : 0) {}
 
-abi::cuda::AttendArgs arguments_of(const Problem& problem, const Division& division,
-                                   const Scratch& scratch, bool tensor_cores, bool reads_scores) {
+abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, const Scratch& scratch,
+                                   bool tensor_cores, bool reads_scores) {
   const attnc_attention_args& args = problem.args;
   const Extents& e = problem.extents;
   abi::cuda::AttendArgs a = {
@@ -141,9 +141,9 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Division& divis
       .page_shift = args.page_table ? std::countr_zero<uint64_t>(args.k.shape[kRow]) : 30,
       .pages = i32(args.k.shape[kBatch]),
       .pages_per_sequence = i32(args.pages_per_sequence),
-      .tile_rows = i32(division.tile_rows),
-      .tiles = i32(division.tiles),
-      .splits = i32(division.splits),
+      .tile_rows = i32(grid.tile_rows),
+      .tiles = i32(grid.tiles),
+      .splits = i32(grid.splits),
   };
   describe_mask(args.mask, a);
 

@@ -10,8 +10,8 @@
 namespace attnc::runtime::cuda {
 
 /// How a kernel's blocks share a problem.
-struct Division {
-  Division(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem);
+struct Grid {
+  Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem);
 
   int64_t tile_rows, tiles, blocks, splits;
 };
@@ -19,7 +19,7 @@ struct Division {
 /// How much of each part of the workspace is needed.
 struct Needs {
   /// By this very call.
-  static Needs exactly(const Problem& problem, const Division& division);
+  static Needs exactly(const Problem& problem, const Grid& grid);
   /// By any call within these extents.
   static Needs at_most(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Extents& largest,
                        int64_t value_dim);
@@ -37,7 +37,7 @@ struct Scratch {
 };
 
 /// Tensor-core kernels leave the scale to their exponentials, unless the spec `reads_scores`.
-abi::cuda::AttendArgs arguments_of(const Problem& problem, const Division& division,
-                                   const Scratch& scratch, bool tensor_cores, bool reads_scores);
+abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, const Scratch& scratch,
+                                   bool tensor_cores, bool reads_scores);
 
 }  // namespace attnc::runtime::cuda

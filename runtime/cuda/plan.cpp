@@ -103,19 +103,19 @@ void Plan::run(const Problem& problem, void* workspace, bool covers_all) const {
   if (!has_work(problem)) return;
   const attnc_library& library = device_.library();
   const Function& attend = kernel_for(problem);
-  const Division division(*attend.kernel, device_.gpu(), problem);
+  const Grid grid(*attend.kernel, device_.gpu(), problem);
   Arena arena(workspace);
-  const Scratch scratch(arena, Needs::exactly(problem, division));
+  const Scratch scratch(arena, Needs::exactly(problem, grid));
   abi::cuda::AttendArgs args =
-      arguments_of(problem, division, scratch, &attend != &plain_, library.reads_scores != 0);
+      arguments_of(problem, grid, scratch, &attend != &plain_, library.reads_scores != 0);
   args.covers_all = covers_all ? 1 : 0;
 
   Handle stream = problem.args.stream;
   if (args.sequences != 0) resolve_.launch({args.batch}, stream, args);
-  attend.launch({division.blocks, division.splits}, stream, args,
+  attend.launch({grid.blocks, grid.splits}, stream, args,
                 {static_cast<const std::byte*>(problem.params(library)),
                  static_cast<size_t>(library.params_size)});
-  if (division.splits > 1) merge_.launch({division.blocks, division.tile_rows}, stream, args);
+  if (grid.splits > 1) merge_.launch({grid.blocks, grid.tile_rows}, stream, args);
 }
 
 void Plan::check_and_run(const Problem& problem, void* workspace, size_t size) const {

@@ -14,27 +14,27 @@
 
 namespace attnc::runtime {
 
-struct Workers {
+struct Executor {
   static constexpr int64_t kMaxThreads = 1024;
 
   int64_t threads = 1;
-  attnc_executor executor = {};
+  attnc_executor custom = {};
   attnc_interrupt interrupt = {};
 
   /// The same, but with no more threads than can repay the microsecond or two of joining in.
-  Workers for_work(double multiply_adds) const {
+  Executor for_work(double multiply_adds) const {
     constexpr double kWorthAThread = 3e5;
     const double useful = std::min(multiply_adds / kWorthAThread, static_cast<double>(threads));
-    return {std::max<int64_t>(1, static_cast<int64_t>(useful)), executor, interrupt};
+    return {std::max<int64_t>(1, static_cast<int64_t>(useful)), custom, interrupt};
   }
 
-  /// Tasks [0, count), handed out in order to whichever worker is free.
+  /// Tasks [0, count), handed out in order to whichever thread is free.
   class Queue {
    public:
-    Queue(int64_t count, int64_t workers, const attnc_interrupt& interrupt)
+    Queue(int64_t count, int64_t threads, const attnc_interrupt& interrupt)
         : count_(count),
-          workers_(workers),
-          grain_(1 + (count / (workers * 256))),
+          threads_(threads),
+          grain_(1 + (count / (threads * 256))),
           interrupt_(interrupt) {}
 
     /// Asks the caller's callback. Once that has said yes, this does too, on every thread.
@@ -45,9 +45,9 @@ struct Workers {
     }
     bool stopped() const { return stopped_; }
 
-    /// The task that a worker will probably get after `task`, or the last.
+    /// The task that a thread will probably get after `task`, or the last.
     int64_t likely_after(int64_t task) const {
-      return std::min(task + (grain_ == 1 ? workers_ : 1), count_ - 1);
+      return std::min(task + (grain_ == 1 ? threads_ : 1), count_ - 1);
     }
 
     template <class Run>
@@ -61,13 +61,13 @@ struct Workers {
     }
 
    private:
-    int64_t count_, workers_, grain_;
+    int64_t count_, threads_, grain_;
     attnc_interrupt interrupt_;
     std::atomic<bool> stopped_ = false;
     std::atomic<int64_t> next_ = 0;
   };
 
-  /// Calls `work(worker, queue)` on up to `threads` threads, each with its own `worker` index.
+  /// Calls `work(thread, queue)` on up to `threads` threads, each with its own `thread` index.
   /// It must not throw, and so must not allocate: the others would be left on a dead stack.
   /// Fails if the caller interrupts it.
   template <class Work>
@@ -78,15 +78,15 @@ struct Workers {
       Work& work;
       Queue queue;
     } job = {work, {tasks, count, interrupt}};
-    const auto entry = [](void* data, int32_t worker) {
+    const auto entry = [](void* data, int32_t thread) {
       const FloatMode mode(FloatMode::kFlushed);
       Job& job = *static_cast<Job*>(data);
-      job.work(worker, job.queue);
+      job.work(thread, job.queue);
     };
     if (count == 1) {
       entry(&job, 0);
-    } else if (executor.parallel_for) {
-      executor.parallel_for(executor.context, count, entry, &job);
+    } else if (custom.parallel_for) {
+      custom.parallel_for(custom.context, count, entry, &job);
     } else {
       run_on_pool(count, entry, &job);
     }

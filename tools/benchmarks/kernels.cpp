@@ -51,14 +51,14 @@ void score(benchmark::State& state) {
   t.count(state, "FLOP", 2.0 * t.dim);
 }
 
-void weigh(benchmark::State& state) {
+void weighted_sum(benchmark::State& state) {
   Tile t(state.range(0));
   float* const rescale = t.take(t.rows);
   std::fill_n(rescale, t.rows, 0.5f);
   const abi::Operand values = {.staged = t.take(int64_t{t.keys} * abi::odd_lines(t.dim))};
-  const abi::WeighArgs args = {t.scores, values, {},   rescale, t.take(int64_t{t.rows} * t.dim),
-                               t.rows,   t.keys, t.dim};
-  while (state.KeepRunning()) call(t.products.weigh, args);
+  const abi::WeightedSumArgs args = {
+      t.scores, values, {}, rescale, t.take(int64_t{t.rows} * t.dim), t.rows, t.keys, t.dim};
+  while (state.KeepRunning()) call(t.products.weighted_sum, args);
   t.count(state, "FLOP", 2.0 * t.dim);
 }
 
@@ -81,7 +81,7 @@ void smallest_call(benchmark::State& state) {
 }
 
 BENCHMARK(score)->RangeMultiplier(2)->Range(32, 256);
-BENCHMARK(weigh)->RangeMultiplier(2)->Range(32, 256);
+BENCHMARK(weighted_sum)->RangeMultiplier(2)->Range(32, 256);
 BENCHMARK(softmax)->Arg(64);
 BENCHMARK(smallest_call);
 

@@ -37,16 +37,16 @@ ScoreOperands::ScoreOperands(KernelBuilder& k, const Expr& padded_dim)
       queries(k.tile(ATTNC_ARG(ScoreArgs, queries), {abi::odd_lines(padded_dim)})),
       scores(score_tile(k, ATTNC_ARG(ScoreArgs, scores))) {}
 
-WeighOperands::WeighOperands(KernelBuilder& k, const Expr& dim)
-    : rows(k.scalar(ATTNC_ARG(WeighArgs, rows))),
-      keys(k.scalar(ATTNC_ARG(WeighArgs, keys))),
+WeightedSumOperands::WeightedSumOperands(KernelBuilder& k, const Expr& dim)
+    : rows(k.scalar(ATTNC_ARG(WeightedSumArgs, rows))),
+      keys(k.scalar(ATTNC_ARG(WeightedSumArgs, keys))),
       vectors(vectors_in(dim, k.lanes())),
-      weights(score_tile(k, ATTNC_ARG(WeighArgs, weights))),
-      rescale(k.tile(ATTNC_ARG(WeighArgs, rescale), {})),
-      output(k.tile(ATTNC_ARG(WeighArgs, output), {vectors * k.lanes()})) {}
+      weights(score_tile(k, ATTNC_ARG(WeightedSumArgs, weights))),
+      rescale(k.tile(ATTNC_ARG(WeightedSumArgs, rescale), {})),
+      output(k.tile(ATTNC_ARG(WeightedSumArgs, output), {vectors * k.lanes()})) {}
 
-dsl::Attention WeighOperands::bind(KernelBuilder& k, const Expr& key_count,
-                                   const Func& values) const {
+dsl::Attention WeightedSumOperands::bind(KernelBuilder& k, const Expr& key_count,
+                                         const Func& values) const {
   dsl::Attention a({.keys = key_count});
   k.given(a.scaled_weights, weights);
   k.given(a.value, values);

@@ -29,8 +29,8 @@ struct ScoreOperands {
 };
 
 /// Likewise for P V.
-struct WeighOperands {
-  WeighOperands(KernelBuilder& k, const Expr& dim);
+struct WeightedSumOperands {
+  WeightedSumOperands(KernelBuilder& k, const Expr& dim);
 
   /// Attention over `key_count` keys, with all but its last product given.
   dsl::Attention bind(KernelBuilder& k, const Expr& key_count, const Func& values) const;

@@ -62,7 +62,7 @@ void d_logits(KernelBuilder& k, RegisterTile largest, int value_dim) {
   const Func values = from_strips(k, ATTNC_ARG(LogitsArgs, values), padded_dim, dsl::DType::f32);
   const Memory weights = score_tile(k, ATTNC_ARG(LogitsArgs, weights));
   const Memory kept_weights = score_tile(k, ATTNC_ARG(LogitsArgs, kept_weights));
-  const Memory baseline = k.tile(ATTNC_ARG(LogitsArgs, baseline), {});
+  const Memory delta = k.tile(ATTNC_ARG(LogitsArgs, delta), {});
   const Memory result = score_tile(k, ATTNC_ARG(LogitsArgs, d_logits));
   k.look_ahead(ATTNC_ARG(LogitsArgs, ahead), rows * vectors);
   for (const auto& [tile, region] : cover_product(rows, vectors, largest, k.lanes())) {
@@ -71,22 +71,22 @@ void d_logits(KernelBuilder& k, RegisterTile largest, int value_dim) {
     k.given(g.value, values);
     k.given(g.weights, weights);
     k.given(g.kept_weights, kept_weights);
-    k.given(g.baseline, baseline);
+    k.given(g.delta, delta);
     schedule_outer_product(g.d_logits, g.d_kept, tile, k.lanes());
     k.compute(g.d_logits, result, region);
     k.pace(kRowTile, tile.rows * tile.vectors);
   }
 }
 
-void baseline(KernelBuilder& k) {
-  const Expr width = k.scalar(ATTNC_ARG(BaselineArgs, vectors)) * k.lanes();
-  const Memory result = k.tile(ATTNC_ARG(BaselineArgs, baseline), {});
+void delta(KernelBuilder& k) {
+  const Expr width = k.scalar(ATTNC_ARG(DeltaArgs, vectors)) * k.lanes();
+  const Memory result = k.tile(ATTNC_ARG(DeltaArgs, delta), {});
   const Gradient g({.value_dim = width});
-  k.given(g.output, k.tile(ATTNC_ARG(BaselineArgs, output), {abi::odd_lines(width)}));
-  k.given(g.d_output, k.tile(ATTNC_ARG(BaselineArgs, d_output), {abi::odd_lines(width)}));
+  k.given(g.output, k.tile(ATTNC_ARG(DeltaArgs, output), {abi::odd_lines(width)}));
+  k.given(g.d_output, k.tile(ATTNC_ARG(DeltaArgs, d_output), {abi::odd_lines(width)}));
   k.given(g.d_lse, result);
-  k.compute(reduced_by_rows(g.baseline, g.expected, 1, k.lanes()), result,
-            {{0, k.scalar(ATTNC_ARG(BaselineArgs, rows))}});
+  k.compute(reduced_by_rows(g.delta, g.output_dot, 1, k.lanes()), result,
+            {{0, k.scalar(ATTNC_ARG(DeltaArgs, rows))}});
 }
 
 void running_delta(KernelBuilder& k) {
@@ -99,14 +99,15 @@ void running_delta(KernelBuilder& k) {
             {{0, k.scalar(ATTNC_ARG(RunningDeltaArgs, rows))}});
 }
 
-void reweigh(KernelBuilder& k) {
-  const Memory tile = score_tile(k, ATTNC_ARG(ReweighArgs, logits));
+void recompute_weights(KernelBuilder& k) {
+  const Memory tile = score_tile(k, ATTNC_ARG(RecomputeWeightsArgs, logits));
   const Gradient g({});
   k.given(g.logits, tile);
-  k.given(g.peak, k.tile(ATTNC_ARG(ReweighArgs, peak), {}));
-  k.given(g.share, k.tile(ATTNC_ARG(ReweighArgs, share), {}));
+  k.given(g.peak, k.tile(ATTNC_ARG(RecomputeWeightsArgs, peak), {}));
+  k.given(g.share, k.tile(ATTNC_ARG(RecomputeWeightsArgs, share), {}));
   k.compute(vectorized(g.weights, k.lanes()), tile,
-            whole_tile(k, ATTNC_ARG(ReweighArgs, rows), ATTNC_ARG(ReweighArgs, vectors)));
+            whole_tile(k, ATTNC_ARG(RecomputeWeightsArgs, rows),
+                       ATTNC_ARG(RecomputeWeightsArgs, vectors)));
 }
 
 void d_scores(KernelBuilder& k) {

@@ -80,16 +80,16 @@ void decode_score(KernelBuilder& k, RegisterTile largest, int dim, DType cache) 
   k.compute(vectorized(a.scores, k.lanes()), in.scores, {{0, keys}, {0, in.rows}});
 }
 
-void decode_weigh(KernelBuilder& k, RegisterTile largest, int value_dim, DType cache) {
-  const WeighOperands in(k, value_dim);
+void decode_weighted_sum(KernelBuilder& k, RegisterTile largest, int value_dim, DType cache) {
+  const WeightedSumOperands in(k, value_dim);
   const Expr keys = vectors_in(in.keys, k.lanes()) * k.lanes();
   const Memory stored =
-      k.rows(ATTNC_ARG(WeighArgs, values.rows), dsl::storage_type(cache), value_dim);
-  k.look_ahead(ATTNC_ARG(WeighArgs, ahead), in.rows * in.vectors * keys);
+      k.rows(ATTNC_ARG(WeightedSumArgs, values.rows), dsl::storage_type(cache), value_dim);
+  k.look_ahead(ATTNC_ARG(WeightedSumArgs, ahead), in.rows * in.vectors * keys);
   if (cache == DType::i8) {
     const dsl::Attention a({});
     k.given(a.weights, in.weights);
-    k.given(a.value_scale, k.tile(ATTNC_ARG(WeighArgs, values.scales), {}));
+    k.given(a.value_scale, k.tile(ATTNC_ARG(WeightedSumArgs, values.scales), {}));
     k.compute(vectorized(a.scaled_weights, k.lanes()), in.weights, {{0, keys}, {0, in.rows}});
   }
 

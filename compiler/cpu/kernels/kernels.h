@@ -9,9 +9,9 @@ namespace attnc::compiler::cpu {
 
 // prefill.cpp and decode.cpp: the products, where nearly all the time goes.
 void prefill_score(KernelBuilder& k, RegisterTile largest, int head_dim);
-void prefill_weigh(KernelBuilder& k, RegisterTile largest, int value_dim);
+void prefill_weighted_sum(KernelBuilder& k, RegisterTile largest, int value_dim);
 void decode_score(KernelBuilder& k, RegisterTile largest, int dim, dsl::DType cache);
-void decode_weigh(KernelBuilder& k, RegisterTile largest, int value_dim, dsl::DType cache);
+void decode_weighted_sum(KernelBuilder& k, RegisterTile largest, int value_dim, dsl::DType cache);
 
 // projection.cpp
 void project(KernelBuilder& k, RegisterTile tile, dsl::DType type);
@@ -22,15 +22,15 @@ void d_logits(KernelBuilder& k, RegisterTile largest, int value_dim);
 void d_query(KernelBuilder& k, RegisterTile tile, int dim);
 void d_key(KernelBuilder& k, RegisterTile tile, int dim);
 void d_value(KernelBuilder& k, RegisterTile tile, int value_dim);
-void baseline(KernelBuilder& k);
+void delta(KernelBuilder& k);
 void running_delta(KernelBuilder& k);
-void reweigh(KernelBuilder& k);
+void recompute_weights(KernelBuilder& k);
 void d_scores(KernelBuilder& k);
 
 // masking.cpp: specialised by the spec's expressions.
 void adjust(KernelBuilder& k, const dsl::Spec& spec, bool with_derivatives);
 void classify(KernelBuilder& k, const dsl::Spec& spec);
-void survey(KernelBuilder& k);
+void scan_mask(KernelBuilder& k);
 
 // softmax.cpp
 void softmax(KernelBuilder& k);

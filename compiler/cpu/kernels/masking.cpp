@@ -104,11 +104,12 @@ void classify(KernelBuilder& k, const dsl::Spec& spec) {
   k.compute(visibility, k.tile(ATTNC_ARG(ClassifyArgs, visibility), {}, Int(32)), {{0, 1}});
 }
 
-void survey(KernelBuilder& k) {
-  const Func bias = k.tile(ATTNC_ARG(SurveyArgs, bias), {k.scalar(ATTNC_ARG(SurveyArgs, stride))});
-  const Halide::RDom i(0, k.scalar(ATTNC_ARG(SurveyArgs, rows)));
+void scan_mask(KernelBuilder& k) {
+  const Func bias =
+      k.tile(ATTNC_ARG(ScanMaskArgs, bias), {k.scalar(ATTNC_ARG(ScanMaskArgs, stride))});
+  const Halide::RDom i(0, k.scalar(ATTNC_ARG(ScanMaskArgs, rows)));
   const Var j("j");
-  const auto flag = [](const Expr& condition, abi::Survey bit) {
+  const auto flag = [](const Expr& condition, abi::MaskFlag bit) {
     return select(Halide::strict_float(condition), int{bit}, 0);
   };
   Func seen("seen");
@@ -118,8 +119,8 @@ void survey(KernelBuilder& k) {
   const Func flags("flags");
   flags(j) = seen(j);
   seen.compute_at(vectorized(flags, k.lanes()), j).vectorize(j).update().vectorize(j);
-  k.compute(flags, k.tile(ATTNC_ARG(SurveyArgs, flags), {}, Int(32)),
-            {{0, k.scalar(ATTNC_ARG(SurveyArgs, vectors)) * k.lanes()}});
+  k.compute(flags, k.tile(ATTNC_ARG(ScanMaskArgs, flags), {}, Int(32)),
+            {{0, k.scalar(ATTNC_ARG(ScanMaskArgs, vectors)) * k.lanes()}});
 }
 
 }  // namespace attnc::compiler::cpu

@@ -23,11 +23,11 @@ void prefill_score(KernelBuilder& k, RegisterTile largest, int head_dim) {
 }
 
 // Value components are in the lanes, so the output needs no transpose.
-void prefill_weigh(KernelBuilder& k, RegisterTile largest, int value_dim) {
-  const WeighOperands in(k, constant_or(k, value_dim, ATTNC_ARG(WeighArgs, dim)));
+void prefill_weighted_sum(KernelBuilder& k, RegisterTile largest, int value_dim) {
+  const WeightedSumOperands in(k, constant_or(k, value_dim, ATTNC_ARG(WeightedSumArgs, dim)));
   const Func values =
-      k.tile(ATTNC_ARG(WeighArgs, values.staged), {abi::odd_lines(in.vectors * k.lanes())});
-  k.look_ahead(ATTNC_ARG(WeighArgs, ahead), in.rows * in.vectors);
+      k.tile(ATTNC_ARG(WeightedSumArgs, values.staged), {abi::odd_lines(in.vectors * k.lanes())});
+  k.look_ahead(ATTNC_ARG(WeightedSumArgs, ahead), in.rows * in.vectors);
   for (const auto& [tile, region] : cover_product(in.rows, in.vectors, largest, k.lanes())) {
     const dsl::Attention a = in.bind(k, whole_strides(in.keys), values);
     schedule_outer_product(a.result.values, a.block_values, tile, k.lanes());

@@ -134,7 +134,7 @@ Expr Work::initial_sum(const Expr& i) const {
   return Halide::reinterpret<float>(select(sound_ != 0 && finite, cast<uint32_t>(0), Expr(kNaN)));
 }
 
-dsl::Conclusion Work::conclude(const Expr& i, const Expr& max, const Expr& sum) const {
+dsl::Epilogue Work::epilogue(const Expr& i, const Expr& max, const Expr& sum) const {
   return {max, sum, of_head(ARG(sinks), i, -dsl::kInfinity), ARG(headroom)};
 }
 
@@ -162,8 +162,8 @@ Expr Work::needs(dsl::Adjustment step, const Expr& first, int count) const {
   }
 }
 
-Work::Glance Work::glance(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
-                          const Expr& first, int count) const {
+Work::TileClass Work::classify(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
+                               const Expr& first, int count) const {
   if (spec.mask.empty()) return {Halide::Internal::const_true(), Halide::Internal::const_true()};
   const dsl::Point<dsl::Interval> box = {
       .batch = {batch_, batch_},

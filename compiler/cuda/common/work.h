@@ -52,7 +52,7 @@ class Work {
 
   /// 0, or NaN if the caller's lists break a rule, which makes every result of the row NaN.
   Expr initial_sum(const Expr& i) const;
-  dsl::Conclusion conclude(const Expr& i, const Expr& max, const Expr& sum) const;
+  dsl::Epilogue epilogue(const Expr& i, const Expr& max, const Expr& sum) const;
 
   /// The algorithm's options for `count` keys from `first`.
   dsl::BlockOptions options(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
@@ -60,11 +60,11 @@ class Work {
   /// Whether a step can change any of those keys' scores.
   Expr needs(dsl::Adjustment step, const Expr& first, int count) const;
   /// What the spec's mask makes of those keys, as far as can be told without reading its arrays.
-  struct Glance {
+  struct TileClass {
     Expr perhaps_visible, always_visible;
   };
-  Glance glance(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
-                const Expr& first, int count) const;
+  TileClass classify(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
+                     const Expr& first, int count) const;
 
   View q, k, v, out, lse, mask, k_scales, v_scales;
 

@@ -33,8 +33,8 @@ Compiled merge(const std::string& name) {
     const Memory totals = b.shared(dsl::kMaxHeadDim + 2);
     b.fill(totals, {width + 2}, [&](const Expr& x) { return sum(shares.read(s) * part(x, s)); });
     b.barrier();
-    const dsl::Conclusion row =
-        work.conclude(i, BlockBuilder::at(peak, 0), BlockBuilder::at(totals, width + 1));
+    const dsl::Epilogue row =
+        work.epilogue(i, BlockBuilder::at(peak, 0), BlockBuilder::at(totals, width + 1));
     b.share(width, [&](const Expr& x) {
       b.store_as(ARG(type), advance(work.row_address(work.out, i), x, size_of(ARG(type))),
                  dsl::weighted_mean(BlockBuilder::at(totals, x), row.factor, ARG(limit)));

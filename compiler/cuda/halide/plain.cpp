@@ -33,7 +33,7 @@ class PlainAttention {
       begin();
       const auto [begin, end] = work_.keys(s_.keys);
       b_.loop(first_key_, begin, end, s_.keys, [&] {
-        const auto [perhaps, always] = work_.glance(spec_, params_, first_key_, s_.keys);
+        const auto [perhaps, always] = work_.classify(spec_, params_, first_key_, s_.keys);
         b_.when(perhaps, [&] {
           score(always);
           fold();
@@ -180,16 +180,16 @@ class PlainAttention {
       });
     };
     const auto at = [](const auto&... index) { return BlockBuilder::at(index...); };
-    const auto conclusion = [&](const Expr& i) {
-      return work_.conclude(i, at(max_, i), at(sum_, i));
+    const auto epilogue = [&](const Expr& i) {
+      return work_.epilogue(i, at(max_, i), at(sum_, i));
     };
     b_.when(ARG(splits) == 1, [&] {
       each_value([&](const Expr& x, const Expr& i) {
         b_.store_as(ARG(type), advance(work_.row_address(work_.out, i), x, size_of(ARG(type))),
-                    dsl::weighted_mean(at(values_, x, i), conclusion(i).factor, ARG(limit)));
+                    dsl::weighted_mean(at(values_, x, i), epilogue(i).factor, ARG(limit)));
       });
       b_.share(select(work_.lse.is_present(), work_.row_count(), 0), [&](const Expr& i) {
-        b_.store(work_.row_address(work_.lse, i), conclusion(i).log_sum_exp);
+        b_.store(work_.row_address(work_.lse, i), epilogue(i).log_sum_exp);
       });
     });
     b_.when(ARG(splits) > 1, [&] {

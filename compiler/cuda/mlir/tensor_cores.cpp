@@ -49,7 +49,7 @@ class TileAttention {
     finish(t_.loop(first_key_, begin, end, s_.keys, s_.stages, empty, [&](const Tiles& prior) {
       const Tile keys = load_cache(work_.k, head_.dim);
       const Tile values = load_cache(work_.v, head_.value_dim);
-      const auto [perhaps, always] = work_.glance(spec_, params_, first_key_, s_.keys);
+      const auto [perhaps, always] = work_.classify(spec_, params_, first_key_, s_.keys);
       return t_.when(perhaps, prior, [&] {
         const Tile scores = t_.dot(queries, keys, t_.fill(s_.rows, s_.keys, 0.0f), true);
         return fold(prior, adjust(scores, always), values);
@@ -136,7 +136,7 @@ class TileAttention {
     const Tile max =
         t_.map({total[0], total[1]}, select(y == 0.0f, dsl::kLowest, x * ARG(temperature)));
     t_.when(ARG(splits) == 1, {}, [&]() -> Tiles {
-      const dsl::Conclusion row = work_.conclude(i, x, y);
+      const dsl::Epilogue row = work_.epilogue(i, x, y);
       const Tile factor = t_.map({max, total[1]}, row.factor);
       t_.store(
           t_.map({total[2], factor}, Halide::cast(half_, dsl::weighted_mean(x, y, ARG(limit)))),

@@ -76,23 +76,24 @@ void zero_the_rest(const Problem& problem, const attnc_gradient_args& g) {
 
 struct BackwardPlan::Scratch {
   Scratch(Arena& arena, const BackwardPlan& plan)
-      : relay(arena, plan.selection_, plan.largest_, plan.workers_.threads),
+      : relay(arena, plan.selection_, plan.largest_, plan.executor_.threads),
         d_sinks(arena.take<double>(plan.largest_.sequences, plan.largest_.heads)),
-        workers(arena.take<std::byte>(plan.workers_.threads,
-                                      static_cast<int64_t>(plan.worker_size_))) {}
+        per_thread(arena.take<std::byte>(plan.executor_.threads,
+                                         static_cast<int64_t>(plan.worker_size_))) {}
 
   Relay relay;
   double* d_sinks;
-  std::byte* workers;
+  std::byte* per_thread;
 };
 
-BackwardPlan::BackwardPlan(const Selection& forward, const Extents& largest, const Workers& workers)
+BackwardPlan::BackwardPlan(const Selection& forward, const Extents& largest,
+                           const Executor& executor)
     : selection_(forward.for_backward()),
       largest_(largest),
-      workers_(workers),
+      executor_(executor),
       max_rows_(std::min(largest.q_length * largest.group(),
                          selection_.largest(&abi::Blocking::item_rows))),
-      worker_size_(size_of<GradientWorker>(selection_, max_rows_)),
+      worker_size_(size_of<BackwardWorker>(selection_, max_rows_)),
       workspace_size_(size_of<Scratch>(*this)) {}
 
 void BackwardPlan::check_and_run(const Problem& problem, const attnc_gradient_args& gradients,
@@ -116,12 +117,12 @@ void BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradie
   std::fill_n(scratch.d_sinks, e.sequences * e.heads, 0.0);
 
   const auto is_shared = [&](Axis a) { return is_present(d_mask) && d_mask.shape[a] == 1; };
-  const Workers workers =
-      scratch.relay.start(problem, {is_shared(kBatch), is_shared(kHead)}, workers_);
-  const GradientWorker::Job job = {problem, gradients, scratch.d_sinks};
-  workers.share(workers.threads, [&](int64_t thread, Workers::Queue& queue) {
-    Arena own(scratch.workers + (thread * worker_size_));
-    GradientWorker worker(own, selection_, max_rows_, &job);
+  const Executor executor =
+      scratch.relay.start(problem, {is_shared(kBatch), is_shared(kHead)}, executor_);
+  const BackwardWorker::Job job = {problem, gradients, scratch.d_sinks};
+  executor.share(executor.threads, [&](int64_t thread, Executor::Queue& queue) {
+    Arena own(scratch.per_thread + (thread * worker_size_));
+    BackwardWorker worker(own, selection_, max_rows_, &job);
     // A thread stops only between legs, since others may be waiting for the leg that it has
     // claimed.
     while (!queue.should_stop()) {

@@ -11,7 +11,7 @@ namespace attnc::runtime {
 class BackwardPlan {
  public:
   /// Fails if the library was generated without a backward pass.
-  BackwardPlan(const Selection& forward, const Extents& largest, const Workers& workers);
+  BackwardPlan(const Selection& forward, const Extents& largest, const Executor& executor);
 
   size_t workspace_size() const { return workspace_size_; }
 
@@ -25,7 +25,7 @@ class BackwardPlan {
 
   Selection selection_;
   Extents largest_;
-  Workers workers_;
+  Executor executor_;
   int64_t max_rows_;
   size_t worker_size_;
   size_t workspace_size_;

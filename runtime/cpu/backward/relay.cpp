@@ -34,7 +34,7 @@ int64_t Relay::items_in(int64_t queries) const {
   return std::max<int64_t>(1, ceil_div(queries * group_, selection_.backward->blocking.item_rows));
 }
 
-Workers Relay::start(const Problem& problem, Sharing sharing, const Workers& available) {
+Executor Relay::start(const Problem& problem, Sharing sharing, const Executor& available) {
   const Extents& e = problem.extents;
   problem_ = &problem;
   sharing_ = sharing;
@@ -54,16 +54,16 @@ Workers Relay::start(const Problem& problem, Sharing sharing, const Workers& ava
     pairs += static_cast<double>(s.q_length * e.heads) * static_cast<double>(s.kv_length);
   }
   const Signature& signature = selection_.signature;
-  Workers workers = available.for_work(
+  Executor executor = available.for_work(
       pairs * static_cast<double>((3 * signature.dim) + (2 * signature.value_dim)));
-  workers.threads = std::min(workers.threads, all_items);
+  executor.threads = std::min(executor.threads, all_items);
 
   const size_t one = size_of<Lane>(selection_, most_items, most_keys);
-  lane_count_ = std::min(workers.threads, static_cast<int64_t>(pool_size_ / one));
+  lane_count_ = std::min(executor.threads, static_cast<int64_t>(pool_size_ / one));
   Arena arena(pool_);
   for (Lane& lane : std::span(lanes_, lane_count_))
     std::construct_at(&lane, arena, selection_, most_items, most_keys);
-  return workers;
+  return executor;
 }
 
 std::pair<Sequence, int64_t> Relay::locate(int64_t head) const {

@@ -56,8 +56,8 @@ class Relay {
 
   Relay(Arena& arena, const Selection& selection, const Extents& largest, int64_t threads);
 
-  /// Returns the workers that the problem deserves.
-  Workers start(const Problem& problem, Sharing sharing, const Workers& available);
+  /// Returns the executor with only as many threads as the problem can use.
+  Executor start(const Problem& problem, Sharing sharing, const Executor& available);
 
   /// Nothing, once every item has been claimed. A leg waits only for legs that are running.
   std::optional<Leg> claim(int64_t thread);

@@ -16,7 +16,7 @@ float* take_tile(Arena& arena, const Selection& selection) {
 
 }  // namespace
 
-GradientWorker::GradientWorker(Arena& arena, const Selection& selection, int64_t max_rows,
+BackwardWorker::BackwardWorker(Arena& arena, const Selection& selection, int64_t max_rows,
                                const Job* job)
     : Scorer(arena, selection, max_rows, job ? &job->problem : nullptr),
       products_(*selection.backward),
@@ -26,7 +26,7 @@ GradientWorker::GradientWorker(Arena& arena, const Selection& selection, int64_t
       output_stride_(abi::odd_lines(selection.signature.value_dim)),
       outputs_(arena.take<float>(max_rows, output_stride_)),
       d_outputs_(arena.take<float>(max_rows, output_stride_)),
-      baseline_(arena.take<float>(max_rows)),
+      delta_(arena.take<float>(max_rows)),
       kept_weights_(take_tile(arena, selection)),
       d_logits_(take_tile(arena, selection)),
       derivatives_(take_tile(arena, selection)),
@@ -35,7 +35,7 @@ GradientWorker::GradientWorker(Arena& arena, const Selection& selection, int64_t
   if (ones_) std::fill_n(ones_, abi::kMaxKeyBlock, 1.0f);
 }
 
-void GradientWorker::run(const Relay::Leg& leg) {
+void BackwardWorker::run(const Relay::Leg& leg) {
   const attnc_gradient_args& wanted = job_->gradients;
   const Signature& signature = selection_.signature;
   const int64_t keys = leg.sequence.kv_length;
@@ -67,25 +67,25 @@ void GradientWorker::run(const Relay::Leg& leg) {
   write_keys(leg, wanted.d_v, leg.sums.d_values);
 }
 
-void GradientWorker::prepare_rows() {
+void BackwardWorker::prepare_rows() {
   begin(products_.score, products_.blocking);
   stage(job_->gradients.d_out, d_outputs_);
   problem_->args.out.dtype == ATTNC_F32 ? use_stored_results() : recompute_results();
   for (int64_t r = 0; r < rows.count; ++r) {
-    if (normaliser_.sum[r] == 0) baseline_[r] = 0;
+    if (normaliser_.sum[r] == 0) delta_[r] = 0;
   }
   d_queries_.clear(rows.count);
 }
 
-float GradientWorker::d_lse_of(int64_t row) const {
+float BackwardWorker::d_lse_of(int64_t row) const {
   return is_present(job_->gradients.d_lse) ? rows.scalar(job_->gradients.d_lse, row) : 0;
 }
 
-void GradientWorker::use_stored_results() {
+void BackwardWorker::use_stored_results() {
   stage(problem_->args.out, outputs_);
-  for (int64_t r = 0; r < rows.count; ++r) baseline_[r] = d_lse_of(r);
-  call(kernels_.backward.baseline, {outputs_, d_outputs_, baseline_, i32(rows.count),
-                                    i32(ceil_div(selection_.signature.value_dim, kernels_.lanes))});
+  for (int64_t r = 0; r < rows.count; ++r) delta_[r] = d_lse_of(r);
+  call(kernels_.backward.delta, {outputs_, d_outputs_, delta_, i32(rows.count),
+                                 i32(ceil_div(selection_.signature.value_dim, kernels_.lanes))});
 
   // Rounding a log-sum-exp above this moves its weights by over 4e-6. A row that a mask of -1e9
   // covers would even lose its log(keys). Such rows are summed again.
@@ -97,14 +97,14 @@ void GradientWorker::use_stored_results() {
     exact = exact && (normaliser_.sum[r] == 0 || std::abs(lse) <= kLargestExact);
   }
   if (exact) return;
-  measure(normaliser_);
+  find_max_and_sum(normaliser_);
   invert_sums();
 }
 
 // dP - D cancels whatever the values have in common, and would leave the rounding of a 16-bit
 // output. An offset that the keys share then multiplies that error. So D is summed over the keys.
-void GradientWorker::recompute_results() {
-  std::fill_n(baseline_, rows.count, 0.0f);
+void BackwardWorker::recompute_results() {
+  std::fill_n(delta_, rows.count, 0.0f);
   reset(normaliser_, true);
   for_each_tile({0, rows.sequence.kv_length}, nullptr, [&](const Tile& tile) {
     score(tile);
@@ -115,35 +115,35 @@ void GradientWorker::recompute_results() {
           vectors_of(tile)});
   });
   for (int64_t r = 0; r < rows.count; ++r)
-    baseline_[r] = (normaliser_.values[r] / normaliser_.sum[r]) - d_lse_of(r);
+    delta_[r] = (normaliser_.values[r] / normaliser_.sum[r]) - d_lse_of(r);
   invert_sums();
 }
 
-void GradientWorker::invert_sums() {
+void BackwardWorker::invert_sums() {
   for (float& sum : std::span(normaliser_.sum, rows.count))
     sum = sum == 0 ? 0 : 1 / std::ldexp(sum, headroom_);
 }
 
-float* GradientWorker::apply_dropout(const Tile& tile) {
+float* BackwardWorker::apply_dropout(const Tile& tile) {
   if (problem_->args.dropout == 0) return scores_;
   drop(tile, kept_weights_);
   return kept_weights_;
 }
 
-void GradientWorker::find_d_logits(const Tile& tile, const float* kept) {
+void BackwardWorker::find_d_logits(const Tile& tile, const float* kept) {
   call(products_.d_logits, {.d_output = d_outputs_ + (tile.rows.begin * output_stride_),
                             .values = block_.values.in_strips(tile.keys.begin).staged,
                             .ahead = share_of_lookahead(tile),
                             .weights = scores_,
                             .kept_weights = kept,
-                            .baseline = baseline_ + tile.rows.begin,
+                            .delta = delta_ + tile.rows.begin,
                             .d_logits = d_logits_,
                             .rows = i32(tile.rows.size()),
                             .vectors = vectors_of(tile),
                             .dim = i32(selection_.signature.value_dim)});
 }
 
-void GradientWorker::propagate(const Tile& tile, const KeySums& sums) {
+void BackwardWorker::propagate(const Tile& tile, const KeySums& sums) {
   const attnc_gradient_args& wanted = job_->gradients;
   const int64_t first = tile.rows.begin;
   const int32_t count = i32(tile.rows.size());
@@ -153,9 +153,9 @@ void GradientWorker::propagate(const Tile& tile, const KeySums& sums) {
   const int32_t value_dim = i32(selection_.signature.value_dim);
   const float* const d_outputs = d_outputs_ + (first * output_stride_);
 
-  const bool bent = (steps_ & (abi::kScale | abi::kSoftcap | abi::kScore)) != 0;
-  score(tile, bent ? derivatives_ : nullptr);
-  call(kernels_.backward.reweigh,
+  const bool has_derivative = (steps_ & (abi::kScale | abi::kSoftcap | abi::kScore)) != 0;
+  score(tile, has_derivative ? derivatives_ : nullptr);
+  call(kernels_.backward.recompute_weights,
        {scores_, normaliser_.max + first, normaliser_.sum + first, count, vectors});
   const float* const kept = apply_dropout(tile);
   if (is_present(wanted.d_v)) {
@@ -165,7 +165,7 @@ void GradientWorker::propagate(const Tile& tile, const KeySums& sums) {
 
   find_d_logits(tile, kept);
   if (is_present(wanted.d_mask) && wanted.d_mask.shape[kColumn] > 1) add_to_mask(tile);
-  if (bent) call(kernels_.backward.d_scores, {d_logits_, derivatives_, count, vectors});
+  if (has_derivative) call(kernels_.backward.d_scores, {d_logits_, derivatives_, count, vectors});
   if (is_present(wanted.d_k)) {
     call(products_.d_key, {d_logits_, queries_ + (first * query_stride_),
                            sums.d_keys + (tile.keys.begin * d_queries_.stride), count, keys, dim});
@@ -176,7 +176,7 @@ void GradientWorker::propagate(const Tile& tile, const KeySums& sums) {
   }
 }
 
-void GradientWorker::add_to_mask(const Tile& tile) {
+void BackwardWorker::add_to_mask(const Tile& tile) {
   const float* d_logits = d_logits_;
   for (int64_t r = tile.rows.begin; r < tile.rows.end; ++r, d_logits += abi::kScoreStride) {
     float* const total = &rows.mask_element(job_->gradients.d_mask, r) + tile.keys.begin;
@@ -186,7 +186,7 @@ void GradientWorker::add_to_mask(const Tile& tile) {
 
 // A sink is a key without a value, so its gradient is -P D. The gradients of a row's logits sum to
 // dL, which leaves the rest for a mask that is the same for all keys.
-void GradientWorker::add_what_misses_the_keys() {
+void BackwardWorker::add_what_misses_the_keys() {
   const attnc_gradient_args& wanted = job_->gradients;
   const float* const sinks = problem_->args.sinks;
   const bool flat_mask = is_present(wanted.d_mask) && wanted.d_mask.shape[kColumn] == 1;
@@ -195,13 +195,13 @@ void GradientWorker::add_what_misses_the_keys() {
     const int64_t head = rows.heads[r];
     const float weight =
         sinks ? std::exp(sinks[head] - normaliser_.max[r]) * normaliser_.sum[r] : 0;
-    const float d_sink = -weight * baseline_[r];
+    const float d_sink = -weight * delta_[r];
     job_->d_sinks[(rows.sequence.index * problem_->extents.heads) + head] += d_sink;
     if (flat_mask) rows.mask_element(wanted.d_mask, r) += d_lse_of(r) - d_sink;
   }
 }
 
-void GradientWorker::write_keys(const Relay::Leg& leg, const attnc_tensor& tensor,
+void BackwardWorker::write_keys(const Relay::Leg& leg, const attnc_tensor& tensor,
                                 const float* sums) {
   if (!is_present(tensor)) return;
   const Sequence& s = leg.sequence;

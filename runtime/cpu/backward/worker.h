@@ -8,7 +8,7 @@
 
 namespace attnc::runtime {
 
-class GradientWorker : Scorer {
+class BackwardWorker : Scorer {
  public:
   /// What a run works on. Without one, a worker can only be measured.
   struct Job {
@@ -17,7 +17,7 @@ class GradientWorker : Scorer {
     double* d_sinks;  ///< [sequences][heads], which are summed at the end.
   };
 
-  GradientWorker(Arena& arena, const Selection& selection, int64_t max_rows,
+  BackwardWorker(Arena& arena, const Selection& selection, int64_t max_rows,
                  const Job* job = nullptr);
 
   /// Returns when the leg has caught up, and has written all that it completes.
@@ -26,7 +26,7 @@ class GradientWorker : Scorer {
  private:
   void prepare_rows();
   float d_lse_of(int64_t row) const;
-  /// Each of these two leaves the rows' D in `baseline_`, and their peak and share in
+  /// Each of these two leaves the rows' D in `delta_`, and their peak and share in
   /// `normaliser_`.
   void use_stored_results();
   void recompute_results();
@@ -44,7 +44,7 @@ class GradientWorker : Scorer {
   Partial d_queries_;  // whose `sum` is the divisor that applies the scale
   Partial normaliser_;
   int64_t output_stride_;
-  float *outputs_, *d_outputs_, *baseline_;
+  float *outputs_, *d_outputs_, *delta_;
   float *kept_weights_, *d_logits_, *derivatives_;
   const void** key_rows_;
   float* ones_;

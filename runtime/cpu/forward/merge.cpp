@@ -52,7 +52,7 @@ void check_shares_are_known(const attnc_merge_args& args) {
       require(
           !(std::abs(largest) >= kTooCoarse && largest - second < kNegligible),
           "two parts of row [{}, {}, {}] have a log-sum-exp of {}, which f32 holds too coarsely "
-          "to weigh them; hide keys with a boolean mask or -infinity, not a large number",
+          "to weighted_sum them; hide keys with a boolean mask or -infinity, not a large number",
           n / heads, n % heads, row, largest);
     }
   }
@@ -111,12 +111,12 @@ void merge(const Backend& backend, const attnc_merge_args& args) {
   if (is_empty(args.out)) return;
   check_shares_are_known(args);
   const auto [batch, heads, length, width] = args.out.shape;
-  const Workers workers =
-      backend.workers.for_work(8.0 * static_cast<double>(batch * heads * length * width));
+  const Executor executor =
+      backend.executor.for_work(8.0 * static_cast<double>(batch * heads * length * width));
   const size_t size = size_of<Merger>(backend, args);
-  const Buffer workspace = allocate(workers.threads * size);
+  const Buffer workspace = allocate(executor.threads * size);
   const int64_t pieces = ceil_div(length, kRowsAtOnce);
-  workers.share(batch * heads * pieces, [&](int64_t thread, Workers::Queue& queue) {
+  executor.share(batch * heads * pieces, [&](int64_t thread, Executor::Queue& queue) {
     Arena arena(workspace.get() + (thread * size));
     Merger merger(arena, backend, args);
     queue.drain([&](int64_t task) {

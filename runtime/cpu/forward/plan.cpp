@@ -16,7 +16,7 @@ Item start_of(const Problem& problem, const Task& task) {
 }
 
 void run_task(const Problem& problem, const abi::TargetKernels& kernels, const Task& task,
-              const Task& next, Worker& worker) {
+              const Task& next, ForwardWorker& worker) {
   worker.rows.assign(problem, task.sequence, task.heads, task.rows);
   worker.begin(*task.products);
   const Splits splits(problem, task.sequence);
@@ -31,14 +31,14 @@ void run_task(const Problem& problem, const abi::TargetKernels& kernels, const T
   // Either way the splits merge from left to right, so either way gives the same bits.
   const bool spread = task.split >= 0;
   if (spread) {
-    fold(task.split, task.rendezvous.slot(task.split));
-    if (task.rendezvous.arrive() < splits.count()) return;
+    fold(task.split, task.split_results.slot(task.split));
+    if (task.split_results.arrive() < splits.count()) return;
   }
-  const Partial total = spread ? task.rendezvous.slot(0) : worker.total;
+  const Partial total = spread ? task.split_results.slot(0) : worker.total;
   if (!spread) fold(0, total);
   for (int64_t split = 1; split < splits.count(); ++split) {
     if (!spread) fold(split, worker.part);
-    total.merge(kernels, spread ? task.rendezvous.slot(split) : worker.part, task.rows.size());
+    total.merge(kernels, spread ? task.split_results.slot(split) : worker.part, task.rows.size());
   }
   worker.finish(total);
 }
@@ -47,25 +47,25 @@ void run_task(const Problem& problem, const abi::TargetKernels& kernels, const T
 
 struct Plan::Scratch {
   Scratch(Arena& arena, const Plan& plan)
-      : division(arena, plan.selection_, plan.largest_, plan.workers_.threads),
-        workers(arena.take<std::byte>(plan.workers_.threads,
-                                      static_cast<int64_t>(plan.worker_size_))) {}
+      : tasks(arena, plan.selection_, plan.largest_, plan.executor_.threads),
+        per_thread(arena.take<std::byte>(plan.executor_.threads,
+                                         static_cast<int64_t>(plan.worker_size_))) {}
 
-  Division division;
-  std::byte* workers;
+  TaskList tasks;
+  std::byte* per_thread;
 };
 
-Plan::Plan(const Selection& selection, const Extents& largest, const Workers& workers)
+Plan::Plan(const Selection& selection, const Extents& largest, const Executor& executor)
     : selection_(selection),
       largest_(largest),
-      workers_(workers),
+      executor_(executor),
       max_rows_(std::min(largest.q_length * largest.group(),
                          selection.largest(&abi::Blocking::item_rows))),
-      worker_size_(size_of<Worker>(selection_, max_rows_)),
+      worker_size_(size_of<ForwardWorker>(selection_, max_rows_)),
       workspace_size_(size_of<Scratch>(*this)) {}
 
 Plan::Plan(const Backend& backend, const Problem& largest)
-    : Plan({backend, largest.signature}, largest.extents, backend.workers) {
+    : Plan({backend, largest.signature}, largest.extents, backend.executor) {
   require_type(*backend.library, largest.signature.query_type);
 }
 
@@ -80,14 +80,14 @@ void Plan::check_and_run(const Problem& problem, void* workspace, size_t size) c
 void Plan::run(const Problem& problem, void* workspace) const {
   Arena arena(workspace);
   Scratch scratch(arena, *this);
-  const Workers workers = scratch.division.divide(problem, workers_);
-  workers.share(scratch.division.task_count(), [&](int64_t thread, Workers::Queue& queue) {
-    Arena own(scratch.workers + (thread * worker_size_));
-    Worker worker(own, selection_, max_rows_, &problem);
+  const Executor executor = scratch.tasks.divide(problem, executor_);
+  executor.share(scratch.tasks.task_count(), [&](int64_t thread, Executor::Queue& queue) {
+    Arena own(scratch.per_thread + (thread * worker_size_));
+    ForwardWorker worker(own, selection_, max_rows_, &problem);
     queue.drain([&](int64_t index) {
-      const Division& division = scratch.division;
-      run_task(problem, *selection_.backend.kernels, division.task(problem, index),
-               division.task(problem, queue.likely_after(index)), worker);
+      const TaskList& tasks = scratch.tasks;
+      run_task(problem, *selection_.backend.kernels, tasks.task(problem, index),
+               tasks.task(problem, queue.likely_after(index)), worker);
     });
   });
 }

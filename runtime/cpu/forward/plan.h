@@ -12,12 +12,12 @@ namespace attnc::runtime {
 
 class Plan {
  public:
-  Plan(const Selection& selection, const Extents& largest, const Workers& workers);
+  Plan(const Selection& selection, const Extents& largest, const Executor& executor);
   Plan(const Backend& backend, const Problem& largest);
 
   std::string describe() const { return selection_.describe(); }
   size_t workspace_size() const { return workspace_size_; }
-  BackwardPlan backward() const { return {selection_, largest_, workers_}; }
+  BackwardPlan backward() const { return {selection_, largest_, executor_}; }
 
   void check_and_run(const Problem& problem, void* workspace, size_t size) const;
 
@@ -29,7 +29,7 @@ class Plan {
 
   Selection selection_;
   Extents largest_;
-  Workers workers_;
+  Executor executor_;
   int64_t max_rows_;
   size_t worker_size_;
   size_t workspace_size_;

@@ -27,7 +27,7 @@ size_t spread_size(const Extents& largest, int64_t padded_width, int64_t threads
   if (threads == 1 || largest.kv_length <= Splits::kMinKeys) return 0;
   const int64_t rows = std::min(largest.q_length, Splits::kMaxQueries) * largest.group();
   const int64_t splits = std::min(ceil_div(largest.kv_length, Splits::kMinKeys), Splits::kMaxCount);
-  const double all = static_cast<double>(Rendezvous(nullptr, rows, padded_width).size(splits)) *
+  const double all = static_cast<double>(SplitResults(nullptr, rows, padded_width).size(splits)) *
                      static_cast<double>(largest.sequences * largest.kv_heads);
   return static_cast<size_t>(std::min(all, static_cast<double>(threads * kSpreadBytesPerThread)));
 }
@@ -42,16 +42,16 @@ Splits::Splits(const Problem& problem, const Sequence& sequence) {
   count_ = ceil_div(band.end, size_) - first_;
 }
 
-Partial Rendezvous::slot(int64_t split) const {
+Partial SplitResults::slot(int64_t split) const {
   Arena arena(memory_ + size(split));
   return {arena, rows_, padded_width_};
 }
 
-int64_t Rendezvous::arrive() const {
+int64_t SplitResults::arrive() const {
   return ++std::atomic_ref(*reinterpret_cast<int64_t*>(memory_));
 }
 
-Division::Division(Arena& arena, const Selection& selection, const Extents& largest,
+TaskList::TaskList(Arena& arena, const Selection& selection, const Extents& largest,
                    int64_t threads)
     : selection_(selection),
       padded_width_(selection.backend.padded(selection.signature.value_dim)),
@@ -59,21 +59,21 @@ Division::Division(Arena& arena, const Selection& selection, const Extents& larg
       spread_size_(spread_size(largest, padded_width_, threads)),
       spread_(arena.take<std::byte>(static_cast<int64_t>(spread_size_))) {}
 
-Rendezvous Division::rendezvous(const Entry& entry, int64_t rows, int64_t item) const {
+SplitResults TaskList::split_results(const Entry& entry, int64_t rows, int64_t item) const {
   const int64_t tile_rows = selection_.for_rows(rows).blocking.tile_rows;
   const int64_t tallest =
       std::min(rows, ceil_div(ceil_div(rows, tile_rows), entry.items) * tile_rows);
-  const size_t size = Rendezvous(nullptr, tallest, padded_width_).size(entry.splits);
-  return {entry.rendezvous + (item * size), tallest, padded_width_};
+  const size_t size = SplitResults(nullptr, tallest, padded_width_).size(entry.splits);
+  return {entry.split_results + (item * size), tallest, padded_width_};
 }
 
-Workers Division::divide(const Problem& problem, const Workers& available) {
+Executor TaskList::divide(const Problem& problem, const Executor& available) {
   const Extents& extents = problem.extents;
   double total = 0;
   for (int64_t b = 0; b < extents.sequences; ++b) total += cost_of(problem, problem.sequence(b));
   total *= static_cast<double>(extents.kv_heads);
-  const Workers workers = available.for_work(total);
-  const double share = total / static_cast<double>(workers.threads * kTasksPerThread);
+  const Executor executor = available.for_work(total);
+  const double share = total / static_cast<double>(executor.threads * kTasksPerThread);
 
   size_t spread_used = 0;
   task_count_ = 0;
@@ -85,27 +85,27 @@ Workers Division::divide(const Problem& problem, const Workers& available) {
     Entry& entry = entries_[b];
     entry = {task_count_, ceil_div(tiles, blocking.item_rows / blocking.tile_rows), 1, nullptr};
 
-    const int64_t wanted = workers.threads == 1 ? 0 : std::llround(cost_of(problem, s) / share);
+    const int64_t wanted = executor.threads == 1 ? 0 : std::llround(cost_of(problem, s) / share);
     if (wanted > entry.items) {
       // Splitting the keys comes first, because every further item reads them all again.
       const Entry spread = {task_count_, entry.items, Splits(problem, s).count(),
                             spread_ + spread_used};
       const int64_t items = extents.kv_heads * entry.items;
-      const size_t size = items * rendezvous(spread, rows, 0).size(spread.splits);
+      const size_t size = items * split_results(spread, rows, 0).size(spread.splits);
       if (spread.splits > 1 && size <= spread_size_ - spread_used) {
         entry = spread;
         spread_used += size;
-        for (int64_t item = 0; item < items; ++item) rendezvous(entry, rows, item).clear();
+        for (int64_t item = 0; item < items; ++item) split_results(entry, rows, item).clear();
       } else {
         entry.items = std::min(wanted, tiles);
       }
     }
     task_count_ += extents.kv_heads * entry.items * entry.splits;
   }
-  return workers;
+  return executor;
 }
 
-Task Division::task(const Problem& problem, int64_t index) const {
+Task TaskList::task(const Problem& problem, int64_t index) const {
   const Entry* const entry =
       std::ranges::upper_bound(entries_, entries_ + problem.extents.sequences, index, {},
                                &Entry::first_task) -
@@ -125,12 +125,13 @@ Task Division::task(const Problem& problem, int64_t index) const {
     return std::min(rows, tile * products.blocking.tile_rows);
   };
   const bool spread = entry->splits > 1;
-  return {.sequence = s,
-          .products = &products,
-          .heads = {kv_head * group, (kv_head + 1) * group},
-          .rows = {first_row(item), first_row(item + 1)},
-          .split = spread ? (index - entry->first_task) % entry->splits : -1,
-          .rendezvous = spread ? rendezvous(*entry, rows, unit) : Rendezvous(nullptr, 0, 0)};
+  return {
+      .sequence = s,
+      .products = &products,
+      .heads = {kv_head * group, (kv_head + 1) * group},
+      .rows = {first_row(item), first_row(item + 1)},
+      .split = spread ? (index - entry->first_task) % entry->splits : -1,
+      .split_results = spread ? split_results(*entry, rows, unit) : SplitResults(nullptr, 0, 0)};
 }
 
 }  // namespace attnc::runtime

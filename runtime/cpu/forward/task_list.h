@@ -34,9 +34,9 @@ class Splits {
 };
 
 /// Where the spread splits of one item leave their partial results.
-class Rendezvous {
+class SplitResults {
  public:
-  Rendezvous(std::byte* memory, int64_t rows, int64_t padded_width)
+  SplitResults(std::byte* memory, int64_t rows, int64_t padded_width)
       : memory_(memory), rows_(rows), padded_width_(padded_width) {}
 
   size_t size(int64_t splits) const { return kCacheLine + (splits * slot_size()); }
@@ -58,15 +58,15 @@ struct Task {
   const abi::Products* products;
   Range heads, rows;
   int64_t split;  ///< -1: all of them.
-  Rendezvous rendezvous;
+  SplitResults split_results;
 };
 
-class Division {
+class TaskList {
  public:
-  Division(Arena& arena, const Selection& selection, const Extents& largest, int64_t threads);
+  TaskList(Arena& arena, const Selection& selection, const Extents& largest, int64_t threads);
 
-  /// Returns the workers that the problem deserves.
-  Workers divide(const Problem& problem, const Workers& available);
+  /// Returns the executor with only as many threads as the problem can use.
+  Executor divide(const Problem& problem, const Executor& available);
 
   int64_t task_count() const { return task_count_; }
   Task task(const Problem& problem, int64_t index) const;
@@ -76,10 +76,10 @@ class Division {
     int64_t first_task;
     int64_t items;   // for each key head
     int64_t splits;  // tasks for each item
-    std::byte* rendezvous;
+    std::byte* split_results;
   };
 
-  Rendezvous rendezvous(const Entry& entry, int64_t rows, int64_t item) const;
+  SplitResults split_results(const Entry& entry, int64_t rows, int64_t item) const;
 
   const Selection& selection_;
   int64_t padded_width_;

@@ -4,37 +4,38 @@
 
 namespace attnc::runtime {
 
-Worker::Worker(Arena& arena, const Selection& selection, int64_t max_rows, const Problem* problem)
+ForwardWorker::ForwardWorker(Arena& arena, const Selection& selection, int64_t max_rows,
+                             const Problem* problem)
     : Scorer(arena, selection, max_rows, problem),
       total(arena, max_rows, selection.backend.padded(selection.signature.value_dim)),
       part(arena, max_rows, total.stride) {}
 
-void Worker::begin(const abi::Products& products) {
-  weigh_ = products.weigh;
+void ForwardWorker::begin(const abi::Products& products) {
+  weighted_sum_ = products.weighted_sum;
   Scorer::begin(products.score, products.blocking, selection_.is_decode(products));
 }
 
-void Worker::weights_of(const Tile& tile, const Partial& partial) {
+void ForwardWorker::weights_of(const Tile& tile, const Partial& partial) {
   score(tile);
   softmax(tile, partial);
   if (problem_->args.dropout != 0) drop(tile, scores_);
 }
 
-void Worker::fold(Range keys, const Partial& partial, const Item& next) {
+void ForwardWorker::fold(Range keys, const Partial& partial, const Item& next) {
   for_each_tile(keys, &next, [&](const Tile& tile) {
     weights_of(tile, partial);
-    call(weigh_, {.weights = scores_,
-                  .values = block_.values.in_rows(tile.keys.begin),
-                  .ahead = share_of_lookahead(tile),
-                  .rescale = rescale_,
-                  .output = partial.values + (tile.rows.begin * partial.stride),
-                  .rows = i32(tile.rows.size()),
-                  .keys = i32(tile.keys.size()),
-                  .dim = i32(selection_.signature.value_dim)});
+    call(weighted_sum_, {.weights = scores_,
+                         .values = block_.values.in_rows(tile.keys.begin),
+                         .ahead = share_of_lookahead(tile),
+                         .rescale = rescale_,
+                         .output = partial.values + (tile.rows.begin * partial.stride),
+                         .rows = i32(tile.rows.size()),
+                         .keys = i32(tile.keys.size()),
+                         .dim = i32(selection_.signature.value_dim)});
   });
 }
 
-void Worker::finish(const Partial& partial) {
+void ForwardWorker::finish(const Partial& partial) {
   const attnc_attention_args& args = problem_->args;
   // Dropout scales the weights up, so only without it is the output a mean of the values.
   partial.normalize(kernels_, locate(args.out), args.out.dtype, rows.count,
@@ -45,7 +46,7 @@ void Worker::finish(const Partial& partial) {
     rows.scalar(args.lse, r) = partial.log_sum_exp(r, headroom_);
 }
 
-void Worker::write_weights(const void* const* out, attnc_dtype type) {
+void ForwardWorker::write_weights(const void* const* out, attnc_dtype type) {
   sweep_weights([&](const Tile& tile, const float* weights) {
     for (int64_t r = 0; r < tile.rows.size(); ++r) {
       pointers_[r] = static_cast<const std::byte*>(out[tile.rows.begin + r]) +

@@ -8,10 +8,10 @@
 
 namespace attnc::runtime {
 
-class Worker : public Scorer {
+class ForwardWorker : public Scorer {
  public:
-  Worker(Arena& arena, const Selection& selection, int64_t max_rows,
-         const Problem* problem = nullptr);
+  ForwardWorker(Arena& arena, const Selection& selection, int64_t max_rows,
+                const Problem* problem = nullptr);
 
   /// Begins the item of `rows`, which the caller has assigned.
   void begin(const abi::Products& products);
@@ -36,13 +36,13 @@ class Worker : public Scorer {
   /// Leaves a tile's weights in `scores_`, after any dropout.
   void weights_of(const Tile& tile, const Partial& partial);
 
-  abi::Kernel<abi::WeighArgs> weigh_ = nullptr;
+  abi::Kernel<abi::WeightedSumArgs> weighted_sum_ = nullptr;
 };
 
 // Against each row's final maximum, the second pass makes every block's weights comparable.
 template <class Visit>
-void Worker::sweep_weights(Visit visit) {
-  measure(total);
+void ForwardWorker::sweep_weights(Visit visit) {
+  find_max_and_sum(total);
   reset(part, false);
   std::copy_n(total.max, rows.count, part.max);
   for_each_tile({0, rows.sequence.kv_length}, nullptr, [&](const Tile& tile) {

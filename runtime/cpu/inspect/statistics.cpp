@@ -69,7 +69,7 @@ class Gatherer {
 
   const Selection& selection_;
   const Problem* problem_;
-  Worker worker_;
+  ForwardWorker worker_;
   float *entropy_, *distance_;
 };
 
@@ -100,7 +100,7 @@ void fill_with_nan(const attnc_statistics_args& wanted) {
   }
 }
 
-void gather_statistics(const Selection& selection, const Workers& workers, const Problem& problem,
+void gather_statistics(const Selection& selection, const Executor& executor, const Problem& problem,
                        const attnc_statistics_args& wanted) {
   const int64_t rows = selection.head->prefill.blocking.item_rows;
   const int64_t heads = problem.extents.heads;
@@ -110,8 +110,8 @@ void gather_statistics(const Selection& selection, const Workers& workers, const
         rows, [&](Range piece) { pieces.emplace_back(b, piece); });
   }
   const size_t size = size_of<Gatherer>(selection, rows);
-  const Buffer workspace = allocate(workers.threads * size);
-  workers.share(std::ssize(pieces) * heads, [&](int64_t thread, Workers::Queue& queue) {
+  const Buffer workspace = allocate(executor.threads * size);
+  executor.share(std::ssize(pieces) * heads, [&](int64_t thread, Executor::Queue& queue) {
     Arena arena(workspace.get() + (thread * size));
     Gatherer gatherer(arena, selection, rows, &problem);
     queue.drain([&](int64_t task) {
@@ -136,6 +136,6 @@ attnc_status attnc_attention_statistics(const attnc_attention_args* args,
     require(problem.args.dropout == 0,
             "dropout is set, but statistics are of the weights without it");
     check_statistics(wanted, problem.args.q);
-    gather_statistics(selection, backend.workers, problem, wanted);
+    gather_statistics(selection, backend.executor, problem, wanted);
   });
 }

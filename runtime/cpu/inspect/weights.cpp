@@ -41,7 +41,7 @@ struct WeightsWorker {
                 const Problem* problem = nullptr)
       : worker(arena, selection, rows, problem), out(arena.take<const void*>(rows)) {}
 
-  Worker worker;
+  ForwardWorker worker;
   const void** out;
 };
 
@@ -62,9 +62,9 @@ void attention_weights(const Backend& backend, const Problem& problem,
   const int64_t max_rows = selection.head->prefill.blocking.item_rows;
   const std::vector<Range> runs = ascending_runs(rows, max_rows);
   const size_t worker_size = size_of<WeightsWorker>(selection, max_rows);
-  const Buffer workspace = allocate(backend.workers.threads * worker_size);
+  const Buffer workspace = allocate(backend.executor.threads * worker_size);
   const int64_t tasks = extents.sequences * std::ssize(heads) * std::ssize(runs);
-  backend.workers.share(tasks, [&](int64_t thread, Workers::Queue& queue) {
+  backend.executor.share(tasks, [&](int64_t thread, Executor::Queue& queue) {
     Arena arena(workspace.get() + (thread * worker_size));
     WeightsWorker own(arena, selection, max_rows, &problem);
     queue.drain([&](int64_t task) {

@@ -14,10 +14,10 @@
 namespace attnc::runtime {
 namespace {
 
-Workers workers_for(const Backend& backend, const attnc_layer_args& args) {
-  Workers workers = backend.workers;
-  if (args.threads != 0) workers.threads = checked_threads(args.threads);
-  return workers;
+Executor executor_for(const Backend& backend, const attnc_layer_args& args) {
+  Executor executor = backend.executor;
+  if (args.threads != 0) executor.threads = checked_threads(args.threads);
+  return executor;
 }
 
 /// The rows of the QKV weight that make the product's outputs.
@@ -61,13 +61,13 @@ class Layer::Call {
         shape_(layer.shape_),
         args_(args),
         tokens_(token_count(args)),
-        workers_(workers_for(layer.selection_.backend, args)),
+        executor_(executor_for(layer.selection_.backend, args)),
         selection_(cache ? cache->selection() : layer.selection_),
         most_keys_(cache ? cache->capacity() : tokens_),
         qkv_(take_rows(arena, shape_.qkv_width())),
         heads_(take_rows(arena, shape_.heads * shape_.head_dim)),
         token_scratch_size_(static_cast<int64_t>(size_of<TokenScratch>(layer))),
-        token_scratch_(arena.take<std::byte>(workers_.threads, token_scratch_size_)),
+        token_scratch_(arena.take<std::byte>(executor_.threads, token_scratch_size_)),
         attention_workspace_(arena.take<std::byte>(attention_workspace_size())) {}
 
   void run(Cache* cache) const {
@@ -89,14 +89,14 @@ class Layer::Call {
       fill_with_nan(*statistics);
     }
 
-    layer_.qkv_.apply({args_.x, shape_.d_model}, qkv_, tokens_, workers_);
+    layer_.qkv_.apply({args_.x, shape_.d_model}, qkv_, tokens_, executor_);
     if (shape_.heads > 0 && (cache || layer_.rotary_.enabled())) rotate_and_store(cache);
     for_each_problem(cache, [&](const Problem& problem) {
       plan_for(problem.extents.heads, problem.extents.kv_heads).run(problem, attention_workspace_);
-      if (statistics) gather_statistics(selection_, workers_, problem, *statistics);
+      if (statistics) gather_statistics(selection_, executor_, problem, *statistics);
     });
     apply_gates();
-    layer_.proj_.apply({heads_.data, heads_.stride}, {args_.y, shape_.d_model}, tokens_, workers_);
+    layer_.proj_.apply({heads_.data, heads_.stride}, {args_.y, shape_.d_model}, tokens_, executor_);
     if (args_.contributions) write_contributions();
     if (cache) cache->commit();
   }
@@ -111,9 +111,9 @@ class Layer::Call {
     Cache::Scratch cache;
   };
 
-  /// Any division of the tokens into sequences must fit.
+  /// Any tasks of the tokens into sequences must fit.
   Plan plan_for(int64_t heads, int64_t kv_heads) const {
-    return {selection_, {args_.batch, heads, kv_heads, tokens_, most_keys_}, workers_};
+    return {selection_, {args_.batch, heads, kv_heads, tokens_, most_keys_}, executor_};
   }
 
   int64_t attention_workspace_size() const {
@@ -154,7 +154,7 @@ class Layer::Call {
       layer_.proj_.apply_part(
           {heads_.data, heads_.stride}, columns_of(head),
           {args_.contributions + (shape_.map.live.heads[head] * shape_.d_model), stride}, tokens_,
-          workers_);
+          executor_);
     }
   }
 
@@ -184,9 +184,9 @@ class Layer::Call {
 
   void rotate_and_store(const Cache* cache) const {
     const abi::TargetKernels& kernels = *layer_.selection_.backend.kernels;
-    const Workers workers =
-        workers_.for_work(8.0 * static_cast<double>(tokens_ * shape_.qkv_width()));
-    workers.share(tokens_, [&](int64_t thread, Workers::Queue& queue) {
+    const Executor executor =
+        executor_.for_work(8.0 * static_cast<double>(tokens_ * shape_.qkv_width()));
+    executor.share(tokens_, [&](int64_t thread, Executor::Queue& queue) {
       Arena arena(token_scratch_ + (thread * token_scratch_size_));
       const TokenScratch scratch(arena, layer_);
       queue.drain([&](int64_t token) {
@@ -204,7 +204,7 @@ class Layer::Call {
   const LayerShape& shape_;
   const attnc_layer_args& args_;
   int64_t tokens_;
-  Workers workers_;
+  Executor executor_;
   const Selection& selection_;
   int64_t most_keys_;
   RowView<float> qkv_, heads_;

@@ -104,26 +104,26 @@ void Linear::multiply_block(const Product& product, Range rows, Range columns) c
   });
 }
 
-void Linear::multiply(const Product& product, int64_t rows, const Workers& available) const {
+void Linear::multiply(const Product& product, int64_t rows, const Executor& available) const {
   if (rows == 0 || width_ == 0) return;
   if (product.depths.empty()) {
     for (int64_t r = 0; r < rows; ++r) std::copy_n(product.bias, width_, product.output[r]);
     return;
   }
   const abi::ProjectionBlocking& blocking = kernel_->blocking;
-  const Workers workers = available.for_work(static_cast<double>(std::max<int64_t>(rows, 8)) *
-                                             static_cast<double>(product.depths.size() * width_));
+  const Executor executor = available.for_work(static_cast<double>(std::max<int64_t>(rows, 8)) *
+                                               static_cast<double>(product.depths.size() * width_));
 
   // Equal blocks of rows, and narrower blocks of columns if the threads would run short.
   const int64_t row_block =
       round_up(ceil_div(rows, ceil_div(rows, blocking.row_block)), blocking.tile_rows);
   const int64_t row_blocks = ceil_div(rows, row_block);
-  const int64_t wanted = workers.threads == 1 ? 1 : ceil_div(6 * workers.threads, row_blocks);
+  const int64_t wanted = executor.threads == 1 ? 1 : ceil_div(6 * executor.threads, row_blocks);
   const int64_t column_block = std::min<int64_t>(
       blocking.column_block, round_up(ceil_div(width_, wanted), blocking.tile_columns));
 
   // Rows run inside columns, so that a block of weights is read from memory once.
-  workers.share(row_blocks * ceil_div(width_, column_block), [&](int64_t, Workers::Queue& queue) {
+  executor.share(row_blocks * ceil_div(width_, column_block), [&](int64_t, Executor::Queue& queue) {
     queue.drain([&](int64_t task) {
       multiply_block(product, Range{0, rows}.piece(task % row_blocks, row_block),
                      Range{0, width_}.piece(task / row_blocks, column_block));

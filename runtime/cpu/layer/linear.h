@@ -35,14 +35,14 @@ class Linear {
 
   /// output = input * weight^T + bias. The two must not overlap.
   void apply(RowView<const float> input, RowView<float> output, int64_t rows,
-             const Workers& workers) const {
-    multiply({input, output, bias_.data(), {0, depth_}}, rows, workers);
+             const Executor& executor) const {
+    multiply({input, output, bias_.data(), {0, depth_}}, rows, executor);
   }
 
   /// The part of that sum which some columns of the input make, without the bias.
   void apply_part(RowView<const float> input, Range columns, RowView<float> output, int64_t rows,
-                  const Workers& workers) const {
-    multiply({input, output, zeros_.data(), columns}, rows, workers);
+                  const Executor& executor) const {
+    multiply({input, output, zeros_.data(), columns}, rows, executor);
   }
 
   bool tuned() const { return kernel_->blocking.tuned != 0; }
@@ -55,7 +55,7 @@ class Linear {
     Range depths;
   };
 
-  void multiply(const Product& product, int64_t rows, const Workers& available) const;
+  void multiply(const Product& product, int64_t rows, const Executor& available) const;
   void multiply_block(const Product& product, Range rows, Range columns) const;
 
   const abi::Projection* kernel_;

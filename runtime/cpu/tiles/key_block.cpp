@@ -52,7 +52,7 @@ void KeySource::gather(const attnc_tensor& tensor, Range keys, float* scales) co
   });
 }
 
-void KeySource::announce(Range keys, Lookahead& lookahead) const {
+void KeySource::prefetch(Range keys, Lookahead& lookahead) const {
   const auto add = [&](size_t stream, const attnc_tensor& tensor) {
     for_each_run(*this, tensor, keys, [&](const std::byte* row, int64_t count, int64_t stride) {
       __builtin_prefetch(row);  // Scattered pages each miss the TLB, and these walks then overlap.

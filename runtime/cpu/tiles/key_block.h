@@ -16,7 +16,7 @@ struct KeySource {
   /// Copies the one f32 of each row.
   void gather(const attnc_tensor& tensor, Range keys, float* scales) const;
   /// Adds the keys to one stream of the lookahead, and their values to the other.
-  void announce(Range keys, Lookahead& lookahead) const;
+  void prefetch(Range keys, Lookahead& lookahead) const;
 
   const Problem* problem = nullptr;
   Sequence sequence{};

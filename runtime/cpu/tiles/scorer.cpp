@@ -79,15 +79,15 @@ void Scorer::enter(Range block, Range keys, const Item* next) {
   lookahead_.clear();
   if (!blocking_.prefetch) return;
   if (block.end < keys.end) {
-    source_.announce(keys.piece(block.end / blocking_.key_block, blocking_.key_block), lookahead_);
+    source_.prefetch(keys.piece(block.end / blocking_.key_block, blocking_.key_block), lookahead_);
   } else if (next) {
-    announce_changeover(*next);
+    prefetch_next_item(*next);
   }
   lookahead_.level();
 }
 
 // Between two items lie the output of one, and the queries and first keys of the next.
-void Scorer::announce_changeover(const Item& next) {
+void Scorer::prefetch_next_item(const Item& next) {
   const int64_t group = next.heads.size();
   const auto add = [&](size_t stream, const attnc_tensor& t, const Sequence& s, Range heads,
                        Range queries) {
@@ -104,7 +104,7 @@ void Scorer::announce_changeover(const Item& next) {
 
   const Range keys =
       next.keys & Range{problem_->band(s, s.q_offset + queries.begin).begin, s.kv_length};
-  KeySource{problem_, s, next.heads.begin / group}.announce(
+  KeySource{problem_, s, next.heads.begin / group}.prefetch(
       keys.piece(keys.begin / blocking_.key_block, blocking_.key_block), lookahead_);
 }
 
@@ -154,7 +154,7 @@ void Scorer::softmax(const Tile& tile, const Partial& partial) {
                           .headroom = headroom_});
 }
 
-void Scorer::measure(const Partial& partial) {
+void Scorer::find_max_and_sum(const Partial& partial) {
   reset(partial, true);
   for_each_tile({0, rows.sequence.kv_length}, nullptr, [&](const Tile& tile) {
     score(tile);

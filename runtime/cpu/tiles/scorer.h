@@ -44,7 +44,7 @@ class Scorer {
   /// Turns those into weights, and adds them to the maximum and the sum.
   void softmax(const Tile& tile, const Partial& partial);
   /// Each row's maximum and sum, over all its keys.
-  void measure(const Partial& partial);
+  void find_max_and_sum(const Partial& partial);
   /// Writes `scores_` after dropout.
   void drop(const Tile& tile, float* kept) const;
 
@@ -72,7 +72,7 @@ class Scorer {
 
  private:
   void enter(Range block, Range keys, const Item* next);
-  void announce_changeover(const Item& next);
+  void prefetch_next_item(const Item& next);
 
   abi::Kernel<abi::ScoreArgs> score_ = nullptr;
   abi::Blocking blocking_{};
@@ -92,10 +92,10 @@ void Scorer::for_each_tile(Range keys, const Item* next, Visit visit) {
   keys = keys & Range{round_down(band.begin, kernels_.lanes),
                       std::min(round_up(band.end, kernels_.lanes), rows.sequence.kv_length)};
   keys.for_pieces(blocking_.key_block, [&](Range block) {
-    if (visibility_.glance(rows.all(), block) == abi::kHidden) return;
+    if (visibility_.classify(rows.all(), block) == abi::kHidden) return;
     bool entered = false;
     rows.all().for_pieces(blocking_.tile_rows, [&](Range tall) {
-      const abi::Visibility seen = visibility_.glance(tall, block);
+      const abi::Visibility seen = visibility_.classify(tall, block);
       if (seen == abi::kHidden) return;
       // Where an edge crosses the block, lower tiles follow it more closely.
       tall.for_pieces(seen == abi::kMixed ? blocking_.edge_rows : blocking_.tile_rows,

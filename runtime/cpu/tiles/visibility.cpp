@@ -17,7 +17,7 @@ Visibility::Visibility(Arena& arena, const Selection& selection, const Problem* 
       bias_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), stride_)),
       flags_(arena.take<int32_t>(stride_)) {}
 
-abi::Visibility Visibility::classify(Range rows, Range keys) const {
+abi::Visibility Visibility::classify_by_spec(Range rows, Range keys) const {
   int32_t visibility = abi::kVisible;
   if (kernels_.classify) {
     call(kernels_.classify, {.params = problem_->params(library_),
@@ -33,11 +33,11 @@ abi::Visibility Visibility::classify(Range rows, Range keys) const {
   return static_cast<abi::Visibility>(visibility);
 }
 
-abi::Visibility Visibility::glance(Range rows, Range keys) const {
+abi::Visibility Visibility::classify(Range rows, Range keys) const {
   const Range any = keys & rows_.seen_by_any(rows);
   if (any.empty()) return abi::kHidden;
   const bool uniform = (keys & rows_.seen_by_all(rows)).size() == any.size();
-  return std::min(classify(rows, any), uniform ? abi::kVisible : abi::kMixed);
+  return std::min(classify_by_spec(rows, any), uniform ? abi::kVisible : abi::kMixed);
 }
 
 Tile Visibility::trim(Range rows, Range keys) {
@@ -55,14 +55,14 @@ Tile Visibility::trim(Range rows, Range keys) {
 
 void Visibility::trim_by_spec(Tile& tile) const {
   Range& keys = tile.keys;
-  const abi::Visibility whole = classify(tile.rows, keys);
+  const abi::Visibility whole = classify_by_spec(tile.rows, keys);
   if (whole == abi::kHidden) keys.end = keys.begin;
   if (whole != abi::kMixed) return;
   const auto vector_at = [&](int64_t key) {
     return keys.piece(key / kernels_.lanes, kernels_.lanes);
   };
   const auto hidden = [&](int64_t key) {
-    return classify(tile.rows, vector_at(key)) == abi::kHidden;
+    return classify_by_spec(tile.rows, vector_at(key)) == abi::kHidden;
   };
   while (!keys.empty() && hidden(keys.begin)) keys.begin = vector_at(keys.begin).end;
   while (!keys.empty() && hidden(keys.last())) keys.end = vector_at(keys.last()).begin;
@@ -94,11 +94,11 @@ int64_t Visibility::load_dense_mask(const Tile& tile) {
 
 void Visibility::trim_by_dense_mask(Tile& tile) {
   const int64_t distinct_rows = load_dense_mask(tile);
-  call(kernels_.survey, {.bias = bias_,
-                         .flags = flags_,
-                         .stride = i32(stride_),
-                         .rows = i32(distinct_rows),
-                         .vectors = i32(ceil_div(tile.keys.size(), kernels_.lanes))});
+  call(kernels_.scan_mask, {.bias = bias_,
+                            .flags = flags_,
+                            .stride = i32(stride_),
+                            .rows = i32(distinct_rows),
+                            .vectors = i32(ceil_div(tile.keys.size(), kernels_.lanes))});
   Range kept = {0, tile.keys.size()};
   while (!kept.empty() && (flags_[kept.begin] & abi::kSomeVisible) == 0) ++kept.begin;
   while (!kept.empty() && (flags_[kept.last()] & abi::kSomeVisible) == 0) --kept.end;

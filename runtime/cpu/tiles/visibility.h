@@ -23,14 +23,14 @@ class Visibility {
              const QueryRows& rows);
 
   /// A first look, by the band and the spec's mask. It may say kMixed of a tile that is not.
-  abi::Visibility glance(Range rows, Range keys) const;
+  abi::Visibility classify(Range rows, Range keys) const;
 
   /// The tile without the vectors of keys at either end that none of its rows sees. Its bias is
   /// valid until the next call.
   Tile trim(Range rows, Range keys);
 
  private:
-  abi::Visibility classify(Range rows, Range keys) const;
+  abi::Visibility classify_by_spec(Range rows, Range keys) const;
   void trim_by_spec(Tile& tile) const;
   void trim_by_dense_mask(Tile& tile);
   int64_t load_dense_mask(const Tile& tile);
