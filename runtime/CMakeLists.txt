@@ -1,15 +1,21 @@
 # The runtime without any kernels. generated/ joins it with the stock library.
 add_library(attnc_runtime OBJECT
   api/attention.cpp
+  api/environment.cpp
+  api/inspect.cpp
   api/layer.cpp
+  api/merge.cpp
   api/prune.cpp
+  api/tensor.cpp
   base/error.cpp
+  base/matrix.cpp
   base/structs.cpp
   base/tensor.cpp
   call/head_map.cpp
   call/layer_shape.cpp
   call/library.cpp
   call/problem.cpp
+  call/target.cpp
   cpu/backward/plan.cpp
   cpu/backward/relay.cpp
   cpu/backward/worker.cpp

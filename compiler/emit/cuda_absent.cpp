@@ -1,4 +1,4 @@
-// Takes the place of library.cpp in a build without MLIR.
+// Takes the place of cuda_library.cpp in a build without MLIR.
 #include <stdexcept>
 
 #include "compiler/emit/cuda_library.h"

@@ -4,7 +4,8 @@
 #include <filesystem>
 #include <string>
 
-#include "compiler/emit/generate.h"
+#include "compiler/emit/library.h"
+#include "compiler/emit/options.h"
 
 namespace attnc::compiler::cuda {
 

@@ -7,6 +7,8 @@
 #include "runtime/base/arena.h"
 #include "runtime/base/error.h"
 #include "runtime/base/structs.h"
+#include "runtime/call/target.h"
+#include "runtime/cpu/backward/plan.h"
 #include "runtime/cpu/forward/plan.h"
 #include "runtime/cuda/plan.h"
 
@@ -17,7 +19,7 @@ struct attnc_plan {
   std::string description = std::visit([](const auto& p) { return p.describe(); }, plan);
 
   BackwardPlan backward() const {
-    if (const auto* on_cpu = std::get_if<Plan>(&plan)) return on_cpu->backward();
+    if (const auto* on_cpu = std::get_if<Plan>(&plan)) return BackwardPlan(*on_cpu);
     unsupported("the backward pass is not offered on CUDA; use a CPU target");
   }
 };
@@ -72,7 +74,7 @@ attnc_status attnc_attention_backward(const attnc_attention_args* args,
   return guarded([&] {
     refuse_cuda(options, "the backward pass");
     const Problem problem(checked_struct(args, "args"));
-    const BackwardPlan plan = Plan(Backend(options), problem).backward();
+    const BackwardPlan plan(Plan(Backend(options), problem));
     plan.check_and_run(problem, checked_struct(gradients, "gradients"),
                        allocate(plan.workspace_size()).get(), plan.workspace_size());
   });

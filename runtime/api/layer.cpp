@@ -6,6 +6,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/structs.h"
+#include "runtime/call/target.h"
 #include "runtime/cpu/layer/layer.h"
 #include "runtime/cuda/layer.h"
 
@@ -45,9 +46,11 @@ attnc_status attnc_layer_workspace_size(const attnc_layer* layer, const attnc_la
                                         size_t* size) {
   return guarded([&] {
     const attnc_layer_args args = checked_struct(largest, "args");
-    non_null(size, "size") =
-        std::visit([&](const auto& l) { return l.workspace_size(args, cache_of(args)); },
-                   non_null(layer, "layer").layer);
+    const auto& either = non_null(layer, "layer").layer;
+    const Layer* const on_cpu = std::get_if<Layer>(&either);
+    const size_t needed = on_cpu ? on_cpu->workspace_size(args, cache_of(args))
+                                 : std::get<cuda::Layer>(either).workspace_size(args);
+    non_null(size, "size") = needed;
   });
 }
 
@@ -55,8 +58,12 @@ attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* g
                              void* workspace, size_t workspace_size) {
   return guarded([&] {
     const attnc_layer_args args = checked_struct(given, "args");
-    std::visit([&](const auto& l) { l.run(args, cache_of(args), workspace, workspace_size); },
-               non_null(layer, "layer").layer);
+    const auto& either = non_null(layer, "layer").layer;
+    if (const Layer* const on_cpu = std::get_if<Layer>(&either)) {
+      on_cpu->run(args, cache_of(args), workspace, workspace_size);
+    } else {
+      std::get<cuda::Layer>(either).run(args, workspace, workspace_size);
+    }
   });
 }
 

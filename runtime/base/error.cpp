@@ -48,7 +48,6 @@ attnc_status record_failure() noexcept {
   return ATTNC_INTERNAL_ERROR;
 }
 
-}  // namespace attnc::runtime
+const char* last_failure() { return last_error.data(); }
 
-const char* attnc_last_error() { return attnc::runtime::last_error.data(); }
-const char* attnc_version() { return ATTNC_VERSION_TEXT; }
+}  // namespace attnc::runtime

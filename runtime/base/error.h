@@ -41,6 +41,9 @@ T& non_null(T* pointer, std::string_view name) {
 /// The status of the exception being handled, whose message is kept for attnc_last_error().
 attnc_status record_failure() noexcept;
 
+/// The message of the calling thread's latest failure.
+const char* last_failure();
+
 /// Runs the body of an entry point, whatever floating-point mode its caller is in.
 /// Nothing escapes, but with `noexcept` clang-tidy would walk every call path to prove it.
 template <class Body>

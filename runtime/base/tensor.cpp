@@ -25,9 +25,6 @@ bool overlaps_itself(const attnc_tensor& t) {
   return false;
 }
 
-// Wraps on absurd extents, which every call then refuses.
-int64_t times(int64_t a, int64_t b) { return static_cast<int64_t>(static_cast<uint64_t>(a) * b); }
-
 }  // namespace
 
 std::string_view type_name(attnc_dtype type) {
@@ -96,27 +93,3 @@ void check_data(const attnc_tensor& t, std::string_view name) {
 }
 
 }  // namespace attnc::runtime
-
-using attnc::runtime::times;
-
-attnc_tensor attnc_bhsd(const void* data, attnc_dtype dtype, int64_t batch, int64_t heads,
-                        int64_t length, int64_t dim) {
-  const int64_t head = times(length, dim);
-  return {const_cast<void*>(data),
-          dtype,
-          {batch, heads, length, dim},
-          {times(heads, head), head, dim, 1}};
-}
-
-attnc_tensor attnc_bshd(const void* data, attnc_dtype dtype, int64_t batch, int64_t length,
-                        int64_t heads, int64_t dim) {
-  const int64_t row = times(heads, dim);
-  return {const_cast<void*>(data),
-          dtype,
-          {batch, heads, length, dim},
-          {times(length, row), dim, row, 1}};
-}
-
-attnc_matrix attnc_dense(const void* data, attnc_dtype dtype, int64_t rows, int64_t columns) {
-  return {data, dtype, rows, columns, columns, 1};
-}

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "runtime/base/matrix.h"
 #include "runtime/call/head_map.h"
-#include "runtime/cpu/layer/linear.h"
 
 namespace attnc::runtime {
 

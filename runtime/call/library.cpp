@@ -46,7 +46,7 @@ const attnc_library& checked_library(const attnc_options& options) {
     unsupported(
         "the library was generated for kernel ABI {}, but this runtime has ABI {}; generate it "
         "again with attnc {}",
-        library.abi_version, abi::kVersion, attnc_version());
+        library.abi_version, abi::kVersion, ATTNC_VERSION_TEXT);
   }
   return library;
 }

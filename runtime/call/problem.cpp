@@ -330,12 +330,4 @@ Sequence Problem::sequence(int64_t b) const {
   return s;
 }
 
-Selection checked_selection(const Backend& backend, const Problem& problem) {
-  require_type(*backend.library, problem.signature.query_type);
-  refuse_stream(problem.args.stream);
-  const Selection selection(backend, problem.signature);
-  problem.check_contents(*backend.library);
-  return selection;
-}
-
 }  // namespace attnc::runtime

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "runtime/base/range.h"
-#include "runtime/cpu/dispatch.h"
+#include "runtime/call/library.h"
 
 namespace attnc::runtime {
 
@@ -110,8 +110,5 @@ class Problem {
   HeadNames names_;
   Reach reach_{};
 };
-
-/// For a call that needs no plan: its kernels, once all of it has been checked.
-Selection checked_selection(const Backend& backend, const Problem& problem);
 
 }  // namespace attnc::runtime

@@ -8,16 +8,13 @@
 #include "runtime/base/error.h"
 #include "runtime/base/structs.h"
 #include "runtime/base/tensor.h"
+#include "runtime/call/target.h"
+#include "runtime/threads/cores.h"
 
 namespace attnc::runtime {
 namespace {
 
 std::string_view name_of(const abi::TargetKernels& kernels) { return abi::name_of(kernels.target); }
-
-bool names_cuda(const char* target) {
-  const std::string_view name = target ? target : "";
-  return name == "cuda" || name.starts_with("sm_");
-}
 
 const abi::TargetKernels& choose_target(const attnc_library& library, const char* forced) {
   if (!forced) forced = std::getenv("ATTNC_TARGET");  // NOLINT(concurrency-mt-unsafe)
@@ -50,23 +47,11 @@ const abi::TargetKernels& choose_target(const attnc_library& library, const char
 
 }  // namespace
 
-bool wants_cuda(const attnc_options* options) {
-  return names_cuda(checked_options(options).target);
-}
-
-void refuse_cuda(const attnc_options* options, std::string_view what) {
-  if (wants_cuda(options)) unsupported("{} is not offered on CUDA; use a CPU target", what);
-}
-
-void refuse_stream(const void* stream) {
-  require(!stream, "stream is set, but the target is a CPU; set the options' target to \"cuda\"");
-}
-
 int64_t checked_threads(int64_t threads) {
   require(threads >= 0 && threads <= Executor::kMaxThreads,
           "threads is {}; it must be from 1 to {}, or 0 for the default", threads,
           Executor::kMaxThreads);
-  return threads > 0 ? threads : attnc_default_threads();
+  return threads > 0 ? threads : available_cores();
 }
 
 Backend::Backend(const attnc_options* options) {
@@ -105,6 +90,14 @@ std::string Selection::describe() const {
   if (decode) text += fmt::format(", {} decode schedule", origin(*decode));
   if (head->backward.score) text += fmt::format(", {} backward schedule", origin(head->backward));
   return text;
+}
+
+Selection checked_selection(const Backend& backend, const Problem& problem) {
+  require_type(*backend.library, problem.signature.query_type);
+  refuse_stream(problem.args.stream);
+  const Selection selection(backend, problem.signature);
+  problem.check_contents(*backend.library);
+  return selection;
 }
 
 }  // namespace attnc::runtime

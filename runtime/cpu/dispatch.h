@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <cstdint>
 #include <string>
-#include <string_view>
 
 #include "runtime/abi/kernel_abi.h"
 #include "runtime/base/range.h"
 #include "runtime/call/library.h"
+#include "runtime/call/problem.h"
 #include "runtime/threads/executor.h"
 
 namespace attnc::runtime {
@@ -19,13 +19,6 @@ template <class Args>
 void call(abi::Kernel<Args> kernel, const Args& args) {
   kernel(&args);
 }
-
-/// Whether the options, which may be null, name a CUDA target.
-bool wants_cuda(const attnc_options* options);
-
-/// For what only the CPU offers, and for what only CUDA takes.
-void refuse_cuda(const attnc_options* options, std::string_view what);
-void refuse_stream(const void* stream);
 
 /// `threads` is as a caller gave it, so 0 is the default.
 int64_t checked_threads(int64_t threads);
@@ -53,7 +46,7 @@ struct Selection {
   Selection for_backward() const;
 
   /// The largest value among the schedules that may run, which scratch must have room for.
-  int64_t largest(int32_t abi::Blocking::* field) const {
+  int64_t largest(int32_t abi::Blocking::*field) const {
     if (backward) return backward->blocking.*field;
     return std::max(head->prefill.blocking.*field, decode ? decode->blocking.*field : 0);
   }
@@ -66,5 +59,8 @@ struct Selection {
   const abi::Products* decode;              ///< Null with the general kernels.
   const abi::Backward* backward = nullptr;  ///< Null unless this is for the backward pass.
 };
+
+/// Checks all of a call that needs no plan, and returns its kernels.
+Selection checked_selection(const Backend& backend, const Problem& problem);
 
 }  // namespace attnc::runtime

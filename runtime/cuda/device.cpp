@@ -102,7 +102,7 @@ void enter_gpu(int ordinal) {
   driver().set_context(context);
 }
 
-void Function::enqueue(Grid grid, Handle stream, std::span<const std::byte> args,
+void Function::enqueue(GridSize grid, Handle stream, std::span<const std::byte> args,
                        std::span<const std::byte> params) const {
   constexpr size_t kWords = (kMaxArgsBytes + abi::cuda::kMaxParamBytes) / sizeof(uint64_t);
   std::array<uint64_t, kWords> words{};

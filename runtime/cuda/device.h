@@ -31,7 +31,7 @@ std::vector<Gpu> all_gpus();
 /// Makes the GPU's primary context current in this thread, unless one of that GPU already is.
 void enter_gpu(int ordinal);
 
-struct Grid {
+struct GridSize {
   int64_t x, y = 1;
 };
 
@@ -41,7 +41,7 @@ struct Function {
 
   /// Only enqueues. `params` are the spec's, for the kernels that take them.
   template <class Args>
-  void launch(Grid grid, Handle stream, const Args& args,
+  void launch(GridSize grid, Handle stream, const Args& args,
               std::span<const std::byte> params = {}) const {
     static_assert(sizeof(Args) % sizeof(uint64_t) == 0 && sizeof(Args) <= kMaxArgsBytes);
     enqueue(grid, stream, std::as_bytes(std::span(&args, 1)), params);
@@ -53,7 +53,7 @@ struct Function {
  private:
   static constexpr size_t kMaxArgsBytes = 512;
 
-  void enqueue(Grid grid, Handle stream, std::span<const std::byte> args,
+  void enqueue(GridSize grid, Handle stream, std::span<const std::byte> args,
                std::span<const std::byte> params) const;
 };
 

@@ -61,8 +61,8 @@ Layer::Layer(const Device& device, const attnc_layer_config& config)
   }
 }
 
-size_t Layer::workspace_size(const attnc_layer_args& args, const Cache* cache) const {
-  if (cache) refuse_cache();
+size_t Layer::workspace_size(const attnc_layer_args& args) const {
+  if (args.cache) refuse_cache();
   if (args.contributions || args.statistics)
     unsupported(
         "the heads' contributions and statistics are not offered on CUDA; use a CPU target");
@@ -81,9 +81,8 @@ void Layer::project(abi::cuda::ProjectArgs args, const float* input, const float
                   args);
 }
 
-void Layer::run(const attnc_layer_args& args, const Cache* cache, void* workspace,
-                size_t size) const {
-  const size_t needed = workspace_size(args, cache);
+void Layer::run(const attnc_layer_args& args, void* workspace, size_t size) const {
+  const size_t needed = workspace_size(args);
   const int64_t tokens = token_count(args);
   if (tokens == 0) return;
   require(args.batch > 0, "the batch is 0, but there are {} tokens", tokens);

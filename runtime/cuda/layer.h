@@ -7,7 +7,6 @@
 #include <string>
 
 #include "runtime/call/layer_shape.h"
-#include "runtime/cpu/layer/cache.h"
 #include "runtime/cuda/plan.h"
 
 namespace attnc::runtime::cuda {
@@ -21,8 +20,8 @@ class Layer {
 
   std::string describe() const { return plan_.describe(); }
 
-  size_t workspace_size(const attnc_layer_args& args, const Cache* cache) const;
-  void run(const attnc_layer_args& args, const Cache* cache, void* workspace, size_t size) const;
+  size_t workspace_size(const attnc_layer_args& args) const;
+  void run(const attnc_layer_args& args, void* workspace, size_t size) const;
 
  private:
   struct Activations;

@@ -1,6 +1,5 @@
 #include "runtime/threads/cores.h"
 
-#include <attnc/attnc.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -58,13 +57,13 @@ int cgroup_cores(const std::string& root, const std::string& group) {
                                     : tighter(own, cgroup_cores(root, group.substr(0, slash)));
 }
 
-}  // namespace attnc::runtime
-
-int32_t attnc_default_threads() {
-  static const int quota = attnc::runtime::own_cgroup_cores();
+int available_cores() {
+  static const int quota = own_cgroup_cores();
   cpu_set_t mask;
   const int cores = sched_getaffinity(0, sizeof(mask), &mask) == 0
                         ? CPU_COUNT(&mask)
                         : static_cast<int>(std::thread::hardware_concurrency());
-  return std::clamp(attnc::runtime::tighter(cores, quota), 1, CPU_SETSIZE);
+  return std::clamp(tighter(cores, quota), 1, CPU_SETSIZE);
 }
+
+}  // namespace attnc::runtime

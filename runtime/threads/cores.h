@@ -8,6 +8,9 @@ namespace attnc::runtime {
 /// How many cores the cgroup files under `root` allow a process in `group`. 0 if any number.
 int cgroup_cores(const std::string& root, const std::string& group);
 
+/// The cores that this process may use, given its affinity mask and its cgroup's CPU quota.
+int available_cores();
+
 /// Tells the core that this is a spin loop.
 void relax();
 

@@ -7,6 +7,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/tensor.h"
+#include "runtime/call/target.h"
 #include "runtime/cpu/backward/worker.h"
 
 namespace attnc::runtime {
@@ -86,12 +87,11 @@ struct BackwardPlan::Scratch {
   std::byte* per_thread;
 };
 
-BackwardPlan::BackwardPlan(const Selection& forward, const Extents& largest,
-                           const Executor& executor)
-    : selection_(forward.for_backward()),
-      largest_(largest),
-      executor_(executor),
-      max_rows_(std::min(largest.q_length * largest.group(),
+BackwardPlan::BackwardPlan(const Plan& forward)
+    : selection_(forward.selection().for_backward()),
+      largest_(forward.largest()),
+      executor_(forward.executor()),
+      max_rows_(std::min(largest_.q_length * largest_.group(),
                          selection_.largest(&abi::Blocking::item_rows))),
       worker_size_(size_of<BackwardWorker>(selection_, max_rows_)),
       workspace_size_(size_of<Scratch>(*this)) {}

@@ -5,13 +5,14 @@
 
 #include "runtime/call/problem.h"
 #include "runtime/cpu/dispatch.h"
+#include "runtime/cpu/forward/plan.h"
 
 namespace attnc::runtime {
 
 class BackwardPlan {
  public:
   /// Fails if the library was generated without a backward pass.
-  BackwardPlan(const Selection& forward, const Extents& largest, const Executor& executor);
+  explicit BackwardPlan(const Plan& forward);
 
   size_t workspace_size() const { return workspace_size_; }
 

@@ -14,6 +14,7 @@
 
 #include "runtime/base/arena.h"
 #include "runtime/call/problem.h"
+#include "runtime/cpu/dispatch.h"
 
 namespace attnc::runtime {
 

@@ -1,13 +1,10 @@
-// The public merge of finished results. Each is a partial result of one term, whose logit is its
-// log-sum-exp.
-#include <attnc/attnc.h>
+#include "runtime/cpu/forward/merge.h"
 
 #include <algorithm>
 #include <cmath>
 #include <span>
 
 #include "runtime/base/error.h"
-#include "runtime/base/structs.h"
 #include "runtime/cpu/tiles/partial.h"
 
 namespace attnc::runtime {
@@ -52,7 +49,7 @@ void check_shares_are_known(const attnc_merge_args& args) {
       require(
           !(std::abs(largest) >= kTooCoarse && largest - second < kNegligible),
           "two parts of row [{}, {}, {}] have a log-sum-exp of {}, which f32 holds too coarsely "
-          "to weighted_sum them; hide keys with a boolean mask or -infinity, not a large number",
+          "to weigh them; hide keys with a boolean mask or -infinity, not a large number",
           n / heads, n % heads, row, largest);
     }
   }
@@ -105,6 +102,8 @@ class Merger {
   const void** pointers_;
 };
 
+}  // namespace
+
 void merge(const Backend& backend, const attnc_merge_args& args) {
   check_arguments(args);
   require_type(*backend.library, args.out.dtype);
@@ -126,13 +125,4 @@ void merge(const Backend& backend, const attnc_merge_args& args) {
   });
 }
 
-}  // namespace
 }  // namespace attnc::runtime
-
-attnc_status attnc_merge(const attnc_merge_args* args, const attnc_options* options) {
-  using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
-  return guarded([&] {
-    refuse_cuda(options, "attnc_merge");
-    merge(Backend(options), checked_struct(args, "args"));
-  });
-}

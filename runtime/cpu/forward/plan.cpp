@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
+#include "runtime/call/target.h"
 #include "runtime/cpu/forward/task_list.h"
 #include "runtime/cpu/forward/worker.h"
 

@@ -5,7 +5,6 @@
 #include <string>
 
 #include "runtime/call/problem.h"
-#include "runtime/cpu/backward/plan.h"
 #include "runtime/cpu/dispatch.h"
 
 namespace attnc::runtime {
@@ -17,7 +16,9 @@ class Plan {
 
   std::string describe() const { return selection_.describe(); }
   size_t workspace_size() const { return workspace_size_; }
-  BackwardPlan backward() const { return {selection_, largest_, executor_}; }
+  const Selection& selection() const { return selection_; }
+  const Extents& largest() const { return largest_; }
+  const Executor& executor() const { return executor_; }
 
   void check_and_run(const Problem& problem, void* workspace, size_t size) const;
 

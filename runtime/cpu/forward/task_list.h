@@ -11,6 +11,7 @@
 #include "runtime/base/arena.h"
 #include "runtime/base/tensor.h"
 #include "runtime/call/problem.h"
+#include "runtime/cpu/dispatch.h"
 #include "runtime/cpu/tiles/partial.h"
 
 namespace attnc::runtime {

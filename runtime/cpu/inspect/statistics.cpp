@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "runtime/base/error.h"
-#include "runtime/base/structs.h"
 #include "runtime/base/tensor.h"
 #include "runtime/cpu/forward/worker.h"
 
@@ -122,20 +121,3 @@ void gather_statistics(const Selection& selection, const Executor& executor, con
 }
 
 }  // namespace attnc::runtime
-
-attnc_status attnc_attention_statistics(const attnc_attention_args* args,
-                                        const attnc_statistics_args* statistics,
-                                        const attnc_options* options) {
-  using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
-  return guarded([&] {
-    refuse_cuda(options, "attnc_attention_statistics");
-    const Backend backend(options);
-    const Problem problem(checked_struct(args, "args"), Problem::Wants::weights);
-    const attnc_statistics_args wanted = checked_struct(statistics, "statistics");
-    const Selection selection = checked_selection(backend, problem);
-    require(problem.args.dropout == 0,
-            "dropout is set, but statistics are of the weights without it");
-    check_statistics(wanted, problem.args.q);
-    gather_statistics(selection, backend.executor, problem, wanted);
-  });
-}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/call/problem.h"
+#include "runtime/cpu/dispatch.h"
 
 namespace attnc::runtime {
 

@@ -1,5 +1,4 @@
-// The softmax weights of chosen heads and rows.
-#include <attnc/attnc.h>
+#include "runtime/cpu/inspect/weights.h"
 
 #include <algorithm>
 #include <cstring>
@@ -7,7 +6,6 @@
 #include <vector>
 
 #include "runtime/base/error.h"
-#include "runtime/base/structs.h"
 #include "runtime/cpu/forward/worker.h"
 
 namespace attnc::runtime {
@@ -44,6 +42,8 @@ struct WeightsWorker {
   ForwardWorker worker;
   const void** out;
 };
+
+}  // namespace
 
 void attention_weights(const Backend& backend, const Problem& problem,
                        const attnc_weights_args& wanted) {
@@ -83,17 +83,4 @@ void attention_weights(const Backend& backend, const Problem& problem,
   });
 }
 
-}  // namespace
 }  // namespace attnc::runtime
-
-attnc_status attnc_attention_weights(const attnc_attention_args* args,
-                                     const attnc_weights_args* selection,
-                                     const attnc_options* options) {
-  using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
-  return guarded([&] {
-    refuse_cuda(options, "attnc_attention_weights");
-    attention_weights(Backend(options),
-                      Problem(checked_struct(args, "args"), Problem::Wants::weights),
-                      checked_struct(selection, "selection"));
-  });
-}

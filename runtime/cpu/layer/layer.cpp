@@ -8,6 +8,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/structs.h"
 #include "runtime/base/tensor.h"
+#include "runtime/call/target.h"
 #include "runtime/cpu/forward/plan.h"
 #include "runtime/cpu/inspect/statistics.h"
 

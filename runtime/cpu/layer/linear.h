@@ -4,28 +4,13 @@
 #include <attnc/attnc.h>
 
 #include <cstdint>
-#include <string_view>
 #include <vector>
 
 #include "runtime/base/arena.h"
+#include "runtime/base/matrix.h"
 #include "runtime/cpu/dispatch.h"
 
 namespace attnc::runtime {
-
-/// Dense rows of f32.
-template <class Float>
-struct RowView {
-  Float* data;
-  int64_t stride;
-
-  Float* operator[](int64_t row) const { return data + (row * stride); }
-};
-
-/// Fails unless `m` is a sound matrix of floats with this shape.
-void check_matrix(const attnc_matrix& m, std::string_view name, int64_t rows, int64_t columns);
-
-/// 0 to `count` - 1.
-std::vector<int64_t> every_index(int64_t count);
 
 class Linear {
  public:

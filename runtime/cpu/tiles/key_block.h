@@ -5,6 +5,7 @@
 
 #include "runtime/base/arena.h"
 #include "runtime/call/problem.h"
+#include "runtime/cpu/dispatch.h"
 #include "runtime/cpu/tiles/lookahead.h"
 
 namespace attnc::runtime {

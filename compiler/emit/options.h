@@ -1,0 +1,23 @@
+// What the generator is asked to produce.
+#pragma once
+
+#include <vector>
+
+#include "compiler/base/target.h"
+#include "compiler/schedule/space.h"
+
+namespace attnc::compiler {
+
+struct GenerateOptions {
+  std::vector<CpuTarget> targets;
+  std::vector<abi::Target> cuda_targets;
+  Schedules tuned;
+  bool emit_stmt = false;      ///< Each unit's lowered Halide statement.
+  bool emit_assembly = false;  ///< Each unit's assembly.
+  bool emit_mlir = false;      ///< Each tensor-core kernel, after each pass.
+  bool emit_ptx = false;       ///< Each CUDA kernel.
+  bool cubins = true;          ///< Whether ptxas, if it is on the PATH, assembles the PTX too.
+  bool shared = false;         ///< lib<name>.so too, which needs `cc` or $CC to link.
+};
+
+}  // namespace attnc::compiler

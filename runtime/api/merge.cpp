@@ -1,0 +1,16 @@
+// The C entry point that merges results over separate keys.
+#include <attnc/attnc.h>
+
+#include "runtime/base/error.h"
+#include "runtime/base/structs.h"
+#include "runtime/call/target.h"
+#include "runtime/cpu/forward/merge.h"
+
+using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
+
+attnc_status attnc_merge(const attnc_merge_args* args, const attnc_options* options) {
+  return guarded([&] {
+    refuse_cuda(options, "attnc_merge");
+    merge(Backend(options), checked_struct(args, "args"));
+  });
+}
