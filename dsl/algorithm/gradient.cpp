@@ -6,7 +6,7 @@ Gradient::Gradient(const Extents& extents, const Dropout& dropout) {
   const RDom c(0, extents.value_dim, "c");
   const RDom r(0, extents.rows, "r");
   const RDom k(0, extents.keys, "k");
-  output_dot = {Func("expected"), c};
+  output_dot = {Func("output_dot"), c};
   d_kept = {Func("d_kept"), c};
   const auto accumulate = [&](Sum& sum, const Var& row, const RDom& over, const Expr& term) {
     sum.tile = {Func("tile_sum"), over};

@@ -112,7 +112,7 @@ class Layer::Call {
     Cache::Scratch cache;
   };
 
-  /// Any tasks of the tokens into sequences must fit.
+  /// Any division of the tokens into sequences must fit.
   Plan plan_for(int64_t heads, int64_t kv_heads) const {
     return {selection_, {args_.batch, heads, kv_heads, tokens_, most_keys_}, executor_};
   }
