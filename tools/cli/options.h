@@ -16,7 +16,7 @@ namespace attnc::tools {
 inline void add_threads_option(CLI::App& command, int& threads) {
   threads = attnc_default_threads();
   command.add_option("--threads", threads, "By default, every core that may be used")
-      ->check(CLI::Range(int64_t{1}, runtime::Workers::kMaxThreads));
+      ->check(CLI::Range(int64_t{1}, runtime::Executor::kMaxThreads));
 }
 
 inline void add_spec_options(CLI::App& command, std::string& spec,
