@@ -2,6 +2,7 @@ add_subdirectory(tile)
 
 add_library(attnc_cuda_kernels OBJECT
   ../emit/cuda_library.cpp
+  common/instruction_set.cpp
   common/values.cpp
   common/work.cpp
   halide/block_builder.cpp

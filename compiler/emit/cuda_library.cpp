@@ -17,9 +17,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// One kernel, and the table entries that are it. Targets with the same schedule share its PTX.
+using Compile = std::function<Compiled(const Symbol&)>;
+
+/// One kernel, and the table entries that point to it. Targets that have the same instruction set
+/// and schedule share a unit, so it is compiled once.
 struct Unit {
-  std::function<Compiled(const std::string&)> compile;
+  InstructionSet instructions;
+  Compile compile;
   std::multimap<abi::Target, abi::cuda::Kernel*> entries;
 };
 
@@ -40,16 +44,17 @@ class TargetPlanner {
   }
 
  private:
-  void add(abi::cuda::Kernel& entry, const std::string& name,
-           const std::function<Compiled(const std::string&)>& compile) {
-    Unit& unit = units_[fmt::format("{}_{}", spec_.name, name)];
-    unit.compile = compile;
+  void add(abi::cuda::Kernel& entry, const std::string& name, const Compile& compile) {
+    const InstructionSet& instructions = instruction_set_of(target_);
+    std::string full = fmt::format("{}_{}", spec_.name, name);
+    if (instructions.name != kSm80.name) full += fmt::format("_{}", instructions.name);
+    Unit& unit = units_.try_emplace(full, Unit{instructions, compile}).first->second;
     unit.entries.emplace(target_, &entry);
   }
 
   void plan_head(dsl::HeadShape head, abi::cuda::HeadKernels& table) {
-    add(table.plain, "plain_" + label_of(head), [&spec = spec_, head](const std::string& name) {
-      return plain_attention(name, spec, head);
+    add(table.plain, "plain_" + label_of(head), [&spec = spec_, head](const Symbol& symbol) {
+      return plain_attention(symbol, spec, head);
     });
     for (const dsl::DType type : spec_.dtypes) {
       if (!suits_tensor_cores(head) || !suits_tensor_cores(type)) continue;
@@ -73,8 +78,8 @@ class TargetPlanner {
     add(entry,
         fmt::format("tile_{}_{}_r{}k{}w{}s{}", label_of(id.head), name_of(type), s.rows, s.keys,
                     s.warps, s.stages),
-        [=, &spec = spec_, keep = options_.emit_mlir](const std::string& name) {
-          return tile_attention(name, spec, id.head, type, s, keep);
+        [=, &spec = spec_, keep = options_.emit_mlir](const Symbol& symbol) {
+          return tile_attention(symbol, spec, id.head, type, s, keep);
         });
   }
 
@@ -96,7 +101,7 @@ struct Files {
 
 void build(const std::string& name, const Unit& unit, const GenerateOptions& options,
            const Files& files, const fs::path& listings) {
-  const Compiled kernel = unit.compile(name);
+  const Compiled kernel = unit.compile({name, unit.instructions});
   write_atomically(files.ptx(), {kernel.ptx});
   write_atomically(files.sizes(), {fmt::format("{} {} {} {}", kernel.threads, kernel.shared_bytes,
                                                kernel.rows, kernel.columns)});

@@ -4,12 +4,19 @@
 #include <map>
 #include <string>
 
+#include "compiler/cuda/common/instruction_set.h"
 #include "compiler/schedule/cuda.h"
 #include "dsl/language/spec.h"
 
 namespace attnc::compiler::cuda {
 
-/// PTX for sm_80, which every later GPU also runs, and how to launch it.
+/// Names a kernel, and says which instructions it may use.
+struct Symbol {
+  std::string name;
+  InstructionSet instructions;
+};
+
+/// A kernel's PTX, and what the runtime needs to launch it.
 struct Compiled {
   std::string ptx;
   int threads = 0, shared_bytes = 0;
@@ -18,13 +25,13 @@ struct Compiled {
 };
 
 // Through Halide.
-Compiled plain_attention(const std::string& name, const dsl::Spec& spec, dsl::HeadShape head);
-Compiled resolve(const std::string& name);
-Compiled merge(const std::string& name);
-Compiled project(const std::string& name);
+Compiled plain_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head);
+Compiled resolve(const Symbol& symbol);
+Compiled merge(const Symbol& symbol);
+Compiled project(const Symbol& symbol);
 
 // Through MLIR. Printing the stages takes time, so they are kept only on request.
-Compiled tile_attention(const std::string& name, const dsl::Spec& spec, dsl::HeadShape head,
+Compiled tile_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
                         dsl::DType type, const TileSchedule& schedule, bool keep_stages);
 
 }  // namespace attnc::compiler::cuda

@@ -151,7 +151,7 @@ void BlockBuilder::share(const Expr& count, const std::function<void(const Expr&
   loop(index, thread_index(), count, threads_, [&] { body(index); });
 }
 
-Compiled BlockBuilder::finish(const std::string& name, int rows, int columns) const {
+Compiled BlockBuilder::finish(const Symbol& symbol, int rows, int columns) const {
   ir::Stmt body = ir::Block::make(body_);
   for (const auto& [bound, value] : std::views::reverse(values_.bindings())) {
     if (ir::stmt_uses_var(body, bound)) body = ir::LetStmt::make(bound, value, body);
@@ -159,7 +159,7 @@ Compiled BlockBuilder::finish(const std::string& name, int rows, int columns) co
   body = as_device_code(body, values_, offsets_);
   std::ostringstream text;
   text << body;
-  return {to_ptx(body, name, values_), threads_, shared_bytes_, rows, columns,
+  return {to_ptx(body, symbol, values_), threads_, shared_bytes_, rows, columns,
           {{".stmt", text.str()}}};
 }
 

@@ -58,7 +58,7 @@ class BlockBuilder {
   /// Threads take the indices from 0 to `count` in turn.
   void share(const Expr& count, const std::function<void(const Expr&)>& body);
 
-  Compiled finish(const std::string& name, int rows = 0, int columns = 0) const;
+  Compiled finish(const Symbol& symbol, int rows = 0, int columns = 0) const;
 
  private:
   Memory place(int offset, int count, std::vector<Expr> strides, Halide::Type type);

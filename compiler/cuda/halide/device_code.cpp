@@ -77,14 +77,15 @@ Stmt as_device_code(const Stmt& body, const Values& values,
   return code;
 }
 
-std::string to_ptx(const Stmt& code, const std::string& name, const Values& values) {
+std::string to_ptx(const Stmt& code, const Symbol& symbol, const Values& values) {
   std::vector<DeviceArgument> arguments;
   for (const Expr& word : values.words()) {
     arguments.emplace_back(name_of(word), false, MemoryType::Auto, word.type(), 0);
   }
-  const auto back_end = new_CodeGen_PTX_Dev(Target("x86-64-linux-cuda-cuda_capability_80"));
+  const auto back_end =
+      new_CodeGen_PTX_Dev(Target("x86-64-linux-cuda-" + std::string(symbol.instructions.halide)));
   back_end->init_module();
-  back_end->add_kernel(code, name, arguments);
+  back_end->add_kernel(code, symbol.name, arguments);
   return back_end->compile_to_src().data();
 }
 

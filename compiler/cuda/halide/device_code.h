@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "compiler/cuda/common/kernels.h"
 #include "compiler/cuda/common/values.h"
 
 namespace attnc::compiler::cuda {
@@ -18,7 +19,6 @@ Expr thread_index();
 Halide::Internal::Stmt as_device_code(const Halide::Internal::Stmt& body, const Values& values,
                                       const std::map<std::string, int>& shared_offsets);
 
-std::string to_ptx(const Halide::Internal::Stmt& code, const std::string& name,
-                   const Values& values);
+std::string to_ptx(const Halide::Internal::Stmt& code, const Symbol& symbol, const Values& values);
 
 }  // namespace attnc::compiler::cuda

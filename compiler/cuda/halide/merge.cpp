@@ -7,7 +7,7 @@ namespace attnc::compiler::cuda {
 #define ARG(member) ATTNC_ATTEND(b.values(), member)
 
 // The algebra of dsl::merge, for all splits at once, so that their loads are in flight together.
-Compiled merge(const std::string& name) {
+Compiled merge(const Symbol& symbol) {
   BlockBuilder b(sizeof(abi::cuda::AttendArgs), 128);
   const Work work(b.values(), ARG(tile_rows));
   const Expr i = b.values().block_y();
@@ -42,7 +42,7 @@ Compiled merge(const std::string& name) {
     b.share(select(work.lse.is_present(), 1, 0),
             [&](const Expr&) { b.store(work.row_address(work.lse, i), row.log_sum_exp); });
   });
-  return b.finish(name);
+  return b.finish(symbol);
 }
 
 #undef ARG

@@ -28,7 +28,7 @@ class PlainAttention {
         first_key_(b_.values().variable()),
         a_(algorithm()) {}
 
-  Compiled build(const std::string& name) {
+  Compiled build(const Symbol& symbol) {
     b_.when(work_.row_count() > 0, [&] {
       begin();
       const auto [begin, end] = work_.keys(s_.keys);
@@ -41,7 +41,7 @@ class PlainAttention {
       });
       finish();
     });
-    return b_.finish(name, s_.rows, s_.keys);
+    return b_.finish(symbol, s_.rows, s_.keys);
   }
 
  private:
@@ -222,8 +222,8 @@ class PlainAttention {
 
 }  // namespace
 
-Compiled plain_attention(const std::string& name, const dsl::Spec& spec, dsl::HeadShape head) {
-  return PlainAttention(spec, head).build(name);
+Compiled plain_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head) {
+  return PlainAttention(spec, head).build(symbol);
 }
 
 #undef ARG

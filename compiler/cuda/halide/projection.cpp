@@ -15,7 +15,7 @@ constexpr int kThreads = 128;
 
 }  // namespace
 
-Compiled project(const std::string& name) {
+Compiled project(const Symbol& symbol) {
   using dsl::DType;
   const std::vector floats = {DType::f32, DType::f16, DType::bf16};
   BlockBuilder b(sizeof(abi::cuda::ProjectArgs), kThreads);
@@ -64,7 +64,7 @@ Compiled project(const std::string& name) {
               BlockBuilder::at(sums, x, i));
     });
   });
-  return b.finish(name, kRows, kColumns);
+  return b.finish(symbol, kRows, kColumns);
 }
 
 #undef ARG

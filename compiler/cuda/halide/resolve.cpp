@@ -58,7 +58,7 @@ Expr length_at(const List& starts, const Expr& n) {
 
 }  // namespace
 
-Compiled resolve(const std::string& name) {
+Compiled resolve(const Symbol& symbol) {
   BlockBuilder b(sizeof(abi::cuda::AttendArgs), kResolveThreads);
   const auto bind = [&](const Expr& value) { return b.values().bind(value); };
   const Expr index = b.values().block_x();
@@ -117,7 +117,7 @@ Compiled resolve(const std::string& name) {
     b.share(end - begin,
             [&](const Expr& n) { b.store(advance(ARG(owners), begin + n, 4), index); });
   });
-  return b.finish(name);
+  return b.finish(symbol);
 }
 
 #undef ARG

@@ -12,46 +12,56 @@
 #include <mlir/Target/LLVMIR/Export.h>
 #include <mlir/Transforms/Passes.h>
 
+#include <map>
+#include <span>
 #include <stdexcept>
 
 #include "compiler/cuda/mlir/ptx.h"
-#include "compiler/cuda/tile/passes.h"
+#include "compiler/cuda/tile/sm80/passes.h"
 
 namespace attnc::tile {
 namespace {
 
-/// On the module, since lowering declares shared memory beside the kernel.
-template <size_t Index>
-struct StepPass : mlir::PassWrapper<StepPass<Index>, mlir::OperationPass<mlir::ModuleOp>> {
-  llvm::StringRef getArgument() const override { return kSteps[Index].name; }
+using compiler::cuda::Family;
+
+/// The passes that lower a kernel for each family, in the order that they run.
+const std::map<Family, std::span<const Step>>& lowerings() {
+  static const std::map<Family, std::span<const Step>> all = {{Family::sm80, sm80::kSteps}};
+  return all;
+}
+
+/// This runs on the whole module, because lowering declares shared memory beside the kernel.
+struct StepPass : mlir::PassWrapper<StepPass, mlir::OperationPass<mlir::ModuleOp>> {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(StepPass)
+
+  explicit StepPass(const Step& step) : step(step) {}
+
+  llvm::StringRef getArgument() const override { return step.name; }
 
   void getDependentDialects(mlir::DialectRegistry& registry) const override {
     all_dialects().appendTo(registry);
   }
 
   void runOnOperation() override {
-    mlir::ModuleOp module = this->getOperation();
-    for (const LLVM::LLVMFuncOp kernel : module.getOps<LLVM::LLVMFuncOp>()) {
-      if (mlir::failed(kSteps[Index].run(kernel))) this->signalPassFailure();
+    for (const LLVM::LLVMFuncOp kernel : getOperation().getOps<LLVM::LLVMFuncOp>()) {
+      if (mlir::failed(step.run(kernel))) signalPassFailure();
     }
   }
+
+  Step step;
 };
-
-template <size_t Index>
-std::unique_ptr<mlir::Pass> create() {
-  return std::make_unique<StepPass<Index>>();
-}
-
-constexpr std::array<std::unique_ptr<mlir::Pass> (*)(), kSteps.size()> kPasses = {
-    create<0>, create<1>, create<2>, create<3>};
 
 }  // namespace
 
 void register_passes() {
-  for (const auto& pass : kPasses) mlir::registerPass(pass);
+  for (const auto& [family, steps] : lowerings()) {
+    for (const Step& step : steps)
+      mlir::registerPass([&step] { return std::make_unique<StepPass>(step); });
+  }
 }
 
-Program compile(mlir::ModuleOp module, bool keep_stages) {
+Program compile(mlir::ModuleOp module, const compiler::cuda::InstructionSet& instructions,
+                bool keep_stages) {
   mlir::MLIRContext& context = *module.getContext();
   std::string errors;
   const mlir::ScopedDiagnosticHandler handler(
@@ -76,10 +86,11 @@ Program compile(mlir::ModuleOp module, bool keep_stages) {
   require(mlir::succeeded(mlir::verify(module)));
   run(mlir::createCSEPass());
   keep("tile");
-  for (size_t i = 0; i < kSteps.size(); ++i) {
-    run(kPasses.at(i)());
-    if (i + 1 == kSteps.size()) run(mlir::createCSEPass());
-    keep(kSteps.at(i).name);
+  const std::span<const Step> steps = lowerings().at(instructions.family);
+  for (const Step& step : steps) {
+    run(std::make_unique<StepPass>(step));
+    if (&step == &steps.back()) run(mlir::createCSEPass());
+    keep(step.name);
   }
   LLVM::LLVMFuncOp kernel = *module.getOps<LLVM::LLVMFuncOp>().begin();
   const auto take = [&](llvm::StringRef name) {
@@ -98,7 +109,7 @@ Program compile(mlir::ModuleOp module, bool keep_stages) {
   const std::unique_ptr<llvm::Module> lowered =
       mlir::translateModuleToLLVMIR(module, llvm_context, name);
   require(lowered != nullptr);
-  program.ptx = to_ptx(*lowered, name, threads);
+  program.ptx = to_ptx(*lowered, name, threads, instructions);
   return program;
 }
 

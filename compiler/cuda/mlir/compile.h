@@ -4,20 +4,22 @@
 #include <map>
 #include <string>
 
+#include "compiler/cuda/common/instruction_set.h"
 #include "compiler/cuda/tile/dialect.h"
 
 namespace attnc::tile {
 
 struct Program {
-  std::string ptx;  ///< For sm_80.
+  std::string ptx;
   int shared_bytes = 0;
   std::map<std::string, std::string> stages;  ///< By file extension, if they were asked for.
 };
 
 /// Consumes the module's contents. Throws std::runtime_error with any diagnostic.
-Program compile(mlir::ModuleOp module, bool keep_stages);
+Program compile(mlir::ModuleOp module, const compiler::cuda::InstructionSet& instructions,
+                bool keep_stages);
 
-/// Makes the steps of passes.h known by name, for tools that run them alone.
+/// Makes every family's passes known by name, for tools that run them alone.
 void register_passes();
 
 }  // namespace attnc::tile

@@ -27,7 +27,8 @@ auto owned(T* pointer, void (*dispose)(T*)) {
 }  // namespace
 
 // Through LLVM's C interface, whose headers take a tenth of the time to compile.
-std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads) {
+std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads,
+                   const compiler::cuda::InstructionSet& instructions) {
   LLVMInitializeNVPTXTargetInfo();
   LLVMInitializeNVPTXTarget();
   LLVMInitializeNVPTXTargetMC();
@@ -35,10 +36,11 @@ std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads)
   LLVMTargetRef target = nullptr;
   char* message = nullptr;
   if (LLVMGetTargetFromTriple(kTriple, &target, &message) != 0) fail(message);
-  const auto machine =
-      owned(LLVMCreateTargetMachine(target, kTriple, "sm_80", "+ptx78", LLVMCodeGenLevelAggressive,
-                                    LLVMRelocDefault, LLVMCodeModelDefault),
-            LLVMDisposeTargetMachine);
+  const auto machine = owned(
+      LLVMCreateTargetMachine(target, kTriple, std::string(instructions.name).c_str(),
+                              std::string(instructions.ptx).c_str(), LLVMCodeGenLevelAggressive,
+                              LLVMRelocDefault, LLVMCodeModelDefault),
+      LLVMDisposeTargetMachine);
 
   LLVMModuleRef handle = llvm::wrap(&module);
   LLVMSetTarget(handle, kTriple);

@@ -3,13 +3,16 @@
 
 #include <string>
 
+#include "compiler/cuda/common/instruction_set.h"
+
 namespace llvm {
 class Module;
 }
 
 namespace attnc::tile {
 
-/// For sm_80. The function named `kernel` must be launched with just that many threads.
-std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads);
+/// The function named `kernel` must be launched with exactly `threads` threads in a block.
+std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads,
+                   const compiler::cuda::InstructionSet& instructions);
 
 }  // namespace attnc::tile

@@ -27,7 +27,7 @@ Expr fast_tanh(const Expr& x) {
 
 class TileAttention {
  public:
-  TileAttention(const std::string& name, const dsl::Spec& spec, dsl::HeadShape head, DType type,
+  TileAttention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head, DType type,
                 const TileSchedule& schedule)
       : spec_(spec),
         head_(head),
@@ -37,7 +37,7 @@ class TileAttention {
         work_(values_, s_.rows),
         first_key_(values_.variable()),
         a_(algorithm()),
-        t_(name, values_, s_.warps, work_.row_count() > 0) {}
+        t_(symbol, values_, s_.warps, work_.row_count() > 0) {}
 
   Compiled build(bool keep_stages) {
     const Tile queries =
@@ -168,9 +168,9 @@ class TileAttention {
 
 }  // namespace
 
-Compiled tile_attention(const std::string& name, const dsl::Spec& spec, dsl::HeadShape head,
+Compiled tile_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
                         DType type, const TileSchedule& schedule, bool keep_stages) {
-  return TileAttention(name, spec, head, type, schedule).build(keep_stages);
+  return TileAttention(symbol, spec, head, type, schedule).build(keep_stages);
 }
 
 #undef ARG

@@ -8,7 +8,7 @@ namespace scf = mlir::scf;
 using Tile = TileBuilder::Tile;
 using Tiles = TileBuilder::Tiles;
 
-TileBuilder::TileBuilder(const std::string& name, Values& values, int warps, const Expr& active)
+TileBuilder::TileBuilder(const Symbol& symbol, Values& values, int warps, const Expr& active)
     : i(values.variable()),
       j(values.variable()),
       x(values.variable(Halide::Float(32))),
@@ -16,12 +16,14 @@ TileBuilder::TileBuilder(const std::string& name, Values& values, int warps, con
       z(values.variable(Halide::Float(32))),
       module_(mlir::ModuleOp::create(b_.getLoc())),
       scalars_(values, b_),
+      instructions_(symbol.instructions),
       warps_(warps) {
   context_.loadAllAvailableDialects();
   b_.setInsertionPointToStart(module_->getBody());
   const llvm::SmallVector<mlir::Type> words(values.words().size(), b_.getI64Type());
   auto kernel = mlir::LLVM::LLVMFuncOp::create(
-      b_, name, mlir::LLVM::LLVMFunctionType::get(mlir::LLVM::LLVMVoidType::get(&context_), words));
+      b_, symbol.name,
+      mlir::LLVM::LLVMFunctionType::get(mlir::LLVM::LLVMVoidType::get(&context_), words));
   kernel->setAttr(tile::kWarps, b_.getI32IntegerAttr(warps));
   b_.setInsertionPointToStart(kernel.addEntryBlock(b_));
   for (const auto [word, argument] : llvm::zip(values.words(), kernel.getArguments()))
@@ -112,7 +114,7 @@ Tiles TileBuilder::loop(const Expr& index, const Expr& begin, const Expr& end, i
 }
 
 Compiled TileBuilder::finish(bool keep_stages) {
-  tile::Program program = tile::compile(*module_, keep_stages);
+  tile::Program program = tile::compile(*module_, instructions_, keep_stages);
   return {.ptx = std::move(program.ptx),
           .threads = warps_ * kWarp,
           .shared_bytes = program.shared_bytes,

@@ -16,7 +16,7 @@ class TileBuilder {
   using Tiles = llvm::SmallVector<Tile>;
 
   /// All of the kernel's arguments must already be in `values`. Only blocks that are `active` run.
-  TileBuilder(const std::string& name, Values& values, int warps, const Expr& active);
+  TileBuilder(const Symbol& symbol, Values& values, int warps, const Expr& active);
 
   Scalars& scalars() { return scalars_; }
 
@@ -51,6 +51,7 @@ class TileBuilder {
   tile::Builder b_{mlir::UnknownLoc::get(&context_), &context_};
   mlir::OwningOpRef<mlir::ModuleOp> module_;
   Scalars scalars_;
+  InstructionSet instructions_;
   int warps_;
 };
 

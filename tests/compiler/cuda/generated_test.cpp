@@ -1,4 +1,6 @@
 // Kernels that are generated on the spot, in the emulator.
+#include "compiler/base/process.h"
+#include "compiler/cuda/common/kernels.h"
 #include "tests/emulator/stand_in.h"
 #include "tests/support/random_masks.h"
 #include "tests/support/tester.h"
@@ -11,6 +13,20 @@ using compiler::Stage;
 using compiler::cuda::TileSchedule;
 
 constexpr abi::Target kTarget = abi::Target::sm_80;
+
+TEST(CudaInstructions, ReachBothBackEnds) {
+  namespace cuda = compiler::cuda;
+  const cuda::Symbol symbol = {"test",
+                               {"sm_86", "cuda_capability_86", "+ptx80", cuda::Family::sm80}};
+  const dsl::Spec spec = dsl::parse_spec({"test", "name = 'test'\nhead_dim = 16"});
+  const auto tiled = [&] {
+    return cuda::tile_attention(symbol, spec, spec.heads[0], dsl::DType::f16, {16, 16, 1, 1}, false)
+        .ptx;
+  };
+  EXPECT_THAT(compiler::Child(tiled).wait(), testing::HasSubstr(".version 8.0\n.target sm_86\n"));
+  EXPECT_THAT(compiler::Child([&] { return cuda::merge(symbol).ptx; }).wait(),
+              testing::HasSubstr(".target sm_86\n"));
+}
 
 ATTNC_ON(GeneratedForCuda, "cuda_f16");
 

@@ -1,6 +1,6 @@
-#include "compiler/cuda/tile/passes.h"
+#include "compiler/cuda/tile/sm80/passes.h"
 
-namespace attnc::tile {
+namespace attnc::tile::sm80 {
 namespace {
 
 void set_layout(Value tile, mlir::Attribute layout) {
@@ -48,4 +48,4 @@ mlir::LogicalResult assign_layouts(LLVM::LLVMFuncOp kernel) {
   return mlir::failure(kernel.walk(assign).wasInterrupted());
 }
 
-}  // namespace attnc::tile
+}  // namespace attnc::tile::sm80

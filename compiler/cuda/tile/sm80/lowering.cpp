@@ -2,10 +2,10 @@
 // becomes many scalars, and one in shared memory becomes its offset.
 #include <llvm/ADT/TypeSwitch.h>
 
-#include "compiler/cuda/tile/passes.h"
+#include "compiler/cuda/tile/sm80/passes.h"
 #include "compiler/cuda/tile/sm80/thread.h"
 
-namespace attnc::tile {
+namespace attnc::tile::sm80 {
 namespace {
 
 constexpr llvm::StringLiteral kSharedSymbol = "shared_memory";
@@ -214,4 +214,4 @@ mlir::LogicalResult lower_to_threads(LLVM::LLVMFuncOp kernel) {
   return mlir::success();
 }
 
-}  // namespace attnc::tile
+}  // namespace attnc::tile::sm80

@@ -1,8 +1,8 @@
 #include <numeric>
 
-#include "compiler/cuda/tile/passes.h"
+#include "compiler/cuda/tile/sm80/passes.h"
 
-namespace attnc::tile {
+namespace attnc::tile::sm80 {
 namespace {
 
 /// `ldmatrix` reads one chunk of eight rows, and the banks hold eight chunks side by side. Rows
@@ -46,4 +46,4 @@ mlir::LogicalResult allocate_shared(LLVM::LLVMFuncOp kernel) {
   return mlir::success();
 }
 
-}  // namespace attnc::tile
+}  // namespace attnc::tile::sm80

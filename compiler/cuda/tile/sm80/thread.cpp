@@ -1,6 +1,6 @@
 #include "compiler/cuda/tile/sm80/thread.h"
 
-namespace attnc::tile {
+namespace attnc::tile::sm80 {
 namespace {
 
 constexpr int kLanes = 32;
@@ -212,4 +212,4 @@ void Thread::multiply(Fragment& sum, const Left& left, const SharedTile& right, 
 template void Thread::multiply(Fragment&, const Fragment&, const SharedTile&, bool);
 template void Thread::multiply(Fragment&, const SharedTile&, const SharedTile&, bool);
 
-}  // namespace attnc::tile
+}  // namespace attnc::tile::sm80

@@ -5,7 +5,7 @@
 
 #include "compiler/cuda/tile/dialect.h"
 
-namespace attnc::tile {
+namespace attnc::tile::sm80 {
 
 /// A thread's elements of a tile in registers.
 class Fragment {
@@ -83,4 +83,4 @@ class Thread {
   Value shared_memory_, index_;
 };
 
-}  // namespace attnc::tile
+}  // namespace attnc::tile::sm80
