@@ -18,6 +18,7 @@ add_library(attnc_dsl STATIC
   algorithm/gradient.cpp
   algorithm/layer.cpp
   algorithm/statistics.cpp
+  scalar/internals.cpp
   scalar/interval.cpp
   scalar/lowering.cpp
   scalar/math.cpp

@@ -11,7 +11,6 @@ namespace {
 using Halide::cast;
 using Halide::reinterpret;
 using Halide::strict_float;
-using Halide::Internal::const_false;
 
 constexpr int32_t kMinInt = std::numeric_limits<int32_t>::min();
 constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
@@ -53,7 +52,7 @@ class Analysis {
     switch (node.op) {
       case Op::constant:
       case Op::param: return point(node);
-      case Op::score: return {0.0f, 0.0f, const_false()};
+      case Op::score: return {0.0f, 0.0f, never()};
       case Op::batch: return box_.batch;
       case Op::head: return box_.head;
       case Op::query: return box_.query;
@@ -168,7 +167,7 @@ class Analysis {
   Interval element(const Node& node, const std::vector<Interval>& subscripts, bool indirect) {
     if (arrays_ == Arrays::unknown) {
       return node.kind == Kind::integer ? Interval{kMinInt, kMaxInt}
-                                        : Interval{0.0f, 0.0f, const_false()};
+                                        : Interval{0.0f, 0.0f, never()};
     }
     const ParamValue& param = params_[node.param];
     Halide::Region part;

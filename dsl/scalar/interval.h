@@ -14,7 +14,7 @@ namespace attnc::dsl {
 /// Both ends are included. For a condition, `low` is "always" and `high` is "perhaps".
 struct Interval {
   Expr low, high;
-  Expr bounded = Halide::Internal::const_true();  ///< False if a real may be NaN or infinite.
+  Expr bounded = always();  ///< False if a real may be NaN or infinite.
 };
 
 /// The minimum and maximum of a part of an array, which a schedule may vectorise.

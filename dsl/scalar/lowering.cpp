@@ -1,7 +1,6 @@
 #include "dsl/scalar/lowering.h"
 
 #include <cstdint>
-#include <ranges>
 #include <stdexcept>
 
 namespace attnc::dsl {
@@ -82,21 +81,6 @@ Expr element_of(const ParamValue& param, const std::vector<Expr>& subscripts) {
 
 }  // namespace
 
-Expr Lets::bind(const Expr& value) {
-  if (Halide::Internal::is_const(value)) return value;
-  const auto& [name, bound] = bindings_.emplace_back(Halide::Internal::unique_name('v'), value);
-  return Halide::Internal::Variable::make(bound.type(), name);
-}
-
-Expr Lets::around(Expr body) const {
-  for (const auto& [name, value] : std::views::reverse(bindings_)) {
-    if (Halide::Internal::expr_uses_var(body, name)) {
-      body = Halide::Internal::Let::make(name, value, body);
-    }
-  }
-  return body;
-}
-
 Halide::Type type_of(Kind kind) {
   if (kind == Kind::boolean) return Halide::Bool();
   return kind == Kind::integer ? Halide::Int(32) : Halide::Float(32);
@@ -127,7 +111,7 @@ Expr lower(const Expression& expression, const Point<Expr>& at,
     for (const int operand : node.operands) operands.push_back(values[operand]);
     values.push_back(lets.bind([&]() -> Expr {
       switch (node.op) {
-        case Op::constant: return Halide::Internal::make_const(type_of(node.kind), node.value);
+        case Op::constant: return constant(type_of(node.kind), node.value);
         case Op::param: return params[node.param].scalar;
         case Op::element: return element_of(params[node.param], operands);
         case Op::score: return at.score;

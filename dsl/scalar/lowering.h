@@ -1,8 +1,6 @@
 // Score and mask expressions as Halide expressions.
 #pragma once
 
-#include <string>
-#include <utility>
 #include <vector>
 
 #include "dsl/language/expression.h"
@@ -22,16 +20,6 @@ struct ParamValue {
 template <class T>
 struct Point {
   T score, batch, head, query, key;
-};
-
-/// Names intermediate values, so that an operand used twice is not copied twice.
-class Lets {
- public:
-  Expr bind(const Expr& value);
-  Expr around(Expr body) const;
-
- private:
-  std::vector<std::pair<std::string, Expr>> bindings_;
 };
 
 Halide::Type type_of(Kind kind);

@@ -11,7 +11,6 @@ namespace {
 using Halide::reinterpret;
 using Halide::select;
 using Halide::strict_float;
-using Halide::Internal::Call;
 
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 constexpr float kLn2 = std::numbers::ln2_v<float>;
@@ -26,11 +25,6 @@ constexpr std::array kShortFit = {0.00132647273f, 0.00967151299f, 0.0555073358f,
 constexpr std::array kLongFit = {0.000154035122f, 0.00133907353f, 0.00961823761f,
                                  0.0555035733f,   0.240226492f,   0.693147182f};
 // NOLINTEND(modernize-use-std-numbers)
-
-// strict_float() reaches into its operands; this stops at them, so that they may still fuse.
-Expr strictly(Call::IntrinsicOp op, const Expr& a, const Expr& b) {
-  return Call::make(a.type(), op, {a, b}, Call::PureIntrinsic);
-}
 
 Expr polynomial(const Expr& x, std::span<const float> coefficients) {
   Expr sum = coefficients.front();
@@ -49,7 +43,7 @@ Reduced reduce(const Expr& x, float factor, const Expr& shift) {
   const Expr rounder = Halide::cast<float>((3 << (kMantissaBits - 1)) + kExponentBias - shift);
   const Expr rounded = x * factor + rounder;
   // As a sum: LLVM would rewrite a difference of a difference, lose its strictness, and cancel it.
-  return {x * factor + strictly(Call::strict_sub, rounder, rounded),
+  return {x * factor + strictly(Strict::subtract, rounder, rounded),
           reinterpret<float>(reinterpret<uint32_t>(rounded) << kMantissaBits)};
 }
 
@@ -59,20 +53,20 @@ Expr power_of_two(const Expr& x, float factor) {
   const Expr positive = strict_float(x > 0.0f);
   const Expr bounded = at_most(at_least(x, -128.0f / factor), 129.0f / factor);
   const auto [f, power] = reduce(bounded, factor, select(positive, 1, -1));
-  const Expr off_by_one = strictly(Call::strict_mul, polynomial(f, kLongFit) * f + 1.0f, power);
-  return strictly(Call::strict_mul, off_by_one, select(positive, 2.0f, 0.5f));
+  const Expr off_by_one = strictly(Strict::multiply, polynomial(f, kLongFit) * f + 1.0f, power);
+  return strictly(Strict::multiply, off_by_one, select(positive, 2.0f, 0.5f));
 }
 
 }  // namespace
 
-Expr at_least(const Expr& x, const Expr& floor) { return strictly(Call::strict_max, floor, x); }
-Expr at_most(const Expr& x, const Expr& ceiling) { return strictly(Call::strict_min, ceiling, x); }
+Expr at_least(const Expr& x, const Expr& floor) { return strictly(Strict::max, floor, x); }
+Expr at_most(const Expr& x, const Expr& ceiling) { return strictly(Strict::min, ceiling, x); }
 
 Expr exp_below(const Expr& x, const Expr& peak, const Expr& headroom) {
   const Expr underflow = Halide::cast<float>(headroom - kExponentBias) * kLn2;
-  const Expr gap = at_least(strictly(Call::strict_sub, x, peak), underflow);
+  const Expr gap = at_least(strictly(Strict::subtract, x, peak), underflow);
   const auto [f, power] = reduce(gap, kLog2E, headroom);
-  return strictly(Call::strict_mul, polynomial(f, kShortFit) * f + 1.0f, power);
+  return strictly(Strict::multiply, polynomial(f, kShortFit) * f + 1.0f, power);
 }
 
 Expr exp_of(const Expr& x) { return power_of_two(x, kLog2E); }
@@ -96,8 +90,8 @@ Expr tanh_of(const Expr& x) {
   const Expr bits = reinterpret<uint32_t>(x);
   const Expr sign = bits & Expr(uint32_t{1} << 31);
   const auto [f, power] = reduce(at_most(reinterpret<float>(bits ^ sign), 10.0f), 2 * kLog2E, 0);
-  const Expr e = (polynomial(f, kLongFit) * f * power) + strictly(Call::strict_sub, power, 1.0f);
-  const Expr magnitude = strictly(Call::strict_div, e, strictly(Call::strict_add, e, 2.0f));
+  const Expr e = (polynomial(f, kLongFit) * f * power) + strictly(Strict::subtract, power, 1.0f);
+  const Expr magnitude = strictly(Strict::divide, e, strictly(Strict::add, e, 2.0f));
   return reinterpret<float>(reinterpret<uint32_t>(magnitude) | sign);
 }
 

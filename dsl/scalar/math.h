@@ -9,9 +9,10 @@
 
 #include <limits>
 
+#include "dsl/scalar/internals.h"
+
 namespace attnc::dsl {
 
-using Halide::Expr;
 using Halide::Func;
 using Halide::RDom;
 using Halide::Var;

@@ -48,7 +48,7 @@ RowScale::RowScale(const Func& values, const Expr& width)
 }
 
 Func placeholder(const std::string& name, int dimensions, Halide::Type type) {
-  return Halide::ImageParam(type, dimensions, Halide::Internal::unique_name(name));
+  return Halide::ImageParam(type, dimensions, unique_name(name));
 }
 
 }  // namespace attnc::dsl

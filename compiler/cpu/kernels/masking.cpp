@@ -71,7 +71,7 @@ void adjust(KernelBuilder& k, const dsl::Spec& spec, bool with_derivatives) {
     k.compute(vectorized(chained, k.lanes()), derivatives, tile, condition);
   };
   k.given(a.scores, scores);
-  if (with_derivatives) set_derivatives(1.0f, Halide::Internal::const_true());
+  if (with_derivatives) set_derivatives(1.0f, dsl::always());
   for (const dsl::Attention::Step& step : a.steps) {
     const Expr applies = (steps & bit_of(step.kind)) != 0;
     if (with_derivatives && step.derivative.defined())

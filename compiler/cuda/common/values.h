@@ -59,15 +59,14 @@ const std::string& name_of(const Expr& variable);
 inline constexpr const char* kLoad = "attnc_load";
 
 /// From global memory, or 0 unless `wanted`. It carries its guard, so any pass may move it.
-Expr load(Halide::Type type, const Expr& address,
-          const Expr& wanted = Halide::Internal::const_true());
+Expr load(Halide::Type type, const Expr& address, const Expr& wanted = dsl::always());
 
 /// `address + index * stride`, in 64 bits.
 Expr advance(const Expr& address, const Expr& index, const Expr& stride);
 
 /// An element of `type`, an abi::Type that is one of `types`, as f32.
 Expr load_widened(const Expr& type, const std::vector<dsl::DType>& types, const Expr& address,
-                  const Expr& wanted = Halide::Internal::const_true());
+                  const Expr& wanted = dsl::always());
 
 /// The bytes in an element of an abi::Type.
 Expr size_of(const Expr& type);

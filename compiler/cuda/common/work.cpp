@@ -154,7 +154,7 @@ dsl::BlockOptions Work::options(const dsl::Spec& spec, const std::vector<dsl::Pa
 Expr Work::needs(dsl::Adjustment step, const Expr& first, int count) const {
   switch (step) {
     case dsl::Adjustment::mask:
-    case dsl::Adjustment::score: return Halide::Internal::const_true();
+    case dsl::Adjustment::score: return dsl::always();
     case dsl::Adjustment::band:
       return first < values_.bind(band_begin(row_count_ - 1)) ||
              first + count > values_.bind(band_end(0));
@@ -164,7 +164,7 @@ Expr Work::needs(dsl::Adjustment step, const Expr& first, int count) const {
 
 Work::TileClass Work::classify(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
                                const Expr& first, int count) const {
-  if (spec.mask.empty()) return {Halide::Internal::const_true(), Halide::Internal::const_true()};
+  if (spec.mask.empty()) return {dsl::always(), dsl::always()};
   const dsl::Point<dsl::Interval> box = {
       .batch = {batch_, batch_},
       .head = {kv_head_ * group_, ((kv_head_ + 1) * group_) - 1},

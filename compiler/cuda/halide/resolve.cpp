@@ -17,7 +17,7 @@ constexpr int kMaxOffset = 1'000'000'000;
 /// A list of int32 that may be absent.
 struct List {
   Expr given() const { return address != cast<uint64_t>(0); }
-  Expr at(const Expr& n, const Expr& wanted = Halide::Internal::const_true()) const {
+  Expr at(const Expr& n, const Expr& wanted = dsl::always()) const {
     return load(Halide::Int(32), advance(address, n, 4), given() && wanted);
   }
 

@@ -95,7 +95,7 @@ void TileBuilder::yield_in(mlir::Block& block, const std::function<Tiles()>& bod
 
 Tiles TileBuilder::when(const Expr& condition, const Tiles& otherwise,
                         const std::function<Tiles()>& body) {
-  if (Halide::Internal::is_const_one(condition)) return body();
+  if (dsl::is_always(condition)) return body();
   auto branch = scf::IfOp::create(b_, mlir::TypeRange(mlir::ValueRange(otherwise)),
                                   scalars_.emit(condition), /*withElseRegion=*/true);
   yield_in(*branch.thenBlock(), body);
