@@ -16,6 +16,8 @@ class InlineBufferLets : public IRMutator {
  public:
   explicit InlineBufferLets(const std::map<std::string, Expr>& fields) : fields_(fields) {}
 
+  bool found_buffer() const { return found_buffer_; }
+
  private:
   using IRMutator::visit;
 
@@ -26,7 +28,10 @@ class InlineBufferLets : public IRMutator {
     }
     const Expr value = mutate(op->value);
     const auto* call = value.as<Call>();
-    if (call && call->name == Call::buffer_get_host) return mutate(op->body);
+    if (call && call->name == Call::buffer_get_host) {
+      found_buffer_ = true;
+      return mutate(op->body);
+    }
     if (expr_uses_var(value, kRowStride)) return mutate(substitute(op->name, value, op->body));
     return LetNode::make(op->name, value, mutate(op->body));
   }
@@ -35,6 +40,7 @@ class InlineBufferLets : public IRMutator {
   Stmt visit(const LetStmt* op) override { return visit_let(op); }
 
   const std::map<std::string, Expr>& fields_;
+  bool found_buffer_ = false;
 };
 
 /// A scalar or a dense vector in one row of a row table.
@@ -62,6 +68,8 @@ struct RowAccess {
 class Relocate : public Hoister {
  public:
   explicit Relocate(const std::map<std::string, Location>& locations) : locations_(locations) {}
+
+  bool found_store() const { return found_store_; }
 
  private:
   using Hoister::visit;
@@ -97,6 +105,7 @@ class Relocate : public Hoister {
   }
 
   Stmt moved(const Store* op, const Location& location) {
+    found_store_ = true;
     const Expr value = mutate(op->value);
     const Expr index = mutate(op->index);
     const Parameter parameter = unaligned(value.type());
@@ -115,6 +124,7 @@ class Relocate : public Hoister {
   }
 
   const std::map<std::string, Location>& locations_;
+  bool found_store_ = false;
 };
 
 }  // namespace
@@ -128,7 +138,12 @@ Expr load_pointer(const std::string& table, const Expr& index) {
 }
 
 Stmt relocate(const Stmt& stmt, const Layout& layout) {
-  return Relocate(layout.locations).mutate(InlineBufferLets(layout.fields).mutate(stmt));
+  InlineBufferLets inliner(layout.fields);
+  Relocate relocator(layout.locations);
+  Stmt relocated = relocator.mutate(inliner.mutate(stmt));
+  if (!inliner.found_buffer()) throw std::logic_error("a stage unpacks no halide_buffer_t");
+  if (!relocator.found_store()) throw std::logic_error("a stage stores to no declared buffer");
+  return relocated;
 }
 
 }  // namespace attnc::compiler

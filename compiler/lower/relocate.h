@@ -27,7 +27,8 @@ struct Layout {
   std::map<std::string, Halide::Expr> fields;  ///< By Halide's name for them: "f.stride.1".
 };
 
-/// Rewrites every access to the buffers that `layout` names.
+/// Rewrites every access to the buffers that `layout` names. Throws std::logic_error if `stmt`
+/// stores to none of them, since Halide then no longer lowers a stage as this pass expects.
 Halide::Internal::Stmt relocate(const Halide::Internal::Stmt& stmt, const Layout& layout);
 
 /// Element `index` of the array that the variable `pointer` points to.

@@ -1,6 +1,7 @@
 #include "compiler/cpu/builder/prefetcher.h"
 
 #include <cstdint>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -40,17 +41,21 @@ class PrependToLoop : public IRMutator {
  public:
   PrependToLoop(std::string loop, Stmt first) : loop_(std::move(loop)), first_(std::move(first)) {}
 
+  bool found() const { return found_; }
+
  private:
   using IRMutator::visit;
 
   Stmt visit(const For* op) override {
     if (!op->name.ends_with("." + loop_) && !op->name.ends_with("." + loop_ + ".rebased"))
       return IRMutator::visit(op);
+    found_ = true;
     return serial_loop(op->name, op->min, op->extent, Block::make(first_, op->body));
   }
 
   std::string loop_;
   Stmt first_;
+  bool found_ = false;
 };
 
 }  // namespace
@@ -70,7 +75,11 @@ Stmt Prefetcher::pace(const Stmt& stmt, const std::string& loop, int work) const
   step = serial_loop("prefetch.index", due(before), due(after) - due(before), step);
   step = LetStmt::make("prefetch.before", load(UInt(64), kProgress, 0),
                        Block::make(step, set_progress(after)));
-  return PrependToLoop(loop, step).mutate(stmt);
+  PrependToLoop prepend(loop, step);
+  Stmt paced = prepend.mutate(stmt);
+  // Without the loop the results would still be right, and only a benchmark would notice.
+  if (!prepend.found()) throw std::logic_error("there is no loop over '" + loop + "' to pace");
+  return paced;
 }
 
 // The rate is rounded down and the start up, so the last chunk is reached and none beyond it.
