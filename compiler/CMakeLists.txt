@@ -34,6 +34,7 @@ target_compile_options(attnc_cpu_kernels PRIVATE ${ATTNC_UNOPTIMISED})
 
 add_library(attnc_compiler STATIC
   base/process.cpp
+  emit/cet.cpp
   emit/data_object.cpp
   emit/generate.cpp
   emit/header.cpp

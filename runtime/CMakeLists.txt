@@ -43,3 +43,7 @@ add_library(attnc_runtime OBJECT
   threads/pool.cpp)
 target_include_directories(attnc_runtime PUBLIC include)
 target_link_libraries(attnc_runtime PRIVATE attnc_fmt)
+# One object without the CET note would turn the protection off for a whole application.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(attnc_runtime PRIVATE -fcf-protection=full)
+endif()

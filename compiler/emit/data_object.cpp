@@ -6,6 +6,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "compiler/emit/cet.h"
+
 namespace attnc::compiler {
 namespace {
 
@@ -132,7 +134,7 @@ std::string DataObject::to_elf(const std::string& symbol, abi::Target target) co
            .sh_entsize = sizeof(Elf64_Sym)},
           bytes_of(symbols));
   elf.add(".note.GNU-stack", {.sh_type = SHT_PROGBITS}, {});
-  return std::move(elf).finish(arm ? EM_AARCH64 : EM_X86_64);
+  return arm ? std::move(elf).finish(EM_AARCH64) : with_cet_note(std::move(elf).finish(EM_X86_64));
 }
 
 }  // namespace attnc::compiler

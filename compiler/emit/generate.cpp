@@ -15,6 +15,7 @@
 #include "compiler/base/files.h"
 #include "compiler/base/process.h"
 #include "compiler/cpu/builder/kernel_builder.h"
+#include "compiler/emit/cet.h"
 #include "compiler/emit/cuda_library.h"
 #include "compiler/emit/header.h"
 
@@ -45,7 +46,11 @@ void compile(const Unit& unit, const Outputs& outputs) {
     define(builder);
     module.append(builder.finish(symbol));
   }
+  const bool x86 = module.target().arch == Halide::Target::X86;
+  if (x86) enable_branch_tracking();
   module.compile(outputs);
+  const std::string& object = outputs.at(Halide::OutputFileType::object);
+  if (x86) write_atomically(object, {with_cet_note(read_file(object))});
 }
 
 void link_shared(const std::vector<std::string>& objects, const fs::path& output) {

@@ -1,0 +1,19 @@
+// Marks x86-64 objects as fit for Intel's CET: shadow stacks and indirect branch tracking.
+//
+// A linker keeps the mark only if every object has it, so one unmarked kernel would turn the
+// protection off for the whole application.
+#pragma once
+
+#include <string>
+
+namespace attnc::compiler {
+
+/// Makes Halide start each kernel with `endbr64`, and use no jump tables. Call it before this
+/// process first compiles with Halide, because Halide reads LLVM's options only once.
+void enable_branch_tracking();
+
+/// Returns the ELF `object` with the CET note added. Throws std::logic_error if one of its global
+/// functions does not start with `endbr64`, since the note would then be false.
+std::string with_cet_note(std::string object);
+
+}  // namespace attnc::compiler
