@@ -20,10 +20,10 @@ using Halide::Expr;
 using Halide::Func;
 using Halide::Region;
 
-/// An array that a kernel reads or writes. Its first index is dense.
+/// An array that a kernel reads or writes. Its first index has a stride of 1.
 struct Memory {
   Func read;
-  std::vector<Expr> strides;  ///< Of the later indices.
+  std::vector<Expr> strides;  ///< The strides of the other indices.
   Location location;
 
   operator Func() const { return read; }  // NOLINT(google-explicit-constructor)
@@ -38,8 +38,8 @@ class Cutter {
   /// From here on, `f` is read from `source` instead of being computed.
   void given(const Func& f, const Func& source) { givens_[f.name()] = source; }
 
-  /// Stores a region of `f`, which must not be empty. `f` is then given. `scalars` are the
-  /// parameters that it may use.
+  /// Returns a stage that stores a non-empty region of `f`. Later stages read `f` from
+  /// `destination`. `scalars` lists the parameters that the stage may use.
   Halide::Internal::Stmt cut(const Func& f, const Memory& destination, const Region& region,
                              std::vector<Halide::Argument> scalars);
 
@@ -58,7 +58,7 @@ class Cutter {
   std::map<std::string, Func> givens_;
 };
 
-/// The target for code that is linked without Halide's runtime.
+/// Returns the target for code that is linked without Halide's runtime.
 Halide::Target bare_target(std::string_view architecture);
 
 }  // namespace attnc::compiler

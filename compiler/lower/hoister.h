@@ -1,4 +1,4 @@
-// A mutator that can name values in statements of their own.
+// A base for passes that move values out of expressions and into LetStmts.
 #pragma once
 
 #include <Halide.h>
@@ -10,8 +10,8 @@
 
 namespace attnc::compiler {
 
-/// A load refers to its pointer by name only, so Halide's later passes would lift it out of a Let
-/// that gives that name. Here every Let becomes a statement, which they leave where it is.
+/// Turns every Let into a LetStmt. A Load names its pointer with a string, so Halide's later passes
+/// do not see that it depends on a Let, and may lift it out. They leave a LetStmt in place.
 class Hoister : public Halide::Internal::IRMutator {
  public:
   using IRMutator::mutate;

@@ -61,8 +61,8 @@ struct RowAccess {
 
   int lanes;
   Expr row, column;
-  Expr whole = const_true();  // whether all lanes are inside the row
-  Expr inside;                // which are, if not
+  Expr whole = const_true();  // Whether all lanes are inside the row.
+  Expr inside;                // Which lanes are inside the row, when not all are.
 };
 
 class Relocate : public Hoister {
@@ -74,7 +74,7 @@ class Relocate : public Hoister {
  private:
   using Hoister::visit;
 
-  // A Parameter says "aligned to the element only"; without one Halide assumes whole vectors.
+  // Halide assumes that an access is aligned to a whole vector, unless it has a Parameter.
   static Parameter unaligned(Type type) { return {type.element_of(), true, 1}; }
 
   Expr visit(const Load* op) override {

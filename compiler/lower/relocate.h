@@ -8,30 +8,30 @@
 
 namespace attnc::compiler {
 
-/// Where the elements of a buffer really are.
+/// Where a buffer's elements are: in a strided tile, or in a row table with a pointer to each row.
 struct Location {
   std::string pointer;  ///< The variable that holds the tile's address, or the row table's.
-  Halide::Expr origin;  ///< Added to every index, since Halide counts from the region's corner.
+  Halide::Expr origin;  ///< This is added to each index, as Halide counts from a region's corner.
 
-  // Of row tables only.
-  Halide::Expr width;  ///< Loads beyond it give 0 and stores are dropped. Undefined: never met.
+  // The other fields describe row tables.
+  Halide::Expr width;  ///< If this is defined, loads past it give 0 and stores past it are dropped.
   bool is_row_table = false;
 };
 
-/// The name of the stride that a row table is declared with. It never gets a value: an index is
-/// `column + row * stride`, and the pass takes the two apart again.
+/// The name of a row table's symbolic stride, which never gets a value. Halide computes an index as
+/// `column + row * stride`, and the pass recovers the row and the column from that.
 inline constexpr const char* kRowStride = "row_stride";
 
 struct Layout {
-  std::map<std::string, Location> locations;   ///< By the name of the buffer.
-  std::map<std::string, Halide::Expr> fields;  ///< By Halide's name for them: "f.stride.1".
+  std::map<std::string, Location> locations;   ///< The key is the buffer's name.
+  std::map<std::string, Halide::Expr> fields;  ///< Keys are Halide's names, such as "f.stride.1".
 };
 
 /// Rewrites every access to the buffers that `layout` names. Throws std::logic_error if `stmt`
 /// stores to none of them, since Halide then no longer lowers a stage as this pass expects.
 Halide::Internal::Stmt relocate(const Halide::Internal::Stmt& stmt, const Layout& layout);
 
-/// Element `index` of the array that the variable `pointer` points to.
+/// Loads element `index` of the array that the variable `pointer` points to.
 Halide::Expr load(Halide::Type type, const std::string& pointer, const Halide::Expr& index);
 Halide::Expr load_pointer(const std::string& table, const Halide::Expr& index);
 

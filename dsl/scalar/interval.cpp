@@ -129,7 +129,7 @@ class Analysis {
     return result;
   }
 
-  /// Works in 64 bits; a result that would have wrapped in 32 may be anything.
+  /// Works in 64 bits. If the result could wrap in 32 bits, its interval is the whole of i32.
   Interval integer(const Node& node, const std::vector<Interval>& x) {
     if (node.op == Op::modulo) return modulo(x[0], x[1]);
     Interval result = corners(x, [&](const std::vector<Expr>& at) {
@@ -163,7 +163,8 @@ class Analysis {
             select(one_period, at(Op::modulo, a.high), max(b.high, 1) - 1)};
   }
 
-  /// A reduction's bounds cannot come from another, so an `indirect` index scans the whole array.
+  /// Bounds an array's element. An `indirect` subscript comes from another array. It scans the
+  /// whole array, because one Halide reduction cannot give the bounds of another.
   Interval element(const Node& node, const std::vector<Interval>& subscripts, bool indirect) {
     if (arrays_ == Arrays::unknown) {
       return node.kind == Kind::integer ? Interval{kMinInt, kMaxInt}

@@ -11,7 +11,8 @@
 
 namespace attnc::dsl {
 
-/// Both ends are included. For a condition, `low` is "always" and `high` is "perhaps".
+/// Both ends are included. For a condition, `low` says that it always holds, and `high` that it
+/// may.
 struct Interval {
   Expr low, high;
   Expr bounded = always();  ///< False if a real may be NaN or infinite.
@@ -19,7 +20,7 @@ struct Interval {
 
 /// The minimum and maximum of a part of an array, which a schedule may vectorise.
 struct Extremum {
-  Func value;  ///< Has no dimensions, and one update over `over`.
+  Func value;  ///< A Func with no dimensions, and one update that runs over `over`.
   RDom over;
 };
 

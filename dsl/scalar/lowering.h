@@ -1,4 +1,4 @@
-// Score and mask expressions as Halide expressions.
+// Lowers score and mask expressions to Halide expressions.
 #pragma once
 
 #include <vector>
@@ -16,7 +16,7 @@ struct ParamValue {
   std::vector<Expr> shape;  ///< In the order of the subscripts.
 };
 
-/// What the names of the language stand for: values, or ranges of them.
+/// The values of the language's variables s, b, h, q and k, or intervals of them.
 template <class T>
 struct Point {
   T score, batch, head, query, key;
@@ -24,7 +24,7 @@ struct Point {
 
 Halide::Type type_of(Kind kind);
 
-/// One node that has operands, `x`, and is not an array element.
+/// Lowers one operation, given its lowered operands `x`. The node must not be an array's element.
 Expr lower_operation(const Node& node, const std::vector<Expr>& x);
 
 Expr lower(const Expression& expression, const Point<Expr>& at,

@@ -42,14 +42,15 @@ Reduced reduce(const Expr& x, float factor, const Expr& shift) {
   // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
   const Expr rounder = Halide::cast<float>((3 << (kMantissaBits - 1)) + kExponentBias - shift);
   const Expr rounded = x * factor + rounder;
-  // As a sum: LLVM would rewrite a difference of a difference, lose its strictness, and cancel it.
+  // This is written as a sum. LLVM would rewrite a nested difference, drop its strictness, and
+  // cancel the rounding.
   return {x * factor + strictly(Strict::subtract, rounder, rounded),
           reinterpret<float>(reinterpret<uint32_t>(rounded) << kMantissaBits)};
 }
 
 // 2^(x * factor) over the whole range of f32.
 Expr power_of_two(const Expr& x, float factor) {
-  // The power is built off by one and mended last, because 2^128 is not an f32 but 2^127.9 is.
+  // The exponent is off by one until the last multiply, because 2^127.9 is an f32 but 2^128 is not.
   const Expr positive = strict_float(x > 0.0f);
   const Expr bounded = at_most(at_least(x, -128.0f / factor), 129.0f / factor);
   const auto [f, power] = reduce(bounded, factor, select(positive, 1, -1));

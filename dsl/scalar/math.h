@@ -20,11 +20,11 @@ using Halide::Var;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-/// `exp(x - peak) / 2^headroom` for `x <= peak`. It is exactly 0 where it would be denormal, and
-/// exactly `2^-headroom` at `x == peak`. The relative error near the peak is 2e-7.
+/// Computes `exp(x - peak) / 2^headroom` for `x <= peak`. The result is exactly 0 where it would be
+/// denormal, and exactly `2^-headroom` at `x == peak`. The relative error near the peak is 2e-7.
 Expr exp_below(const Expr& x, const Expr& peak, const Expr& headroom = 0);
 
-/// `max(x, floor)` and `min(x, ceiling)`, which give NaN if `x` is NaN.
+/// These are `max(x, floor)` and `min(x, ceiling)`, but they give NaN if `x` is NaN.
 Expr at_least(const Expr& x, const Expr& floor);
 Expr at_most(const Expr& x, const Expr& ceiling);
 

@@ -8,7 +8,7 @@ namespace attnc::dsl {
 
 Halide::Type storage_type(DType type);
 
-/// Exact. A boolean becomes the additive mask of the same meaning: 0 or -infinity.
+/// Converts to f32 exactly. A boolean becomes the equivalent additive mask: 0 or -infinity.
 Expr widen(const Expr& stored, DType type);
 
 /// Rounds to the nearest, ties to even. Floating types keep NaN.
@@ -19,7 +19,7 @@ struct RowScale {
   RowScale(const Func& values, const Expr& width);
 
   RDom x;
-  Func peak;   ///< (row): the bits of the largest magnitude, which order NaN above all
+  Func peak;   ///< (row): the bits of the largest magnitude. As integers, they put NaN above all.
   Func scale;  ///< (row)
 };
 

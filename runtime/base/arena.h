@@ -1,4 +1,4 @@
-// Scratch memory: carved from one workspace by the same code that measures it.
+// Divides a workspace into scratch arrays. The same code measures it first, so the two agree.
 #pragma once
 
 #include <cstddef>
@@ -15,13 +15,13 @@ inline constexpr size_t kCacheLine = 64;
 
 class Arena {
  public:
-  /// Hands out null pointers, and only counts.
+  /// This arena only measures, and returns null pointers.
   Arena() = default;
   explicit Arena(void* workspace) : base_(static_cast<std::byte*>(workspace)) {
     used_ = -reinterpret_cast<uintptr_t>(workspace) % kCacheLine;
   }
 
-  /// Uninitialised room for `count` x `each` elements, which starts a cache line.
+  /// Returns uninitialised room for `count` x `each` elements, aligned to a cache line.
   template <class T>
   T* take(int64_t count, int64_t each = 1) {
     constexpr size_t kLimit = std::numeric_limits<int64_t>::max() / 2;
@@ -42,7 +42,7 @@ class Arena {
   size_t used_ = 0;
 };
 
-/// The size of the workspace that `Scratch(arena, arguments...)` carves.
+/// Returns the size of the workspace that `Scratch(arena, arguments...)` needs.
 template <class Scratch, class... Arguments>
 size_t size_of(const Arguments&... arguments) {
   Arena counter;
@@ -57,7 +57,7 @@ inline void require_workspace(const void* workspace, size_t size, size_t needed)
 
 using Buffer = std::unique_ptr<std::byte[]>;  // NOLINT(modernize-avoid-c-arrays)
 
-/// Uninitialised, so pages that are never used are never touched.
+/// The memory is left uninitialised, so pages that are never used are never touched.
 inline Buffer allocate(size_t bytes) { return Buffer(new std::byte[bytes]); }
 
 }  // namespace attnc::runtime

@@ -10,7 +10,7 @@
 namespace attnc::runtime {
 namespace {
 
-// A fixed buffer, so that running out of memory can be reported too.
+// The buffer has a fixed size, so that running out of memory can be reported too.
 thread_local std::array<char, 1024> last_error;
 
 struct Failure : std::exception {

@@ -38,14 +38,14 @@ T& non_null(T* pointer, std::string_view name) {
   return *pointer;
 }
 
-/// The status of the exception being handled, whose message is kept for attnc_last_error().
+/// Returns the status of the exception being handled, and keeps its message for attnc_last_error().
 attnc_status record_failure() noexcept;
 
 /// The message of the calling thread's latest failure.
 const char* last_failure();
 
-/// Runs the body of an entry point, whatever floating-point mode its caller is in.
-/// Nothing escapes, but with `noexcept` clang-tidy would walk every call path to prove it.
+/// Runs the body of an entry point in the default floating-point mode, and turns any exception into
+/// a status. It is not `noexcept`, because clang-tidy would walk every call path to prove that.
 template <class Body>
 attnc_status guarded(Body body) {
   const FloatMode mode(FloatMode::kKept);

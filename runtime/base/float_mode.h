@@ -1,4 +1,4 @@
-// The floating-point mode, which is the caller's again whenever a call returns.
+// Sets the floating-point mode for a call, and restores the caller's afterwards.
 #pragma once
 
 #include <cstdint>
@@ -9,10 +9,12 @@
 
 namespace attnc::runtime {
 
-/// Rounds to nearest and traps on nothing while it lives. The caller's flags come back with it.
+/// While this lives, arithmetic rounds to nearest and never traps. Its destructor restores the
+/// caller's mode and exception flags.
 class FloatMode {
  public:
-  /// Kernels flush denormals: peaked rows make them, and some CPUs take a hundred cycles over each.
+  /// Kernels flush denormals. A sharply peaked softmax produces many, and some CPUs take a hundred
+  /// cycles over each.
   enum Denormals : uint8_t { kKept, kFlushed };
 
   explicit FloatMode(Denormals denormals) : saved_(read()) {
@@ -25,7 +27,7 @@ class FloatMode {
  private:
 #ifdef __x86_64__
   static constexpr uint64_t kDefault = _MM_MASK_MASK;
-  static constexpr uint64_t kFlush = _MM_FLUSH_ZERO_ON | 0x40;  // and denormals are zero
+  static constexpr uint64_t kFlush = _MM_FLUSH_ZERO_ON | 0x40;  // 0x40 is denormals-are-zero.
 
   static uint64_t read() { return _mm_getcsr(); }
   static void write(uint64_t mode) { _mm_setcsr(mode); }

@@ -11,7 +11,7 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 constexpr int64_t round_down(int64_t a, int64_t b) { return a / b * b; }
 
-/// For values that validation has shown to fit.
+/// Narrows a value that validation has already shown to fit.
 constexpr int32_t i32(std::integral auto value) { return static_cast<int32_t>(value); }
 
 struct Range {
@@ -26,7 +26,8 @@ struct Range {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }
 
-  /// Piece `index`, when cut at the multiples of `step`. The first is at begin / step.
+  /// Cuts the range at the multiples of `step`, and returns the piece that starts at or after
+  /// `index * step`. The first piece therefore has the index `begin / step`.
   Range piece(int64_t index, int64_t step) const {
     return *this & Range{index * step, (index + 1) * step};
   }

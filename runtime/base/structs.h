@@ -33,7 +33,7 @@ ATTNC_FIRST_ENDED_WITH(attnc_layer_args, statistics);
 void copy_known_fields(const void* given, void* known, size_t first_size, size_t known_size,
                        std::string_view name);
 
-/// A copy of a caller's struct, with zeros in the fields that its header did not have.
+/// Returns a copy of a caller's struct, with zeros in the fields that the caller's header lacks.
 template <class T>
 T checked_struct(const T* given, std::string_view name) {
   static_assert(kFirstSize<T> > 0, "list the struct above");

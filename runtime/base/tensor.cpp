@@ -10,7 +10,7 @@
 namespace attnc::runtime {
 namespace {
 
-// Taken from the smallest stride up, each must step over all that the smaller ones reach.
+// With the axes sorted by stride, each stride must exceed the span of all the axes before it.
 bool overlaps_itself(const attnc_tensor& t) {
   std::array<std::pair<int64_t, int64_t>, 4> axes;
   for (size_t a = 0; a < axes.size(); ++a) {

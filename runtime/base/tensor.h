@@ -42,42 +42,42 @@ inline std::byte* row_of(const attnc_tensor& t, int64_t batch, int64_t head, int
   return static_cast<std::byte*>(t.data) + (offset * element_size(t.dtype));
 }
 
-/// The shape of `t`, with another last extent.
+/// Returns the shape of `t` with `columns` as its last extent.
 inline Shape shape_like(const attnc_tensor& t, int64_t columns) {
   return {t.shape[kBatch], t.shape[kHead], t.shape[kRow], columns};
 }
 
 inline Shape shape_of(const attnc_tensor& t) { return shape_like(t, t.shape[kColumn]); }
 
-/// `t` with a stride of 0 wherever its extent is 1, so that any index will do there.
+/// Returns `t` with a stride of 0 on each axis of extent 1, so that any index is valid there.
 inline attnc_tensor broadcast(attnc_tensor t) {
   for (int a = kBatch; a <= kColumn; ++a) t.strides[a] = t.shape[a] == 1 ? 0 : t.strides[a];
   return t;
 }
 
-/// The one f32 of a row, as in log-sum-exps and scales.
+/// Returns a row's only element, in an f32 tensor such as the log-sum-exp or a cache's scales.
 inline float& scalar_of(const attnc_tensor& t, int64_t batch, int64_t head, int64_t row) {
   return *reinterpret_cast<float*>(row_of(t, batch, head, row));
 }
 
 void zero_rows(const attnc_tensor& t, int64_t batch, int64_t head, Range rows);
 
-/// The type is known, and the extents and strides are in range. The last stride is not checked.
+/// Fails unless the type is known and the extents and strides are in range.
 void check_extents(const attnc_tensor& t, std::string_view name);
-/// That, and the last stride is 1.
+/// Calls check_extents, and also requires a last stride of 1.
 void check_layout(const attnc_tensor& t, std::string_view name);
-/// That, and the type and shape are as given and no two elements share an address.
+/// Checks the layout, the type and the shape, and that no two elements share an address.
 void check_output(const attnc_tensor& t, std::string_view name, attnc_dtype type,
                   const Shape& shape);
 
-/// The layout, the type, the shape and the pointer.
+/// Checks the layout, the type, the shape and the pointer.
 void check_input(const attnc_tensor& t, std::string_view name, attnc_dtype type,
                  const Shape& shape);
 
 void check_type(const attnc_tensor& t, std::string_view name, attnc_dtype type);
 void check_shape(const attnc_tensor& t, std::string_view name, const Shape& shape);
 
-/// The pointer is aligned, and is not null unless the tensor is empty.
+/// Fails if the tensor has elements and its pointer is null or misaligned.
 void check_data(const attnc_tensor& t, std::string_view name);
 
 }  // namespace attnc::runtime

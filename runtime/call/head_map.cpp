@@ -11,7 +11,8 @@
 namespace attnc::runtime {
 namespace {
 
-/// Appends the indices of the heads `some`, in a matrix that has the heads `all` from `first` on.
+/// Appends the rows or columns of the heads `some`. The matrix stores the heads `all` in order,
+/// after `first` other heads.
 void append(std::vector<int64_t>& indices, const std::vector<int32_t>& all,
             const std::vector<int32_t>& some, int64_t first, int64_t head_dim) {
   for (const int32_t name : some) {

@@ -12,34 +12,36 @@
 
 namespace attnc::runtime {
 
-/// Some of a layer's heads, by their *names*: the numbers that they had before any was pruned.
+/// A subset of a layer's heads. A head's *name* is the index that it had before any pruning.
 struct HeadSet {
-  /// The key heads are those that one of them reads.
+  /// Includes every key head that one of `heads` reads.
   HeadSet(std::vector<int32_t> heads, int64_t group);
 
-  /// The rows of these ascending heads' QKV weight that belong to `some` of them, in its order.
+  /// Returns the rows of this set's QKV weight that belong to the heads `some`, in the order of
+  /// `some`. This set must be in ascending order.
   std::vector<int64_t> qkv_rows(const HeadSet& some, int64_t head_dim) const;
-  /// Likewise the columns of the output weight.
+  /// Returns the columns of this set's output weight that belong to `some`, in the same way.
   std::vector<int64_t> proj_columns(const HeadSet& some, int64_t head_dim) const;
 
   std::vector<int32_t> heads, kv_heads;
 };
 
-/// Fails unless each of the list is one of `count` heads, and is there once.
+/// Fails unless every entry of `list` is from 0 to `count` - 1, and none is repeated.
 void check_names(std::span<const int32_t> list, int64_t count, std::string_view what);
 
 struct HeadMap {
-  /// Its heads and key heads have been checked.
+  /// The caller must have checked `config.heads` and `kv_heads`.
   HeadMap(const attnc_layer_config& config, int64_t kv_heads);
 
-  /// Neighbouring live key heads with the same number of readers. Each takes one attention call.
+  /// Adjacent live key heads that each have the same number of query heads. One attention call
+  /// computes a bundle.
   struct Bundle {
     Range heads, kv_heads;
   };
 
   HeadSet stored;
-  HeadSet live;              ///< Those whose gate is not 0, bundle after bundle.
-  std::vector<float> gates;  ///< Of the live heads.
+  HeadSet live;              ///< The heads whose gate is not 0, ordered by bundle.
+  std::vector<float> gates;  ///< One for each live head.
   std::vector<Bundle> bundles;
 };
 

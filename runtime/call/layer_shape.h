@@ -1,4 +1,4 @@
-// What a layer is, wherever it runs.
+// A layer's checked sizes, which the CPU and CUDA share.
 #pragma once
 
 #include <attnc/attnc.h>
@@ -10,7 +10,7 @@
 
 namespace attnc::runtime {
 
-/// The rows of x, once the batch and the length are checked.
+/// Checks the batch and the length, and returns the number of rows in x.
 int64_t token_count(const attnc_layer_args& args);
 
 /// A layer's sizes, checked against its weights.
@@ -19,14 +19,15 @@ struct LayerShape {
 
   int64_t qkv_width() const { return (heads + (2 * kv_heads)) * head_dim; }
 
-  /// Q, K, V and the output are views of the two products' rows, so nothing is transposed.
+  /// Returns the attention call for a bundle. Q, K and V are strided views of `qkv`, and the output
+  /// is a view of `out`, so nothing is transposed.
   attnc_attention_args attention_args(const attnc_layer_args& args, RowView<float> qkv,
                                       RowView<float> out, const HeadMap::Bundle& bundle) const;
 
   HeadMap map;
   int64_t d_model, head_dim;
-  int64_t named_heads;      ///< Before any was pruned.
-  int64_t heads, kv_heads;  ///< That run.
+  int64_t named_heads;      ///< The number of heads before pruning.
+  int64_t heads, kv_heads;  ///< The numbers of heads that are computed.
   bool has_scale;
   float scale;
 };

@@ -13,7 +13,8 @@ namespace attnc::runtime {
 
 inline constexpr int64_t kMaxHeadDim = 576;
 
-/// What a plan's kernels are specialised by. Weights need no values, and have a value_dim of 0.
+/// The types and dimensions that select a plan's kernels. A call for the softmax weights has no
+/// values, so its value_dim is 0.
 struct Signature {
   attnc_dtype query_type, cache_type;
   int64_t dim, value_dim;
@@ -23,23 +24,25 @@ struct Signature {
 
 const attnc_library& stock_library();
 
-/// The library that the options name, if this runtime can read it.
+/// Returns the library that the options name. Fails if it was generated for another kernel ABI.
 const attnc_library& checked_library(const attnc_options& options);
 
-/// These fail unless the library was generated for queries or weights, or keys, of this type.
+/// These fail unless the library has kernels for the type. The first is for queries and a layer's
+/// weights, and the second for keys and values.
 void require_type(const attnc_library& library, attnc_dtype type);
 void require_cache_type(const attnc_library& library, attnc_dtype type);
 
-/// The index, in every target's list of heads, of the kernels for a signature. Fails if none fit.
+/// Returns the index of a signature's kernels, which is the same in every target's list of head
+/// dimensions. Fails if the library has none that fit.
 size_t choose_head(const attnc_library& library, const Signature& signature);
 
-/// Such as "bf16 with i8 cache, specialised for head dimension 64".
+/// Returns a phrase such as "bf16 with i8 cache, specialised for head dimension 64".
 std::string describe(const attnc_library& library, const Signature& signature);
 
-/// Such as "avx2, sm_80".
+/// Returns a list such as "avx2, sm_80".
 std::string list_targets(const attnc_library& library);
 
-/// A library's contents, a line for each fact.
+/// Describes a library's contents, with one line for each fact.
 std::string describe(const attnc_library& library);
 
 }  // namespace attnc::runtime

@@ -22,7 +22,7 @@ class ParamBlock {
 
   std::span<const abi::Param> params() const { return params_; }
 
-  /// Null if there is none of that name.
+  /// Returns null if the spec has no param of that name.
   const abi::Param* find(std::string_view name) const {
     const auto it = std::ranges::find(params_, name, &abi::Param::name);
     return it == params_.end() ? nullptr : &*it;

@@ -149,7 +149,7 @@ void Problem::check_options() {
           "window_left or window_right is set, but has_window is 0");
 
   scale = args.has_scale ? args.scale : static_cast<float>(1 / std::sqrt(signature.dim));
-  // Above this, an ordinary score divided by it would be denormal, and so flushed.
+  // With a larger cap, an ordinary score divided by it would be denormal and flush to zero.
   require(args.softcap == 0 ||
               (std::isnormal(args.softcap) && args.softcap > 0 && args.softcap <= 1e30f),
           "softcap is {}; it must be positive and at most 1e30, or 0 for none", args.softcap);
@@ -204,7 +204,8 @@ void Problem::refuse_packed_mask() const {
       args.mask.shape[kRow], args.mask.shape[kColumn], extents.sequences);
 }
 
-// A mask that depends only on distances, such as a causal one, says the same under both readings.
+// A packed mask is accepted if both ways of indexing it give the same values. That is so for a mask
+// that depends only on distances, such as a causal one.
 void Problem::check_mask_is_unambiguous() const {
   const PackedAxes packed = packed_axes();
   if (!packed.any()) return;

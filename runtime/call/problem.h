@@ -15,7 +15,7 @@ namespace attnc::runtime {
 /// The sizes that a plan is made for.
 struct Extents {
   int64_t sequences, heads, kv_heads;
-  int64_t q_length, kv_length;  ///< No sequence has more.
+  int64_t q_length, kv_length;  ///< Upper bounds on every sequence's lengths.
 
   int64_t group() const { return kv_heads == 0 ? 0 : heads / kv_heads; }
 };
@@ -28,12 +28,12 @@ struct Sequence {
   int64_t q_offset;
 };
 
-/// Checks that the layer shares with attention.
+/// Attention and the layer both use these checks.
 void check_scale(bool has_scale, float scale);
 void check_starts(const int32_t* starts, std::string_view name, int64_t sequences, int64_t rows);
 
-/// What masks, specs and statistics call the heads of a call, if it has only some of a layer's.
-/// Names ascend within a group.
+/// The index by which masks, specs and statistics know each head, when a call computes only some of
+/// a layer's `all` heads. The indices ascend among the heads that share a key head.
 struct HeadNames {
   const int32_t* list = nullptr;
   int64_t all = 0;
@@ -49,11 +49,12 @@ class Problem {
 
   /// Checks the pointers and the params, without reading any tensor or list.
   void check_pointers(const attnc_library& library) const;
-  /// That, and the lengths, pages, slopes and sinks.
+  /// Calls check_pointers, and then checks the lengths, pages, slopes and sinks.
   void check_contents(const attnc_library& library) const;
 
-  /// A ragged batch's mask is indexed within each sequence. These axes of it have the extent of the
-  /// whole batch, so its maker may have meant them to be indexed as q and k are.
+  /// A ragged batch's mask is indexed from the start of each sequence. An axis is *packed* if it is
+  /// as long as the whole batch, which suggests that the caller meant it to be indexed like q and
+  /// k.
   struct PackedAxes {
     bool rows = false, columns = false;
     bool any() const { return rows || columns; }
@@ -61,7 +62,7 @@ class Problem {
   PackedAxes packed_axes() const;
   [[noreturn]] void refuse_packed_mask() const;
 
-  /// Fails unless a plan made for this signature and these extents can run this.
+  /// Fails unless this call has the plan's signature and fits within its extents.
   void check_within(const Signature& planned, const Extents& largest) const;
 
   int32_t name_of(int64_t head) const { return names_.list ? names_.list[head] : i32(head); }
@@ -78,8 +79,8 @@ class Problem {
   };
   Reach reach() const { return reach_; }
 
-  /// The keys that causality, the window and the length leave a query at `position`. Neither end
-  /// decreases as the position grows.
+  /// Returns the keys that a query at `position` can see, given causality, the window and the
+  /// sequence's length. Neither end of this band decreases as the position grows.
   Range band(const Sequence& sequence, int64_t position) const {
     const auto inside = [&](int64_t key) {
       return std::clamp<int64_t>(key, 0, sequence.kv_length);

@@ -18,7 +18,7 @@ int attribute(int which, int device) {
   return value;
 }
 
-/// Unlike its address, a context's id is never used again.
+/// Returns the context's id, because the address of a destroyed context may be reused.
 uint64_t current_context() {
   Handle context = nullptr;
   driver().current_context(&context);
@@ -35,7 +35,7 @@ int current_device() {
   return device;
 }
 
-/// The latest target that the GPU runs, or the one that is named.
+/// Returns the target that `wanted` names. For "cuda", that is the newest one that the GPU runs.
 const abi::cuda::TargetKernels& choose_target(const attnc_library& library, const Gpu& gpu,
                                               std::string_view wanted) {
   const abi::cuda::TargetKernels* best = nullptr;
@@ -51,7 +51,8 @@ const abi::cuda::TargetKernels& choose_target(const attnc_library& library, cons
 }
 
 Handle load_function(const abi::cuda::Kernel& kernel) {
-  // A cubin suits one generation of GPUs, and no driver older than its ptxas. PTX suits all.
+  // A cubin loads only on one generation of GPUs, with a driver as new as its ptxas. PTX is the
+  // fallback.
   Handle module = nullptr;
   if (!kernel.cubin || driver().load_module.attempt(&module, kernel.cubin) != 0) {
     driver().load_module(&module, kernel.ptx);
@@ -123,7 +124,7 @@ Device::Device(const attnc_options& options)
 Function Device::load(const abi::cuda::Kernel& kernel) const {
   if (!kernel.name) return {};
   if (kernel.smaller && kernel.shared_bytes > gpu_.shared_bytes) return load(*kernel.smaller);
-  // By content, since another library may be loaded at the address of one that is gone.
+  // The key is the kernel's hash, since a new library may be loaded at an unloaded one's address.
   static std::map<std::tuple<uint64_t, int, uint64_t>, Handle> loaded;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
@@ -144,7 +145,7 @@ void require_on_device(const void* pointer, std::string_view name, Handle stream
   const int result =
       driver().pointer_attribute.attempt(&mapped, kDevicePointer, address_of(pointer));
   if (result == kInvalidValue) {
-    // What a graph allocates for itself is not mapped until it runs.
+    // Memory that a captured graph allocates is not mapped until the graph runs.
     int capturing = 0;
     driver().is_capturing(stream, &capturing);
     if (capturing != 0) return;

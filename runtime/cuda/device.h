@@ -20,26 +20,27 @@ struct Gpu {
   std::string name() const;
 
   int device;
-  int capability;  ///< Such as 86.
+  int capability;  ///< 86 means compute capability 8.6.
   int multiprocessors;
-  int shared_bytes;  ///< The most for one block.
+  int shared_bytes;  ///< The most shared memory that one block can have.
 };
 
-/// Every GPU of this machine, by ordinal.
+/// Returns every GPU of this machine, in the order of their ordinals.
 std::vector<Gpu> all_gpus();
 
-/// Makes the GPU's primary context current in this thread, unless one of that GPU already is.
+/// Makes the GPU's primary context current, unless this thread already has a context on that GPU.
 void enter_gpu(int ordinal);
 
 struct GridSize {
   int64_t x, y = 1;
 };
 
-/// A kernel that is loaded into a context, or nothing.
+/// A kernel that is loaded into a context. It is empty if the library has no such kernel.
 struct Function {
   explicit operator bool() const { return handle != nullptr; }
 
-  /// Only enqueues. `params` are the spec's, for the kernels that take them.
+  /// Enqueues the kernel without waiting. `params` is the spec's params struct, if the kernel takes
+  /// it.
   template <class Args>
   void launch(GridSize grid, Handle stream, const Args& args,
               std::span<const std::byte> params = {}) const {
@@ -57,15 +58,15 @@ struct Function {
                std::span<const std::byte> params) const;
 };
 
-/// What attnc_options comes to in the calling thread's current context.
+/// The library, GPU and kernels that the options select in the calling thread's current context.
 class Device {
  public:
   explicit Device(const attnc_options& options);
 
-  /// A kernel is loaded once in each context, and stays for as long as that does.
+  /// Loads a kernel once for each context. It stays loaded until the context is destroyed.
   Function load(const abi::cuda::Kernel& kernel) const;
 
-  /// Fails unless the context is still this thread's.
+  /// Fails unless this device's context is current in the calling thread.
   void require_current() const;
 
   const attnc_library& library() const { return *library_; }
@@ -81,7 +82,8 @@ class Device {
 
 inline Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
-/// Fails if kernels cannot reach `pointer`, which may be null. Launching would ruin the context.
+/// Fails if kernels cannot read `pointer`, because such a launch would leave the context unusable.
+/// A null pointer passes.
 void require_on_device(const void* pointer, std::string_view name, Handle stream = nullptr);
 
 /// Calls `use` with memory that is allocated and freed in the order of the stream.

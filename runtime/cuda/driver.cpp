@@ -15,7 +15,7 @@ const char* text_of(const Driver& entries, int result) {
 }  // namespace
 
 void* find_entry(const char* name) {
-  // Never closed: the driver's threads and modules outlive any call.
+  // The library is never closed, because the driver's threads and modules outlive any call.
   static void* const library = [] {
     void* const handle = dlopen("libcuda.so.1", RTLD_NOW);
     if (handle) return handle;

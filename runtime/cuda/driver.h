@@ -13,7 +13,7 @@ using abi::cuda::Address;
 /// A context, module, function or stream.
 using Handle = void*;
 
-/// The driver's own numbers.
+/// These are values of the driver API's enums, so that building needs no CUDA headers.
 inline constexpr int kInvalidValue = 1, kOutOfMemory = 2;
 inline constexpr int kMultiprocessors = 16, kMajor = 75, kMinor = 76, kSharedOptIn = 97;
 inline constexpr int kMaxDynamicShared = 8;
@@ -22,7 +22,7 @@ inline constexpr int kDevicePointer = 3;
 /// Fails, naming the call and the driver's error, unless `result` is 0.
 void check(int result, const char* call);
 
-/// The address of one of the driver's functions. Fails if there is no driver, or it is too old.
+/// Returns the address of a driver function. Fails if there is no driver, or it is too old.
 void* find_entry(const char* name);
 
 /// A function of the driver. Calling it checks its result.
@@ -65,7 +65,7 @@ struct Driver {
   Entry<void*, int, Address> pointer_attribute{"cuPointerGetAttribute"};
 };
 
-/// Loaded and initialised. Fails with ATTNC_UNSUPPORTED if there is no driver or no GPU.
+/// Loads and initialises the driver once. Fails with ATTNC_UNSUPPORTED without a driver or a GPU.
 const Driver& driver();
 
 }  // namespace attnc::runtime::cuda

@@ -9,15 +9,16 @@
 namespace attnc::runtime::cuda {
 namespace {
 
-// Fewer keys than this do not repay the merge.
+// A split with fewer keys would save less time than merging it costs.
 constexpr int64_t kMinSplitKeys = 256;
 
-/// Eight warps to a multiprocessor hide the latency of memory, and it takes two blocks at least.
+/// Returns how many blocks keep the GPU busy. To hide memory latency, each multiprocessor needs
+/// eight warps in at least two blocks.
 int64_t blocks_to_fill(const abi::cuda::Kernel& kernel, const Gpu& gpu) {
   return int64_t{gpu.multiprocessors} * std::max(2, 8 * 32 / kernel.threads);
 }
 
-/// The lengths are on the device, so each sequence is taken to end in a tile of its own.
+/// The host cannot read the lengths, so this bound allows every sequence one partly filled tile.
 int64_t ragged_tiles(const Extents& e, int64_t tile_rows) {
   return (e.q_length * e.group() / tile_rows) + e.sequences;
 }
@@ -123,7 +124,7 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
       .temperature = 1,
       .limit = largest_finite(args.v.dtype),
       .steps = (args.softcap != 0 ? abi::kSoftcap : 0) | (args.alibi_slopes ? abi::kAlibi : 0),
-      // f16 weights have no range to spare, and f16 values cannot overflow an f32 sum.
+      // f16 weights would underflow if they were scaled down, and f16 values cannot overflow f32.
       .headroom = tensor_cores && args.q.dtype == ATTNC_F16
                       ? 0
                       : i32(std::bit_width(static_cast<uint64_t>(e.kv_length))),

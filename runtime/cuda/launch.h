@@ -1,4 +1,4 @@
-// One attention call as a grid of blocks, and as the arguments of its kernels.
+// Turns an attention call into a grid of blocks and the arguments of its kernels.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace attnc::runtime::cuda {
 
-/// How a kernel's blocks share a problem.
+/// How a problem is divided among thread blocks. Each takes one tile of rows and one split of keys.
 struct Grid {
   Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem);
 
@@ -18,9 +18,9 @@ struct Grid {
 
 /// How much of each part of the workspace is needed.
 struct Needs {
-  /// By this very call.
+  /// Returns what this call needs.
   static Needs exactly(const Problem& problem, const Grid& grid);
-  /// By any call within these extents.
+  /// Returns enough for any call within these extents.
   static Needs at_most(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Extents& largest,
                        int64_t value_dim);
 
@@ -33,10 +33,10 @@ struct Needs {
 struct Scratch {
   Scratch(Arena& arena, const Needs& needs);
 
-  Address sequences, owners, partials;  ///< 0 where nothing is needed.
+  Address sequences, owners, partials;  ///< Each is 0 if the call does not need it.
 };
 
-/// Tensor-core kernels leave the scale to their exponentials, unless the spec `reads_scores`.
+/// A tensor-core kernel folds the scale into its exponentials, unless the spec reads the scores.
 abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, const Scratch& scratch,
                                    bool tensor_cores, bool reads_scores);
 

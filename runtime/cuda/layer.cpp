@@ -5,7 +5,7 @@
 namespace attnc::runtime::cuda {
 namespace {
 
-/// All of a product's arguments but its activations.
+/// Returns a projection's arguments, with the input, the output and the row count still unset.
 abi::cuda::ProjectArgs product_of(const Device& device, const attnc_matrix& weight,
                                   const attnc_matrix& bias, std::string_view name) {
   require_type(device.library(), weight.dtype);

@@ -58,7 +58,7 @@ const Function& Plan::kernel_for(const Problem& problem) const {
   const attnc_attention_args& a = problem.args;
   if (!prefill_ || !is_aligned(a.q) || !is_aligned(a.k) || !is_aligned(a.v) || !is_aligned(a.out))
     return plain_;
-  // Either is right for any lengths, and of ragged ones only the mean is known here.
+  // Both kernels are correct for any lengths. For a ragged batch the host knows only the mean.
   const Extents& e = problem.extents;
   const int64_t rows = e.q_length * e.group() / (a.q_starts ? e.sequences : 1);
   return rows <= abi::cuda::kDecodeTiles * int64_t{decode_.kernel->rows} ? decode_ : prefill_;
@@ -80,7 +80,7 @@ void Plan::check_options(const Problem& problem) const {
   if (a.dropout != 0) unsupported("dropout is not offered on CUDA; use a CPU target");
   device_.require_current();
   problem.check_pointers(library);
-  // The CPU compares the two readings, but here the mask and the starts are on the device.
+  // The CPU accepts a packed mask after reading it, but here the host cannot read the mask.
   if (problem.packed_axes().any()) problem.refuse_packed_mask();
   if (!has_work(problem)) return;
   require_on_device(data_of(a.lse), "lse", a.stream);

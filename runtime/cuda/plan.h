@@ -19,12 +19,13 @@ class Plan {
   size_t workspace_size(const Extents& largest) const;
 
   void check_and_run(const Problem& problem, void* workspace, size_t size) const;
-  /// With a workspace from the stream's pool, if the problem needs one.
+  /// Checks and runs a problem. Any workspace comes from the stream's memory pool.
   void run_once(const Problem& problem) const;
 
-  /// Checks all but q, k, v and out. What lists hold is checked on the GPU, by `resolve`.
+  /// Checks every argument but q, k, v and out. The `resolve` kernel checks the contents of lists
+  /// such as kv_lengths, on the GPU.
   void check_options(const Problem& problem) const;
-  /// With `covers_all`, q_starts must leave no row out.
+  /// Runs a checked problem. With `covers_all`, q_starts must give every row to some sequence.
   void run(const Problem& problem, void* workspace, bool covers_all = false) const;
 
  private:

@@ -1,4 +1,4 @@
-// Sharing tasks among threads, the caller's or ours.
+// Shares tasks among threads, which come from the caller's executor or from attnc's pool.
 #pragma once
 
 #include <attnc/attnc.h>
@@ -21,14 +21,15 @@ struct Executor {
   attnc_executor custom = {};
   attnc_interrupt interrupt = {};
 
-  /// The same, but with no more threads than can repay the microsecond or two of joining in.
+  /// Returns a copy with fewer threads if the work is small, since each takes a microsecond or two
+  /// to join in.
   Executor for_work(double multiply_adds) const {
     constexpr double kWorthAThread = 3e5;
     const double useful = std::min(multiply_adds / kWorthAThread, static_cast<double>(threads));
     return {std::max<int64_t>(1, static_cast<int64_t>(useful)), custom, interrupt};
   }
 
-  /// Tasks [0, count), handed out in order to whichever thread is free.
+  /// Hands out the tasks from 0 to count - 1 in order, to whichever thread is free.
   class Queue {
    public:
     Queue(int64_t count, int64_t threads, const attnc_interrupt& interrupt)
@@ -37,7 +38,8 @@ struct Executor {
           grain_(1 + (count / (threads * 256))),
           interrupt_(interrupt) {}
 
-    /// Asks the caller's callback. Once that has said yes, this does too, on every thread.
+    /// Asks the caller's interrupt callback. After its first yes, this returns true on every
+    /// thread.
     bool should_stop() {
       if (!stopped_ && interrupt_.should_stop && interrupt_.should_stop(interrupt_.context) != 0)
         stopped_ = true;
@@ -45,7 +47,7 @@ struct Executor {
     }
     bool stopped() const { return stopped_; }
 
-    /// The task that a thread will probably get after `task`, or the last.
+    /// Guesses which task a thread will get after `task`, so that its data can be prefetched.
     int64_t likely_after(int64_t task) const {
       return std::min(task + (grain_ == 1 ? threads_ : 1), count_ - 1);
     }
@@ -68,8 +70,8 @@ struct Executor {
   };
 
   /// Calls `work(thread, queue)` on up to `threads` threads, each with its own `thread` index.
-  /// It must not throw, and so must not allocate: the others would be left on a dead stack.
-  /// Fails if the caller interrupts it.
+  /// Fails if the caller interrupts it. `work` must not throw, and so must not allocate, because
+  /// unwinding would free the stack that the other threads still use.
   template <class Work>
   void share(int64_t tasks, Work work) const {
     const int32_t count = i32(std::min(threads, tasks));

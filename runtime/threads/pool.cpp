@@ -59,7 +59,7 @@ class Pool {
  private:
   void grow(size_t helpers) {
     if (threads_.size() >= helpers) return;
-    // The application's signals are not for these threads, which inherit the mask.
+    // New threads inherit the signal mask, and they must not receive the application's signals.
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
@@ -113,7 +113,7 @@ class Pool {
   std::atomic<bool> stopping_ = false;
 };
 
-// Whoever sets `taken` owns `pool`. Anyone else works alone.
+// The thread that sets `taken` owns `pool`. Any other caller runs its call on its own thread.
 std::atomic<bool> taken = false;
 Pool* pool = nullptr;
 

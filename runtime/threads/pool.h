@@ -1,4 +1,4 @@
-// The default threads.
+// The thread pool that runs a call when the caller supplies no executor.
 #pragma once
 
 #include <cstdint>

@@ -13,7 +13,8 @@ namespace {
 class AttentionWorkload : public Workload {
  public:
   AttentionWorkload(const Shape& s, const ParamValues& params) : shape_(s) {
-    // A model's layers each have a cache, so by its next turn none of it is left in the CPU's.
+    // In a model, the other layers evict a KV cache from the CPU's caches between two of its uses.
+    // So decode rotates among enough copies to do the same.
     constexpr double kColdBytes = 400e6;
     const int64_t copies = s.q_length <= 16 && s.kv_length > s.q_length
                                ? static_cast<int64_t>(std::ceil(kColdBytes / cache_bytes()))

@@ -25,7 +25,7 @@ class BackwardWorkload : public Workload {
     params.block().attach(args_);
   }
 
-  // A key's gradient needs every query, so the reference checks a corner of the problem.
+  // A key's gradient needs every query, so the reference checks a smaller slice of the problem.
   void check(const LoadedLibrary& library, int threads) override {
     AttentionArgs a = args_;
     GradientArgs g = gradients_;

@@ -10,7 +10,7 @@
 namespace attnc::tools {
 namespace {
 
-// Enough independent sums to fill two pipes of latency five, in 16 registers.
+// Twelve independent sums fill two FMA pipes with a latency of five, and fit in 16 registers.
 constexpr int kChains = 12;
 constexpr int64_t kRounds = 4'000'000;
 

@@ -1,14 +1,14 @@
-// The two limits that no kernel can pass on this machine.
+// Measures this machine's roofline: its peak arithmetic and its memory bandwidth.
 #pragma once
 
 #include "runtime/abi/kernel_abi.h"
 
 namespace attnc::tools {
 
-/// GFLOP/s of independent multiply-adds in a target's vectors. The best of many short runs.
+/// Returns the GFLOP/s of independent vector multiply-adds, as the best of many short runs.
 double measure_peak(abi::Target target, int threads);
 
-/// GB/s of reading memory that no cache holds. Likewise.
+/// Returns the GB/s of reading memory that no cache holds, as the best of several runs.
 double measure_bandwidth(abi::Target target, int threads);
 
 }  // namespace attnc::tools

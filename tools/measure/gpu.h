@@ -1,5 +1,5 @@
-// What the commands need of a GPU. The driver does not survive a fork, and the tuner forks, so all
-// but `probe_gpus` is for its child processes.
+// Runs the commands' problems on a GPU. The driver does not survive a fork, and the tuner forks. So
+// only child processes may use this file, except for `probe_gpus`.
 #pragma once
 
 #include <attnc/attnc.hpp>
@@ -15,13 +15,14 @@ struct GpuFacts {
   int capability;  ///< Such as 86.
 };
 
-/// By ordinal, asked in a child process. Throws std::runtime_error if there is no driver or GPU.
+/// Lists the GPUs by ordinal, from a child process. Throws std::runtime_error if there is no driver
+/// or GPU.
 std::vector<GpuFacts> probe_gpus();
 
 /// A problem of dense tensors, copied to the first GPU for as long as the process lives.
 class GpuProblem {
  public:
-  /// Keys, values and their scales are the first of `caches` that lie end to end.
+  /// `host` has `caches` copies of its keys, values and scales end to end, and points to the first.
   GpuProblem(const AttentionArgs& host, const attnc_library& library, int64_t caches);
   GpuProblem(const GpuProblem&) = delete;
   GpuProblem& operator=(const GpuProblem&) = delete;
@@ -30,7 +31,7 @@ class GpuProblem {
 
   /// Returns when the GPU has finished.
   void run(const Plan& plan, const AttentionArgs& args);
-  /// Into the tensor that the problem was copied from.
+  /// Copies the output back into the host's tensor.
   void fetch_output(const attnc_tensor& host) const;
 
  private:

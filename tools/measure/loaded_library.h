@@ -17,17 +17,18 @@ class LoadedLibrary {
  public:
   /// The stock library that this program was linked with.
   LoadedLibrary();
-  /// The objects that `generate` would ship; by default, for the target that would run here.
+  /// Generates and loads the objects that `generate` would ship. The default target is the one that
+  /// would run here.
   explicit LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options = {},
                          std::optional<compiler::Clock::time_point> deadline = std::nullopt);
-  /// A table that was linked in memory, and whose kernels the caller keeps loaded.
+  /// Wraps a kernel table that was linked in memory. The caller keeps its kernels loaded.
   LoadedLibrary(dsl::Spec spec, std::vector<uint64_t> table);
-  /// A spec file's kernels, or the stock ones if the path is empty.
+  /// Returns a spec file's kernels, or the stock ones if the path is empty.
   static LoadedLibrary open(const std::string& spec_path);
 
   const dsl::Spec& spec() const { return spec_; }
   const attnc_library& table() const { return *table_; }
-  /// Whether it has only CUDA kernels, so that its options ask for those.
+  /// Whether the library has only CUDA kernels. If so, `options` selects CUDA.
   bool is_for_gpu() const { return table_->target_count == 0; }
   Options options(int threads) const;
 
@@ -40,7 +41,8 @@ class LoadedLibrary {
 /// Throws std::runtime_error. The library is unloaded with the last copy of the handle.
 std::shared_ptr<void> load_shared(const std::filesystem::path& path);
 
-/// What the stock kernels would run on: the best target, or the one that ATTNC_TARGET forces.
+/// Returns the target that the stock kernels would use: the best, or the one that ATTNC_TARGET
+/// names.
 compiler::CpuTarget running_target();
 
 }  // namespace attnc::tools

@@ -22,7 +22,7 @@ void require_close(const reference::Distance& distance, attnc_dtype type, const 
 
 attnc_tensor Tensors::normal(attnc_dtype type, const std::vector<int64_t>& shape, double mean,
                              double deviation) {
-  // Drawing hundreds of megabytes would take longer than timing them, so a long run is repeated.
+  // Drawing hundreds of megabytes would take longer than the benchmark, so the values repeat.
   constexpr int64_t kPeriod = 1'000'003;
   const int64_t size = size_of(type);
   const int64_t bytes = byte_count(shape, size).value_or(INT64_MAX / 2);

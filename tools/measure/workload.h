@@ -11,7 +11,7 @@
 
 namespace attnc::tools {
 
-/// A workload planned for one library, which must outlive it.
+/// A workload that is ready to run on one library. The library must outlive it.
 struct Trial {
   std::string kernel;
   std::function<void()> run;
@@ -28,15 +28,15 @@ class Workload {
 
   /// Counts only visible pairs of a query and a key.
   virtual double useful_flop(const dsl::Spec& spec) const = 0;
-  /// The keys, values or weights that one run must read.
+  /// The bytes of keys, values or weights that one run must read.
   virtual double bytes() const = 0;
 
  protected:
-  /// Trials share it, because where its pages happen to lie is worth a percent or two.
+  /// All trials share one workspace, because the placement of its pages changes speed by 1% or 2%.
   Workspace workspace_;
 };
 
-/// The mean time of a call, over as many as fill `seconds`, and at least one.
+/// Calls `run` for `seconds`, and at least once. Returns the mean time of a call.
 double time_calls(const std::function<void()>& run, double seconds);
 
 double median(std::vector<double> values);

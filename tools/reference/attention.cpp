@@ -36,7 +36,7 @@ double dropout_factor(const attnc_attention_args& a, int64_t b, int64_t h, int64
   return draw < std::floor(a.dropout * 0x1p31) ? 0 : 1 / (1 - a.dropout);
 }
 
-/// The logit of each key with its derivative by q.k, or nothing if the key is hidden.
+/// Returns each key's logit and its derivative with respect to q.k, or nothing for a hidden key.
 std::vector<std::optional<Dual>> scores_of(const attnc_attention_args& a, const dsl::Spec& spec,
                                            int64_t b, int64_t h, int64_t i) {
   const Head head(a, b, h);
@@ -121,7 +121,7 @@ Errors compare(const attnc_attention_args& a, const dsl::Spec& spec, int64_t ste
         for (int64_t x = 0; x < a.v.shape[3]; ++x)
           errors.output.add(head.by_query(a.out, i, x), row.output[x]);
         if (!a.lse.data) continue;
-        // Its error is absolute near 0, so it is measured on a scale of at least 1.
+        // Near 0 only the absolute error matters, so the norm is made at least 1 a row.
         errors.log_sum_exp.add(head.by_query(a.lse, i, 0), row.log_sum_exp);
         errors.log_sum_exp.add(1, 1);
       }

@@ -15,11 +15,12 @@ struct Row {
   std::vector<double> weights, output;
   double log_sum_exp;
   std::vector<double> softmax;  ///< The weights before dropout.
-  std::vector<double> slopes;   ///< Of each logit, by its q.k.
+  std::vector<double> slopes;   ///< The derivative of each logit with respect to q.k.
   double sink_weight;
 };
 
-/// Query `i` of sequence `b` and head `h`. `args` must be valid, and `spec` is that of its library.
+/// Computes query `i` of sequence `b` and head `h`. `args` must be valid, and `spec` must be the
+/// one that its library was generated from.
 Row attend(const attnc_attention_args& args, const dsl::Spec& spec, int64_t b, int64_t h,
            int64_t i);
 

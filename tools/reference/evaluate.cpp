@@ -134,7 +134,7 @@ Dual evaluate_dual(const dsl::Expression& expression, const dsl::Spec& spec, con
     }
     if (node.kind == Kind::boolean) return condition(node.op, x[0], x[1]) ? 1 : 0;
     if (node.kind == Kind::integer) return integer_operation(node.op, x[0], x[1]);
-    // The language's reals are f32, and a comparison or a floor can tell.
+    // The language's reals are f32, and the rounding can change a comparison or a floor.
     return static_cast<float>(real_operation(node.op, x[0], x[1]));
   };
   std::array<Dual, dsl::kMaxNodes> values;  // NOLINT(*-member-init): each is set before its use

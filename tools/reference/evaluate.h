@@ -17,7 +17,7 @@ double evaluate(const dsl::Expression& expression, const dsl::Spec& spec, const 
                 const Position& at);
 
 struct Dual {
-  double value, slope;  ///< The slope is by `s`.
+  double value, slope;  ///< The slope is the derivative with respect to `s`.
 };
 
 Dual evaluate_dual(const dsl::Expression& expression, const dsl::Spec& spec, const void* params,

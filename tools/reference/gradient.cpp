@@ -7,7 +7,8 @@
 namespace attnc::reference {
 namespace {
 
-/// A dense f64 array in the shape of a gradient. Without that gradient, it forgets what is added.
+/// A dense f64 array in the shape of a gradient. If that gradient was not asked for, additions are
+/// dropped.
 class Expected {
  public:
   explicit Expected(const attnc_tensor& actual)

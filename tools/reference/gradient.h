@@ -1,4 +1,4 @@
-// The gradient of attention in f64, a pair of a query and a key at a time.
+// The gradient of attention in f64, computed for one query and one key at a time.
 #pragma once
 
 #include "tools/reference/attention.h"

@@ -42,7 +42,7 @@ class Head {
     return (a_.has_q_offset ? a_.q_offset : kv_length() - q_length()) + i;
   }
 
-  /// Where query i is in a tensor that is shaped as q is; likewise key j, and the mask's pair.
+  /// These return the index of query i in q, of key j in k, and of the pair (i, j) in the mask.
   Index query(int64_t i, int64_t d = 0) const {
     return a_.q_starts ? Index{0, h_, a_.q_starts[b_] + i, d} : Index{b_, h_, i, d};
   }
@@ -60,7 +60,7 @@ class Head {
 
   double by_query(const attnc_tensor& t, int64_t i, int64_t d) const { return at(t, query(i, d)); }
 
-  /// Row j of k or v, scaled if it is quantised.
+  /// Reads row j of k or v, and applies its scale if it is quantised.
   void by_key(const attnc_tensor& t, const attnc_tensor& scales, int64_t j,
               std::vector<double>& row) const {
     const auto [batch, head, index, first] = key(j);
@@ -69,7 +69,7 @@ class Head {
     for (int64_t d = 0; d < t.shape[3]; ++d) row[d] = scale * at(t, batch, head, index, d);
   }
 
-  /// The dense mask, as an additive one.
+  /// Returns an element of the dense mask. A boolean becomes 0 or -infinity.
   double bias(int64_t i, int64_t j) const {
     const attnc_tensor& m = a_.mask;
     if (m.dtype == ATTNC_NONE) return 0;

@@ -47,7 +47,7 @@ std::vector<double> gated_heads(const attnc_layer_config& config,
   std::vector<double> heads;
   for (int64_t h = 0; h < config.heads; ++h) {
     const double gate = config.gates ? config.gates[h] : 1;
-    if (gate == 0) {  // A closed head reads nothing, not even the mask.
+    if (gate == 0) {  // A head with a gate of 0 reads nothing, not even the mask.
       heads.resize(heads.size() + attention.v.shape[3]);
       continue;
     }

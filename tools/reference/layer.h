@@ -7,7 +7,7 @@
 
 namespace attnc::reference {
 
-/// Compares `args.y` with the reference. The call has no cache, and no head is pruned.
+/// Compares `args.y` with the reference. The call must have no cache, and the layer no pruned head.
 Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args& args,
                        const dsl::Spec& spec = {});
 

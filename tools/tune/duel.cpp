@@ -44,7 +44,7 @@ Samples sample(const Duel& duel, const LoadedLibrary& champion, const LoadedLibr
   Samples samples;
   for (size_t round = 0; round < duel.rounds; ++round) {
     for (const auto& pair : trials) {
-      // Whichever runs second finds the caches warmer, so they take turns at that.
+      // The library that runs second finds the caches warmer, so the order alternates.
       std::array<double, 2> seconds{};
       for (const size_t who : {round % 2, 1 - (round % 2)})
         seconds.at(who) = time_calls(pair.at(who).run, kSecondsPerSample);

@@ -1,4 +1,5 @@
-// Two libraries timed in turn, in a child process, so that a crash or a hang costs one candidate.
+// Times the best library so far (the champion) and a candidate (the challenger) in alternation.
+// This runs in a child process, so a crash or a hang loses only that candidate.
 #pragma once
 
 #include <memory>
@@ -17,9 +18,10 @@ class Ratios {
   size_t rounds() const { return sorted_.size(); }
   double median() const;
 
-  /// Slow enough that further rounds would be wasted. The fewer so far, the slower it must be.
+  /// Whether the challenger is too slow to be worth more rounds. After few rounds it must be much
+  /// slower.
   bool is_hopeless() const;
-  /// The median is at least `gain`, and a sign test puts it above 1 with 95% confidence.
+  /// Whether the median is at least `gain`, and a sign test puts it above 1 with 95% confidence.
   bool is_clearly_above(double gain) const;
 
  private:
@@ -31,8 +33,8 @@ struct Verdict {
     double champion, challenger;
   };
 
-  Ratios ratios;                 ///< Each a geometric mean over the workloads.
-  std::vector<Seconds> medians;  ///< For each workload.
+  Ratios ratios;                 ///< Each ratio is a geometric mean over the workloads.
+  std::vector<Seconds> medians;  ///< One pair for each workload.
 };
 
 struct Duel {
@@ -42,8 +44,8 @@ struct Duel {
 
   std::vector<Workload*> workloads;
   int threads = 1;
-  size_t rounds = 1;                          ///< At most.
-  compiler::Clock::time_point last_round_by;  ///< No round but the first begins after this.
+  size_t rounds = 1;                          ///< The most rounds to run.
+  compiler::Clock::time_point last_round_by;  ///< Only the first round may begin after this time.
   std::optional<compiler::Clock::time_point> deadline;
 };
 

@@ -10,7 +10,7 @@
 namespace attnc::tools {
 namespace {
 
-// Each field is ended by a tab. The newline comes first, so a record never continues a torn one.
+// A tab ends each field. The newline comes first, so a record never joins a half-written one.
 std::string line_of(const Journal::Record& r) {
   return "\n" + r.search + "\t" + r.schedule + "\t" + r.outcome + "\t";
 }

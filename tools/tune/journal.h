@@ -12,7 +12,7 @@ namespace attnc::tools {
 class Journal {
  public:
   struct Record {
-    std::string search;  ///< All that must be the same for the outcome to still hold.
+    std::string search;  ///< Identifies the search, by everything that its outcomes depend on.
     std::string schedule, outcome;
   };
 
@@ -24,11 +24,11 @@ class Journal {
   Journal(const Journal&) = delete;
   Journal& operator=(const Journal&) = delete;
 
-  /// The records of a search, less any that a kill cut short. The search is now this run's.
+  /// Returns a search's complete records, and marks the search as belonging to this run.
   std::vector<Record> claim(const std::string& search);
   void append(const Record& record);
 
-  /// Drops the records of this run's searches, which are complete. Others' stay.
+  /// Drops the records of this run's searches, which have finished. Other searches' records stay.
   void close();
 
  private:

@@ -47,7 +47,8 @@ Search::Search(const compiler::KernelId& kernel, const Schedule& start, compiler
 }
 
 void Search::enqueue(const Schedule& from, size_t first_axis, size_t changes) {
-  // From a poor start, one change cannot mend everything, so it is judged on the default instead.
+  // If the start is not promising, no single change may make it so. Each change is then judged by
+  // whether it would be promising in the default schedule.
   const bool mending = radius_ == 1 && !compiler::is_promising(kernel_, from, machine_);
   for (size_t a = first_axis; a < axes_.size(); ++a) {
     const Axis& axis = axes_[a];
@@ -73,7 +74,7 @@ std::optional<Search::Schedule> Search::next() {
     if (!queue_.empty()) return queue_.front();
     if (radius_ == max_radius_) return std::nullopt;
     enqueue(best_, 0, ++radius_);
-    // So that a short budget still sees something of every axis.
+    // Shuffling lets a short budget try some changes of every axis.
     std::ranges::shuffle(queue_, std::minstd_rand(tried_.size()));
   }
 }

@@ -1,4 +1,4 @@
-// The order in which schedules are tried. It times nothing.
+// Decides the order in which schedules are tried. It times nothing itself.
 //
 // An axis is one knob, or two that only improve together. The search tries every change of one axis
 // of the best schedule so far, and when none of those wins, every change of two.
@@ -19,17 +19,17 @@ class Search {
   using Schedule = compiler::Schedule;
 
   struct Scope {
-    bool exhaustive = false;        ///< Goes on to changes of any number of axes.
+    bool exhaustive = false;        ///< Whether to go on to changes of any number of axes.
     std::vector<std::string> held;  ///< Knobs that keep their starting value.
   };
 
   Search(const compiler::KernelId& kernel, const Schedule& start, compiler::Machine machine,
          const Scope& scope);
 
-  /// A promising schedule that has not been recorded, if one is left.
+  /// Returns a promising schedule that has not been tried, if one is left.
   std::optional<Schedule> next();
 
-  /// The winner of a duel with `best()` takes its place.
+  /// Marks a schedule as tried. If it won against `best()`, it becomes the best.
   void record(const Schedule& schedule, bool won);
 
   bool has_tried(const Schedule& schedule) const {

@@ -16,8 +16,8 @@ namespace cpu = compiler::cpu;
 using compiler::Clock;
 using namespace std::chrono_literals;
 
-// The search takes so many looks that a challenger must win twice, and even then only the
-// confirmation decides.
+// Among so many candidates, some win by chance. So a challenger must win twice, and the final
+// comparison with the default still decides.
 constexpr size_t kSearchRounds = 11;
 constexpr double kSearchGain = 1.005;
 constexpr size_t kConfirmRounds = 41;
@@ -67,7 +67,7 @@ compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Ta
   return few_rows ? decode : compiler::KernelId{target, compiler::Stage::prefill, head};
 }
 
-/// The spec without the dimensions and types that these shapes do not use.
+/// Returns the spec without the dimensions and types that these shapes do not use.
 dsl::Spec narrowed(dsl::Spec spec, const std::vector<Shape>& shapes) {
   const dsl::Spec used = spec_for(shapes);
   if (std::ranges::includes(spec.heads, used.heads)) spec.heads = used.heads;
@@ -85,7 +85,8 @@ std::string key_of(const Tuner::Settings& settings, const Assignment& a) {
   for (const Shape& shape : a.shapes) key += " " + shape.text();
   for (const std::string& param : settings.params) key += " " + param;
   for (const std::string& knob : settings.scope.held) key += " hold " + knob;
-  std::ranges::replace_if(key, [](char c) { return c == '\t' || c == '\n'; }, ' ');
+  std::ranges::replace_if(
+      key, [](char c) { return c == '\t' || c == '\n'; }, ' ');
   return key;
 }
 
@@ -145,7 +146,7 @@ bool Tuner::resume() {
       if (!compiler::fault_of(assignment_.kernel, schedule))
         search_.record(schedule, outcome == "won");
     } catch (const std::invalid_argument&) {
-      continue;  // Damage costs one trial.
+      continue;  // A damaged record only means that its trial runs again.
     }
   }
   const size_t tried = search_.tried();
@@ -169,7 +170,8 @@ void Tuner::attempt(const Schedule& candidate, Clock::time_point end) {
     const LoadedLibrary challenger =
         cache_.load({{kernel, candidate}}, std::min(end, Clock::now() + 60s));
     Duel match = duel(kSearchRounds, end - one_round_);
-    // Generous, because the champion may be a poor start that is far slower than the default.
+    // The limit is generous, because the champion may be a start that is far slower than the
+    // default.
     match.deadline =
         std::min(end, Clock::now() + 5s +
                           (20 * (one_duel_ + (static_cast<int>(kSearchRounds) * one_round_))));

@@ -14,12 +14,13 @@
 
 namespace attnc::tools {
 
-/// A kernel, and the shapes that run on it. It is tuned for their geometric mean.
+/// A kernel, and the shapes that run on it. The tuner minimises the geometric mean of their times.
 struct Assignment {
   compiler::KernelId kernel;
   std::vector<Shape> shapes;
   compiler::Schedule start;
-  std::optional<compiler::Schedule> incumbent;  ///< What the output file holds. It is tried first.
+  /// The schedule that the output file already has. It is tried first.
+  std::optional<compiler::Schedule> incumbent;
 };
 
 /// Groups shapes by kernel. Throws std::runtime_error if the spec has no kernel for one.
@@ -46,14 +47,15 @@ class Tuner {
     std::vector<std::string> params;
     int threads;
     Search::Scope scope;
-    std::string machine = compiler::this_machine().name;  ///< Or the GPU's name.
-    /// Hears of each trial, with any news. It may throw to stop; that trial is then forgotten.
+    std::string machine = compiler::this_machine().name;  ///< The name of the CPU or the GPU.
+    /// This is called after each trial, with any message for the user. It may throw to stop the
+    /// run, and that trial is then not recorded.
     std::function<void(size_t tried, const std::string& news)> on_progress;
   };
 
   Tuner(const Settings& settings, Assignment assignment, Journal& journal);
 
-  /// Passes the deadline only by as much as it takes to compile the default and time it once.
+  /// Overruns the deadline by at most the time to compile the default and time it once.
   Tuned run(compiler::Clock::time_point deadline);
 
  private:
@@ -75,7 +77,7 @@ class Tuner {
   LoadedLibrary default_;
   ParamValues params_;
   std::vector<std::unique_ptr<Workload>> workloads_;
-  compiler::Clock::duration one_duel_{};  // of a single round, with its check
+  compiler::Clock::duration one_duel_{};  // The time of a one-round duel, with its check.
   compiler::Clock::duration one_round_{};
 };
 

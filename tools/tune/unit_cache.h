@@ -16,8 +16,8 @@ class UnitCache {
  public:
   UnitCache(dsl::Spec spec, abi::Target target) : spec_(std::move(spec)), target_(target) {}
 
-  /// The same objects and table that `generate` makes. They live as long as this cache. Throws
-  /// std::runtime_error if the compiler fails or misses the deadline.
+  /// Returns the objects and table that `generate` would make. They live as long as this cache.
+  /// Throws std::runtime_error if the compiler fails or misses the deadline.
   LoadedLibrary load(const compiler::Schedules& tuned,
                      std::optional<compiler::Clock::time_point> deadline = std::nullopt);
 
@@ -27,9 +27,9 @@ class UnitCache {
 
   dsl::Spec spec_;
   abi::Target target_;
-  std::map<std::string, LoadedLibrary> for_gpu_;  // whole, by their schedules
+  std::map<std::string, LoadedLibrary> for_gpu_;  // Whole libraries, by their schedules.
   std::map<std::pair<std::string, std::string>, std::shared_ptr<void>>
-      loaded_;  // by name and variant
+      loaded_;  // The key is a unit's name and variant.
 };
 
 }  // namespace attnc::tools

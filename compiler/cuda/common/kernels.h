@@ -21,16 +21,16 @@ struct Compiled {
   std::string ptx;
   int threads = 0, shared_bytes = 0;
   int rows = 0, columns = 0;
-  std::map<std::string, std::string> stages;  ///< The IR on the way, by file extension.
+  std::map<std::string, std::string> stages;  ///< The IR after each pass, by file extension.
 };
 
-// Through Halide.
+// Halide's PTX back end compiles these.
 Compiled plain_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head);
 Compiled resolve(const Symbol& symbol);
 Compiled merge(const Symbol& symbol);
 Compiled project(const Symbol& symbol);
 
-// Through MLIR. Printing the stages takes time, so they are kept only on request.
+// MLIR compiles this one. Printing its IR takes time, so that is done only with `keep_stages`.
 Compiled tile_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
                         dsl::DType type, const TileSchedule& schedule, bool keep_stages);
 

@@ -23,17 +23,19 @@ using Halide::Func;
   (values).field(Halide::type_of<decltype(::attnc::abi::cuda::Args{}.member)>(), \
                  offsetof(::attnc::abi::cuda::Args, member))
 
-/// The values that a whole block shares: its place in the grid, its arguments, and what follows.
+/// The values that all threads of a block share: the block's index, the kernel's arguments, and
+/// values computed from those.
 class Values {
  public:
   explicit Values(size_t argument_bytes);
 
-  /// A value that the back end gives its meaning. Halide's own Vars are v0, v1 and so on.
+  /// Returns a new variable, which the back end must define. Do not name it "v", because Halide's
+  /// own Vars are v0, v1 and so on.
   Expr variable(Halide::Type type = Halide::Int(32), const std::string& name = "value");
   /// Names a value, which is then computed once, at the start of the kernel.
   Expr bind(const Expr& value);
 
-  /// Four or eight bytes of the arguments.
+  /// Reads the 4-byte or 8-byte argument at `offset`.
   Expr field(Halide::Type type, size_t offset);
   /// Appends the spec's params to the arguments.
   std::vector<dsl::ParamValue> read_params(const std::vector<dsl::Param>& params);
@@ -58,23 +60,24 @@ const std::string& name_of(const Expr& variable);
 /// The name of the call that `load` makes.
 inline constexpr const char* kLoad = "attnc_load";
 
-/// From global memory, or 0 unless `wanted`. It carries its guard, so any pass may move it.
+/// Loads from global memory if `wanted`, and otherwise gives 0. The condition is part of the call,
+/// so a pass that moves the load cannot make it unsafe.
 Expr load(Halide::Type type, const Expr& address, const Expr& wanted = dsl::always());
 
-/// `address + index * stride`, in 64 bits.
+/// Returns `address + index * stride`, computed in 64 bits.
 Expr advance(const Expr& address, const Expr& index, const Expr& stride);
 
-/// An element of `type`, an abi::Type that is one of `types`, as f32.
+/// Loads an element and widens it to f32. `type` is an abi::Type at run time, and one of `types`.
 Expr load_widened(const Expr& type, const std::vector<dsl::DType>& types, const Expr& address,
                   const Expr& wanted = dsl::always());
 
-/// The bytes in an element of an abi::Type.
+/// Returns the size in bytes of an element of an abi::Type.
 Expr size_of(const Expr& type);
 
-/// Of operands that are not negative, which spares the code that rounds down.
+/// Divides operands that are not negative, without the code by which Halide rounds down.
 Expr quotient(const Expr& a, const Expr& b);
 
-/// A Func of one or two indices, from a function of as many expressions.
+/// Makes a Func of one or two indices from a C++ function of as many expressions.
 template <class Definition>
 Func func_of(Definition define) {
   const Halide::Var x;

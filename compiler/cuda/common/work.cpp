@@ -38,7 +38,8 @@ Work::Work(Values& values, const Expr& tile_rows)
 void Work::locate(const Expr& tile_rows) {
   const auto bind = [&](const Expr& value) { return values_.bind(value); };
 
-  // Neighbouring blocks share their keys. Tiles run backwards, so that the longest start first.
+  // Adjacent blocks read the same keys. Tiles run in reverse, so the longest causal rows start
+  // first.
   const Expr tiles = ARG(tiles);
   kv_head_ = bind(quotient(values_.block_x(), tiles));
   const Expr tile = bind(tiles - 1 - (values_.block_x() - (kv_head_ * tiles)));
@@ -93,7 +94,7 @@ Expr Work::row_address(const View& tensor, const Expr& i) const {
   return tensor.at(batch_, head(i), q_start_ + query(i));
 }
 
-// Keys that are not paged are one page, larger than any sequence.
+// A cache without pages is treated as one page that is larger than any sequence.
 Expr Work::key_address(const View& tensor, const Expr& k) const {
   const Expr paged = values_.bind(is_set(ARG(page_table)));
   const Expr table =

@@ -21,8 +21,8 @@ struct View {
   Expr data, batch, head, row;
 };
 
-/// `i` is a row of the tile, and `k` the position of a key. Rows and keys past the end stand for
-/// the last one, so that every address here may be read.
+/// In these functions, `i` is a row of the tile and `k` is the position of a key. Rows and keys
+/// past the end are clamped to the last one, so every address is safe to read.
 class Work {
  public:
   Work(Values& values, const Expr& tile_rows);
@@ -35,7 +35,8 @@ class Work {
   Expr band_begin(const Expr& i) const;
   Expr band_end(const Expr& i) const;
 
-  /// This block's split of the keys that its rows can see. It begins at a multiple of `step`.
+  /// The keys that this block processes: its split of those that its rows can see. `begin` is a
+  /// multiple of `step`.
   struct Keys {
     Expr begin, end;
   };
@@ -44,22 +45,23 @@ class Work {
 
   Expr row_address(const View& tensor, const Expr& i) const;
   Expr key_address(const View& tensor, const Expr& k) const;
-  /// Where a split leaves a row's values, which its maximum and its sum follow.
+  /// Returns where a split stores a row's partial result: the values, the maximum and the sum.
   Expr partial_address(const Expr& split, const Expr& i) const;
 
   Expr slope(const Expr& i) const;
   Expr bias(const Expr& i, const Expr& k, const std::vector<dsl::DType>& types) const;
 
-  /// 0, or NaN if the caller's lists break a rule, which makes every result of the row NaN.
+  /// Returns 0, or NaN if the caller's lengths, pages, slopes or sinks are invalid. The NaN then
+  /// reaches every result of the row.
   Expr initial_sum(const Expr& i) const;
   dsl::Epilogue epilogue(const Expr& i, const Expr& max, const Expr& sum) const;
 
-  /// The algorithm's options for `count` keys from `first`.
+  /// Returns the algorithm's options for the `count` keys that start at `first`.
   dsl::BlockOptions options(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
                             const Expr& first, int count) const;
-  /// Whether a step can change any of those keys' scores.
+  /// Whether `step` can change the score of any of the `count` keys that start at `first`.
   Expr needs(dsl::Adjustment step, const Expr& first, int count) const;
-  /// What the spec's mask makes of those keys, as far as can be told without reading its arrays.
+  /// Bounds on the spec's mask over a tile. They are found without reading the mask's arrays.
   struct TileClass {
     Expr perhaps_visible, always_visible;
   };

@@ -16,7 +16,7 @@ using Halide::Var;
 
 constexpr int kAlignment = 16;
 
-/// An odd number of groups of four words.
+/// The stride is an odd multiple of four words, so consecutive rows start in different banks.
 int stride_for(int columns) { return ((columns + 3) / 4 | 1) * 4; }
 
 ir::Stmt serial_loop(const std::string& name, const Expr& extent, const ir::Stmt& body) {
@@ -78,7 +78,7 @@ Func BlockBuilder::spread_down(Func f) const {
   return deal(f.reorder(i, x).fuse(i, x, elements), elements);
 }
 
-// Four steps at a time, so that both operands are read 16 bytes at a time.
+// The reduction is unrolled by four, so that both operands are read 16 bytes at a time.
 Func BlockBuilder::spread_product(const Func& f, dsl::Reduction sum, int columns, int rows) const {
   const Var x = sum.total.args()[0];
   const Var i = sum.total.args()[1];

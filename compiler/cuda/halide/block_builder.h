@@ -22,22 +22,24 @@ class BlockBuilder {
 
   Values& values() { return values_; }
 
-  /// An array in shared memory. Its rows begin on 16 bytes, in different banks.
+  /// Allocates an array in shared memory. Rows are aligned to 16 bytes and start in different
+  /// banks.
   Memory shared(int columns, int rows, Halide::Type type = Halide::Float(32));
   Memory shared(int count, Halide::Type type = Halide::Float(32));
-  /// Another shape for the memory of `other`, which must have been the last that was asked for.
+  /// Reuses the memory of `other` with another shape. `other` must be the latest allocation.
   Memory shared_with(const Memory& other, int columns, int rows);
   static Expr at(const Memory& memory, const Expr& column, const Expr& row = 0);
 
   /// Schedules `f` in tiles, which threads take in turn. The tiles must divide its region.
   Func spread(Func f, int columns = 1, int rows = 1) const;
-  /// Likewise element by element, with neighbouring threads along the second index.
+  /// Schedules `f` element by element, with adjacent threads along its second index.
   Func spread_down(Func f) const;
-  /// In tiles, with each thread's tile of `sum` in its registers.
+  /// Schedules a product in tiles, and keeps each thread's tile of `sum` in registers.
   Func spread_product(const Func& f, dsl::Reduction sum, int columns, int rows) const;
 
   void given(const Func& f, const Func& source) { cutter_.given(f, source); }
-  /// Stores `f` from 0 to `extents`. It is then given. `f` must have been spread.
+  /// Stores `f` from 0 to `extents`, and later stages read it from `destination`. One of the
+  /// `spread` functions must have scheduled `f`.
   void compute(const Func& f, const Memory& destination, const std::vector<Expr>& extents);
   /// Stores a function of one or two indices, element by element.
   template <class Definition>
@@ -46,16 +48,17 @@ class BlockBuilder {
   }
 
   void barrier();
-  /// To global memory.
+  /// Stores a value in global memory.
   void store(const Expr& address, const Expr& value);
-  /// Likewise, narrowed to the floating abi::Type `type`.
+  /// Narrows a value to `type`, a floating abi::Type at run time, and stores it in global memory.
   void store_as(const Expr& type, const Expr& address, const Expr& value);
 
-  // Control flow. A body with a barrier needs bounds that all threads share.
+  // If a body has a barrier, its condition or bounds must be the same in every thread.
   void when(const Expr& condition, const std::function<void()>& body);
   void loop(const Expr& index, const Expr& begin, const Expr& end, int step,
             const std::function<void()>& body);
-  /// Threads take the indices from 0 to `count` in turn.
+  /// Runs `body` for each index from 0 to `count` - 1, with the indices dealt out among the
+  /// threads.
   void share(const Expr& count, const std::function<void(const Expr&)>& body);
 
   Compiled finish(const Symbol& symbol, int rows = 0, int columns = 0) const;
@@ -68,8 +71,8 @@ class BlockBuilder {
   int threads_;
   Values values_;
   Cutter cutter_;
-  // Halide counts from address 0, but from sm_90 on a block's own memory begins at 1024. Leaving
-  // that much unused suits both.
+  // Halide addresses shared memory from 0, but sm_90 and later reserve the first 1024 bytes.
+  // Skipping those bytes works on every GPU.
   int shared_bytes_ = 1024;
   std::map<std::string, int> offsets_;
   std::vector<Halide::Internal::Stmt> body_;

@@ -15,7 +15,7 @@ constexpr const char* kShared = "shared";
 
 Expr index_named(const std::string& suffix) { return Variable::make(Int(32), "grid" + suffix); }
 
-/// The back end reads the index from its register, whatever the extent.
+/// The back end reads the index from a special register and ignores the loop's extent.
 Stmt over_grid(const Expr& index, ForType type, const Stmt& body) {
   return For::make(name_of(index), 0, 1, type, Partition::Never, DeviceAPI::CUDA, body);
 }

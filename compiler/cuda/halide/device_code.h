@@ -14,8 +14,8 @@ inline constexpr const char* kThread = "thread";
 
 Expr thread_index();
 
-/// Gives each thread its iteration of such loops, puts the buffers of `shared_offsets` in shared
-/// memory, and turns `load` calls into loads.
+/// Gives each thread its iteration of every kThread loop, puts the buffers of `shared_offsets` in
+/// shared memory, and turns calls of `load` into real loads.
 Halide::Internal::Stmt as_device_code(const Halide::Internal::Stmt& body, const Values& values,
                                       const std::map<std::string, int>& shared_offsets);
 

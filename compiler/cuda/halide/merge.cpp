@@ -1,4 +1,4 @@
-// Joins the splits of one row of one tile, and stores its results.
+// The kernel that merges split keys. Each block merges one row's partial results.
 #include "compiler/cuda/common/work.h"
 #include "compiler/cuda/halide/block_builder.h"
 
@@ -6,7 +6,7 @@ namespace attnc::compiler::cuda {
 
 #define ARG(member) ATTNC_ATTEND(b.values(), member)
 
-// The algebra of dsl::merge, for all splits at once, so that their loads are in flight together.
+// This is the formula of dsl::merge applied to all splits at once, so that their loads overlap.
 Compiled merge(const Symbol& symbol) {
   BlockBuilder b(sizeof(abi::cuda::AttendArgs), 128);
   const Work work(b.values(), ARG(tile_rows));
@@ -20,7 +20,8 @@ Compiled merge(const Symbol& symbol) {
 
   b.when(i < work.row_count(), [&] {
     const Memory maxima = b.shared(abi::cuda::kMaxSplits);
-    const Memory peak = b.shared(abi::cuda::kMaxSplits);  // A copy each, to spare a barrier.
+    // Each thread has a copy, which saves a barrier.
+    const Memory peak = b.shared(abi::cuda::kMaxSplits);
     const Memory shares = b.shared(abi::cuda::kMaxSplits);
     b.fill(maxima, {splits}, [&](const Expr& split) { return part(width, split); });
     b.barrier();
@@ -29,7 +30,7 @@ Compiled merge(const Symbol& symbol) {
            [&](const Expr& split) { return dsl::exp_below(maxima.read(split), peak.read(split)); });
     b.barrier();
 
-    // The sum follows the values and the maximum, and is weighed as they are.
+    // The sum is stored after the values and the maximum, and takes the same weights.
     const Memory totals = b.shared(dsl::kMaxHeadDim + 2);
     b.fill(totals, {width + 2}, [&](const Expr& x) { return sum(shares.read(s) * part(x, s)); });
     b.barrier();

@@ -10,7 +10,7 @@ namespace {
 
 using dsl::DType;
 
-/// A thread's tile of either product is this wide: one 16-byte read of keys or values.
+/// The width of a thread's tile in both products, which is one 16-byte read of keys or values.
 constexpr int kVector = 4;
 
 #define ARG(member) ATTNC_ATTEND(b_.values(), member)
@@ -65,7 +65,8 @@ class PlainAttention {
     return dsl::Attention(options);
   }
 
-  /// The scale goes where it cannot overflow: into the queries if it shrinks, or else the scores.
+  /// A scale of at most 1 is applied to the queries, and a larger one to the scores. That way no
+  /// intermediate overflows unless the scaled score does.
   Expr shrinks() { return abs(ARG(scale)) <= 1.0f; }
 
   /// Computes an input that depends only on the row, once.
@@ -104,7 +105,7 @@ class PlainAttention {
     b_.barrier();
   }
 
-  /// (d, j): a block of keys or values, with zeros past its ends.
+  /// Returns a block of keys or values, indexed (d, j) and padded with zeros.
   Func read_cache(const View& tensor, const View& scales, const Width& width) {
     const Memory rows = b_.shared(s_.keys, Halide::UInt(64));
     const Memory factors = b_.shared(s_.keys);
@@ -126,15 +127,15 @@ class PlainAttention {
     });
   }
 
-  /// The tallest tile, up to 4 x 4, that leaves no thread without one.
+  /// Returns the tallest tile, of up to 4 rows, that still gives every thread some work.
   int tile_rows(int columns) const {
     const int rows = s_.rows * (columns / kVector) / s_.threads;
     return rows >= 4 ? 4 : std::clamp(rows, 1, 2);
   }
 
   void score(const Expr& always_visible) {
-    // Keys are transposed, for neighbouring threads to read neighbouring words in the product.
-    // Here those threads go along a key instead, as global memory wants.
+    // Keys are stored transposed, so that adjacent threads read adjacent words in the product. In
+    // this copy, adjacent threads run along one key, so that their global loads coalesce.
     const Func keys = read_cache(work_.k, work_.k_scales, dim_);
     const Func transposed = func_of([&](const Expr& j, const Expr& d) { return keys(d, j); });
     b_.compute(b_.spread_down(transposed), keys_, {s_.keys, dim_.padded});
@@ -154,7 +155,7 @@ class PlainAttention {
   }
 
   void fold() {
-    // The values take the place of the keys. The barrier in here also follows the last step.
+    // The values overwrite the keys. The barrier in read_cache also waits for the last score step.
     b_.compute(b_.spread(read_cache(work_.v, work_.v_scales, value_dim_)), cache_values_,
                {value_dim_.padded, s_.keys});
     b_.given(a_.value, cache_values_);

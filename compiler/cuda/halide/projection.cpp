@@ -5,7 +5,7 @@
 namespace attnc::compiler::cuda {
 namespace {
 
-// A tile of 4 x 8 for each thread. With the sums, it takes 35 KB of shared memory.
+// Each thread computes 4 x 8 outputs. The operands and the sums take 35 KB of shared memory.
 constexpr int kRows = 64;
 constexpr int kColumns = 64;
 constexpr int kDepth = 32;

@@ -1,5 +1,6 @@
-// Checks one sequence's entries in the caller's lists, which the host cannot read without waiting,
-// and writes its abi::cuda::Sequence. Whatever the lists hold, no kernel then leaves its tensors.
+// The kernel that validates lengths, offsets and pages, which the host cannot read without waiting
+// for the GPU. Each block checks one sequence and writes its abi::cuda::Sequence. Whatever the
+// caller's lists hold, the later kernels then stay inside their tensors.
 #include "compiler/cuda/common/work.h"
 #include "compiler/cuda/halide/block_builder.h"
 
@@ -41,7 +42,7 @@ Expr any_of(BlockBuilder& b, const Expr& count,
   return BlockBuilder::at(total, 0) > 0;
 }
 
-/// One bad entry leaves no sequence's place certain, so each block reads the whole list.
+/// One bad entry makes every sequence's position uncertain, so each block checks the whole list.
 Expr is_broken(BlockBuilder& b, const List& starts, const Expr& rows) {
   return any_of(b, select(starts.given(), ARG(batch), 0), [&](const Expr& n, const Expr& wanted) {
     const Expr begin = starts.at(n, wanted);
@@ -51,7 +52,7 @@ Expr is_broken(BlockBuilder& b, const List& starts, const Expr& rows) {
   });
 }
 
-/// The difference of two entries that may be anything.
+/// Subtracts unsigned, because unchecked entries may overflow.
 Expr length_at(const List& starts, const Expr& n) {
   return cast<int32_t>(cast<uint32_t>(starts.at(n + 1)) - cast<uint32_t>(starts.at(n)));
 }

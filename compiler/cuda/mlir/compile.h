@@ -1,4 +1,4 @@
-// From a module with one kernel in the tile dialect to PTX.
+// Compiles a module that has one kernel in the tile dialect to PTX.
 #pragma once
 
 #include <map>
@@ -12,7 +12,8 @@ namespace attnc::tile {
 struct Program {
   std::string ptx;
   int shared_bytes = 0;
-  std::map<std::string, std::string> stages;  ///< By file extension, if they were asked for.
+  /// With `keep_stages`, the IR after each pass, by file extension.
+  std::map<std::string, std::string> stages;
 };
 
 /// Consumes the module's contents. Throws std::runtime_error with any diagnostic.

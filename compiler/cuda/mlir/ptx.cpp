@@ -26,7 +26,7 @@ auto owned(T* pointer, void (*dispose)(T*)) {
 
 }  // namespace
 
-// Through LLVM's C interface, whose headers take a tenth of the time to compile.
+// This uses LLVM's C interface, whose headers compile in a tenth of the time.
 std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads,
                    const compiler::cuda::InstructionSet& instructions) {
   LLVMInitializeNVPTXTargetInfo();
@@ -49,7 +49,8 @@ std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads,
   llvm::Function& function = *module.getFunction(kernel);
   function.setCallingConv(llvm::CallingConv::PTX_Kernel);
   function.addFnAttr("nvvm.reqntid", std::to_string(threads));
-  function.addFnAttr("nvvm.minctasm", "1");  // Or ptxas spills, to fit more blocks at once.
+  // Without this, ptxas spills registers to fit more blocks at once.
+  function.addFnAttr("nvvm.minctasm", "1");
 
   const auto options = owned(LLVMCreatePassBuilderOptions(), LLVMDisposePassBuilderOptions);
   LLVMPassBuilderOptionsSetLoopUnrolling(options.get(), 0);

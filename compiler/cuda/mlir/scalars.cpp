@@ -78,7 +78,7 @@ Value Scalars::arithmetic(const Expr& expression) {
   return Real::create(b_, first, emit(y), arith::FastMathFlags::contract);
 }
 
-// Only what cannot be negative is divided as an integer. As in Halide, a zero divisor gives 0.
+// Integer division must be unsigned. As in Halide, a zero divisor gives 0.
 Value Scalars::divide(const Expr& a, const Expr& b) {
   if (a.type().is_int()) unknown(a / b);
   const Value x = emit(a);
@@ -93,7 +93,7 @@ Value Scalars::divide(const Expr& a, const Expr& b) {
   return b_.createOrFold<arith::SelectOp>(is_zero, zero, b_.createOrFold<arith::DivUIOp>(x, safe));
 }
 
-// Of reals it is the second if either is NaN, as on the CPU, which dsl::at_least relies on.
+// If either float is NaN, the result is `b`. The CPU does the same, and dsl::at_least relies on it.
 Value Scalars::extremum(const Expr& a, const Expr& b, bool greatest) {
   const std::vector names = {ir::unique_name('a'), ir::unique_name('b')};
   const Expr x = ir::Variable::make(a.type(), names[0]);
@@ -178,7 +178,7 @@ Value Scalars::call(const Call& op) {
   if (op.name == kLoad) return load(op);
   if (op.call_type == Call::PureExtern) return intrinsic(op.name.substr(0, op.name.find("_f32")));
   if (op.is_strict_float_intrinsic()) {
-    // Nothing is reordered here, so it need only be kept from fusing.
+    // MLIR reorders no arithmetic here, so a strict operation only has to be kept from fusing.
     const Value value = emit(ir::unstrictify_float(&op));
     if (op.is_intrinsic({Call::strict_add, Call::strict_sub, Call::strict_mul}))
       value.getDefiningOp()->setAttr(

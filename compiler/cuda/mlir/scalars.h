@@ -1,5 +1,5 @@
-// Halide's scalar expressions as MLIR. So the steps of the algorithm, a spec's expressions and the
-// addresses of Work reach tensor-core kernels just as they were written for the others.
+// Translates Halide's scalar expressions to MLIR. Tensor-core kernels thereby use the same score
+// steps, spec expressions and addresses as the other kernels.
 #pragma once
 
 #include <functional>
@@ -16,14 +16,16 @@ class Scalars {
  public:
   Scalars(const Values& values, tile::Builder& b) : values_(values), b_(b) {}
 
-  /// Bindings are put before this operation when they are first used. Until then, at the builder.
+  /// A value from Values::bind is emitted on its first use, and placed before `op`. Until this is
+  /// called, it is placed at the builder's insertion point.
   void end_prologue_at(mlir::Operation* op) { prologue_end_ = op; }
 
   void define(const Expr& variable, mlir::Value value) { variables_[name_of(variable)] = value; }
-  /// A Func that is not given is computed where it is called.
+  /// Makes calls of `f` evaluate `source`. Any other Func is inlined where it is called.
   void given(const Func& f, const Func& source) { givens_[f.name()] = source; }
 
-  /// Within 2 ulp, and with no slow path, which is a call.
+  /// Fast division is accurate to 2 ulp, and avoids the call that exact division makes in rare
+  /// cases.
   void use_fast_division(bool fast) { fast_division_ = fast; }
 
   mlir::Type type_of(Halide::Type type);
@@ -51,10 +53,10 @@ class Scalars {
   bool fast_division_ = false;
 };
 
-/// 2^x in one instruction, within 2 ulp. Only Scalars can compile it.
+/// Computes 2^x in one instruction, to within 2 ulp. Only Scalars can compile it.
 Expr fast_exp2(const Expr& x);
 
-/// The larger, or the one that is not NaN, in one instruction. Likewise.
+/// Computes the maximum in one instruction, and ignores a NaN operand. Only Scalars can compile it.
 Expr fast_max(const Expr& a, const Expr& b);
 
 }  // namespace attnc::compiler::cuda

@@ -1,5 +1,5 @@
-// Attention on tensor cores. The steps between the products are those of dsl::Attention; the
-// products, and the softmax around them, follow it in tiles that stay in registers.
+// Attention on tensor cores. The score steps come from dsl::Attention. The two products and the
+// online softmax restate its formulas on tiles that stay in registers.
 #include <numbers>
 #include <tuple>
 
@@ -17,7 +17,7 @@ constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 #define ARG(member) ATTNC_ATTEND(values_, member)
 
-/// Within 6e-7, in a third of the instructions of dsl::tanh_of, and so of its registers.
+/// This is accurate to 6e-7, and takes a third of the instructions and registers of dsl::tanh_of.
 Expr fast_tanh(const Expr& x) {
   const Expr square = x * x;
   const Expr series =
@@ -109,10 +109,12 @@ class TileAttention {
     return scores;
   }
 
-  /// Of (max, sum, values), as in dsl::Partial.
+  /// Adds a block of keys to the partial result `prior`, which is (max, sum, values) as in
+  /// dsl::Partial.
   Tiles fold(const Tiles& prior, Tile scores, Tile values) {
     const auto [x, y, z] = std::tie(t_.x, t_.y, t_.z);
-    // Subtracting first costs an instruction, but makes the largest weight exact at any size.
+    // Subtracting before scaling costs an instruction, but keeps the largest weight exact for any
+    // score.
     const Expr power = (x - y) * values_.bind(ARG(temperature) * kLog2E);
     const Expr headroom = values_.bind(Halide::cast<float>(ARG(headroom)));
 

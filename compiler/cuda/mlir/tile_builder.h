@@ -1,4 +1,4 @@
-// Builds a kernel in the tile dialect, with Halide expressions for all that is scalar.
+// Builds a kernel in the tile dialect. Its scalar parts are given as Halide expressions.
 #pragma once
 
 #include <functional>
@@ -20,21 +20,23 @@ class TileBuilder {
 
   Scalars& scalars() { return scalars_; }
 
-  /// What expressions call the row and the column, and the elements of a map's operands.
+  /// In an expression, `i` is the row, `j` is the column, and `x`, `y` and `z` are the elements of
+  /// a map's operands.
   const Expr i, j, x, y, z;
 
-  /// `address` and `exists` are of the row `i`.
+  /// `address` and `exists` are expressions in the row `i`.
   Tile load(int rows, int columns, Halide::Type type, const Expr& address, const Expr& exists);
   void store(Tile tile, const Expr& address, const Expr& exists);
 
   Tile fill(int rows, int columns, const Expr& element) { return map(rows, columns, {}, element); }
-  /// Of the first operand's shape.
+  /// Computes each element from those of `inputs`. The result has the first input's shape.
   Tile map(const Tiles& inputs, const Expr& element);
-  /// `join` is of `x` and `y`.
+  /// Reduces each row with `join`, which is an expression in `x` and `y`.
   Tile reduce(Tile input, const Expr& join);
   Tile dot(Tile left, Tile right, Tile sum, bool transposed = false);
 
-  /// The tiles that `body` makes if `condition` holds for the block, or else `otherwise`.
+  /// Returns the tiles of `body` if `condition` holds, and `otherwise` if not. All threads of the
+  /// block must agree on the condition.
   Tiles when(const Expr& condition, const Tiles& otherwise, const std::function<Tiles()>& body);
   Tiles loop(const Expr& index, const Expr& begin, const Expr& end, int step, int stages,
              const Tiles& initial, const std::function<Tiles(const Tiles&)>& body);

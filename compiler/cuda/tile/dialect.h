@@ -26,12 +26,13 @@ namespace LLVM = mlir::LLVM;
 using Builder = mlir::ImplicitLocOpBuilder;
 using mlir::Value;
 
-// Attributes: of a kernel, of a loop that is to be pipelined, and of a lowered kernel.
+// These attributes give a kernel's warps, a loop's pipeline depth, and a lowered kernel's shared
+// memory.
 inline constexpr llvm::StringLiteral kWarps = "tile.warps";
 inline constexpr llvm::StringLiteral kStages = "tile.stages";
 inline constexpr llvm::StringLiteral kSharedBytes = "tile.shared_bytes";
 
-/// The unit of copies and of swizzles: eight elements.
+/// Copies and swizzles move chunks of eight 16-bit elements.
 inline constexpr int kChunkBytes = 16;
 
 inline mlir::RankedTensorType type_of(Value tile) {
@@ -40,14 +41,14 @@ inline mlir::RankedTensorType type_of(Value tile) {
 inline int rows_of(Value tile) { return static_cast<int>(type_of(tile).getDimSize(0)); }
 inline int columns_of(Value tile) { return static_cast<int>(type_of(tile).getDimSize(1)); }
 
-/// An i32.
+/// Creates an i32 constant.
 Value constant(Builder& b, int value);
 
-/// Calls one of LLVM's intrinsics. A null type is no result.
+/// Calls one of LLVM's intrinsics. Pass a null `result` type if it returns nothing.
 Value intrinsic(Builder& b, const llvm::Twine& name, mlir::Type result,
                 mlir::ValueRange operands = {});
 
-/// A pointer to global memory.
+/// Converts an integer address to a pointer to global memory.
 Value pointer_to(Builder& b, Value address);
 
 mlir::DialectRegistry all_dialects();

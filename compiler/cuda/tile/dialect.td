@@ -22,10 +22,11 @@ class Tile_Layout<string name, string keyword> : AttrDef<Tile_Dialect, name> {
 }
 
 def Tile_MmaLayout : Tile_Layout<"Mma", "mma"> {
-  let summary = "In registers, as the sums of `mma.sync`";
+  let summary = "In registers, as the accumulators of `mma.sync`";
   let description = [{
-    Each warp has an equal run of rows. Lane `l` has every eighth of them from `l / 4`, and of every
-    eight columns the two from `2 * (l % 4)`. A single column is held by all four lanes of its row.
+    The rows are divided equally among the warps. Lane `l` holds every eighth row of its warp,
+    starting at `l / 4`. In each group of eight columns it holds the two that start at
+    `2 * (l % 4)`. If a tile has one column, all four lanes of a row hold the element.
   }];
   let parameters = (ins "int":$warps);
 }
@@ -55,7 +56,7 @@ def Tile_LoadOp : Tile_Op<"load"> {
   let summary = "Reads rows from global memory";
   let description = [{
     The region maps a row's number to its address, a multiple of 16, and to whether the row exists.
-    One that does not is zeros.
+    A row that does not exist reads as zeros.
   }];
   let results = (outs HalfTile:$result);
   let regions = (region SizedRegion<1>:$rows);
@@ -87,7 +88,7 @@ def Tile_MapOp : Tile_Op<"map", [RecursiveMemoryEffects]> {
   let summary = "Computes each element alone";
   let description = [{
     The region takes the row, the column, and that element of each operand. An operand of one column
-    stands for all columns.
+    is broadcast.
   }];
   let arguments = (ins Variadic<Tile>:$inputs);
   let results = (outs Tile:$result);

@@ -6,8 +6,8 @@
 //
 //   wait n - 2; barrier; copy(i + n - 1); commit
 //
-// The one barrier says both that every thread's part of tile i has arrived, and that all are done
-// with tile i - 1, whose slot the new copy takes.
+// One barrier is enough. It shows that every thread's part of tile i has arrived, and that every
+// thread has finished with tile i - 1, whose slot the new copy overwrites.
 #include "compiler/cuda/tile/passes.h"
 
 namespace attnc::tile {
@@ -67,7 +67,8 @@ class Pipeliner {
 
   Value slot_at(Value turn) { return arith::RemUIOp::create(b_, turn, constant(b_, stages_)); }
 
-  /// Past the end it commits an empty group, so that the count of groups stays the same.
+  /// Starts an iteration's copies. Past the loop's end it commits an empty group, so that every
+  /// wait can count the same number of groups.
   void start(Value turn) {
     const Value index = arith::AddIOp::create(b_, loop_.getLowerBound(),
                                               arith::MulIOp::create(b_, turn, loop_.getStep()));

@@ -17,9 +17,11 @@
 
 #ifdef __cplusplus
 extern "C" {
-#define ATTNC_INIT_(type) {sizeof(type)}
+#define ATTNC_INIT_(type) \
+  { sizeof(type) }
 #else
-#define ATTNC_INIT_(type) {.struct_size = sizeof(type)}
+#define ATTNC_INIT_(type) \
+  { .struct_size = sizeof(type) }
 #endif
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
@@ -28,7 +30,7 @@ typedef int32_t attnc_status;
 enum {
   ATTNC_OK = 0,
   ATTNC_INVALID_ARGUMENT = 1, /* The call breaks a rule. */
-  ATTNC_UNSUPPORTED = 2, /* The call is sound, but this library or device has no kernel for it. */
+  ATTNC_UNSUPPORTED = 2, /* The call is valid, but this library or device has no kernel for it. */
   ATTNC_OUT_OF_MEMORY = 3,
   ATTNC_INTERNAL_ERROR = 4,
   ATTNC_DEVICE_ERROR = 5, /* The CUDA driver refused a call. */
@@ -38,7 +40,7 @@ enum {
 /* Why this thread's last failed call failed. Valid until its next failed call. */
 ATTNC_API const char* attnc_last_error(void);
 
-/* Such as "0.1.0". */
+/* The runtime's version, such as "0.1.0". */
 ATTNC_API const char* attnc_version(void);
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
@@ -77,8 +79,8 @@ typedef struct attnc_f32_array {
 typedef struct attnc_library attnc_library;
 
 /* A caller's threads. `parallel_for` must call `task(data, i)` for each i in [0, count), on any
- * threads and in any order, and return when all have returned. A task waits only for
- * others that have begun, so they may also run one after another. */
+ * threads and in any order, and return when all have returned. A task waits only for tasks that
+ * have already begun, so the executor may also run them one after another. */
 typedef struct attnc_executor {
   void (*parallel_for)(void* context, int32_t count, void (*task)(void* data, int32_t i),
                        void* data);
@@ -87,15 +89,15 @@ typedef struct attnc_executor {
 
 /* Lets a caller stop a long call on the CPU. The threads of the call ask `should_stop` before each
  * task, perhaps several at once. Once it has returned non-zero, no further task starts, and the
- * call returns ATTNC_INTERRUPTED. Its outputs are then partly written, and a layer's cache is as it
- * was. */
+ * call returns ATTNC_INTERRUPTED. Its outputs are then partly written, and a layer's cache is
+ * unchanged. */
 typedef struct attnc_interrupt {
   int32_t (*should_stop)(void* context);
   void* context;
 } attnc_interrupt;
 
-/* A null pointer to this means all defaults. The library and the callbacks' contexts must outlive
- * what is created with them.
+/* Null options mean all defaults. The library and the callbacks' contexts must outlive any plan or
+ * layer that is created with them.
  *
  * The target "cuda" (or "sm_80", or "sm_90") runs in the calling thread's current CUDA context.
  * Tensors, lists, array params, weights and the workspace are then all device memory, and a run
@@ -110,7 +112,7 @@ typedef struct attnc_options {
 } attnc_options;
 #define ATTNC_OPTIONS_INIT ATTNC_INIT_(attnc_options)
 
-/* The cores that the affinity mask and the cgroup's quota allow. */
+/* The number of cores that the affinity mask and the cgroup's quota allow. */
 ATTNC_API int32_t attnc_default_threads(void);
 
 /* ---- Attention ------------------------------------------------------------------------------- */
@@ -138,13 +140,13 @@ typedef struct attnc_attention_args {
   const int32_t* q_offsets;  /* [batch]: instead of q_offset. */
   const int32_t* kv_lengths; /* [batch]: keys past these are never read. */
 
-  /* Boolean (true: visible) or additive. Each extent is 1 or that of
+  /* A boolean mask (true: visible) or an additive one. It broadcasts to
    * [batch, heads, q_length, kv_length]. Its last stride may also be 0. */
   attnc_tensor mask;
   const float* alibi_slopes; /* [heads] */
   const float* sinks;        /* [heads] */
 
-  /* The struct that the library's header declares. Null: the spec's defaults. */
+  /* The params struct that the library's header declares. Null: the spec's defaults. */
   const void* params;
   size_t params_size;
 
@@ -160,13 +162,15 @@ typedef struct attnc_attention_args {
   const int32_t* page_table;
   int64_t pages_per_sequence;
 
-  /* Of an i8 cache: f32, shaped as k is but with a last extent of 1. A key is its row * scale. */
+  /* An i8 cache needs these f32 scales, shaped like k but with a last extent of 1. A key or a value
+   * is its stored row times its scale. */
   attnc_tensor k_scales, v_scales;
 
   void* stream; /* On CUDA: a CUstream or cudaStream_t. Null: the default stream. */
 
-  /* The chance, from 0 to 1, that a weight becomes 0. The rest are divided by 1 - dropout. Which
-   * are dropped depends only on the seed, the sequence, the head and the two positions. */
+  /* The chance, from 0 to 1, that a weight becomes 0. The rest are divided by 1 - dropout. The
+   * choice depends only on the seed, the sequence, the head, and the query's and key's positions.
+   */
   double dropout;
   uint64_t dropout_seed;
 } attnc_attention_args;
@@ -178,7 +182,8 @@ typedef struct attnc_attention_args {
 ATTNC_API attnc_status attnc_attention(const attnc_attention_args* args,
                                        const attnc_options* options);
 
-/* Chosen kernels and threads. Immutable, so threads may share one, each with its own workspace. */
+/* A plan holds the choice of kernels and threads. It is immutable, so threads may share one if each
+ * has its own workspace. */
 typedef struct attnc_plan attnc_plan;
 
 /* Takes the types, heads and dimensions of `largest`, and its batch and lengths as upper limits.
@@ -197,25 +202,27 @@ ATTNC_API const char* attnc_plan_describe(const attnc_plan* plan);
 ATTNC_API attnc_status attnc_plan_run(const attnc_plan* plan, const attnc_attention_args* args,
                                       void* workspace, size_t workspace_size);
 
-/* Gradients of a loss. Each has the shape and type of what it is the gradient of. The outputs are
- * optional, are overwritten whole, and overlap nothing else. */
+/* Gradients of a loss. d_x has the shape and type of x. Each output is optional, is overwritten
+ * completely, and must overlap no other argument. */
 typedef struct attnc_gradient_args {
   size_t struct_size;
   attnc_tensor d_out; /* Input. */
   attnc_tensor d_lse; /* Optional input, for a loss that uses the log-sum-exp. */
   attnc_tensor d_q, d_k, d_v;
-  attnc_tensor d_mask; /* Of an additive mask. Always f32. */
+  attnc_tensor d_mask; /* Only an additive mask has one. It is always f32. */
   float* d_sinks;      /* [heads] */
 } attnc_gradient_args;
 #define ATTNC_GRADIENT_ARGS_INIT ATTNC_INIT_(attnc_gradient_args)
 
-/* `args` is that of the forward call, whose `out` and `lse` are now both required, and only read.
- * It needs a CPU target, a library with a backward pass, and keys that are neither paged nor i8. */
+/* Pass the forward call's `args`. Its `out` and `lse` are both required, and are only read. The
+ * backward pass needs a CPU target, a library with a backward pass, and keys that are neither paged
+ * nor i8. */
 ATTNC_API attnc_status attnc_attention_backward(const attnc_attention_args* args,
                                                 const attnc_gradient_args* gradients,
                                                 const attnc_options* options);
 
-/* The same on a plan. It needs a larger workspace than the forward pass, and does not allocate. */
+/* The backward pass on a plan needs a larger workspace than the forward one, and does not allocate.
+ */
 ATTNC_API attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size);
 ATTNC_API attnc_status attnc_plan_run_backward(const attnc_plan* plan,
                                                const attnc_attention_args* args,
@@ -242,7 +249,7 @@ typedef struct attnc_statistics_args {
   attnc_tensor entropy;     /* [batch, heads, q_length, 1]: the sum of -p log p, in nats. */
   attnc_tensor distance;    /* The same shape: the sum of p |query's position - key's|. */
   attnc_tensor key_weights; /* [batch, heads, q_length, count]: p at each of the query's `keys`. */
-  const int32_t* keys;      /* [batch, q_length, count]. One that does not exist has weight 0. */
+  const int32_t* keys;      /* [batch, q_length, count]. A key out of range has weight 0. */
 } attnc_statistics_args;
 #define ATTNC_STATISTICS_ARGS_INIT ATTNC_INIT_(attnc_statistics_args)
 
@@ -251,7 +258,7 @@ ATTNC_API attnc_status attnc_attention_statistics(const attnc_attention_args* ar
                                                   const attnc_statistics_args* statistics,
                                                   const attnc_options* options);
 
-/* Joins results for the same queries over disjoint sets of keys. A sink belongs in one part. */
+/* Merges results for the same queries over disjoint sets of keys. Give sinks to only one part. */
 typedef struct attnc_merge_args {
   size_t struct_size;
   int64_t parts;
@@ -266,7 +273,8 @@ ATTNC_API attnc_status attnc_merge(const attnc_merge_args* args, const attnc_opt
 
 /* ---- The layer ------------------------------------------------------------------------------- */
 
-/* f32, f16 or bf16, with any strides, so transposed weights need no copy. Zeroed: absent. */
+/* A view of f32, f16 or bf16. It may have any strides, so transposed weights need no copy. A zeroed
+ * matrix is an absent one. */
 typedef struct attnc_matrix {
   const void* data;
   attnc_dtype dtype;
@@ -302,14 +310,15 @@ typedef struct attnc_layer_config {
 
   attnc_rotary rotary;
   float rotary_base;               /* 0: 10000. */
-  int64_t rotary_dim;              /* How much of each head turns. 0: all of it. */
-  const float* rotary_frequencies; /* [rotary_dim / 2], radians a position: instead of the base. */
+  int64_t rotary_dim;              /* How many dimensions of a head rotate. 0: all. */
+  const float* rotary_frequencies; /* [rotary_dim / 2], radians per position. Replaces the base. */
 
   /* Optional, [heads]: each head's output is multiplied by its gate. A gate of 0 costs nothing. */
   const float* gates;
 
-  /* Of a pruned layer: the heads that remain, ascending. The weights then have only those, and the
-   * key heads that they read. Everywhere else, heads keep their first count and numbers. */
+  /* A pruned layer lists the heads that remain, in ascending order. The weights then have only
+   * those, and the key heads that they read. Every other argument counts and numbers the heads as
+   * they were before pruning. */
   const int32_t* kept_heads;
   int64_t kept_count;
 } attnc_layer_config;
@@ -322,12 +331,12 @@ ATTNC_API attnc_status attnc_prune(const attnc_layer_config* config, const int32
                                    int64_t count, attnc_pruned** pruned);
 ATTNC_API void attnc_pruned_destroy(attnc_pruned* pruned);
 
-/* It lives as long as `pruned`. Its gates and frequencies are still the caller's. If you copy it,
- * set the copy's struct_size to your own sizeof. */
+/* The configuration lives as long as `pruned`. Its gates and frequencies still point to the
+ * caller's arrays. If you copy it, set the copy's struct_size to your own sizeof. */
 ATTNC_API const attnc_layer_config* attnc_pruned_config(const attnc_pruned* pruned);
 
-/* Immutable, so threads may share one. On the CPU it owns a packed copy of the weights. On CUDA it
- * reads them where they lie, so they must outlive it. */
+/* A layer is immutable, so threads may share one. On the CPU it owns a packed copy of the weights.
+ * On CUDA it reads the caller's weights in place, so they must outlive it. */
 typedef struct attnc_layer attnc_layer;
 
 ATTNC_API attnc_status attnc_layer_create(const attnc_layer_config* config,
@@ -340,7 +349,7 @@ ATTNC_API const char* attnc_layer_describe(const attnc_layer* layer);
 /* The keys and values that one layer has seen. One call at a time may use it. */
 typedef struct attnc_cache attnc_cache;
 
-/* Room for `capacity` tokens of each of `batch` sequences, stored as f32, f16, bf16 or i8. */
+/* Makes room for `capacity` tokens in each of `batch` sequences, as f32, f16, bf16 or i8. */
 ATTNC_API attnc_status attnc_cache_create(const attnc_layer* layer, int64_t batch, int64_t capacity,
                                           attnc_dtype dtype, attnc_cache** cache);
 ATTNC_API void attnc_cache_destroy(attnc_cache* cache);
@@ -354,7 +363,7 @@ ATTNC_API attnc_status attnc_cache_truncate(attnc_cache* cache, int64_t sequence
 typedef struct attnc_layer_args {
   size_t struct_size;
   const float* x; /* [batch, length, d_model], dense. */
-  float* y;       /* The same. May be x. */
+  float* y;       /* The output, shaped like x. It may be x. */
   int64_t batch, length;
 
   /* Optional, [batch + 1]. x and y are then [length, d_model], and sequence b has their rows
@@ -362,22 +371,24 @@ typedef struct attnc_layer_args {
   const int32_t* starts;
 
   attnc_cache* cache; /* Optional. The tokens are appended to it, and attend to all of it. */
-  attnc_tensor mask;  /* Optional, as for attention. A cache's capacity counts as the keys. */
-  const void* params; /* Likewise. */
+  attnc_tensor mask;  /* Optional, as for attention. With a cache, kv_length is its capacity. */
+  const void* params; /* Optional, as for attention. */
   size_t params_size;
   int32_t bidirectional; /* 0: causal. */
   int32_t threads;       /* 0: as the layer was created. */
   void* stream;          /* As for attention. */
 
-  /* Optional output, dense [batch, length, heads, d_model]: each head's part of y, less the bias.
-   */
+  /* Optional output, dense [batch, length, heads, d_model]: each head's term in y. The terms and
+   * the bias sum to y. */
   float* contributions;
-  /* Optional. Gathering them allocates. They are NaN for a head that is pruned or gated to 0. */
+  /* Optional. A call with statistics allocates. They are NaN for a head that is pruned or has a
+   * gate of 0. */
   const attnc_statistics_args* statistics;
 } attnc_layer_args;
 #define ATTNC_LAYER_ARGS_INIT ATTNC_INIT_(attnc_layer_args)
 
-/* Enough for any call with the same cache and threads, and at most as many sequences and tokens. */
+/* The size is enough for any call that has the same cache and threads as `largest`, and no more
+ * sequences or tokens. */
 ATTNC_API attnc_status attnc_layer_workspace_size(const attnc_layer* layer,
                                                   const attnc_layer_args* largest, size_t* size);
 

@@ -1,4 +1,4 @@
-// Ownership and exceptions over attnc.h, which documents the arguments. Needs C++17.
+// C++17 wrappers that add ownership and exceptions to attnc.h, which documents the arguments.
 #pragma once
 
 #include <attnc/attnc.h>
@@ -91,7 +91,7 @@ class Plan {
   void run(const AttentionArgs& args, Workspace& workspace) const {
     run(args, workspace.data(), workspace.size());
   }
-  /// With any memory, such as a GPU's.
+  /// Takes the workspace as a pointer, so it may be on a GPU.
   void run(const AttentionArgs& args, void* workspace, size_t size) const {
     check(attnc_plan_run(get(), &args, workspace, size));
   }
@@ -124,7 +124,7 @@ class Pruned {
       : pruned_(detail::make(attnc_prune, attnc_pruned_destroy, &config, heads.data(),
                              static_cast<int64_t>(heads.size()))) {}
 
-  /// Refers to this object.
+  /// The configuration points into this object, so it must not outlive it.
   LayerConfig config() const {
     LayerConfig config;
     const attnc_layer_config* theirs = attnc_pruned_config(pruned_.get());
@@ -154,7 +154,7 @@ class Layer {
   void run(const LayerArgs& args, Workspace& workspace) const {
     run(args, workspace.data(), workspace.size());
   }
-  /// With any memory, such as a GPU's.
+  /// Takes the workspace as a pointer, so it may be on a GPU.
   void run(const LayerArgs& args, void* workspace, size_t size) const {
     check(attnc_layer_run(get(), &args, workspace, size));
   }

@@ -7,7 +7,7 @@ void set_layout(Value tile, mlir::Attribute layout) {
   tile.setType(type_of(tile).cloneWithEncoding(layout));
 }
 
-/// Only a product can read shared memory, and it reads its right factor from nowhere else.
+/// Only a product can read shared memory, and its right operand must be there.
 mlir::LogicalResult check_operands(mlir::Operation* op) {
   auto dot = mlir::dyn_cast<DotOp>(op);
   for (const Value operand : op->getOperands()) {
@@ -26,8 +26,8 @@ mlir::LogicalResult assign_layouts(LLVM::LLVMFuncOp kernel) {
   if (!attribute) return kernel.emitOpError("needs the attribute ") << kWarps;
   const int warps = static_cast<int>(attribute.getInt());
 
-  // With whole rows to a warp, a row's reduction needs no barrier, and the sums of one product are
-  // already in the registers where the next wants its left factor.
+  // Each warp owns whole rows. A row's reduction then needs no barrier, and one product's
+  // accumulators are already laid out as the next product's left operand.
   const auto assign = [&](mlir::Operation* op) -> mlir::WalkResult {
     llvm::SmallVector<Value> tiles(op->getResults());
     if (auto loop = mlir::dyn_cast<scf::ForOp>(op))

@@ -1,5 +1,5 @@
-// The kernel is written again beside the old one, an operation at a time. A tile in registers
-// becomes many scalars, and one in shared memory becomes its offset.
+// This pass builds a new body beside the old one, one operation at a time. A tile in registers
+// becomes a list of scalars, and a tile in shared memory becomes its byte offset.
 #include <llvm/ADT/TypeSwitch.h>
 
 #include "compiler/cuda/tile/sm80/passes.h"
@@ -16,7 +16,7 @@ using Values = llvm::SmallVector<Value>;
 bool is_tile(Value value) { return mlir::isa<mlir::RankedTensorType>(value.getType()); }
 int bytes_of(Value tile) { return 2 * static_cast<int>(type_of(tile).getNumElements()); }
 
-/// External and of no size, which is how PTX names the memory that a launch asks for.
+/// PTX declares dynamic shared memory as an external array with no size.
 Value shared_memory(Builder& b, LLVM::LLVMFuncOp kernel) {
   auto global =
       kernel->getParentOfType<mlir::ModuleOp>().lookupSymbol<LLVM::GlobalOp>(kSharedSymbol);
@@ -35,7 +35,7 @@ class Lowering {
       : b_(Builder::atBlockEnd(kernel.getLoc(), into)),
         thread_(b_, warps, shared_memory(b_, kernel)) {}
 
-  /// Lowers a block here, with these arguments. Returns what its terminator is given.
+  /// Lowers `block` at the insertion point, and returns the operands of its terminator.
   Values expand(mlir::Block& block, mlir::ValueRange arguments) {
     bind(block.getArguments(), arguments);
     for (mlir::Operation& op : block.without_terminator()) {
@@ -97,7 +97,8 @@ class Lowering {
     define(op, result);
   }
 
-  // A tree within the thread, and then across the four lanes that share the row.
+  // Each thread reduces its elements as a tree, and then the four lanes of a row shuffle their
+  // results.
   void lower(ReduceOp op) {
     const auto join = [&](Value a, Value b) {
       return expand(op.getJoin().front(), {a, b}).front();

@@ -5,8 +5,8 @@
 namespace attnc::tile::sm80 {
 namespace {
 
-/// `ldmatrix` reads one chunk of eight rows, and the banks hold eight chunks side by side. Rows
-/// come back to the same banks after `period` of them, and each return takes the next phase.
+/// `ldmatrix` reads the same chunk of eight rows, and the banks hold eight chunks side by side.
+/// Rows that are `period` apart would share banks, so the swizzle moves each to its next phase.
 SharedAttr swizzle_for(Value tile) {
   const int phases = std::gcd(columns_of(tile) / 8, 8);
   return SharedAttr::get(tile.getContext(), 8 / phases, phases);

@@ -65,8 +65,8 @@ Value Thread::exchange(Value value, int mask) {
                    {constant(b_, -1), value, constant(b_, mask), constant(b_, kLanes - 1)});
 }
 
-// The swizzle stays within a group of `phases` chunks. So whole groups, like whole rows, are a
-// constant that the instruction adds, and a tile needs only a few registers of addresses.
+// The swizzle permutes chunks only within a group of `phases`. Whole groups and whole rows are
+// therefore an immediate offset, and a tile needs only a few address registers.
 Value Thread::address(const SharedTile& tile, int first_row, Value row, int first_chunk,
                       Value chunk) {
   const int phases = layout_of(tile).getPhases();
@@ -83,7 +83,7 @@ Value Thread::address(const SharedTile& tile, int first_row, Value row, int firs
       constant(b_, (first_row * pitch) + (first_chunk / phases * phases * kChunkBytes)));
 }
 
-// A group of lanes takes a row, up to 128 bytes of it at a time, and so finds its address once.
+// A group of lanes copies one row, up to 128 bytes at a time, so it locates that row only once.
 void Thread::copy(const SharedTile& to, const RowLocator& locate) {
   const int lanes = layout_of(to).getPhases();
   const int rows_at_once = warps_ * kLanes / lanes;
@@ -133,7 +133,8 @@ void Thread::store(const Fragment& fragment, const RowLocator& locate) {
   }
 }
 
-// Each eight lanes give the rows of one 8 x 8 matrix, and each lane gets two elements of all four.
+// Each group of eight lanes supplies the row addresses of one 8 x 8 matrix. Every lane receives two
+// elements from each of the four matrices.
 Thread::Registers Thread::load_matrices(Value address, bool transposed) {
   const auto type = LLVM::LLVMStructType::getLiteral(
       b_.getContext(), llvm::SmallVector<mlir::Type>(4, b_.getI32Type()));
@@ -145,7 +146,7 @@ Thread::Registers Thread::load_matrices(Value address, bool transposed) {
   return registers;
 }
 
-// The quarters of a left factor go down and then across.
+// `mma.sync` takes the four 8 x 8 quarters of its left operand in column-major order.
 Thread::Registers Thread::left_factor(const Fragment& left, const Fragment& /*sum*/, int m, int k) {
   Registers registers;
   for (int i = 0; i < 4; ++i) {
@@ -162,8 +163,9 @@ Thread::Registers Thread::left_factor(const SharedTile& left, const Fragment& su
   return load_matrices(address(left, 16 * m, row, 2 * k, digit(index_, 16, 2)), false);
 }
 
-// Both halves of the depth for eight columns, and then for the next eight. The instruction wants
-// the depth contiguous, so it is the factor that is stored untransposed that must be turned.
+// Loads 16 steps of the reduction for eight columns, and then for the next eight. `mma.sync` wants
+// the reduction's axis contiguous, so `ldmatrix` transposes an operand that is not stored
+// transposed.
 Thread::Registers Thread::right_factor(const SharedTile& right, bool transposed, int n, int k) {
   if (!transposed) {
     return load_matrices(address(right, 16 * k, digit(index_, 1, 16), 2 * n, digit(index_, 16, 2)),

@@ -10,12 +10,12 @@ namespace attnc::tile::sm80 {
 /// A thread's elements of a tile in registers.
 class Fragment {
  public:
-  /// Null values, in the shape that `tile` has for one thread.
+  /// Makes a fragment of null values, in the shape of one thread's part of `tile`.
   explicit Fragment(Value tile);
 
   int rows() const { return rows_; }
   int columns() const { return columns_; }
-  /// A single column stands for all.
+  /// A fragment with one column is broadcast to every `c`.
   Value& at(int r, int c) { return values_[index(r, c)]; }
   Value at(int r, int c) const { return values_[index(r, c)]; }
   llvm::MutableArrayRef<Value> values() { return values_; }
@@ -29,7 +29,7 @@ class Fragment {
 
 /// A tile in shared memory.
 struct SharedTile {
-  Value tile;    ///< For its type.
+  Value tile;    ///< Only its type is used.
   Value offset;  ///< In bytes.
 };
 
@@ -38,14 +38,14 @@ using RowLocator = std::function<std::pair<Value, Value>(Value row)>;
 
 class Thread {
  public:
-  /// What it computes here must dominate all that it is later asked for.
+  /// The builder's insertion point must dominate every later use of this object.
   Thread(Builder& b, int warps, Value shared_memory);
 
-  /// This thread again, but such that what follows from its number is computed here. Hoisted out
-  /// of a loop, the rows and columns of every rare branch would each hold a register throughout.
+  /// Returns a copy that reads the thread's index again, so that LLVM cannot hoist what depends on
+  /// it. Otherwise the indices of every rare branch would hold registers for the whole loop.
   Thread afresh() const;
 
-  /// Where in the whole tile a fragment's row or column is.
+  /// These map a fragment's row or column to the whole tile's.
   Value row(const Fragment& fragment, int r);
   Value column(const Fragment& fragment, int c);
 
@@ -56,7 +56,7 @@ class Thread {
   template <class Left>
   void multiply(Fragment& sum, const Left& left, const SharedTile& right, bool transposed);
 
-  /// The value of the lane whose number differs in the bits of `mask`.
+  /// Returns `value` from the lane whose index is this lane's XOR `mask`.
   Value exchange(Value value, int mask);
 
  private:
@@ -65,12 +65,13 @@ class Thread {
   Value add(Value a, Value b) { return b_.createOrFold<arith::AddIOp>(a, b); }
   Value add(Value a, int n) { return add(a, constant(b_, n)); }
   Value times(Value a, int n) { return b_.createOrFold<arith::MulIOp>(a, constant(b_, n)); }
-  /// `a / divisor % modulus`.
+  /// Returns `a / divisor % modulus`.
   Value digit(Value a, int divisor, int modulus);
   Value pair(Value low, Value high);
   void when(Value condition, llvm::function_ref<void()> body);
 
-  /// Of chunk `first_chunk + chunk` in row `first_row + row`, where `first_row` is a multiple of 8.
+  /// Returns the address of chunk `first_chunk + chunk` in row `first_row + row`. `first_row` must
+  /// be a multiple of 8.
   Value address(const SharedTile& tile, int first_row, Value row, int first_chunk, Value chunk);
   Registers load_matrices(Value address, bool transposed);
   Registers left_factor(const Fragment& left, const Fragment& sum, int m, int k);
