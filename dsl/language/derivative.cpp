@@ -36,16 +36,16 @@ class Differentiator {
       case add:
       case subtract: return make(node.op, {da, db});
       case multiply: return make(add, {times(da, b), times(db, a)});
-      case divide: return make(divide, {make(subtract, {da, times(db, y)}), b});
+      case divide: return over(make(subtract, {da, times(db, y)}), b);
       case select: return make(select, {a, derivatives_[node.operands[1]], db});
       case min: return if_less(a, b, da, db);
       case max: return if_less(b, a, da, db);
       case abs: return if_less(a, zero_, make(negate, {da}), if_less(zero_, a, da, zero_));
       case exp: return times(da, y);
       case exp2: return times(da, make(multiply, {y, number(std::numbers::ln2_v<float>)}));
-      case log: return make(divide, {da, a});
+      case log: return over(da, a);
       case tanh: return times(da, make(subtract, {one_, make(multiply, {y, y})}));
-      case sqrt: return make(divide, {da, make(add, {y, y})});
+      case sqrt: return over(da, make(add, {y, y}));
       default: return zero_;
     }
   }
@@ -56,14 +56,28 @@ class Differentiator {
   }
   int number(double value) { return append({.kind = Kind::real, .value = value}); }
   int make(Op op, std::vector<int> operands) {
-    return append({op, op == Op::less ? Kind::boolean : Kind::real, std::move(operands)});
+    const bool compares = op == Op::less || op == Op::equal;
+    return append({op, compares ? Kind::boolean : Kind::real, std::move(operands)});
   }
   int if_less(int a, int b, int then, int otherwise) {
     return make(Op::select, {make(Op::less, {a, b}), then, otherwise});
   }
-  /// A constant's term is left out, because 0 times infinity would be NaN.
+  /// 0 if `factor` is, and otherwise `product`.
+  int zero_with(int factor, int product) {
+    const Node& node = tree_[factor];
+    if (node.op == Op::constant && node.value != 0) return product;
+    return make(Op::select, {make(Op::equal, {factor, zero_}), zero_, product});
+  }
+
+  // In the chain rule a factor of 0 outweighs an infinite one. Otherwise the flat side of
+  // sqrt(max(s, 0)), or of tanh(exp(s)), would have a derivative of NaN.
   int times(int derivative, int factor) {
-    return derivative == zero_ ? zero_ : make(Op::multiply, {derivative, factor});
+    if (derivative == zero_) return zero_;
+    if (derivative == one_) return factor;
+    return zero_with(derivative, zero_with(factor, make(Op::multiply, {derivative, factor})));
+  }
+  int over(int derivative, int divisor) {
+    return zero_with(derivative, make(Op::divide, {derivative, divisor}));
   }
 
   Expression tree_;

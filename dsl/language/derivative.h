@@ -6,7 +6,8 @@
 namespace attnc::dsl {
 
 /// The derivative with respect to `s`. It is 0 for `abs` at 0 and for `floor`, and where `min` or
-/// `max` has a tie it is that of the second operand.
+/// `max` has a tie it is that of the second operand. A factor of 0 in the chain rule gives 0, even
+/// beside an infinite one.
 Expression differentiate(const Expression& score);
 
 }  // namespace attnc::dsl

@@ -89,7 +89,9 @@ bool condition(Op op, double x, double y) {
 }
 
 double slope_of(Op op, const Operands& x, const Operands& dx) {
-  const auto term = [](double slope, double factor) { return slope == 0 ? 0 : slope * factor; };
+  const auto term = [](double slope, double factor) {
+    return slope == 0 || factor == 0 ? 0 : slope * factor;
+  };
   switch (op) {
     case Op::score: return 1;
     case Op::select: return x[0] != 0 ? dx[1] : dx[2];
@@ -104,7 +106,7 @@ double slope_of(Op op, const Operands& x, const Operands& dx) {
     case Op::exp: return term(dx[0], std::exp(x[0]));
     case Op::exp2: return term(dx[0], std::exp2(x[0]) * std::numbers::ln2);
     case Op::log: return term(dx[0], 1 / x[0]);
-    case Op::tanh: return dx[0] / std::pow(std::cosh(x[0]), 2);
+    case Op::tanh: return term(dx[0], std::pow(std::cosh(x[0]), -2));
     case Op::sqrt: return term(dx[0], 0.5 / std::sqrt(x[0]));
     default: return 0;
   }
