@@ -78,11 +78,12 @@ size_t choose_head(const attnc_library& library, const Signature& signature) {
   }
   if (all.front().dim == 0) return 0;
   const bool plain = value_dim == dim || value_dim == 0;
+  // No command is suggested: one made of flags would replace the library without its mask or types.
   unsupported(
-      "library '{0}' has no kernel for head dimension {1}; it has {2}. Add it to the spec, or run: "
-      "attnc generate --name {0} --head-dim {3}{4} --dtype {5} -o DIR",
+      "library '{}' has no kernel for head dimension {}; it has {}. Add {} to the spec's head_dim "
+      "(or --head-dim){}, and generate it again",
       library.name, label_of({i32(dim), i32(plain ? dim : value_dim)}), list_of(all, label_of), dim,
-      plain ? "" : fmt::format(" --value-dim {}", value_dim), type_name(type));
+      plain ? "" : fmt::format(" and {} to its value_dim (or --value-dim)", value_dim));
 }
 
 std::string describe(const attnc_library& library, const Signature& signature) {

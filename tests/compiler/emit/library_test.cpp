@@ -38,7 +38,7 @@ TEST_P(Library, DimensionsThatAreNotWholeVectors) {
       refusal({.dim = 64}),
       testing::AllOf(
           HasSubstr("no kernel for head dimension 64; it has 3 with value dimension 21, 72"),
-          HasSubstr("attnc generate --name odd --head-dim 64")));
+          HasSubstr("Add 64 to the spec's head_dim"), testing::Not(HasSubstr("attnc generate"))));
   EXPECT_THAT(refusal({.dim = 72, .type = ATTNC_BF16}), HasSubstr("no bf16 kernels; it has f32"));
   EXPECT_THAT(refusal({.dim = 72, .cache = ATTNC_F16}), HasSubstr("no kernels for f16 keys"));
 }
