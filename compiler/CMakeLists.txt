@@ -3,6 +3,7 @@ add_library(attnc_schedules STATIC EXCLUDE_FROM_ALL
   base/files.cpp
   base/machine.cpp
   base/params.cpp
+  base/signals.cpp
   base/target.cpp
   schedule/cpu.cpp
   schedule/cuda.cpp
@@ -42,7 +43,7 @@ add_library(attnc_compiler STATIC
   lower/cutter.cpp
   lower/relocate.cpp
   $<TARGET_OBJECTS:attnc_cpu_kernels>)
-target_link_libraries(attnc_compiler PUBLIC attnc_dsl attnc_schedules)
+target_link_libraries(attnc_compiler PUBLIC attnc_dsl attnc_schedules PRIVATE attnc_cores)
 target_compile_options(attnc_compiler PRIVATE ${ATTNC_UNOPTIMISED})
 
 if(ATTNC_HAS_CUDA)

@@ -5,12 +5,14 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
-#include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <system_error>
 
 namespace attnc::compiler {
@@ -34,6 +36,16 @@ bool write_all(std::FILE* file, std::initializer_list<std::string_view> parts) {
   return std::fflush(file) == 0;
 }
 
+fs::path resolved(const fs::path& path) {
+  std::error_code error;
+  const fs::path result = fs::weakly_canonical(fs::absolute(path), error);
+  return error ? path : result;
+}
+
+std::mutex files_mutex;
+std::map<const Draft*, fs::path> open_drafts;
+std::map<fs::path, pid_t> temporary_directories;
+
 }  // namespace
 
 std::string read_file(const fs::path& path) {
@@ -48,6 +60,11 @@ std::string read_file(const fs::path& path) {
   return bytes;
 }
 
+bool is_same_file(const fs::path& a, const fs::path& b) {
+  std::error_code absent;
+  return !fs::is_other(a, absent) && (resolved(a) == resolved(b) || fs::equivalent(a, b, absent));
+}
+
 Draft::Draft(const fs::path& path, std::initializer_list<std::string_view> parts) {
   if (fs::is_other(path)) {  // A device or a pipe must be written to, not replaced.
     const File file(std::fopen(path.c_str(), "wb"));
@@ -55,7 +72,13 @@ Draft::Draft(const fs::path& path, std::initializer_list<std::string_view> parts
     return;
   }
   if (fs::is_directory(path)) throw failure("write", path, EISDIR);
-  static std::atomic<int> drafts = 0;
+  const std::scoped_lock lock(files_mutex);
+  const fs::path destination = resolved(path);
+  for (const auto& [draft, taken] : open_drafts) {
+    if (taken == destination)
+      throw std::runtime_error(fmt::format("two outputs would be written to {}", path.string()));
+  }
+  static int drafts = 0;
   final_ = fs::is_symlink(path) ? fs::weakly_canonical(path) : path;
   draft_ = final_.parent_path() / fmt::format(".attnc-{}-{}.tmp", getpid(), drafts++);
   const File file(std::fopen(draft_.c_str(), "wb"));
@@ -67,10 +90,13 @@ Draft::Draft(const fs::path& path, std::initializer_list<std::string_view> parts
     unlink(draft_.c_str());
     throw failure("write", path, cause);
   }
+  open_drafts[this] = destination;
 }
 
 Draft::~Draft() {
   if (!draft_.empty()) unlink(draft_.c_str());
+  const std::scoped_lock lock(files_mutex);
+  open_drafts.erase(this);
 }
 
 void Draft::commit() {
@@ -89,14 +115,26 @@ DirectoryLock::DirectoryLock(const fs::path& directory)
 DirectoryLock::~DirectoryLock() { close(descriptor_); }
 
 TemporaryDirectory::TemporaryDirectory() {
-  std::string name = fs::temp_directory_path() / "attnc-XXXXXX";
+  const std::scoped_lock lock(files_mutex);
+  const auto inherited = std::ranges::find_if(
+      temporary_directories, [](const auto& entry) { return entry.second != getpid(); });
+  std::string name =
+      (inherited == temporary_directories.end() ? fs::temp_directory_path() : inherited->first) /
+      "attnc-XXXXXX";
   if (mkdtemp(name.data()) == nullptr) throw failure("create", name);
   path_ = name;
+  temporary_directories[path_] = getpid();
 }
 
 TemporaryDirectory::~TemporaryDirectory() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
+  // The children of a killed child take a moment to die, and may still add or remove a file.
+  std::error_code error;
+  for (int attempt = 0; attempt < 10; ++attempt) {
+    fs::remove_all(path_, error);
+    if (!error) break;
+  }
+  const std::scoped_lock lock(files_mutex);
+  temporary_directories.erase(path_);
 }
 
 }  // namespace attnc::compiler

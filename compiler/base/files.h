@@ -6,12 +6,18 @@
 #include <string>
 #include <string_view>
 
+#include "compiler/base/signals.h"
+
 namespace attnc::compiler {
 
-/// These throw std::system_error, whose message names the file.
+/// These throw std::runtime_error, whose message names the file.
 std::string read_file(const std::filesystem::path& path);
 
+/// Whether both lead to one file, which need not exist yet. A device or a pipe is no such file.
+bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b);
+
 /// A file's new contents, written beside it. Until `commit`, the file is as it was, whatever fails.
+/// A second draft of the same file is an error, because one of the two would be lost.
 class Draft {
  public:
   Draft(const std::filesystem::path& path, std::initializer_list<std::string_view> parts);
@@ -22,6 +28,7 @@ class Draft {
   void commit();
 
  private:
+  DeferredSignals signals_;
   std::filesystem::path final_, draft_;
 };
 
@@ -42,7 +49,8 @@ class DirectoryLock {
   int descriptor_;
 };
 
-/// A private directory that is removed with its owner.
+/// A private directory that is removed with its owner. A forked child makes its own inside its
+/// parent's, so that killing the child leaves nothing behind.
 class TemporaryDirectory {
  public:
   TemporaryDirectory();
@@ -53,6 +61,7 @@ class TemporaryDirectory {
   const std::filesystem::path& path() const { return path_; }
 
  private:
+  DeferredSignals signals_;
   std::filesystem::path path_;
 };
 

@@ -1,9 +1,9 @@
 #include "compiler/base/process.h"
 
 #include <Halide.h>
+#include <attnc/attnc.h>
 #include <fmt/core.h>
 #include <poll.h>
-#include <sched.h>
 #include <spawn.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -21,18 +21,59 @@
 #include <system_error>
 #include <utility>
 
+#include "compiler/base/signals.h"
+
 namespace attnc::compiler {
 namespace {
 
+/// A parent that ignores SIGCHLD passes that on, and the kernel then discards exit statuses.
+void keep_exit_statuses() {
+  struct sigaction action = {};
+  sigaction(SIGCHLD, nullptr, &action);
+  if (action.sa_handler == SIG_IGN) action.sa_handler = SIG_DFL;
+  action.sa_flags &= ~SA_NOCLDWAIT;
+  sigaction(SIGCHLD, &action, nullptr);
+}
+
+void stop(pid_t pid, int signal) {
+  kill(pid, signal);
+  while (waitpid(pid, nullptr, 0) < 0 && errno == EINTR) {
+  }
+}
+
+/// Returns the status. A signal that is deferred meanwhile ends the child instead.
 int reap(pid_t pid) {
   int status = 0;
-  while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
+  while (waitpid(pid, &status, 0) < 0) {
+    if (errno != EINTR)
+      throw std::system_error(errno, std::generic_category(), "waiting for a process");
+    if (!DeferredSignals::pending()) continue;
+    stop(pid, SIGTERM);
+    throw Interrupted();
   }
   return status;
 }
 
+/// Returns the index of a pipe that has data or has been closed.
+size_t wait_for_any(std::vector<pollfd> pipes, std::optional<Clock::time_point> deadline) {
+  // A signal that comes just before the poll does not end it, so no poll may last long.
+  constexpr std::chrono::milliseconds kLongestPoll(100);
+  for (;;) {
+    if (DeferredSignals::pending()) throw Interrupted();
+    const Clock::duration left = deadline ? *deadline - Clock::now() : kLongestPoll;
+    const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(
+        std::clamp<Clock::duration>(left, {}, kLongestPoll));
+    if (poll(pipes.data(), pipes.size(), static_cast<int>(timeout.count())) < 0)
+      throw std::system_error(errno, std::generic_category(), "waiting for a process");
+    const auto ready = std::ranges::find_if(pipes, [](const pollfd& p) { return p.revents != 0; });
+    if (ready != pipes.end()) return ready - pipes.begin();
+    if (left <= Clock::duration()) throw std::runtime_error("it ran out of time");
+  }
+}
+
 [[noreturn]] void run_job(const std::function<std::string()>& job, int pipe) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+  DeferredSignals::forget_inherited();
   std::string report;
   int status = 0;
   try {
@@ -48,16 +89,12 @@ int reap(pid_t pid) {
   _exit(sent ? status : 1);
 }
 
-size_t usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
 }  // namespace
 
 Child::Child(const std::function<std::string()>& job) {
   std::array<int, 2> ends{};
   if (pipe(ends.data()) != 0) throw std::system_error(errno, std::generic_category(), "pipe");
+  keep_exit_statuses();
   pid_ = fork();
   if (pid_ == 0) run_job(job, ends[1]);
   const int cause = errno;
@@ -71,21 +108,13 @@ Child::Child(const std::function<std::string()>& job) {
 
 Child::~Child() {
   close(pipe_);
-  if (pid_ > 0) {
-    kill(pid_, SIGKILL);
-    reap(pid_);
-  }
+  if (pid_ > 0) stop(pid_, SIGKILL);
 }
 
 std::string Child::wait(std::optional<Clock::time_point> deadline) {
   std::string report;
   for (;;) {
-    const auto left =
-        deadline ? std::max(*deadline - Clock::now(), {}) / std::chrono::milliseconds(1) : -1;
-    pollfd readable = {pipe_, POLLIN, 0};
-    const int ready = poll(&readable, 1, static_cast<int>(left));
-    if (ready == 0) throw std::runtime_error("it ran out of time");
-    if (ready < 0) throw std::system_error(errno, std::generic_category(), "waiting for a process");
+    wait_for_any({{pipe_, POLLIN, 0}}, deadline);
     std::array<char, 4096> chunk{};
     const ssize_t size = read(pipe_, chunk.data(), chunk.size());
     if (size <= 0) break;
@@ -106,15 +135,12 @@ void run_in_children(const std::vector<std::function<void()>>& jobs) {
     std::ranges::transform(running, pipes.begin(), [](const auto& child) {
       return pollfd{child->descriptor(), POLLIN, 0};
     });
-    while (poll(pipes.data(), pipes.size(), -1) <= 0) {
-    }
-    const auto ended = std::ranges::find_if(pipes, [](const pollfd& p) { return p.revents != 0; });
-    const auto child = running.begin() + (ended - pipes.begin());
+    const auto child = running.begin() + static_cast<ptrdiff_t>(wait_for_any(pipes, std::nullopt));
     (*child)->wait();
     running.erase(child);
   };
   for (const auto& job : jobs) {
-    if (running.size() >= usable_cores()) finish_one();
+    if (std::ssize(running) >= attnc_default_threads()) finish_one();
     running.push_back(std::make_unique<Child>([&] {
       job();
       return std::string();
@@ -135,6 +161,7 @@ bool is_on_path(const std::string& program) {
 void run_program(std::vector<std::string> arguments) {
   std::vector<char*> argv(arguments.size() + 1);
   std::ranges::transform(arguments, argv.begin(), [](std::string& word) { return word.data(); });
+  keep_exit_statuses();
   pid_t pid = 0;
   if (const int error = posix_spawnp(&pid, argv[0], nullptr, nullptr, argv.data(), environ)) {
     throw std::system_error(error, std::generic_category(), "cannot run " + arguments[0]);

@@ -33,7 +33,7 @@ class Child {
   int pipe_ = -1;
 };
 
-/// Runs each job in a Child, as many at a time as there are cores.
+/// Runs each job in a Child, as many at a time as the affinity mask and the CPU quota allow.
 void run_in_children(const std::vector<std::function<void()>>& jobs);
 
 bool is_on_path(const std::string& program);
