@@ -20,7 +20,7 @@ if(ATTNC_GENERATOR)
   return()
 endif()
 
-add_library(attnc_command STATIC cli/command.cpp cli/generate.cpp)
+add_library(attnc_command STATIC cli/command.cpp cli/generate.cpp cli/values.cpp formats/depfile.cpp)
 target_link_libraries(attnc_command PUBLIC attnc_compiler CLI11::CLI11)
 target_compile_options(attnc_command PUBLIC -O0)
 

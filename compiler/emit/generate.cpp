@@ -113,6 +113,8 @@ void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::p
     drafts.emplace_back(directory / file.filename(),
                         std::initializer_list<std::string_view>{read_file(file)});
   }
+  for (const auto& [path, contents] : options.other_files)
+    drafts.emplace_back(path, std::initializer_list<std::string_view>{contents});
   for (Draft& draft : drafts) draft.commit();
 }
 

@@ -1,6 +1,9 @@
 // What the generator is asked to produce.
 #pragma once
 
+#include <filesystem>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "compiler/base/target.h"
@@ -18,6 +21,8 @@ struct GenerateOptions {
   bool emit_ptx = false;       ///< Each CUDA kernel.
   bool cubins = true;          ///< Whether ptxas, if it is on the PATH, assembles the PTX too.
   bool shared = false;         ///< lib<name>.so too, which needs `cc` or $CC to link.
+  /// Paths and contents that are replaced together with the library, such as a depfile.
+  std::map<std::filesystem::path, std::string> other_files;
 };
 
 }  // namespace attnc::compiler

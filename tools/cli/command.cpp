@@ -2,11 +2,14 @@
 
 #include <fmt/core.h>
 
+#include <cerrno>
 #include <cstdio>
 #include <exception>
 #include <new>
+#include <system_error>
 
 #include "dsl/language/source.h"
+#include "tools/cli/values.h"
 
 namespace attnc::tools {
 
@@ -34,8 +37,11 @@ int run_command_line(int argc, char** argv, std::initializer_list<AddCommand> co
   app.require_subcommand(1);
   app.set_version_flag("--version", "attnc " ATTNC_VERSION_TEXT);
   for (const AddCommand add : commands) add(app);
+  check_values_strictly(app);
   try {
     app.parse(argc, argv);
+    if (std::fflush(stdout) != 0)
+      throw std::system_error(errno, std::generic_category(), "cannot write the standard output");
     return 0;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;

@@ -8,9 +8,11 @@
 #include <string>
 #include <vector>
 
-#include "compiler/base/files.h"
+#include "compiler/emit/header.h"
 #include "dsl/language/identifier.h"
 #include "tools/cli/command.h"
+#include "tools/cli/values.h"
+#include "tools/formats/depfile.h"
 
 namespace attnc::tools {
 namespace {
@@ -18,7 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 
 struct GenerateFlags {
-  std::string spec, name, directory, depfile;
+  std::string spec, name, directory, depfile, depfile_for = "make";
   std::vector<int> head_dims, value_dims;
   std::vector<std::string> dtypes, cache_dtypes, targets, emit, tunings;
   bool backward = false, shared = false, no_cubins = false, this_machine_only = false;
@@ -44,21 +46,17 @@ dsl::Spec spec_from_flags(const GenerateFlags& a) {
   }
 }
 
-std::string for_make(const fs::path& path) {
-  std::string escaped;
-  for (const char c : fs::absolute(path).string()) {
-    if (c == ' ' || c == '#') escaped += '\\';
-    if (c == '$') escaped += '$';
-    escaped += c;
+std::string depfile_text(const GenerateFlags& a, const dsl::Spec& spec) {
+  std::vector<std::string> inputs = a.tunings;
+  if (!a.spec.empty()) inputs.insert(inputs.begin(), a.spec);
+  for (const std::string& input : inputs)
+    require_other_file("--depfile", a.depfile, "an input", input);
+  try {
+    return depfile_rule(fs::path(a.directory) / ("lib" + spec.name + ".a"), inputs,
+                        a.depfile_for == "ninja" ? DepfileReader::ninja : DepfileReader::make);
+  } catch (const std::invalid_argument& error) {
+    throw CLI::ValidationError("--depfile", error.what());
   }
-  return escaped;
-}
-
-void write_depfile(const GenerateFlags& a, const fs::path& archive) {
-  std::string rule = for_make(archive) + ":";
-  if (!a.spec.empty()) rule += " " + for_make(a.spec);
-  for (const std::string& tuning : a.tunings) rule += " " + for_make(tuning);
-  compiler::write_atomically(a.depfile, {rule, "\n"});
 }
 
 void generate(const GenerateFlags& a) {
@@ -93,8 +91,11 @@ void generate(const GenerateFlags& a) {
     });
   }
   options.tuned = choose_schedules(entries, spec, targets);
+  if (!a.depfile.empty()) options.other_files[a.depfile] = depfile_text(a, spec);
   compiler::generate(spec, options, a.directory);
-  if (!a.depfile.empty()) write_depfile(a, fs::path(a.directory) / ("lib" + spec.name + ".a"));
+  // A shared library is loaded by its path, as attnc.compile does, so its name hides nothing.
+  if (const auto clash = compiler::name_clash(spec); clash && !a.shared)
+    fmt::print(stderr, "attnc: warning: {}\n", *clash);
 }
 
 std::string name_fault(const std::string& name) { return dsl::identifier_fault(name).value_or(""); }
@@ -145,7 +146,11 @@ void add_generate(CLI::App& app) {
       ->check(CLI::IsMember({"stmt", "asm", "mlir", "ptx"}));
   command.add_flag("--no-cubins", a->no_cubins, "Embed PTX alone, even if ptxas is on the PATH");
   command.add_flag("--shared", a->shared, "Also link libNAME.so, with cc or $CC");
-  command.add_option("--depfile", a->depfile, "Write a Make rule that lists the inputs");
+  auto* depfile =
+      command.add_option("--depfile", a->depfile, "Write a Make rule that lists the inputs");
+  command.add_option("--depfile-for", a->depfile_for, "Which tool reads it; by default, make")
+      ->check(CLI::IsMember({"make", "ninja"}))
+      ->needs(depfile);
   command.callback([a] { generate(*a); });
 }
 

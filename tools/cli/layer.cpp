@@ -5,6 +5,7 @@
 #include "tools/cli/command.h"
 #include "tools/cli/layer_file.h"
 #include "tools/cli/options.h"
+#include "tools/cli/values.h"
 #include "tools/formats/npy.h"
 #include "tools/reference/elements.h"
 
@@ -36,6 +37,7 @@ Array read_input(const std::string& path, int64_t d_model) {
 }
 
 void layer(const LayerFlags& a) {
+  require_other_file("--output", a.output, "--weights", a.file.path);
   const LayerWeights weights = a.file.read();
   const LayerConfig config = weights.config();
   Options options;

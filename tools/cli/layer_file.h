@@ -3,7 +3,9 @@
 
 #include <CLI/CLI.hpp>
 #include <string>
+#include <vector>
 
+#include "tools/cli/values.h"
 #include "tools/formats/layer_weights.h"
 
 namespace attnc::tools {
@@ -11,16 +13,21 @@ namespace attnc::tools {
 struct LayerFile {
   void add_options(CLI::App& command) {
     command.add_option("--weights", path, "A .safetensors file")->required();
-    command.add_option("--prefix", prefix, "Which layer, if the file has several");
+    command.add_option("--prefix", prefix, "Which layer, if the file has several")
+        ->type_name(kMayBeEmpty);
     command.add_option("--heads", heads, "How many heads the layer has, unless the file says")
         ->check(CLI::PositiveNumber);
     command.add_option("--kv-heads", kv_heads, "How many key heads, if fewer")
         ->check(CLI::PositiveNumber);
+    command.add_option("--ignore", ignored, "Tensors under the prefix to leave out: NAME,...")
+        ->delimiter(',')
+        ->allow_extra_args(false);
   }
 
-  LayerWeights read() const { return {Safetensors::open(path), prefix, heads, kv_heads}; }
+  LayerWeights read() const { return {Safetensors::open(path), prefix, heads, kv_heads, ignored}; }
 
   std::string path, prefix;
+  std::vector<std::string> ignored;
   int64_t heads = 0, kv_heads = 0;
 };
 

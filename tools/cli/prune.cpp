@@ -1,8 +1,8 @@
 #include <fmt/core.h>
 
-#include <filesystem>
 #include <memory>
 
+#include "compiler/base/files.h"
 #include "tools/cli/command.h"
 #include "tools/cli/layer_file.h"
 
@@ -16,7 +16,7 @@ struct PruneFlags {
 };
 
 void prune(const PruneFlags& a) {
-  if (std::error_code absent; std::filesystem::equivalent(a.file.path, a.output, absent))
+  if (compiler::is_same_file(a.file.path, a.output))
     throw CLI::ValidationError("--output", "it is the input, whose other weights would be lost");
   const LayerWeights weights = a.file.read();
   const Pruned pruned(weights.config(), a.remove);

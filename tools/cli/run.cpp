@@ -5,6 +5,7 @@
 
 #include "tools/cli/command.h"
 #include "tools/cli/options.h"
+#include "tools/cli/values.h"
 #include "tools/formats/npy.h"
 #include "tools/measure/loaded_library.h"
 
@@ -39,6 +40,9 @@ Array read_tensor(const std::string& path, bool is_mask = false) {
 }
 
 void run(const RunFlags& a) {
+  require_other_file("--lse", a.lse, "--output", a.output);
+  require_other_file("--lse", a.lse, "the spec", a.spec);
+  require_other_file("--output", a.output, "the spec", a.spec);
   const Array q = read_tensor(a.q);
   const Array k = read_tensor(a.k);
   const Array v = read_tensor(a.v);

@@ -10,6 +10,7 @@
 
 #include "tools/cli/command.h"
 #include "tools/cli/options.h"
+#include "tools/cli/values.h"
 #include "tools/measure/ceilings.h"
 #include "tools/measure/gpu.h"
 #include "tools/tune/tuner.h"
@@ -188,8 +189,7 @@ void add_tune(CLI::App& app) {
   add_spec_options(command, a->spec, a->params);
   add_shape_option(command, a->shapes);
   command.add_option("-o,--output", a->output, "The tuning file to make, or to merge into")
-      ->required()
-      ->check([](const std::string& path) { return path.empty() ? "the path is empty" : ""; });
+      ->required();
   const std::map<std::string, double> units = {
       {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}};
   command
@@ -199,7 +199,8 @@ void add_tune(CLI::App& app) {
       ->type_name("TIME");
   add_threads_option(command, a->threads);
   command.add_flag("--cuda", a->cuda, "Tune the tensor-core kernels, on the first visible GPU");
-  command.add_option("--start", a->start, "Search from the default with these changes: NAME=N,...");
+  command.add_option("--start", a->start, "Search from the default with these changes: NAME=N,...")
+      ->type_name(kMayBeEmpty);
   command.add_option("--hold", a->scope.held, "Knobs that keep their starting value: NAME,...")
       ->delimiter(',')
       ->allow_extra_args(false);

@@ -27,16 +27,22 @@ struct Found {
   Naming naming;
 };
 
-Found find_layer(const Safetensors& file, const std::string& prefix) {
+std::vector<Found> all_layers(const Safetensors& file) {
   std::vector<Found> layers;
   for (const std::string& name : file.names()) {
     for (const Naming& naming : kNamings) {
       const std::string suffix = fmt::format("{}.weight", naming.qkv);
-      if (!name.ends_with(suffix)) continue;
-      const Found& layer =
-          layers.emplace_back(Found{name.substr(0, name.size() - suffix.size()), naming});
-      if (layer.prefix == prefix || layer.prefix == prefix + ".") return layer;
+      if (name.ends_with(suffix))
+        layers.push_back({name.substr(0, name.size() - suffix.size()), naming});
     }
+  }
+  return layers;
+}
+
+Found find_layer(const Safetensors& file, const std::string& prefix) {
+  const std::vector<Found> layers = all_layers(file);
+  for (const Found& layer : layers) {
+    if (layer.prefix == prefix || layer.prefix == prefix + ".") return layer;
   }
   if (layers.size() == 1 && prefix.empty()) return layers.front();
   if (layers.empty())
@@ -47,6 +53,46 @@ Found find_layer(const Safetensors& file, const std::string& prefix) {
   throw FormatError(
       file.file(), fmt::format("there is no layer under the prefix '{}'; give --prefix one of '{}'",
                                prefix, fmt::join(prefixes, "', '")));
+}
+
+/// GPT-2 saves its causal mask, and the score that it gave to hidden keys.
+bool is_known_buffer(std::string_view name, const std::vector<int64_t>& shape) {
+  if (name == "masked_bias") return true;
+  return name == "bias" && shape.size() >= 2 && shape.back() == shape[shape.size() - 2] &&
+         std::all_of(shape.begin(), shape.end() - 2, [](int64_t extent) { return extent == 1; });
+}
+
+void refuse_unknown_tensors(const Safetensors& file, const Found& layer,
+                            const std::vector<std::string>& ignored) {
+  std::vector<std::string> known = ignored;
+  for (const std::string_view part : {layer.naming.qkv, layer.naming.proj}) {
+    for (const char* kind : {"weight", "bias"}) known.push_back(fmt::format("{}.{}", part, kind));
+  }
+  const std::vector<Found> layers = all_layers(file);
+  std::vector<std::string> unknown;
+  for (const std::string& whole : file.names()) {
+    if (!whole.starts_with(layer.prefix)) continue;
+    const std::string name = whole.substr(layer.prefix.size());
+    const auto covers = [&](const std::string& item) {
+      return name == item || name.starts_with(item + ".");
+    };
+    const auto owns = [&](const Found& other) {
+      return other.prefix.size() > layer.prefix.size() && whole.starts_with(other.prefix);
+    };
+    if (std::ranges::none_of(known, covers) && std::ranges::none_of(layers, owns) &&
+        !is_known_buffer(name, file.shape(whole)))
+      unknown.push_back(name);
+  }
+  if (unknown.empty()) return;
+  constexpr ptrdiff_t kMostListed = 8;
+  const ptrdiff_t listed = std::min(std::ssize(unknown), kMostListed);
+  throw FormatError(
+      file.file(),
+      fmt::format("the layer has tensors that attnc would not use: '{0}{1}'{2}. If they are no "
+                  "part of its attention, leave them out with --ignore, as in --ignore {3}",
+                  layer.prefix,
+                  fmt::join(unknown.begin(), unknown.begin() + listed, "', '" + layer.prefix),
+                  listed < std::ssize(unknown) ? " and more" : "", unknown.front()));
 }
 
 attnc_matrix matrix_of(const Array& array, bool transposed) {
@@ -60,7 +106,7 @@ attnc_matrix matrix_of(const Array& array, bool transposed) {
 }  // namespace
 
 LayerWeights::LayerWeights(const Safetensors& file, const std::string& prefix, int64_t heads,
-                           int64_t kv_heads)
+                           int64_t kv_heads, const std::vector<std::string>& ignored)
     : heads_(heads), kv_heads_(kv_heads) {
   read_heads(file);
   const Found layer = find_layer(file, prefix);
@@ -69,6 +115,7 @@ LayerWeights::LayerWeights(const Safetensors& file, const std::string& prefix, i
                       "this is the state of a pruned MultiHeadAttention; save its weights and "
                       "kept_heads with attnc.LayerWeights instead");
   }
+  refuse_unknown_tensors(file, layer, ignored);
   const auto read = [&](std::string_view part, std::string_view kind, size_t rank) {
     const std::string name = fmt::format("{}{}.{}", layer.prefix, part, kind);
     if (kind == "bias" && !file.contains(name)) return Array();

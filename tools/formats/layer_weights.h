@@ -14,7 +14,10 @@ namespace attnc::tools {
 class LayerWeights {
  public:
   /// With no prefix, the file must hold just one layer. A count of 0 is left to the file.
-  LayerWeights(const Safetensors& file, const std::string& prefix, int64_t heads, int64_t kv_heads);
+  /// Another tensor under the prefix may change the layer's result, so it is refused, unless
+  /// `ignored` has its name there or that of a module that holds it.
+  LayerWeights(const Safetensors& file, const std::string& prefix, int64_t heads, int64_t kv_heads,
+               const std::vector<std::string>& ignored = {});
 
   /// Refers to this object.
   LayerConfig config() const;

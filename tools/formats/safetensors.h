@@ -24,6 +24,9 @@ class Safetensors {
   const std::string& file() const { return file_; }
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const { return entries_.contains(name); }
+  const std::vector<int64_t>& shape(const std::string& name) const {
+    return entries_.at(name).shape;
+  }
 
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
 

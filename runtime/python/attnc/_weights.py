@@ -14,6 +14,7 @@ from ._layer import Layer
 from ._scalars import integer
 
 _FORMAT = "1"
+_TENSORS = ("qkv.weight", "qkv.bias", "proj.weight", "proj.bias")
 
 
 def head_list(heads: Iterable[int], count: int, name: str) -> list[int]:
@@ -119,7 +120,7 @@ class LayerWeights:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file atomically. It needs the package `safetensors`."""
         tensors = {}
-        for name in ("qkv.weight", "qkv.bias", "proj.weight", "proj.bias"):
+        for name in _TENSORS:
             if (array := getattr(self, name.replace(".", "_"))) is not None:
                 array = checked(array.detach() if torch_of(array) else array, name, FLOATS, [1, 2])
                 tensors[name] = (
@@ -134,7 +135,7 @@ class LayerWeights:
     def load(
         path: str | os.PathLike[str], framework: Literal["numpy", "torch"] = "numpy"
     ) -> "LayerWeights":
-        """Reads what `save` or `attnc prune` wrote."""
+        """Reads what `save` or `attnc prune` wrote. Any other tensor in the file is an error."""
         from safetensors import SafetensorError, safe_open  # noqa: PLC0415
 
         try:
@@ -145,7 +146,9 @@ class LayerWeights:
                         f"its attnc_format is {version}, but this attnc reads {_FORMAT}"
                     )
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return LayerWeights(
+            if unknown := [name for name, x in tensors.items() if not _is_known(name, x.shape)]:
+                raise ValueError(f"it has tensors that the layer would not use: {unknown}")
+            weights = LayerWeights(
                 tensors["qkv.weight"],
                 tensors["proj.weight"],
                 int(metadata["heads"]),
@@ -154,12 +157,23 @@ class LayerWeights:
                 proj_bias=tensors.get("proj.bias"),
                 kept_heads=map(int, metadata["kept_heads"].split(",")),
             )
+            if (stated := int(metadata.get("head_dim", weights.head_dim))) != weights.head_dim:
+                raise ValueError(
+                    f"its head_dim is {stated}, but its weights' is {weights.head_dim}"
+                )
+            return weights
         except KeyError as error:
             raise ValueError(f"{path}: {error} is missing") from None
         except TypeError as error:  # NumPy has no bfloat16.
             raise ValueError(f"{path}: {error}; load it with framework='torch'") from None
         except (SafetensorError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
+
+
+def _is_known(name: str, shape: Sequence[int]) -> bool:
+    """A checkpoint may also hold GPT-2's causal mask, and the score that it gave to hidden keys."""
+    is_mask = len(shape) > 1 and shape[-1] == shape[-2] and all(n == 1 for n in shape[:-2])
+    return name in (*_TENSORS, "masked_bias") or (name == "bias" and is_mask)
 
 
 def write_atomically(path: Path, contents: bytes) -> None:

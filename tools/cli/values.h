@@ -1,0 +1,21 @@
+// Makes every option read its value as the user meant it, or refuse it.
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include <string>
+
+namespace attnc::tools {
+
+/// The type name of an option that may be given an empty text.
+inline constexpr const char* kMayBeEmpty = "[TEXT]";
+
+/// Left alone, CLI11 reads 010 as octal and an empty number as 0, and saturates what is too large.
+/// An empty path would pass for an option that was not given. Call this after adding all options.
+void check_values_strictly(CLI::App& command);
+
+/// Throws CLI::ValidationError if writing `output` would replace `other`. Either may be empty.
+void require_other_file(const std::string& flag, const std::string& output,
+                        const std::string& other_name, const std::string& other);
+
+}  // namespace attnc::tools
