@@ -51,5 +51,4 @@ endif()
 # The generator counts cores as the runtime does, but is built first. The file stays an object of
 # its own, so that a program with both libraries links it once.
 add_library(attnc_cores STATIC EXCLUDE_FROM_ALL threads/cores.cpp)
-target_include_directories(attnc_cores PUBLIC include)
 set_source_files_properties(threads/cores.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -1,7 +1,6 @@
 #include "compiler/base/process.h"
 
 #include <Halide.h>
-#include <attnc/attnc.h>
 #include <fmt/core.h>
 #include <poll.h>
 #include <spawn.h>
@@ -22,6 +21,7 @@
 #include <utility>
 
 #include "compiler/base/signals.h"
+#include "runtime/threads/cores.h"
 
 namespace attnc::compiler {
 namespace {
@@ -140,7 +140,7 @@ void run_in_children(const std::vector<std::function<void()>>& jobs) {
     running.erase(child);
   };
   for (const auto& job : jobs) {
-    if (std::ssize(running) >= attnc_default_threads()) finish_one();
+    if (std::ssize(running) >= runtime::available_cores()) finish_one();
     running.push_back(std::make_unique<Child>([&] {
       job();
       return std::string();

@@ -165,6 +165,43 @@ TEST_P(Expressions, EveryOperationIsDifferentiated) {
   }
 }
 
+TEST_P(Expressions, AFlatBranchHasADerivativeOfZero) {
+  // At this score, each has a factor of 0 and an infinite one in its chain rule.
+  constexpr float kScore = -100;
+  const std::vector<std::string> flat = {
+      "sqrt(max(s, 0.0))",      "sqrt(-min(-s, 0.0))",
+      "sqrt(s > 0 ? s : 0.0)",  "sqrt((s > 0) * s)",
+      "sqrt(abs(s) + s)",       "exp(log(max(s, 0.0)))",
+      "tanh(1 / max(s, 0.0))",  "tanh(max(s, 1.0) / (k - k))",
+      "tanh(exp(-s))",          "tanh(exp2(max(s, 200.0)))",
+      "1 / (1 + exp(-s))",      "tanh(max(s, 1.0) * exp(100.0 + k))",
+      "(s > 0) * sqrt(s + 100)"};
+  std::string score = "s";
+  for (size_t f = 0; f < flat.size(); ++f)
+    score = "f == " + std::to_string(f) + " ? " + flat[f] + " : " + score;
+  const auto library =
+      compile("score = '3 * s + (" + score + ")'\nbackward = true\n[params]\nf = 0", GetParam());
+  const abi::TargetKernels& kernels = *library.table().targets;
+  for (int32_t f = 0; f < std::ssize(flat); ++f) {
+    std::vector<float> scores(kernels.lanes, kScore);
+    std::vector<float> derivatives(kernels.lanes);
+    const int32_t zero = 0;
+    runtime::call(kernels.backward.adjust, {.scores = scores.data(),
+                                            .derivatives = derivatives.data(),
+                                            .positions = &zero,
+                                            .heads = &zero,
+                                            .params = &f,
+                                            .steps = abi::kScore,
+                                            .rows = 1,
+                                            .vectors = 1});
+    EXPECT_THAT(derivatives, testing::Each(3)) << flat[f];
+    EXPECT_EQ(
+        reference::evaluate_dual(library.spec().score, library.spec(), &f, {.score = kScore}).slope,
+        3)
+        << flat[f];
+  }
+}
+
 TEST_P(Expressions, ADivisorThatIsAlwaysZeroGivesInfinities) {
   const auto library = compile("score = 'tanh(s / (k - k))'", GetParam());
   options.library = &library.table();

@@ -64,7 +64,7 @@ bool is_known_buffer(std::string_view name, const std::vector<int64_t>& shape) {
 
 void refuse_unknown_tensors(const Safetensors& file, const Found& layer,
                             const std::vector<std::string>& ignored) {
-  std::vector<std::string> known = ignored;
+  std::vector<std::string> known;
   for (const std::string_view part : {layer.naming.qkv, layer.naming.proj}) {
     for (const char* kind : {"weight", "bias"}) known.push_back(fmt::format("{}.{}", part, kind));
   }
@@ -79,8 +79,8 @@ void refuse_unknown_tensors(const Safetensors& file, const Found& layer,
     const auto owns = [&](const Found& other) {
       return other.prefix.size() > layer.prefix.size() && whole.starts_with(other.prefix);
     };
-    if (std::ranges::none_of(known, covers) && std::ranges::none_of(layers, owns) &&
-        !is_known_buffer(name, file.shape(whole)))
+    if (std::ranges::count(known, name) == 0 && std::ranges::none_of(ignored, covers) &&
+        std::ranges::none_of(layers, owns) && !is_known_buffer(name, file.shape(whole)))
       unknown.push_back(name);
   }
   if (unknown.empty()) return;

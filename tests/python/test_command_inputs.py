@@ -1,0 +1,173 @@
+"""The command understands each value, name and path that it is given, or refuses it."""
+
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import attnc
+from support import COMMAND, ROOT, cli, normal, run
+
+RUN = "run", "--q", "x.npy", "--k", "x.npy", "--v", "x.npy", "-o", "y.npy"
+LAYER = "layer", "--weights", "w", "--heads", 12, "--input", "x.npy", "-o", "y.npy"
+PRUNE = "prune", "--weights", "w", "--heads", 12, "-o", "small"
+GENERATE = "generate", "a.toml", "--target", "x86-64", "-o", "out"
+WEIGHTS = {"qkv.weight": normal(72, 24), "proj.weight": normal(24, 24)}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", normal(12, 24))
+    save_file(WEIGHTS, "w")
+    (tmp_path / "a.toml").write_text("name = 'a'\nhead_dim = 4\n")
+    return tmp_path
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_leading_zeros_do_not_mean_octal(folder):
+    cli("prune", "--weights", "w", "--heads", "012", "--remove", "010,08,0xB", "-o", "small")
+    assert attnc.LayerWeights.load("small").kept_heads == [0, 1, 2, 3, 4, 5, 6, 7, 9]
+    cli(*RUN, "--window", "010,-01", "--q-offset", "011", "--threads", "08")
+    x = normal(12, 24)[None, None]
+    expected = attnc.attention(x, x, x, window=(10, None), q_offset=11)
+    assert np.array_equal(np.load("y.npy"), expected[0, 0])
+    assert "01000" not in cli("generate", "--name", "a", "--head-dim", "01000", "-o", "o", status=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((*PRUNE, "--remove", ""), "--remove: '' is not an integer"),
+        ((*PRUNE, "--remove", "1.5"), "'1.5' is not an integer"),
+        ((*PRUNE, "--remove", 2**32), "--remove"),
+        ((*RUN, "--q-offset", 10**20), "does not fit in 64 bits"),
+        ((*RUN, "--scale", ""), "--scale: '' is not a number"),
+        ((*RUN, "--scale", "0,5"), "'0,5' is not a number"),
+        ((*RUN, "--scale", "1e39"), "does not fit in f32"),
+        ((*RUN, "--softcap", "1e-60"), "does not fit in f32"),
+        ((*RUN, "--mask", ""), "--mask: the value is empty"),
+        ((*RUN, ""), "SPEC: the value is empty"),
+        ((*RUN, "--lse", "./y.npy"), "the same file as --output"),
+        ((*RUN, "--lse", "here/y.npy"), "the same file as --output"),
+        ((*RUN, "a.toml", "--lse", "a.toml"), "the same file as the spec"),
+        ((*LAYER[:-1], "here/w"), "the same file as --weights"),
+        ((*GENERATE, "--depfile", "a.toml"), "the same file as an input"),
+        ((*GENERATE[:-1], "a\nb", "--depfile", "d"), "because of its '\\n'"),
+        ((*GENERATE[:-1], "a;b", "--depfile", "d", "--depfile-for", "ninja"), "of its ';'"),
+    ],
+)
+def test_a_value_that_would_be_misread_is_refused(folder, arguments, message):
+    (folder / "here").symlink_to(".")
+    before = contents(folder)
+    assert message in cli(*arguments, status=2)
+    assert contents(folder) == before
+
+
+def test_a_depfile_cannot_replace_the_library(folder):
+    assert "two outputs" in cli(*GENERATE, "--depfile", "out/../out/a.h", status=1)
+    assert not list((folder / "out").iterdir())
+
+
+def test_output_that_cannot_be_printed_is_a_failure():
+    assert "No space left" in run("sh", "-c", '"$0" info >/dev/full', COMMAND, status=1)
+
+
+@pytest.mark.parametrize("prefix", ["", "h.1.attn."])
+def test_tensors_of_the_layer_that_would_go_unused(prefix):
+    cli(*LAYER)
+    expected = np.load("y.npy")
+    layer = WEIGHTS | {"bias": np.tri(8, dtype=bool)[None, None], "masked_bias": np.array(-1e4)}
+    others = {f"h.10.attn.{name}": x for name, x in (WEIGHTS | {"gate": normal(3)}).items()}
+
+    def save(**more):
+        save_file({prefix + name: x for name, x in (layer | more).items()} | others, "w")
+
+    save()
+    assert "warning" not in cli(*LAYER, "--prefix", prefix)
+    assert np.array_equal(np.load("y.npy"), expected)
+    for name in ("q_norm.weight", "qkv.lora_A.weight", "qkv.weight.absmax", "bias"):
+        save(**{name: normal(12, 8, 8)})
+        assert f"'{prefix}{name}'" in cli(*LAYER, "--prefix", prefix, status=1)
+        assert f"'{prefix}{name}'" in cli(*PRUNE, "--remove", 1, "--prefix", prefix, status=1)
+    save(**{"mlp.up.weight": normal(4), "norm": normal(4)})
+    assert "'" + prefix + "norm'" in cli(*LAYER, "--prefix", prefix, "--ignore", "mlp", status=1)
+    cli(*LAYER, "--prefix", prefix, "--ignore", "mlp,norm")
+    assert np.array_equal(np.load("y.npy"), expected)
+
+
+def test_python_refuses_unused_tensors_too():
+    cli(*PRUNE, "--remove", 0)
+    tensors = load_file("small") | {"bias": np.tri(8, dtype=bool)[None, None]}
+    metadata = {"attnc_format": "1", "heads": "12", "kv_heads": "12", "head_dim": "2"}
+    metadata["kept_heads"] = ",".join(map(str, range(1, 12)))
+    save_file(tensors, "small", metadata)
+    assert attnc.LayerWeights.load("small").kept_heads == list(range(1, 12))
+    save_file(tensors | {"q_norm.weight": normal(2)}, "small", metadata)
+    with pytest.raises(ValueError, match=r"small: .*q_norm\.weight"):
+        attnc.LayerWeights.load("small")
+    save_file(tensors, "small", metadata | {"head_dim": "4"})
+    with pytest.raises(ValueError, match="head_dim is 4"):
+        attnc.LayerWeights.load("small")
+
+
+def test_make_reads_the_paths_of_a_depfile(folder):
+    (odd := folder / "a:b;c=d e#f$g%h*i?j[k]l|m").mkdir()
+    spec = (folder / "a.toml").rename(odd / "a.toml")
+    cli("generate", spec, "--target", "x86-64", "-o", odd, "--depfile", "rule")
+    (folder / "Makefile").write_text("include rule\n%.a: ; @$(info $@ from $^)\n")
+    # A goal with "=" cannot be given on Make's command line, so it is found by a wildcard.
+    (folder / "goal").write_text("all: $(CURDIR)/*/liba.a\n")
+    make = "make", "-s", "-f", "goal", "-f", "Makefile"
+    assert run(*make) == ""
+    os.utime(odd / "liba.a", (0, 0))
+    assert run(*make) == f"{odd}/liba.a from {spec}\n"
+
+
+def test_ninja_reads_the_paths_of_a_depfile(folder):
+    (odd := folder / "a:b=c d#e$f%g").mkdir()
+    spec = (folder / "a.toml").rename(odd / "a.toml")
+    flags = "--depfile", "rule", "--depfile-for", "ninja"
+    cli("generate", spec, "--target", "x86-64", "-o", odd, *flags)
+    rule = "rule touch\n command = touch $out\n depfile = rule\n deps = gcc\nbuild stamp: touch\n"
+    (folder / "build.ninja").write_text(rule)
+    run("ninja")
+    assert f"    {spec}\n" in run("ninja", "-t", "deps")
+
+
+PROGRAM = """
+#include <complex.h>
+#include <math.h>
+#include <stdio.h>
+#include "math.h"
+int main(void) {
+  math_params params = math_default_params();
+  math_set_SIZE_MAX(&params, 7);
+  math_set_I(&params, 0.5f);
+  int32_t fields[2];
+  __builtin_memcpy(fields, &params, sizeof(fields));
+  printf("%d %x %d %d\\n", fields[0], fields[1], params.isnan, isnan(NAN) && SIZE_MAX > 7);
+}
+"""
+
+
+def test_names_that_c_has_too(folder):
+    params = "SIZE_MAX = 1\nI = 2.0\nisnan = 3\ndefined = 4\np = 5\nx = 6\n"
+    arrays = "attnc_i32_array = 'i32[]'\nlater = 'i32[]'\n"
+    (folder / "a.toml").write_text(f"name = 'math'\nhead_dim = 4\n[params]\n{params}{arrays}")
+    assert cli(*GENERATE) == ""
+    (folder / "program.c").write_text(PROGRAM)
+    flags = "-Iout", "-I", ROOT / "runtime" / "include", "-Wall", "-Wextra", "-Wpedantic", "-Werror"
+    for language in (("cc", "-std=c99"), ("c++", "-xc++")):
+        run(*language, *flags, "program.c", "-o", "program")
+        assert run("./program") == "7 3f000000 3 1\n"
+
+
+@pytest.mark.parametrize(("name", "advice"), [("stdint", "-iquote"), ("m", "by its path")])
+def test_a_name_that_hides_a_system_file_is_warned_of(folder, name, advice):
+    assert advice in cli("generate", "--name", name, "--head-dim", 4, *GENERATE[2:])
+    assert (folder / "out" / f"lib{name}.a").exists()
