@@ -15,6 +15,7 @@ add_library(attnc_runtime OBJECT
   call/layer_shape.cpp
   call/library.cpp
   call/problem.cpp
+  call/pruning.cpp
   call/target.cpp
   cpu/backward/plan.cpp
   cpu/backward/relay.cpp

@@ -30,6 +30,7 @@ add_executable(attnc_tests
   compiler/schedule/tuning_test.cpp
   dsl/spec_test.cpp
   runtime/api/hosts_test.cpp
+  runtime/api/saving_test.cpp
   runtime/call/validation_test.cpp
   runtime/cpu/backward_test.cpp
   runtime/cpu/heads_test.cpp

@@ -42,6 +42,15 @@ const char* attnc_layer_describe(const attnc_layer* layer) {
   return layer ? layer->description.c_str() : "";
 }
 
+attnc_status attnc_layer_read_weights(const attnc_layer* layer,
+                                      const attnc_unpacked_weights* weights) {
+  return guarded([&] {
+    const Layer* const on_cpu = std::get_if<Layer>(&non_null(layer, "layer").layer);
+    if (!on_cpu) unsupported("a layer on CUDA keeps no copy of its weights; read your own");
+    on_cpu->read_weights(checked_struct(weights, "weights"));
+  });
+}
+
 attnc_status attnc_layer_workspace_size(const attnc_layer* layer, const attnc_layer_args* largest,
                                         size_t* size) {
   return guarded([&] {
@@ -86,4 +95,24 @@ attnc_status attnc_cache_length(const attnc_cache* cache, int64_t sequence, int6
 
 attnc_status attnc_cache_truncate(attnc_cache* cache, int64_t sequence, int64_t length) {
   return guarded([&] { non_null(cache, "cache").cache.truncate(sequence, length); });
+}
+
+attnc_status attnc_cache_saved_size(const attnc_cache* cache, size_t* size) {
+  return guarded([&] { non_null(size, "size") = non_null(cache, "cache").cache.saved_size(); });
+}
+
+attnc_status attnc_cache_save(const attnc_cache* cache, void* bytes, size_t size) {
+  return guarded([&] {
+    non_null(cache, "cache").cache.save({&non_null(static_cast<std::byte*>(bytes), "bytes"), size});
+  });
+}
+
+attnc_status attnc_cache_load(const void* bytes, size_t size, const attnc_options* options,
+                              attnc_cache** cache) {
+  return guarded([&] {
+    attnc_cache*& result = non_null(cache, "cache");
+    if (wants_cuda(options)) cuda::refuse_cache();
+    const std::byte* const first = &non_null(static_cast<const std::byte*>(bytes), "bytes");
+    result = new attnc_cache{Cache::load(Backend(options), {first, size})};
+  });
 }

@@ -8,23 +8,23 @@
 #include "runtime/base/structs.h"
 #include "runtime/base/tensor.h"
 #include "runtime/call/layer_shape.h"
+#include "runtime/call/pruning.h"
 
 using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
 
 struct attnc_pruned {
   using Indices = std::vector<int64_t>;
 
-  attnc_pruned(const attnc_layer_config& whole, const LayerShape& shape, HeadSet kept)
-      : config(whole), heads(std::move(kept)) {
-    const Indices rows = shape.map.stored.qkv_rows(heads, shape.head_dim);
-    const Indices model = every_index(shape.d_model);
+  attnc_pruned(const attnc_layer_config& whole, const Pruning& pruning)
+      : config(whole), heads(pruning.kept_heads) {
+    const Indices& rows = pruning.qkv_rows;
+    const Indices model = every_index(whole.qkv_weight.columns);
     config.qkv_weight = copy(whole.qkv_weight, rows, model);
     config.qkv_bias = copy(whole.qkv_bias, {0}, rows);
-    config.proj_weight =
-        copy(whole.proj_weight, model, shape.map.stored.proj_columns(heads, shape.head_dim));
+    config.proj_weight = copy(whole.proj_weight, model, pruning.proj_columns);
     config.proj_bias = copy(whole.proj_bias, {0}, model);
-    config.kept_heads = heads.heads.data();
-    config.kept_count = std::ssize(heads.heads);
+    config.kept_heads = heads.data();
+    config.kept_count = std::ssize(heads);
   }
 
   attnc_matrix copy(const attnc_matrix& from, const Indices& rows, const Indices& columns) {
@@ -42,7 +42,7 @@ struct attnc_pruned {
   }
 
   attnc_layer_config config;
-  HeadSet heads;
+  std::vector<int32_t> heads;
   std::deque<std::vector<std::byte>> storage;
 };
 
@@ -54,14 +54,9 @@ attnc_status attnc_prune(const attnc_layer_config* config, const int32_t* heads,
     const LayerShape shape(whole);
     require(count == 0 || (count > 0 && heads),
             "the list to prune is null, or has a negative count");
-    const std::span removed(heads, count);
-    check_names(removed, whole.heads, "the list to prune");
-    std::vector<int32_t> kept = shape.map.stored.heads;
-    for (const int32_t name : removed)
-      require(std::erase(kept, name) == 1, "head {} is already pruned", name);
-    require(!kept.empty(), "that would prune every head; a layer needs one");
-    const int64_t group = whole.kv_heads == 0 ? 1 : whole.heads / whole.kv_heads;
-    result = new attnc_pruned(whole, shape, HeadSet(kept, group));
+    const int64_t kv_heads = whole.kv_heads == 0 ? whole.heads : whole.kv_heads;
+    result = new attnc_pruned(whole, plan_pruning(shape.map.stored.heads, std::span(heads, count),
+                                                  whole.heads, kv_heads, shape.head_dim));
   });
 }
 

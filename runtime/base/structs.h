@@ -27,6 +27,7 @@ ATTNC_FIRST_ENDED_WITH(attnc_statistics_args, keys);
 ATTNC_FIRST_ENDED_WITH(attnc_merge_args, lse);
 ATTNC_FIRST_ENDED_WITH(attnc_layer_config, kept_count);
 ATTNC_FIRST_ENDED_WITH(attnc_layer_args, statistics);
+ATTNC_FIRST_ENDED_WITH(attnc_unpacked_weights, proj_bias);
 #undef ATTNC_FIRST_ENDED_WITH
 
 /// Copies the fields that both sides know. Fails if the caller set one that is unknown here.

@@ -3,7 +3,9 @@
 
 #include <attnc/attnc.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "runtime/base/arena.h"
@@ -44,8 +46,17 @@ class Cache {
   /// Stores one token's keys, and the values that follow them, converted to the cache's type.
   void store(const Scratch& scratch, const float* keys, int64_t sequence, int64_t position) const;
 
+  /// The saved form has a header, the key heads, the lengths, and then the rows in use.
+  size_t saved_size() const;
+  void save(std::span<std::byte> bytes) const;
+  static Cache load(const Backend& backend, std::span<const std::byte> bytes);
+
  private:
   void carve(Arena& arena);
+
+  /// Calls `visit(bytes)` on the rows in use of each tensor, sequence and head, in saved order.
+  template <class Visit>
+  void for_each_run(Visit visit) const;
 
   Selection selection_;
   std::vector<int32_t> heads_;

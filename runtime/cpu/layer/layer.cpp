@@ -29,6 +29,11 @@ std::vector<int64_t> qkv_rows(const LayerShape& shape, const Rotary& rotary) {
   return rows;
 }
 
+/// The columns of the output weight that meet the product's inputs.
+std::vector<int64_t> proj_columns(const LayerShape& shape) {
+  return shape.map.stored.proj_columns(shape.map.live, shape.head_dim);
+}
+
 }  // namespace
 
 Layer::Layer(const Backend& backend, const attnc_layer_config& config)
@@ -38,7 +43,7 @@ Layer::Layer(const Backend& backend, const attnc_layer_config& config)
       qkv_(backend, config.qkv_weight, config.qkv_bias, qkv_rows(shape_, rotary_),
            every_index(shape_.d_model)),
       proj_(backend, config.proj_weight, config.proj_bias, every_index(shape_.d_model),
-            shape_.map.stored.proj_columns(shape_.map.live, shape_.head_dim)) {}
+            proj_columns(shape_)) {}
 
 Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const {
   require(is_float(type) || type == ATTNC_I8,
@@ -52,6 +57,26 @@ Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const
 std::string Layer::describe() const {
   return fmt::format("{}, {} projection schedule", selection_.describe(),
                      qkv_.tuned() ? "tuned" : "default");
+}
+
+void Layer::read_weights(const attnc_unpacked_weights& out) const {
+  const int64_t width = std::ssize(shape_.map.stored.heads) * shape_.head_dim;
+  const int64_t rows = width + (2 * std::ssize(shape_.map.stored.kv_heads) * shape_.head_dim);
+  const auto check = [](const attnc_tensor& t, std::string_view name, attnc_dtype type,
+                        int64_t height, int64_t columns) {
+    if (!is_present(t)) return;
+    check_output(t, name, type, {1, 1, height, columns});
+    check_data(t, name);
+  };
+  check(out.qkv_weight, "qkv_weight", qkv_.type(), rows, shape_.d_model);
+  check(out.proj_weight, "proj_weight", proj_.type(), shape_.d_model, width);
+  check(out.qkv_bias, "qkv_bias", ATTNC_F32, 1, rows);
+  check(out.proj_bias, "proj_bias", ATTNC_F32, 1, shape_.d_model);
+
+  const std::vector<int64_t> model = every_index(shape_.d_model);
+  const std::vector<int64_t> columns = proj_columns(shape_);
+  qkv_.unpack(out.qkv_weight, out.qkv_bias, qkv_rows(shape_, rotary_), model);
+  proj_.unpack(out.proj_weight, out.proj_bias, model, columns);
 }
 
 /// One run, and the workspace that it carves.

@@ -21,6 +21,7 @@ class Layer {
 
   Cache make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const;
   std::string describe() const;
+  void read_weights(const attnc_unpacked_weights& out) const;
 
   size_t workspace_size(const attnc_layer_args& args, const Cache* cache) const;
   void run(const attnc_layer_args& args, Cache* cache, void* workspace, size_t size) const;

@@ -10,18 +10,35 @@
 namespace attnc::runtime {
 namespace {
 
+/// Where output `x` has its first weight in the strips. Its others follow, `lanes` apart.
+int64_t first_weight_of(int64_t x, int64_t depth, int64_t lanes) {
+  return (round_down(x, lanes) * depth) + (x % lanes);
+}
+
 template <class Element>
 void pack(const attnc_matrix& weight, const std::vector<int64_t>& rows,
           const std::vector<int64_t>& columns, int64_t lanes, void* strips) {
   const int64_t depth = std::ssize(columns);
   auto* const packed = static_cast<Element*>(strips);
   for (int64_t x = 0; x < round_up(std::ssize(rows), lanes); ++x) {
-    Element* const to = packed + (round_down(x, lanes) * depth) + (x % lanes);
+    Element* const to = packed + first_weight_of(x, depth, lanes);
     const bool padding = x >= std::ssize(rows);
     const Element* const from =
         static_cast<const Element*>(weight.data) + (padding ? 0 : rows[x] * weight.row_stride);
     for (int64_t d = 0; d < depth; ++d)
       to[d * lanes] = padding ? 0 : from[columns[d] * weight.column_stride];
+  }
+}
+
+template <class Element>
+void unpack_strips(const attnc_tensor& weight, const std::vector<int64_t>& rows,
+                   const std::vector<int64_t>& columns, int64_t lanes, const void* strips) {
+  const int64_t depth = std::ssize(columns);
+  for (int64_t x = 0; x < std::ssize(rows); ++x) {
+    const Element* const from =
+        static_cast<const Element*>(strips) + first_weight_of(x, depth, lanes);
+    auto* const to = reinterpret_cast<Element*>(row_of(weight, 0, 0, rows[x]));
+    for (int64_t d = 0; d < depth; ++d) to[columns[d]] = from[d * lanes];
   }
 }
 
@@ -48,6 +65,7 @@ std::vector<float> widened(const Backend& backend, const attnc_matrix& bias,
 Linear::Linear(const Backend& backend, const attnc_matrix& weight, const attnc_matrix& bias,
                const std::vector<int64_t>& rows, const std::vector<int64_t>& columns)
     : kernel_(&backend.kernels->projection.at(kernel_type(weight.dtype))),
+      type_(weight.dtype),
       lanes_(backend.kernels->lanes),
       element_size_(element_size(weight.dtype)),
       depth_(std::ssize(columns)),
@@ -59,6 +77,19 @@ Linear::Linear(const Backend& backend, const attnc_matrix& weight, const attnc_m
   storage_ = allocate(bytes + kCacheLine);
   strips_ = Arena(storage_.get()).take<std::byte>(bytes);
   (element_size_ == 4 ? pack<float> : pack<uint16_t>)(weight, rows, columns, lanes_, strips_);
+}
+
+void Linear::unpack(const attnc_tensor& weight, const attnc_tensor& bias,
+                    const std::vector<int64_t>& rows, const std::vector<int64_t>& columns) const {
+  if (is_present(weight)) {
+    zero_rows(weight, 0, 0, {0, weight.shape[kRow]});
+    (element_size_ == 4 ? unpack_strips<float> : unpack_strips<uint16_t>)(weight, rows, columns,
+                                                                          lanes_, strips_);
+  }
+  if (is_present(bias)) {
+    zero_rows(bias, 0, 0, {0, 1});
+    for (int64_t x = 0; x < width_; ++x) static_cast<float*>(bias.data)[rows[x]] = bias_[x];
+  }
 }
 
 void Linear::multiply_block(const Product& product, Range rows, Range columns) const {

@@ -30,6 +30,12 @@ class Linear {
     multiply({input, output, zeros_.data(), columns}, rows, executor);
   }
 
+  /// Undoes the constructor, given the same rows and columns, and zeroes the other entries. Each
+  /// output is checked or absent. The weight has `type()`, and the bias is f32.
+  void unpack(const attnc_tensor& weight, const attnc_tensor& bias,
+              const std::vector<int64_t>& rows, const std::vector<int64_t>& columns) const;
+
+  attnc_dtype type() const { return type_; }
   bool tuned() const { return kernel_->blocking.tuned != 0; }
 
  private:
@@ -44,6 +50,7 @@ class Linear {
   void multiply_block(const Product& product, Range rows, Range columns) const;
 
   const abi::Projection* kernel_;
+  attnc_dtype type_;
   int64_t lanes_, element_size_, depth_, width_;
   Buffer storage_;
   std::byte* strips_;

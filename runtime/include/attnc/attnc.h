@@ -346,6 +346,19 @@ ATTNC_API void attnc_layer_destroy(attnc_layer* layer);
 /* One line that names the kernels chosen. It lives as long as the layer. */
 ATTNC_API const char* attnc_layer_describe(const attnc_layer* layer);
 
+/* Optional outputs, each [1, 1, rows, columns] with the extents that the configuration had. */
+typedef struct attnc_unpacked_weights {
+  size_t struct_size;
+  attnc_tensor qkv_weight, proj_weight; /* Each has the type that it was given in. */
+  attnc_tensor qkv_bias, proj_bias;     /* Both are f32. An absent bias reads as zeros. */
+} attnc_unpacked_weights;
+#define ATTNC_UNPACKED_WEIGHTS_INIT ATTNC_INIT_(attnc_unpacked_weights)
+
+/* Unpacks a CPU layer's weights. With the rest of its configuration, they make a layer that gives
+ * the same bits. A layer does not keep what only heads with a gate of 0 use, so that reads as 0. */
+ATTNC_API attnc_status attnc_layer_read_weights(const attnc_layer* layer,
+                                                const attnc_unpacked_weights* weights);
+
 /* The keys and values that one layer has seen. One call at a time may use it. */
 typedef struct attnc_cache attnc_cache;
 
@@ -359,6 +372,17 @@ ATTNC_API attnc_status attnc_cache_length(const attnc_cache* cache, int64_t sequ
 
 /* Forgets all but the first `length` tokens of a sequence. */
 ATTNC_API attnc_status attnc_cache_truncate(attnc_cache* cache, int64_t sequence, int64_t length);
+
+/* The bytes that saving a cache takes. They grow with its tokens, and not with its capacity. */
+ATTNC_API attnc_status attnc_cache_saved_size(const attnc_cache* cache, size_t* size);
+
+/* Writes a cache to `bytes`, which need no alignment. `size` must be at least its saved size. */
+ATTNC_API attnc_status attnc_cache_save(const attnc_cache* cache, void* bytes, size_t size);
+
+/* Creates a cache from saved bytes, which it copies. `size` must be their saved size. `options`
+ * must choose the library and the target of the layer that will use the cache. */
+ATTNC_API attnc_status attnc_cache_load(const void* bytes, size_t size,
+                                        const attnc_options* options, attnc_cache** cache);
 
 typedef struct attnc_layer_args {
   size_t struct_size;

@@ -53,6 +53,7 @@ using WeightsArgs = detail::Sized<attnc_weights_args>;
 using StatisticsArgs = detail::Sized<attnc_statistics_args>;
 using MergeArgs = detail::Sized<attnc_merge_args>;
 using LayerConfig = detail::Sized<attnc_layer_config>;
+using UnpackedWeights = detail::Sized<attnc_unpacked_weights>;
 using LayerArgs = detail::Sized<attnc_layer_args>;
 
 using Workspace = std::vector<std::byte>;
@@ -160,6 +161,9 @@ class Layer {
   }
   /// Allocates its own workspace.
   void run(const LayerArgs& args) const { run(args, nullptr, 0); }
+  void read_weights(const UnpackedWeights& weights) const {
+    check(attnc_layer_read_weights(get(), &weights));
+  }
   const attnc_layer* get() const { return layer_.get(); }
 
  private:
@@ -171,6 +175,16 @@ class Cache {
   Cache(const Layer& layer, int64_t batch, int64_t capacity, attnc_dtype dtype = ATTNC_F32)
       : cache_(detail::make(attnc_cache_create, attnc_cache_destroy, layer.get(), batch, capacity,
                             dtype)) {}
+  /// Loads what `save` wrote.
+  Cache(const void* bytes, size_t size, const Options& options = {})
+      : cache_(detail::make(attnc_cache_load, attnc_cache_destroy, bytes, size, &options)) {}
+
+  size_t saved_size() const {
+    size_t size = 0;
+    check(attnc_cache_saved_size(cache_.get(), &size));
+    return size;
+  }
+  void save(void* bytes, size_t size) const { check(attnc_cache_save(cache_.get(), bytes, size)); }
 
   int64_t length(int64_t sequence) const {
     int64_t length = 0;

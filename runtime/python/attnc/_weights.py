@@ -3,12 +3,13 @@
 import importlib
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from . import _native
 from ._arrays import FLOATS, checked, torch_of
 from ._layer import Layer
 from ._scalars import integer
@@ -93,23 +94,13 @@ class LayerWeights:
 
     def prune(self, heads: Iterable[int]) -> "LayerWeights":
         """Smaller weights, without these heads and the key heads that only they read."""
-        removed = head_list(heads, self.heads, "the list to prune")
-        if gone := set(removed) - set(self.kept_heads):
-            raise ValueError(f"head {min(gone)} is already pruned")
-        kept = [head for head in self.kept_heads if head not in removed]
-        if not kept:
-            raise ValueError("that would prune every head; a layer needs one")
-
-        def spans(places: Sequence[int]) -> list[int]:
-            return [place * self.head_dim + d for place in places for d in range(self.head_dim)]
-
-        stored, read = self.kept_kv_heads, sorted(set(map(self.kv_head_of, kept)))
-        queries = [self.kept_heads.index(head) for head in kept]
-        keys = [len(self.kept_heads) + stored.index(head) for head in read]
-        rows = spans(queries + keys + [place + len(stored) for place in keys])
+        removed = [integer(h, "a head of the list to prune", 0, self.heads - 1) for h in heads]
+        kept, rows, columns = _native.plan_pruning(
+            self.kept_heads, removed, self.heads, self.kv_heads, self.head_dim
+        )
         return LayerWeights(
             self.qkv_weight[rows],
-            self.proj_weight[:, spans(queries)],
+            self.proj_weight[:, columns],
             self.heads,
             kv_heads=self.kv_heads,
             qkv_bias=None if self.qkv_bias is None else self.qkv_bias[rows],

@@ -1,6 +1,11 @@
 #include "runtime/python/native/layer.h"
 
+#include <nanobind/stl/vector.h>
+
 #include <optional>
+#include <vector>
+
+#include "runtime/call/pruning.h"
 
 namespace attnc::python {
 namespace {
@@ -82,19 +87,54 @@ void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, in
                  [&](void* workspace, size_t size) { bound.layer.run(args, workspace, size); });
 }
 
+void read_layer_weights(const BoundLayer& bound, const nb::dict& outputs) {
+  Views views;
+  UnpackedWeights weights;
+  weights.qkv_weight = views.tensor(outputs["qkv_weight"]);
+  weights.proj_weight = views.tensor(outputs["proj_weight"]);
+  if (outputs.contains("qkv_bias")) weights.qkv_bias = views.tensor(outputs["qkv_bias"]);
+  if (outputs.contains("proj_bias")) weights.proj_bias = views.tensor(outputs["proj_bias"]);
+  const nb::gil_scoped_release unlocked;
+  bound.layer.read_weights(weights);
+}
+
+nb::bytes save_cache(const Cache& cache) {
+  const size_t size = cache.saved_size();
+  PyObject* const fresh = PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size));
+  if (!fresh) throw nb::python_error();
+  auto bytes = nb::steal<nb::bytes>(fresh);
+  cache.save(PyBytes_AsString(fresh), size);
+  return bytes;
+}
+
+Cache load_cache(const Library& library, const nb::bytes& saved) {
+  return {saved.data(), saved.size(), options_for(library, 0, false)};
+}
+
+nb::tuple plan_pruning(const std::vector<int32_t>& stored, const std::vector<int32_t>& removed,
+                       int64_t heads, int64_t kv_heads, int64_t head_dim) {
+  runtime::Pruning plan;
+  check(runtime::guarded(
+      [&] { plan = runtime::plan_pruning(stored, removed, heads, kv_heads, head_dim); }));
+  return nb::make_tuple(plan.kept_heads, plan.qkv_rows, plan.proj_columns);
+}
+
 }  // namespace
 
 void bind_layer(nb::module_& module, nb::class_<Library>& library_class) {
   const nb::arg plain;
   const auto optional = nb::arg().none();
-  library_class.def("layer", make_layer, plain, plain, optional);
+  library_class.def("layer", make_layer, plain, plain, optional).def("load_cache", load_cache);
+  module.def("plan_pruning", plan_pruning);
   nb::class_<Cache>(module, "Cache")
       .def("length", &Cache::length)
+      .def("save", save_cache)
       .def("truncate", &Cache::truncate);
   nb::class_<BoundLayer>(module, "Layer")
       .def("describe", [](const BoundLayer& bound) { return bound.layer.describe(); })
       .def("cache", [](const BoundLayer& bound, int64_t batch, int64_t capacity,
                        attnc_dtype type) { return Cache(bound.layer, batch, capacity, type); })
+      .def("read_weights", read_layer_weights)
       .def("run", run_layer, plain, optional, plain)
       .def("run_on_gpu", run_layer_on_gpu);
 }
