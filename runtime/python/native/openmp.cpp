@@ -1,8 +1,11 @@
 #include "runtime/python/native/openmp.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <atomic>
+#include <fstream>
+#include <sstream>
 
 #include "runtime/threads/pool.h"
 
@@ -14,9 +17,30 @@ using Parallel = void (*)(void (*body)(void*), void* data, unsigned threads, uns
 std::atomic<Parallel> parallel = nullptr;
 int (*team_size)() = nullptr;
 
+// GNU's OpenMP in a forked child would wait forever for threads that only the parent has.
+std::atomic<bool> forked = false;
+
+// The first call of attnc_default_threads holds a lock, which no thread may have at the fork.
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { attnc_default_threads(); }, nullptr, [] { forked = true; });
+
+/// Whether this process was forked and has not called exec since. The handlers above miss a fork
+/// that came before this module was imported.
+bool began_as_fork() {
+  constexpr unsigned kForkedWithoutExec = 0x40;  // Linux calls it PF_FORKNOEXEC.
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line, '\0');
+  // The flags are the seventh field after the program's name, which may hold any character.
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  for (int skipped = 0; skipped < 6; ++skipped) fields >> line;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & kForkedWithoutExec) != 0;
+}
+
 void parallel_for(void* /*context*/, int32_t count, void (*task)(void*, int32_t), void* data) {
   const Parallel start = parallel;
-  if (!start || count > team_size()) {
+  if (!start || forked || count > team_size()) {
     runtime::run_on_pool(count, task, data);
     return;
   }
@@ -38,7 +62,7 @@ void parallel_for(void* /*context*/, int32_t count, void (*task)(void*, int32_t)
 
 bool find_openmp(const std::string& library) {
   void* const handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (!handle) return false;
+  if (!handle || began_as_fork()) return false;
   team_size = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_max_threads"));
   if (team_size) parallel = reinterpret_cast<Parallel>(dlsym(handle, "GOMP_parallel"));
   return parallel != nullptr;
