@@ -3,10 +3,11 @@
 import importlib
 from types import ModuleType
 
+from ._cache import Cache
 from ._compile import compile  # noqa: A004
 from ._gradients import Gradients
 from ._kernels import STOCK, Kernels
-from ._layer import Cache, Layer
+from ._layer import Layer
 from ._native import version as __version__
 from ._partial import merge
 from ._statistics import Statistics

@@ -7,10 +7,46 @@ import shutil
 import subprocess
 import tempfile
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import _command, _native
 from ._kernels import Kernels
+
+
+@dataclass(frozen=True)
+class _Source:
+    """Everything that decides what compiled kernels compute, wherever they are generated."""
+
+    contents: tuple[bytes, ...]
+    """The spec, and then the tuning file if there is one."""
+    cuda: bool
+
+
+class _CompiledKernels(Kernels):
+    """They never change, so a copy is the same object. A pickle holds their source."""
+
+    def __init__(self, library: _native.Library, source: _Source) -> None:
+        super().__init__(library)
+        self._source = source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._source,)
+
+
+# A cache fits only layers of its own library, so a process loads one library for each source.
+_loaded: dict[_Source, Kernels] = {}
+
+
+def _restore(source: _Source) -> Kernels:
+    if source in _loaded:
+        return _loaded[source]
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, name) for name in ("spec.toml", "tuning.jsonl")]
+        for path, contents in zip(paths, source.contents, strict=False):
+            path.write_bytes(contents)
+        return compile(paths[0], tuning=paths[1] if paths[1].exists() else None, cuda=source.cuda)
 
 
 def _cache_root() -> Path:
@@ -19,10 +55,13 @@ def _cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attnc"
 
 
-def _key(inputs: list[Path], target: str) -> str:
+def _contents(inputs: list[Path]) -> tuple[bytes, ...]:
+    return tuple(path.read_bytes() for path in inputs)
+
+
+def _key(contents: tuple[bytes, ...], target: str) -> str:
     generator = _command.PROGRAM.stat()
     facts = [_native.version, generator.st_size, generator.st_mtime_ns, target]
-    contents = [path.read_bytes() for path in inputs]
     return hashlib.sha256(repr((facts, contents)).encode()).hexdigest()[:32]
 
 
@@ -63,16 +102,22 @@ def compile(  # noqa: A001
     """
     inputs = [Path(path).absolute() for path in (spec, tuning) if path is not None]
     target = _native.running_target() + (",sm_80,sm_90" if cuda else "")
-    key = _key(inputs, target)
-    entry = _cache_root().absolute() / key
+    source = _Source(_contents(inputs), bool(cuda))
+    entry = _cache_root().absolute() / _key(source.contents, target)
     if (library := _intact_library(entry)) is None:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with entry.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if (library := _intact_library(entry)) is None:
-                library = _fill(entry, inputs, target)
-    symbol = library.stem.removeprefix("lib") + "_library"
-    return Kernels(_native.Library.load(str(library), symbol))
+            try:
+                library = _intact_library(entry) or _fill(entry, inputs, target)
+            finally:
+                # Closing the file would not be enough if another thread has forked meanwhile.
+                fcntl.flock(lock, fcntl.LOCK_UN)
+    if source not in _loaded:
+        symbol = library.stem.removeprefix("lib") + "_library"
+        kernels = _CompiledKernels(_native.Library.load(str(library), symbol), source)
+        _loaded.setdefault(source, kernels)
+    return _loaded[source]
 
 
 def _fill(entry: Path, inputs: list[Path], target: str) -> Path:
@@ -80,7 +125,7 @@ def _fill(entry: Path, inputs: list[Path], target: str) -> Path:
         draft = Path(scratch) / "draft"
         tuning: list[str | Path] = ["--tuning", inputs[1]] if len(inputs) > 1 else []
         _generate([inputs[0], "--target", target, "-o", draft, *tuning])
-        if _key(inputs, target) != entry.name:
+        if _key(_contents(inputs), target) != entry.name:
             raise RuntimeError(f"{inputs[0]} changed while it was being compiled; try again")
         (library,) = draft.glob("lib*.so")
         (draft / hashlib.sha256(library.read_bytes()).hexdigest()).touch()

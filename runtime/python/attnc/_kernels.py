@@ -59,6 +59,9 @@ class Kernels:
     def __repr__(self) -> str:
         return f"<attnc.Kernels {self._library.name}({', '.join(self._params)})>"
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "STOCK"  # Compiled kernels are of a subclass, which pickles their spec.
+
     def _fields(self, q: Any, k: Any, causal: bool, keywords: dict[str, Any]) -> dict[str, Any]:
         gpu = on_gpu(q)
         fields: dict[str, Any] = {

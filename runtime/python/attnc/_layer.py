@@ -1,11 +1,10 @@
-"""The whole attention layer, and its cache."""
+"""The whole attention layer."""
 
-import threading
+import copy
 from typing import Any, Literal
 
 import numpy as np
 
-from . import _native
 from ._arrays import (
     FLOATS,
     Array,
@@ -14,8 +13,10 @@ from ._arrays import (
     export,
     list_field,
     small_array,
+    type_name,
     workspace_beside,
 )
+from ._cache import Cache
 from ._gpu import current_stream, on_gpu
 from ._kernels import STOCK, Kernels
 from ._options import mask_field, param_fields
@@ -23,28 +24,9 @@ from ._scalars import flag, integer, real
 from ._statistics import Statistics, prepare_statistics
 from ._threads import workers
 
+_WEIGHTS = ("qkv_weight", "proj_weight", "qkv_bias", "proj_bias")
 _ROTARY = {None: 0, "halves": 1, "interleaved": 2}
 _CACHE_TYPES = {"f32": 1, "f16": 2, "bf16": 3, "i8": 4}
-
-
-class Cache:
-    """The keys and values that one layer has seen. `Layer.cache` makes one."""
-
-    def __init__(self, native: _native.Cache, batch: int) -> None:
-        self._native = native
-        self._batch = batch
-        self._lock = threading.Lock()
-
-    @property
-    def lengths(self) -> list[int]:
-        """How many tokens each sequence has."""
-        with self._lock:
-            return [self._native.length(b) for b in range(self._batch)]
-
-    def truncate(self, sequence: int, length: int) -> None:
-        """Forgets all but the first `length` tokens of a sequence."""
-        with self._lock:
-            self._native.truncate(integer(sequence, "sequence"), integer(length, "length"))
 
 
 def _size(value: int | None, name: str) -> int:
@@ -53,6 +35,11 @@ def _size(value: int | None, name: str) -> int:
 
 def _matrix(value: Any, name: str, rank: int, gpu: Any) -> Any:
     return None if value is None else checked(value, name, FLOATS, [rank], gpu)
+
+
+def _unpacked_type(matrix: Any) -> str:
+    """Biases are kept as f32. NumPy has no bfloat16, so the native module takes uint16 for it."""
+    return "float32" if matrix.ndim == 1 else type_name(matrix.dtype).replace("bfloat16", "uint16")
 
 
 class Layer:
@@ -91,17 +78,14 @@ class Layer:
     ) -> None:
         if rotary not in _ROTARY:
             raise ValueError(f"rotary is {rotary!r}; it must be 'halves', 'interleaved' or None")
-        self._gpu = None if on_gpu(qkv_weight) is None else qkv_weight.detach()
+        gpu = on_gpu(qkv_weight)
         weights = {
-            "qkv_weight": _matrix(qkv_weight, "qkv_weight", 2, self._gpu),
-            "proj_weight": _matrix(proj_weight, "proj_weight", 2, self._gpu),
-            "qkv_bias": _matrix(qkv_bias, "qkv_bias", 1, self._gpu),
-            "proj_bias": _matrix(proj_bias, "proj_bias", 1, self._gpu),
+            "qkv_weight": _matrix(qkv_weight, "qkv_weight", 2, gpu),
+            "proj_weight": _matrix(proj_weight, "proj_weight", 2, gpu),
+            "qkv_bias": _matrix(qkv_bias, "qkv_bias", 1, gpu),
+            "proj_bias": _matrix(proj_bias, "proj_bias", 1, gpu),
         }
-        # Aliases, since a parameter lets go of its memory when its module is converted or moved.
-        self._kept_alive = [w.detach() for w in weights.values() if on_gpu(w) is not None]
-        fields = {
-            **{name: None if each is None else export(each) for name, each in weights.items()},
+        self._config = {
             "heads": integer(heads, "heads", 1),
             "kv_heads": _size(kv_heads, "kv_heads"),
             "head_dim": _size(head_dim, "head_dim"),
@@ -117,14 +101,50 @@ class Layer:
         }
         if rotary_frequencies is not None:
             pairs = (rotary_dim or head_dim or qkv_weight.shape[1] // heads) // 2
-            fields["rotary_frequencies"] = small_array(
+            self._config["rotary_frequencies"] = small_array(
                 rotary_frequencies, "rotary_frequencies", "float32", [pairs]
             )
-        self._params = kernels._params
-        with current_stream(self._gpu) as stream:
-            self._native = kernels._library.layer(fields, workers(qkv_weight, None)[1], stream)
+        self._kernels = kernels
+        self._in_torch = workers(qkv_weight, None)[1]
+        self._build(weights)
         self.heads = heads
         self.d_model: int = qkv_weight.shape[1]
+
+    def _build(self, weights: dict[str, Any]) -> None:
+        given = {name: each for name, each in weights.items() if each is not None}
+        # Aliases, since a parameter lets go of its memory when its module is converted or moved.
+        self._kept_alive = {name: w.detach() for name, w in given.items() if on_gpu(w) is not None}
+        self._gpu = self._kept_alive.get("qkv_weight")
+        self._layouts = {name: (tuple(w.shape), _unpacked_type(w)) for name, w in given.items()}
+        fields = self._config | dict.fromkeys(_WEIGHTS) | {n: export(w) for n, w in given.items()}
+        with current_stream(self._gpu) as stream:
+            self._native = self._kernels._library.layer(fields, self._in_torch, stream)
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The weights are unpacked, because their packing depends on the CPU."""
+        weights = self._kept_alive
+        if self._gpu is None:
+            weights = {name: np.empty(*layout) for name, layout in self._layouts.items()}
+            self._native.read_weights(weights)
+        return vars(self) | dict.fromkeys(["_native", "_gpu", "_kept_alive"]), weights
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        vars(self).update(state[0])
+        self._build(state[1])
+
+    def __copy__(self) -> "Layer":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
+        twin = memo[id(self)] = object.__new__(type(self))
+        if self._gpu is not None:
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        else:
+            memo[id(self._native)] = self._native  # Packed weights never change, so copies share.
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def describe(self) -> str:
         """Names the kernels that were chosen."""
@@ -135,7 +155,7 @@ class Layer:
         if dtype not in _CACHE_TYPES:
             raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(_CACHE_TYPES)}")
         batch, capacity = integer(batch, "batch", 0), integer(capacity, "capacity", 0)
-        return Cache(self._native.cache(batch, capacity, _CACHE_TYPES[dtype]), batch)
+        return Cache(self._native.cache(batch, capacity, _CACHE_TYPES[dtype]), batch, self._kernels)
 
     def __call__(self, x: Array, **options: Any) -> Array:
         """Maps float32 [batch, length, d_model], or [length, d_model], to the same shape.
@@ -189,7 +209,7 @@ class Layer:
             "starts": None,
             **outputs,
             "causal": flag(causal, "causal"),
-            "params": param_fields(params, self._params, self._gpu),
+            "params": param_fields(params, self._kernels._params, self._gpu),
         }
         if starts is not None:
             fields["starts"] = list_field(starts, "starts", "int32", [None], self._gpu)

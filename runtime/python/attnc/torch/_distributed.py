@@ -1,5 +1,6 @@
 """A layer sharded by heads, and attention over sharded keys, on torch.distributed."""
 
+import copy
 from typing import Any
 
 import torch
@@ -29,9 +30,22 @@ class ShardedLayer:
         self.layer = own.layer(**options)
         """This rank's part. Its `cache` makes this rank's cache."""
         self._group = group
+        self._place = rank, ranks
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedLayer":
+        twin = memo[id(self)] = copy.copy(self)
+        memo[id(self._group)] = self._group  # A process group cannot be copied.
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def __call__(self, x: Tensor, **options: Any) -> Tensor:
         """As a `Layer` is called, with the same `x` on every rank. Each gets the whole output."""
+        place = dist.get_rank(self._group), dist.get_world_size(self._group)
+        if place != self._place:
+            raise ValueError(
+                f"this is rank {place[0]} of {place[1]}, but the layer has the heads of rank "
+                f"{self._place[0]} of {self._place[1]}; make it again from the whole weights"
+            )
         y = self.layer(x, **options)
         dist.all_reduce(y, group=self._group)
         return y

@@ -1,0 +1,57 @@
+"""A layer's cache of keys and values."""
+
+import os
+import threading
+import weakref
+from typing import Any
+
+from . import _native
+from ._kernels import Kernels
+from ._scalars import integer
+
+
+class Cache:
+    """The keys and values that one layer has seen. `Layer.cache` makes one.
+
+    Any copy has its own keys and values, so it can go on with other tokens.
+    """
+
+    def __init__(self, native: _native.Cache, batch: int, kernels: Kernels) -> None:
+        self._native = native
+        self._batch = batch
+        self._kernels = kernels
+        self._lock = threading.Lock()
+        _alive.add(self)
+
+    @property
+    def lengths(self) -> list[int]:
+        """How many tokens each sequence has."""
+        with self._lock:
+            return [self._native.length(b) for b in range(self._batch)]
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Forgets all but the first `length` tokens of a sequence."""
+        with self._lock:
+            self._native.truncate(integer(sequence, "sequence"), integer(length, "length"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return vars(self) | {"_native": self._native.save(), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._native = self._kernels._library.load_cache(state["_native"])
+        self._lock = threading.Lock()
+        _alive.add(self)
+
+
+_alive: weakref.WeakSet[Cache] = weakref.WeakSet()
+
+
+def _unlock_all() -> None:
+    """A forked child lacks the threads that hold locks. Their unfinished calls added no tokens."""
+    for cache in _alive:
+        cache._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_all)
