@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._weights import LayerWeights
+from ..torch._projections import parameter_like, require_no_adapter, require_own_weights
 
 
 def _is_transposed(projection: Any) -> bool:
@@ -18,26 +19,32 @@ def _is_transposed(projection: Any) -> bool:
     return not isinstance(projection, nn.Linear)
 
 
-def _read(projection: Any) -> tuple[Tensor, Tensor | None]:
+Update = tuple[Any, str, Any]
+"""A module, one of its attributes, and the new value."""
+
+
+def _read(projection: Any, axis: int) -> tuple[Tensor, Tensor | None]:
+    """The weight as a Linear has it, with the heads along `axis`, and the bias."""
     kind = type(projection)
     if kind is not nn.Linear and kind.__name__ != "Conv1D":
-        raise ValueError(f"a projection is a {kind.__name__}; merge adapters and dequantise first")
+        raise ValueError(
+            f"a projection is a {kind.__name__}; merge adapters, remove parametrisations and "
+            "dequantise first"
+        )
+    require_own_weights(projection, kind.__name__)
     weight = projection.weight.T if _is_transposed(projection) else projection.weight
+    require_no_adapter(projection, "a projection", weight.shape[axis])
     return weight.detach(), None if projection.bias is None else projection.bias.detach()
 
 
-def _write(projection: Any, weight: Tensor, bias: Tensor | None) -> None:
-    def parameter(x: Tensor) -> nn.Parameter:
-        return nn.Parameter(
-            x.clone(memory_format=torch.contiguous_format), projection.weight.requires_grad
-        )
-
-    if _is_transposed(projection):
-        projection.nf, projection.nx = weight.shape
-    else:
-        projection.out_features, projection.in_features = weight.shape
-    projection.weight = parameter(weight.T if _is_transposed(projection) else weight)
-    projection.bias = None if bias is None else parameter(bias)
+def _resized(projection: Any, weight: Tensor, bias: Tensor | None) -> Iterator[Update]:
+    transposed = _is_transposed(projection)
+    yield projection, "nf" if transposed else "out_features", weight.shape[0]
+    yield projection, "nx" if transposed else "in_features", weight.shape[1]
+    stored = weight.T if transposed else weight
+    yield projection, "weight", parameter_like(projection.weight, stored)
+    if bias is not None and projection.bias is not None:
+        yield projection, "bias", parameter_like(projection.bias, bias)
 
 
 @dataclass
@@ -70,41 +77,49 @@ class Block:
         return list(getattr(self.attention, "attnc_kept_heads", range(self.heads)))
 
     def weights(self) -> LayerWeights:
-        weights, biases = zip(*map(_read, self.inputs), strict=True)
-        proj_weight, proj_bias = _read(self.output)
+        inputs = [_read(projection, 0) for projection in self.inputs]
+        proj_weight, proj_bias = _read(self.output, 1)
+        biases = [w.new_zeros(len(w)) if bias is None else bias for w, bias in inputs]
         return LayerWeights(
-            torch.cat(weights),
+            torch.cat([weight for weight, _ in inputs]),
             proj_weight,
             self.heads,
             kv_heads=self.kv_heads,
-            qkv_bias=None if biases[0] is None else torch.cat(biases),
+            qkv_bias=torch.cat(biases),
             proj_bias=proj_bias,
             kept_heads=self.kept_heads,
         )
 
-    def install(self, new: LayerWeights) -> None:
+    def updates(self, new: LayerWeights) -> Iterator[Update]:
+        """What `install` must set for the block to have these weights. This changes nothing."""
         width, kv_width = (len(h) * new.head_dim for h in (new.kept_heads, new.kept_kv_heads))
         sizes = [width, kv_width, kv_width] if len(self.inputs) == 3 else [3 * width]
-        biases = [None] * len(sizes) if new.qkv_bias is None else new.qkv_bias.split(sizes)
-        for parts in zip(self.inputs, new.qkv_weight.split(sizes), biases, strict=True):
-            _write(*parts)
-        _write(self.output, new.proj_weight, new.proj_bias)
+        weights, biases = new.qkv_weight.split(sizes), new.qkv_bias.split(sizes)
+        for parts in zip(self.inputs, weights, biases, strict=True):
+            yield from _resized(*parts)
+        yield from _resized(self.output, new.proj_weight, None)
 
         readers = list(Counter(map(new.kv_head_of, new.kept_heads)).values())
         group = math.gcd(*readers)
         places = [place for place, count in enumerate(readers) for _ in range(count // group)]
         for projection in self.inputs[1:]:
             if hasattr(projection, "attnc_repeat"):
-                projection.attnc_repeat.places = places
+                yield projection.attnc_repeat, "places", places
             elif len(places) > len(readers):
-                projection.attnc_repeat = _Repeat(places, new.head_dim)
-                projection.register_forward_hook(projection.attnc_repeat)
+                yield projection, "attnc_repeat", _Repeat(places, new.head_dim)
 
         counts = dict.fromkeys(["num_heads", "num_attention_heads"], len(new.kept_heads))
         counts |= {"split_size": width, "all_head_size": width, "num_key_value_groups": group}
         for name in counts.keys() & vars(self.attention).keys():
-            setattr(self.attention, name, counts[name])
-        self.attention.attnc_kept_heads = new.kept_heads
+            yield self.attention, name, counts[name]
+        yield self.attention, "attnc_kept_heads", new.kept_heads
+
+
+def install(updates: list[Update]) -> None:
+    for owner, name, value in updates:
+        setattr(owner, name, value)
+        if isinstance(value, _Repeat):
+            owner.register_forward_hook(value)
 
 
 def _gpt2(base: Any) -> Iterator[tuple[Any, ...]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._arrays import stacked
 from .._scalars import integer
-from ._blocks import Block, blocks_of
+from ._blocks import Block, Update, blocks_of, install
 
 Head = tuple[int, int]
 
@@ -26,18 +26,26 @@ def by_layer(blocks: list[Block], heads: Iterable[Head]) -> dict[int, list[int]]
     return layers
 
 
+def _require_unshared(blocks: list[Block], layer: int) -> None:
+    """Shrinking a module that two layers share would prune heads that were not listed."""
+    own = {*blocks[layer].inputs, blocks[layer].output}
+    for other, block in enumerate(blocks):
+        if other != layer and own & {*block.inputs, block.output}:
+            raise ValueError(f"a projection is layer {other}'s too; give each its own copy first")
+
+
 @torch.inference_mode(False)  # Or the new weights could never be trained.
 def prune(model: Any, heads: Iterable[Head]) -> None:
     """Shrinks the model's weights in place. Heads keep their numbers. An error changes nothing."""
     blocks = blocks_of(model)
-    smaller = {}
+    updates: list[Update] = []
     for layer, removed in by_layer(blocks, heads).items():
         try:
-            smaller[layer] = blocks[layer].weights().prune(removed)
+            _require_unshared(blocks, layer)
+            updates += blocks[layer].updates(blocks[layer].weights().prune(removed))
         except ValueError as error:
             raise ValueError(f"in layer {layer}, {error}") from None
-    for layer, weights in smaller.items():
-        blocks[layer].install(weights)
+    install(updates)
 
 
 def _scale(block: Block, row: Tensor, _module: Any, inputs: tuple[Tensor]) -> Tensor:

@@ -3,21 +3,52 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _native
-from .._arrays import export
+from .._arrays import export, needs_gradient
 from .._layer import Layer
 from .._weights import LayerWeights
 from ._operators import DEVICES
+from ._projections import is_intercepted, is_ordinary, is_plain
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 # By QKV weight: what the weights were when they were packed, and the layer that holds them.
 _packed = WeakTensorKeyDictionary()
 
 
+def _fits(projection: nn.Linear, x: Tensor, rows: int, columns: int) -> bool:
+    return all(
+        each is None or (each.shape == shape and each.dtype in _FLOATS and each.device == x.device)
+        for each, shape in ((projection.weight, (rows, columns)), (projection.bias, (rows,)))
+    )
+
+
+def can_fuse(qkv: nn.Linear, proj: nn.Linear, x: Tensor, *others: Tensor | None) -> bool:
+    """Whether `fused_layer` gives what calling the two projections around attention would."""
+    if not (is_plain(qkv) and is_plain(proj)):
+        return False
+    tensors = x, qkv.weight, qkv.bias, proj.weight, proj.bias, *others
+    width = proj.weight.shape[-1]
+    return (
+        all(
+            t is None
+            or (is_ordinary(t) and not needs_gradient(t) and unpack_dual(t).tangent is None)
+            for t in tensors
+        )
+        and not torch.is_autocast_enabled(x.device.type)
+        and not is_intercepted(x)
+        and _fits(qkv, x, 3 * width, x.shape[-1])
+        and _fits(proj, x, x.shape[-1], width)
+    )
+
+
 def _identity(weight: Tensor | None) -> object:
-    # A version counter would be cheaper, but it misses every write through .data or NumPy.
+    # Only reading the weights is sound. PyTorch's version counter misses writes through .data or
+    # NumPy, and its copy-on-write flag misses those through a pointer that was taken earlier.
     if weight is None:
         return None
     return weight.dtype, weight.shape, _native.fingerprint(export(weight.contiguous()))
