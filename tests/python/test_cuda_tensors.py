@@ -1,7 +1,9 @@
 """CUDA tensors from Python. PyTorch cannot use the stand-in driver, so these only claim to be."""
 
 import contextlib
+import copy
 import ctypes
+import pickle
 import types
 
 import numpy as np
@@ -88,6 +90,16 @@ def test_a_compiled_spec():
     out = kernels.attention(*map(on_gpu, (q, k, v)), doc=doc)
     i, j = positions(53, 53)
     assert error(on_host(out), reference(q, k, v, visible=(doc[i] == doc[j]) & (j <= i))) < 1e-5
+
+
+def test_a_deep_copy_of_a_layer_has_its_own_weights():
+    weights, x = [on_gpu(normal(n, 64) / 8) for n in (192, 64)], on_gpu(normal(2, 9, 64))
+    layer = attnc.Layer(*weights, 2)
+    expected = on_host(layer(x))
+    shallow, *deep = copy.copy(layer), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+    weights[1].zero_()
+    assert not on_host(shallow(x)).any()
+    assert all(torch.equal(on_host(each(x)), expected) for each in deep)
 
 
 def test_a_layer_keeps_its_weights_alive():

@@ -197,6 +197,40 @@ def test_bad_input_changes_nothing():
         heads.induction_scores(types.SimpleNamespace(config=hf.T5Config()))
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda a, _: torch.nn.utils.weight_norm(a.o_proj), "weight is not a parameter"),
+        (lambda a, _: torch.nn.utils.parametrizations.weight_norm(a.v_proj), "ParametrizedLinear"),
+        (lambda a, _: a.q_proj.add_module("lora", torch.nn.Linear(2, 48)), "tensor lora.weight"),
+        (lambda a, first: setattr(a, "k_proj", first.k_proj), "layer 1's too"),
+    ],
+)
+def test_a_projection_that_cannot_shrink_changes_nothing(change, words):
+    model = tiny("llama")
+    change(model.model.layers[1].self_attn, model.model.layers[0].self_attn)
+    before, expected = size_of(model), model(TOKENS).logits
+    with pytest.raises(ValueError, match=words):
+        heads.prune(model, [(0, 0), (1, 0)])
+    assert size_of(model) == before
+    assert torch.equal(model(TOKENS).logits, expected)
+
+
+def test_pruning_keeps_each_bias_and_whether_it_trains():
+    model, gates = tiny("qwen2"), torch.ones(2, 6)
+    attention = model.model.layers[0].self_attn
+    attention.q_proj.bias = None
+    attention.v_proj.bias.requires_grad_()
+    before = {name: p.requires_grad for name, p in model.named_parameters()}
+    gates[0, :3] = 0
+    with heads.gated(model, gates):
+        expected = model(TOKENS).logits
+    heads.prune(model, [(0, 0), (0, 1), (0, 2)])
+    assert error(model(TOKENS).logits, expected) < 1e-5
+    assert {name: p.requires_grad for name, p in model.named_parameters()} == before
+
+
 WORDS = ["</script><b>", "<!--", "<img/src=x/onerror=alert(1)>", "{{data}}", '"&amp;', "日本"]
 
 # Clicks a head, and leaves what the page then shows where --dump-dom will print it.

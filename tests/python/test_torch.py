@@ -1,6 +1,7 @@
 """attnc.torch against PyTorch's own attention."""
 
 import copy
+import ctypes
 import pickle
 import sys
 
@@ -110,6 +111,14 @@ def test_the_module_notices_new_weights(change):
     layer, x = MultiHeadAttention(64, 2, bias=True), torch.randn(1, 9, 64)
     layer(x)
     change(layer)
+    assert error(layer(x), by_torch(layer, x)) < 1e-5
+
+
+def test_the_module_notices_a_write_through_an_older_pointer():
+    layer, x = MultiHeadAttention(64, 2), torch.randn(1, 9, 64)
+    address = layer.proj.weight.data_ptr()
+    layer(x)
+    ctypes.memset(address, 0, 4 * 64)
     assert error(layer(x), by_torch(layer, x)) < 1e-5
 
 

@@ -1,7 +1,9 @@
 """Run by test_head_layers.py: sharded results on two gloo ranks, against unsharded ones."""
 
+import copy
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -19,6 +21,12 @@ def check(rank, store):
     sharded = attnc.torch.ShardedLayer(weights, rotary="halves")
     assert len(sharded.own_heads) == 3
     assert error(sharded(x), weights.layer(rotary="halves")(x)) < 1e-5
+    grouped = attnc.torch.ShardedLayer(weights, dist.group.WORLD, rotary="halves")
+    assert torch.equal(copy.deepcopy(grouped)(x), sharded(x))
+    dist.all_gather_object(pickled := [None, None], sharded)
+    assert torch.equal(pickled[rank](x), sharded(x))
+    with pytest.raises(ValueError, match=f"has the heads of rank {1 - rank}"):
+        pickled[1 - rank](x)
 
     q, k, v = map(torch.from_numpy, qkv())
     options = {
