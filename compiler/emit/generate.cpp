@@ -14,10 +14,10 @@
 
 #include "compiler/base/files.h"
 #include "compiler/base/process.h"
-#include "compiler/cpu/builder/kernel_builder.h"
 #include "compiler/emit/cet.h"
 #include "compiler/emit/cuda_library.h"
 #include "compiler/emit/header.h"
+#include "compiler/lower/cutter.h"
 
 namespace attnc::compiler {
 namespace {
@@ -41,11 +41,7 @@ void compile(const Unit& unit, const Outputs& outputs) {
   Halide::set_custom_compile_time_error_reporter(&reporter);
   Halide::Module module(unit.name, bare_target(unit.target.halide));
   module.set_any_strict_float(true);
-  for (const auto& [symbol, define] : unit.kernels) {
-    cpu::KernelBuilder builder(unit.target);
-    define(builder);
-    module.append(builder.finish(symbol));
-  }
+  for (const Unit::Kernel& kernel : unit.kernels) kernel.add_to(module);
   const bool x86 = module.target().arch == Halide::Target::X86;
   if (x86) enable_branch_tracking();
   module.compile(outputs);

@@ -61,7 +61,11 @@ class TargetPlanner {
            Parameters... parameters) {
     Unit& unit = library_.units.back();
     const std::string symbol = fmt::format("attnc_{}_{}", unit.name, name);
-    unit.kernels.push_back({symbol, [=](cpu::KernelBuilder& k) { define(k, parameters...); }});
+    unit.kernels.push_back({symbol, [=, target = unit.target](Halide::Module& module) {
+                              cpu::Kernel<Args> k(target);
+                              define(k, parameters...);
+                              module.append(k.finish(symbol));
+                            }});
     library_.table.link(entry, symbol);
   }
 
@@ -160,6 +164,7 @@ class TargetPlanner {
     add(table.running_delta, "running_delta", cpu::running_delta);
     add(table.recompute_weights, "recompute_weights", cpu::recompute_weights);
     add(table.d_scores, "d_scores", cpu::d_scores);
+    table.steps_with_derivatives = cpu::steps_with_derivatives(spec_, target_);
   }
 
   const dsl::Spec& spec_;

@@ -10,17 +10,17 @@
 #include "compiler/schedule/space.h"
 #include "dsl/language/spec.h"
 
-namespace attnc::compiler {
-
-namespace cpu {
-class KernelBuilder;
+namespace Halide {
+class Module;
 }
+
+namespace attnc::compiler {
 
 /// Kernels that are compiled together, into one object file.
 struct Unit {
   struct Kernel {
     std::string symbol;
-    std::function<void(cpu::KernelBuilder&)> define;
+    std::function<void(Halide::Module&)> add_to;
   };
 
   std::string name;

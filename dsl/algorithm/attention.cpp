@@ -42,14 +42,14 @@ Attention::Attention(const BlockOptions& options) {
 void Attention::define_steps(const BlockOptions& options) {
   logits = scores;
   const auto s = [&]() -> Expr { return logits(j, i); };
-  const auto step = [&](Adjustment kind, const Expr& visible, const Expr& score) {
+  const auto step = [&](abi::Step kind, const Expr& visible, const Expr& score) {
     const Func after("adjusted");
     after(j, i) = select(visible, score, -kInfinity);
     steps.push_back({kind, logits, after});
     logits = after;
   };
-  const auto hide = [&](Adjustment kind, const Expr& visible) { step(kind, visible, s()); };
-  const auto change = [&](Adjustment kind, const Expr& score, const Expr& derivative = {}) {
+  const auto hide = [&](abi::Step kind, const Expr& visible) { step(kind, visible, s()); };
+  const auto change = [&](abi::Step kind, const Expr& score, const Expr& derivative = {}) {
     step(kind, strict_float(s() != -kInfinity), at_least(score, kLowest));
     steps.back().derivative = derivative;
   };
@@ -60,16 +60,18 @@ void Attention::define_steps(const BlockOptions& options) {
     return lower(expression, {s(), options.batch, head(i), q, k}, options.params);
   };
 
-  change(Adjustment::scale, strict_float(s() * options.scale), options.scale);
-  const Expr squashed = options.tanh(strict_float(s() / options.softcap));
-  change(Adjustment::softcap, options.softcap * squashed, 1.0f - (squashed * squashed));
-  if (!options.mask.empty()) hide(Adjustment::mask, of_spec(options.mask));
+  const Expr scale = options.argument_of(abi::kScale);
+  change(abi::kScale, strict_float(s() * scale), scale);
+  const Expr cap = options.argument_of(abi::kSoftcap);
+  const Expr squashed = options.tanh(strict_float(s() / cap));
+  change(abi::kSoftcap, cap * squashed, 1.0f - (squashed * squashed));
+  if (!options.mask.empty()) hide(abi::kMask, of_spec(options.mask));
   if (!options.score.empty())
-    change(Adjustment::score, of_spec(options.score), of_spec(differentiate(options.score)));
-  change(Adjustment::alibi, strict_float(s() - slope(i) * Halide::cast<float>(abs(q - k))));
-  step(Adjustment::bias, strict_float(s() != -kInfinity && bias(j, i) != -kInfinity),
+    change(abi::kScore, of_spec(options.score), of_spec(differentiate(options.score)));
+  change(abi::kAlibi, strict_float(s() - slope(i) * Halide::cast<float>(abs(q - k))));
+  step(abi::kBias, strict_float(s() != -kInfinity && bias(j, i) != -kInfinity),
        at_least(strict_float(s() + bias(j, i)), kLowest));
-  hide(Adjustment::band, band_begin(i) <= k && k < band_end(i));
+  hide(abi::kBand, band_begin(i) <= k && k < band_end(i));
 }
 
 Partial merge(const Partial& a, const Partial& b) {

@@ -5,6 +5,7 @@
 // component of a query or key, and `x` a component of a value.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "dsl/scalar/lowering.h"
 #include "dsl/scalar/math.h"
 #include "dsl/scalar/storage.h"
+#include "runtime/abi/steps.h"
 
 namespace attnc::dsl {
 
@@ -36,8 +38,7 @@ struct BlockOptions {
   Expr keys = 1;
   Expr batch = 0;
   Expr first_key = 0;  ///< The position of key j = 0.
-  Expr scale = 1.0f;
-  Expr softcap = 0.0f;
+  std::function<Expr(abi::Step)> argument_of = [](abi::Step) { return 1.0f; };
 
   /// Weights are divided by 2^headroom, which cancels in the end. With 2^headroom above the number
   /// of keys, the sum of weighted values cannot overflow.
@@ -48,9 +49,6 @@ struct BlockOptions {
   Expr (*tanh)(const Expr&) = tanh_of;  ///< Of the softcap. A target may have a cheaper one.
   std::optional<Dropout> dropout;
 };
-
-/// The optional steps between a dot product and its exponential, in their order.
-enum class Adjustment : uint8_t { scale, softcap, mask, score, alibi, bias, band };
 
 class Attention {
  public:
@@ -75,7 +73,7 @@ class Attention {
 
   // Stages. A hidden key has the score -infinity, and a visible one never has.
   struct Step {
-    Adjustment kind;
+    abi::Step kind;
     Func before, after;  ///< (j, i)
     Expr derivative;     ///< Of `after` by `before`, at (j, i). Undefined where it is 1.
   };

@@ -7,6 +7,8 @@
 #include <array>
 #include <cstdint>
 
+#include "runtime/abi/steps.h"
+
 namespace attnc::abi::cuda {
 
 using Address = uint64_t;
@@ -49,10 +51,10 @@ struct AttendArgs {
   Address partials;   ///< [block][split][tile_rows]: value_dim values, the maximum and the sum.
 
   int64_t left, right;  ///< How far a query sees.
-  float scale, softcap;
-  float temperature;  ///< A scale that tensor-core kernels fold into their exponentials.
-  float limit;        ///< The largest finite value of the values' type.
-  int32_t steps;      ///< abi::Step bits. The spec's own steps and the band need none.
+  Steps steps;          ///< The spec's own steps and the band are taken without being listed.
+  float query_factor;   ///< A scale that the plain kernel folds into the queries.
+  float temperature;    ///< A scale that tensor-core kernels fold into their exponentials.
+  float limit;          ///< The largest finite value of the values' type.
   int32_t headroom;
   int32_t type, cache_type, mask_type;  ///< abi::Type
   int32_t dim, value_dim;

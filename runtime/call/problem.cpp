@@ -309,6 +309,15 @@ abi::Param::Array Problem::array(const attnc_library& library, const abi::Param&
   return array;
 }
 
+abi::Steps Problem::steps(const attnc_library& library, float folded_scale) const {
+  abi::Steps steps{};
+  if (folded_scale != scale) steps.take(abi::kScale, scale);
+  if (args.softcap != 0) steps.take(abi::kSoftcap, args.softcap);
+  if (library.has_score) steps.take(abi::kScore);
+  if (args.alibi_slopes) steps.take(abi::kAlibi);
+  return steps;
+}
+
 Sequence Problem::sequence(int64_t b) const {
   Sequence s = {.index = b,
                 .q_batch = b,

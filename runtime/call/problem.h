@@ -4,6 +4,7 @@
 #include <attnc/attnc.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <string_view>
 
@@ -70,6 +71,12 @@ class Problem {
   const void* params(const attnc_library& library) const {
     return args.params ? args.params : library.default_params;
   }
+
+  /// The steps that every score takes, given the part of the scale that is applied elsewhere.
+  abi::Steps steps(const attnc_library& library, float folded_scale) const;
+  /// The part of the scale that can go into the queries. That is all of one that shrinks them, and
+  /// none of another, so nothing overflows unless the scaled score does.
+  float query_factor() const { return std::abs(scale) <= 1 ? scale : 1; }
 
   abi::Param::Array array(const attnc_library& library, const abi::Param& param) const;
 

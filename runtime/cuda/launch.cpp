@@ -39,7 +39,7 @@ abi::cuda::View view_of(const attnc_tensor& tensor) {
 void describe_mask(const attnc_tensor& mask, abi::cuda::AttendArgs& a) {
   a.mask_rows = a.mask_columns = std::numeric_limits<int32_t>::max();
   if (!is_present(mask)) return;
-  if (!is_empty(mask)) a.steps |= abi::kBias;
+  if (!is_empty(mask)) a.steps.take(abi::kBias);
   a.mask = view_of(mask);
   a.mask_type = kernel_type(mask.dtype);
   a.mask_stride = i32(broadcast(mask).strides[kColumn] * element_size(mask.dtype));
@@ -96,9 +96,10 @@ Scratch::Scratch(Arena& arena, const Needs& needs)
       partials(needs.partials ? address_of(arena.take<float>(needs.partials)) : 0) {}
 
 abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, const Scratch& scratch,
-                                   bool tensor_cores, bool reads_scores) {
+                                   bool tensor_cores, const attnc_library& library) {
   const attnc_attention_args& args = problem.args;
   const Extents& e = problem.extents;
+  const float query_factor = tensor_cores ? 1 : problem.query_factor();
   abi::cuda::AttendArgs a = {
       .q = view_of(args.q),
       .k = view_of(args.k),
@@ -119,11 +120,10 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
       .partials = scratch.partials,
       .left = problem.reach().left,
       .right = problem.reach().right,
-      .scale = problem.scale,
-      .softcap = args.softcap,
+      .steps = problem.steps(library, query_factor),
+      .query_factor = query_factor,
       .temperature = 1,
       .limit = largest_finite(args.v.dtype),
-      .steps = (args.softcap != 0 ? abi::kSoftcap : 0) | (args.alibi_slopes ? abi::kAlibi : 0),
       // f16 weights would underflow if they were scaled down, and f16 values cannot overflow f32.
       .headroom = tensor_cores && args.q.dtype == ATTNC_F16
                       ? 0
@@ -149,12 +149,10 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
   describe_mask(args.mask, a);
 
   // Scaling commutes with the maximum only if it is positive, and if no later step reads a score.
-  const bool foldable =
-      tensor_cores && !reads_scores && a.steps == 0 && a.scale >= 0x1p-30f && a.scale <= 1;
-  if (foldable) {
-    a.temperature = a.scale;
-  } else {
-    a.steps |= abi::kScale;
+  if (tensor_cores && !library.reads_scores && a.steps.taken == abi::kScale &&
+      problem.scale >= 0x1p-30f && problem.scale <= 1) {
+    a.temperature = problem.scale;
+    a.steps = {};
   }
   return a;
 }

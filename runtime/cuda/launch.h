@@ -38,6 +38,6 @@ struct Scratch {
 
 /// A tensor-core kernel folds the scale into its exponentials, unless the spec reads the scores.
 abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, const Scratch& scratch,
-                                   bool tensor_cores, bool reads_scores);
+                                   bool tensor_cores, const attnc_library& library);
 
 }  // namespace attnc::runtime::cuda

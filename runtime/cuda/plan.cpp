@@ -106,8 +106,7 @@ void Plan::run(const Problem& problem, void* workspace, bool covers_all) const {
   const Grid grid(*attend.kernel, device_.gpu(), problem);
   Arena arena(workspace);
   const Scratch scratch(arena, Needs::exactly(problem, grid));
-  abi::cuda::AttendArgs args =
-      arguments_of(problem, grid, scratch, &attend != &plain_, library.reads_scores != 0);
+  abi::cuda::AttendArgs args = arguments_of(problem, grid, scratch, &attend != &plain_, library);
   args.covers_all = covers_all ? 1 : 0;
 
   Handle stream = problem.args.stream;

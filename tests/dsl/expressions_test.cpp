@@ -127,7 +127,7 @@ TEST_P(Expressions, FunctionsAreAccurateAndKeepTheirSpecialValues) {
                    .positions = &zero,
                    .heads = &zero,
                    .params = &f,
-                   .steps = abi::kScore,
+                   .steps = {abi::kScore},
                    .rows = 1,
                    .vectors = 4096 / library.table().targets->lanes});
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -191,7 +191,7 @@ TEST_P(Expressions, AFlatBranchHasADerivativeOfZero) {
                                             .positions = &zero,
                                             .heads = &zero,
                                             .params = &f,
-                                            .steps = abi::kScore,
+                                            .steps = {abi::kScore},
                                             .rows = 1,
                                             .vectors = 1});
     EXPECT_THAT(derivatives, testing::Each(3)) << flat[f];

@@ -1,6 +1,8 @@
 #include "compiler/cpu/builder/kernel_builder.h"
 
+#include <cstdint>
 #include <ranges>
+#include <stdexcept>
 
 #include "compiler/cpu/builder/shuffles.h"
 
@@ -8,8 +10,15 @@ namespace attnc::compiler::cpu {
 
 namespace ir = Halide::Internal;
 
+Field KernelBuilder::field_of(const void* member) const {
+  const size_t offset =
+      reinterpret_cast<uintptr_t>(member) - reinterpret_cast<uintptr_t>(args_.data());
+  if (offset >= args_.size()) throw std::logic_error("a kernel reads what is not its argument");
+  return {"args", offset};
+}
+
 Expr KernelBuilder::scalar(const Field& field, Halide::Type type) {
-  const Halide::Parameter parameter(type, false, 0, ir::unique_name(field.name));
+  const Halide::Parameter parameter(type, false, 0, ir::unique_name("scalar"));
   arguments_.emplace_back(parameter.name(), Halide::Argument::InputScalar, type, 0,
                           Halide::ArgumentEstimates{});
   fields_.emplace_back(parameter.name(),
@@ -19,27 +28,24 @@ Expr KernelBuilder::scalar(const Field& field, Halide::Type type) {
 
 std::string KernelBuilder::pointer(const Field& field) {
   const int index = static_cast<int>(field.offset / sizeof(void*));
-  return fields_.emplace_back(ir::unique_name(field.name), load_pointer(field.base, index)).first;
+  return fields_.emplace_back(ir::unique_name("pointer"), load_pointer(field.base, index)).first;
 }
 
 Memory KernelBuilder::tile(const Field& field, std::vector<Expr> strides, Halide::Type type) {
   return cutter_.declare(type, std::move(strides), {pointer(field)});
 }
 
-Memory KernelBuilder::rows(const Field& field, Halide::Type type, const Expr& width) {
+Memory KernelBuilder::rows(const abi::Rows& member, Halide::Type type, const Expr& width) {
   const bool ragged = width.defined() && !ir::can_prove(width % lanes() == 0);
-  return cutter_.declare(
-      type, {row_stride_},
-      {.pointer = pointer(field), .width = ragged ? width : Expr(), .is_row_table = true});
+  return cutter_.declare(type, {row_stride_},
+                         {.pointer = pointer(field_of(&member)),
+                          .width = ragged ? width : Expr(),
+                          .is_row_table = true});
 }
 
-void KernelBuilder::look_ahead(const Field& field, const Expr& total_work) {
-  const auto member = [&](size_t offset) {
-    return Field{field.base, field.offset + offset, field.name};
-  };
-  prefetcher_ = {pointer(member(offsetof(abi::Lookahead, chunks))),
-                 scalar(member(offsetof(abi::Lookahead, count))),
-                 scalar(member(offsetof(abi::Lookahead, pitch))), total_work};
+void KernelBuilder::look_ahead(const abi::Lookahead& ahead, const Expr& total_work) {
+  prefetcher_ = {pointer(field_of(&ahead.chunks)), scalar(ahead.count), scalar(ahead.pitch),
+                 total_work};
 }
 
 void KernelBuilder::pace(const std::string& loop, int work) {

@@ -5,7 +5,9 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -15,35 +17,46 @@
 
 namespace attnc::compiler::cpu {
 
-/// A field of the argument struct, or of a struct that it points to.
+/// A place in the argument struct, or in a struct that it points to.
 struct Field {
   std::string base;
   size_t offset;
-  std::string name;
 };
 
-/// ATTNC_ARG(ScoreArgs, keys.rows) is that field of abi::ScoreArgs.
-#define ATTNC_ARG(Args, member) \
-  ::attnc::compiler::cpu::Field { "args", offsetof(::attnc::abi::Args, member), #member }
-
+/// Arguments are named by the members of `Kernel::args`, whose C++ types decide how they are read.
 class KernelBuilder {
  public:
-  explicit KernelBuilder(const CpuTarget& target)
-      : target_(target), cutter_(bare_target(target.halide)) {}
+  KernelBuilder(const KernelBuilder&) = delete;
+  KernelBuilder& operator=(const KernelBuilder&) = delete;
 
   const CpuTarget& target() const { return target_; }
   int lanes() const { return target_.lanes; }
 
-  /// The value of a 4-byte field.
-  Expr scalar(const Field& field, Halide::Type type = Halide::Int(32));
-  /// Loads a pointer field, and returns the name that is the `base` of the fields behind it.
-  std::string pointer(const Field& field);
-  Memory tile(const Field& field, std::vector<Expr> strides, Halide::Type type = Halide::Float(32));
+  template <class T>
+  Expr scalar(const T& member) {
+    static_assert(std::is_arithmetic_v<T>);
+    return scalar(field_of(&member), Halide::type_of<T>());
+  }
+  template <class T>
+  Memory tile(T* const& member, std::vector<Expr> strides = {}) {
+    static_assert(std::is_arithmetic_v<T>);
+    return tile(field_of(&member), std::move(strides), Halide::type_of<std::remove_const_t<T>>());
+  }
+  /// A tile whose element type is a parameter of the kernel.
+  Memory tile(const void* const& member, std::vector<Expr> strides, Halide::Type type) {
+    return tile(field_of(&member), std::move(strides), type);
+  }
   /// A row table. See Location for `width`.
-  Memory rows(const Field& field, Halide::Type type, const Expr& width = {});
+  Memory rows(const abi::Rows& member, Halide::Type type, const Expr& width = {});
 
-  /// Prefetches the abi::Lookahead at `field` over a kernel that does `total_work` in all.
-  void look_ahead(const Field& field, const Expr& total_work);
+  /// Loads a pointer, and returns the name that is the `base` of the fields behind it. Only a
+  /// spec's params need those, since no C++ struct describes them.
+  std::string pointer(const void* const& member) { return pointer(field_of(&member)); }
+  Expr scalar(const Field& field, Halide::Type type);
+  Memory tile(const Field& field, std::vector<Expr> strides, Halide::Type type);
+
+  /// Prefetches `ahead` over a kernel that does `total_work` in all.
+  void look_ahead(const abi::Lookahead& ahead, const Expr& total_work);
   /// In what was last computed, each iteration over `loop` is `work` of that total.
   void pace(const std::string& loop, int work);
 
@@ -55,7 +68,16 @@ class KernelBuilder {
 
   Halide::Internal::LoweredFunc finish(const std::string& symbol) const;
 
+ protected:
+  KernelBuilder(const CpuTarget& target, std::span<const std::byte> args)
+      : args_(args), target_(target), cutter_(bare_target(target.halide)) {}
+  ~KernelBuilder() = default;
+
  private:
+  Field field_of(const void* member) const;
+  std::string pointer(const Field& field);
+
+  std::span<const std::byte> args_;
   CpuTarget target_;
   Cutter cutter_;
   Halide::Param<int> row_stride_{kRowStride};
@@ -63,6 +85,16 @@ class KernelBuilder {
   std::vector<std::pair<std::string, Expr>> fields_;
   std::optional<Prefetcher> prefetcher_;
   std::vector<Halide::Internal::Stmt> body_;
+};
+
+/// Builds an abi::Kernel<Args>.
+template <class Args>
+class Kernel : public KernelBuilder {
+ public:
+  explicit Kernel(const CpuTarget& target)
+      : KernelBuilder(target, std::as_bytes(std::span(&args, 1))) {}
+
+  static constexpr Args args{};  // NOLINT(readability-identifier-naming)
 };
 
 }  // namespace attnc::compiler::cpu

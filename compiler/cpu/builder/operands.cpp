@@ -4,24 +4,24 @@ namespace attnc::compiler::cpu {
 
 using Halide::Var;
 
-Func from_strips(KernelBuilder& k, const Field& field, const Expr& depth, dsl::DType type) {
+Func from_strips(KernelBuilder& k, const void* const& member, const Expr& depth, dsl::DType type) {
   const Var d("d");
   const Var x("x");
-  const Func strips = k.tile(field, {k.lanes(), depth * k.lanes()}, dsl::storage_type(type));
+  const Func strips = k.tile(member, {k.lanes(), depth * k.lanes()}, dsl::storage_type(type));
   const Func f("unpacked");
   f(d, x) = dsl::widen(strips(x % k.lanes(), d, x / k.lanes()), type);
   return f;
 }
 
-Expr constant_or(KernelBuilder& k, int dim, const Field& field) {
-  return dim == dsl::HeadShape::kAny ? k.scalar(field) : dim;
+Expr constant_or(KernelBuilder& k, int dim, const int32_t& member) {
+  return dim == dsl::HeadShape::kAny ? k.scalar(member) : dim;
 }
 
-Memory score_tile(KernelBuilder& k, const Field& field) {
-  return k.tile(field, {abi::kScoreStride});
+Memory score_tile(KernelBuilder& k, const float* const& member) {
+  return k.tile(member, {abi::kScoreStride});
 }
 
-Region whole_tile(KernelBuilder& k, const Field& rows, const Field& vectors) {
+Region whole_tile(KernelBuilder& k, const int32_t& rows, const int32_t& vectors) {
   return {{0, k.scalar(vectors) * k.lanes()}, {0, k.scalar(rows)}};
 }
 
@@ -31,19 +31,19 @@ Func ones() {
   return one;
 }
 
-ScoreOperands::ScoreOperands(KernelBuilder& k, const Expr& padded_dim)
-    : rows(k.scalar(ATTNC_ARG(ScoreArgs, rows))),
-      vectors(k.scalar(ATTNC_ARG(ScoreArgs, vectors))),
-      queries(k.tile(ATTNC_ARG(ScoreArgs, queries), {abi::odd_lines(padded_dim)})),
-      scores(score_tile(k, ATTNC_ARG(ScoreArgs, scores))) {}
+ScoreOperands::ScoreOperands(Kernel<abi::ScoreArgs>& k, const Expr& padded_dim)
+    : rows(k.scalar(k.args.rows)),
+      vectors(k.scalar(k.args.vectors)),
+      queries(k.tile(k.args.queries, {abi::odd_lines(padded_dim)})),
+      scores(score_tile(k, k.args.scores)) {}
 
-WeightedSumOperands::WeightedSumOperands(KernelBuilder& k, const Expr& dim)
-    : rows(k.scalar(ATTNC_ARG(WeightedSumArgs, rows))),
-      keys(k.scalar(ATTNC_ARG(WeightedSumArgs, keys))),
+WeightedSumOperands::WeightedSumOperands(Kernel<abi::WeightedSumArgs>& k, const Expr& dim)
+    : rows(k.scalar(k.args.rows)),
+      keys(k.scalar(k.args.keys)),
       vectors(vectors_in(dim, k.lanes())),
-      weights(score_tile(k, ATTNC_ARG(WeightedSumArgs, weights))),
-      rescale(k.tile(ATTNC_ARG(WeightedSumArgs, rescale), {})),
-      output(k.tile(ATTNC_ARG(WeightedSumArgs, output), {vectors * k.lanes()})) {}
+      weights(score_tile(k, k.args.weights)),
+      rescale(k.tile(k.args.rescale)),
+      output(k.tile(k.args.output, {vectors * k.lanes()})) {}
 
 dsl::Attention WeightedSumOperands::bind(KernelBuilder& k, const Expr& key_count,
                                          const Func& values) const {

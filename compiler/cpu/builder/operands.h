@@ -8,21 +8,21 @@
 namespace attnc::compiler::cpu {
 
 /// (d, x) in f32, of a matrix stored in strips: [x / lanes][d][x % lanes].
-Func from_strips(KernelBuilder& k, const Field& field, const Expr& depth, dsl::DType type);
+Func from_strips(KernelBuilder& k, const void* const& member, const Expr& depth, dsl::DType type);
 
-/// A head dimension that the kernel is specialised by, or else the field that gives it.
-Expr constant_or(KernelBuilder& k, int dim, const Field& field);
+/// A head dimension that the kernel is specialised by, or else the argument that gives it.
+Expr constant_or(KernelBuilder& k, int dim, const int32_t& member);
 
 /// A tile of scores, and all of one that has these rows and vectors.
-Memory score_tile(KernelBuilder& k, const Field& field);
-Region whole_tile(KernelBuilder& k, const Field& rows, const Field& vectors);
+Memory score_tile(KernelBuilder& k, const float* const& member);
+Region whole_tile(KernelBuilder& k, const int32_t& rows, const int32_t& vectors);
 
 /// The key scales of a cache that is not quantised.
 Func ones();
 
 /// What the prefill and decode schedules of Q K^T have in common.
 struct ScoreOperands {
-  ScoreOperands(KernelBuilder& k, const Expr& padded_dim);
+  ScoreOperands(Kernel<abi::ScoreArgs>& k, const Expr& padded_dim);
 
   Expr rows, vectors;
   Memory queries, scores;
@@ -30,7 +30,7 @@ struct ScoreOperands {
 
 /// Likewise for P V.
 struct WeightedSumOperands {
-  WeightedSumOperands(KernelBuilder& k, const Expr& dim);
+  WeightedSumOperands(Kernel<abi::WeightedSumArgs>& k, const Expr& dim);
 
   /// Attention over `key_count` keys, with all but its last product given.
   dsl::Attention bind(KernelBuilder& k, const Expr& key_count, const Func& values) const;

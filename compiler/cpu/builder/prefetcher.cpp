@@ -60,7 +60,7 @@ class PrependToLoop : public IRMutator {
 
 }  // namespace
 
-Stmt Prefetcher::pace(const Stmt& stmt, const std::string& loop, int work) const {
+Stmt Prefetcher::pace(const Stmt& stmt, const std::string& loop, int work) {
   const Expr before = Variable::make(UInt(64), "prefetch.before");
   const Expr after = before + (Variable::make(UInt(64), kRate) * work);
   const auto due = [](const Expr& progress) { return cast<int32_t>(progress >> kFractionBits); };
@@ -77,13 +77,14 @@ Stmt Prefetcher::pace(const Stmt& stmt, const std::string& loop, int work) const
                        Block::make(step, set_progress(after)));
   PrependToLoop prepend(loop, step);
   Stmt paced = prepend.mutate(stmt);
-  // Without the loop the results would still be right, and only a benchmark would notice.
-  if (!prepend.found()) throw std::logic_error("there is no loop over '" + loop + "' to pace");
+  has_paced = has_paced || prepend.found();
   return paced;
 }
 
 // The rate is rounded down and the start up, so the last chunk is reached and none beyond it.
 Stmt Prefetcher::around(const Stmt& body) const {
+  // The results would still be right, and only a benchmark would notice.
+  if (!has_paced) throw std::logic_error("a kernel has no loop to pace its prefetches by");
   const Expr rate = (cast<uint64_t>(count) << kFractionBits) / cast<uint64_t>(total_work);
   const Stmt start = set_progress(make_const(UInt(64), (uint64_t{1} << kFractionBits) - 1));
   return LetStmt::make(kRate, rate,

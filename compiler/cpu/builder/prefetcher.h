@@ -13,8 +13,9 @@ namespace attnc::compiler::cpu {
 
 struct Prefetcher {
   /// Makes each iteration of the loop over `loop` count as `work`, and prefetch what is then due.
+  /// An edge's stage may have no such loop, since Halide removes one that runs at most once.
   Halide::Internal::Stmt pace(const Halide::Internal::Stmt& stmt, const std::string& loop,
-                              int work) const;
+                              int work);
 
   /// Declares the counters that paced loops share.
   Halide::Internal::Stmt around(const Halide::Internal::Stmt& body) const;
@@ -22,6 +23,7 @@ struct Prefetcher {
   std::string chunks;  ///< The variable that points to the table.
   Halide::Expr count, pitch;
   Halide::Expr total_work;
+  bool has_paced = false;
 };
 
 }  // namespace attnc::compiler::cpu

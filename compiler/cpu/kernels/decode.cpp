@@ -39,12 +39,12 @@ Func widened(const Func& stored, DType type) {
 }  // namespace
 
 // The head dimension is in the lanes. A tile is rows x keys, each with a vector of partial sums.
-void decode_score(KernelBuilder& k, RegisterTile largest, int dim, DType cache) {
+void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DType cache) {
   const int steps = k.target().vectors_in(dim);
   const ScoreOperands in(k, steps * k.lanes());
   const Expr keys = in.vectors * k.lanes();
-  const Memory stored = k.rows(ATTNC_ARG(ScoreArgs, keys.rows), dsl::storage_type(cache), dim);
-  k.look_ahead(ATTNC_ARG(ScoreArgs, ahead), in.rows * keys * steps);
+  const Memory stored = k.rows(k.args.keys.rows, dsl::storage_type(cache), dim);
+  k.look_ahead(k.args.ahead, in.rows * keys * steps);
 
   for (const Span& rows : cover_rows(in.rows, largest.rows)) {
     const RegisterTile tile = {
@@ -76,20 +76,20 @@ void decode_score(KernelBuilder& k, RegisterTile largest, int dim, DType cache) 
   // A tile's rows are narrower than a vector, so the rest is cheaper as a pass of its own.
   const dsl::Attention a({});
   k.given(a.dot.total, in.scores);
-  k.given(a.key_scale, cache == DType::i8 ? k.tile(ATTNC_ARG(ScoreArgs, keys.scales), {}) : ones());
+  k.given(a.key_scale, cache == DType::i8 ? k.tile(k.args.keys.scales) : ones());
   k.compute(vectorized(a.scores, k.lanes()), in.scores, {{0, keys}, {0, in.rows}});
 }
 
-void decode_weighted_sum(KernelBuilder& k, RegisterTile largest, int value_dim, DType cache) {
+void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
+                         DType cache) {
   const WeightedSumOperands in(k, value_dim);
   const Expr keys = vectors_in(in.keys, k.lanes()) * k.lanes();
-  const Memory stored =
-      k.rows(ATTNC_ARG(WeightedSumArgs, values.rows), dsl::storage_type(cache), value_dim);
-  k.look_ahead(ATTNC_ARG(WeightedSumArgs, ahead), in.rows * in.vectors * keys);
+  const Memory stored = k.rows(k.args.values.rows, dsl::storage_type(cache), value_dim);
+  k.look_ahead(k.args.ahead, in.rows * in.vectors * keys);
   if (cache == DType::i8) {
     const dsl::Attention a({});
     k.given(a.weights, in.weights);
-    k.given(a.value_scale, k.tile(ATTNC_ARG(WeightedSumArgs, values.scales), {}));
+    k.given(a.value_scale, k.tile(k.args.values.scales));
     k.compute(vectorized(a.scaled_weights, k.lanes()), in.weights, {{0, keys}, {0, in.rows}});
   }
 

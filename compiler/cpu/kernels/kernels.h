@@ -8,41 +8,43 @@
 namespace attnc::compiler::cpu {
 
 // prefill.cpp and decode.cpp: the products, where nearly all the time goes.
-void prefill_score(KernelBuilder& k, RegisterTile largest, int head_dim);
-void prefill_weighted_sum(KernelBuilder& k, RegisterTile largest, int value_dim);
-void decode_score(KernelBuilder& k, RegisterTile largest, int dim, dsl::DType cache);
-void decode_weighted_sum(KernelBuilder& k, RegisterTile largest, int value_dim, dsl::DType cache);
+void prefill_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int head_dim);
+void prefill_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim);
+void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, dsl::DType cache);
+void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
+                         dsl::DType cache);
 
 // projection.cpp
-void project(KernelBuilder& k, RegisterTile tile, dsl::DType type);
-void rotate(KernelBuilder& k);
+void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type);
+void rotate(Kernel<abi::RotateArgs>& k);
 
 // backward.cpp. Its fifth product is prefill_score.
-void d_logits(KernelBuilder& k, RegisterTile largest, int value_dim);
-void d_query(KernelBuilder& k, RegisterTile tile, int dim);
-void d_key(KernelBuilder& k, RegisterTile tile, int dim);
-void d_value(KernelBuilder& k, RegisterTile tile, int value_dim);
-void delta(KernelBuilder& k);
-void running_delta(KernelBuilder& k);
-void recompute_weights(KernelBuilder& k);
-void d_scores(KernelBuilder& k);
+void d_logits(Kernel<abi::LogitsArgs>& k, RegisterTile largest, int value_dim);
+void d_query(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int dim);
+void d_key(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int dim);
+void d_value(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int value_dim);
+void delta(Kernel<abi::DeltaArgs>& k);
+void running_delta(Kernel<abi::RunningDeltaArgs>& k);
+void recompute_weights(Kernel<abi::RecomputeWeightsArgs>& k);
+void d_scores(Kernel<abi::ChainArgs>& k);
 
 // masking.cpp: specialised by the spec's expressions.
-void adjust(KernelBuilder& k, const dsl::Spec& spec, bool with_derivatives);
-void classify(KernelBuilder& k, const dsl::Spec& spec);
-void scan_mask(KernelBuilder& k);
+void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, bool with_derivatives);
+int32_t steps_with_derivatives(const dsl::Spec& spec, const CpuTarget& target);
+void classify(Kernel<abi::ClassifyArgs>& k, const dsl::Spec& spec);
+void scan_mask(Kernel<abi::ScanMaskArgs>& k);
 
 // softmax.cpp
-void softmax(KernelBuilder& k);
-void drop(KernelBuilder& k);
-void merge(KernelBuilder& k);
+void softmax(Kernel<abi::SoftmaxArgs>& k);
+void drop(Kernel<abi::DropArgs>& k);
+void merge(Kernel<abi::MergeArgs>& k);
 
 // statistics.cpp
-void summarise(KernelBuilder& k);
+void summarise(Kernel<abi::SummariseArgs>& k);
 
 // staging.cpp: specialised by type.
-void widen(KernelBuilder& k, dsl::DType type);
-void pack(KernelBuilder& k, dsl::DType type);
-void narrow(KernelBuilder& k, dsl::DType type);
+void widen(Kernel<abi::WidenArgs>& k, dsl::DType type);
+void pack(Kernel<abi::WidenArgs>& k, dsl::DType type);
+void narrow(Kernel<abi::NarrowArgs>& k, dsl::DType type);
 
 }  // namespace attnc::compiler::cpu

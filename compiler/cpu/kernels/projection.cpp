@@ -5,15 +5,14 @@
 
 namespace attnc::compiler::cpu {
 
-void project(KernelBuilder& k, RegisterTile tile, dsl::DType type) {
-  const Expr depth = k.scalar(ATTNC_ARG(ProjectArgs, depth));
-  const Expr width = k.scalar(ATTNC_ARG(ProjectArgs, width));
-  const Expr row_count = k.scalar(ATTNC_ARG(ProjectArgs, rows));
-  const Memory input = k.rows(ATTNC_ARG(ProjectArgs, input), Halide::Float(32));
-  const Memory prior = k.rows(ATTNC_ARG(ProjectArgs, prior), Halide::Float(32), width);
-  const Memory output = k.rows(ATTNC_ARG(ProjectArgs, output), Halide::Float(32), width);
-  const Func weights = from_strips(k, ATTNC_ARG(ProjectArgs, weights),
-                                   k.scalar(ATTNC_ARG(ProjectArgs, strip_depth)), type);
+void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type) {
+  const Expr depth = k.scalar(k.args.depth);
+  const Expr width = k.scalar(k.args.width);
+  const Expr row_count = k.scalar(k.args.rows);
+  const Memory input = k.rows(k.args.input, Halide::Float(32));
+  const Memory prior = k.rows(k.args.prior, Halide::Float(32), width);
+  const Memory output = k.rows(k.args.output, Halide::Float(32), width);
+  const Func weights = from_strips(k, k.args.weights, k.scalar(k.args.strip_depth), type);
 
   // A row's tile depends on the batch, so all tiles must round alike. LLVM keeps a chain of fused
   // multiply-adds in order, but regroups plain additions.
@@ -33,19 +32,17 @@ void project(KernelBuilder& k, RegisterTile tile, dsl::DType type) {
   }
 }
 
-void rotate(KernelBuilder& k) {
-  const Expr width = k.scalar(ATTNC_ARG(RotateArgs, width));
-  const Region all = {{0, vectors_in(width, k.lanes()) * k.lanes()},
-                      {0, k.scalar(ATTNC_ARG(RotateArgs, count))}};
-  const Memory first = k.rows(ATTNC_ARG(RotateArgs, first), Halide::Float(32), width);
-  const Memory second = k.rows(ATTNC_ARG(RotateArgs, second), Halide::Float(32), width);
-  const Memory spare =
-      k.tile(ATTNC_ARG(RotateArgs, spare), {k.scalar(ATTNC_ARG(RotateArgs, stride))});
+void rotate(Kernel<abi::RotateArgs>& k) {
+  const Expr width = k.scalar(k.args.width);
+  const Region all = {{0, vectors_in(width, k.lanes()) * k.lanes()}, {0, k.scalar(k.args.count)}};
+  const Memory first = k.rows(k.args.first, Halide::Float(32), width);
+  const Memory second = k.rows(k.args.second, Halide::Float(32), width);
+  const Memory spare = k.tile(k.args.spare, {k.scalar(k.args.stride)});
   const dsl::Rotation r;
   k.given(r.first, first);
   k.given(r.second, second);
-  k.given(r.cos, k.rows(ATTNC_ARG(RotateArgs, cos), Halide::Float(32), width));
-  k.given(r.sin, k.rows(ATTNC_ARG(RotateArgs, sin), Halide::Float(32), width));
+  k.given(r.cos, k.rows(k.args.cos, Halide::Float(32), width));
+  k.given(r.sin, k.rows(k.args.sin, Halide::Float(32), width));
 
   // The second half needs the old first half, so the new one waits in scratch.
   const Halide::Var x("x");

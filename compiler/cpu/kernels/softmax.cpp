@@ -15,17 +15,17 @@ Func copy_of(const Func& f) {
 
 }  // namespace
 
-void softmax(KernelBuilder& k) {
-  const Expr keys = k.scalar(ATTNC_ARG(SoftmaxArgs, vectors)) * k.lanes();
-  const Expr headroom = k.scalar(ATTNC_ARG(SoftmaxArgs, headroom));
-  const Memory scores = score_tile(k, ATTNC_ARG(SoftmaxArgs, scores));
-  const Memory max = k.tile(ATTNC_ARG(SoftmaxArgs, max), {});
-  const Memory sum = k.tile(ATTNC_ARG(SoftmaxArgs, sum), {});
-  const Memory rescale = k.tile(ATTNC_ARG(SoftmaxArgs, rescale), {});
-  const Memory new_max = k.tile(ATTNC_ARG(SoftmaxArgs, spare), {});
+void softmax(Kernel<abi::SoftmaxArgs>& k) {
+  const Expr keys = k.scalar(k.args.vectors) * k.lanes();
+  const Expr headroom = k.scalar(k.args.headroom);
+  const Memory scores = score_tile(k, k.args.scores);
+  const Memory max = k.tile(k.args.max);
+  const Memory sum = k.tile(k.args.sum);
+  const Memory rescale = k.tile(k.args.rescale);
+  const Memory new_max = k.tile(k.args.spare);
 
   // Several rows at once hide the latency of the reductions and share their last steps.
-  const Expr row_count = k.scalar(ATTNC_ARG(SoftmaxArgs, rows));
+  const Expr row_count = k.scalar(k.args.rows);
   for (const Span& rows : cover(row_count, std::min(8, k.lanes()), {4, 1})) {
     const dsl::Attention a({.keys = keys, .headroom = headroom});
     k.given(a.logits, scores);
@@ -42,28 +42,26 @@ void softmax(KernelBuilder& k) {
   }
 }
 
-void drop(KernelBuilder& k) {
-  const dsl::Dropout dropout = {
-      .first_key = k.scalar(ATTNC_ARG(DropArgs, first_key)),
-      .threshold = k.scalar(ATTNC_ARG(DropArgs, threshold)),
-      .factor = k.scalar(ATTNC_ARG(DropArgs, factor), Halide::Float(32)),
-      .stream = k.tile(ATTNC_ARG(DropArgs, streams), {2}, Halide::UInt(32))};
+void drop(Kernel<abi::DropArgs>& k) {
+  const dsl::Dropout dropout = {.first_key = k.scalar(k.args.first_key),
+                                .threshold = k.scalar(k.args.threshold),
+                                .factor = k.scalar(k.args.factor),
+                                .stream = k.tile(k.args.streams, {2})};
   const dsl::Attention a({.dropout = dropout});
-  k.given(a.weights, score_tile(k, ATTNC_ARG(DropArgs, weights)));
-  k.compute(vectorized(a.kept_weights, k.lanes()), score_tile(k, ATTNC_ARG(DropArgs, kept)),
-            whole_tile(k, ATTNC_ARG(DropArgs, rows), ATTNC_ARG(DropArgs, vectors)));
+  k.given(a.weights, score_tile(k, k.args.weights));
+  k.compute(vectorized(a.kept_weights, k.lanes()), score_tile(k, k.args.kept),
+            whole_tile(k, k.args.rows, k.args.vectors));
 }
 
-void merge(KernelBuilder& k) {
-  const Expr width = k.scalar(ATTNC_ARG(MergeArgs, vectors)) * k.lanes();
-  const Halide::Range rows(0, k.scalar(ATTNC_ARG(MergeArgs, rows)));
-  const Memory max = k.tile(ATTNC_ARG(MergeArgs, max), {});
-  const Memory sum = k.tile(ATTNC_ARG(MergeArgs, sum), {});
-  const Memory values = k.tile(ATTNC_ARG(MergeArgs, values), {width});
-  const dsl::Partial both =
-      dsl::merge({max, sum, values}, {k.tile(ATTNC_ARG(MergeArgs, other_max), {}),
-                                      k.tile(ATTNC_ARG(MergeArgs, other_sum), {}),
-                                      k.tile(ATTNC_ARG(MergeArgs, other_values), {width})});
+void merge(Kernel<abi::MergeArgs>& k) {
+  const Expr width = k.scalar(k.args.vectors) * k.lanes();
+  const Halide::Range rows(0, k.scalar(k.args.rows));
+  const Memory max = k.tile(k.args.max);
+  const Memory sum = k.tile(k.args.sum);
+  const Memory values = k.tile(k.args.values, {width});
+  const dsl::Partial both = dsl::merge(
+      {max, sum, values},
+      {k.tile(k.args.other_max), k.tile(k.args.other_sum), k.tile(k.args.other_values, {width})});
   // The maximum is stored last, because the other two need the old one.
   k.compute(vectorized(both.values, k.lanes()), values, {{0, width}, rows});
   k.compute(both.sum, sum, {rows});

@@ -10,14 +10,13 @@ using Halide::Var;
 
 /// The source of `widen` and `pack`.
 struct Widening {
-  Widening(KernelBuilder& k, DType type)
-      : count(k.scalar(ATTNC_ARG(WidenArgs, count))),
-        stride(k.scalar(ATTNC_ARG(WidenArgs, stride))) {
-    const Expr width = k.scalar(ATTNC_ARG(WidenArgs, width));
-    const Func stored = k.rows(ATTNC_ARG(WidenArgs, rows), dsl::storage_type(type), width);
+  Widening(Kernel<abi::WidenArgs>& k, DType type)
+      : count(k.scalar(k.args.count)), stride(k.scalar(k.args.stride)) {
+    const Expr width = k.scalar(k.args.width);
+    const Func stored = k.rows(k.args.rows, dsl::storage_type(type), width);
     padded_width = vectors_in(width, k.lanes()) * k.lanes();
     Expr value = dsl::widen(stored(x, i), type);
-    if (type == DType::i8) value *= k.tile(ATTNC_ARG(WidenArgs, scales), {}).read(i);
+    if (type == DType::i8) value *= k.tile(k.args.scales).read(i);
     values(x, i) = value;
   }
 
@@ -28,16 +27,16 @@ struct Widening {
 
 }  // namespace
 
-void widen(KernelBuilder& k, DType type) {
+void widen(Kernel<abi::WidenArgs>& k, DType type) {
   const Widening in(k, type);
-  const Expr factor = k.scalar(ATTNC_ARG(WidenArgs, factor), Halide::Float(32));
+  const Expr factor = k.scalar(k.args.factor);
   const Func scaled("scaled");
   scaled(in.x, in.i) = Halide::strict_float(in.values(in.x, in.i) * factor);
-  k.compute(vectorized(scaled, k.lanes()), k.tile(ATTNC_ARG(WidenArgs, tile), {in.stride}),
+  k.compute(vectorized(scaled, k.lanes()), k.tile(k.args.tile, {in.stride}),
             {{0, in.padded_width}, {0, in.count}});
 }
 
-void pack(KernelBuilder& k, DType type) {
+void pack(Kernel<abi::WidenArgs>& k, DType type) {
   const Widening in(k, type);
   const Var lane("lane");
   const Var strip("strip");
@@ -46,17 +45,16 @@ void pack(KernelBuilder& k, DType type) {
 
   // One strided store for each lane: Halide joins them into a transpose in registers.
   strips.vectorize(in.x, k.lanes(), Halide::TailStrategy::RoundUp).unroll(lane);
-  k.compute(strips, k.tile(ATTNC_ARG(WidenArgs, tile), {k.lanes(), in.stride * k.lanes()}),
+  k.compute(strips, k.tile(k.args.tile, {k.lanes(), in.stride * k.lanes()}),
             {{0, k.lanes()}, {0, in.padded_width}, {0, in.count}});
 }
 
-void narrow(KernelBuilder& k, DType type) {
-  const Expr width = k.scalar(ATTNC_ARG(NarrowArgs, width));
+void narrow(Kernel<abi::NarrowArgs>& k, DType type) {
+  const Expr width = k.scalar(k.args.width);
   const Expr padded_width = vectors_in(width, k.lanes()) * k.lanes();
-  const Halide::Range rows(0, k.scalar(ATTNC_ARG(NarrowArgs, count)));
-  const Memory divisors = k.tile(ATTNC_ARG(NarrowArgs, divisors), {});
-  const Func values =
-      k.tile(ATTNC_ARG(NarrowArgs, tile), {k.scalar(ATTNC_ARG(NarrowArgs, stride))});
+  const Halide::Range rows(0, k.scalar(k.args.count));
+  const Memory divisors = k.tile(k.args.divisors);
+  const Func values = k.tile(k.args.tile, {k.scalar(k.args.stride)});
   if (type == DType::i8) {
     const dsl::RowScale row(values, padded_width);
     schedule_lane_reduction(row.scale, row.scale.args()[0], {row.peak, row.x}, k.lanes());
@@ -65,11 +63,10 @@ void narrow(KernelBuilder& k, DType type) {
   const Var x("x");
   const Var i("i");
   const Func stored("stored");
-  const Expr limit = k.scalar(ATTNC_ARG(NarrowArgs, limit), Halide::Float(32));
+  const Expr limit = k.scalar(k.args.limit);
   stored(x, i) =
       dsl::narrow(dsl::normalize({.sum = divisors, .values = values}, limit)(x, i), type);
-  k.compute(vectorized(stored, k.lanes()),
-            k.rows(ATTNC_ARG(NarrowArgs, rows), dsl::storage_type(type), width),
+  k.compute(vectorized(stored, k.lanes()), k.rows(k.args.rows, dsl::storage_type(type), width),
             {{0, padded_width}, rows});
 }
 

@@ -144,22 +144,26 @@ dsl::BlockOptions Work::options(const dsl::Spec& spec, const std::vector<dsl::Pa
   return {.keys = count,
           .batch = batch_,
           .first_key = first,
-          .scale = ARG(scale),
-          .softcap = ARG(softcap),
+          .argument_of =
+              [this](abi::Step step) {
+                return values_.field(Halide::Float(32),
+                                     offsetof(abi::cuda::AttendArgs, steps.arguments) +
+                                         (abi::Steps::index_of(step) * sizeof(float)));
+              },
           .headroom = ARG(headroom),
           .score = spec.score,
           .mask = spec.mask,
           .params = params};
 }
 
-Expr Work::needs(dsl::Adjustment step, const Expr& first, int count) const {
+Expr Work::needs(abi::Step step, const Expr& first, int count) const {
   switch (step) {
-    case dsl::Adjustment::mask:
-    case dsl::Adjustment::score: return dsl::always();
-    case dsl::Adjustment::band:
+    case abi::kMask:
+    case abi::kScore: return dsl::always();
+    case abi::kBand:
       return first < values_.bind(band_begin(row_count_ - 1)) ||
              first + count > values_.bind(band_end(0));
-    default: return values_.bind((ARG(steps) & (1 << static_cast<int>(step))) != 0);
+    default: return values_.bind((ARG(steps.taken) & int{step}) != 0);
   }
 }
 

@@ -60,7 +60,7 @@ class Work {
   dsl::BlockOptions options(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
                             const Expr& first, int count) const;
   /// Whether `step` can change the score of any of the `count` keys that start at `first`.
-  Expr needs(dsl::Adjustment step, const Expr& first, int count) const;
+  Expr needs(abi::Step step, const Expr& first, int count) const;
   /// Bounds on the spec's mask over a tile. They are found without reading the mask's arrays.
   struct TileClass {
     Expr perhaps_visible, always_visible;

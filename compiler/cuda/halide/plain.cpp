@@ -65,10 +65,6 @@ class PlainAttention {
     return dsl::Attention(options);
   }
 
-  /// A scale of at most 1 is applied to the queries, and a larger one to the scores. That way no
-  /// intermediate overflows unless the scaled score does.
-  Expr shrinks() { return abs(ARG(scale)) <= 1.0f; }
-
   /// Computes an input that depends only on the row, once.
   void tabulate(const Func& input, Expr (Work::*of_row)(const Expr&) const) {
     const Memory table = b_.shared(s_.rows, input.type());
@@ -81,7 +77,7 @@ class PlainAttention {
     b_.fill(queries, {dim_.padded, s_.rows}, [&](const Expr& d, const Expr& i) {
       const Expr address = advance(work_.row_address(work_.q, i), d, size_of(ARG(type)));
       return Halide::strict_float(load_widened(ARG(type), spec_.dtypes, address, d < dim_.exact) *
-                                  select(shrinks(), ARG(scale), 1.0f));
+                                  ARG(query_factor));
     });
     b_.given(a_.query, queries);
     tabulate(a_.position, &Work::position);
@@ -148,8 +144,7 @@ class PlainAttention {
     // Each step gives a thread the same scores, so no barrier comes between them.
     for (const dsl::Attention::Step& step : a_.steps) {
       Expr needed = work_.needs(step.kind, first_key_, s_.keys);
-      if (step.kind == dsl::Adjustment::scale) needed = !shrinks();
-      if (step.kind == dsl::Adjustment::mask) needed = !always_visible;
+      if (step.kind == abi::kMask) needed = !always_visible;
       b_.when(needed, [&] { b_.compute(b_.spread(step.after), scores_, {s_.keys, s_.rows}); });
     }
   }

@@ -94,9 +94,9 @@ class TileAttention {
       };
       const Expr needed = work_.needs(step.kind, first_key_, s_.keys);
       scalars.given(step.before, func_of([&](const Expr&, const Expr&) { return t_.x; }));
-      scalars.use_fast_division(step.kind == dsl::Adjustment::softcap);
-      if (step.kind != dsl::Adjustment::bias) {
-        apply_if(step.kind == dsl::Adjustment::mask ? !always_visible : needed);
+      scalars.use_fast_division(step.kind == abi::kSoftcap);
+      if (step.kind != abi::kBias) {
+        apply_if(step.kind == abi::kMask ? !always_visible : needed);
         continue;
       }
       for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::boolean}) {

@@ -153,7 +153,7 @@ void BackwardWorker::propagate(const Tile& tile, const KeySums& sums) {
   const int32_t value_dim = i32(selection_.signature.value_dim);
   const float* const d_outputs = d_outputs_ + (first * output_stride_);
 
-  const bool has_derivative = (steps_ & (abi::kScale | abi::kSoftcap | abi::kScore)) != 0;
+  const bool has_derivative = (steps_.taken & kernels_.backward.steps_with_derivatives) != 0;
   score(tile, has_derivative ? derivatives_ : nullptr);
   call(kernels_.backward.recompute_weights,
        {scores_, normaliser_.max + first, normaliser_.sum + first, count, vectors});

@@ -40,13 +40,8 @@ void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& block
   in_place_ = in_place;
   headroom_ = headroom_for(rows.sequence.kv_length + 1);
   source_ = {problem_, rows.sequence, rows.head_range.begin / problem_->extents.group()};
-
-  // The scale goes where it cannot overflow: into the queries if it shrinks, or else the scores.
-  const bool shrinks = std::abs(problem_->scale) <= 1;
-  query_factor_ = shrinks ? problem_->scale : 1;
-  steps_ = (shrinks ? 0 : abi::kScale) | (args.softcap != 0 ? abi::kSoftcap : 0) |
-           (selection_.backend.library->has_score ? abi::kScore : 0) |
-           (args.alibi_slopes ? abi::kAlibi : 0);
+  query_factor_ = problem_->query_factor();
+  steps_ = problem_->steps(*selection_.backend.library, query_factor_);
   stage(args.q, queries_, query_factor_);
 }
 
@@ -122,7 +117,7 @@ void Scorer::score(const Tile& tile, float* derivatives) {
                 .rows = i32(tile.rows.size()),
                 .vectors = vectors_of(tile),
                 .dim = i32(selection_.signature.dim)});
-  if ((steps_ | tile.steps) == 0) return;
+  if ((steps_.taken | tile.steps) == 0) return;
   call(derivatives ? kernels_.backward.adjust : kernels_.adjust,
        {.scores = scores_,
         .derivatives = derivatives,
@@ -133,9 +128,7 @@ void Scorer::score(const Tile& tile, float* derivatives) {
         .slopes = rows.slopes + first,
         .bias = tile.bias,
         .params = problem_->params(*selection_.backend.library),
-        .scale = problem_->scale,
-        .softcap = problem_->args.softcap,
-        .steps = steps_ | tile.steps,
+        .steps = {steps_.taken | tile.steps, steps_.arguments},
         .bias_stride = tile.bias_stride,
         .rows = i32(tile.rows.size()),
         .vectors = vectors_of(tile),
@@ -166,7 +159,7 @@ void Scorer::drop(const Tile& tile, float* kept) const {
   const double rate = problem_->args.dropout;
   call(kernels_.drop, {.weights = scores_,
                        .kept = kept,
-                       .streams = rows.streams + tile.rows.begin,
+                       .streams = rows.streams[tile.rows.begin].data(),
                        .factor = rate == 1 ? 0 : static_cast<float>(1 / (1 - rate)),
                        .threshold = i32(static_cast<int64_t>(std::ldexp(rate, 31)) - 1),
                        .rows = i32(tile.rows.size()),

@@ -67,7 +67,7 @@ class Scorer {
   int64_t query_stride_;
   float *queries_, *scores_, *rescale_;
   float query_factor_ = 1;  ///< The part of the scale that `queries_` includes.
-  int32_t steps_ = 0;       ///< The abi::Steps that every tile takes.
+  abi::Steps steps_{};      ///< Those that every tile takes.
   int32_t headroom_ = 0;
 
  private:

@@ -13,7 +13,7 @@ namespace attnc::runtime {
 /// Query rows of a work item against keys of a block. The keys begin on a whole vector.
 struct Tile {
   Range rows, keys;
-  int32_t steps = 0;  ///< The abi::Steps that hide keys in it.
+  int32_t steps = 0;  ///< The abi::Step bits that hide keys in it.
   const float* bias = nullptr;
   int32_t bias_stride = 0;
 };

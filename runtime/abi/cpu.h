@@ -1,0 +1,217 @@
+// The arguments of the CPU's kernels.
+//
+// A CPU kernel is a serial function of one argument struct. It neither allocates nor fails.
+// It works on two kinds of memory:
+//  - a *tile* is dense f32 scratch, whose rows are padded to whole vectors;
+//  - a *row table* is an array of pointers to the rows of a caller's tensor. That is how 64-bit
+//    strides, pages and broadcasts reach a kernel. Nothing past a row's width is touched.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+
+#include "runtime/abi/steps.h"
+
+namespace attnc::abi {
+
+template <class Args>
+using Kernel = int (*)(const Args*);
+using Rows = const void* const*;
+
+/// Products read a narrow panel of many rows. With an odd number of cache lines between them, the
+/// rows spread over every cache set. A stride that is known also saves the kernels registers.
+template <class Integer>
+constexpr Integer odd_lines(const Integer& width) {
+  return (((width + 15) / 32 * 2) + 1) * 16;
+}
+
+inline constexpr int kMaxKeyBlock = 256;
+inline constexpr int kScoreStride = odd_lines(kMaxKeyBlock);  ///< Of every tile of scores.
+
+/// tile = factor * rows, with zeros from `width` to the end of the last vector.
+///
+/// `pack` takes the same arguments but transposes: it writes strips of one vector of rows each,
+/// laid out [strip][stride][lanes], and `count` is whole vectors.
+struct WidenArgs {
+  Rows rows;
+  const float* scales;  ///< One for each row, of i8 only.
+  float* tile;
+  float factor;
+  int32_t stride, count, width;
+};
+
+/// rows = tile / divisors, or zeros where the divisor is 0. The i8 kernel *writes* the divisors.
+struct NarrowArgs {
+  const float* tile;
+  float* divisors;
+  Rows rows;
+  int32_t stride, count, width;
+  float limit = std::numeric_limits<float>::infinity();  ///< See dsl::weighted_mean.
+};
+
+/// Memory for a kernel to prefetch as it goes, in order. It need not be readable.
+struct Lookahead {
+  static constexpr int kProbes = 4;
+
+  const uintptr_t* chunks;  ///< Each is prefetched at kProbes addresses, `pitch` bytes apart.
+  int32_t count, pitch;
+};
+
+/// One side of a product: staged in scratch, or read in place through a row table. The table is
+/// padded to whole vectors of keys, with rows of zeros.
+struct Operand {
+  const void* staged;
+  Rows rows;
+  const float* scales;  ///< One for each row, of i8 only.
+};
+
+/// scores = queries * keys^T. Queries and staged keys have `dim` padded to whole vectors, and the
+/// queries a stride of odd_lines(dim).
+struct ScoreArgs {
+  const float* queries;
+  Operand keys;
+  Lookahead ahead;
+  float* scores;
+  int32_t rows, vectors, dim;
+};
+
+/// Changes a tile of scores in place. The four tables and `slopes` have an entry for each row.
+struct AdjustArgs {
+  float* scores;
+  float* derivatives;  ///< Of each result by its score. Only the backward pass's kernel writes it.
+  const int32_t *positions, *heads, *band_begins, *band_ends;
+  const float* slopes;
+  const float* bias;
+  const void* params;
+  Steps steps;
+  int32_t bias_stride, rows, vectors, batch, first_key;
+};
+
+enum Visibility : uint8_t { kHidden, kMixed, kVisible };
+
+/// What the spec's mask makes of a box of positions, both ends included.
+struct ClassifyArgs {
+  const void* params;
+  int32_t* visibility;
+  int32_t batch, first_head, last_head, first_query, last_query, first_key, last_key;
+};
+
+enum MaskFlag : uint8_t { kSomeVisible = 1, kSomeNonZero = 2 };
+
+/// The MaskFlag bits of each column of a tile of the dense mask.
+struct ScanMaskArgs {
+  const float* bias;
+  int32_t* flags;
+  int32_t stride, rows, vectors;
+};
+
+/// Turns scores into weights in place, updates `max` and `sum`, and writes `rescale`.
+struct SoftmaxArgs {
+  float *scores, *max, *sum, *rescale;
+  float* spare;  ///< Scratch, one for each row.
+  int32_t rows, vectors, headroom;
+};
+
+/// What a row's dropout decisions are hashed from.
+using Stream = std::array<uint32_t, 2>;
+
+/// kept = weights after dropout. They may be the same tile.
+struct DropArgs {
+  const float* weights;
+  float* kept;
+  const uint32_t* streams;  ///< A Stream for each row.
+  float factor;
+  int32_t threshold, rows, vectors, first_key;
+};
+
+/// output = rescale * output + weights * values. Staged values are padded with zeros to whole
+/// vectors of keys, at a stride of odd_lines(dim).
+struct WeightedSumArgs {
+  float* weights;
+  Operand values;
+  Lookahead ahead;
+  const float* rescale;
+  float* output;
+  int32_t rows, keys, dim;
+};
+
+/// Merges another partial result into (max, sum, values).
+struct MergeArgs {
+  float *max, *sum, *values;
+  const float *other_max, *other_sum, *other_values;
+  int32_t rows, vectors;
+};
+
+/// Adds a tile to the statistics of its rows. `totals` would normalise the weights.
+struct SummariseArgs {
+  const float *weights, *totals;
+  const int32_t* positions;
+  float *entropy, *distance;
+  int32_t rows, vectors, first_key;
+};
+
+/// output = prior + input * weights^T, with weights in strips: [strip][strip_depth][lanes].
+struct ProjectArgs {
+  Rows input, prior, output;
+  const void* weights;
+  int32_t strip_depth, rows, depth, width;
+};
+
+/// Rotates `width` pairs of each row in place.
+struct RotateArgs {
+  Rows first, second, cos, sin;
+  float* spare;  ///< A tile of scratch.
+  int32_t stride, count, width;
+};
+
+// The backward pass, in the names of dsl/algorithm/gradient.h. Its staged rows have a stride of
+// odd_lines(dim), and its totals are padded to whole vectors.
+
+/// `delta` holds the gradient of the log-sum-exp, and is replaced.
+struct DeltaArgs {
+  const float *output, *d_output;
+  float* delta;
+  int32_t rows, vectors;
+};
+
+/// total = rescale * total + the sum of each row of `terms`.
+struct RunningDeltaArgs {
+  const float *terms, *rescale;
+  float* total;
+  int32_t rows, vectors;
+};
+
+/// Turns logits into weights in place.
+struct RecomputeWeightsArgs {
+  float* logits;
+  const float *peak, *share;
+  int32_t rows, vectors;
+};
+
+/// The values are in strips.
+struct LogitsArgs {
+  const float* d_output;
+  const void* values;
+  Lookahead ahead;
+  const float *weights, *kept_weights, *delta;
+  float* d_logits;
+  int32_t rows, vectors, dim;
+};
+
+/// Turns d_logits into d_scores in place.
+struct ChainArgs {
+  float* d_logits;
+  const float* derivatives;
+  int32_t rows, vectors;
+};
+
+/// total += tile * staged for the queries' gradient, and tile^T * staged for the others.
+struct AccumulateArgs {
+  const float* tile;
+  const void* staged;
+  float* total;
+  int32_t rows, keys, dim;
+};
+
+}  // namespace attnc::abi
