@@ -13,7 +13,7 @@ namespace attnc::compiler {
 /// These throw std::runtime_error, whose message names the file.
 std::string read_file(const std::filesystem::path& path);
 
-/// Whether both lead to one file, which need not exist yet. A device or a pipe is no such file.
+/// Whether both paths lead to one file, which need not exist yet. Devices and pipes never match.
 bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b);
 
 /// A file's new contents, written beside it. Until `commit`, the file is as it was, whatever fails.
@@ -37,7 +37,7 @@ inline void write_atomically(const std::filesystem::path& path,
   Draft(path, parts).commit();
 }
 
-/// Waits until no other process holds one for the same directory.
+/// An exclusive lock on a directory. The constructor waits until no other process holds it.
 class DirectoryLock {
  public:
   explicit DirectoryLock(const std::filesystem::path& directory);

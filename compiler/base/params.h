@@ -8,10 +8,10 @@
 
 namespace attnc::compiler {
 
-/// Where C puts field `index`. One past the last field gives the size of the struct.
+/// Returns where C puts field `index`. One past the last field gives the size of the struct.
 size_t param_offset(const std::vector<dsl::Param>& params, size_t index);
 
-/// The whole struct, with its defaults and with null arrays.
+/// Returns the bytes of the struct, with each scalar at its default and each array null.
 std::vector<std::byte> default_params(const std::vector<dsl::Param>& params);
 
 }  // namespace attnc::compiler

@@ -41,7 +41,7 @@ void stop(pid_t pid, int signal) {
   }
 }
 
-/// Returns the status. A signal that is deferred meanwhile ends the child instead.
+/// Returns a child's exit status. If a deferred signal arrives first, kills the child and throws.
 int reap(pid_t pid) {
   int status = 0;
   while (waitpid(pid, &status, 0) < 0) {

@@ -21,11 +21,11 @@ class Child {
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
 
-  /// The job's result. Throws std::runtime_error if it threw, crashed or missed the deadline,
-  /// or if a signal handler ran.
+  /// Returns the job's result. Throws std::runtime_error if the job threw, crashed or missed the
+  /// deadline, or if a signal handler ran.
   std::string wait(std::optional<Clock::time_point> deadline = std::nullopt);
 
-  /// Becomes readable when the job is ending.
+  /// This descriptor becomes readable when the job is ending.
   int descriptor() const { return pipe_; }
 
  private:

@@ -10,8 +10,9 @@ class Interrupted : public std::runtime_error {
   Interrupted() : std::runtime_error("interrupted") {}
 };
 
-/// While any exists, SIGINT, SIGTERM, SIGHUP and SIGPIPE are only noted. The last one to be
-/// destroyed raises the signal again, with its former handler. An ignored signal stays ignored.
+/// While an object of this class exists, SIGINT, SIGTERM, SIGHUP and SIGPIPE are only noted. The
+/// last object to be destroyed raises the noted signal again, with its former handler. An ignored
+/// signal stays ignored.
 class DeferredSignals {
  public:
   DeferredSignals();
@@ -19,7 +20,7 @@ class DeferredSignals {
   DeferredSignals(const DeferredSignals&) = delete;
   DeferredSignals& operator=(const DeferredSignals&) = delete;
 
-  /// Whether a signal has been noted. Whatever waits for long must then throw Interrupted.
+  /// Whether a signal has been noted. Code that waits for long must then throw Interrupted.
   static bool pending();
 
   /// A forked child calls this, because it never destroys the objects that it inherited.

@@ -18,7 +18,7 @@ constexpr auto kTargets = std::to_array<CpuTarget>({
     {abi::Target::arm64, "arm-64-linux", 4, 32, true},
 });
 
-/// The best that this machine runs.
+/// Returns the best target that this machine can run.
 abi::Target host_target() {
   return std::ranges::find_if(kTargets.rbegin(), kTargets.rend(), abi::can_run, &CpuTarget::id)->id;
 }

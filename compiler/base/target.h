@@ -22,13 +22,13 @@ struct CpuTarget {
 
 const CpuTarget& target_of(abi::Target id);
 
-/// Resolves names such as "avx2" or "host" into distinct targets of one architecture. No names
-/// mean every target of this machine's architecture. Throws std::invalid_argument.
+/// Resolves names such as "avx2" or "host" into distinct targets of one architecture. An empty list
+/// means every target of this machine's architecture. Throws std::invalid_argument.
 std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names);
 
 constexpr bool is_cuda(abi::Target id) { return id >= abi::Target::sm_80; }
 
-/// Of a CUDA target: 80 or 90.
+/// Returns a CUDA target's compute capability: 80 or 90.
 constexpr int capability_of(abi::Target id) { return id == abi::Target::sm_80 ? 80 : 90; }
 
 /// Removes the names of CUDA targets from the list, and returns those targets in order.

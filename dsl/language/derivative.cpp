@@ -62,7 +62,7 @@ class Differentiator {
   int if_less(int a, int b, int then, int otherwise) {
     return make(Op::select, {make(Op::less, {a, b}), then, otherwise});
   }
-  /// 0 if `factor` is, and otherwise `product`.
+  /// Returns a node that is 0 where `factor` is 0, and `product` elsewhere.
   int zero_with(int factor, int product) {
     const Node& node = tree_[factor];
     if (node.op == Op::constant && node.value != 0) return product;
@@ -81,7 +81,7 @@ class Differentiator {
   }
 
   Expression tree_;
-  int zero_ = number(0);  // the first node after the score's own
+  int zero_ = number(0);  // This is the first node after the score's own.
   int one_ = number(1);
   std::vector<int> derivatives_;
 };

@@ -5,9 +5,9 @@
 
 namespace attnc::dsl {
 
-/// The derivative with respect to `s`. It is 0 for `abs` at 0 and for `floor`, and where `min` or
-/// `max` has a tie it is that of the second operand. A factor of 0 in the chain rule gives 0, even
-/// beside an infinite one.
+/// Returns the derivative with respect to `s`. It is 0 for `floor`, and for `abs` at 0. At a tie,
+/// `min` and `max` take the derivative of their second operand. In the chain rule, 0 times infinity
+/// is 0.
 Expression differentiate(const Expression& score);
 
 }  // namespace attnc::dsl

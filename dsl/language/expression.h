@@ -25,7 +25,7 @@ struct Param {
 enum class Op : uint8_t {
   constant, param, element,
   score, batch, head, query, key,  // s, b, h, q, k
-  convert,                         // of its operand to the node's kind
+  convert,                         // converts its operand to the node's kind
   negate, add, subtract, multiply, divide, modulo,
   less, less_equal, equal,
   logical_not, logical_and, logical_or, select,
@@ -36,9 +36,9 @@ enum class Op : uint8_t {
 struct Node {
   Op op = Op::constant;
   Kind kind = Kind::integer;
-  std::vector<int> operands;  ///< Earlier nodes, already of the kinds that `op` needs.
-  double value = 0;           ///< Of a constant.
-  int param = -1;             ///< Of a param or an element.
+  std::vector<int> operands;  ///< These earlier nodes already have the kinds that `op` needs.
+  double value = 0;           ///< A constant's value.
+  int param = -1;             ///< The index of the param that a `param` or an `element` reads.
 };
 
 /// Operands come before their users and the root is last, so a lowering is one loop.

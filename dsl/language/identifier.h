@@ -7,13 +7,13 @@
 
 namespace attnc::dsl {
 
-/// Why `name` cannot be a C and C++ identifier, or nothing if it can.
+/// Returns why `name` cannot be a C and C++ identifier, or nothing if it can.
 std::optional<std::string> identifier_fault(std::string_view name);
 
 /// Whether C or C++ gives `name` a meaning, so that a struct cannot have it as a field.
 bool is_reserved_in_c(std::string_view name);
 
-/// For names that users may write in either case.
+/// Folds the case of a name that users may write either way.
 std::string lower_case(std::string_view text);
 
 }  // namespace attnc::dsl

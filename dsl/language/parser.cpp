@@ -50,7 +50,7 @@ struct Infix {
   bool negated = false;
 };
 
-// A token comes before any that is a prefix of it.
+// The first match wins, so "<=" must come before "<".
 constexpr auto kInfixes = std::to_array<Infix>({
     {"||", 1, Op::logical_or},
     {"&&", 2, Op::logical_and},

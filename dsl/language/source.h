@@ -26,7 +26,7 @@ class Source {
   const std::string& name() const { return name_; }
   const std::string& text() const { return text_; }
 
-  /// The byte at a line and column, both from 1. Columns count code points.
+  /// Returns the byte offset of a line and column, both counted from 1. Columns count code points.
   size_t offset_of(size_t line, size_t column) const;
 
   [[noreturn]] void fail(size_t offset, std::string_view message) const;

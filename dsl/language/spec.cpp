@@ -1,7 +1,7 @@
 #include "dsl/language/spec.h"
 
-// toml++ 3.3 asserts, or with NDEBUG assumes, things that a malformed file such as "[=" breaks. It
-// reports those files properly once it does neither.
+// A malformed file such as "[=" breaks assertions in toml++ 3.3, and with NDEBUG those become
+// assumptions for the optimiser. With both turned off, it reports such a file properly.
 #undef NDEBUG
 #define TOML_ASSERT(condition) static_assert(true)
 
@@ -51,7 +51,7 @@ void sort_distinct(std::vector<T>& items) {
   items.erase(std::unique(items.begin(), items.end()), items.end());
 }
 
-// Where byte `index` of a TOML string's value is in `text`, given where its opening quote is.
+// Returns the offset in `text` of byte `index` of the TOML string that opens at `quote`.
 size_t offset_in_string(std::string_view text, size_t quote, size_t index) {
   const bool escapes = text[quote] == '"';
   const bool multi_line = text.substr(quote, 3) == std::string(3, text[quote]);
@@ -74,8 +74,8 @@ size_t offset_in_string(std::string_view text, size_t quote, size_t index) {
   return at;
 }
 
-// toml++ has undefined behaviour on some letters, such as an accented one outside quotes. Beyond
-// ASCII a spec has only comments and mistakes, so it is shown U+FFFD for each such character.
+// toml++ has undefined behaviour on some letters, such as an accented one outside quotes. In a
+// valid spec only comments go beyond ASCII, so the parser is given U+FFFD for each such character.
 std::string for_toml(std::string_view text) {
   std::string safe;
   for (const char byte : text) {
@@ -145,7 +145,7 @@ class SpecReader {
     return node && node->as_boolean()->get();
   }
 
-  /// A value, or the elements of a list.
+  /// Returns the elements of a list, or a single value as a list of one.
   std::vector<const toml::node*> items_of(const toml::node& node) const {
     if (!node.is_array()) return {&node};
     std::vector<const toml::node*> items;

@@ -30,7 +30,7 @@ constexpr int bytes_of(DType type) {
 std::optional<DType> parse_dtype(std::string_view name);
 
 struct HeadShape {
-  /// Both dimensions of the general kernel, which learns them at run time.
+  /// The general kernel has this for both dimensions, and learns the real ones at run time.
   static constexpr int kAny = 0;
 
   int dim = kAny;
@@ -42,10 +42,10 @@ struct HeadShape {
 struct Spec {
   std::string name;
   std::vector<HeadShape> heads;     ///< Sorted and distinct, like the two lists below.
-  std::vector<DType> dtypes;        ///< Of queries and outputs.
-  std::vector<DType> cache_dtypes;  ///< Of keys and values. Includes all of `dtypes`.
+  std::vector<DType> dtypes;        ///< The types of queries and outputs.
+  std::vector<DType> cache_dtypes;  ///< The types of keys and values, which include `dtypes`.
   std::vector<Param> params;        ///< In the order of the file.
-  Expression score;                 ///< Empty if there is none, like `mask`.
+  Expression score;                 ///< This and `mask` are empty if the spec has none.
   Expression mask;
   bool backward = false;  ///< Whether the CPU targets get a backward pass.
 };

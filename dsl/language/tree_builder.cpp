@@ -27,7 +27,7 @@ Term TreeBuilder::convert(Term term, Kind kind) {
   return append({.op = Op::convert, .kind = kind}, {term}, term.offset);
 }
 
-// C's usual conversions, over the terms from `first` on.
+// Converts the terms from `first` on to a common kind, as C's usual conversions do.
 Kind TreeBuilder::promote(std::vector<Term>& terms, size_t first, Kind at_least) {
   Kind kind = at_least;
   for (size_t i = first; i < terms.size(); ++i) kind = std::max(kind, kind_of(terms[i]));
@@ -41,7 +41,7 @@ void TreeBuilder::require_condition(Term term) const {
                         "expected a condition, but this is a number; compare it, as in 'x != 0'");
 }
 
-// C would take `0 <= q - k < span`, and it would not mean what it says.
+// C accepts `0 <= q - k < span`, but compares a condition with `span`. Here that is an error.
 void TreeBuilder::require_comparable(Op op, const std::vector<Term>& operands) const {
   const auto is_condition = [&](Term term) { return kind_of(term) == Kind::boolean; };
   const auto conditions = std::ranges::count_if(operands, is_condition);

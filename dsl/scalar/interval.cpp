@@ -121,7 +121,7 @@ class Analysis {
     if (node.op == Op::abs) result.low = select(holds_zero(x[0]), 0.0f, result.low);
     if (node.op == Op::divide) result.bounded = result.bounded && !holds_zero(x[1]);
     if (node.op == Op::exp || node.op == Op::exp2 || node.op == Op::log || node.op == Op::tanh) {
-      // Their approximations are monotonic only to within their error.
+      // The approximations of these functions are monotonic only to within their error.
       const auto margin = [](const Expr& end) { return (abs(end) * 1e-4f) + 1e-30f; };
       result.low = strict_float(result.low - margin(result.low));
       result.high = strict_float(result.high + margin(result.high));

@@ -11,8 +11,8 @@
 
 namespace attnc::dsl {
 
-/// Both ends are included. For a condition, `low` says that it always holds, and `high` that it
-/// may.
+/// Both ends are included. For a condition, `low` says whether it always holds, and `high` whether
+/// it ever may.
 struct Interval {
   Expr low, high;
   Expr bounded = always();  ///< False if a real may be NaN or infinite.

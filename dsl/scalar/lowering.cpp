@@ -54,7 +54,8 @@ Expr real_operation(Op op, const std::vector<Expr>& x) {
     case Op::add: return strict_float(x[0] + x[1]);
     case Op::subtract: return strict_float(x[0] - x[1]);
     case Op::multiply: return strict_float(x[0] * x[1]);
-    // Halide refuses a divisor that it can fold to 0, such as k - k. Only LLVM folds this product.
+    // Halide refuses a divisor that it can fold to 0, such as k - k. The factor of 1 hides that
+    // from Halide, and LLVM removes it.
     case Op::divide: return strict_float(x[0] / (x[1] * 1.0f));
     case Op::abs: return reinterpret<float>(as_unsigned(x[0]) & 0x7FFFFFFF);
     // NaN on either side gives NaN, so that min(s, 30) does not hide one.

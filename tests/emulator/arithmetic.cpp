@@ -13,7 +13,7 @@ namespace {
 using Bits = uint64_t;
 using Table = std::map<std::string, Action>;
 
-/// The action of `f(instruction, a, b, c)`, a function without state of up to three operands.
+/// Makes an action that computes `f(instruction, a, b, c)` in each lane. `f` must have no state.
 template <class F>
 Action lanewise(F /*f*/) {
   return [](Warp& warp, const Instruction& i, Lanes lanes) {
@@ -31,7 +31,7 @@ Action lanewise(F /*f*/) {
   };
 }
 
-/// Of `f(a, b)`, or `f(type, a, b, c)`. The first two are extended to 64 bits.
+/// Makes an integer action from `f(a, b)` or `f(type, a, b, c)`. It extends a and b to 64 bits.
 template <class F>
 Action integers(F /*f*/) {
   return lanewise([](const Instruction& i, Bits a, Bits b, [[maybe_unused]] Bits c) -> Bits {
@@ -91,7 +91,7 @@ Bits extract_field(const Type& t, Bits a, Bits position, Bits length) {
   return t.sign != 0 ? (field ^ top) - top : field;
 }
 
-// Each nibble chooses one of the eight bytes, or with its top bit, that byte's sign.
+// Each nibble chooses one of the eight bytes. If its top bit is set, it takes that byte's sign.
 Bits permute(Bits a, Bits b, Bits choices) {
   Bits result = 0;
   for (int n = 0; n < 4; ++n, choices >>= 4) {
@@ -148,7 +148,7 @@ const Table& integer_actions() {
 
 float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0f, x) : x; }
 
-// Approximate instructions are as exact here as the others, but for what they flush to zero.
+// Approximate instructions are computed exactly here, except that they still flush to zero.
 const Table& f32_actions() {
   const Action add = reals([](float a, float b, float) { return a + b; });
   const Action subtract = reals([](float a, float b, float) { return a - b; });
@@ -180,7 +180,7 @@ const Table& f32_actions() {
   return table;
 }
 
-// Those that end in `u` also hold when either operand is NaN, and no others do.
+// Only the comparisons that end in `u` hold when either operand is NaN.
 const Table& real_comparisons() {
   static const Table table = {
       {"setp.eq", compared([](float a, float b) { return a == b; })},
@@ -201,7 +201,7 @@ const Table& real_comparisons() {
   return table;
 }
 
-/// Between different types, of which one is real. By the whole mnemonic.
+/// The conversions to or from a real type. The key is the whole mnemonic.
 const Table& conversions() {
   using I = const Instruction&;
   const Action widen =

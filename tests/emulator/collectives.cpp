@@ -59,7 +59,7 @@ void multiply(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
       sum[group + (8 * (n / 2))][pair + (n % 2)] = from_f32(warp.operand(i, 10 + n)[lane]);
   }
   for (int row = 0; row < 16; ++row) {
-    // In f64, since the hardware rounds neither the products nor, as f32, each partial sum.
+    // The sum is in f64, since the hardware does not round each product and partial sum to f32.
     std::array<double, 8> total{};
     for (int k = 0; k < 16; ++k) {
       for (int column = 0; column < 8; ++column) total[column] += double{a[row][k]} * b[k][column];
@@ -75,10 +75,11 @@ void multiply(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
   ++warp.counters.products;
 }
 
-// Groups are each thread's own, but no kernel here commits or waits in only some lanes.
+// Each thread has groups of its own on a GPU. One list serves the warp here, because no kernel
+// commits or waits in only some lanes.
 void commit(Warp& warp, const Instruction& /*i*/, Lanes /*lanes*/) { warp.groups.emplace_back(); }
 
-// Copies land as late as they may.
+// A copy lands only at its wait, the latest that PTX allows, so that an early read is caught.
 void wait(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
   for (; warp.groups.size() - 1 > warp.operand(i, 0)[0]; warp.groups.pop_front()) {
     for (const Copy& copy : warp.groups.front())

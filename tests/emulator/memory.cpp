@@ -6,7 +6,7 @@
 namespace attnc::emulator {
 namespace {
 
-/// An access outside a tensor is for the tests' guard pages to catch.
+/// This checks no bounds. The tests' guard pages catch an access outside a tensor.
 std::byte* global(uint64_t address, int size) {
   if ((address & (size - 1)) != 0) throw Fault("an access to global memory is misaligned");
   return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
@@ -86,7 +86,7 @@ Action memory_action(const std::string& name, const Instruction& instruction) {
   if (space.ends_with(".v2") || space.ends_with(".v4")) space.erase(space.size() - 3);
   const bool loads = name.starts_with("ld");
   if (space == ".shared") return access<true>(loads, instruction.type.bits);
-  // No kernel here converts a shared address, so a generic one is global.
+  // No kernel here converts a shared address, so every generic address is global.
   const bool is_global = space.empty() || space == ".global" || space == ".global.nc";
   return is_global ? access<false>(loads, instruction.type.bits) : nullptr;
 }

@@ -37,7 +37,7 @@ std::optional<Type> type_named(std::string_view name) {
   return std::nullopt;
 }
 
-/// Words, which keep their dots and signs, and single marks.
+/// Splits PTX into punctuation marks and words. A word keeps its dots and its sign.
 class Tokens {
  public:
   explicit Tokens(std::string_view text) : rest_(text) { take(); }

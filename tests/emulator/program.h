@@ -11,15 +11,15 @@
 
 namespace attnc::emulator {
 
-/// What a kernel must not do, or PTX that is not understood.
+/// A kernel did what it must not, or has PTX that the emulator does not understand.
 struct Fault : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
 struct Type {
-  /// The low `bits` of a register, extended by their sign if they have one.
+  /// Returns the low `bits` of a register, sign-extended if the type is signed.
   uint64_t read(uint64_t x) const { return ((x & mask) ^ sign) - sign; }
-  /// Of a value that was read: a signed integer of the same order.
+  /// Maps a result of `read` to a signed integer that compares in the same order.
   int64_t rank(uint64_t x) const { return static_cast<int64_t>(x ^ bias); }
   bool is_real() const { return name.starts_with('f') || name.starts_with("bf"); }
 
@@ -35,7 +35,7 @@ struct Instruction;
 using Lanes = uint32_t;
 using Action = void (*)(Warp&, const Instruction&, Lanes);
 
-/// Every lane of a warp that is left must come to a collective or a barrier together.
+/// All the lanes that have not exited must reach a collective or a barrier together.
 enum class Flow : uint8_t { alone, branch, exit, collective, barrier };
 
 struct Instruction {
@@ -45,17 +45,18 @@ struct Instruction {
   int guard = -1;
   int target = 0;
 
-  /// Rows of the register file, in the order written. Vectors are flattened.
+  /// Each operand is a row of the register file. They are in PTX's order, with vectors flattened.
   std::array<int, 14> operands{};
   int operand_count = 0;
   int first_vector = 0, second_vector = 0;  ///< The lengths of the first two operands.
-  std::array<int64_t, 2> offsets{};         ///< Of its addresses.
+  std::array<int64_t, 2> offsets{};         ///< The constant offsets of its addresses.
 
   Type type, source;  ///< The first and last type suffixes.
   int line = 0;
 };
 
-/// Constants, parameters and special registers are rows too, so that all operands are alike.
+/// Constants, parameters and special registers get rows of the register file too, so that all
+/// operands are alike.
 struct Program {
   enum Row : uint8_t { kDiscard, kThread, kBlockX, kBlockY, kBlockZ, kSharedBase, kFirstFree };
 
@@ -63,7 +64,8 @@ struct Program {
     int row, bytes;
   };
 
-  /// Reads a module of one kernel. Whatever is not emulated is a Fault here, not when it is met.
+  /// Reads a module of one kernel. An instruction that is not emulated is a Fault at once, even if
+  /// it would never run.
   explicit Program(std::string_view ptx);
 
   std::string name;
@@ -75,7 +77,7 @@ struct Program {
   std::vector<Instruction> instructions;
 };
 
-// Each gives null for what is not its own. `name` is the mnemonic without its types.
+// Each returns null for an instruction of another kind. `name` is the mnemonic without its types.
 Action arithmetic_action(const std::string& name, const Instruction& instruction);
 Action memory_action(const std::string& name, const Instruction& instruction);
 Action collective_action(const std::string& mnemonic);

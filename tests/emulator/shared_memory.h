@@ -11,7 +11,7 @@ namespace attnc::emulator {
 
 class SharedMemory {
  public:
-  /// It starts as NaN, in every floating type.
+  /// The memory starts with bits that are NaN in every floating type.
   SharedMemory(size_t base, size_t size)
       : base_(base), data_(base + size, std::byte{0xFF}), words_((data_.size() + 3) / 4) {}
 
@@ -45,7 +45,7 @@ class SharedMemory {
   void pass_barrier() { ++epoch_; }
 
  private:
-  /// Who has used a word since the last barrier.
+  /// The threads that have used a word since the last barrier.
   struct Use {
     static constexpr int kSeveral = -1;
 

@@ -41,7 +41,7 @@ thread_local const Gpu* current = nullptr;
 thread_local std::string last_reason;
 std::mutex mutex;
 
-/// The sizes of the blocks that a GPU can reach, by their ends.
+/// The allocations that a GPU can reach. Each maps its end address to its size.
 std::map<const char*, size_t>& reachable() {
   static std::map<const char*, size_t> blocks;
   return blocks;
@@ -274,13 +274,13 @@ int cuMemcpy(void* to, const void* from, size_t size) {
   return call(__func__, [&] { require_no_capture(), std::memcpy(to, from, size); });
 }
 
-/// For tests in Python.
+/// The Python tests call this, since they cannot read `controls()`.
 void* stand_in_last_stream() { return controls().launches.back().stream; }
 
 int cuPointerGetAttribute(const char** value, int which, const char* address) {
   return call(__func__, [&] {
     require(which == 3, kNotFound, "that attribute is not emulated");
-    // For tests in Python, which cannot register what PyTorch allocates.
+    // The Python tests set this, because they cannot register what PyTorch allocates.
     static const bool shares_all =
         std::getenv("STAND_IN_SHARES_ALL_MEMORY") != nullptr;  // NOLINT(concurrency-mt-unsafe)
     if (!shares_all) block_of(address);

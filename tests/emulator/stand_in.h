@@ -15,7 +15,7 @@ struct Gpu {
   int capability, multiprocessors, shared_bytes;
 };
 
-/// By ordinal. Each has the limits of a real generation, and few multiprocessors.
+/// The GPUs, by ordinal. Each has the limits of a real generation, but few multiprocessors.
 inline constexpr std::array<Gpu, 4> kGpus = {
     {{80, 6, 163 << 10}, {90, 8, 227 << 10}, {86, 4, 99 << 10}, {75, 4, 64 << 10}}};
 

@@ -31,7 +31,7 @@ void run_block(const Program& program, const Launch& launch, std::span<Row> regi
 
 }  // namespace
 
-// The earliest goes first, so that paths which part soon meet again.
+// The path that is earliest in the program runs first, so that diverged lanes soon meet again.
 Warp::Path Warp::take_path() {
   const auto ready = std::ranges::find_if(paths_, [&](const Path& path) {
     return path.lanes == alive_ || !needs_all_lanes(program_.instructions.at(path.next));
@@ -104,7 +104,7 @@ int Warp::run() {
 }
 
 void run(const Program& program, const Launch& launch, Counters& counters) {
-  // Kept, since a kernel's registers take megabytes, and most launches are brief.
+  // Launches reuse this, since a kernel's registers take megabytes and most launches are brief.
   thread_local std::vector<Row> registers;
   const size_t rows = static_cast<size_t>(launch.threads / kLanes) * program.rows;
   registers.resize(std::max(registers.size(), rows));

@@ -17,8 +17,8 @@ inline constexpr Lanes kAllLanes = ~Lanes{0};
 using Row = std::array<uint64_t, kLanes>;
 
 struct Counters {
-  int64_t products = 0;        ///< `mma.sync`, by warps.
-  int64_t bank_conflicts = 0;  ///< Of `ldmatrix` and `cp.async`.
+  int64_t products = 0;        ///< How many times a warp has run `mma.sync`.
+  int64_t bank_conflicts = 0;  ///< Only `ldmatrix` and `cp.async` are counted.
 };
 
 /// A `cp.async` that has not been waited for.
@@ -39,7 +39,7 @@ class Warp {
         program_(program),
         registers_(registers) {}
 
-  /// Runs alone to the next barrier, which is the order most likely to expose a missing one.
+  /// Runs this warp alone to the next barrier. That order is the likeliest to expose a missing one.
   /// Returns the barrier's place in the program, or kEnded.
   int run();
   static constexpr int kEnded = -1;
@@ -51,7 +51,7 @@ class Warp {
   int first_thread;
   SharedMemory& shared;
   Counters& counters;
-  /// The last is still open.
+  /// The groups of copies that are in flight. The last has not been committed yet.
   std::deque<std::vector<Copy>> groups{1};
 
  private:
@@ -86,7 +86,7 @@ void for_each_lane(Lanes lanes, Visit visit) {
   for (; lanes != 0; lanes &= lanes - 1) visit(std::countr_zero(lanes));
 }
 
-/// How many of eight accesses of 16 bytes, which are served together, meet in a bank.
+/// Counts the bank conflicts among eight lanes' 16-byte accesses, which a GPU serves together.
 inline int count_conflicts(const Row& addresses, int first_lane) {
   unsigned banks = 0;
   for (int lane = first_lane; lane < first_lane + 8; ++lane)

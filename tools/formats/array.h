@@ -21,10 +21,10 @@ class FormatError : public std::runtime_error {
       : std::runtime_error(std::string(file).append(": ").append(cause)) {}
 };
 
-/// Beside attnc's own types, for array params.
+/// Array params may be int32, which is not among the types of attnc's tensors.
 inline constexpr attnc_dtype kInt32 = -1;
 
-/// Row-major and little-endian.
+/// The elements are row-major and little-endian.
 struct Array {
   attnc_dtype dtype = ATTNC_F32;
   std::vector<int64_t> shape;
@@ -33,13 +33,13 @@ struct Array {
   static Array zeros(attnc_dtype dtype, std::vector<int64_t> shape);
   std::string shape_text() const;
 
-  /// With leading extents of 1 added. The array must have at most four dimensions.
+  /// Returns a view with leading extents of 1 added. The array must have at most four dimensions.
   attnc_tensor tensor() const;
 };
 
 int64_t size_of(attnc_dtype dtype);
 
-/// The bytes of an array of this shape, or nothing if an extent is negative or that overflows.
+/// Returns an array's size in bytes, or nothing if an extent is negative or the size overflows.
 std::optional<int64_t> byte_count(const std::vector<int64_t>& shape, int64_t element_size);
 
 /// Converts an element of 64 bits, and returns whether it fits.

@@ -13,13 +13,13 @@ namespace attnc::tools {
 /// Knows attnc's names (qkv and proj) and GPT-2's (c_attn and c_proj, stored transposed).
 class LayerWeights {
  public:
-  /// With no prefix, the file must hold just one layer. A count of 0 is left to the file.
-  /// Another tensor under the prefix may change the layer's result, so it is refused, unless
-  /// `ignored` has its name there or that of a module that holds it.
+  /// With no prefix, the file must hold just one layer. A head count of 0 is read from the file.
+  /// Any other tensor under the prefix may change the layer's result, so it is refused unless
+  /// `ignored` names it or a module that holds it. Those names leave out the prefix.
   LayerWeights(const Safetensors& file, const std::string& prefix, int64_t heads, int64_t kv_heads,
                const std::vector<std::string>& ignored = {});
 
-  /// Refers to this object.
+  /// The result points into this object, and must not outlive it.
   LayerConfig config() const;
 
  private:
@@ -31,7 +31,7 @@ class LayerWeights {
   Array qkv_weight_, qkv_bias_, proj_weight_, proj_bias_;
 };
 
-/// The configuration of a Pruned, with its heads in the metadata (docs/heads.md).
+/// Saves the weights of an attnc::Pruned, with its kept heads in the metadata (docs/heads.md).
 void write_pruned(const std::string& path, const LayerConfig& config);
 
 }  // namespace attnc::tools

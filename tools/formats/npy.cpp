@@ -23,7 +23,7 @@ struct Header {
   std::vector<int64_t> shape;
 };
 
-/// The text after `'key':` in the header, which is a Python dict.
+/// Returns the text after `'key':` in the header, which is a Python dict.
 std::string_view value_of(std::string_view header, std::string_view key, std::string_view file) {
   const size_t name = header.find(key);
   const size_t start =
@@ -62,7 +62,7 @@ Header parse_header(std::string_view text, std::string_view file) {
           parse_extents(value_of(text, "shape", file), file)};
 }
 
-/// Where element `index` of the row-major order is in the column-major one.
+/// Maps an element's row-major index to its column-major index.
 int64_t transposed(int64_t index, const std::vector<int64_t>& shape) {
   int64_t result = 0;
   for (size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) {

@@ -18,7 +18,7 @@ Array parse_npy(std::string_view bytes, std::string_view file,
                 Overflow overflow = Overflow::refused);
 Array read_npy(const std::filesystem::path& path, Overflow overflow = Overflow::refused);
 
-/// Of an f32 or f16 array.
+/// The array must be f32 or f16. The file appears when the draft is committed.
 compiler::Draft draft_npy(const std::filesystem::path& path, const Array& array);
 
 }  // namespace attnc::tools

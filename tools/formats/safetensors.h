@@ -30,7 +30,7 @@ class Safetensors {
 
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
 
-  /// Of a tensor stored as F32, F16 or BF16, or as F64, which is narrowed.
+  /// The tensor must be stored as F32, F16 or BF16, or as F64, which is narrowed to f32.
   Array read(const std::string& name) const;
 
  private:
@@ -49,14 +49,14 @@ class Safetensors {
   std::map<std::string, std::string> metadata_;
 };
 
-/// Of dense f32, f16 or bf16.
+/// A dense tensor of f32, f16 or bf16 that is to be written.
 struct Stored {
   const void* data;
   attnc_dtype dtype;
   std::vector<int64_t> shape;
 };
 
-/// Atomic.
+/// If this fails, an existing file is left as it was.
 void write_safetensors(const std::string& path, const std::map<std::string, Stored>& tensors,
                        const std::map<std::string, std::string>& metadata);
 

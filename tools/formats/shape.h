@@ -14,8 +14,8 @@ struct Shape {
   int64_t batch = 1, heads = 1, kv_heads = 0;
   int64_t q_length = 0, kv_length = 0;
   int64_t dim = 0, value_dim = 0;
-  int64_t page_size = 0;  ///< 0: contiguous.
-  int64_t d_model = 0;    ///< 0: attention alone. Otherwise the whole layer.
+  int64_t page_size = 0;  ///< 0 means a contiguous cache.
+  int64_t d_model = 0;    ///< 0 means attention alone, and any other value the whole layer.
   dsl::DType dtype = dsl::DType::f32;
   dsl::DType cache_dtype = dsl::DType::f32;
   bool causal = false;
@@ -31,7 +31,7 @@ inline constexpr std::string_view kShapeHelp =
     "(that\n"
     "pass alone), and model=N (the whole layer, with that d_model; dtype is then its weights').";
 
-/// Plain attention, specialised for the dimensions and types of these shapes.
+/// Returns a spec of plain attention, specialised for the dimensions and types of these shapes.
 dsl::Spec spec_for(const std::vector<Shape>& shapes);
 
 /// Throws std::invalid_argument.

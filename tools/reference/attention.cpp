@@ -121,7 +121,7 @@ Errors compare(const attnc_attention_args& a, const dsl::Spec& spec, int64_t ste
         for (int64_t x = 0; x < a.v.shape[3]; ++x)
           errors.output.add(head.by_query(a.out, i, x), row.output[x]);
         if (!a.lse.data) continue;
-        // Near 0 only the absolute error matters, so the norm is made at least 1 a row.
+        // Near 0 only the absolute error matters, so each row adds at least 1 to the norm.
         errors.log_sum_exp.add(head.by_query(a.lse, i, 0), row.log_sum_exp);
         errors.log_sum_exp.add(1, 1);
       }

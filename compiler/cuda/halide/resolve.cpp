@@ -25,7 +25,7 @@ struct List {
   Expr address;
 };
 
-/// Whether `holds(n, wanted)` for any n below `count`, found by all threads together.
+/// Whether `holds(n, wanted)` is true for any n below `count`. All threads share the search.
 Expr any_of(BlockBuilder& b, const Expr& count,
             const std::function<Expr(const Expr&, const Expr&)>& holds) {
   const Memory found = b.shared(kResolveThreads, Halide::Int(32));
