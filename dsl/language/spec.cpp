@@ -123,10 +123,20 @@ class SpecReader {
     return source_.offset_of(where.source().begin.line, where.source().begin.column);
   }
 
+  // Pasted text brings curly quotes, dashes and no-break spaces, which look like ASCII's. The
+  // parsers see only U+FFFD there, so their own messages would not name the cause.
+  [[noreturn]] void fail_at(size_t offset, std::string_view message) const {
+    const std::string_view text = source_.text();
+    if (offset < text.size() && (text[offset] & 0x80) != 0)
+      source_.fail(offset,
+                   "this character is not ASCII, and only a comment may hold it; retype it");
+    source_.fail(offset, message);
+  }
+
   template <class Located, class... Args>
   [[noreturn]] void fail(const Located& where, fmt::format_string<Args...> format,
                          Args&&... args) const {
-    source_.fail(offset_of(where), fmt::format(format, std::forward<Args>(args)...));
+    fail_at(offset_of(where), fmt::format(format, std::forward<Args>(args)...));
   }
 
   const toml::node& required(std::string_view key) const {
@@ -259,8 +269,7 @@ class SpecReader {
     try {
       return parse_expression(text_of(*node, key), params, kind);
     } catch (const ExpressionError& error) {
-      source_.fail(offset_in_string(source_.text(), offset_of(*node), error.offset()),
-                   error.what());
+      fail_at(offset_in_string(source_.text(), offset_of(*node), error.offset()), error.what());
     }
   }
 

@@ -63,6 +63,18 @@ TEST(Spec, AByteOrderMarkAndCrlfChangeNothing) {
   EXPECT_THAT(error_in("\xFF\xFEn"), HasSubstr("UTF-16"));
 }
 
+TEST(Spec, APastedCharacterThatLooksLikeAsciiIsNamed) {
+  const std::map<std::string, std::string> places = {
+      {"mask = 'q \u2013 k < 4'", "3:11"},  {"mask = 'k <=\u00A0q'", "3:13"},
+      {"mask = \u201Ck <= q\u201D", "3:8"}, {"mask =\u00A0'k <= q'", "3:7"},
+      {"mask\u00A0= 'k <= q'", "3:5"},
+  };
+  for (const auto& [line, place] : places) {
+    EXPECT_THAT(error_in("name = 'a'  # caf\u00E9\nhead_dim = 64\n" + line),
+                StartsWith("a.toml:" + place + ": error: this character is not ASCII"));
+  }
+}
+
 TEST(Spec, ErrorsAreLocated) {
   EXPECT_THAT(error_in("name = 'a'\n  head_dims = 64"),
               StartsWith("a.toml:2:3: error: unknown key 'head_dims'"));

@@ -8,7 +8,7 @@ namespace {
 
 TEST(Shape, DefaultsAreFilledIn) {
   EXPECT_EQ(parse_shape("h=12,q=1024,d=64").text(), "b=1,h=12,kvh=12,q=1024,k=1024,d=64,dtype=f32");
-  EXPECT_EQ(parse_shape(" K=9, d=8 ,dtype=BF16,causal,").text(),
+  EXPECT_EQ(parse_shape(" K = 9, d=8 ,dtype=BF16,causal,\r\n").text(),
             "b=1,h=1,kvh=1,q=9,k=9,d=8,dtype=bf16,causal");
   EXPECT_EQ(parse_shape("q=4,model=768,h=12").dim, 64);
 }
@@ -23,6 +23,9 @@ TEST(Shape, ErrorsNameTheCause) {
       {"q=1", "needs d"},
       {"q=1,d=0", "d is '0'"},
       {"q=1,d=6x", "d is '6x'"},
+      {"q=1 2,d=8", "q is '1 2'"},
+      {"q=1 d=8", "q is '1 d=8'"},
+      {"q=1,d=1,causal=", "causal has no value"},
       {"q=1,d=1,q=2", "q is given twice"},
       {"q=1,d=1,heads=2", "unknown key 'heads'"},
       {"q=1,d=1,dtype=i8", "dtype is 'i8'"},

@@ -4,12 +4,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <set>
 #include <sstream>
 #include <stdexcept>
 
+#include "dsl/language/identifier.h"
 #include "runtime/base/tensor.h"
 
 namespace attnc::tools {
@@ -36,6 +36,13 @@ void expect(bool condition, const std::string& message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+std::string trimmed(const std::string& text) {
+  constexpr const char* kSpaces = " \t\r\n";
+  const size_t first = text.find_first_not_of(kSpaces);
+  if (first == std::string::npos) return {};
+  return text.substr(first, text.find_last_not_of(kSpaces) + 1 - first);
+}
+
 void assign(Shape& shape, const std::string& key, const std::string& value) {
   if (const auto* size = std::ranges::find(kSizes, key, &Size::key); size != kSizes.end()) {
     int64_t& number = shape.*size->field;
@@ -60,18 +67,19 @@ void assign(Shape& shape, const std::string& key, const std::string& value) {
 }  // namespace
 
 Shape parse_shape(std::string_view text) {
-  std::string plain;
-  for (const unsigned char c : text) {
-    if (std::isspace(c) == 0) plain += static_cast<char>(std::tolower(c));
-  }
   Shape shape;
   std::set<std::string> seen;
-  std::istringstream items(plain);
+  std::istringstream items(dsl::lower_case(text));
   for (std::string item; std::getline(items, item, ',');) {
-    if (item.empty()) continue;
-    const std::string key = item.substr(0, item.find('='));
+    if (trimmed(item).empty()) continue;
+    const size_t equals = item.find('=');
+    const std::string key = trimmed(item.substr(0, equals));
+    const std::string value = equals == std::string::npos ? "" : trimmed(item.substr(equals + 1));
+    // An unset shell variable leaves "causal=", which must not mean "causal".
+    expect(equals == std::string::npos || !value.empty(),
+           fmt::format("{} has no value after '='", key));
     expect(seen.insert(key).second, fmt::format("{} is given twice", key));
-    assign(shape, key, item.substr(std::min(key.size() + 1, item.size())));
+    assign(shape, key, value);
   }
 
   const auto fill = [](int64_t& field, int64_t with) { field = field == 0 ? with : field; };
