@@ -17,6 +17,7 @@ if(ATTNC_GENERATOR)
 endif()
 
 add_library(attnc_cpu_kernels OBJECT
+  cpu/builder/dot_products.cpp
   cpu/builder/kernel_builder.cpp
   cpu/builder/operands.cpp
   cpu/builder/prefetcher.cpp
@@ -27,6 +28,7 @@ add_library(attnc_cpu_kernels OBJECT
   cpu/kernels/masking.cpp
   cpu/kernels/prefill.cpp
   cpu/kernels/projection.cpp
+  cpu/kernels/quantising.cpp
   cpu/kernels/softmax.cpp
   cpu/kernels/staging.cpp
   cpu/kernels/statistics.cpp)

@@ -13,6 +13,7 @@ if(ATTNC_GENERATOR)
 endif()
 
 add_library(attnc_dsl STATIC
+  algorithm/arithmetic.cpp
   algorithm/attention.cpp
   algorithm/dropout.cpp
   algorithm/gradient.cpp

@@ -11,6 +11,7 @@ add_library(attnc_runtime OBJECT
   base/matrix.cpp
   base/structs.cpp
   base/tensor.cpp
+  call/arithmetic.cpp
   call/head_map.cpp
   call/layer_shape.cpp
   call/library.cpp
@@ -27,13 +28,16 @@ add_library(attnc_runtime OBJECT
   cpu/forward/worker.cpp
   cpu/inspect/statistics.cpp
   cpu/inspect/weights.cpp
+  cpu/layer/activations.cpp
   cpu/layer/cache.cpp
   cpu/layer/layer.cpp
   cpu/layer/linear.cpp
+  cpu/layer/packed_weights.cpp
   cpu/layer/rotary.cpp
   cpu/tiles/key_block.cpp
   cpu/tiles/query_rows.cpp
   cpu/tiles/scorer.cpp
+  cpu/tiles/staged.cpp
   cpu/tiles/visibility.cpp
   cuda/device.cpp
   cuda/driver.cpp

@@ -1,6 +1,7 @@
 // The machines that kernels are generated for.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,13 @@ struct CpuTarget {
   std::string_view name() const { return abi::name_of(id); }
   int vectors_in(int width) const { return (width + lanes - 1) / lanes; }
 };
+
+/// The target that `id` takes its products in an arithmetic from, if it has any. That of f32 also
+/// supplies every kernel that is not a product.
+std::optional<abi::Target> provider_of(abi::Target id, abi::Arithmetic arithmetic);
+
+/// Adds the targets that these take kernels from, so that a user can force those too.
+std::vector<CpuTarget> with_providers(const std::vector<CpuTarget>& targets);
 
 const CpuTarget& target_of(abi::Target id);
 

@@ -11,6 +11,7 @@
 namespace attnc::compiler {
 namespace {
 
+using abi::Arithmetic;
 using dsl::DType;
 
 constexpr size_t slot(DType type) { return static_cast<size_t>(type); }
@@ -26,6 +27,15 @@ abi::Blocking staged_blocking(const auto& s, bool tuned) {
   return {s.key_block, s.tile_rows, s.edge_rows, s.item_rows, s.prefetch, tuned};
 }
 
+/// Such as "decode_d64v64_bf16" or "prefill_any_in_i8".
+std::string label_of(const KernelId& id) {
+  std::string label(kStageNames.at(static_cast<size_t>(id.stage)));
+  if (id.has_head()) label += "_" + compiler::label_of(id.head);
+  if (id.has_type()) label += fmt::format("_{}", name_of(id.type));
+  if (id.arithmetic != Arithmetic::f32) label += fmt::format("_in_{}", name_of(id.arithmetic));
+  return label;
+}
+
 class TargetPlanner {
  public:
   TargetPlanner(const dsl::Spec& spec, const CpuTarget& target, const Schedules& tuned,
@@ -36,9 +46,25 @@ class TargetPlanner {
     table.target = target_.id;
     table.lanes = target_.lanes;
     const auto heads = library_.table.point<abi::HeadKernels>(table.heads, spec_.heads.size());
-    for (size_t i = 0; i < heads.size(); ++i) plan_head(spec_.heads[i], heads[i]);
-    for (const DType type : spec_.dtypes) plan_projection(type, table.projection.at(slot(type)));
+    for (const KernelId& id : kernels_of(spec_, target_.id)) {
+      const auto of_head = [&]() -> abi::HeadKernels& {
+        return heads[std::ranges::find(spec_.heads, id.head) - spec_.heads.begin()];
+      };
+      switch (id.stage) {
+        case Stage::prefill: plan_prefill(id, of_head().prefill[id.arithmetic]); break;
+        case Stage::decode: plan_decode(id, of_head().decode.at(slot(id.type))); break;
+        case Stage::backward: plan_backward(id, of_head().backward[id.arithmetic]); break;
+        case Stage::projection:
+          plan_projection(id, id.arithmetic == Arithmetic::f32 ? table.projection.at(slot(id.type))
+                                                               : table.bf16_projection);
+      }
+    }
     plan_shared(table);
+    for (const Arithmetic arithmetic : abi::kArithmetics) {
+      if (arithmetic != Arithmetic::f32 &&
+          heads.front().prefill[arithmetic].arithmetic == arithmetic)
+        plan_narrow(arithmetic, table);
+    }
     if (spec_.backward) plan_backward_steps(table.backward);
   }
 
@@ -50,69 +76,70 @@ class TargetPlanner {
     return {std::get<Schedule>(tuned ? tuned_.at(kernel) : default_schedule(kernel)), tuned};
   }
 
-  void begin_unit(const std::string& name, cpu::RegisterTile tile = {}) {
-    std::string full = fmt::format("{}_{}_{}", spec_.name, target_.name(), name);
+  /// Makes the unit that kernels are added to. Several targets' tables may share it.
+  void begin_unit(abi::Target provider, const std::string& name, cpu::RegisterTile tile = {}) {
+    std::string full = fmt::format("{}_{}_{}", spec_.name, abi::name_of(provider), name);
     std::ranges::replace(full, '-', '_');
-    library_.units.push_back({full, fmt::format("{}x{}", tile.rows, tile.vectors), target_, {}});
+    std::vector<Unit>& units = library_.units;
+    unit_ = std::ranges::find(units, full, &Unit::name) - units.begin();
+    if (unit_ < units.size()) return;
+    units.push_back({full, fmt::format("{}x{}", tile.rows, tile.vectors),
+                     provider == target_.id ? target_ : target_of(provider)});
+  }
+  void begin_unit(const std::string& name) {
+    begin_unit(provider_of(target_.id, Arithmetic::f32).value_or(target_.id), name);
   }
 
   template <class Args, class Define, class... Parameters>
   void add(abi::Kernel<Args>& entry, const std::string& name, Define define,
            Parameters... parameters) {
-    Unit& unit = library_.units.back();
+    Unit& unit = library_.units[unit_];
     const std::string symbol = fmt::format("attnc_{}_{}", unit.name, name);
+    library_.table.link(entry, symbol);
+    if (std::ranges::count(unit.kernels, symbol, &Unit::Kernel::symbol) > 0) return;
     unit.kernels.push_back({symbol, [=, target = unit.target](Halide::Module& module) {
                               cpu::Kernel<Args> k(target);
                               define(k, parameters...);
                               module.append(k.finish(symbol));
                             }});
-    library_.table.link(entry, symbol);
   }
 
   /// A product gets a unit to itself, so that the tuner can vary one without compiling the other.
   template <class Args, class Define, class... Parameters>
-  void add_product(abi::Kernel<Args>& entry, const std::string& name, cpu::RegisterTile tile,
-                   Define define, Parameters... parameters) {
-    begin_unit(name, tile);
+  void add_product(abi::Kernel<Args>& entry, const KernelId& id, const std::string& which,
+                   cpu::RegisterTile tile, Define define, Parameters... parameters) {
+    begin_unit(id.target, label_of(id) + which, tile);
     add(entry, "product", define, tile, parameters...);
   }
 
-  void plan_head(dsl::HeadShape head, abi::HeadKernels& table) {
-    plan_prefill(head, table.prefill);
-    if (spec_.backward) plan_backward(head, table.backward);
-    if (head.dim == dsl::HeadShape::kAny) return;
-    for (const DType cache : spec_.cache_dtypes)
-      plan_decode(head, cache, table.decode.at(slot(cache)));
-  }
-
-  void plan_prefill(dsl::HeadShape head, abi::Products& table) {
-    const auto [s, tuned] = schedule_of<cpu::PrefillSchedule>({target_.id, Stage::prefill, head});
-    const std::string name = "prefill_" + label_of(head);
-    add_product(table.score, name + "_score", s.score, cpu::prefill_score, head.dim);
-    add_product(table.weighted_sum, name + "_weigh", s.weighted_sum, cpu::prefill_weighted_sum,
-                head.value_dim);
+  void plan_prefill(const KernelId& id, abi::Products& table) {
+    const auto [s, tuned] = schedule_of<cpu::PrefillSchedule>(id);
+    const auto [dim, value_dim] = id.head;
+    add_product(table.score, id, "_score", s.score, cpu::prefill_score, dim, id.arithmetic);
+    add_product(table.weighted_sum, id, "_weigh", s.weighted_sum, cpu::prefill_weighted_sum,
+                value_dim, id.arithmetic);
     table.blocking = staged_blocking(s, tuned);
+    table.arithmetic = id.arithmetic;
   }
 
-  void plan_backward(dsl::HeadShape head, abi::Backward& table) {
-    const auto [s, tuned] = schedule_of<cpu::BackwardSchedule>({target_.id, Stage::backward, head});
-    const std::string name = "backward_" + label_of(head);
-    add_product(table.score, name + "_score", s.score, cpu::prefill_score, head.dim);
-    add_product(table.d_logits, name + "_d_logits", s.score, cpu::d_logits, head.value_dim);
-    add_product(table.d_query, name + "_d_query", s.sum, cpu::d_query, head.dim);
-    add_product(table.d_key, name + "_d_key", s.sum, cpu::d_key, head.dim);
-    add_product(table.d_value, name + "_d_value", s.sum, cpu::d_value, head.value_dim);
+  void plan_backward(const KernelId& id, abi::Backward& table) {
+    const auto [s, tuned] = schedule_of<cpu::BackwardSchedule>(id);
+    const auto [dim, value_dim] = id.head;
+    add_product(table.score, id, "_score", s.score, cpu::prefill_score, dim, id.arithmetic);
+    add_product(table.d_logits, id, "_d_logits", s.score, cpu::d_logits, value_dim, id.arithmetic);
+    add_product(table.d_query, id, "_d_query", s.sum, cpu::d_query, dim, id.arithmetic);
+    add_product(table.d_key, id, "_d_key", s.sum, cpu::d_key, dim, id.arithmetic);
+    add_product(table.d_value, id, "_d_value", s.sum, cpu::d_value, value_dim, id.arithmetic);
     table.blocking = staged_blocking(s, tuned);
+    table.arithmetic = id.arithmetic;
   }
 
-  void plan_decode(dsl::HeadShape head, DType cache, abi::Products& table) {
-    const auto [s, tuned] =
-        schedule_of<cpu::DecodeSchedule>({target_.id, Stage::decode, head, cache});
-    const std::string name = fmt::format("decode_{}_{}", label_of(head), name_of(cache));
-    add_product(table.score, name + "_score", {s.score_rows, 4}, cpu::decode_score, head.dim,
-                cache);
-    add_product(table.weighted_sum, name + "_weigh", s.weighted_sum, cpu::decode_weighted_sum,
-                head.value_dim, cache);
+  void plan_decode(const KernelId& id, abi::Products& table) {
+    const auto [s, tuned] = schedule_of<cpu::DecodeSchedule>(id);
+    add_product(table.score, id, "_score", {s.score_rows, 4}, cpu::decode_score, id.head.dim,
+                id.type);
+    add_product(table.weighted_sum, id, "_weigh", s.weighted_sum, cpu::decode_weighted_sum,
+                id.head.value_dim, id.type);
     table.blocking = {.key_block = s.key_block,
                       .tile_rows = s.max_rows,
                       .edge_rows = s.max_rows,
@@ -121,11 +148,9 @@ class TargetPlanner {
                       .tuned = tuned};
   }
 
-  void plan_projection(DType weights, abi::Projection& table) {
-    const auto [schedule, tuned] =
-        schedule_of<cpu::ProjectionSchedule>({target_.id, Stage::projection, {}, weights});
-    add_product(table.project, fmt::format("projection_{}", name_of(weights)), schedule.tile,
-                cpu::project, weights);
+  void plan_projection(const KernelId& id, abi::Projection& table) {
+    const auto [schedule, tuned] = schedule_of<cpu::ProjectionSchedule>(id);
+    add_product(table.project, id, "", schedule.tile, cpu::project, id.type, id.arithmetic);
     table.blocking = {.tile_rows = schedule.tile.rows,
                       .tile_columns = schedule.tile.vectors * target_.lanes,
                       .row_block = schedule.row_block,
@@ -139,7 +164,7 @@ class TargetPlanner {
     add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), false);
     if (!spec_.mask.empty()) add(table.classify, "classify", cpu::classify, std::cref(spec_));
     add(table.scan_mask, "scan_mask", cpu::scan_mask);
-    add(table.softmax, "softmax", cpu::softmax);
+    add(table.softmax[Arithmetic::f32], "softmax", cpu::softmax, Arithmetic::f32);
     add(table.drop, "drop", cpu::drop);
     add(table.merge, "merge", cpu::merge);
     add(table.summarise, "summarise", cpu::summarise);
@@ -157,12 +182,32 @@ class TargetPlanner {
     }
   }
 
+  void plan_narrow(Arithmetic arithmetic, abi::TargetKernels& table) {
+    abi::Quantisers& kernels = table.quantisers[arithmetic];
+    begin_unit(fmt::format("shared_in_{}", name_of(arithmetic)));
+    add(table.softmax[arithmetic], "softmax", cpu::softmax, arithmetic);
+    add(kernels.transpose, "transpose", cpu::transpose, arithmetic);
+    add(kernels.quantise_weights, "quantise_weights", cpu::quantise_weights, arithmetic);
+    if (spec_.backward && !is_integer(arithmetic)) {
+      add(table.backward.recompute_weights[arithmetic], "recompute_weights", cpu::recompute_weights,
+          arithmetic);
+    }
+    for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8}) {
+      if (type != DType::f32 && std::ranges::count(spec_.cache_dtypes, type) == 0) continue;
+      const std::string name(name_of(type));
+      add(kernels.quantise.at(slot(type)), "quantise_" + name, cpu::quantise, type, arithmetic);
+      add(kernels.interleave.at(slot(type)), "interleave_" + name, cpu::interleave, type,
+          arithmetic);
+    }
+  }
+
   void plan_backward_steps(abi::BackwardSteps& table) {
     begin_unit("backward");
     add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), true);
     add(table.delta, "delta", cpu::delta);
     add(table.running_delta, "running_delta", cpu::running_delta);
-    add(table.recompute_weights, "recompute_weights", cpu::recompute_weights);
+    add(table.recompute_weights[Arithmetic::f32], "recompute_weights", cpu::recompute_weights,
+        Arithmetic::f32);
     add(table.d_scores, "d_scores", cpu::d_scores);
     table.steps_with_derivatives = cpu::steps_with_derivatives(spec_, target_);
   }
@@ -171,6 +216,7 @@ class TargetPlanner {
   const CpuTarget& target_;
   const Schedules& tuned_;
   Library& library_;
+  size_t unit_ = 0;
 };
 
 void describe_params(const dsl::Spec& spec, DataObject& data, attnc_library& table) {

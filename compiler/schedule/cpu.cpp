@@ -14,7 +14,7 @@ RegisterTile general_tile(const CpuTarget& target) {
 
 // A tile whose width divides `vectors` needs no narrower one for the remainder. Among those, the
 // one with the most multiply-adds for each load wins. The heights all divide the tile of rows.
-RegisterTile tile_for_width(const CpuTarget& target, int vectors) {
+RegisterTile tile_for_width(const CpuTarget& target, int vectors, abi::Arithmetic arithmetic) {
   const auto intensity = [](RegisterTile t) {
     return 1.0 * t.rows * t.vectors / (t.rows + t.vectors);
   };
@@ -23,7 +23,7 @@ RegisterTile tile_for_width(const CpuTarget& target, int vectors) {
   for (const int rows : {4, 6, 8, 12}) {
     for (int width = 1; width <= vectors; ++width) {
       const RegisterTile tile = {rows, width};
-      if (vectors % width == 0 && fits_registers(target, tile) &&
+      if (vectors % width == 0 && fits_registers(target, tile, arithmetic) &&
           intensity(tile) > intensity(best)) {
         best = tile;
       }
@@ -34,21 +34,27 @@ RegisterTile tile_for_width(const CpuTarget& target, int vectors) {
 
 }  // namespace
 
-bool fits_registers(const CpuTarget& target, RegisterTile tile) {
-  const int temporaries = target.fused_multiply_add ? 1 : 3;
+bool fits_registers(const CpuTarget& target, RegisterTile tile, abi::Arithmetic arithmetic) {
+  const bool adds_apart = is_integer(arithmetic) && target.id != abi::Target::avx512_vnni;
+  const int temporaries = (target.fused_multiply_add ? 1 : 3) + (adds_apart ? 1 : 0);
   return (tile.rows * tile.vectors) + tile.vectors + temporaries <= target.registers;
 }
 
-PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head) {
+// Narrow operands leave room in the caches for larger blocks, and their staging needs more rows to
+// repay it.
+PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
+                                abi::Arithmetic arithmetic) {
+  const bool narrow = arithmetic != abi::Arithmetic::f32;
   const bool general = head.dim == dsl::HeadShape::kAny;
   return {
       .score = general_tile(target),
-      .weighted_sum = general ? general_tile(target)
-                              : tile_for_width(target, target.vectors_in(head.value_dim)),
-      .key_block = 128,
+      .weighted_sum = general
+                          ? general_tile(target)
+                          : tile_for_width(target, target.vectors_in(head.value_dim), arithmetic),
+      .key_block = narrow ? 256 : 128,
       .tile_rows = 48,
       .edge_rows = target.lanes < 16 ? 12 : 24,
-      .item_rows = 384,
+      .item_rows = narrow ? 768 : 384,
       .prefetch = 1,
   };
 }
@@ -61,13 +67,14 @@ DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl:
       .weighted_sum = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
       .key_block = std::clamp(static_cast<int>(std::bit_floor((64U << 10) / key_bytes)), 32, 256),
       .prefetch = 1,
-      .max_rows = 16,
+      .max_rows = abi::kFewRows,
   };
 }
 
 // A tile's rows are the depth of two products, so the tiles are taller than prefill's.
-BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head) {
-  const PrefillSchedule forward = default_prefill(target, head);
+BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head,
+                                  abi::Arithmetic arithmetic) {
+  const PrefillSchedule forward = default_prefill(target, head, arithmetic);
   return {
       .score = forward.score,
       .sum = forward.weighted_sum,
@@ -79,8 +86,11 @@ BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head) 
   };
 }
 
-ProjectionSchedule default_projection(const CpuTarget& target) {
-  return {.tile = general_tile(target), .row_block = 96, .column_block = 256, .depth_block = 256};
+ProjectionSchedule default_projection(const CpuTarget& target, abi::Arithmetic arithmetic) {
+  return {.tile = general_tile(target),
+          .row_block = 96,
+          .column_block = 256,
+          .depth_block = 256 * per_word(arithmetic)};
 }
 
 }  // namespace attnc::compiler::cpu

@@ -39,12 +39,15 @@ struct ProjectionSchedule {
   int row_block, column_block, depth_block;
 };
 
-PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head);
+PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
+                                abi::Arithmetic arithmetic);
 DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache);
-BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head);
-ProjectionSchedule default_projection(const CpuTarget& target);
+BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head,
+                                  abi::Arithmetic arithmetic);
+ProjectionSchedule default_projection(const CpuTarget& target, abi::Arithmetic arithmetic);
 
 /// Whether the accumulators, one row of the vector operand and a broadcast all fit.
-bool fits_registers(const CpuTarget& target, RegisterTile tile);
+bool fits_registers(const CpuTarget& target, RegisterTile tile,
+                    abi::Arithmetic arithmetic = abi::Arithmetic::f32);
 
 }  // namespace attnc::compiler::cpu

@@ -33,7 +33,7 @@ std::vector<Knob> knobs(PrefillSchedule& s) {
           {"key_block", &s.key_block, 4, abi::kMaxKeyBlock, {64, 96, 128, 192, 256}},
           {"tile_rows", &s.tile_rows, 1, 256, {24, 48, 60, 96}, true},
           {"edge_rows", &s.edge_rows, 1, 256, {12, 24, 30, 48}},
-          {"item_rows", &s.item_rows, 1, 2048, {192, 384, 768}},
+          {"item_rows", &s.item_rows, 1, 2048, {192, 384, 768, 1536}},
           {"prefetch", &s.prefetch, 0, 1, {0, 1}}};
 }
 
@@ -89,6 +89,8 @@ struct Rules {
     multiple("key_block", s.key_block, "the vector's lanes", lanes());
     multiple("tile_rows", s.tile_rows, "edge_rows", s.edge_rows);
     require(s.item_rows >= s.tile_rows, "item_rows must be at least tile_rows");
+    if (kernel.stage == Stage::backward)
+      multiple("edge_rows", s.edge_rows, "the rows in a word", per_word(kernel.arithmetic));
   }
   void operator()(const DecodeSchedule& s) {
     multiple("key_block", s.key_block, "the vector's lanes", lanes());
@@ -115,11 +117,11 @@ struct Rules {
 struct Promise {
   /// Two multiply-add pipes of latency four need eight sums, unless the row has too few vectors.
   bool is_full(RegisterTile tile, int widest) const {
-    return fits_registers(target, tile) && tile.vectors <= widest &&
+    return fits_registers(target, tile, arithmetic) && tile.vectors <= widest &&
            tile.rows * tile.vectors >= std::min(8, 4 * widest);
   }
   int64_t bytes(int64_t count, int vectors) const {
-    return count * vectors * target.lanes * kFloat;
+    return count * vectors * target.lanes * kFloat / per_word(arithmetic);
   }
 
   // A panel is the vector operand of one column of tiles, which every row of tiles reads again.
@@ -154,6 +156,7 @@ struct Promise {
 
   CpuTarget target;
   dsl::HeadShape head;
+  abi::Arithmetic arithmetic;
   const Machine& machine;
 };
 
@@ -178,21 +181,44 @@ std::string KernelId::text() const {
     text += head.dim == dsl::HeadShape::kAny ? " d=any" : fmt::format(" d={}", head.dim);
     if (head.value_dim != head.dim) text += fmt::format(" dv={}", head.value_dim);
   }
-  return has_type() ? fmt::format("{} {}", text, name_of(type)) : text;
+  if (has_type()) text += fmt::format(" {}", name_of(type));
+  if (arithmetic != abi::Arithmetic::f32)
+    text += fmt::format(" arithmetic={}", name_of(arithmetic));
+  return text;
+}
+
+std::optional<KernelId> kernel_on(abi::Target target, KernelId wanted) {
+  const bool rounds = wanted.arithmetic == abi::Arithmetic::bf16 &&
+                      (wanted.stage == Stage::backward ||
+                       (wanted.stage == Stage::projection && wanted.type == dsl::DType::bf16));
+  const bool offered =
+      wanted.arithmetic == abi::Arithmetic::f32 || wanted.stage == Stage::prefill || rounds;
+  const std::optional<abi::Target> provider = provider_of(target, wanted.arithmetic);
+  if (!offered || !provider) return std::nullopt;
+  wanted.target = *provider;
+  return wanted;
 }
 
 std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target) {
   if (is_cuda(target)) return tensor_core_kernels(spec, target);
   std::vector<KernelId> kernels;
-  for (const dsl::HeadShape head : spec.heads) {
-    kernels.push_back({target, Stage::prefill, head});
-    if (spec.backward) kernels.push_back({target, Stage::backward, head});
-    if (head.dim == dsl::HeadShape::kAny) continue;
-    for (const dsl::DType type : spec.cache_dtypes)
-      kernels.push_back({target, Stage::decode, head, type});
+  for (const abi::Arithmetic arithmetic : abi::kArithmetics) {
+    if (!spec.wants(arithmetic)) continue;
+    const auto add = [&](Stage stage, dsl::HeadShape head, dsl::DType type = dsl::DType::f32) {
+      if (const auto kernel = kernel_on(target, {target, stage, head, type, arithmetic}))
+        kernels.push_back(*kernel);
+    };
+    for (const dsl::HeadShape head : spec.heads) {
+      add(Stage::prefill, head);
+      if (spec.backward) add(Stage::backward, head);
+      if (head.dim == dsl::HeadShape::kAny) continue;
+      for (const dsl::DType type : spec.cache_dtypes) add(Stage::decode, head, type);
+    }
+    // A narrow projection reads weights that were rounded when they were packed.
+    const bool narrow = arithmetic != abi::Arithmetic::f32;
+    for (const dsl::DType type : narrow ? std::vector{dsl::DType::bf16} : spec.dtypes)
+      add(Stage::projection, {}, type);
   }
-  for (const dsl::DType type : spec.dtypes)
-    kernels.push_back({target, Stage::projection, {}, type});
   return kernels;
 }
 
@@ -203,10 +229,10 @@ Schedule default_schedule(const KernelId& kernel) {
   }
   const CpuTarget& target = target_of(kernel.target);
   switch (kernel.stage) {
-    case Stage::prefill: return cpu::default_prefill(target, kernel.head);
+    case Stage::prefill: return cpu::default_prefill(target, kernel.head, kernel.arithmetic);
     case Stage::decode: return cpu::default_decode(target, kernel.head, kernel.type);
-    case Stage::backward: return cpu::default_backward(target, kernel.head);
-    default: return cpu::default_projection(target);
+    case Stage::backward: return cpu::default_backward(target, kernel.head, kernel.arithmetic);
+    default: return cpu::default_projection(target, kernel.arithmetic);
   }
 }
 
@@ -266,7 +292,8 @@ bool is_promising(const KernelId& kernel, const Schedule& schedule, const Machin
   const dsl::HeadShape head =
       kernel.head.dim == dsl::HeadShape::kAny ? dsl::HeadShape{128, 128} : kernel.head;
   const CpuTarget cpu = is_cuda(kernel.target) ? CpuTarget{} : target_of(kernel.target);
-  return !fault_of(kernel, schedule) && std::visit(Promise{cpu, head, machine}, schedule);
+  return !fault_of(kernel, schedule) &&
+         std::visit(Promise{cpu, head, kernel.arithmetic, machine}, schedule);
 }
 
 }  // namespace attnc::compiler

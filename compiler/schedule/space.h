@@ -30,6 +30,7 @@ struct KernelId {
   Stage stage;
   dsl::HeadShape head;                ///< Not of a projection.
   dsl::DType type = dsl::DType::f32;  ///< Of decode's cache, or of a projection's weights.
+  abi::Arithmetic arithmetic = abi::Arithmetic::f32;
 
   bool has_head() const { return stage != Stage::projection; }
   bool has_type() const { return stage == Stage::decode || stage == Stage::projection; }
@@ -39,7 +40,11 @@ struct KernelId {
   auto operator<=>(const KernelId&) const = default;
 };
 
-/// Every kernel of a spec on one target.
+/// The kernel that a CPU target runs for `wanted`, whose own target is ignored. There is none if
+/// the target or the stage lacks the arithmetic.
+std::optional<KernelId> kernel_on(abi::Target target, KernelId wanted);
+
+/// Every kernel of a spec that one target runs, including those that another provides.
 std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target);
 
 /// The kernels that do not take their default.

@@ -43,7 +43,7 @@ ChosenTuning choose_tuning(const std::vector<TuningEntry>& entries, const dsl::S
   for (const abi::Target target : targets) {
     for (const KernelId& kernel : kernels_of(spec, target)) {
       const TuningEntry* const best = best_for(kernel);
-      if (!best) continue;
+      if (!best || chosen.schedules.contains(kernel)) continue;
       chosen.schedules[kernel] = best->schedule;
       if (best->machine != machine && !is_cuda(target)) {
         warn(*best, fmt::format("{} was tuned on another machine, {}, and this is {}; it is used, "

@@ -125,7 +125,11 @@ class EntryReader {
       expect(id.type != dsl::DType::boolean, "dtype is '{}'; it must be f32, f16, bf16 or i8",
              name);
     }
-    return id;
+    if (rest_.contains("arithmetic"))
+      id.arithmetic = abi::kArithmetics.at(one_of("arithmetic", abi::kArithmeticNames));
+    const std::optional<KernelId> provided = kernel_on(id.target, id);
+    expect(provided.has_value(), "there is no such kernel as {}", id.text());
+    return provided.value_or(id);
   }
 
   Json rest_;
@@ -143,6 +147,7 @@ Json to_json(TuningEntry entry) {
     if (id.head.value_dim != id.head.dim) line["value_dim"] = id.head.value_dim;
   }
   if (id.has_type()) line["dtype"] = name_of(id.type);
+  if (id.arithmetic != abi::Arithmetic::f32) line["arithmetic"] = name_of(id.arithmetic);
   for (const Knob& knob : knobs_of(entry.schedule))
     line["schedule"][std::string(knob.name)] = *knob.value;
   line["measured"] = Json::parse(entry.measurement);

@@ -7,16 +7,23 @@ namespace attnc::dsl {
 using Halide::strict_float;
 
 Attention::Attention(const BlockOptions& options) {
-  const RDom d(0, options.dim, "d");
+  const Arithmetic arithmetic = options.arithmetic;
+  const RDom d(0, options.dim / per_word(arithmetic), "d");
   const RDom k(0, options.keys, "k");
-  dot = {Func("dot"), d};
+  const RDom w(0, options.keys / per_word(arithmetic), "w");
   block_max = {Func("block_max"), k};
   block_sum = {Func("block_sum"), k};
-  block_values = {Func("block_values"), k};
 
   // S = Q K^T. Stopping at the lowest finite number leaves -infinity to mean "hidden".
-  dot.total(j, i) += query(d, i) * key(d, j);
-  scores(j, i) = at_least(dot.total(j, i) * key_scale(j), kLowest);
+  queries = score_operand(arithmetic, query, options.dim, always());
+  keys = score_operand(arithmetic, key, options.dim, never());
+  dot = {{Func("dot"), d}, queries.along, keys.along};
+  if (arithmetic == Arithmetic::i8) dot.total(j, i) = key_offset(j);
+  dot.total(j, i) += dot_of_words(arithmetic, dot.left(d, i), dot.right(d, j));
+  const Expr unit = arithmetic == Arithmetic::f32
+                        ? key_scale(j)
+                        : strictly(Strict::multiply, queries.step(i), keys.step(j));
+  scores(j, i) = at_least(Halide::cast<float>(dot.total(j, i)) * unit, kLowest);
   define_steps(options);
 
   // m' = max(m, max_j S). It starts finite, so a row of hidden keys needs no special case.
@@ -25,7 +32,7 @@ Attention::Attention(const BlockOptions& options) {
   result.max(i) = max(prior.max(i), block_max.total(i));
 
   // P = exp(S - m'), and a = exp(m - m').
-  weights(j, i) = exp_below(logits(j, i), result.max(i), options.headroom);
+  weights(j, i) = exp_below(logits(j, i), result.max(i), options.headroom, exp_degree(arithmetic));
   rescale(i) = exp_below(prior.max(i), result.max(i));
 
   // l' = a l + sum_j P.
@@ -34,9 +41,19 @@ Attention::Attention(const BlockOptions& options) {
 
   // O' = a O + P V. Summing each block from zero keeps rounding error low over many keys.
   kept_weights = options.dropout ? (*options.dropout)(weights) : weights;
-  scaled_weights(j, i) = kept_weights(j, i) * value_scale(j);
-  block_values.total(x, i) += scaled_weights(k, i) * value(x, k);
-  result.values(x, i) = rescale(i) * prior.values(x, i) + block_values.total(x, i);
+  scaled_weights(j, i) = is_integer(arithmetic)
+                             ? strictly(Strict::multiply, kept_weights(j, i), value_scale(j))
+                             : kept_weights(j, i) * value_scale(j);
+  rounded_weights = weight_operand(arithmetic, scaled_weights, options.keys);
+  block_values = {{Func("block_values"), w},
+                  rounded_weights.along,
+                  value_operand(arithmetic, value, options.value_dim).across};
+  block_values.total(x, i) +=
+      dot_of_words(arithmetic, block_values.left(w, i), block_values.right(x, w));
+  Expr added = Halide::cast<float>(block_values.total(x, i));
+  if (is_integer(arithmetic))
+    added = strictly(Strict::multiply, added, value_unit(arithmetic)) * rounded_weights.step(i);
+  result.values(x, i) = rescale(i) * prior.values(x, i) + added;
 }
 
 void Attention::define_steps(const BlockOptions& options) {

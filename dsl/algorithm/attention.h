@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "dsl/algorithm/arithmetic.h"
 #include "dsl/algorithm/dropout.h"
 #include "dsl/language/spec.h"
 #include "dsl/scalar/lowering.h"
@@ -26,16 +27,12 @@ struct Partial {
   Func values = placeholder("values", 2);  ///< (x, i): sum over j of exp(score - max) * value
 };
 
-/// A Func whose one update accumulates over `r`.
-struct Reduction {
-  Func total;
-  RDom r;
-};
-
 /// The scalars of a block, with the values that leave an option unused.
 struct BlockOptions {
-  Expr dim = 1;
+  Arithmetic arithmetic = Arithmetic::f32;
+  Expr dim = 1;  ///< In whole words, like `keys`.
   Expr keys = 1;
+  Expr value_dim = 1;
   Expr batch = 0;
   Expr first_key = 0;  ///< The position of key j = 0.
   std::function<Expr(abi::Step)> argument_of = [](abi::Step) { return 1.0f; };
@@ -57,11 +54,12 @@ class Attention {
   Var i{"i"}, j{"j"}, x{"x"};
 
   // Inputs.
-  Func query = placeholder("query", 2);                             ///< (d, i)
-  Func key = placeholder("key", 2);                                 ///< (d, j)
-  Func value = placeholder("value", 2);                             ///< (x, j)
-  Func key_scale = placeholder("key_scale", 1);                     ///< (j): 1 unless quantised
-  Func value_scale = placeholder("value_scale", 1);                 ///< (j): likewise
+  Func query = placeholder("query", 2);              ///< (d, i)
+  Func key = placeholder("key", 2);                  ///< (d, j)
+  Func value = placeholder("value", 2);              ///< (x, j)
+  Func key_scale = placeholder("key_scale", 1);      ///< (j): 1 unless the cache is i8
+  Func value_scale = placeholder("value_scale", 1);  ///< (j): likewise, or the row's range
+  Func key_offset = placeholder("key_offset", 1, Halide::Int(32));  ///< (j): see KeyOffsets
   Func position = placeholder("position", 1, Halide::Int(32));      ///< (i)
   Func head = placeholder("head", 1, Halide::Int(32));              ///< (i)
   Func slope = placeholder("slope", 1);                             ///< (i): of ALiBi
@@ -77,7 +75,8 @@ class Attention {
     Func before, after;  ///< (j, i)
     Expr derivative;     ///< Of `after` by `before`, at (j, i). Undefined where it is 1.
   };
-  Reduction dot;          ///< (j, i)
+  Operand queries, keys;
+  Product dot;            ///< (j, i)
   Func scores{"scores"};  ///< (j, i)
   std::vector<Step> steps;
   Func logits;                            ///< (j, i): the scores after every step
@@ -87,7 +86,8 @@ class Attention {
   Reduction block_sum;                    ///< (i)
   Func kept_weights;                      ///< (j, i): after dropout
   Func scaled_weights{"scaled_weights"};  ///< (j, i)
-  Reduction block_values;                 ///< (x, i)
+  Operand rounded_weights;
+  Product block_values;  ///< (x, i)
   Partial result{Func("new_max"), Func("new_sum"), Func("new_values")};
 
  private:

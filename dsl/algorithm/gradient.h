@@ -11,7 +11,9 @@
 namespace attnc::dsl {
 
 struct Gradient {
+  /// The extents are in whole words of a floating arithmetic.
   struct Extents {
+    Arithmetic arithmetic = Arithmetic::f32;
     Expr rows = 1;
     Expr keys = 1;
     Expr value_dim = 1;
@@ -20,7 +22,7 @@ struct Gradient {
   /// A gradient that every tile adds a product to.
   struct Sum {
     Func prior = placeholder("prior", 2);
-    Reduction tile;
+    Product tile;
     Func result{"sum"};
   };
 
@@ -45,7 +47,7 @@ struct Gradient {
   Func delta{"delta"};        ///< (i)
   Func weights{"weights"};    ///< (j, i)
   Func kept_weights;          ///< (j, i)
-  Reduction d_kept;           ///< (j, i)
+  Product d_kept;             ///< (j, i)
   Func d_logits{"d_logits"};  ///< (j, i): also the gradient of an additive mask
   Func d_scores{"d_scores"};  ///< (j, i)
   Sum d_query;                ///< (x, i)

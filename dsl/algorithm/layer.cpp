@@ -2,9 +2,12 @@
 
 namespace attnc::dsl {
 
-Projection::Projection(const Expr& depth) : product{Func("product"), RDom(0, depth, "d")} {
+Projection::Projection(Arithmetic arithmetic, const Expr& depth)
+    : product{{Func("product"), RDom(0, depth / per_word(arithmetic), "d")},
+              Operand(arithmetic, input).along,
+              Operand(arithmetic, weight).along} {
   const RDom& d = product.r;
-  product.total(x, i) += input(d, i) * weight(d, x);
+  product.total(x, i) += dot_of_words(arithmetic, product.left(d, i), product.right(d, x));
   result(x, i) = prior(x, i) + product.total(x, i);
 }
 

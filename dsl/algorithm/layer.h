@@ -7,13 +7,14 @@ namespace attnc::dsl {
 
 /// Y = prior + X W^T. The prior is the bias, or the sum over earlier parts of the depth.
 struct Projection {
-  explicit Projection(const Expr& depth);
+  /// The arithmetic is a floating one, and `depth` is in whole words of it.
+  Projection(Arithmetic arithmetic, const Expr& depth);
 
   Var i{"i"}, x{"x"};
   Func input = placeholder("input", 2);    ///< (d, i)
   Func weight = placeholder("weight", 2);  ///< (d, x)
   Func prior = placeholder("prior", 2);    ///< (x, i)
-  Reduction product;                       ///< (x, i)
+  Product product;                         ///< (x, i)
   Func result{"projected"};                ///< (x, i)
 };
 

@@ -21,7 +21,7 @@ namespace {
 
 constexpr auto kKeys =
     std::to_array<std::string_view>({"name", "head_dim", "value_dim", "dtype", "cache_dtype",
-                                     "score", "mask", "backward", "params"});
+                                     "arithmetic", "score", "mask", "backward", "params"});
 constexpr size_t kMaxParams = 64;
 constexpr int kMaxDots = 4096;
 
@@ -114,6 +114,7 @@ class SpecReader {
     spec.score = expression("score", spec.params, Kind::real);
     spec.mask = expression("mask", spec.params, Kind::boolean);
     spec.backward = flag("backward");
+    spec.arithmetics = arithmetics();
     return spec;
   }
 
@@ -218,6 +219,22 @@ class SpecReader {
     return types;
   }
 
+  std::vector<abi::Arithmetic> arithmetics() const {
+    std::vector<abi::Arithmetic> listed;
+    if (!table_.contains("arithmetic")) return listed;
+    for (const toml::node* item : items_of(*table_.get("arithmetic"))) {
+      const std::string name = text_of(*item, "arithmetic");
+      const std::optional<abi::Arithmetic> arithmetic = parse_arithmetic(name);
+      if (!arithmetic) {
+        fail(*item, "'{}' is not an arithmetic; use {}", name,
+             fmt::join(abi::kArithmeticNames, ", "));
+      }
+      listed.push_back(*arithmetic);
+    }
+    sort_distinct(listed);
+    return listed;
+  }
+
   Param param(const toml::key& key, const toml::node& node) const {
     const std::string name(key.str());
     if (const auto fault = identifier_fault(name)) fail(key, "a param's name {}", *fault);
@@ -286,6 +303,20 @@ std::string_view name_of(DType type) {
 std::optional<DType> parse_dtype(std::string_view name) {
   const auto* it = std::ranges::find(kDTypeNames, lower_case(name), &DTypeName::name);
   return it == kDTypeNames.end() ? std::nullopt : std::optional(it->type);
+}
+
+std::optional<abi::Arithmetic> parse_arithmetic(std::string_view name) {
+  const std::optional<DType> type = parse_dtype(name);
+  const std::string lower = type ? std::string(name_of(*type)) : lower_case(name);
+  const auto* it = std::ranges::find(abi::kArithmeticNames, lower == "int16" ? "i16" : lower);
+  if (it == abi::kArithmeticNames.end()) return std::nullopt;
+  return abi::kArithmetics.at(it - abi::kArithmeticNames.begin());
+}
+
+bool Spec::wants(abi::Arithmetic arithmetic) const {
+  if (arithmetic == abi::Arithmetic::f32) return true;
+  if (!arithmetics.empty()) return std::ranges::count(arithmetics, arithmetic) > 0;
+  return arithmetic == abi::Arithmetic::bf16 && std::ranges::count(dtypes, DType::bf16) > 0;
 }
 
 Spec parse_spec(const Source& source) { return SpecReader(source).read(); }

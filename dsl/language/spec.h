@@ -11,6 +11,7 @@
 
 #include "dsl/language/expression.h"
 #include "dsl/language/source.h"
+#include "runtime/abi/arithmetic.h"
 
 namespace attnc::dsl {
 
@@ -28,6 +29,9 @@ constexpr int bytes_of(DType type) {
 
 /// Ignores case, and knows the long names too (float32, bfloat16).
 std::optional<DType> parse_dtype(std::string_view name);
+
+/// Likewise. It also knows int16.
+std::optional<abi::Arithmetic> parse_arithmetic(std::string_view name);
 
 struct HeadShape {
   /// The general kernel has this for both dimensions, and learns the real ones at run time.
@@ -47,7 +51,11 @@ struct Spec {
   std::vector<Param> params;        ///< In the order of the file.
   Expression score;                 ///< This and `mask` are empty if the spec has none.
   Expression mask;
-  bool backward = false;  ///< Whether the CPU targets get a backward pass.
+  bool backward = false;                     ///< Whether the CPU targets get a backward pass.
+  std::vector<abi::Arithmetic> arithmetics;  ///< As listed, so empty if the spec has no such key.
+
+  /// Whether the CPU targets that can use an arithmetic get kernels for it.
+  bool wants(abi::Arithmetic arithmetic) const;
 };
 
 /// Throws SourceError.

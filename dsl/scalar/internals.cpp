@@ -13,6 +13,10 @@ bool is_always(const Expr& condition) { return ir::is_const_one(condition); }
 Expr constant(Halide::Type type, double value) { return ir::make_const(type, value); }
 std::string unique_name(const std::string& prefix) { return ir::unique_name(prefix); }
 
+Expr opaque_call(Halide::Type type, const std::string& name, const std::vector<Expr>& arguments) {
+  return ir::Call::make(type, name, arguments, ir::Call::PureExtern);
+}
+
 Expr strictly(Strict operation, const Expr& a, const Expr& b) {
   using ir::Call;
   constexpr std::array kIntrinsics = {Call::strict_add, Call::strict_sub, Call::strict_mul,

@@ -30,6 +30,9 @@ Expr constant(Halide::Type type, double value);
 /// Returns a name that starts with `prefix`, and that nothing else in this process has.
 std::string unique_name(const std::string& prefix);
 
+/// A call that Halide vectorises like any other operation, and leaves for a later pass to define.
+Expr opaque_call(Halide::Type type, const std::string& name, const std::vector<Expr>& arguments);
+
 enum class Strict : uint8_t { add, subtract, multiply, divide, min, max };
 
 /// Makes one operation follow IEEE 754 exactly. `Halide::strict_float` would do the same to its

@@ -24,6 +24,9 @@ constexpr std::array kShortFit = {0.00132647273f, 0.00967151299f, 0.0555073358f,
                                   0.693147004f};
 constexpr std::array kLongFit = {0.000154035122f, 0.00133907353f, 0.00961823761f,
                                  0.0555035733f,   0.240226492f,   0.693147182f};
+constexpr std::array kQuarticFit = {0.00958285531f, 0.0559064304f, 0.240240986f, 0.693124193f};
+constexpr std::array kCubicFit = {0.0550089512f, 0.24221101f, 0.69328293f};
+constexpr std::array kQuadraticFit = {0.239864325f, 0.702942239f};
 // NOLINTEND(modernize-use-std-numbers)
 
 Expr polynomial(const Expr& x, std::span<const float> coefficients) {
@@ -63,11 +66,13 @@ Expr power_of_two(const Expr& x, float factor) {
 Expr at_least(const Expr& x, const Expr& floor) { return strictly(Strict::max, floor, x); }
 Expr at_most(const Expr& x, const Expr& ceiling) { return strictly(Strict::min, ceiling, x); }
 
-Expr exp_below(const Expr& x, const Expr& peak, const Expr& headroom) {
+Expr exp_below(const Expr& x, const Expr& peak, const Expr& headroom, int degree) {
+  const std::array<std::span<const float>, 4> fits = {kQuadraticFit, kCubicFit, kQuarticFit,
+                                                      kShortFit};
   const Expr underflow = Halide::cast<float>(headroom - kExponentBias) * kLn2;
   const Expr gap = at_least(strictly(Strict::subtract, x, peak), underflow);
   const auto [f, power] = reduce(gap, kLog2E, headroom);
-  return strictly(Strict::multiply, polynomial(f, kShortFit) * f + 1.0f, power);
+  return strictly(Strict::multiply, polynomial(f, fits.at(degree - 2)) * f + 1.0f, power);
 }
 
 Expr exp_of(const Expr& x) { return power_of_two(x, kLog2E); }

@@ -20,9 +20,13 @@ using Halide::Var;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kLowest = std::numeric_limits<float>::lowest();
 
+inline constexpr int kExactDegree = 5;
+
 /// Computes `exp(x - peak) / 2^headroom` for `x <= peak`. The result is exactly 0 where it would be
-/// denormal, and exactly `2^-headroom` at `x == peak`. The relative error near the peak is 2e-7.
-Expr exp_below(const Expr& x, const Expr& peak, const Expr& headroom = 0);
+/// denormal, and exactly `2^-headroom` at `x == peak`. The relative error near the peak is 2e-7, or
+/// with a polynomial of degree 4, 3 or 2, it is 3e-6, 1e-4 or 2e-3.
+Expr exp_below(const Expr& x, const Expr& peak, const Expr& headroom = 0,
+               int degree = kExactDegree);
 
 /// These are `max(x, floor)` and `min(x, ceiling)`, but they give NaN if `x` is NaN.
 Expr at_least(const Expr& x, const Expr& floor);

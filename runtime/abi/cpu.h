@@ -2,7 +2,7 @@
 //
 // A CPU kernel is a serial function of one argument struct. It neither allocates nor fails.
 // It works on two kinds of memory:
-//  - a *tile* is dense f32 scratch, whose rows are padded to whole vectors;
+//  - a *tile* is dense scratch of f32 or of words, whose rows are padded to whole vectors;
 //  - a *row table* is an array of pointers to the rows of a caller's tensor. That is how 64-bit
 //    strides, pages and broadcasts reach a kernel. Nothing past a row's width is touched.
 #pragma once
@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <limits>
 
+#include "runtime/abi/arithmetic.h"
 #include "runtime/abi/steps.h"
 
 namespace attnc::abi {
@@ -26,8 +27,16 @@ constexpr Integer odd_lines(const Integer& width) {
   return (((width + 15) / 32 * 2) + 1) * 16;
 }
 
+/// So few query rows for a key head do not repay staging, and so are computed in f32.
+inline constexpr int kFewRows = 16;
+
 inline constexpr int kMaxKeyBlock = 256;
 inline constexpr int kScoreStride = odd_lines(kMaxKeyBlock);  ///< Of every tile of scores.
+
+/// Of a tile of weights as words along its rows.
+constexpr int weight_stride(Arithmetic arithmetic) {
+  return odd_lines(kMaxKeyBlock / per_word(arithmetic));
+}
 
 /// tile = factor * rows, with zeros from `width` to the end of the last vector.
 ///
@@ -50,6 +59,38 @@ struct NarrowArgs {
   float limit = std::numeric_limits<float>::infinity();  ///< See dsl::weighted_mean.
 };
 
+/// words = factor * rows, in a narrow arithmetic. The table has `count` whole vectors of rows.
+///
+/// `quantise` makes queries or keys, as words along each row. `interleave` makes values, as words
+/// across neighbouring rows. Only integers have `scales`: a step for each row, or a value's range.
+struct QuantiseArgs {
+  Rows rows;
+  const float* row_scales;  ///< One for each row, of i8 only.
+  void* words;
+  float* scales;
+  float *inverses, *spare;  ///< Scratch: one for each row, and a tile as large as the rows.
+  float factor;
+  int32_t stride, count, width, is_query;
+};
+
+/// Moves `count` vectors of rows, of `depth` words at a stride of odd_lines(depth), into strips
+/// whose depth is padded to whole vectors. Only i8 writes `offsets`.
+struct TransposeArgs {
+  const void* words;
+  void* strips;
+  int32_t* offsets;
+  int32_t count, depth;
+};
+
+/// Turns a tile of weights into words along its rows. Only integers use the last three tables.
+struct QuantiseWeightsArgs {
+  const float* weights;
+  void* words;
+  const float* value_ranges;
+  float *scales, *inverses;  ///< The step of each row, and scratch of the same size.
+  int32_t rows, vectors;
+};
+
 /// Memory for a kernel to prefetch as it goes, in order. It need not be readable.
 struct Lookahead {
   static constexpr int kProbes = 4;
@@ -63,13 +104,15 @@ struct Lookahead {
 struct Operand {
   const void* staged;
   Rows rows;
-  const float* scales;  ///< One for each row, of i8 only.
+  const float* scales;     ///< One for each row, of integers only.
+  const int32_t* offsets;  ///< Likewise, of staged i8 keys only.
 };
 
 /// scores = queries * keys^T. Queries and staged keys have `dim` padded to whole vectors, and the
-/// queries a stride of odd_lines(dim).
+/// queries a stride of odd_lines of their words.
 struct ScoreArgs {
-  const float* queries;
+  const void* queries;
+  const float* query_scales;  ///< One for each row, unless the arithmetic is f32.
   Operand keys;
   Lookahead ahead;
   float* scores;
@@ -128,7 +171,8 @@ struct DropArgs {
 /// output = rescale * output + weights * values. Staged values are padded with zeros to whole
 /// vectors of keys, at a stride of odd_lines(dim).
 struct WeightedSumArgs {
-  float* weights;
+  void* weights;
+  const float* weight_scales;  ///< One for each row, of integers only.
   Operand values;
   Lookahead ahead;
   const float* rescale;
@@ -152,6 +196,7 @@ struct SummariseArgs {
 };
 
 /// output = prior + input * weights^T, with weights in strips: [strip][strip_depth][lanes].
+/// There, bf16 weights are words of two. The input is `depth` words of the arithmetic.
 struct ProjectArgs {
   Rows input, prior, output;
   const void* weights;
@@ -191,8 +236,7 @@ struct RecomputeWeightsArgs {
 
 /// The values are in strips.
 struct LogitsArgs {
-  const float* d_output;
-  const void* values;
+  const void *d_output, *values;
   Lookahead ahead;
   const float *weights, *kept_weights, *delta;
   float* d_logits;
@@ -206,10 +250,10 @@ struct ChainArgs {
   int32_t rows, vectors;
 };
 
-/// total += tile * staged for the queries' gradient, and tile^T * staged for the others.
+/// total += tile * staged for the queries' gradient, and tile^T * staged for the others. The
+/// words of both run along the sum, so all but the first's tile are interleaved.
 struct AccumulateArgs {
-  const float* tile;
-  const void* staged;
+  const void *tile, *staged;
   float* total;
   int32_t rows, keys, dim;
 };

@@ -30,6 +30,7 @@ struct Products {
   Kernel<ScoreArgs> score;
   Kernel<WeightedSumArgs> weighted_sum;
   Blocking blocking;
+  Arithmetic arithmetic;
 };
 
 /// The five products of the backward pass, likewise.
@@ -38,6 +39,7 @@ struct Backward {
   Kernel<LogitsArgs> d_logits;
   Kernel<AccumulateArgs> d_query, d_key, d_value;
   Blocking blocking;
+  Arithmetic arithmetic;
 };
 
 /// Its kernels that serve every head dimension.
@@ -45,7 +47,7 @@ struct BackwardSteps {
   Kernel<AdjustArgs> adjust;
   Kernel<DeltaArgs> delta;
   Kernel<RunningDeltaArgs> running_delta;
-  Kernel<RecomputeWeightsArgs> recompute_weights;
+  ByArithmetic<Kernel<RecomputeWeightsArgs>> recompute_weights;
   Kernel<ChainArgs> d_scores;
   int32_t steps_with_derivatives;  ///< The Step bits whose derivative is not 1.
 };
@@ -55,9 +57,9 @@ struct HeadShape {
 };
 
 struct HeadKernels {
-  Products prefill;                         ///< On staged keys and values, so for any type.
+  ByArithmetic<Products> prefill;           ///< On staged keys and values, so for any type.
   std::array<Products, kTypeCount> decode;  ///< On a cache of each type, in place.
-  Backward backward;
+  ByArithmetic<Backward> backward;
 };
 
 inline constexpr int kMaxRowBlock = 384;
@@ -74,6 +76,13 @@ struct Projection {
   ProjectionBlocking blocking;
 };
 
+/// What a narrow arithmetic needs besides its products.
+struct Quantisers {
+  std::array<Kernel<QuantiseArgs>, kTypeCount> quantise, interleave;
+  Kernel<TransposeArgs> transpose;
+  Kernel<QuantiseWeightsArgs> quantise_weights;
+};
+
 struct TargetKernels {
   Target target;
   int32_t lanes;
@@ -82,12 +91,14 @@ struct TargetKernels {
   Kernel<AdjustArgs> adjust;
   Kernel<ClassifyArgs> classify;  ///< Null if the spec has no mask.
   Kernel<ScanMaskArgs> scan_mask;
-  Kernel<SoftmaxArgs> softmax;
+  ByArithmetic<Quantisers> quantisers;
+  ByArithmetic<Kernel<SoftmaxArgs>> softmax;
   Kernel<DropArgs> drop;
   Kernel<MergeArgs> merge;
   Kernel<SummariseArgs> summarise;
   Kernel<RotateArgs> rotate;
-  std::array<Projection, kTypeCount> projection;
+  std::array<Projection, kTypeCount> projection;  ///< In f32, by the type of the weights.
+  Projection bf16_projection;
   BackwardSteps backward;
   const HeadKernels* heads;  ///< In the order of the library's.
 };

@@ -19,6 +19,12 @@ int64_t checked_kv_heads(const attnc_layer_config& config) {
 
 }  // namespace
 
+attnc_dtype activation_type(const attnc_layer_args& args) {
+  if (args.dtype == ATTNC_NONE) return ATTNC_F32;
+  require(is_float(args.dtype), "x is {}, but it must be f32, f16 or bf16", type_name(args.dtype));
+  return args.dtype;
+}
+
 int64_t token_count(const attnc_layer_args& args) {
   require(
       args.batch >= 0 && args.batch <= kMaxExtent && args.length >= 0 && args.length <= kMaxExtent,

@@ -13,6 +13,9 @@ namespace attnc::runtime {
 /// Checks the batch and the length, and returns the number of rows in x.
 int64_t token_count(const attnc_layer_args& args);
 
+/// Checks the type of x and y, and returns it.
+attnc_dtype activation_type(const attnc_layer_args& args);
+
 /// A layer's sizes, checked against its weights.
 struct LayerShape {
   explicit LayerShape(const attnc_layer_config& config);

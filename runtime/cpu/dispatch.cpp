@@ -21,9 +21,11 @@ const abi::TargetKernels& choose_target(const attnc_library& library, const char
   const std::string_view wanted = forced ? forced : "";
   const std::span all(library.targets, library.target_count);
   if (wanted.empty()) {
-    const auto best = std::ranges::find_if(all.rbegin(), all.rend(),
-                                           [](const auto& t) { return can_run(t.target); });
-    if (best != all.rend()) return *best;
+    for (const auto is_good : {abi::suits_this_cpu, abi::can_run}) {
+      const auto best =
+          std::ranges::find_if(all.rbegin(), all.rend(), is_good, &abi::TargetKernels::target);
+      if (best != all.rend()) return *best;
+    }
     unsupported(
         "this CPU runs none of the targets of library '{}' ({}); generate it with --target host",
         library.name, list_targets(library));
@@ -45,6 +47,15 @@ const abi::TargetKernels& choose_target(const attnc_library& library, const char
   return *named;
 }
 
+/// Of those kernels that were generated. The last resort is f32's.
+template <class Products>
+const Products& fastest(const abi::ByArithmetic<Products>& all, Arithmetic permitted) {
+  for (const Arithmetic arithmetic : at_least_as_exact(permitted)) {
+    if (all[arithmetic].score) return all[arithmetic];
+  }
+  return all[Arithmetic::f32];
+}
+
 }  // namespace
 
 int64_t checked_threads(int64_t threads) {
@@ -59,6 +70,12 @@ Backend::Backend(const attnc_options* options) {
   library = &checked_library(given);
   kernels = &choose_target(*library, given.target);
   executor = {checked_threads(given.threads), given.executor, given.interrupt};
+  arithmetic = checked_arithmetic(given);
+}
+
+Arithmetic Backend::permitted(bool all_bf16) const {
+  const bool has_bf16 = kernels->softmax[Arithmetic::bf16] != nullptr;
+  return arithmetic.value_or(all_bf16 && has_bf16 ? Arithmetic::bf16 : Arithmetic::f32);
 }
 
 Selection::Selection(const Backend& backend, const Signature& signature)
@@ -68,28 +85,40 @@ Selection::Selection(const Backend& backend, const Signature& signature)
   require_cache_type(*backend.library, signature.cache_type);
   const abi::Products& in_place = head->decode.at(kernel_type(signature.cache_type));
   decode = in_place.score ? &in_place : nullptr;
+  few_rows = decode ? decode : &head->prefill[Arithmetic::f32];
+  permitted =
+      backend.permitted(signature.query_type == ATTNC_BF16 && signature.cache_type == ATTNC_BF16);
+  prefill = &fastest(head->prefill, permitted);
+}
+
+Selection Selection::in(Arithmetic arithmetic) const {
+  Selection selection = *this;
+  selection.permitted = arithmetic;
+  selection.prefill = &fastest(head->prefill, arithmetic);
+  return selection;
 }
 
 Selection Selection::for_backward() const {
-  if (!head->backward.score) {
+  if (!head->backward[Arithmetic::f32].score) {
     unsupported(
         "library '{}' was generated without a backward pass; add 'backward = true' to its spec, or "
         "generate it with --backward",
         backend.library->name);
   }
   Selection selection = *this;
-  selection.backward = &head->backward;
+  selection.backward = &fastest(head->backward, permitted);
   return selection;
 }
 
-std::string Selection::describe() const {
+std::string Selection::describe(int64_t rows) const {
   const auto origin = [](const auto& p) { return p.blocking.tuned ? "tuned" : "default"; };
-  std::string text = fmt::format(
-      "{}: {} {}, {} prefill schedule", backend.library->name, name_of(*backend.kernels),
-      runtime::describe(*backend.library, signature), origin(head->prefill));
+  std::string text = fmt::format("{}: {} {}, {} prefill schedule", backend.library->name,
+                                 name_of(*backend.kernels),
+                                 runtime::describe(*backend.library, signature), origin(*prefill));
   if (decode) text += fmt::format(", {} decode schedule", origin(*decode));
-  if (head->backward.score) text += fmt::format(", {} backward schedule", origin(head->backward));
-  return text;
+  const abi::Backward& gradient = fastest(head->backward, permitted);
+  if (gradient.score) text += fmt::format(", {} backward schedule", origin(gradient));
+  return text + fmt::format(", arithmetic={}", name_of(for_rows(rows).arithmetic));
 }
 
 Selection checked_selection(const Backend& backend, const Problem& problem) {

@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "runtime/abi/kernel_abi.h"
 #include "runtime/base/range.h"
+#include "runtime/call/arithmetic.h"
 #include "runtime/call/library.h"
 #include "runtime/call/problem.h"
 #include "runtime/threads/executor.h"
@@ -29,33 +31,44 @@ struct Backend {
 
   int64_t padded(int64_t width) const { return round_up(width, kernels->lanes); }
 
+  /// What the caller permits, or else the default for operands that are or are not all bf16. That
+  /// is never an integer kind, even in place of a bf16 that this target lacks.
+  Arithmetic permitted(bool all_bf16) const;
+
   const attnc_library* library;
   const abi::TargetKernels* kernels;
   Executor executor;
+  std::optional<Arithmetic> arithmetic;
 };
 
 /// The products for one signature.
 struct Selection {
   Selection(const Backend& backend, const Signature& signature);
 
-  /// The schedule for `rows` query rows that share a key head.
-  const abi::Products& for_rows(int64_t rows) const {
-    return decode && rows <= decode->blocking.item_rows ? *decode : head->prefill;
-  }
+  /// The same, with the fastest kernels that are at least as exact as `permitted`.
+  Selection in(Arithmetic permitted) const;
   /// The same for the backward pass. Fails if the library has none.
   Selection for_backward() const;
 
+  /// The schedule for `rows` query rows that share a key head.
+  const abi::Products& for_rows(int64_t rows) const {
+    return rows <= abi::kFewRows ? *few_rows : *prefill;
+  }
   /// The largest value among the schedules that may run, which scratch must have room for.
-  int64_t largest(int32_t abi::Blocking::*field) const {
+  int64_t largest(int32_t abi::Blocking::* field) const {
     if (backward) return backward->blocking.*field;
-    return std::max(head->prefill.blocking.*field, decode ? decode->blocking.*field : 0);
+    return std::max(prefill->blocking.*field, few_rows->blocking.*field);
   }
   bool is_decode(const abi::Products& products) const { return &products == decode; }
-  std::string describe() const;
+  /// Names the arithmetic of sequences with `rows` query rows for a key head.
+  std::string describe(int64_t rows) const;
 
   Backend backend;
   Signature signature;
   const abi::HeadKernels* head;
+  Arithmetic permitted = Arithmetic::f32;
+  const abi::Products* prefill;
+  const abi::Products* few_rows;            ///< The decode schedule, or else prefill in f32.
   const abi::Products* decode;              ///< Null with the general kernels.
   const abi::Backward* backward = nullptr;  ///< Null unless this is for the backward pass.
 };

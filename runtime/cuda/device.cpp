@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "runtime/base/error.h"
+#include "runtime/call/arithmetic.h"
 #include "runtime/call/library.h"
 
 namespace attnc::runtime::cuda {
@@ -119,7 +120,9 @@ Device::Device(const attnc_options& options)
     : library_(&checked_library(options)),
       context_(current_context()),
       gpu_(current_device()),
-      kernels_(&choose_target(*library_, gpu_, options.target)) {}
+      kernels_(&choose_target(*library_, gpu_, options.target)) {
+  checked_arithmetic(options);  // It only permits, and these kernels follow the types alone.
+}
 
 Function Device::load(const abi::cuda::Kernel& kernel) const {
   if (!kernel.name) return {};

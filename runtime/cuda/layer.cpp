@@ -84,6 +84,8 @@ void Layer::project(abi::cuda::ProjectArgs args, const float* input, const float
 void Layer::run(const attnc_layer_args& args, void* workspace, size_t size) const {
   const size_t needed = workspace_size(args);
   const int64_t tokens = token_count(args);
+  if (activation_type(args) != ATTNC_F32)
+    unsupported("a layer on CUDA takes only f32 x and y, but x is {}", type_name(args.dtype));
   if (tokens == 0) return;
   require(args.batch > 0, "the batch is 0, but there are {} tokens", tokens);
   for (const auto& [pointer, name] : {std::pair{args.x, "x"}, {args.y, "y"}}) {

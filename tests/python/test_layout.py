@@ -13,7 +13,7 @@ MAY_BE_CROWDED = {"tests/python"}
 
 # Beyond the picture's order: the files under a folder include nothing that matches its pattern.
 KEPT_APART = {
-    "dsl/": r"runtime/",
+    "dsl/": r"runtime/(?!abi/)",
     "compiler/": r"runtime/(?!include/|abi/|threads/cores\.h)",
     "compiler/cuda/": r"compiler/cpu/",
     "runtime/cuda/": r"runtime/cpu/",
@@ -81,7 +81,7 @@ def test_includes_follow_the_order_of_the_layers(tree):
         ("runtime/cpu/dispatch.h", "runtime/cpu/tiles/scorer.h"),
         ("runtime/api/layer.cpp", "dsl/language/spec.h"),
         ("runtime/cuda/layer.h", "runtime/cpu/layer/cache.h"),
-        ("dsl/algorithm/attention.h", "runtime/abi/kernel_abi.h"),
+        ("dsl/algorithm/attention.h", "runtime/base/error.h"),
         ("compiler/base/target.h", "runtime/base/error.h"),
         ("compiler/cuda/common/work.h", "compiler/cpu/builder/tiling.h"),
         ("tools/reference/attention.cpp", "dsl/scalar/math.h"),

@@ -73,7 +73,8 @@ void generate(const GenerateFlags& a) {
   try {
     std::vector<std::string> names = a.targets;
     options.cuda_targets = compiler::take_cuda_targets(names);
-    if (!names.empty() || a.targets.empty()) options.targets = compiler::parse_targets(names);
+    if (!names.empty() || a.targets.empty())
+      options.targets = compiler::with_providers(compiler::parse_targets(names));
   } catch (const std::invalid_argument& error) {
     throw CLI::ValidationError("--target", error.what());
   }

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <stdexcept>
 
+#include "compiler/cpu/builder/dot_products.h"
 #include "compiler/cpu/builder/shuffles.h"
 
 namespace attnc::compiler::cpu {
@@ -56,7 +57,8 @@ void KernelBuilder::compute(const Func& f, const Memory& destination, const Regi
                             const Expr& condition) {
   Expr needed = condition;
   for (const Halide::Range& range : region) needed = needed && range.extent > 0;
-  const ir::Stmt stage = lower_shuffles(cutter_.cut(f, destination, region, arguments_));
+  const ir::Stmt stage =
+      lower_dot_products(lower_shuffles(cutter_.cut(f, destination, region, arguments_)));
   body_.push_back(ir::IfThenElse::make(ir::simplify(needed), cutter_.relocated(stage)));
 }
 

@@ -4,13 +4,49 @@ namespace attnc::compiler::cpu {
 
 using Halide::Var;
 
-Func from_strips(KernelBuilder& k, const void* const& member, const Expr& depth, dsl::DType type) {
+Func widened_rows(KernelBuilder& k, const abi::Rows& rows, const float* const& scales,
+                  dsl::DType type, const Expr& width) {
+  const Var x("x");
+  const Var row("row");
+  Expr value = dsl::widen(k.rows(rows, dsl::storage_type(type), width).read(x, row), type);
+  if (type == dsl::DType::i8) value *= k.tile(scales).read(row);
+  const Func f("widened");
+  f(x, row) = value;
+  return f;
+}
+
+Func from_strips(KernelBuilder& k, const Func& strips) {
   const Var d("d");
   const Var x("x");
-  const Func strips = k.tile(member, {k.lanes(), depth * k.lanes()}, dsl::storage_type(type));
   const Func f("unpacked");
-  f(d, x) = dsl::widen(strips(x % k.lanes(), d, x / k.lanes()), type);
+  f(d, x) = strips(x % k.lanes(), d, x / k.lanes());
   return f;
+}
+
+Func from_strips(KernelBuilder& k, const void* const& member, const Expr& depth,
+                 Halide::Type type) {
+  return from_strips(k, k.tile(member, {k.lanes(), depth * k.lanes()}, type));
+}
+
+void store_in_strips(KernelBuilder& k, const Func& rows, const Memory& strips, const Expr& depth,
+                     const Expr& count) {
+  const Var lane("lane");
+  const Var d("d");
+  const Var strip("strip");
+  Func transposed("strips");
+  transposed(lane, d, strip) = rows(d, (strip * k.lanes()) + lane);
+
+  // One strided store for each lane: Halide joins them into a transpose in registers.
+  transposed.vectorize(d, k.lanes(), Halide::TailStrategy::RoundUp).unroll(lane);
+  k.compute(transposed, strips, {{0, k.lanes()}, {0, depth}, {0, count}});
+}
+
+// A narrow row is summed to the end of its last vector, since i8's rotation fills that.
+Depth::Depth(const KernelBuilder& k, const Expr& dim, Arithmetic arithmetic) {
+  const Expr vectors = vectors_in(dim, k.lanes());
+  terms = arithmetic == Arithmetic::f32 ? whole_strides(dim, arithmetic) : vectors * k.lanes();
+  words = vectors * (k.lanes() / per_word(arithmetic));
+  in_strips = vectors_in(words, k.lanes()) * k.lanes();
 }
 
 Expr constant_or(KernelBuilder& k, int dim, const int32_t& member) {
@@ -31,25 +67,27 @@ Func ones() {
   return one;
 }
 
-ScoreOperands::ScoreOperands(Kernel<abi::ScoreArgs>& k, const Expr& padded_dim)
+ScoreOperands::ScoreOperands(Kernel<abi::ScoreArgs>& k, const Expr& words, Arithmetic arithmetic)
     : rows(k.scalar(k.args.rows)),
       vectors(k.scalar(k.args.vectors)),
-      queries(k.tile(k.args.queries, {abi::odd_lines(padded_dim)})),
+      queries(k.tile(k.args.queries, {abi::odd_lines(words)}, dsl::word_type(arithmetic))),
       scores(score_tile(k, k.args.scores)) {}
 
-WeightedSumOperands::WeightedSumOperands(Kernel<abi::WeightedSumArgs>& k, const Expr& dim)
-    : rows(k.scalar(k.args.rows)),
+WeightedSumOperands::WeightedSumOperands(Kernel<abi::WeightedSumArgs>& k, const Expr& dim,
+                                         Arithmetic arithmetic)
+    : arithmetic(arithmetic),
+      rows(k.scalar(k.args.rows)),
       keys(k.scalar(k.args.keys)),
       vectors(vectors_in(dim, k.lanes())),
-      weights(score_tile(k, k.args.weights)),
+      weights(k.tile(k.args.weights, {abi::weight_stride(arithmetic)}, dsl::word_type(arithmetic))),
       rescale(k.tile(k.args.rescale)),
       output(k.tile(k.args.output, {vectors * k.lanes()})) {}
 
 dsl::Attention WeightedSumOperands::bind(KernelBuilder& k, const Expr& key_count,
                                          const Func& values) const {
-  dsl::Attention a({.keys = key_count});
-  k.given(a.scaled_weights, weights);
-  k.given(a.value, values);
+  dsl::Attention a({.arithmetic = arithmetic, .keys = key_count});
+  k.given(a.block_values.left, weights);
+  k.given(a.block_values.right, values);
   k.given(a.rescale, rescale);
   k.given(a.prior.values, output);
   return a;

@@ -7,8 +7,26 @@
 
 namespace attnc::compiler::cpu {
 
-/// (d, x) in f32, of a matrix stored in strips: [x / lanes][d][x % lanes].
-Func from_strips(KernelBuilder& k, const void* const& member, const Expr& depth, dsl::DType type);
+/// (x, row) in f32, of a row table. `scales` has one for each row of i8.
+Func widened_rows(KernelBuilder& k, const abi::Rows& rows, const float* const& scales,
+                  dsl::DType type, const Expr& width);
+
+/// (d, x) of a matrix stored in strips: [x / lanes][d][x % lanes].
+Func from_strips(KernelBuilder& k, const Func& strips);
+Func from_strips(KernelBuilder& k, const void* const& member, const Expr& depth, Halide::Type type);
+
+/// Stores `count` strips of `rows(d, x)`.
+void store_in_strips(KernelBuilder& k, const Func& rows, const Memory& strips, const Expr& depth,
+                     const Expr& count);
+
+/// The sizes of a product that sums over a head's `dim` components.
+struct Depth {
+  Depth(const KernelBuilder& k, const Expr& dim, Arithmetic arithmetic);
+
+  Expr terms;      ///< That are summed, with zeros to fill the last stride.
+  Expr words;      ///< In a staged row.
+  Expr in_strips;  ///< Those, padded to whole vectors.
+};
 
 /// A head dimension that the kernel is specialised by, or else the argument that gives it.
 Expr constant_or(KernelBuilder& k, int dim, const int32_t& member);
@@ -22,7 +40,7 @@ Func ones();
 
 /// What the prefill and decode schedules of Q K^T have in common.
 struct ScoreOperands {
-  ScoreOperands(Kernel<abi::ScoreArgs>& k, const Expr& padded_dim);
+  ScoreOperands(Kernel<abi::ScoreArgs>& k, const Expr& words, Arithmetic arithmetic);
 
   Expr rows, vectors;
   Memory queries, scores;
@@ -30,11 +48,12 @@ struct ScoreOperands {
 
 /// Likewise for P V.
 struct WeightedSumOperands {
-  WeightedSumOperands(Kernel<abi::WeightedSumArgs>& k, const Expr& dim);
+  WeightedSumOperands(Kernel<abi::WeightedSumArgs>& k, const Expr& dim, Arithmetic arithmetic);
 
   /// Attention over `key_count` keys, with all but its last product given.
   dsl::Attention bind(KernelBuilder& k, const Expr& key_count, const Func& values) const;
 
+  Arithmetic arithmetic;
   Expr rows, keys, vectors;
   Memory weights, rescale, output;
 };

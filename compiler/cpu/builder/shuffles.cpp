@@ -1,8 +1,10 @@
 #include "compiler/cpu/builder/shuffles.h"
 
 #include <bit>
+#include <stdexcept>
 #include <vector>
 
+#include "dsl/scalar/lanes.h"
 #include "dsl/scalar/lowering.h"
 
 namespace attnc::compiler::cpu {
@@ -21,8 +23,8 @@ class LowerShuffles : public IRMutator {
   Expr visit(const VectorReduce* op) override {
     const int count = op->type.lanes();
     const int lanes = op->value.type().lanes() / count;
-    if (!op->type.is_float() || !std::has_single_bit(static_cast<unsigned>(count)))
-      return IRMutator::visit(op);
+    const bool wanted = op->type.is_float() || (op->type.is_uint() && op->op == VectorReduce::Max);
+    if (!wanted || !std::has_single_bit(static_cast<unsigned>(count))) return IRMutator::visit(op);
     dsl::Lets lets;
     const Expr all = lets.bind(mutate(op->value));
     std::vector<Expr> vectors(count);
@@ -44,6 +46,26 @@ class LowerShuffles : public IRMutator {
       vectors = folded;
     }
     return lets.around(Shuffle::make_slice(Shuffle::make_concat(vectors), 0, 1, count));
+  }
+
+  // Each level replaces the lanes a and b that differ in one bit by a + b and a - b.
+  Expr visit(const Halide::Internal::Call* op) override {
+    if (op->name != dsl::kHadamard) return IRMutator::visit(op);
+    const int lanes = op->type.lanes();
+    if (lanes % dsl::kRotatedLanes != 0)
+      throw std::logic_error("a rotation needs whole groups of lanes in each vector");
+    dsl::Lets lets;
+    Expr value = lets.bind(mutate(op->args[0]));
+    for (int bit = 1; bit < dsl::kRotatedLanes; bit *= 2) {
+      std::vector<int> partners(lanes);
+      std::vector<Expr> signs(lanes);
+      for (int x = 0; x < lanes; ++x) {
+        partners[x] = x ^ bit;
+        signs[x] = (x & bit) == 0 ? 1.0f : -1.0f;
+      }
+      value = lets.bind((Shuffle::make_concat(signs) * value) + Shuffle::make({value}, partners));
+    }
+    return lets.around(value);
   }
 
   // Each level swaps the off-diagonal quarters of every block, from 2 x 2 up to the whole square.

@@ -54,7 +54,10 @@ std::vector<Patch> cover_product(const Expr& rows, const Expr& vectors, Register
   return patches;
 }
 
-Expr whole_strides(const Expr& steps) { return vectors_in(steps, kUnrolled) * kUnrolled; }
+Expr whole_strides(const Expr& terms, Arithmetic arithmetic) {
+  const int stride = kUnrolled * per_word(arithmetic);
+  return vectors_in(terms, stride) * stride;
+}
 
 Expr vectors_in(const Expr& width, int lanes) { return simplify((width + lanes - 1) / lanes); }
 

@@ -9,6 +9,8 @@
 
 namespace attnc::compiler::cpu {
 
+using abi::Arithmetic;
+
 /// The name of the loop over the rows of tiles.
 inline constexpr const char* kRowTile = "row_tile";
 
@@ -51,7 +53,7 @@ std::vector<Patch> cover_product(const Expr& rows, const Expr& vectors, Register
                                  int lanes);
 
 /// Staged operands are padded with zeros to whole vectors, so a reduction needs no tail.
-Expr whole_strides(const Expr& steps);
+Expr whole_strides(const Expr& terms, Arithmetic arithmetic);
 
 /// How many vectors hold `width` values.
 Expr vectors_in(const Expr& width, int lanes);

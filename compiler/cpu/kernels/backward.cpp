@@ -8,29 +8,26 @@ namespace {
 
 using dsl::Gradient;
 
-/// One of the products that end in a gradient: total += tile * rows, with the tile either way up.
-struct Accumulation {
-  Gradient::Sum Gradient::* sum;
-  Func Gradient::* tile;
-  Func Gradient::* rows;
-};
-
 // The components are in the lanes. The tile is only broadcast from, so it needs no transpose.
 void accumulate(Kernel<abi::AccumulateArgs>& k, RegisterTile largest, int fixed_dim,
-                const Accumulation& which) {
+                Arithmetic arithmetic, Gradient::Sum Gradient::* which) {
   const Expr vectors = vectors_in(constant_or(k, fixed_dim, k.args.dim), k.lanes());
   const Expr rows = k.scalar(k.args.rows);
   const Expr keys = k.scalar(k.args.keys);
-  const Memory tile = score_tile(k, k.args.tile);
-  const Memory staged =
-      k.tile(k.args.staged, {abi::odd_lines(vectors * k.lanes())}, Halide::Float(32));
+  const bool of_queries = which == &Gradient::d_query;
+  const Halide::Type word = dsl::word_type(arithmetic);
+  const Memory tile =
+      k.tile(k.args.tile, {of_queries ? abi::weight_stride(arithmetic) : abi::kScoreStride}, word);
+  const Memory staged = k.tile(k.args.staged, {abi::odd_lines(vectors * k.lanes())}, word);
   const Memory total = k.tile(k.args.total, {vectors * k.lanes()});
-  const Expr height = which.sum == &Gradient::d_query ? rows : keys;
-  for (const auto& [registers, region] : cover_product(height, vectors, largest, k.lanes())) {
-    const Gradient g({.rows = rows, .keys = whole_strides(keys)});
-    const Gradient::Sum& sum = g.*which.sum;
-    k.given(g.*which.tile, tile);
-    k.given(g.*which.rows, staged);
+  for (const auto& [registers, region] :
+       cover_product(of_queries ? rows : keys, vectors, largest, k.lanes())) {
+    const Gradient g({.arithmetic = arithmetic,
+                      .rows = vectors_in(rows, per_word(arithmetic)) * per_word(arithmetic),
+                      .keys = whole_strides(keys, arithmetic)});
+    const Gradient::Sum& sum = g.*which;
+    k.given(sum.tile.left, tile);
+    k.given(sum.tile.right, staged);
     k.given(sum.prior, total);
     schedule_outer_product(sum.result, sum.tile, registers, k.lanes());
     k.compute(sum.result, total, region);
@@ -39,36 +36,37 @@ void accumulate(Kernel<abi::AccumulateArgs>& k, RegisterTile largest, int fixed_
 
 }  // namespace
 
-void d_query(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int dim) {
-  accumulate(k, tile, dim, {&Gradient::d_query, &Gradient::d_scores, &Gradient::key});
+void d_query(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int dim, Arithmetic arithmetic) {
+  accumulate(k, tile, dim, arithmetic, &Gradient::d_query);
 }
 
-void d_key(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int dim) {
-  accumulate(k, tile, dim, {&Gradient::d_key, &Gradient::d_scores, &Gradient::query});
+void d_key(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int dim, Arithmetic arithmetic) {
+  accumulate(k, tile, dim, arithmetic, &Gradient::d_key);
 }
 
-void d_value(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int value_dim) {
-  accumulate(k, tile, value_dim,
-             {&Gradient::d_value, &Gradient::kept_weights, &Gradient::d_output});
+void d_value(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int value_dim,
+             Arithmetic arithmetic) {
+  accumulate(k, tile, value_dim, arithmetic, &Gradient::d_value);
 }
 
 // Keys are in the lanes, and the softmax's gradient is formed as the product leaves the registers.
-void d_logits(Kernel<abi::LogitsArgs>& k, RegisterTile largest, int value_dim) {
-  const Expr dim = constant_or(k, value_dim, k.args.dim);
-  const Expr padded_dim = vectors_in(dim, k.lanes()) * k.lanes();
+void d_logits(Kernel<abi::LogitsArgs>& k, RegisterTile largest, int value_dim,
+              Arithmetic arithmetic) {
+  const Depth depth(k, constant_or(k, value_dim, k.args.dim), arithmetic);
+  const Halide::Type word = dsl::word_type(arithmetic);
   const Expr rows = k.scalar(k.args.rows);
   const Expr vectors = k.scalar(k.args.vectors);
-  const Memory d_output = k.tile(k.args.d_output, {abi::odd_lines(padded_dim)});
-  const Func values = from_strips(k, k.args.values, padded_dim, dsl::DType::f32);
+  const Memory d_output = k.tile(k.args.d_output, {abi::odd_lines(depth.words)}, word);
+  const Func values = from_strips(k, k.args.values, depth.in_strips, word);
   const Memory weights = score_tile(k, k.args.weights);
   const Memory kept_weights = score_tile(k, k.args.kept_weights);
   const Memory delta = k.tile(k.args.delta);
   const Memory result = score_tile(k, k.args.d_logits);
   k.look_ahead(k.args.ahead, rows * vectors);
   for (const auto& [tile, region] : cover_product(rows, vectors, largest, k.lanes())) {
-    const Gradient g({.value_dim = whole_strides(dim)});
-    k.given(g.d_output, d_output);
-    k.given(g.value, values);
+    const Gradient g({.arithmetic = arithmetic, .value_dim = depth.terms});
+    k.given(g.d_kept.left, d_output);
+    k.given(g.d_kept.right, values);
     k.given(g.weights, weights);
     k.given(g.kept_weights, kept_weights);
     k.given(g.delta, delta);
@@ -98,9 +96,9 @@ void running_delta(Kernel<abi::RunningDeltaArgs>& k) {
   k.compute(reduced_by_rows(d.result, d.block, 1, k.lanes()), total, {{0, k.scalar(k.args.rows)}});
 }
 
-void recompute_weights(Kernel<abi::RecomputeWeightsArgs>& k) {
+void recompute_weights(Kernel<abi::RecomputeWeightsArgs>& k, Arithmetic arithmetic) {
   const Memory tile = score_tile(k, k.args.logits);
-  const Gradient g({});
+  const Gradient g({.arithmetic = arithmetic});
   k.given(g.logits, tile);
   k.given(g.peak, k.tile(k.args.peak));
   k.given(g.share, k.tile(k.args.share));

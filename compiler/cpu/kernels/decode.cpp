@@ -41,7 +41,7 @@ Func widened(const Func& stored, DType type) {
 // The head dimension is in the lanes. A tile is rows x keys, each with a vector of partial sums.
 void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DType cache) {
   const int steps = k.target().vectors_in(dim);
-  const ScoreOperands in(k, steps * k.lanes());
+  const ScoreOperands in(k, steps * k.lanes(), Arithmetic::f32);
   const Expr keys = in.vectors * k.lanes();
   const Memory stored = k.rows(k.args.keys.rows, dsl::storage_type(cache), dim);
   k.look_ahead(k.args.ahead, in.rows * keys * steps);
@@ -82,7 +82,7 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
 
 void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
                          DType cache) {
-  const WeightedSumOperands in(k, value_dim);
+  const WeightedSumOperands in(k, value_dim, Arithmetic::f32);
   const Expr keys = vectors_in(in.keys, k.lanes()) * k.lanes();
   const Memory stored = k.rows(k.args.values.rows, dsl::storage_type(cache), value_dim);
   k.look_ahead(k.args.ahead, in.rows * in.vectors * keys);

@@ -7,25 +7,32 @@
 
 namespace attnc::compiler::cpu {
 
+using abi::Arithmetic;
+
 // prefill.cpp and decode.cpp: the products, where nearly all the time goes.
-void prefill_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int head_dim);
-void prefill_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim);
+void prefill_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int head_dim,
+                   Arithmetic arithmetic);
+void prefill_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
+                          Arithmetic arithmetic);
 void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, dsl::DType cache);
 void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
                          dsl::DType cache);
 
 // projection.cpp
-void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type);
+void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
+             Arithmetic arithmetic);
 void rotate(Kernel<abi::RotateArgs>& k);
 
 // backward.cpp. Its fifth product is prefill_score.
-void d_logits(Kernel<abi::LogitsArgs>& k, RegisterTile largest, int value_dim);
-void d_query(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int dim);
-void d_key(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int dim);
-void d_value(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int value_dim);
+void d_logits(Kernel<abi::LogitsArgs>& k, RegisterTile largest, int value_dim,
+              Arithmetic arithmetic);
+void d_query(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int dim, Arithmetic arithmetic);
+void d_key(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int dim, Arithmetic arithmetic);
+void d_value(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int value_dim,
+             Arithmetic arithmetic);
 void delta(Kernel<abi::DeltaArgs>& k);
 void running_delta(Kernel<abi::RunningDeltaArgs>& k);
-void recompute_weights(Kernel<abi::RecomputeWeightsArgs>& k);
+void recompute_weights(Kernel<abi::RecomputeWeightsArgs>& k, Arithmetic arithmetic);
 void d_scores(Kernel<abi::ChainArgs>& k);
 
 // masking.cpp: specialised by the spec's expressions.
@@ -35,9 +42,15 @@ void classify(Kernel<abi::ClassifyArgs>& k, const dsl::Spec& spec);
 void scan_mask(Kernel<abi::ScanMaskArgs>& k);
 
 // softmax.cpp
-void softmax(Kernel<abi::SoftmaxArgs>& k);
+void softmax(Kernel<abi::SoftmaxArgs>& k, Arithmetic arithmetic);
 void drop(Kernel<abi::DropArgs>& k);
 void merge(Kernel<abi::MergeArgs>& k);
+
+// quantising.cpp: specialised by type and arithmetic.
+void quantise(Kernel<abi::QuantiseArgs>& k, dsl::DType type, Arithmetic arithmetic);
+void interleave(Kernel<abi::QuantiseArgs>& k, dsl::DType type, Arithmetic arithmetic);
+void transpose(Kernel<abi::TransposeArgs>& k, Arithmetic arithmetic);
+void quantise_weights(Kernel<abi::QuantiseWeightsArgs>& k, Arithmetic arithmetic);
 
 // statistics.cpp
 void summarise(Kernel<abi::SummariseArgs>& k);

@@ -5,14 +5,39 @@
 
 namespace attnc::compiler::cpu {
 
-void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type) {
-  const Expr depth = k.scalar(k.args.depth);
+namespace {
+
+/// (d, x) in f32, of weights in strips. Those of bf16 are in pairs, which its arithmetic reads too.
+Func widened_weights(Kernel<abi::ProjectArgs>& k, dsl::DType type, const Expr& strip_depth) {
+  const Halide::Var d("d");
+  const Halide::Var x("x");
+  const bool paired = type == dsl::DType::bf16;
+  const Func stored = from_strips(k, k.args.weights, strip_depth,
+                                  paired ? Halide::UInt(32) : dsl::storage_type(type));
+  const Func f("weights");
+  if (paired) {
+    const Expr pair = stored(d / 2, x);
+    f(d, x) = Halide::reinterpret<float>(select(d % 2 == 0, pair << 16, pair & Expr(0xFFFF0000U)));
+  } else {
+    f(d, x) = dsl::widen(stored(d, x), type);
+  }
+  return f;
+}
+
+}  // namespace
+
+void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
+             Arithmetic arithmetic) {
+  const Expr depth = k.scalar(k.args.depth) * per_word(arithmetic);
   const Expr width = k.scalar(k.args.width);
   const Expr row_count = k.scalar(k.args.rows);
-  const Memory input = k.rows(k.args.input, Halide::Float(32));
+  const Expr strip_depth = k.scalar(k.args.strip_depth);
+  const Memory input = k.rows(k.args.input, dsl::word_type(arithmetic));
   const Memory prior = k.rows(k.args.prior, Halide::Float(32), width);
   const Memory output = k.rows(k.args.output, Halide::Float(32), width);
-  const Func weights = from_strips(k, k.args.weights, k.scalar(k.args.strip_depth), type);
+  const Func weights = arithmetic == Arithmetic::f32 ? widened_weights(k, type, strip_depth)
+                                                     : from_strips(k, k.args.weights, strip_depth,
+                                                                   dsl::word_type(arithmetic));
 
   // A row's tile depends on the batch, so all tiles must round alike. LLVM keeps a chain of fused
   // multiply-adds in order, but regroups plain additions.
@@ -22,9 +47,9 @@ void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type) {
   for (const Span& rows : cover_rows(row_count, tile.rows)) {
     for (const Span& columns :
          cover(vectors_in(width, k.lanes()), widened_for(tile, rows.step), {tile.vectors, 1})) {
-      const dsl::Projection p(depth);
-      k.given(p.input, input);
-      k.given(p.weight, weights);
+      const dsl::Projection p(arithmetic, depth);
+      k.given(p.product.left, input);
+      k.given(p.product.right, weights);
       k.given(p.prior, prior);
       schedule_outer_product(p.result, p.product, {rows.step, columns.step}, k.lanes(), unrolled);
       k.compute(p.result, output, {columns.range(k.lanes()), rows.range()});

@@ -15,7 +15,7 @@ Func copy_of(const Func& f) {
 
 }  // namespace
 
-void softmax(Kernel<abi::SoftmaxArgs>& k) {
+void softmax(Kernel<abi::SoftmaxArgs>& k, Arithmetic arithmetic) {
   const Expr keys = k.scalar(k.args.vectors) * k.lanes();
   const Expr headroom = k.scalar(k.args.headroom);
   const Memory scores = score_tile(k, k.args.scores);
@@ -27,7 +27,7 @@ void softmax(Kernel<abi::SoftmaxArgs>& k) {
   // Several rows at once hide the latency of the reductions and share their last steps.
   const Expr row_count = k.scalar(k.args.rows);
   for (const Span& rows : cover(row_count, std::min(8, k.lanes()), {4, 1})) {
-    const dsl::Attention a({.keys = keys, .headroom = headroom});
+    const dsl::Attention a({.arithmetic = arithmetic, .keys = keys, .headroom = headroom});
     k.given(a.logits, scores);
     k.given(a.prior.max, max);
     k.given(a.prior.sum, sum);

@@ -1,5 +1,5 @@
 // The kernels that move rows between callers' tensors and f32 scratch.
-#include "compiler/cpu/builder/tiling.h"
+#include "compiler/cpu/builder/operands.h"
 #include "compiler/cpu/kernels/kernels.h"
 
 namespace attnc::compiler::cpu {
@@ -13,40 +13,30 @@ struct Widening {
   Widening(Kernel<abi::WidenArgs>& k, DType type)
       : count(k.scalar(k.args.count)), stride(k.scalar(k.args.stride)) {
     const Expr width = k.scalar(k.args.width);
-    const Func stored = k.rows(k.args.rows, dsl::storage_type(type), width);
     padded_width = vectors_in(width, k.lanes()) * k.lanes();
-    Expr value = dsl::widen(stored(x, i), type);
-    if (type == DType::i8) value *= k.tile(k.args.scales).read(i);
-    values(x, i) = value;
+    values = widened_rows(k, k.args.rows, k.args.scales, type, width);
   }
 
-  Var x{"x"}, i{"i"};
   Expr count, stride, padded_width;
-  Func values{"values"};
+  Func values;
 };
 
 }  // namespace
 
 void widen(Kernel<abi::WidenArgs>& k, DType type) {
   const Widening in(k, type);
-  const Expr factor = k.scalar(k.args.factor);
+  const Var x("x");
+  const Var i("i");
   const Func scaled("scaled");
-  scaled(in.x, in.i) = Halide::strict_float(in.values(in.x, in.i) * factor);
+  scaled(x, i) = Halide::strict_float(in.values(x, i) * k.scalar(k.args.factor));
   k.compute(vectorized(scaled, k.lanes()), k.tile(k.args.tile, {in.stride}),
             {{0, in.padded_width}, {0, in.count}});
 }
 
 void pack(Kernel<abi::WidenArgs>& k, DType type) {
   const Widening in(k, type);
-  const Var lane("lane");
-  const Var strip("strip");
-  Func strips("strips");
-  strips(lane, in.x, strip) = in.values(in.x, strip * k.lanes() + lane);
-
-  // One strided store for each lane: Halide joins them into a transpose in registers.
-  strips.vectorize(in.x, k.lanes(), Halide::TailStrategy::RoundUp).unroll(lane);
-  k.compute(strips, k.tile(k.args.tile, {k.lanes(), in.stride * k.lanes()}),
-            {{0, k.lanes()}, {0, in.padded_width}, {0, in.count}});
+  store_in_strips(k, in.values, k.tile(k.args.tile, {k.lanes(), in.stride * k.lanes()}),
+                  in.padded_width, in.count);
 }
 
 void narrow(Kernel<abi::NarrowArgs>& k, DType type) {

@@ -19,7 +19,7 @@ Compiled project(const Symbol& symbol) {
   using dsl::DType;
   const std::vector floats = {DType::f32, DType::f16, DType::bf16};
   BlockBuilder b(sizeof(abi::cuda::ProjectArgs), kThreads);
-  const dsl::Projection p(kDepth);
+  const dsl::Projection p(abi::Arithmetic::f32, kDepth);
   const Expr first_row = b.values().block_x() * kRows;
   const Expr first_column = b.values().block_y() * kColumns;
   const Expr first_depth = b.values().variable();

@@ -14,6 +14,11 @@ float* take_tile(Arena& arena, const Selection& selection) {
   return arena.take<float>(selection.largest(&abi::Blocking::tile_rows), abi::kScoreStride);
 }
 
+Staged take_interleaved(Arena& arena, const Selection& selection, int64_t rows, int64_t width) {
+  const bool needed = selection.backward->arithmetic != Arithmetic::f32;
+  return {arena, selection.backend, Staged::kInterleaved, needed ? rows : 0, width};
+}
+
 }  // namespace
 
 BackwardWorker::BackwardWorker(Arena& arena, const Selection& selection, int64_t max_rows,
@@ -23,17 +28,19 @@ BackwardWorker::BackwardWorker(Arena& arena, const Selection& selection, int64_t
       job_(job),
       d_queries_(arena, max_rows, selection.backend.padded(selection.signature.dim)),
       normaliser_(arena, max_rows, 1),
-      output_stride_(abi::odd_lines(selection.signature.value_dim)),
-      outputs_(arena.take<float>(max_rows, output_stride_)),
-      d_outputs_(arena.take<float>(max_rows, output_stride_)),
+      outputs_(arena, selection.backend, Staged::kRows, max_rows, selection.signature.value_dim),
+      d_outputs_(arena, selection.backend, Staged::kRows, max_rows, selection.signature.value_dim),
+      interleaved_queries_(take_interleaved(arena, selection, max_rows, selection.signature.dim)),
+      interleaved_d_outputs_(
+          take_interleaved(arena, selection, max_rows, selection.signature.value_dim)),
+      interleaved_tile_(take_interleaved(
+          arena, selection, selection.largest(&abi::Blocking::tile_rows), abi::kMaxKeyBlock)),
       delta_(arena.take<float>(max_rows)),
       kept_weights_(take_tile(arena, selection)),
       d_logits_(take_tile(arena, selection)),
       derivatives_(take_tile(arena, selection)),
       key_rows_(arena.take<const void*>(abi::kMaxKeyBlock)),
-      ones_(arena.take<float>(abi::kMaxKeyBlock)) {
-  if (ones_) std::fill_n(ones_, abi::kMaxKeyBlock, 1.0f);
-}
+      divisors_(arena.take<float>(abi::kMaxKeyBlock)) {}
 
 void BackwardWorker::run(const Relay::Leg& leg) {
   const attnc_gradient_args& wanted = job_->gradients;
@@ -50,27 +57,38 @@ void BackwardWorker::run(const Relay::Leg& leg) {
                 leg.rows);
     prepare_rows();
     const int64_t block = products_.blocking.key_block;
-    for_each_tile({0, keys}, nullptr, [&](const Tile& tile) {
+    for_each_tile({0, keys}, KeyBlock::kBackward, nullptr, [&](const Tile& tile) {
       leg.enter(Range{0, keys}.piece(tile.keys.begin / block, block));
       propagate(tile, leg.sums);
     });
     if (is_present(wanted.d_q)) {
       std::fill_n(d_queries_.sum, rows.count, query_factor_ == 0 ? 0 : 1 / query_factor_);
-      d_queries_.normalize(kernels_, locate(wanted.d_q), wanted.d_q.dtype, rows.count,
+      d_queries_.normalize(kernels_, locate(wanted.d_q).rows, wanted.d_q.dtype, rows.count,
                            signature.dim);
     }
   }
   leg.catch_up();
   add_what_misses_the_keys();
   if (!leg.is_last) return;
-  write_keys(leg, wanted.d_k, leg.sums.d_keys);
-  write_keys(leg, wanted.d_v, leg.sums.d_values);
+  write_keys(leg, wanted.d_k, leg.sums.d_keys, 1 / query_factors(products_.arithmetic).in_scales);
+  write_keys(leg, wanted.d_v, leg.sums.d_values, 1);
 }
 
 void BackwardWorker::prepare_rows() {
-  begin(products_.score, products_.blocking);
-  stage(job_->gradients.d_out, d_outputs_);
-  problem_->args.out.dtype == ATTNC_F32 ? use_stored_results() : recompute_results();
+  begin(products_.score, products_.blocking, products_.arithmetic);
+  const bool narrow = arithmetic_ != Arithmetic::f32;
+  if (narrow) {
+    interleaved_queries_.load(arithmetic_, locate(problem_->args.q),
+                              query_factors(arithmetic_).in_words);
+  }
+  const StoredRows d_out = locate(job_->gradients.d_out);
+  d_outputs_.load(arithmetic_, d_out);
+  if (narrow) interleaved_d_outputs_.load(arithmetic_, d_out);
+
+  // A narrow forward pass had other scores, whose log-sum-exp would not normalise these.
+  const bool exact =
+      problem_->args.out.dtype == ATTNC_F32 && selection_.prefill->arithmetic == Arithmetic::f32;
+  exact ? use_stored_results() : recompute_results();
   for (int64_t r = 0; r < rows.count; ++r) {
     if (normaliser_.sum[r] == 0) delta_[r] = 0;
   }
@@ -82,9 +100,9 @@ float BackwardWorker::d_lse_of(int64_t row) const {
 }
 
 void BackwardWorker::use_stored_results() {
-  stage(problem_->args.out, outputs_);
+  outputs_.load(Arithmetic::f32, locate(problem_->args.out));
   for (int64_t r = 0; r < rows.count; ++r) delta_[r] = d_lse_of(r);
-  call(kernels_.backward.delta, {outputs_, d_outputs_, delta_, i32(rows.count),
+  call(kernels_.backward.delta, {outputs_.words(), d_outputs_.words(), delta_, i32(rows.count),
                                  i32(ceil_div(selection_.signature.value_dim, kernels_.lanes))});
 
   // Rounding a log-sum-exp above this moves its weights by over 4e-6. A row that a mask of -1e9
@@ -97,7 +115,7 @@ void BackwardWorker::use_stored_results() {
     exact = exact && (normaliser_.sum[r] == 0 || std::abs(lse) <= kLargestExact);
   }
   if (exact) return;
-  find_max_and_sum(normaliser_);
+  find_max_and_sum(normaliser_, KeyBlock::kLogits);
   invert_sums();
 }
 
@@ -106,7 +124,7 @@ void BackwardWorker::use_stored_results() {
 void BackwardWorker::recompute_results() {
   std::fill_n(delta_, rows.count, 0.0f);
   reset(normaliser_, true);
-  for_each_tile({0, rows.sequence.kv_length}, nullptr, [&](const Tile& tile) {
+  for_each_tile({0, rows.sequence.kv_length}, KeyBlock::kLogits, nullptr, [&](const Tile& tile) {
     score(tile);
     softmax(tile, normaliser_);
     find_d_logits(tile, apply_dropout(tile));
@@ -131,7 +149,7 @@ float* BackwardWorker::apply_dropout(const Tile& tile) {
 }
 
 void BackwardWorker::find_d_logits(const Tile& tile, const float* kept) {
-  call(products_.d_logits, {.d_output = d_outputs_ + (tile.rows.begin * output_stride_),
+  call(products_.d_logits, {.d_output = d_outputs_.from(tile.rows.begin).staged,
                             .values = block_.values.in_strips(tile.keys.begin).staged,
                             .ahead = share_of_lookahead(tile),
                             .weights = scores_,
@@ -143,6 +161,21 @@ void BackwardWorker::find_d_logits(const Tile& tile, const float* kept) {
                             .dim = i32(selection_.signature.value_dim)});
 }
 
+void BackwardWorker::add_transposed(abi::Kernel<abi::AccumulateArgs> product, const Tile& tile,
+                                    const float* weights, const Staged& item_rows, float* total,
+                                    int64_t width) {
+  if (arithmetic_ != Arithmetic::f32) {
+    for (int64_t r = 0; r < tile.rows.size(); ++r) pointers_[r] = weights + (r * abi::kScoreStride);
+    pad_pointers(tile.rows.size());
+    interleaved_tile_.load(arithmetic_, {pointers_, ATTNC_F32, tile.rows.size(),
+                                         selection_.backend.padded(tile.keys.size())});
+    weights = interleaved_tile_.words();
+  }
+  call(product, {weights, item_rows.from(tile.rows.begin).staged,
+                 total + (tile.keys.begin * selection_.backend.padded(width)),
+                 i32(tile.rows.size()), i32(tile.keys.size()), i32(width)});
+}
+
 void BackwardWorker::propagate(const Tile& tile, const KeySums& sums) {
   const attnc_gradient_args& wanted = job_->gradients;
   const int64_t first = tile.rows.begin;
@@ -151,28 +184,29 @@ void BackwardWorker::propagate(const Tile& tile, const KeySums& sums) {
   const int32_t vectors = vectors_of(tile);
   const int32_t dim = i32(selection_.signature.dim);
   const int32_t value_dim = i32(selection_.signature.value_dim);
-  const float* const d_outputs = d_outputs_ + (first * output_stride_);
+  const bool narrow = arithmetic_ != Arithmetic::f32;
 
   const bool has_derivative = (steps_.taken & kernels_.backward.steps_with_derivatives) != 0;
   score(tile, has_derivative ? derivatives_ : nullptr);
-  call(kernels_.backward.recompute_weights,
+  call(kernels_.backward.recompute_weights[arithmetic_],
        {scores_, normaliser_.max + first, normaliser_.sum + first, count, vectors});
   const float* const kept = apply_dropout(tile);
   if (is_present(wanted.d_v)) {
-    float* const total = sums.d_values + (tile.keys.begin * selection_.backend.padded(value_dim));
-    call(products_.d_value, {kept, d_outputs, total, count, keys, value_dim});
+    add_transposed(products_.d_value, tile, kept, narrow ? interleaved_d_outputs_ : d_outputs_,
+                   sums.d_values, value_dim);
   }
 
   find_d_logits(tile, kept);
   if (is_present(wanted.d_mask) && wanted.d_mask.shape[kColumn] > 1) add_to_mask(tile);
   if (has_derivative) call(kernels_.backward.d_scores, {d_logits_, derivatives_, count, vectors});
   if (is_present(wanted.d_k)) {
-    call(products_.d_key, {d_logits_, queries_ + (first * query_stride_),
-                           sums.d_keys + (tile.keys.begin * d_queries_.stride), count, keys, dim});
+    add_transposed(products_.d_key, tile, d_logits_, narrow ? interleaved_queries_ : queries_,
+                   sums.d_keys, dim);
   }
   if (is_present(wanted.d_q)) {
-    call(products_.d_query, {d_logits_, block_.keys.in_rows(tile.keys.begin).staged,
-                             d_queries_.values + (first * d_queries_.stride), count, keys, dim});
+    call(products_.d_query,
+         {as_words(tile, d_logits_), block_.keys.interleaved(tile.keys.begin).staged,
+          d_queries_.values + (first * d_queries_.stride), count, keys, dim});
   }
 }
 
@@ -202,8 +236,9 @@ void BackwardWorker::add_what_misses_the_keys() {
 }
 
 void BackwardWorker::write_keys(const Relay::Leg& leg, const attnc_tensor& tensor,
-                                const float* sums) {
+                                const float* sums, float divisor) {
   if (!is_present(tensor)) return;
+  std::fill_n(divisors_, abi::kMaxKeyBlock, divisor);
   const Sequence& s = leg.sequence;
   const KeySource source = {problem_, s, leg.kv_head};
   const int32_t width = i32(tensor.shape[kColumn]);
@@ -211,7 +246,7 @@ void BackwardWorker::write_keys(const Relay::Leg& leg, const attnc_tensor& tenso
   Range{0, s.kv_length}.for_pieces(abi::kMaxKeyBlock, [&](Range keys) {
     source.locate(tensor, keys, key_rows_);
     call(kernels_.narrow[kernel_type(tensor.dtype)],
-         {sums + (keys.begin * stride), ones_, key_rows_, stride, i32(keys.size()), width});
+         {sums + (keys.begin * stride), divisors_, key_rows_, stride, i32(keys.size()), width});
   });
   const int32_t* const starts = problem_->args.kv_starts;
   zero_rows(tensor, s.kv_batch, leg.kv_head,

@@ -34,20 +34,26 @@ class BackwardWorker : Scorer {
   /// Returns the weights in `scores_` after any dropout.
   float* apply_dropout(const Tile& tile);
   void find_d_logits(const Tile& tile, const float* kept);
+  /// Adds `tile`^T times the item's rows to `total`, which has a row for each key.
+  void add_transposed(abi::Kernel<abi::AccumulateArgs> product, const Tile& tile,
+                      const float* weights, const Staged& item_rows, float* total, int64_t width);
   void propagate(const Tile& tile, const KeySums& sums);
   void add_to_mask(const Tile& tile);
   void add_what_misses_the_keys();
-  void write_keys(const Relay::Leg& leg, const attnc_tensor& tensor, const float* sums);
+  void write_keys(const Relay::Leg& leg, const attnc_tensor& tensor, const float* sums,
+                  float divisor);
 
   const abi::Backward& products_;
   const Job* job_;
   Partial d_queries_;  // whose `sum` is the divisor that applies the scale
   Partial normaliser_;
-  int64_t output_stride_;
-  float *outputs_, *d_outputs_, *delta_;
+  Staged outputs_, d_outputs_;
+  // In f32 these three go unused, since rows are then their own interleaving.
+  Staged interleaved_queries_, interleaved_d_outputs_, interleaved_tile_;
+  float* delta_;
   float *kept_weights_, *d_logits_, *derivatives_;
   const void** key_rows_;
-  float* ones_;
+  float* divisors_;
 };
 
 }  // namespace attnc::runtime

@@ -12,7 +12,8 @@ ForwardWorker::ForwardWorker(Arena& arena, const Selection& selection, int64_t m
 
 void ForwardWorker::begin(const abi::Products& products) {
   weighted_sum_ = products.weighted_sum;
-  Scorer::begin(products.score, products.blocking, selection_.is_decode(products));
+  reading_ = selection_.is_decode(products) ? KeyBlock::kInPlace : KeyBlock::kForward;
+  Scorer::begin(products.score, products.blocking, products.arithmetic);
 }
 
 void ForwardWorker::weights_of(const Tile& tile, const Partial& partial) {
@@ -22,10 +23,14 @@ void ForwardWorker::weights_of(const Tile& tile, const Partial& partial) {
 }
 
 void ForwardWorker::fold(Range keys, const Partial& partial, const Item& next) {
-  for_each_tile(keys, &next, [&](const Tile& tile) {
+  for_each_tile(keys, reading_, &next, [&](const Tile& tile) {
     weights_of(tile, partial);
-    call(weighted_sum_, {.weights = scores_,
-                         .values = block_.values.in_rows(tile.keys.begin),
+    const abi::Operand values = reading_ == KeyBlock::kInPlace
+                                    ? block_.values.in_place(tile.keys.begin)
+                                    : block_.values.interleaved(tile.keys.begin);
+    call(weighted_sum_, {.weights = as_words(tile, scores_, values.scales),
+                         .weight_scales = weight_scales_,
+                         .values = values,
                          .ahead = share_of_lookahead(tile),
                          .rescale = rescale_,
                          .output = partial.values + (tile.rows.begin * partial.stride),
@@ -38,7 +43,7 @@ void ForwardWorker::fold(Range keys, const Partial& partial, const Item& next) {
 void ForwardWorker::finish(const Partial& partial) {
   const attnc_attention_args& args = problem_->args;
   // Dropout scales the weights up, so only without it is the output a mean of the values.
-  partial.normalize(kernels_, locate(args.out), args.out.dtype, rows.count,
+  partial.normalize(kernels_, locate(args.out).rows, args.out.dtype, rows.count,
                     selection_.signature.value_dim,
                     args.dropout == 0 ? largest_finite(args.v.dtype) : INFINITY);
   if (!is_present(args.lse)) return;

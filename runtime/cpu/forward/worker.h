@@ -37,15 +37,16 @@ class ForwardWorker : public Scorer {
   void weights_of(const Tile& tile, const Partial& partial);
 
   abi::Kernel<abi::WeightedSumArgs> weighted_sum_ = nullptr;
+  KeyBlock::Use reading_ = KeyBlock::kForward;
 };
 
 // Against each row's final maximum, the second pass makes every block's weights comparable.
 template <class Visit>
 void ForwardWorker::sweep_weights(Visit visit) {
-  find_max_and_sum(total);
+  find_max_and_sum(total, reading_);
   reset(part, false);
   std::copy_n(total.max, rows.count, part.max);
-  for_each_tile({0, rows.sequence.kv_length}, nullptr, [&](const Tile& tile) {
+  for_each_tile({0, rows.sequence.kv_length}, reading_, nullptr, [&](const Tile& tile) {
     weights_of(tile, part);
     visit(tile, scores_);
   });

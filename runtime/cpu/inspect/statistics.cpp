@@ -34,7 +34,7 @@ class Gatherer {
     }
 
     worker_.rows.assign(*problem_, s, {head, head + 1}, queries);
-    worker_.begin(selection_.head->prefill);
+    worker_.begin(*selection_.prefill);
     worker_.sweep_weights([&](const Tile& tile, const float* weights) {
       if (is_present(wanted.entropy) || is_present(wanted.distance)) summarise(tile, weights);
       for (int64_t r = tile.rows.begin; r < tile.rows.end; ++r, weights += abi::kScoreStride) {
@@ -99,9 +99,10 @@ void fill_with_nan(const attnc_statistics_args& wanted) {
   }
 }
 
-void gather_statistics(const Selection& selection, const Executor& executor, const Problem& problem,
+void gather_statistics(const Selection& kernels, const Executor& executor, const Problem& problem,
                        const attnc_statistics_args& wanted) {
-  const int64_t rows = selection.head->prefill.blocking.item_rows;
+  const Selection selection = kernels.in(Arithmetic::f32);
+  const int64_t rows = selection.prefill->blocking.item_rows;
   const int64_t heads = problem.extents.heads;
   std::vector<std::pair<int64_t, Range>> pieces;
   for (int64_t b = 0; b < problem.extents.sequences; ++b) {

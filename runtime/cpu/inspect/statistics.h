@@ -13,7 +13,7 @@ void check_statistics(const attnc_statistics_args& wanted, const attnc_tensor& s
 void fill_with_nan(const attnc_statistics_args& wanted);
 
 /// Of a problem whose contents are checked. It allocates its own scratch.
-void gather_statistics(const Selection& selection, const Executor& executor, const Problem& problem,
+void gather_statistics(const Selection& kernels, const Executor& executor, const Problem& problem,
                        const attnc_statistics_args& wanted);
 
 }  // namespace attnc::runtime

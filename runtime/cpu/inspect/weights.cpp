@@ -51,7 +51,7 @@ void attention_weights(const Backend& backend, const Problem& problem,
   const attnc_tensor& weights = wanted.weights;
   require(!problem.args.q_starts,
           "attention weights take no q_starts; pass one sequence at a time");
-  const Selection selection = checked_selection(backend, problem);
+  const Selection selection = checked_selection(backend, problem).in(Arithmetic::f32);
   check_output(weights, "weights", weights.dtype == ATTNC_F32 ? ATTNC_F32 : problem.args.q.dtype,
                {extents.sequences, weights.shape[kHead], weights.shape[kRow], extents.kv_length});
   check_data(weights, "weights");
@@ -59,7 +59,7 @@ void attention_weights(const Backend& backend, const Problem& problem,
   const auto rows = chosen(wanted.rows, weights.shape[kRow], extents.q_length, "rows");
   if (is_empty(weights)) return;
 
-  const int64_t max_rows = selection.head->prefill.blocking.item_rows;
+  const int64_t max_rows = selection.prefill->blocking.item_rows;
   const std::vector<Range> runs = ascending_runs(rows, max_rows);
   const size_t worker_size = size_of<WeightsWorker>(selection, max_rows);
   const Buffer workspace = allocate(backend.executor.threads * worker_size);
@@ -77,7 +77,7 @@ void attention_weights(const Backend& backend, const Problem& problem,
       }
       own.worker.rows.assign(problem, problem.sequence(b), heads[head], &rows[run.begin],
                              run.size());
-      own.worker.begin(selection.head->prefill);
+      own.worker.begin(*selection.prefill);
       own.worker.write_weights(own.out, weights.dtype);
     });
   });

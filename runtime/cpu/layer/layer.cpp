@@ -11,6 +11,7 @@
 #include "runtime/call/target.h"
 #include "runtime/cpu/forward/plan.h"
 #include "runtime/cpu/inspect/statistics.h"
+#include "runtime/cpu/layer/activations.h"
 
 namespace attnc::runtime {
 namespace {
@@ -54,9 +55,16 @@ Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const
           capacity};
 }
 
+Arithmetic Layer::permitted(attnc_dtype input) const {
+  return selection_.backend.permitted(input == ATTNC_BF16 && qkv_.type() == ATTNC_BF16 &&
+                                      proj_.type() == ATTNC_BF16);
+}
+
+// A call's type and length are unknown here, so this is for many tokens of the weights' type.
 std::string Layer::describe() const {
-  return fmt::format("{}, {} projection schedule", selection_.describe(),
-                     qkv_.tuned() ? "tuned" : "default");
+  const Arithmetic arithmetic = permitted(qkv_.type());
+  return fmt::format("{}, {} projection schedule", selection_.in(arithmetic).describe(kMaxExtent),
+                     qkv_.tuned(qkv_.fastest(arithmetic)) ? "tuned" : "default");
 }
 
 void Layer::read_weights(const attnc_unpacked_weights& out) const {
@@ -88,7 +96,11 @@ class Layer::Call {
         args_(args),
         tokens_(token_count(args)),
         executor_(executor_for(layer.selection_.backend, args)),
-        selection_(cache ? cache->selection() : layer.selection_),
+        type_(activation_type(args)),
+        selection_((cache ? cache->selection() : layer.selection_).in(layer.permitted(type_))),
+        activations_(arena, selection_.backend, executor_, tokens_,
+                     is_all_f32() ? 0 : std::max(shape_.d_model, shape_.heads * shape_.head_dim)),
+        output_(take_rows(arena, type_ == ATTNC_F32 ? 0 : shape_.d_model)),
         most_keys_(cache ? cache->capacity() : tokens_),
         qkv_(take_rows(arena, shape_.qkv_width())),
         heads_(take_rows(arena, shape_.heads * shape_.head_dim)),
@@ -115,14 +127,17 @@ class Layer::Call {
       fill_with_nan(*statistics);
     }
 
-    layer_.qkv_.apply({args_.x, shape_.d_model}, qkv_, tokens_, executor_);
+    project(layer_.qkv_, {args_.x, type_, shape_.d_model, shape_.d_model}, qkv_);
     if (shape_.heads > 0 && (cache || layer_.rotary_.enabled())) rotate_and_store(cache);
     for_each_problem(cache, [&](const Problem& problem) {
       plan_for(problem.extents.heads, problem.extents.kv_heads).run(problem, attention_workspace_);
       if (statistics) gather_statistics(selection_, executor_, problem, *statistics);
     });
     apply_gates();
-    layer_.proj_.apply({heads_.data, heads_.stride}, {args_.y, shape_.d_model}, tokens_, executor_);
+    project(layer_.proj_, {heads_.data, ATTNC_F32, heads_.stride, shape_.heads * shape_.head_dim},
+            type_ == ATTNC_F32 ? RowView<float>{args_.y, shape_.d_model} : output_);
+    if (type_ != ATTNC_F32)
+      activations_.narrow(output_, {args_.y, type_, shape_.d_model, shape_.d_model});
     if (args_.contributions) write_contributions();
     if (cache) cache->commit();
   }
@@ -136,6 +151,17 @@ class Layer::Call {
     Rotary::Scratch rotary;
     Cache::Scratch cache;
   };
+
+  bool is_all_f32() const {
+    return type_ == ATTNC_F32 && layer_.qkv_.fastest(selection_.permitted) == Arithmetic::f32 &&
+           layer_.proj_.fastest(selection_.permitted) == Arithmetic::f32;
+  }
+
+  void project(const Linear& linear, const Activations::Stored& input,
+               RowView<float> output) const {
+    const Arithmetic arithmetic = linear.fastest(selection_.permitted);
+    linear.apply(arithmetic, activations_.as_words(input, arithmetic), output, tokens_, executor_);
+  }
 
   /// Any division of the tokens into sequences must fit.
   Plan plan_for(int64_t heads, int64_t kv_heads) const {
@@ -181,6 +207,7 @@ class Layer::Call {
           {heads_.data, heads_.stride}, columns_of(head),
           {args_.contributions + (shape_.map.live.heads[head] * shape_.d_model), stride}, tokens_,
           executor_);
+      for (int64_t token = 0; token < tokens_; ++token) heads_[token][columns_of(head).last()] = 0;
     }
   }
 
@@ -199,8 +226,9 @@ class Layer::Call {
   }
 
   void check_activations() const {
-    check_data(attnc_bhsd(args_.x, ATTNC_F32, 1, 1, tokens_, 1), "x");
-    check_data(attnc_bhsd(args_.y, ATTNC_F32, 1, 1, tokens_, 1), "y");
+    if (type_ != ATTNC_F32) require_type(*selection_.backend.library, type_);
+    check_data(attnc_bhsd(args_.x, type_, 1, 1, tokens_, 1), "x");
+    check_data(attnc_bhsd(args_.y, type_, 1, 1, tokens_, 1), "y");
     if (!args_.starts) return;
     check_starts(args_.starts, "starts", args_.batch, tokens_);
     require(args_.starts[0] == 0 && args_.starts[args_.batch] == tokens_,
@@ -231,7 +259,10 @@ class Layer::Call {
   const attnc_layer_args& args_;
   int64_t tokens_;
   Executor executor_;
-  const Selection& selection_;
+  attnc_dtype type_;
+  Selection selection_;
+  Activations activations_;
+  RowView<float> output_;  // before it is narrowed to y
   int64_t most_keys_;
   RowView<float> qkv_, heads_;
   int64_t token_scratch_size_;

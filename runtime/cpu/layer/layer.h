@@ -29,6 +29,8 @@ class Layer {
  private:
   class Call;
 
+  Arithmetic permitted(attnc_dtype input) const;
+
   LayerShape shape_;
   Selection selection_;
   Rotary rotary_;

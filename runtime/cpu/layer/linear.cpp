@@ -10,36 +10,8 @@
 namespace attnc::runtime {
 namespace {
 
-/// Where output `x` has its first weight in the strips. Its others follow, `lanes` apart.
-int64_t first_weight_of(int64_t x, int64_t depth, int64_t lanes) {
-  return (round_down(x, lanes) * depth) + (x % lanes);
-}
-
-template <class Element>
-void pack(const attnc_matrix& weight, const std::vector<int64_t>& rows,
-          const std::vector<int64_t>& columns, int64_t lanes, void* strips) {
-  const int64_t depth = std::ssize(columns);
-  auto* const packed = static_cast<Element*>(strips);
-  for (int64_t x = 0; x < round_up(std::ssize(rows), lanes); ++x) {
-    Element* const to = packed + first_weight_of(x, depth, lanes);
-    const bool padding = x >= std::ssize(rows);
-    const Element* const from =
-        static_cast<const Element*>(weight.data) + (padding ? 0 : rows[x] * weight.row_stride);
-    for (int64_t d = 0; d < depth; ++d)
-      to[d * lanes] = padding ? 0 : from[columns[d] * weight.column_stride];
-  }
-}
-
-template <class Element>
-void unpack_strips(const attnc_tensor& weight, const std::vector<int64_t>& rows,
-                   const std::vector<int64_t>& columns, int64_t lanes, const void* strips) {
-  const int64_t depth = std::ssize(columns);
-  for (int64_t x = 0; x < std::ssize(rows); ++x) {
-    const Element* const from =
-        static_cast<const Element*>(strips) + first_weight_of(x, depth, lanes);
-    auto* const to = reinterpret_cast<Element*>(row_of(weight, 0, 0, rows[x]));
-    for (int64_t d = 0; d < depth; ++d) to[columns[d]] = from[d * lanes];
-  }
+bool permits_bf16(Arithmetic permitted) {
+  return std::ranges::count(at_least_as_exact(permitted), Arithmetic::bf16) > 0;
 }
 
 std::vector<float> widened(const Backend& backend, const attnc_matrix& bias,
@@ -64,28 +36,32 @@ std::vector<float> widened(const Backend& backend, const attnc_matrix& bias,
 
 Linear::Linear(const Backend& backend, const attnc_matrix& weight, const attnc_matrix& bias,
                const std::vector<int64_t>& rows, const std::vector<int64_t>& columns)
-    : kernel_(&backend.kernels->projection.at(kernel_type(weight.dtype))),
-      type_(weight.dtype),
-      lanes_(backend.kernels->lanes),
-      element_size_(element_size(weight.dtype)),
+    : kernels_(backend.kernels),
       depth_(std::ssize(columns)),
       width_(std::ssize(rows)),
+      stored_(backend, weight, rows, columns),
       bias_(widened(backend, bias, rows)),
       zeros_(bias_.size()) {
   require_type(*backend.library, weight.dtype);
-  const int64_t bytes = backend.padded(width_) * depth_ * element_size_;
-  storage_ = allocate(bytes + kCacheLine);
-  strips_ = Arena(storage_.get()).take<std::byte>(bytes);
-  (element_size_ == 4 ? pack<float> : pack<uint16_t>)(weight, rows, columns, lanes_, strips_);
+  if (weight.dtype != ATTNC_BF16 && kernels_->bf16_projection.project &&
+      permits_bf16(backend.permitted(false))) {
+    rounded_ = PackedWeights::rounded(backend, weight, rows, columns);
+  }
+}
+
+Arithmetic Linear::fastest(Arithmetic permitted) const {
+  const bool offered = kernels_->bf16_projection.project && (rounded_ || type() == ATTNC_BF16);
+  return offered && permits_bf16(permitted) ? Arithmetic::bf16 : Arithmetic::f32;
+}
+
+const abi::Projection& Linear::kernel(Arithmetic arithmetic) const {
+  return arithmetic == Arithmetic::f32 ? kernels_->projection.at(kernel_type(type()))
+                                       : kernels_->bf16_projection;
 }
 
 void Linear::unpack(const attnc_tensor& weight, const attnc_tensor& bias,
                     const std::vector<int64_t>& rows, const std::vector<int64_t>& columns) const {
-  if (is_present(weight)) {
-    zero_rows(weight, 0, 0, {0, weight.shape[kRow]});
-    (element_size_ == 4 ? unpack_strips<float> : unpack_strips<uint16_t>)(weight, rows, columns,
-                                                                          lanes_, strips_);
-  }
+  if (is_present(weight)) stored_.unpack(weight, rows, columns);
   if (is_present(bias)) {
     zero_rows(bias, 0, 0, {0, 1});
     for (int64_t x = 0; x < width_; ++x) static_cast<float*>(bias.data)[rows[x]] = bias_[x];
@@ -100,18 +76,22 @@ void Linear::multiply_block(const Product& product, Range rows, Range columns) c
     biases[r] = product.bias + columns.begin;
     outputs[r] = product.output[rows.begin + r] + columns.begin;
   }
-  product.depths.for_pieces(kernel_->blocking.depth_block, [&](Range depths) {
+  const abi::Projection& projection = kernel(product.arithmetic);
+  const PackedWeights& weights =
+      product.arithmetic != Arithmetic::f32 && rounded_ ? *rounded_ : stored_;
+  const int terms = per_word(product.arithmetic);
+  const int64_t block = round_up(projection.blocking.depth_block, weights.per_word());
+  product.depths.for_pieces(block, [&](Range depths) {
     for (int64_t r = 0; r < rows.size(); ++r)
-      inputs[r] = product.input[rows.begin + r] + depths.begin;
-    call(kernel_->project,
+      inputs[r] = product.input[rows.begin + r] + (depths.begin / terms);
+    call(projection.project,
          {.input = inputs.data(),
           .prior = depths.begin == product.depths.begin ? biases.data() : outputs.data(),
           .output = outputs.data(),
-          .weights =
-              strips_ + (((columns.begin * depth_) + (depths.begin * lanes_)) * element_size_),
-          .strip_depth = i32(depth_),
+          .weights = weights.at(columns.begin, depths.begin),
+          .strip_depth = i32(weights.strip_depth()),
           .rows = i32(rows.size()),
-          .depth = i32(depths.size()),
+          .depth = i32(ceil_div(depths.size(), terms)),
           .width = i32(columns.size())});
   });
 }
@@ -122,7 +102,7 @@ void Linear::multiply(const Product& product, int64_t rows, const Executor& avai
     for (int64_t r = 0; r < rows; ++r) std::copy_n(product.bias, width_, product.output[r]);
     return;
   }
-  const abi::ProjectionBlocking& blocking = kernel_->blocking;
+  const abi::ProjectionBlocking& blocking = kernel(product.arithmetic).blocking;
   const Executor executor = available.for_work(static_cast<double>(std::max<int64_t>(rows, 8)) *
                                                static_cast<double>(product.depths.size() * width_));
 

@@ -4,11 +4,13 @@
 #include <attnc/attnc.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "runtime/base/arena.h"
 #include "runtime/base/matrix.h"
 #include "runtime/cpu/dispatch.h"
+#include "runtime/cpu/layer/packed_weights.h"
 
 namespace attnc::runtime {
 
@@ -18,16 +20,22 @@ class Linear {
   Linear(const Backend& backend, const attnc_matrix& weight, const attnc_matrix& bias,
          const std::vector<int64_t>& rows, const std::vector<int64_t>& columns);
 
-  /// output = input * weight^T + bias. The two must not overlap.
-  void apply(RowView<const float> input, RowView<float> output, int64_t rows,
+  /// The fastest arithmetic of these weights that is at least as exact as `permitted`.
+  Arithmetic fastest(Arithmetic permitted) const;
+
+  /// output = input * weight^T + bias, where the input is words of `arithmetic`. The two must not
+  /// overlap.
+  void apply(Arithmetic arithmetic, RowView<const float> input, RowView<float> output, int64_t rows,
              const Executor& executor) const {
-    multiply({input, output, bias_.data(), {0, depth_}}, rows, executor);
+    multiply({arithmetic, input, output, bias_.data(), {0, depth_}}, rows, executor);
   }
 
-  /// The part of that sum which some columns of the input make, without the bias.
+  /// The part of that sum which some columns of an f32 input make, without the bias. Weights may be
+  /// read in pairs, so the column before those must hold zeros.
   void apply_part(RowView<const float> input, Range columns, RowView<float> output, int64_t rows,
                   const Executor& executor) const {
-    multiply({input, output, zeros_.data(), columns}, rows, executor);
+    columns.begin = round_down(columns.begin, stored_.per_word());
+    multiply({Arithmetic::f32, input, output, zeros_.data(), columns}, rows, executor);
   }
 
   /// Undoes the constructor, given the same rows and columns, and zeroes the other entries. Each
@@ -35,11 +43,12 @@ class Linear {
   void unpack(const attnc_tensor& weight, const attnc_tensor& bias,
               const std::vector<int64_t>& rows, const std::vector<int64_t>& columns) const;
 
-  attnc_dtype type() const { return type_; }
-  bool tuned() const { return kernel_->blocking.tuned != 0; }
+  attnc_dtype type() const { return stored_.type(); }
+  bool tuned(Arithmetic arithmetic) const { return kernel(arithmetic).blocking.tuned != 0; }
 
  private:
   struct Product {
+    Arithmetic arithmetic;
     RowView<const float> input;
     RowView<float> output;
     const float* bias;
@@ -49,11 +58,12 @@ class Linear {
   void multiply(const Product& product, int64_t rows, const Executor& available) const;
   void multiply_block(const Product& product, Range rows, Range columns) const;
 
-  const abi::Projection* kernel_;
-  attnc_dtype type_;
-  int64_t lanes_, element_size_, depth_, width_;
-  Buffer storage_;
-  std::byte* strips_;
+  const abi::Projection& kernel(Arithmetic arithmetic) const;
+
+  const abi::TargetKernels* kernels_;
+  int64_t depth_, width_;
+  PackedWeights stored_;
+  std::optional<PackedWeights> rounded_;  // to bf16, if the caller permits that for another type
   std::vector<float> bias_, zeros_;
 };
 

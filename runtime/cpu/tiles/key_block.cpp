@@ -64,19 +64,21 @@ void KeySource::prefetch(Range keys, Lookahead& lookahead) const {
 }
 
 KeyBlock::Side::Side(Arena& arena, const Selection& selection, int64_t width, bool strips,
-                     bool tile)
-    : backend_(selection.backend), width_(width), depth_(backend_.padded(width)) {
-  const int64_t capacity = selection.largest(&abi::Blocking::key_block);
-  rows_ = arena.take<const void*>(capacity);
-  scales_ = arena.take<float>(capacity);
-  strips_ = strips ? arena.take<float>(capacity, depth_) : nullptr;
-  tile_ = tile ? arena.take<float>(capacity, abi::odd_lines(width)) : nullptr;
-  zeros_ = arena.take<float>(width);
+                     bool interleaved)
+    : backend_(selection.backend),
+      width_(width),
+      rows_(arena.take<const void*>(abi::kMaxKeyBlock)),
+      scales_(arena.take<float>(abi::kMaxKeyBlock)),
+      zeros_(arena.take<float>(width)),
+      strips_(arena, backend_, Staged::kStrips,
+              strips ? selection.largest(&abi::Blocking::key_block) : 0, width),
+      interleaved_(arena, backend_, Staged::kInterleaved,
+                   interleaved ? selection.largest(&abi::Blocking::key_block) : 0, width) {
   if (zeros_) std::fill_n(zeros_, width, 0.0f);
 }
 
-void KeyBlock::Side::load(const KeySource& source, const attnc_tensor& tensor,
-                          const attnc_tensor& row_scales, Range keys, bool in_place) {
+StoredRows KeyBlock::Side::locate(const KeySource& source, const attnc_tensor& tensor,
+                                  const attnc_tensor& row_scales, Range keys) {
   const int64_t count = backend_.padded(keys.size());
   first_ = keys.begin;
   source.locate(tensor, keys, rows_);
@@ -85,29 +87,23 @@ void KeyBlock::Side::load(const KeySource& source, const attnc_tensor& tensor,
     source.gather(row_scales, keys, scales_);
     std::fill(scales_ + keys.size(), scales_ + count, 0.0f);
   }
-  if (in_place) return;
-  const abi::TargetKernels& kernels = *backend_.kernels;
-  const int32_t width = i32(width_);
-  if (strips_) {
-    call(kernels.pack[kernel_type(tensor.dtype)],
-         {rows_, scales_, strips_, 1, i32(depth_), i32(count / kernels.lanes), width});
-  }
-  if (tile_) {
-    call(kernels.widen[kernel_type(tensor.dtype)],
-         {rows_, scales_, tile_, 1, abi::odd_lines(width), i32(count), width});
-  }
+  return {rows_, tensor.dtype, count, width_, scales_};
 }
 
-// Forward, the products are Q K^T and P V. Backward, they are Q K^T, dO V^T and dS K.
 KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
     : keys(arena, selection, selection.signature.dim, true, selection.backward != nullptr),
       values(arena, selection, selection.signature.value_dim, selection.backward != nullptr,
              selection.backward == nullptr) {}
 
-void KeyBlock::load(const KeySource& source, Range range, bool in_place) {
+void KeyBlock::load(const KeySource& source, Range range, Use use, Arithmetic arithmetic) {
   const attnc_attention_args& args = source.problem->args;
-  keys.load(source, args.k, args.k_scales, range, in_place);
-  if (values.width_ > 0) values.load(source, args.v, args.v_scales, range, in_place);
+  const StoredRows key_rows = keys.locate(source, args.k, args.k_scales, range);
+  if (use != kInPlace) keys.strips_.load(arithmetic, key_rows);
+  if (use == kBackward) keys.interleaved_.load(arithmetic, key_rows);
+  if (values.width_ == 0) return;
+  const StoredRows value_rows = values.locate(source, args.v, args.v_scales, range);
+  if (use == kInPlace) return;
+  (use == kForward ? values.interleaved_ : values.strips_).load(arithmetic, value_rows);
 }
 
 }  // namespace attnc::runtime

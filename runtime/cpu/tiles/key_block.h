@@ -7,6 +7,7 @@
 #include "runtime/call/problem.h"
 #include "runtime/cpu/dispatch.h"
 #include "runtime/cpu/tiles/lookahead.h"
+#include "runtime/cpu/tiles/staged.h"
 
 namespace attnc::runtime {
 
@@ -28,31 +29,39 @@ class KeyBlock {
  public:
   class Side {
    public:
-    /// From key `first` on. In strips, the keys are in the lanes.
-    abi::Operand in_strips(int64_t first) const { return from(first, strips_, depth_); }
-    abi::Operand in_rows(int64_t first) const { return from(first, tile_, abi::odd_lines(width_)); }
+    /// Each of these three is from key `first` on.
+    abi::Operand in_place(int64_t first) const {
+      return {.rows = rows_ + (first - first_), .scales = scales_ + (first - first_)};
+    }
+    abi::Operand in_strips(int64_t first) const { return strips_.from(first - first_); }
+    abi::Operand interleaved(int64_t first) const { return interleaved_.from(first - first_); }
 
    private:
     friend KeyBlock;
 
-    Side(Arena& arena, const Selection& selection, int64_t width, bool strips, bool tile);
-    void load(const KeySource& source, const attnc_tensor& tensor, const attnc_tensor& row_scales,
-              Range keys, bool in_place);
-    abi::Operand from(int64_t first, const float* staged, int64_t stride) const {
-      const int64_t skip = first - first_;
-      return {staged + (skip * stride), rows_ + skip, scales_ + skip};
-    }
+    Side(Arena& arena, const Selection& selection, int64_t width, bool strips, bool interleaved);
+    StoredRows locate(const KeySource& source, const attnc_tensor& tensor,
+                      const attnc_tensor& row_scales, Range keys);
 
     const Backend& backend_;
-    int64_t width_, depth_, first_ = 0;
+    int64_t width_, first_ = 0;
     const void** rows_;
-    float *scales_, *strips_, *tile_, *zeros_;
+    float *scales_, *zeros_;
+    Staged strips_, interleaved_;
+  };
+
+  /// How a block is read: where it lies, or staged for the products of a pass.
+  enum Use : uint8_t {
+    kInPlace,
+    kForward,   ///< Q K^T and P V.
+    kLogits,    ///< Q K^T and dO V^T.
+    kBackward,  ///< Those two, and dS K.
   };
 
   KeyBlock(Arena& arena, const Selection& selection);
 
-  /// Finds `range`, which begins on a whole vector, and stages it unless it is read in place.
-  void load(const KeySource& source, Range range, bool in_place);
+  /// `range` begins on a whole vector.
+  void load(const KeySource& source, Range range, Use use, Arithmetic arithmetic);
 
   Side keys, values;
 };

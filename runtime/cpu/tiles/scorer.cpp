@@ -1,5 +1,7 @@
 #include "runtime/cpu/tiles/scorer.h"
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "runtime/base/tensor.h"
@@ -23,41 +25,49 @@ Scorer::Scorer(Arena& arena, const Selection& selection, int64_t max_rows, const
       kernels_(*selection.backend.kernels),
       problem_(problem),
       block_(arena, selection),
-      pointers_(arena.take<const void*>(max_rows)),
-      query_stride_(abi::odd_lines(selection.signature.dim)),
-      queries_(arena.take<float>(max_rows, query_stride_)),
+      pointers_(arena.take<const void*>(selection.backend.padded(max_rows))),
+      queries_(arena, selection.backend, Staged::kRows, max_rows, selection.signature.dim),
       scores_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), abi::kScoreStride)),
       rescale_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
+      weight_scales_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
       lookahead_(make_lookahead(arena, selection, max_rows)),
       visibility_(arena, selection, problem, rows),
-      spare_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))) {}
+      spare_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
+      weight_words_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows),
+                                      abi::weight_stride(Arithmetic::bf16))),
+      zeros_(arena.take<float>(kMaxHeadDim)) {
+  if (zeros_) std::fill_n(zeros_, kMaxHeadDim, 0.0f);
+}
 
 void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& blocking,
-                   bool in_place) {
-  const attnc_attention_args& args = problem_->args;
+                   Arithmetic arithmetic) {
   score_ = score;
   blocking_ = blocking;
-  in_place_ = in_place;
+  arithmetic_ = arithmetic;
   headroom_ = headroom_for(rows.sequence.kv_length + 1);
   source_ = {problem_, rows.sequence, rows.head_range.begin / problem_->extents.group()};
   query_factor_ = problem_->query_factor();
   steps_ = problem_->steps(*selection_.backend.library, query_factor_);
-  stage(args.q, queries_, query_factor_);
+  const QueryFactors factors = query_factors(arithmetic);
+  queries_.load(arithmetic, locate(problem_->args.q), factors.in_words);
+  if (arithmetic == Arithmetic::bf16) std::fill_n(queries_.scales(), rows.count, factors.in_scales);
 }
 
-abi::Rows Scorer::locate(const attnc_tensor& tensor) {
+Scorer::QueryFactors Scorer::query_factors(Arithmetic arithmetic) const {
+  const float factor = problem_->query_factor();
+  const float power = std::bit_cast<float>(std::bit_cast<uint32_t>(factor) & 0xFF800000);
+  if (arithmetic != Arithmetic::bf16 || power == 0) return {factor, 1};
+  return {power, factor / power};
+}
+
+StoredRows Scorer::locate(const attnc_tensor& tensor) {
   rows.locate(tensor, rows.sequence.q_batch, rows.sequence.q_start, pointers_);
-  return pointers_;
+  pad_pointers(rows.count);
+  return {pointers_, tensor.dtype, rows.count, tensor.shape[kColumn]};
 }
 
-void Scorer::stage(const attnc_tensor& tensor, float* tile, float factor) {
-  const int32_t width = i32(tensor.shape[kColumn]);
-  call(kernels_.widen[kernel_type(tensor.dtype)], {.rows = locate(tensor),
-                                                   .tile = tile,
-                                                   .factor = factor,
-                                                   .stride = abi::odd_lines(width),
-                                                   .count = i32(rows.count),
-                                                   .width = width});
+void Scorer::pad_pointers(int64_t count) {
+  std::fill(pointers_ + count, pointers_ + selection_.backend.padded(count), zeros_);
 }
 
 void Scorer::reset(const Partial& partial, bool first) const {
@@ -69,7 +79,7 @@ void Scorer::reset(const Partial& partial, bool first) const {
 }
 
 void Scorer::enter(Range block, Range keys, const Item* next) {
-  block_.load(source_, block, in_place_);
+  block_.load(source_, block, use_, arithmetic_);
   tile_pairs_ = static_cast<float>(rows.count * block.size());
   lookahead_.clear();
   if (!blocking_.prefetch) return;
@@ -110,8 +120,11 @@ abi::Lookahead Scorer::share_of_lookahead(const Tile& tile) {
 
 void Scorer::score(const Tile& tile, float* derivatives) {
   const int64_t first = tile.rows.begin;
-  call(score_, {.queries = queries_ + (first * query_stride_),
-                .keys = block_.keys.in_strips(tile.keys.begin),
+  const abi::Operand queries = queries_.from(first);
+  call(score_, {.queries = queries.staged,
+                .query_scales = queries.scales,
+                .keys = use_ == KeyBlock::kInPlace ? block_.keys.in_place(tile.keys.begin)
+                                                   : block_.keys.in_strips(tile.keys.begin),
                 .ahead = share_of_lookahead(tile),
                 .scores = scores_,
                 .rows = i32(tile.rows.size()),
@@ -137,19 +150,27 @@ void Scorer::score(const Tile& tile, float* derivatives) {
 }
 
 void Scorer::softmax(const Tile& tile, const Partial& partial) {
-  call(kernels_.softmax, {.scores = scores_,
-                          .max = partial.max + tile.rows.begin,
-                          .sum = partial.sum + tile.rows.begin,
-                          .rescale = rescale_,
-                          .spare = spare_,
-                          .rows = i32(tile.rows.size()),
-                          .vectors = vectors_of(tile),
-                          .headroom = headroom_});
+  call(kernels_.softmax[arithmetic_], {.scores = scores_,
+                                       .max = partial.max + tile.rows.begin,
+                                       .sum = partial.sum + tile.rows.begin,
+                                       .rescale = rescale_,
+                                       .spare = spare_,
+                                       .rows = i32(tile.rows.size()),
+                                       .vectors = vectors_of(tile),
+                                       .headroom = headroom_});
 }
 
-void Scorer::find_max_and_sum(const Partial& partial) {
+void* Scorer::as_words(const Tile& tile, float* weights, const float* value_ranges) {
+  if (arithmetic_ == Arithmetic::f32) return weights;
+  call(kernels_.quantisers[arithmetic_].quantise_weights,
+       {weights, weight_words_, value_ranges, weight_scales_, spare_, i32(tile.rows.size()),
+        vectors_of(tile)});
+  return weight_words_;
+}
+
+void Scorer::find_max_and_sum(const Partial& partial, KeyBlock::Use use) {
   reset(partial, true);
-  for_each_tile({0, rows.sequence.kv_length}, nullptr, [&](const Tile& tile) {
+  for_each_tile({0, rows.sequence.kv_length}, use, nullptr, [&](const Tile& tile) {
     score(tile);
     softmax(tile, partial);
   });

@@ -33,25 +33,35 @@ class Scorer {
  protected:
   /// Begins an item: stages the queries of `rows`, which the caller has assigned.
   void begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& blocking,
-             bool in_place = false);
+             Arithmetic arithmetic);
 
   /// Block by block, in the order of the keys. `next` is what will probably follow, if known.
   template <class Visit>
-  void for_each_tile(Range keys, const Item* next, Visit visit);
+  void for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visit visit);
 
   /// Leaves the logits in `scores_`, and if asked, their derivatives by the scores.
   void score(const Tile& tile, float* derivatives = nullptr);
   /// Turns those into weights, and adds them to the maximum and the sum.
   void softmax(const Tile& tile, const Partial& partial);
   /// Each row's maximum and sum, over all its keys.
-  void find_max_and_sum(const Partial& partial);
+  void find_max_and_sum(const Partial& partial, KeyBlock::Use use);
   /// Writes `scores_` after dropout.
   void drop(const Tile& tile, float* kept) const;
 
-  /// Copies this item's rows of a tensor that is shaped as q is, into a tile.
-  void stage(const attnc_tensor& tensor, float* tile, float factor = 1);
-  /// Points `pointers_` at those rows.
-  abi::Rows locate(const attnc_tensor& tensor);
+  /// Returns a tile of weights as the words of this item's arithmetic, along its rows.
+  void* as_words(const Tile& tile, float* weights, const float* value_ranges = nullptr);
+
+  /// Points `pointers_` at this item's rows of a tensor that is shaped as q is.
+  StoredRows locate(const attnc_tensor& tensor);
+  /// Pads the first `count` of `pointers_` to whole vectors, with rows of zeros.
+  void pad_pointers(int64_t count);
+
+  /// The two parts of `query_factor_`. Only a power of two can go into the words of bf16 queries
+  /// without rounding them a second time.
+  struct QueryFactors {
+    float in_words, in_scales;
+  };
+  QueryFactors query_factors(Arithmetic arithmetic) const;
 
   /// Half of a tile's share, since two products take one each.
   abi::Lookahead share_of_lookahead(const Tile& tile);
@@ -64,8 +74,10 @@ class Scorer {
   const Problem* problem_;
   KeyBlock block_;
   const void** pointers_;
-  int64_t query_stride_;
-  float *queries_, *scores_, *rescale_;
+  Staged queries_;
+  float *scores_, *rescale_;
+  float* weight_scales_;  ///< Those of the last `as_words`.
+  Arithmetic arithmetic_ = Arithmetic::f32;
   float query_factor_ = 1;  ///< The part of the scale that `queries_` includes.
   abi::Steps steps_{};      ///< Those that every tile takes.
   int32_t headroom_ = 0;
@@ -76,16 +88,17 @@ class Scorer {
 
   abi::Kernel<abi::ScoreArgs> score_ = nullptr;
   abi::Blocking blocking_{};
-  bool in_place_ = false;
+  KeyBlock::Use use_ = KeyBlock::kInPlace;
   KeySource source_;
   Lookahead lookahead_;
   float tile_pairs_ = 0;  // rows x keys in the block, if none is hidden
   Visibility visibility_;
-  float* spare_;
+  float *spare_, *weight_words_, *zeros_;
 };
 
 template <class Visit>
-void Scorer::for_each_tile(Range keys, const Item* next, Visit visit) {
+void Scorer::for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visit visit) {
+  use_ = use;
   const Range band = rows.seen_by_any(rows.all());
   if ((keys & band).empty()) return;
   // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.

@@ -17,11 +17,9 @@
 
 #ifdef __cplusplus
 extern "C" {
-#define ATTNC_INIT_(type) \
-  { sizeof(type) }
+#define ATTNC_INIT_(type) {sizeof(type)}
 #else
-#define ATTNC_INIT_(type) \
-  { .struct_size = sizeof(type) }
+#define ATTNC_INIT_(type) {.struct_size = sizeof(type)}
 #endif
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
@@ -109,6 +107,11 @@ typedef struct attnc_options {
   attnc_executor executor;      /* Zero: attnc's own pool. */
   int64_t threads;              /* At most 1024. 0: attnc_default_threads(). */
   attnc_interrupt interrupt;    /* Zero: calls run to their end. */
+
+  /* What the CPU may compute products in: "f32", "bf16", "i16" or "i8". A more exact one runs where
+   * there is no faster kernel. Null: "bf16" if q, k and v are all bf16 and this CPU is faster that
+   * way, and otherwise "f32". A backward pass must be given what its forward pass was. */
+  const char* arithmetic;
 } attnc_options;
 #define ATTNC_OPTIONS_INIT ATTNC_INIT_(attnc_options)
 
@@ -408,6 +411,9 @@ typedef struct attnc_layer_args {
   /* Optional. A call with statistics allocates. They are NaN for a head that is pruned or has a
    * gate of 0. */
   const attnc_statistics_args* statistics;
+
+  /* The type of x and y: f32, f16 or bf16. Cast a pointer to a 16-bit type. 0: f32. */
+  attnc_dtype dtype;
 } attnc_layer_args;
 #define ATTNC_LAYER_ARGS_INIT ATTNC_INIT_(attnc_layer_args)
 

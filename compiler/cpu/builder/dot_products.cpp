@@ -1,0 +1,40 @@
+#include "compiler/cpu/builder/dot_products.h"
+
+#include "dsl/scalar/lanes.h"
+
+namespace attnc::compiler::cpu {
+namespace {
+
+class LowerDotProducts : public Halide::Internal::IRMutator {
+  using IRMutator::visit;
+
+  Halide::Expr visit(const Halide::Internal::Call* op) override {
+    namespace ir = Halide::Internal;
+    if (op->name != dsl::kPackedDot) return IRMutator::visit(op);
+    const auto arithmetic = static_cast<abi::Arithmetic>(ir::as_const_int(op->args[2]).value());
+    const int lanes = op->type.lanes() * per_word(arithmetic);
+    const auto elements = [&](int operand, Halide::Type type) {
+      return ir::Reinterpret::make(type.with_lanes(lanes), mutate(op->args[operand]));
+    };
+    const auto wide = [&](const Halide::Expr& narrow) {
+      return Halide::cast(op->type.with_lanes(lanes), narrow);
+    };
+    Halide::Expr products;
+    if (arithmetic == abi::Arithmetic::bf16) {
+      products = wide(elements(0, Halide::BFloat(16))) * wide(elements(1, Halide::BFloat(16)));
+    } else if (arithmetic == abi::Arithmetic::i16) {
+      products = widening_mul(elements(0, Halide::Int(16)), elements(1, Halide::Int(16)));
+    } else {
+      products = wide(widening_mul(elements(0, Halide::UInt(8)), elements(1, Halide::Int(8))));
+    }
+    return ir::VectorReduce::make(ir::VectorReduce::Add, products, op->type.lanes());
+  }
+};
+
+}  // namespace
+
+Halide::Internal::Stmt lower_dot_products(const Halide::Internal::Stmt& stmt) {
+  return LowerDotProducts().mutate(stmt);
+}
+
+}  // namespace attnc::compiler::cpu

@@ -1,0 +1,143 @@
+#include "dsl/algorithm/arithmetic.h"
+
+#include <cstdint>
+#include <limits>
+
+#include "dsl/scalar/lanes.h"
+#include "runtime/abi/cpu.h"
+
+namespace attnc::dsl {
+namespace {
+
+using Halide::cast;
+using Halide::reinterpret;
+
+constexpr int kQueryZeroPoint = 128;
+
+constexpr int value_levels(Arithmetic a) { return a == Arithmetic::i8 ? 127 : 2047; }
+constexpr int weight_levels(Arithmetic a) { return a == Arithmetic::i8 ? 255 : 4095; }
+static_assert(int64_t{abi::kMaxKeyBlock} * value_levels(Arithmetic::i16) *
+                      weight_levels(Arithmetic::i16) <=
+                  std::numeric_limits<int32_t>::max(),
+              "a block's sum of weighted values must fit in i32");
+
+/// The most levels with which `width` products still sum within i32. 46,340 is its square root.
+Expr score_levels(Arithmetic arithmetic, const Expr& width) {
+  if (arithmetic == Arithmetic::i8) return 127.0f;
+  return floor(46340.0f / sqrt(cast<float>(max(width, 2))));
+}
+
+Expr magnitude_bits(const Expr& value) { return reinterpret<uint32_t>(value) & 0x7FFFFFFF; }
+
+/// Rounds to the nearest, ties to even, but never from a finite value to infinity. A NaN must be
+/// quiet, as any result of arithmetic is.
+Expr bf16_bits(const Expr& value) {
+  const Expr bits = reinterpret<uint32_t>(value);
+  const Expr rounded = bits + 0x7FFF + ((bits >> 16) & 1);
+  return select(magnitude_bits(value) < 0x7F7F8000, rounded, bits) >> 16;
+}
+
+/// A Hadamard transform of each 16 components, divided by 16 so that it cannot overflow. It keeps
+/// dot products but for a factor, and spreads the few large components that real queries and keys
+/// have, which would otherwise take all of i8's levels.
+Func rotated(const Func& rows) {
+  const Var x("x");
+  const Var row("row");
+  Func result("rotated");
+  result(x, row) = hadamard(strictly(Strict::multiply, rows(x, row), 1.0f / kRotatedLanes));
+  return result;
+}
+
+}  // namespace
+
+Halide::Type word_type(Arithmetic arithmetic) {
+  return arithmetic == Arithmetic::f32 ? Halide::Float(32) : Halide::UInt(32);
+}
+
+Halide::Type element_type(Arithmetic arithmetic) {
+  return word_type(arithmetic).with_bits(32 / per_word(arithmetic));
+}
+
+Expr dot_of_words(Arithmetic arithmetic, const Expr& left, const Expr& right) {
+  return arithmetic == Arithmetic::f32 ? left * right : packed_dot(arithmetic, left, right);
+}
+
+Operand::Operand(Arithmetic arithmetic, const Func& values, const Grid& grid)
+    : values(values), step("step"), elements(values), along(values), across(values) {
+  const Var x("x");
+  const Var row("row");
+  if (!is_integer(arithmetic)) step(row) = 1.0f;
+  if (arithmetic == Arithmetic::f32) return;
+
+  Func bits("bits");
+  if (is_integer(arithmetic)) {
+    peak = {Func("peak"), RDom(0, grid.width, "x")};
+    peak.total(row) = cast<uint32_t>(0);
+    peak.total(row) = max(peak.total(row), magnitude_bits(values(peak.r, row)));
+    range = Func("range");
+    range(row) = at_least(reinterpret<float>(peak.total(row)),
+                          grid.levels * std::numeric_limits<float>::min());
+    step(row) = strictly(Strict::multiply, range(row), grid.gain / grid.levels);
+    inverse = Func("inverse");
+    inverse(row) = strictly(Strict::divide, grid.levels, range(row));
+
+    // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
+    const Expr rounder = cast<float>((3 << 22) + grid.zero_point);
+    bits(x, row) = reinterpret<uint32_t>((values(x, row) * inverse(row)) + rounder);
+  } else {
+    bits(x, row) = grid.is_tame ? (reinterpret<uint32_t>(values(x, row)) + 0x8000) >> 16
+                                : bf16_bits(values(x, row));
+  }
+
+  const int count = per_word(arithmetic);
+  const int size = 32 / count;
+  const auto word_of = [&](const auto& element) {
+    Expr word = element(count - 1) << (32 - size);
+    for (int e = 0; e < count - 1; ++e)
+      word = word | ((element(e) & ((1 << size) - 1)) << (e * size));
+    return word;
+  };
+  elements = Func("elements");
+  along = Func("along");
+  across = Func("across");
+  elements(x, row) = cast(element_type(arithmetic), bits(x, row));
+  along(x, row) = word_of([&](int e) -> Expr { return bits((x * count) + e, row); });
+  across(x, row) = word_of([&](int e) -> Expr { return bits(x, (row * count) + e); });
+}
+
+Operand score_operand(Arithmetic arithmetic, const Func& rows, const Expr& width,
+                      const Expr& is_query) {
+  if (!is_integer(arithmetic)) return {arithmetic, rows};
+  const Operand::Grid grid = {width, score_levels(arithmetic, width)};
+  if (arithmetic == Arithmetic::i16) return {arithmetic, rows, grid};
+  static_assert(kRotatedLanes == 4 * 4, "each side's gain makes up for half of the division");
+  return {arithmetic, rotated(rows), {width, grid.levels, select(is_query, kQueryZeroPoint, 0), 4}};
+}
+
+KeyOffsets::KeyOffsets(const Func& key_words, const Expr& depth)
+    : sum{Func("key_sum"), RDom(0, depth, "d")} {
+  const Var j("j");
+  sum.total(j) += packed_dot(Arithmetic::i8, Expr(0x01010101U), key_words(sum.r, j));
+  result(j) = -kQueryZeroPoint * sum.total(j);
+}
+
+Operand value_operand(Arithmetic arithmetic, const Func& rows, const Expr& width) {
+  return {arithmetic, rows, {width, static_cast<float>(value_levels(arithmetic))}};
+}
+
+Operand weight_operand(Arithmetic arithmetic, const Func& weights, const Expr& keys) {
+  return {
+      arithmetic,
+      weights,
+      {.width = keys, .levels = static_cast<float>(weight_levels(arithmetic)), .is_tame = true}};
+}
+
+float value_unit(Arithmetic arithmetic) { return 1 / static_cast<float>(value_levels(arithmetic)); }
+
+// bf16 takes more than its weights need, because its log-sum-exp is f32 as ever, and is the
+// default.
+int exp_degree(Arithmetic arithmetic) {
+  return abi::ByArithmetic<int>{{kExactDegree, 4, 3, 2}}[arithmetic];
+}
+
+}  // namespace attnc::dsl
