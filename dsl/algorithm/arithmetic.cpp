@@ -73,7 +73,9 @@ Operand::Operand(Arithmetic arithmetic, const Func& values, const Grid& grid)
   if (is_integer(arithmetic)) {
     peak = {Func("peak"), RDom(0, grid.width, "x")};
     peak.total(row) = cast<uint32_t>(0);
-    peak.total(row) = max(peak.total(row), magnitude_bits(values(peak.r, row)));
+    const Expr value = values(peak.r, row);
+    peak.total(row) = max(peak.total(row),
+                          grid.of_weights ? reinterpret<uint32_t>(value) : magnitude_bits(value));
     range = Func("range");
     range(row) = at_least(reinterpret<float>(peak.total(row)),
                           grid.levels * std::numeric_limits<float>::min());
@@ -85,8 +87,8 @@ Operand::Operand(Arithmetic arithmetic, const Func& values, const Grid& grid)
     const Expr rounder = cast<float>((3 << 22) + grid.zero_point);
     bits(x, row) = reinterpret<uint32_t>((values(x, row) * inverse(row)) + rounder);
   } else {
-    bits(x, row) = grid.is_tame ? (reinterpret<uint32_t>(values(x, row)) + 0x8000) >> 16
-                                : bf16_bits(values(x, row));
+    bits(x, row) = grid.of_weights ? (reinterpret<uint32_t>(values(x, row)) + 0x8000) >> 16
+                                   : bf16_bits(values(x, row));
   }
 
   const int count = per_word(arithmetic);
@@ -129,7 +131,7 @@ Operand weight_operand(Arithmetic arithmetic, const Func& weights, const Expr& k
   return {
       arithmetic,
       weights,
-      {.width = keys, .levels = static_cast<float>(weight_levels(arithmetic)), .is_tame = true}};
+      {.width = keys, .levels = static_cast<float>(weight_levels(arithmetic)), .of_weights = true}};
 }
 
 float value_unit(Arithmetic arithmetic) { return 1 / static_cast<float>(value_levels(arithmetic)); }

@@ -31,13 +31,16 @@ Expr dot_of_words(Arithmetic arithmetic, const Expr& left, const Expr& right);
 ///
 /// Every row has a step of its own, so no row, however large, costs another any accuracy.
 struct Operand {
-  /// How values are rounded. Only the last field concerns bf16.
+  /// How values are rounded. Only the last field concerns bf16 too.
   struct Grid {
-    Expr width = 1;        ///< Of the rows.
-    Expr levels = 1.0f;    ///< The element that a row's largest magnitude becomes.
-    Expr zero_point = 0;   ///< Added to every element.
-    float gain = 1;        ///< Undoes a factor that `values` was given.
-    bool is_tame = false;  ///< Whether no value is near the largest, and ties are rare.
+    Expr width = 1;       ///< Of the rows.
+    Expr levels = 1.0f;   ///< The element that a row's largest magnitude becomes.
+    Expr zero_point = 0;  ///< Added to every element.
+    float gain = 1;       ///< Undoes a factor that `values` was given.
+
+    /// Weights are never near the largest float, seldom ties, and never negative where they become
+    /// integers. That saves half of the work.
+    bool of_weights = false;
   };
 
   Operand() = default;

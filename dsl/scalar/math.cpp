@@ -1,9 +1,11 @@
 #include "dsl/scalar/math.h"
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <numbers>
 #include <span>
+#include <vector>
 
 namespace attnc::dsl {
 namespace {
@@ -41,14 +43,30 @@ struct Reduced {
   Expr power;  // 2^(n - shift), or 0 if that is 2^-127
 };
 
+// Adding 1.5 * 2^23 rounds to a whole number n, and leaves it in the low bits.
+Expr rounder_for(const Expr& shift) {
+  return Halide::cast<float>((3 << (kMantissaBits - 1)) + kExponentBias - shift);
+}
+
+// 2^(n - shift), from such a sum.
+Expr power_in(const Expr& rounded) {
+  return reinterpret<float>(reinterpret<uint32_t>(rounded) << kMantissaBits);
+}
+
 Reduced reduce(const Expr& x, float factor, const Expr& shift) {
-  // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
-  const Expr rounder = Halide::cast<float>((3 << (kMantissaBits - 1)) + kExponentBias - shift);
+  const Expr rounder = rounder_for(shift);
   const Expr rounded = x * factor + rounder;
   // This is written as a sum. LLVM would rewrite a nested difference, drop its strictness, and
   // cancel the rounding.
-  return {x * factor + strictly(Strict::subtract, rounder, rounded),
-          reinterpret<float>(reinterpret<uint32_t>(rounded) << kMantissaBits)};
+  return {x * factor + strictly(Strict::subtract, rounder, rounded), power_in(rounded)};
+}
+
+// Turns a fit of (2^f - 1) / f into one of (e^r - 1) / r.
+std::vector<float> in_base_e(std::span<const float> fit) {
+  std::vector<float> scaled(fit.size());
+  for (size_t n = 0; n < fit.size(); ++n)
+    scaled[n] = static_cast<float>(fit[n] * std::pow(std::numbers::log2e, fit.size() - n));
+  return scaled;
 }
 
 // 2^(x * factor) over the whole range of f32.
@@ -71,8 +89,13 @@ Expr exp_below(const Expr& x, const Expr& peak, const Expr& headroom, int degree
                                                       kShortFit};
   const Expr underflow = Halide::cast<float>(headroom - kExponentBias) * kLn2;
   const Expr gap = at_least(strictly(Strict::subtract, x, peak), underflow);
-  const auto [f, power] = reduce(gap, kLog2E, headroom);
-  return strictly(Strict::multiply, polynomial(f, fits.at(degree - 2)) * f + 1.0f, power);
+
+  // gap = n ln 2 + r. Unlike in `reduce`, no product is used twice, so each fuses with its sum.
+  const Expr rounder = rounder_for(headroom);
+  const Expr rounded = (gap * kLog2E) + rounder;
+  const Expr r = (strictly(Strict::subtract, rounder, rounded) * kLn2) + gap;
+  return strictly(Strict::multiply, (polynomial(r, in_base_e(fits.at(degree - 2))) * r) + 1.0f,
+                  power_in(rounded));
 }
 
 Expr exp_of(const Expr& x) { return power_of_two(x, kLog2E); }

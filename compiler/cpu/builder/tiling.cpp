@@ -65,6 +65,16 @@ Func vectorized(Func f, int lanes) {
   return lanes == 1 ? f : f.vectorize(f.args()[0], lanes, TailStrategy::RoundUp);
 }
 
+Func vectorized(Func f, int lanes, int rows) {
+  const Var x = f.args()[0];
+  const Var i = f.args()[1];
+  return f.tile(x, i, Var("column"), Var(kRowTile), x, i, lanes, rows, TailStrategy::RoundUp)
+      .vectorize(x)
+      .unroll(i);
+}
+
+int rows_at_once(const KernelBuilder& k) { return std::min(8, k.lanes()); }
+
 void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes,
                             int unrolled) {
   const Var x = out.args()[0];

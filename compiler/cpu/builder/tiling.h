@@ -61,6 +61,13 @@ Expr vectors_in(const Expr& width, int lanes);
 /// Whole vectors along the first index of `f`.
 Func vectorized(Func f, int lanes);
 
+/// Likewise for `f(x, i)`, with `rows` rows in each step along x. Rows are often only a few vectors
+/// long, and a loop for each would cost as much as its work.
+Func vectorized(Func f, int lanes, int rows);
+
+/// How many rows a pass over a tile takes at once, if it has that many.
+int rows_at_once(const KernelBuilder& k);
+
 /// `out(x, i)` is a function of `sum(x, i) = sum over r of left(r, i) * right(r, x)`. Each step of
 /// r loads a few vectors of `right` and multiplies them by a broadcast of `left` for each row. The
 /// loop over r is `kStride`, which takes `unrolled` steps at a time.

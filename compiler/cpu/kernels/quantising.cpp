@@ -1,6 +1,4 @@
 // The kernels that turn rows into the words of a narrow arithmetic.
-#include <algorithm>
-
 #include "compiler/cpu/builder/operands.h"
 #include "compiler/cpu/kernels/kernels.h"
 
@@ -33,9 +31,6 @@ void find_ranges(KernelBuilder& k, const dsl::Operand& operand, const Halide::Ra
   k.compute(vectorized(operand.inverse, height), inverses, {rows});
 }
 
-/// Several rows at once hide the latency of a reduction, and share its last steps.
-int rows_at_once(const KernelBuilder& k) { return std::min(8, k.lanes()); }
-
 }  // namespace
 
 void quantise(Kernel<abi::QuantiseArgs>& k, dsl::DType type, Arithmetic arithmetic) {
@@ -43,15 +38,15 @@ void quantise(Kernel<abi::QuantiseArgs>& k, dsl::DType type, Arithmetic arithmet
   const dsl::Operand operand =
       dsl::score_operand(arithmetic, in.values, in.columns.extent, k.scalar(k.args.is_query) != 0);
   if (arithmetic == Arithmetic::i8) {
-    k.compute(vectorized(operand.values, k.lanes()), k.tile(k.args.spare, {in.columns.extent}),
-              {in.columns, in.rows});
+    k.compute(vectorized(operand.values, k.lanes(), rows_at_once(k)),
+              k.tile(k.args.spare, {in.columns.extent}), {in.columns, in.rows});
   }
   if (is_integer(arithmetic)) {
     const Memory scales = k.tile(k.args.scales);
     find_ranges(k, operand, in.rows, rows_at_once(k), scales, k.tile(k.args.inverses));
     k.compute(vectorized(operand.step, k.lanes()), scales, {in.rows});
   }
-  k.compute(vectorized(operand.elements, k.lanes()),
+  k.compute(vectorized(operand.elements, k.lanes(), rows_at_once(k)),
             k.tile(k.args.words, {in.stride * per_word(arithmetic)}, dsl::element_type(arithmetic)),
             {in.columns, in.rows});
 }
@@ -64,7 +59,7 @@ void interleave(Kernel<abi::QuantiseArgs>& k, dsl::DType type, Arithmetic arithm
     find_ranges(k, operand, in.rows, rows_at_once(k), k.tile(k.args.scales),
                 k.tile(k.args.inverses));
   }
-  k.compute(vectorized(operand.across, k.lanes()),
+  k.compute(vectorized(operand.across, k.lanes(), rows_at_once(k) / per_word(arithmetic)),
             k.tile(k.args.words, {in.stride}, dsl::word_type(arithmetic)),
             {in.columns, {0, in.rows.extent / per_word(arithmetic)}});
 }
@@ -102,7 +97,7 @@ void quantise_weights(Kernel<abi::QuantiseWeightsArgs>& k, Arithmetic arithmetic
       find_ranges(k, operand, rows.range(), rows.step, scales, inverses);
       k.compute(vectorized(operand.step, rows.step), scales, {rows.range()});
     }
-    k.compute(vectorized(operand.elements, k.lanes()), words, {{0, keys}, rows.range()});
+    k.compute(vectorized(operand.elements, k.lanes(), rows.step), words, {{0, keys}, rows.range()});
   }
 }
 

@@ -26,7 +26,7 @@ void softmax(Kernel<abi::SoftmaxArgs>& k, Arithmetic arithmetic) {
 
   // Several rows at once hide the latency of the reductions and share their last steps.
   const Expr row_count = k.scalar(k.args.rows);
-  for (const Span& rows : cover(row_count, std::min(8, k.lanes()), {4, 1})) {
+  for (const Span& rows : cover(row_count, rows_at_once(k), {4, 1})) {
     const dsl::Attention a({.arithmetic = arithmetic, .keys = keys, .headroom = headroom});
     k.given(a.logits, scores);
     k.given(a.prior.max, max);
@@ -36,7 +36,8 @@ void softmax(Kernel<abi::SoftmaxArgs>& k, Arithmetic arithmetic) {
     };
     k.compute(reduce_rows(a.result.max, a.block_max), new_max, {rows.range()});
     k.compute(vectorized(a.rescale, rows.step), rescale, {rows.range()});
-    k.compute(vectorized(a.weights, k.lanes()), scores, {{0, keys}, rows.range()});
+    k.compute(vectorized(a.weights, k.lanes(), std::min(rows.step, 4)), scores,
+              {{0, keys}, rows.range()});
     k.compute(reduce_rows(a.result.sum, a.block_sum), sum, {rows.range()});
     k.compute(vectorized(copy_of(new_max), rows.step), max, {rows.range()});
   }

@@ -8,6 +8,8 @@ namespace {
 using dsl::DType;
 using Halide::Var;
 
+constexpr int kRowsCopiedAtOnce = 4;
+
 /// The source of `widen` and `pack`.
 struct Widening {
   Widening(Kernel<abi::WidenArgs>& k, DType type)
@@ -27,10 +29,13 @@ void widen(Kernel<abi::WidenArgs>& k, DType type) {
   const Widening in(k, type);
   const Var x("x");
   const Var i("i");
-  const Func scaled("scaled");
-  scaled(x, i) = Halide::strict_float(in.values(x, i) * k.scalar(k.args.factor));
-  k.compute(vectorized(scaled, k.lanes()), k.tile(k.args.tile, {in.stride}),
-            {{0, in.padded_width}, {0, in.count}});
+  const Expr factor = k.scalar(k.args.factor);
+  const Memory tile = k.tile(k.args.tile, {in.stride});
+  for (const Span& rows : cover(in.count, kRowsCopiedAtOnce, {1})) {
+    const Func scaled("scaled");
+    scaled(x, i) = Halide::strict_float(in.values(x, i) * factor);
+    k.compute(vectorized(scaled, k.lanes(), rows.step), tile, {{0, in.padded_width}, rows.range()});
+  }
 }
 
 void pack(Kernel<abi::WidenArgs>& k, DType type) {
@@ -52,12 +57,14 @@ void narrow(Kernel<abi::NarrowArgs>& k, DType type) {
   }
   const Var x("x");
   const Var i("i");
-  const Func stored("stored");
   const Expr limit = k.scalar(k.args.limit);
-  stored(x, i) =
-      dsl::narrow(dsl::normalize({.sum = divisors, .values = values}, limit)(x, i), type);
-  k.compute(vectorized(stored, k.lanes()), k.rows(k.args.rows, dsl::storage_type(type), width),
-            {{0, padded_width}, rows});
+  const Memory out = k.rows(k.args.rows, dsl::storage_type(type), width);
+  for (const Span& some : cover(rows.extent, kRowsCopiedAtOnce, {1})) {
+    const Func stored("stored");
+    stored(x, i) =
+        dsl::narrow(dsl::normalize({.sum = divisors, .values = values}, limit)(x, i), type);
+    k.compute(vectorized(stored, k.lanes(), some.step), out, {{0, padded_width}, some.range()});
+  }
 }
 
 }  // namespace attnc::compiler::cpu

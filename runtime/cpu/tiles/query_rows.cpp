@@ -1,6 +1,9 @@
 #include "runtime/cpu/tiles/query_rows.h"
 
 #include <algorithm>
+#include <numeric>
+#include <span>
+#include <utility>
 
 #include "runtime/base/tensor.h"
 
@@ -35,14 +38,20 @@ void QueryRows::assign(const Problem& problem, const Sequence& of, Range group, 
   sequence = of;
   head_range = group;
   count = rows.size();
-  int64_t query = rows.begin / group.size();
-  int64_t head = group.begin + (rows.begin % group.size());
-  for (int64_t r = 0; r < count; ++r) {
-    queries[r] = i32(query);
-    heads[r] = i32(head);
-    if (++head == group.end) {
-      head = group.begin;
-      ++query;
+  are_consecutive_ = group.size() == 1;
+  if (are_consecutive_) {
+    std::iota(queries, queries + count, i32(rows.begin));
+    std::fill_n(heads, count, i32(group.begin));
+  } else {
+    int64_t query = rows.begin / group.size();
+    int64_t head = group.begin + (rows.begin % group.size());
+    for (int64_t r = 0; r < count; ++r) {
+      queries[r] = i32(query);
+      heads[r] = i32(head);
+      if (++head == group.end) {
+        head = group.begin;
+        ++query;
+      }
     }
   }
   describe(problem);
@@ -53,6 +62,7 @@ void QueryRows::assign(const Problem& problem, const Sequence& of, int32_t head,
   sequence = of;
   head_range = {head, head + 1};
   count = chosen_count;
+  are_consecutive_ = false;
   std::copy_n(chosen, count, queries);
   std::fill_n(heads, count, head);
   describe(problem);
@@ -60,13 +70,23 @@ void QueryRows::assign(const Problem& problem, const Sequence& of, int32_t head,
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it fills the tables.
 void QueryRows::describe(const Problem& problem) {
-  for (int64_t r = 0; r < count; ++r) {
-    const int64_t position = sequence.q_offset + queries[r];
-    const Range band = problem.band(sequence, position);
-    head_names[r] = problem.name_of(heads[r]);
-    positions[r] = i32(position);
-    band_begins[r] = i32(band.begin);
-    band_ends[r] = i32(band.end);
+  if (count == 0) return;
+  const auto tabulate = [&](int32_t* table, const int32_t* by, auto entry) {
+    // No table decreases, so one whose ends agree is constant. Most are, and short items feel that.
+    const int32_t first = i32(entry(by[0]));
+    if (first == entry(by[count - 1])) {
+      std::fill_n(table, count, first);
+    } else {
+      std::transform(by, by + count, table, [&](int32_t of) { return i32(entry(of)); });
+    }
+  };
+  tabulate(positions, queries, [offset = i32(sequence.q_offset)](int32_t q) { return offset + q; });
+  tabulate(band_begins, positions, [&](int32_t p) { return problem.band(sequence, p).begin; });
+  tabulate(band_ends, positions, [&](int32_t p) { return problem.band(sequence, p).end; });
+  if (head_range.size() == 1) {
+    std::fill_n(head_names, count, problem.name_of(head_range.begin));
+  } else {
+    std::transform(heads, heads + count, head_names, [&](int32_t h) { return problem.name_of(h); });
   }
   for (int64_t r = 0; problem.args.dropout != 0 && r < count; ++r) {
     streams[r] =
@@ -84,6 +104,12 @@ void QueryRows::locate(const attnc_tensor& tensor, int64_t batch, const int32_t*
   const std::byte* const origin = row_of(tensor, batch, 0, first_row);
   const int64_t head_bytes = tensor.strides[kHead] * element_size(tensor.dtype);
   const int64_t row_bytes = tensor.strides[kRow] * element_size(tensor.dtype);
+  if (count > 0 && are_consecutive_) {
+    const std::byte* row = origin + (by_head[0] * head_bytes) + (queries[0] * row_bytes);
+    for (const void*& pointer : std::span(pointers, count))
+      pointer = std::exchange(row, row + row_bytes);
+    return;
+  }
   for (int64_t r = 0; r < count; ++r) {
     pointers[r] = origin + (by_head[r] * head_bytes) + (queries[r] * row_bytes);
   }

@@ -54,6 +54,8 @@ class QueryRows {
   void describe(const Problem& problem);
   void locate(const attnc_tensor& tensor, int64_t batch, const int32_t* by_head, int64_t first_row,
               const void** pointers) const;
+
+  bool are_consecutive_ = false;  // Whether these are successive queries of one head.
 };
 
 }  // namespace attnc::runtime

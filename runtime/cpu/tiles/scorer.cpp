@@ -130,9 +130,24 @@ void Scorer::score(const Tile& tile, float* derivatives) {
                 .rows = i32(tile.rows.size()),
                 .vectors = vectors_of(tile),
                 .dim = i32(selection_.signature.dim)});
-  if ((steps_.taken | tile.steps) == 0) return;
+  const int32_t steps = steps_.taken | (tile.steps & ~abi::kBand);
+  if (steps != 0) adjust(tile, tile.keys, steps, derivatives);
+  if ((tile.steps & abi::kBand) == 0) return;
+
+  // The band is the last step, and hides nothing in the vectors that all the rows see.
+  const Range seen = rows.seen_by_all(tile.rows);
+  const int64_t end = tile.keys.begin + (int64_t{vectors_of(tile)} * kernels_.lanes);
+  const int64_t left = std::clamp(round_up(seen.begin, kernels_.lanes), tile.keys.begin, end);
+  const int64_t right = std::clamp(round_down(seen.end, kernels_.lanes), left, end);
+  for (const Range fringe : {Range{tile.keys.begin, left}, Range{right, end}}) {
+    if (!fringe.empty()) adjust(tile, fringe, abi::kBand, nullptr);
+  }
+}
+
+void Scorer::adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives) {
+  const int64_t first = tile.rows.begin;
   call(derivatives ? kernels_.backward.adjust : kernels_.adjust,
-       {.scores = scores_,
+       {.scores = scores_ + (keys.begin - tile.keys.begin),
         .derivatives = derivatives,
         .positions = rows.positions + first,
         .heads = rows.head_names + first,
@@ -141,12 +156,12 @@ void Scorer::score(const Tile& tile, float* derivatives) {
         .slopes = rows.slopes + first,
         .bias = tile.bias,
         .params = problem_->params(*selection_.backend.library),
-        .steps = {steps_.taken | tile.steps, steps_.arguments},
+        .steps = {steps, steps_.arguments},
         .bias_stride = tile.bias_stride,
         .rows = i32(tile.rows.size()),
-        .vectors = vectors_of(tile),
+        .vectors = i32(ceil_div(keys.size(), kernels_.lanes)),
         .batch = i32(rows.sequence.index),
-        .first_key = i32(tile.keys.begin)});
+        .first_key = i32(keys.begin)});
 }
 
 void Scorer::softmax(const Tile& tile, const Partial& partial) {

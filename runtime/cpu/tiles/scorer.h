@@ -83,6 +83,7 @@ class Scorer {
   int32_t headroom_ = 0;
 
  private:
+  void adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives);
   void enter(Range block, Range keys, const Item* next);
   void prefetch_next_item(const Item& next);
 
