@@ -32,6 +32,7 @@ add_executable(attnc_tests
   runtime/api/hosts_test.cpp
   runtime/api/saving_test.cpp
   runtime/call/validation_test.cpp
+  runtime/cpu/arithmetic_test.cpp
   runtime/cpu/backward_test.cpp
   runtime/cpu/heads_test.cpp
   tools/formats_test.cpp

@@ -36,6 +36,15 @@ std::string types_in(uint32_t bits) {
   return list_of(types, type_name);
 }
 
+std::string arithmetics_in(const attnc_library& library) {
+  std::vector<abi::Arithmetic> all(abi::kArithmetics.begin(), abi::kArithmetics.end());
+  std::erase_if(all, [&](abi::Arithmetic arithmetic) {
+    return std::ranges::none_of(std::span(library.targets, library.target_count),
+                                [&](const auto& cpu) { return cpu.softmax[arithmetic]; });
+  });
+  return all.empty() ? "by type" : list_of(all, [](abi::Arithmetic a) { return name_of(a); });
+}
+
 }  // namespace
 
 const attnc_library& stock_library() { return attnc_stock_library; }
@@ -106,9 +115,11 @@ std::string list_targets(const attnc_library& library) {
 
 std::string describe(const attnc_library& library) {
   return fmt::format(
-      "library: {} (kernel ABI {})\ntargets: {}\nhead dimensions: {}\ntypes: {}\ncache types: {}\n",
+      "library: {} (kernel ABI {})\ntargets: {}\nhead dimensions: {}\ntypes: {}\ncache types: {}\n"
+      "arithmetic: {}\n",
       library.name, library.abi_version, list_targets(library),
-      list_of(heads_of(library), label_of), types_in(library.types), types_in(library.cache_types));
+      list_of(heads_of(library), label_of), types_in(library.types), types_in(library.cache_types),
+      arithmetics_in(library));
 }
 
 }  // namespace attnc::runtime

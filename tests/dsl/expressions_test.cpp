@@ -14,6 +14,7 @@ namespace attnc::test {
 namespace {
 
 ATTNC_ON(Expressions, ATTNC_CPUS);
+ATTNC_ON(WholeSpecs, ATTNC_CPUS, ATTNC_NARROW);
 
 tools::LoadedLibrary compile(const std::string& text, const char* target) {
   return tools::LoadedLibrary(dsl::parse_spec({"test", "name = 'test'\nhead_dim = 'any'\n" + text}),
@@ -208,9 +209,12 @@ TEST_P(Expressions, ADivisorThatIsAlwaysZeroGivesInfinities) {
   EXPECT_TRUE(matches_reference(make_args(memory, {.q = 20, .dim = 8}), library.spec()));
 }
 
-TEST_P(Expressions, AScoreComesAfterSoftcapAndBeforeAlibiAndTheMask) {
+TEST_P(WholeSpecs, AScoreComesAfterSoftcapAndBeforeAlibiAndTheMask) {
   const auto library = compile(
-      "score = 'abs(s) * (1 + h) - (q - k) % 3'\nmask = 's < 50 && (k + b) % 5 != 0'", GetParam());
+      "score = 'abs(s) * (1 + h) - (q - k) % 3'\nmask = 's < 50 && (k + b) % 5 != 0'\n"
+      "arithmetic = '" +
+          std::string(name_of(arithmetic)) + "'",
+      options.target);
   AttentionArgs args =
       make_args(memory, {.batch = 2, .heads = 2, .kv_heads = 1, .q = 70, .dim = 8});
   args.softcap = 1.5;

@@ -142,8 +142,8 @@ bool call_attention(Scene& s) {
     return false;
   }
   const auto [output, lse] = reference::compare(d.args);
-  Scene::require_close(output, d.args.q.dtype, "the output");
-  Scene::require_close(lse, ATTNC_F32, "the log-sum-exp");
+  Scene::require_close(output, d.args.q.dtype, "the output", options.arithmetic);
+  Scene::require_close(lse, ATTNC_F32, "the log-sum-exp", options.arithmetic);
   return true;
 }
 
@@ -173,7 +173,7 @@ bool call_backward(Scene& s) {
   // Over one or two keys the gradients may nearly cancel, so d_out sets the scale of the error too.
   reference::Distance distance = reference::compare_gradients(a, g);
   for (const double each : values_of(g.d_out)) distance.add(each, each);
-  Scene::require_close(distance, std::max(a.q.dtype, a.k.dtype), "a gradient");
+  Scene::require_close(distance, std::max(a.q.dtype, a.k.dtype), "a gradient", options.arithmetic);
   return true;
 }
 

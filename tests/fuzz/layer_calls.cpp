@@ -85,7 +85,8 @@ bool call_layer(Scene& s) {
   if (config.gates) std::copy_n(config.gates, config.heads, gates.begin());
   if (removed) gates.at(*removed) = 0;
   config.gates = gates.data();
-  Scene::require_close(reference::compare_layer(config, args), ATTNC_F32, "the layer");
+  Scene::require_close(reference::compare_layer(config, args), ATTNC_F32, "the layer",
+                       options.arithmetic);
   return true;
 }
 

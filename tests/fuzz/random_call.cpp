@@ -92,6 +92,8 @@ Options Scene::options() {
   Options options;
   options.threads = or_fault<int64_t>(pick(0, 3), {-1, 1025, INT64_MIN});
   options.target = or_fault<const char*>(nullptr, {"", "x86-64", "arm64", "mips"});
+  options.arithmetic = or_fault<const char*>(
+      pick<const char*>({nullptr, nullptr, "f32", "bf16", "i16", "i8"}), {"", "i4"});
   vary_size(options);
   return options;
 }
@@ -108,9 +110,10 @@ bool Scene::answers(const std::function<attnc_status()>& call) {
   return status == ATTNC_OK;
 }
 
-void Scene::require_close(reference::Distance distance, attnc_dtype type, std::string_view what) {
+void Scene::require_close(reference::Distance distance, attnc_dtype type, std::string_view what,
+                          const char* arithmetic) {
   distance.add(1, 1);  // A result may be a single number that nearly cancels.
-  if (distance.relative() > reference::tolerance(type))
+  if (distance.relative() > reference::tolerance(type, arithmetic ? arithmetic : "f32"))
     throw std::logic_error(fmt::format("{} is off by {}", what, distance.relative()));
 }
 

@@ -55,7 +55,8 @@ class Scene {
 
   /// Makes the call with its inputs read-only, and checks all but the values that it gives.
   bool answers(const std::function<attnc_status()>& call);
-  static void require_close(reference::Distance distance, attnc_dtype type, std::string_view what);
+  static void require_close(reference::Distance distance, attnc_dtype type, std::string_view what,
+                            const char* arithmetic = nullptr);
 
   Memory inputs, outputs;
 

@@ -151,6 +151,15 @@ std::string error_of(attnc_status actual, attnc_status expected) {
   return actual == ATTNC_OK ? "" : attnc_last_error();
 }
 
+std::string test_name_of(std::string parameter) {
+  std::ranges::replace(parameter, '-', '_');
+  return parameter;
+}
+
+double OnTarget::bound(attnc_dtype result) const {
+  return reference::tolerance(result, name_of(arithmetic));
+}
+
 void OnTarget::SetUp() {
   if (const std::string_view name = GetParam(); name.starts_with("cuda")) {
     if (runtime::stock_library().cuda_target_count == 0) GTEST_SKIP() << "built without CUDA";
@@ -159,8 +168,14 @@ void OnTarget::SetUp() {
     gpu.emplace();
     return;
   }
-  options.target = GetParam();
-  const auto* name = std::ranges::find(abi::kTargetNames, std::string_view(GetParam()));
+  const std::string_view parameter = GetParam();
+  target_ = parameter.substr(0, parameter.find('_'));
+  options.target = target_.c_str();
+  if (parameter != target_) {
+    options.arithmetic = GetParam() + target_.size() + 1;
+    arithmetic = dsl::parse_arithmetic(options.arithmetic).value_or(arithmetic);
+  }
+  const auto* name = std::ranges::find(abi::kTargetNames, target_);
   if (!abi::can_run(static_cast<abi::Target>(name - abi::kTargetNames.begin()))) {
     GTEST_SKIP() << "this CPU cannot run " << GetParam();
   }
@@ -177,8 +192,8 @@ testing::AssertionResult OnTarget::matches_reference(const AttentionArgs& args,
   run(args, options);
   const auto [output, lse] = reference::compare(args, spec);
   const int64_t strays = memory.stray_writes(args.out) + memory.stray_writes(args.lse);
-  if (output.relative() <= reference::tolerance(args.q.dtype) &&
-      lse.relative() <= reference::tolerance(ATTNC_F32) && strays == 0) {
+  if (output.relative() <= bound(args.q.dtype) && lse.relative() <= bound(ATTNC_F32) &&
+      strays == 0) {
     return testing::AssertionSuccess();
   }
   return testing::AssertionFailure()
@@ -196,7 +211,7 @@ testing::AssertionResult OnTarget::matches_reference(const AttentionArgs& args,
   int64_t strays = 0;
   for (const attnc_tensor& t : {gradients.d_q, gradients.d_k, gradients.d_v, gradients.d_mask})
     strays += memory.stray_writes(t);
-  if (error <= reference::tolerance(std::max(args.q.dtype, args.k.dtype)) && strays == 0)
+  if (error <= bound(std::max(args.q.dtype, args.k.dtype)) && strays == 0)
     return testing::AssertionSuccess();
   return testing::AssertionFailure()
          << "gradient error " << error << ", " << strays << " stray bytes, for q "

@@ -48,13 +48,16 @@ void run(const AttentionArgs& args, const GradientArgs& gradients, const Options
 std::string error_of(attnc_status actual, attnc_status expected = ATTNC_INVALID_ARGUMENT);
 
 /// Runs each test on a target, if this CPU has it. "cuda" is the Halide kernel of a GPU, and
-/// "cuda_f16" and "cuda_bf16" are its tensor cores.
+/// "cuda_f16" and "cuda_bf16" are its tensor cores. "avx2_i16" is that target with that arithmetic.
 class OnTarget : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override;
 
   bool on_gpu() const { return gpu.has_value(); }
   bool on_tensor_cores() const { return type != ATTNC_F32; }
+  bool is_narrow() const { return arithmetic != abi::Arithmetic::f32; }
+  /// The error that the manual allows a result of this type, in the test's arithmetic.
+  double bound(attnc_dtype result) const;
 
   /// As `make_args`. On tensor cores, f32 becomes their type, and a tiny head their smallest.
   AttentionArgs make(Sizes sizes);
@@ -68,20 +71,29 @@ class OnTarget : public testing::TestWithParam<const char*> {
 
   std::optional<GpuScope> gpu;
   attnc_dtype type = ATTNC_F32;
+  abi::Arithmetic arithmetic = abi::Arithmetic::f32;
   Memory memory;
   Options options;
+
+ private:
+  std::string target_;
 };
+
+std::string test_name_of(std::string parameter);
 
 // NOLINTBEGIN(bugprone-macro-parentheses): it names a class.
 #define ATTNC_ON(Suite, ...)                                                             \
   class Suite : public ::attnc::test::OnTarget {};                                       \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(__VA_ARGS__), [](const auto& info) { \
-    return std::string(info.param) == "x86-64" ? "x86_64" : info.param;                  \
+    return ::attnc::test::test_name_of(info.param);                                      \
   })
 #ifdef __x86_64__
 #define ATTNC_CPUS "x86-64", "avx2", "avx512"
+#define ATTNC_NARROW \
+  "avx2_i16", "avx512_i16", "avx512-vnni_i16", "avx512-vnni_i8", "avx512-bf16_bf16"
 #else
 #define ATTNC_CPUS "arm64"
+#define ATTNC_NARROW "avx2_i16"  // which is skipped
 #endif
 #define ATTNC_GPUS "cuda", "cuda_f16", "cuda_bf16"
 // NOLINTEND(bugprone-macro-parentheses)

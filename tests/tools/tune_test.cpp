@@ -106,7 +106,7 @@ TEST(Ratios, TheSlowerACandidateTheSoonerItIsDropped) {
 /// Duels the stock library with a copy whose softmax is `softmax`.
 Verdict duel_against(abi::Kernel<abi::SoftmaxArgs> softmax, std::chrono::seconds limit) {
   abi::TargetKernels kernels = *runtime::Backend(nullptr).kernels;
-  if (softmax) kernels.softmax = softmax;
+  if (softmax) kernels.softmax[abi::Arithmetic::f32] = softmax;
   attnc_library table = runtime::stock_library();
   table.targets = &kernels;
   table.target_count = 1;

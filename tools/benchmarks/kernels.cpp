@@ -18,7 +18,7 @@ using runtime::i32;
 struct Tile {
   explicit Tile(int64_t head_dim)
       : dim(i32(head_dim)),
-        products(runtime::Selection(backend, {ATTNC_F32, ATTNC_F32, dim, dim}).head->prefill) {
+        products(*runtime::Selection(backend, {ATTNC_F32, ATTNC_F32, dim, dim}).prefill) {
     std::minstd_rand random(dim);
     for (float& x : memory) x = std::normal_distribution<float>()(random);
   }
@@ -40,13 +40,12 @@ struct Tile {
 
 void score(benchmark::State& state) {
   Tile t(state.range(0));
-  const abi::ScoreArgs args = {t.take(int64_t{t.rows} * abi::odd_lines(t.dim)),
-                               {t.take(int64_t{t.keys} * t.dim)},
-                               {},
-                               t.scores,
-                               t.rows,
-                               t.vectors,
-                               t.dim};
+  const abi::ScoreArgs args = {.queries = t.take(int64_t{t.rows} * abi::odd_lines(t.dim)),
+                               .keys = {t.take(int64_t{t.keys} * t.dim)},
+                               .scores = t.scores,
+                               .rows = t.rows,
+                               .vectors = t.vectors,
+                               .dim = t.dim};
   while (state.KeepRunning()) call(t.products.score, args);
   t.count(state, "FLOP", 2.0 * t.dim);
 }
@@ -56,8 +55,9 @@ void weighted_sum(benchmark::State& state) {
   float* const rescale = t.take(t.rows);
   std::fill_n(rescale, t.rows, 0.5f);
   const abi::Operand values = {.staged = t.take(int64_t{t.keys} * abi::odd_lines(t.dim))};
-  const abi::WeightedSumArgs args = {
-      t.scores, values, {}, rescale, t.take(int64_t{t.rows} * t.dim), t.rows, t.keys, t.dim};
+  const abi::WeightedSumArgs args = {t.scores, nullptr, values,
+                                     {},       rescale, t.take(int64_t{t.rows} * t.dim),
+                                     t.rows,   t.keys,  t.dim};
   while (state.KeepRunning()) call(t.products.weighted_sum, args);
   t.count(state, "FLOP", 2.0 * t.dim);
 }
@@ -66,7 +66,7 @@ void softmax(benchmark::State& state) {
   Tile t(state.range(0));
   const abi::SoftmaxArgs args = {t.scores,       t.take(t.rows), t.take(t.rows), t.take(t.rows),
                                  t.take(t.rows), t.rows,         t.vectors};
-  while (state.KeepRunning()) call(t.backend.kernels->softmax, args);
+  while (state.KeepRunning()) call(t.backend.kernels->softmax[abi::Arithmetic::f32], args);
   t.count(state, "scores", 1);
 }
 

@@ -10,20 +10,26 @@ import sys
 from pathlib import Path
 
 import report
-from timing import Outcome, race
+from timing import Outcome, check, race
 
 COMMAND = Path(__file__).resolve().parents[2] / "build" / "bin" / "attnc"
 SUITE_NAMES = [
     "prefill",
+    "bf16",
+    "i16",
+    "i8",
     "training",
+    "bf16_training",
     "decode",
     "layer",
+    "bf16_layer",
     "module",
     "heads",
     "masks",
     "options",
     "scaling",
     "avx2",
+    "i16_avx2",
     "model",
     "overhead",
 ]
@@ -52,10 +58,16 @@ def work(suite: str, threads: int, rounds: int) -> None:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     facts = info("--ceilings", "--threads", str(threads))
-    ceilings = float(facts["peak GFLOP/s"]), float(facts["streaming GB/s"])
     for match in SUITES[suite]():
+        key = "peak GFLOP/s" if match.arithmetic == "f32" else f"peak Gop/s in {match.arithmetic}"
+        if key not in facts:
+            print(f"{suite} is left out, since this CPU lacks {match.arithmetic}.", file=sys.stderr)
+            return
+        ceilings = float(facts[key]), float(facts["streaming GB/s"])
+        errors = check(match)
+        seconds = race(match, rounds)
         outcome = Outcome(
-            suite, match.name, threads, match.flop, match.bytes, *ceilings, race(match, rounds)
+            suite, match.name, threads, match.flop, match.bytes, *ceilings, seconds, errors
         )
         print(json.dumps(dataclasses.asdict(outcome)))
         print(f"{suite}, {threads}: {report.row(outcome)}", file=sys.stderr)
@@ -65,7 +77,7 @@ def measure(suite: str, threads: int, rounds: int) -> list[Outcome]:
     environment = {
         **os.environ,
         "OMP_NUM_THREADS": str(threads),
-        **(HELD_TO_AVX2 if suite == "avx2" else {}),
+        **(HELD_TO_AVX2 if suite.endswith("avx2") else {}),
     }
     flags = ["--worker", "--threads", str(threads), "--rounds", str(rounds), "--suites", suite]
     printed = subprocess.check_output(

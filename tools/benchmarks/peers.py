@@ -171,28 +171,37 @@ def open_vino(problem: Problem) -> Entries:
     import openvino.opset13 as ops  # noqa: PLC0415
 
     p = problem.ungrouped()
-    inputs = [ops.parameter(list(x.shape), np.float32) for x in (p.q, *p.caches[0])]
-    model = openvino.Model(
-        [ops.scaled_dot_product_attention(*inputs, causal=p.shape.causal)], inputs
-    )
+    bf16 = p.shape.dtype == torch.bfloat16
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # it would pin this thread for every other contender too
     }
-    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
 
-    def bind(k: Tensor, v: Tensor) -> Any:
-        tensors = [openvino.Tensor(x.numpy(), shared_memory=True) for x in (p.q, k, v)]
-        return functools.partial(request.infer, tensors, share_inputs=True, share_outputs=True)
+    def form(stored: torch.dtype) -> Contender:
+        element = openvino.Type.bf16 if stored == torch.bfloat16 else openvino.Type.f32
+        inputs = [ops.parameter(list(x.shape), element) for x in (p.q, *p.caches[0])]
+        model = openvino.Model(
+            [ops.scaled_dot_product_attention(*inputs, causal=p.shape.causal)], inputs
+        )
+        request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
 
-    yield (
-        "OpenVINO",
-        Contender(
-            rotating([bind(k, v) for k, v in p.caches]), lambda out: out[0].reshape(problem.q.shape)
-        ),
-    )
+        def bind(k: Tensor, v: Tensor) -> Any:
+            tensors = [
+                openvino.Tensor(x.to(stored).view(torch.uint8).numpy(), list(x.shape), element)
+                for x in (p.q, k, v)
+            ]
+            return functools.partial(request.infer, tensors, share_inputs=True, share_outputs=True)
+
+        return Contender(
+            rotating([bind(k, v) for k, v in p.caches]),
+            lambda out: torch.from_numpy(out[0]).view(stored).reshape(problem.q.shape),
+        )
+
+    yield "OpenVINO", form(p.shape.dtype)
+    if bf16 and p.shape.queries > 1:
+        yield "OpenVINO (f32 inputs)", form(torch.float32)
 
 
 def one_dnn(problem: Problem) -> Entries:
@@ -231,7 +240,7 @@ def one_dnn(problem: Problem) -> Entries:
 
 
 def all_peers(problem: Problem) -> dict[str, Contender]:
-    """ONNX Runtime has no bf16 attention on the CPU, and OpenVINO's takes f32 inputs."""
+    """ONNX Runtime has no bf16 attention on the CPU."""
     single = problem.shape.dtype == torch.float32
-    makers = [pytorch, one_dnn, *([onnx_runtime, open_vino] if single else [])]
+    makers = [pytorch, one_dnn, open_vino, *([onnx_runtime] if single else [])]
     return {name: contender for make in makers for name, contender in make(problem)}

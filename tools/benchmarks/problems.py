@@ -82,6 +82,10 @@ class Problem:
         copies = math.ceil(COLD_BYTES / s.cache_bytes) if s.queries == 1 else 1
         return cls(s, q, [(k.clone(), v.clone()) for _ in range(copies)])
 
+    def to(self, dtype: torch.dtype) -> "Problem":
+        caches = [(k.to(dtype), v.to(dtype)) for k, v in self.caches]
+        return Problem(replace(self.shape, dtype=dtype), self.q.to(dtype), caches)
+
     def expected(self, **options: Any) -> Tensor:
         k, v = self.caches[0]
         return torch.nn.functional.scaled_dot_product_attention(

@@ -6,9 +6,16 @@ from pathlib import Path
 
 import matplotlib.figure
 
-from timing import OURS, Outcome
+from timing import OURS, OURS_IN_F32, Outcome
 
-CHARTED = {"prefill": "GFLOP/s", "training": "GFLOP/s", "decode": "GB/s", "layer": "GFLOP/s"}
+CHARTED = {
+    "prefill": "GFLOP/s",
+    "bf16": "GFLOP/s",
+    "i8": "Gop/s",
+    "training": "GFLOP/s",
+    "decode": "GB/s",
+    "layer": "GFLOP/s",
+}
 
 
 def _threads(count: int) -> str:
@@ -29,12 +36,16 @@ def row(o: Outcome) -> str:
     peer = o.fastest_peer()
     times = [f"{o.median(who) * 1e3:.3g}" for who in (OURS, peer)]
     cells = [o.name, times[0], _shares(o), peer, times[1], f"{o.speedup(peer):.2f}"]
+    if OURS_IN_F32 in o.seconds:
+        cells += [f"{o.speedup(OURS_IN_F32):.2f}", *(f"{o.errors[x]:.1e}" for x in (OURS, peer))]
     return f"| {' | '.join(cells)} |"
 
 
 def _geometric_means(outcomes: list[Outcome]) -> str:
     """Over each peer's fastest form on each shape."""
     means = {"the fastest peer": [o.speedup(o.fastest_peer()) for o in outcomes]}
+    if OURS_IN_F32 in outcomes[0].seconds:
+        means[OURS_IN_F32] = [o.speedup(OURS_IN_F32) for o in outcomes]
     for peer in ("PyTorch", "oneDNN", "ONNX Runtime", "OpenVINO"):
         forms = [[o.speedup(name) for name in o.seconds if name.startswith(peer)] for o in outcomes]
         if all(forms) and any(not name.startswith((OURS, peer)) for name in outcomes[0].seconds):
@@ -47,9 +58,11 @@ def tables(outcomes: list[Outcome]) -> str:
     for (suite, threads), group in itertools.groupby(outcomes, lambda o: (o.suite, o.threads)):
         rows = list(group)
         lines += [f"### {suite}, {_threads(threads)}", ""]
+        narrow = OURS_IN_F32 in rows[0].seconds
         lines += [
-            "| | attnc, ms | Best round reaches | Against | ms | Speedup |",
-            "|---|--:|---|---|--:|--:|",
+            "| | attnc, ms | Best round reaches | Against | ms | Speedup |"
+            + " Over attnc in f32 | Error | The peer's |" * narrow,
+            "|---|--:|---|---|--:|--:|" + "--:|--:|--:|" * narrow,
         ]
         lines += [*map(row, rows), ""]
         if rows[0].flop:
@@ -62,7 +75,7 @@ def chart(outcomes: list[Outcome], path: Path) -> None:
     counts = sorted({o.threads for o in outcomes})
     if not suites:
         return
-    figure = matplotlib.figure.Figure((4.6 * len(suites), 3.6 * len(counts)), layout="constrained")
+    figure = matplotlib.figure.Figure((3.9 * len(suites), 3.6 * len(counts)), layout="constrained")
     grid = figure.subplots(len(counts), len(suites), squeeze=False)
     for axes, (threads, suite) in zip(grid.flat, itertools.product(counts, suites), strict=True):
         rows = [o for o in outcomes if (o.suite, o.threads) == (suite, threads)]

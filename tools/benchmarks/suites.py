@@ -17,7 +17,7 @@ import attnc
 import attnc.torch
 import peers
 from problems import COLD_BYTES, DECODE, LAYERS, PREFILL, RAGGED_LENGTHS, Problem, Shape, square
-from timing import OURS, Contender, Match, rotating
+from timing import OURS, OURS_IN_F32, Contender, Match, rotating
 
 SPECS = Path(__file__).resolve().parents[2] / "examples" / "specs"
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
@@ -46,6 +46,36 @@ def avx2() -> Matches:
     return (_against(name, shape, peers.pytorch) for name, shape in PREFILL.items())
 
 
+def _narrow(arithmetic: str, dtype: torch.dtype, others: Callable[[Problem], Any]) -> Matches:
+    tolerance = {"bf16": 8e-3, "i16": 2e-3, "i8": 3e-2}[arithmetic]
+    for name, shape in PREFILL.items():
+        problem = Problem.of(replace(shape, dtype=dtype))
+        contenders = {
+            OURS: ours(problem, arithmetic=arithmetic),
+            OURS_IN_F32: ours(problem.to(torch.float32)),
+            **dict(others(problem)),
+        }
+        yield Match(name, contenders, problem.expected(), tolerance, shape.flop, 0, arithmetic)
+
+
+def bf16() -> Matches:
+    return _narrow("bf16", torch.bfloat16, peers.all_peers)
+
+
+def i16() -> Matches:
+    """It is more exact than bf16, so its peers run in f32."""
+    return _narrow("i16", torch.float32, peers.all_peers)
+
+
+def i8() -> Matches:
+    """No peer has integer attention, so they run in their fastest type."""
+    return _narrow("i8", torch.bfloat16, peers.all_peers)
+
+
+def i16_avx2() -> Matches:
+    return _narrow("i16", torch.float32, peers.pytorch)
+
+
 def _step(attend: Callable[..., Tensor], inputs: list[Tensor], d_out: Tensor) -> Any:
     with torch.enable_grad():
         return torch.autograd.grad(attend(*inputs), inputs, d_out)
@@ -55,12 +85,12 @@ def _joined(gradients: tuple[Tensor, ...]) -> Tensor:
     return torch.cat([each.flatten() for each in gradients])
 
 
-def training() -> Matches:
+def _training(type_name: str) -> Matches:
     """A forward and a backward pass, both through autograd."""
     for name, s in PREFILL.items():
-        problem = Problem.of(s)
+        problem = Problem.of(replace(s, dtype=TYPES[type_name]))
         inputs = [x.requires_grad_() for x in (problem.q, *problem.caches[0])]
-        d_out = torch.randn(problem.q.shape)
+        d_out = torch.randn_like(problem.q)
         mine, theirs = (
             partial(f, is_causal=s.causal, enable_gqa=s.heads != s.kv_heads)
             for f in (attnc.torch.scaled_dot_product_attention, scaled_dot_product_attention)
@@ -71,10 +101,22 @@ def training() -> Matches:
         contenders = {
             who: Contender(partial(_step, f, inputs, d_out), _joined) for who, f in forms.items()
         }
+        if type_name != "f32":
+            wide = [x.detach().float().requires_grad_() for x in inputs]
+            contenders[OURS_IN_F32] = Contender(partial(_step, mine, wide, d_out.float()), _joined)
         exact = _step(
             theirs, [x.detach().double().requires_grad_() for x in inputs], d_out.double()
         )
-        yield Match(name, contenders, _joined(exact), flop=3.5 * s.flop)
+        tolerance = TOLERANCES[d_out.dtype]
+        yield Match(name, contenders, _joined(exact), tolerance, 3.5 * s.flop, 0, type_name)
+
+
+def training() -> Matches:
+    return _training("f32")
+
+
+def bf16_training() -> Matches:
+    return _training("bf16")
 
 
 def _with_repeated_keys(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -113,12 +155,19 @@ def _torch_layer(x: Tensor, heads: int, qkv: peers.Linear, proj: peers.Linear) -
     return proj(scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
 
 
-def _layers(make: Callable[[attnc.torch.MultiHeadAttention], Any], *, frozen: bool) -> Matches:
+def _layers(
+    make: Callable[[attnc.torch.MultiHeadAttention], Any], *, frozen: bool, type_name: str = "f32"
+) -> Matches:
     """A peer may pack the weights ahead of time only if they are `frozen` for attnc too."""
     for name, (batch, length, d_model, heads) in LAYERS.items():
         module = attnc.torch.MultiHeadAttention(d_model, heads)
-        x, weights = torch.randn(batch, length, d_model), (module.qkv.weight, module.proj.weight)
-        contenders = {OURS: Contender(partial(make(module), x))}
+        x = torch.randn(batch, length, d_model)
+        contenders = (
+            {} if type_name == "f32" else {OURS_IN_F32: Contender(partial(make(module), x))}
+        )
+        module, x = module.to(TYPES[type_name]), x.to(TYPES[type_name])
+        weights = (module.qkv.weight, module.proj.weight)
+        contenders[OURS] = Contender(partial(make(module), x))
         forms = (peers.pytorch_linears(w, batch * length, frozen=frozen) for w in weights)
         for (who, qkv), (_, proj) in zip(*forms, strict=True):
             contenders[who] = Contender(partial(_torch_layer, x, heads, qkv, proj))
@@ -129,11 +178,19 @@ def _layers(make: Callable[[attnc.torch.MultiHeadAttention], Any], *, frozen: bo
             8 * batch * length * d_model**2
             + square(batch, heads, length, d_model // heads, True).flop
         )
-        yield Match(name, contenders, exact, flop=flop)
+        yield Match(name, contenders, exact, TOLERANCES[x.dtype], flop, 0, type_name)
+
+
+def _packed_layer(m: attnc.torch.MultiHeadAttention) -> attnc.Layer:
+    return attnc.Layer(m.qkv.weight, m.proj.weight, m.n_heads)
 
 
 def layer() -> Matches:
-    return _layers(lambda m: attnc.Layer(m.qkv.weight, m.proj.weight, m.n_heads), frozen=True)
+    return _layers(_packed_layer, frozen=True)
+
+
+def bf16_layer() -> Matches:
+    return _layers(_packed_layer, frozen=True, type_name="bf16")
 
 
 def module() -> Matches:
@@ -241,7 +298,6 @@ def options() -> Matches:
     plain = Problem.of(PREFILL["GPT-2, 1024"])
     variants = {
         "f16 prefill": Problem.of(replace(plain.shape, dtype=torch.float16)),
-        "bf16 prefill": Problem.of(replace(plain.shape, dtype=torch.bfloat16)),
         "Q scaled by 30": replace(plain, q=30 * plain.q),
     }
     for name, variant in variants.items():
@@ -316,15 +372,21 @@ SUITES: dict[str, Callable[[], Matches]] = {
     suite.__name__: suite
     for suite in (
         prefill,
+        bf16,
+        i16,
+        i8,
         training,
+        bf16_training,
         decode,
         layer,
+        bf16_layer,
         module,
         heads,
         masks,
         options,
         scaling,
         avx2,
+        i16_avx2,
         model,
         overhead,
     )

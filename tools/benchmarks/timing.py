@@ -10,8 +10,14 @@ from typing import Any
 import numpy as np
 
 OURS = "attnc"
+OURS_IN_F32 = "attnc in f32"
+"""It runs beside a narrow arithmetic, and is not counted as a peer."""
 
 Run = Callable[[], Any]
+
+
+def is_peer(name: str) -> bool:
+    return name not in {OURS, OURS_IN_F32}
 
 
 @dataclass
@@ -32,6 +38,8 @@ class Match:
     tolerance: float = 1e-5
     flop: float = 0
     bytes: float = 0
+    arithmetic: str = "f32"
+    """The one that attnc runs, whose peak it is held against."""
 
 
 @dataclass
@@ -44,6 +52,8 @@ class Outcome:
     peak_gflops: float
     streaming_gb_per_s: float
     seconds: dict[str, list[float]] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    """Relative L2, against f64."""
 
     def median(self, contender: str = OURS) -> float:
         return statistics.median(self.seconds[contender])
@@ -54,7 +64,7 @@ class Outcome:
         return statistics.median(theirs / ours for theirs, ours in pairs)
 
     def fastest_peer(self) -> str:
-        return min((name for name in self.seconds if name != OURS), key=self.speedup)
+        return min(filter(is_peer, self.seconds), key=self.speedup)
 
 
 def rotating(calls: list[Run]) -> Run:
@@ -67,7 +77,9 @@ def as_f64(x: Any) -> Any:
     return x.double().numpy() if hasattr(x, "double") else np.asarray(x, np.float64)
 
 
-def check(match: Match) -> None:
+def check(match: Match) -> dict[str, float]:
+    """Returns each contender's error, or raises if one is wrong."""
+    errors = {}
     for name, contender in match.contenders.items():
         actual = contender.result(contender.run())
         if match.expected is None:
@@ -77,6 +89,8 @@ def check(match: Match) -> None:
         # A peer may be less exact than attnc promises to be, but it must compute the same thing.
         if not error <= match.tolerance * (1 if name == OURS else 10):
             raise RuntimeError(f"{name} is off by {error:.2g} on {match.name}")
+        errors[name] = float(error)
+    return errors
 
 
 def _wait_until_idle() -> None:
@@ -103,7 +117,6 @@ def _sample(run: Run, warm_up: bool) -> float:
 
 def race(match: Match, rounds: int) -> dict[str, list[float]]:
     """After three rounds, a peer whose best is 1.5 times another's is timed no further."""
-    check(match)
     seconds: dict[str, list[float]] = {name: [] for name in match.contenders}
     running = list(match.contenders)
     for done in range(1, rounds + 1):
@@ -111,6 +124,6 @@ def race(match: Match, rounds: int) -> dict[str, list[float]]:
             warm_up = min(seconds[name], default=0) < 0.05
             seconds[name].append(_sample(match.contenders[name].run, warm_up))
         if done == 3:
-            best = min(min(seconds[name]) for name in running if name != OURS)
-            running = [name for name in running if name == OURS or min(seconds[name]) < 1.5 * best]
+            best = min(min(seconds[name]) for name in running if is_peer(name))
+            running = [n for n in running if not is_peer(n) or min(seconds[n]) < 1.5 * best]
     return seconds

@@ -19,8 +19,24 @@ struct BenchFlags {
   bool json = false;
 };
 
+/// Measures the peak of each arithmetic once.
+class Peaks {
+ public:
+  explicit Peaks(int threads) : threads_(threads) {}
+
+  double operator[](abi::Arithmetic arithmetic) {
+    double& peak = known_[arithmetic];
+    if (peak == 0) peak = measure_peak(running_target().id, threads_, arithmetic);
+    return peak;
+  }
+
+ private:
+  int threads_;
+  abi::ByArithmetic<double> known_{};
+};
+
 nlohmann::ordered_json measure(const Shape& shape, const LoadedLibrary& library,
-                               const ParamValues& params, int threads) {
+                               const ParamValues& params, int threads, Peaks& peaks) {
   constexpr double kSecondsPerSample = 0.02;
   const auto workload = Workload::make(shape, params);
   workload->check(library, threads);
@@ -35,7 +51,8 @@ nlohmann::ordered_json measure(const Shape& shape, const LoadedLibrary& library,
           {"min_ms", std::ranges::min(samples) * 1e3},
           {"gflops", workload->useful_flop(library.spec()) / seconds / 1e9},
           {"gb_per_s", workload->bytes() / seconds / 1e9},
-          {"kernel", trial.kernel}};
+          {"kernel", trial.kernel},
+          {"peak_gflops", peaks[trial.arithmetic()]}};
 }
 
 LoadedLibrary library_for(const BenchFlags& a) {
@@ -48,16 +65,16 @@ LoadedLibrary library_for(const BenchFlags& a) {
 void bench(const BenchFlags& a) {
   const LoadedLibrary library = library_for(a);
   const ParamValues params(library.table(), a.params);
-  const double peak = measure_peak(running_target().id, a.threads);
+  Peaks peaks(a.threads);
   if (!a.json) {
     fmt::print("{}, {} thread(s), peak {:.0f} GFLOP/s\n{:>10} {:>8} {:>8} {:>7}  shape\n",
-               running_target().name(), a.threads, peak, "median ms", "GFLOP/s", "of peak", "GB/s");
+               running_target().name(), a.threads, peaks[abi::Arithmetic::f32], "median ms",
+               "GFLOP/s", "of peak", "GB/s");
   }
   auto results = nlohmann::ordered_json::array();
   std::string kernel;
   for (const Shape& shape : a.shapes) {
-    auto& result = results.emplace_back(measure(shape, library, params, a.threads));
-    result["peak_gflops"] = peak;
+    auto& result = results.emplace_back(measure(shape, library, params, a.threads, peaks));
     if (a.json) continue;
     if (result["kernel"] != kernel) {
       kernel = result["kernel"].get<std::string>();
@@ -65,7 +82,8 @@ void bench(const BenchFlags& a) {
     }
     const double gflops = result["gflops"];
     fmt::print("{:10.4f} {:8.1f} {:7.0f}% {:7.1f}  {}\n", result["median_ms"].get<double>(), gflops,
-               100 * gflops / peak, result["gb_per_s"].get<double>(), shape.text());
+               100 * gflops / result["peak_gflops"].get<double>(), result["gb_per_s"].get<double>(),
+               shape.text());
   }
   if (a.json) fmt::print("{}\n", results.dump(2));
 }

@@ -22,7 +22,7 @@ namespace fs = std::filesystem;
 struct GenerateFlags {
   std::string spec, name, directory, depfile, depfile_for = "make";
   std::vector<int> head_dims, value_dims;
-  std::vector<std::string> dtypes, cache_dtypes, targets, emit, tunings;
+  std::vector<std::string> dtypes, cache_dtypes, arithmetics, targets, emit, tunings;
   bool backward = false, shared = false, no_cubins = false, this_machine_only = false;
 };
 
@@ -36,6 +36,8 @@ dsl::Spec spec_from_flags(const GenerateFlags& a) {
   if (!a.cache_dtypes.empty()) {
     text += fmt::format("cache_dtype = ['{}']\n", fmt::join(a.cache_dtypes, "','"));
   }
+  if (!a.arithmetics.empty())
+    text += fmt::format("arithmetic = ['{}']\n", fmt::join(a.arithmetics, "','"));
   if (a.backward) text += "backward = true\n";
   try {
     return dsl::parse_spec({"", text});
@@ -132,10 +134,14 @@ void add_generate(CLI::App& app) {
   list("--cache-dtype", a->cache_dtypes, "Further types of keys and values: those, or i8")
       ->check(dtype_fault)
       ->needs(name);
+  list("--arithmetic", a->arithmetics, "What products may be computed in: f32, bf16, i16, i8")
+      ->check(arithmetic_fault)
+      ->needs(name);
   command.add_flag("--backward", a->backward, "Also the backward pass, on CPU targets")
       ->needs(name);
   list("--target", a->targets,
-       "avx512, avx2, x86-64, arm64, host, sm_80 or sm_90; by default the first three");
+       "avx512-bf16, avx512-vnni, avx512, avx2, x86-64, arm64, host, sm_80 or sm_90; by default "
+       "the first five");
   auto* tuning =
       command.add_option("--tuning", a->tunings, "A file from `attnc tune`; may be repeated")
           ->allow_extra_args(false);

@@ -43,6 +43,12 @@ void info(const InfoFlags& a) {
              runtime::describe(LoadedLibrary().table()));
   if (!a.ceilings) return;
   fmt::print("peak GFLOP/s: {:.1f}\n", measure_peak(chosen.id, a.threads));
+  for (const abi::Arithmetic arithmetic : abi::kArithmetics) {
+    if (arithmetic == abi::Arithmetic::f32 || !compiler::provider_of(chosen.id, arithmetic))
+      continue;
+    fmt::print("peak Gop/s in {}: {:.1f}\n", name_of(arithmetic),
+               measure_peak(chosen.id, a.threads, arithmetic));
+  }
   fmt::print("streaming GB/s: {:.1f}\n", measure_bandwidth(chosen.id, a.threads));
 }
 

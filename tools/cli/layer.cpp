@@ -7,6 +7,7 @@
 #include "tools/cli/options.h"
 #include "tools/cli/values.h"
 #include "tools/formats/npy.h"
+#include "tools/measure/loaded_library.h"
 #include "tools/reference/elements.h"
 
 namespace attnc::tools {
@@ -15,6 +16,7 @@ namespace {
 struct LayerFlags {
   LayerFile file;
   std::string input, output;
+  std::optional<abi::Arithmetic> arithmetic;
   int threads = 0;
   bool bidirectional = false;
 };
@@ -40,9 +42,9 @@ void layer(const LayerFlags& a) {
   require_other_file("--output", a.output, "--weights", a.file.path);
   const LayerWeights weights = a.file.read();
   const LayerConfig config = weights.config();
-  Options options;
-  options.threads = a.threads;
-  const Layer layer(config, options);
+  // The input is f32, and so is the arithmetic unless it is asked for.
+  const Layer layer(
+      config, LoadedLibrary().options(a.threads, a.arithmetic.value_or(abi::Arithmetic::f32)));
 
   Array activations = read_input(a.input, config.qkv_weight.columns);
   LayerArgs args;
@@ -73,6 +75,7 @@ void add_layer(CLI::App& app) {
       ->required();
   command.add_option("-o,--output", a->output, "The .npy file to write, in float32")->required();
   command.add_flag("--no-causal", a->bidirectional, "Let every token see every other");
+  add_arithmetic_option(command, a->arithmetic);
   add_threads_option(command, a->threads);
   command.callback([a] { layer(*a); });
 }

@@ -3,11 +3,13 @@
 
 #include <CLI/CLI.hpp>
 
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "runtime/threads/executor.h"
+#include "tools/cli/values.h"
 #include "tools/formats/shape.h"
 #include "tools/measure/param_values.h"
 
@@ -17,6 +19,15 @@ inline void add_threads_option(CLI::App& command, int& threads) {
   threads = attnc_default_threads();
   command.add_option("--threads", threads, "By default, every core that may be used")
       ->check(CLI::Range(int64_t{1}, runtime::Executor::kMaxThreads));
+}
+
+inline void add_arithmetic_option(CLI::App& command, std::optional<abi::Arithmetic>& arithmetic) {
+  command
+      .add_option_function<std::string>(
+          "--arithmetic",
+          [&](const std::string& name) { arithmetic = dsl::parse_arithmetic(name); },
+          "What products may be computed in: f32 (the default), bf16, i16 or i8")
+      ->check(arithmetic_fault);
 }
 
 inline void add_spec_options(CLI::App& command, std::string& spec,

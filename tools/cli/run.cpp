@@ -19,6 +19,7 @@ struct RunFlags {
   std::optional<float> scale;
   std::optional<int64_t> q_offset;
   float softcap = 0;
+  std::optional<abi::Arithmetic> arithmetic;
   int threads = 0;
   bool causal = false;
 };
@@ -74,7 +75,7 @@ void run(const RunFlags& a) {
   const LoadedLibrary library = LoadedLibrary::open(a.spec);
   const ParamValues params(library.table(), a.params);
   params.block().attach(args);
-  const Plan plan(args, library.options(a.threads));
+  const Plan plan(args, library.options(a.threads, a.arithmetic));
   Workspace workspace = plan.workspace();
   plan.run(args, workspace);
 
@@ -106,6 +107,7 @@ void add_run(CLI::App& app) {
   command.add_option("--softcap", a->softcap, "Limit the scores to this size with tanh");
   command.add_option("--mask", a->mask, "A boolean or additive mask, broadcast as in NumPy");
   command.add_option("--lse", a->lse, "Also write the log-sum-exp to this file");
+  add_arithmetic_option(command, a->arithmetic);
   add_threads_option(command, a->threads);
   command.callback([a] { run(*a); });
 }

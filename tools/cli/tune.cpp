@@ -145,17 +145,19 @@ void tune_all(const TuneFlags& a) {
                               subject.machine};
   const std::vector<Assignment> assignments = assignments_of(a, settings.spec, subject);
   Journal journal(a.output + ".journal");
-  const auto peak = a.cuda ? std::nullopt : std::optional(measure_peak(subject.target, a.threads));
 
   Progress progress(end);
   std::string table = fmt::format("{:>10} {:>10} {:>7} {:>8} {:>7}  shape\n", "default ms",
-                                  "best ms", "gain", peak ? "of peak" : "TFLOP/s", "GB/s");
+                                  "best ms", "gain", a.cuda ? "TFLOP/s" : "of peak", "GB/s");
   auto left = std::ssize(assignments);
   for (const Assignment& each : assignments) {
     settings.on_progress = [&](size_t tried, const std::string& news) {
       if (interrupted != 0) throw std::runtime_error("interrupted");
       progress.show(each.kernel.text(), tried, news);
     };
+    const auto peak =
+        a.cuda ? std::nullopt
+               : std::optional(measure_peak(subject.target, a.threads, each.kernel.arithmetic));
     const Clock::time_point deadline = Clock::now() + ((end - Clock::now()) / left--);
     const Tuned tuned = Tuner(settings, each, journal).run(deadline);
     if (tuned.replaces_saved)

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "compiler/base/files.h"
+#include "dsl/language/spec.h"
 
 namespace attnc::tools {
 namespace {
@@ -56,6 +57,11 @@ void require_other_file(const std::string& flag, const std::string& output,
   if (output.empty() || other.empty() || !compiler::is_same_file(output, other)) return;
   throw CLI::ValidationError(
       flag, fmt::format("{} is the same file as {}, which would be lost", output, other_name));
+}
+
+std::string arithmetic_fault(const std::string& name) {
+  if (dsl::parse_arithmetic(name)) return "";
+  return "'" + name + "' is not an arithmetic; use f32, bf16, i16 or i8";
 }
 
 }  // namespace attnc::tools

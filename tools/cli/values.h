@@ -18,4 +18,7 @@ void check_values_strictly(CLI::App& command);
 void require_other_file(const std::string& flag, const std::string& output,
                         const std::string& other_name, const std::string& other);
 
+/// Says why `name` is no arithmetic, or returns an empty text.
+std::string arithmetic_fault(const std::string& name);
+
 }  // namespace attnc::tools

@@ -11,6 +11,7 @@
 
 #include "dsl/language/identifier.h"
 #include "runtime/base/tensor.h"
+#include "runtime/call/arithmetic.h"
 
 namespace attnc::tools {
 namespace {
@@ -55,6 +56,10 @@ void assign(Shape& shape, const std::string& key, const std::string& value) {
     expect(type <= (key == "cache" ? dsl::DType::i8 : dsl::DType::bf16),
            fmt::format("{} is '{}'; it must be f32, f16 or bf16, or i8 for a cache", key, value));
     (key == "cache" ? shape.cache_dtype : shape.dtype) = type;
+  } else if (key == "arithmetic") {
+    shape.arithmetic = dsl::parse_arithmetic(value);
+    expect(shape.arithmetic.has_value(),
+           fmt::format("arithmetic is '{}'; it must be f32, bf16, i16 or i8", value));
   } else {
     expect(key == "causal" || key == "backward",
            fmt::format("unknown key '{}'. {}", key, kShapeHelp));
@@ -104,6 +109,7 @@ dsl::Spec spec_for(const std::vector<Shape>& shapes) {
   std::set<dsl::HeadShape> heads;
   std::set<dsl::DType> dtypes;
   std::set<dsl::DType> cache_dtypes;
+  std::set<abi::Arithmetic> arithmetics;
   for (const Shape& s : shapes) {
     expect(std::max(s.dim, s.value_dim) <= dsl::kMaxHeadDim,
            fmt::format("head dimension {} is above the limit of {}", std::max(s.dim, s.value_dim),
@@ -111,12 +117,21 @@ dsl::Spec spec_for(const std::vector<Shape>& shapes) {
     heads.insert({static_cast<int>(s.dim), static_cast<int>(s.value_dim)});
     dtypes.insert(s.dtype);
     cache_dtypes.insert({s.dtype, s.cache_dtype});
+    for (const abi::Arithmetic each : runtime::at_least_as_exact(s.permitted())) {
+      if (s.arithmetic || !is_integer(each)) arithmetics.insert(each);
+    }
   }
   return {.name = "attnc_stock",
           .heads = {heads.begin(), heads.end()},
           .dtypes = {dtypes.begin(), dtypes.end()},
           .cache_dtypes = {cache_dtypes.begin(), cache_dtypes.end()},
-          .backward = std::ranges::any_of(shapes, &Shape::backward)};
+          .backward = std::ranges::any_of(shapes, &Shape::backward),
+          .arithmetics = {arithmetics.begin(), arithmetics.end()}};
+}
+
+abi::Arithmetic Shape::permitted() const {
+  const bool all_bf16 = dtype == dsl::DType::bf16 && cache_dtype == dsl::DType::bf16;
+  return arithmetic.value_or(all_bf16 ? abi::Arithmetic::bf16 : abi::Arithmetic::f32);
 }
 
 std::string Shape::text() const {
@@ -127,6 +142,7 @@ std::string Shape::text() const {
   if (d_model != 0) text += fmt::format(",model={}", d_model);
   text += fmt::format(",dtype={}", name_of(dtype));
   if (cache_dtype != dtype && d_model == 0) text += fmt::format(",cache={}", name_of(cache_dtype));
+  if (arithmetic) text += fmt::format(",arithmetic={}", name_of(*arithmetic));
   return text + (causal ? ",causal" : "") + (backward ? ",backward" : "");
 }
 

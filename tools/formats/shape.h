@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,8 +19,12 @@ struct Shape {
   int64_t d_model = 0;    ///< 0 means attention alone, and any other value the whole layer.
   dsl::DType dtype = dsl::DType::f32;
   dsl::DType cache_dtype = dsl::DType::f32;
+  std::optional<abi::Arithmetic> arithmetic;
   bool causal = false;
   bool backward = false;  ///< The backward pass, instead of the forward.
+
+  /// The least exact arithmetic that may run. A layer's input is f32, so its default is too.
+  abi::Arithmetic permitted() const;
 
   /// Spells out every default, so that equal shapes read the same.
   std::string text() const;
@@ -27,9 +32,9 @@ struct Shape {
 
 inline constexpr std::string_view kShapeHelp =
     "A shape is b=1,h=12,kvh=12,q=1024,k=1024,d=64,dtype=f32,causal. Only d and one of q and k\n"
-    "are required. Also: dv=N (value dimension), cache=TYPE, page=N (a paged cache), backward "
-    "(that\n"
-    "pass alone), and model=N (the whole layer, with that d_model; dtype is then its weights').";
+    "are required. Also: dv=N (value dimension), cache=TYPE, page=N (a paged cache), backward\n"
+    "(that pass alone), arithmetic=f32, bf16, i16 or i8, and model=N (the whole layer, with that\n"
+    "d_model; dtype is then its weights').";
 
 /// Returns a spec of plain attention, specialised for the dimensions and types of these shapes.
 dsl::Spec spec_for(const std::vector<Shape>& shapes);

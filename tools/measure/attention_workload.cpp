@@ -50,10 +50,10 @@ class AttentionWorkload : public Workload {
     std::memset(first_.out.data, 0xFF, rows * shape_.value_dim * size_of(first_.out.dtype));
     if (library.is_for_gpu()) {
       GpuProblem& gpu = gpu_.emplace(first_, library.table(), copies_);
-      gpu.run(Plan(first_, library.options(threads)), gpu.args());
+      gpu.run(Plan(first_, library.options(threads, shape_.arithmetic)), gpu.args());
       gpu.fetch_output(first_.out);
     } else {
-      attention(first_, library.options(threads));
+      attention(first_, library.options(threads, shape_.arithmetic));
     }
     require_close(reference::compare(first_, library.spec(), (rows / kRowsChecked) | 1).output,
                   first_.q.dtype, shape_);
@@ -61,7 +61,7 @@ class AttentionWorkload : public Workload {
 
   Trial prepare(const LoadedLibrary& library, int threads) override {
     if (library.is_for_gpu() && !gpu_) gpu_.emplace(first_, library.table(), copies_);
-    const auto plan = std::make_shared<Plan>(first_, library.options(threads));
+    const auto plan = std::make_shared<Plan>(first_, library.options(threads, shape_.arithmetic));
     if (gpu_) {
       return {plan->describe(),
               [this, &gpu = *gpu_, plan] { gpu.run(*plan, next_turn(gpu.args())); }};

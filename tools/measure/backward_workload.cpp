@@ -37,15 +37,15 @@ class BackwardWorkload : public Workload {
     for (attnc_tensor* t : {&a.k, &a.v, &g.d_k, &g.d_v}) keep(*t, 283);
     for (const attnc_tensor& t : {g.d_q, g.d_k, g.d_v})
       std::memset(t.data, 0xFF, t.shape[2] * t.shape[3] * size_of(t.dtype));
-    attention(a, library.options(threads));
-    attention_backward(a, g, library.options(threads));
+    attention(a, library.options(threads, shape_.arithmetic));
+    attention_backward(a, g, library.options(threads, shape_.arithmetic));
     require_close(reference::compare_gradients(a, g, library.spec()),
                   std::max(a.q.dtype, a.k.dtype), shape_);
   }
 
   Trial prepare(const LoadedLibrary& library, int threads) override {
-    attention(args_, library.options(threads));
-    const auto plan = std::make_shared<Plan>(args_, library.options(threads));
+    attention(args_, library.options(threads, shape_.arithmetic));
+    const auto plan = std::make_shared<Plan>(args_, library.options(threads, shape_.arithmetic));
     workspace_.resize(std::max(workspace_.size(), plan->backward_workspace_size()));
     return {plan->describe(), [this, plan] { plan->run_backward(args_, gradients_, workspace_); }};
   }

@@ -77,7 +77,39 @@ struct Probes {
 const Probes& probes_for(abi::Target target) {
   static constexpr auto kByTarget = std::to_array<Probes>(
       {{4, multiply_add_4, read_4}, {8, multiply_add_8, read_8}, {16, multiply_add_16, read_16}});
-  return kByTarget.at(static_cast<size_t>(target));
+  return kByTarget.at(static_cast<size_t>(std::min(target, abi::Target::avx512)));
+}
+
+// Compilers would merge the chains of such constant work, so these loops are written as assembly.
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define ATTNC_CHAINS(name, features, Vector, instructions)            \
+  [[gnu::target(features)]] float name(float seed) {                  \
+    Vector sums[kChains] = {}; /* NOLINT(modernize-avoid-c-arrays) */ \
+    const Vector operand = Vector{} + seed;                           \
+    Vector product;                                                   \
+    for (int64_t round = 0; round < kRounds; ++round) {               \
+      _Pragma("GCC unroll 16") for (Vector& sum : sums) asm volatile( \
+          instructions : "+v"(sum), "=&v"(product) : "v"(operand));   \
+    }                                                                 \
+    return sums[0][0];                                                \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+ATTNC_CHAINS(i16_8, "avx2", Vector8, "vpmaddwd %2, %2, %1; vpaddd %1, %0, %0")
+ATTNC_CHAINS(i16_16, "avx512f", Vector16, "vpmaddwd %2, %2, %1; vpaddd %1, %0, %0")
+ATTNC_CHAINS(i16_vnni, "avx512f", Vector16, "vpdpwssd %2, %2, %0")
+ATTNC_CHAINS(i8_vnni, "avx512f", Vector16, "vpdpbusd %2, %2, %0")
+ATTNC_CHAINS(bf16_16, "avx512f", Vector16, "vdpbf16ps %2, %2, %0")
+#undef ATTNC_CHAINS
+
+auto multiply_add_for(abi::Target target, abi::Arithmetic arithmetic) {
+  switch (arithmetic) {
+    case abi::Arithmetic::f32: return probes_for(target).multiply_add;
+    case abi::Arithmetic::bf16: return bf16_16;
+    case abi::Arithmetic::i8: return i8_vnni;
+    default:
+      if (target == abi::Target::avx2) return i16_8;
+      return target == abi::Target::avx512 ? i16_16 : i16_vnni;
+  }
 }
 
 template <class Work>
@@ -98,11 +130,12 @@ double best_seconds(int threads, int attempts, Work work) {
 
 }  // namespace
 
-double measure_peak(abi::Target target, int threads) {
-  const Probes& probes = probes_for(target);
+double measure_peak(abi::Target target, int threads, abi::Arithmetic arithmetic) {
+  const auto multiply_add = multiply_add_for(target, arithmetic);
   const double seconds =
-      best_seconds(threads, 40, [&](int t) { return probes.multiply_add(static_cast<float>(t)); });
-  return 2.0 * kRounds * kChains * probes.lanes * threads / seconds / 1e9;
+      best_seconds(threads, 40, [&](int t) { return multiply_add(static_cast<float>(t)); });
+  const int terms = probes_for(target).lanes * per_word(arithmetic);
+  return 2.0 * kRounds * kChains * terms * threads / seconds / 1e9;
 }
 
 double measure_bandwidth(abi::Target target, int threads) {

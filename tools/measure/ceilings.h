@@ -5,8 +5,10 @@
 
 namespace attnc::tools {
 
-/// Returns the GFLOP/s of independent vector multiply-adds, as the best of many short runs.
-double measure_peak(abi::Target target, int threads);
+/// Returns the Gop/s of independent vector multiply-adds, as the best of many short runs. The
+/// target must have the arithmetic.
+double measure_peak(abi::Target target, int threads,
+                    abi::Arithmetic arithmetic = abi::Arithmetic::f32);
 
 /// Returns the GB/s of reading memory that no cache holds, as the best of several runs.
 double measure_bandwidth(abi::Target target, int threads);

@@ -35,12 +35,13 @@ class LayerWorkload : public Workload {
     sample.batch = 1;
     sample.length = std::min(args_.length, kRowsChecked - 1);
     std::fill_n(sample.y, sample.length * shape_.d_model, NAN);
-    Layer(config_, library.options(threads)).run(sample);
+    Layer(config_, library.options(threads, shape_.arithmetic)).run(sample);
     require_close(reference::compare_layer(config_, sample, library.spec()), ATTNC_F32, shape_);
   }
 
   Trial prepare(const LoadedLibrary& library, int threads) override {
-    const auto layer = std::make_shared<Layer>(config_, library.options(threads));
+    const auto layer =
+        std::make_shared<Layer>(config_, library.options(threads, shape_.arithmetic));
     workspace_.resize(std::max(workspace_.size(), layer->workspace_size(args_)));
     return {layer->describe(), [this, layer] { layer->run(args_, workspace_); }};
   }

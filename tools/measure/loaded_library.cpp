@@ -52,10 +52,14 @@ LoadedLibrary LoadedLibrary::open(const std::string& spec_path) {
                            : LoadedLibrary(dsl::parse_spec(dsl::Source::read(spec_path)));
 }
 
-Options LoadedLibrary::options(int threads) const {
+Options LoadedLibrary::options(int threads, std::optional<abi::Arithmetic> arithmetic) const {
   Options options;
   options.library = table_;
   options.threads = threads;
+  if (arithmetic)
+    options.arithmetic =
+        name_of(*arithmetic)
+            .data();  // NOLINT(bugprone-suspicious-stringview-data-usage): a literal
   if (is_for_gpu()) options.target = "cuda";
   return options;
 }

@@ -30,7 +30,7 @@ class LoadedLibrary {
   const attnc_library& table() const { return *table_; }
   /// Whether the library has only CUDA kernels. If so, `options` selects CUDA.
   bool is_for_gpu() const { return table_->target_count == 0; }
-  Options options(int threads) const;
+  Options options(int threads, std::optional<abi::Arithmetic> arithmetic = {}) const;
 
  private:
   dsl::Spec spec_;

@@ -14,10 +14,11 @@
 namespace attnc::tools {
 
 void require_close(const reference::Distance& distance, attnc_dtype type, const Shape& shape) {
-  if (distance.relative() <= reference::tolerance(type)) return;
+  const double tolerance = reference::tolerance(type, name_of(shape.permitted()));
+  if (distance.relative() <= tolerance) return;
   throw std::runtime_error(
       fmt::format("on {} the result is off by {:.2g}, above the tolerance of {}", shape.text(),
-                  distance.relative(), reference::tolerance(type)));
+                  distance.relative(), tolerance));
 }
 
 attnc_tensor Tensors::normal(attnc_dtype type, const std::vector<int64_t>& shape, double mean,
@@ -54,6 +55,13 @@ double visible_pairs(const Shape& s, const dsl::Spec& spec, const void* params) 
     }
   }
   return pairs * static_cast<double>(step);
+}
+
+abi::Arithmetic Trial::arithmetic() const {
+  const auto* const named = std::ranges::find_if(abi::kArithmetics, [&](abi::Arithmetic a) {
+    return kernel.find(fmt::format("arithmetic={}", name_of(a))) != std::string::npos;
+  });
+  return named == abi::kArithmetics.end() ? abi::Arithmetic::f32 : *named;
 }
 
 std::unique_ptr<Workload> Workload::make(const Shape& shape, const ParamValues& params) {

@@ -13,6 +13,9 @@ namespace attnc::tools {
 
 /// A workload that is ready to run on one library. The library must outlive it.
 struct Trial {
+  /// The one that `kernel` names.
+  abi::Arithmetic arithmetic() const;
+
   std::string kernel;
   std::function<void()> run;
 };

@@ -33,9 +33,11 @@ void store(void* data, attnc_dtype type, int64_t index, double value) {
   }
 }
 
-double tolerance(attnc_dtype type) {
-  if (type == ATTNC_F32) return 1e-5;
-  return type == ATTNC_F16 ? 1e-3 : 8e-3;
+double tolerance(attnc_dtype type, std::string_view arithmetic) {
+  if (arithmetic == "i8") return 3e-2;
+  if (arithmetic == "bf16" || type == ATTNC_BF16) return 8e-3;
+  if (arithmetic == "i16") return 2e-3;
+  return type == ATTNC_F32 ? 1e-5 : 1e-3;
 }
 
 }  // namespace attnc::reference

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <string_view>
 
 namespace attnc::reference {
 
@@ -24,6 +25,6 @@ using Index = std::array<int64_t, 4>;
 inline double at(const attnc_tensor& t, const Index& n) { return at(t, n[0], n[1], n[2], n[3]); }
 
 /// The relative L2 error that attnc promises on unit-normal inputs.
-double tolerance(attnc_dtype type);
+double tolerance(attnc_dtype type, std::string_view arithmetic = "f32");
 
 }  // namespace attnc::reference

@@ -9,8 +9,7 @@
 namespace attnc::reference {
 namespace {
 
-template <class Real>
-std::vector<double> linear(const Real* input, const attnc_matrix& weight,
+std::vector<double> linear(const double* input, const attnc_matrix& weight,
                            const attnc_matrix& bias) {
   std::vector<double> output(weight.rows);
   for (int64_t x = 0; x < weight.rows; ++x) {
@@ -65,14 +64,17 @@ Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args&
   const int64_t width = config.qkv_weight.rows;
   const int64_t kv_heads = config.kv_heads == 0 ? config.heads : config.kv_heads;
   const int64_t dim = config.proj_weight.columns / config.heads;
+  const attnc_dtype type = args.dtype == ATTNC_NONE ? attnc_dtype{ATTNC_F32} : args.dtype;
   Distance distance;
   for (int64_t b = 0; b < args.batch; ++b) {
     const int64_t first = args.starts ? args.starts[b] : b * args.length;
     const int64_t length = args.starts ? args.starts[b + 1] - first : args.length;
     std::vector<float> qkv;
     for (int64_t i = 0; i < length; ++i) {
-      std::vector<double> row =
-          linear(args.x + ((first + i) * d_model), config.qkv_weight, config.qkv_bias);
+      std::vector<double> input(d_model);
+      for (int64_t x = 0; x < d_model; ++x)
+        input[x] = load(args.x, type, ((first + i) * d_model) + x);
+      std::vector<double> row = linear(input.data(), config.qkv_weight, config.qkv_bias);
       for (int64_t h = 0; config.rotary != ATTNC_ROTARY_NONE && h < config.heads + kv_heads; ++h)
         rotate(config, &row[h * dim], dim, i);
       qkv.insert(qkv.end(), row.begin(), row.end());
@@ -96,7 +98,8 @@ Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args&
     for (int64_t i = 0; i < length; ++i) {
       const std::vector<double> heads = gated_heads(config, attention, spec, b, i);
       const std::vector<double> y = linear(heads.data(), config.proj_weight, config.proj_bias);
-      for (int64_t x = 0; x < d_model; ++x) distance.add(args.y[((first + i) * d_model) + x], y[x]);
+      for (int64_t x = 0; x < d_model; ++x)
+        distance.add(load(args.y, type, ((first + i) * d_model) + x), y[x]);
     }
   }
   return distance;

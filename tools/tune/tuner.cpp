@@ -8,11 +8,11 @@
 #include <utility>
 
 #include "compiler/schedule/tuning.h"
+#include "runtime/call/arithmetic.h"
 
 namespace attnc::tools {
 namespace {
 
-namespace cpu = compiler::cpu;
 using compiler::Clock;
 using namespace std::chrono_literals;
 
@@ -39,6 +39,20 @@ compiler::KernelId tensor_core_kernel(const Shape& shape, dsl::HeadShape head, a
                   : compiler::KernelId{target, compiler::Stage::prefill, head};
 }
 
+/// The kernel of this stage that the runtime would choose for the shape.
+compiler::KernelId fastest(const dsl::Spec& spec, const Shape& shape, compiler::KernelId kernel) {
+  for (const abi::Arithmetic arithmetic : runtime::at_least_as_exact(shape.permitted())) {
+    compiler::KernelId wanted = kernel;
+    wanted.arithmetic = arithmetic;
+    if (wanted.stage == compiler::Stage::projection && arithmetic != abi::Arithmetic::f32)
+      wanted.type = dsl::DType::bf16;
+    const bool permitted = shape.arithmetic || !is_integer(arithmetic);
+    const auto offered = compiler::kernel_on(kernel.target, wanted);
+    if (permitted && offered && spec.wants(arithmetic)) return *offered;
+  }
+  return kernel;
+}
+
 compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Target target) {
   dsl::HeadShape head = {static_cast<int>(shape.dim), static_cast<int>(shape.value_dim)};
   if (!std::ranges::binary_search(spec.heads, head)) head = {};
@@ -52,24 +66,25 @@ compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Ta
   require(spec.cache_dtypes, shape.cache_dtype, "cache_dtype");
   if (shape.backward) {
     if (compiler::is_cuda(target)) throw std::runtime_error("CUDA has no backward pass to tune");
-    if (spec.backward) return {target, compiler::Stage::backward, head};
+    if (spec.backward) return fastest(spec, shape, {target, compiler::Stage::backward, head});
     throw std::runtime_error(
         fmt::format("spec '{}' has no backward pass; add 'backward = true'", spec.name));
   }
   if (compiler::is_cuda(target)) return tensor_core_kernel(shape, head, target);
-  if (shape.d_model != 0) return {target, compiler::Stage::projection, {}, shape.dtype};
+  if (shape.d_model != 0)
+    return fastest(spec, shape, {target, compiler::Stage::projection, {}, shape.dtype});
 
-  const compiler::KernelId decode = {target, compiler::Stage::decode, head, shape.cache_dtype};
-  const bool few_rows =
-      head.dim != dsl::HeadShape::kAny &&
-      shape.q_length * (shape.heads / shape.kv_heads) <=
-          std::get<cpu::DecodeSchedule>(compiler::default_schedule(decode)).max_rows;
-  return few_rows ? decode : compiler::KernelId{target, compiler::Stage::prefill, head};
+  if (shape.q_length * (shape.heads / shape.kv_heads) > abi::kFewRows)
+    return fastest(spec, shape, {target, compiler::Stage::prefill, head});
+  if (head.dim != dsl::HeadShape::kAny)
+    return fastest(spec, shape, {target, compiler::Stage::decode, head, shape.cache_dtype});
+  return fastest(spec, {}, {target, compiler::Stage::prefill, head});
 }
 
-/// Returns the spec without the dimensions and types that these shapes do not use.
-dsl::Spec narrowed(dsl::Spec spec, const std::vector<Shape>& shapes) {
-  const dsl::Spec used = spec_for(shapes);
+/// Returns the spec without the dimensions, types and arithmetics that are not tuned.
+dsl::Spec narrowed(dsl::Spec spec, const Assignment& assignment) {
+  const dsl::Spec used = spec_for(assignment.shapes);
+  spec.arithmetics = {assignment.kernel.arithmetic};
   if (std::ranges::includes(spec.heads, used.heads)) spec.heads = used.heads;
   spec.dtypes = used.dtypes;
   spec.cache_dtypes = used.cache_dtypes;
@@ -85,8 +100,7 @@ std::string key_of(const Tuner::Settings& settings, const Assignment& a) {
   for (const Shape& shape : a.shapes) key += " " + shape.text();
   for (const std::string& param : settings.params) key += " " + param;
   for (const std::string& knob : settings.scope.held) key += " hold " + knob;
-  std::ranges::replace_if(
-      key, [](char c) { return c == '\t' || c == '\n'; }, ' ');
+  std::ranges::replace_if(key, [](char c) { return c == '\t' || c == '\n'; }, ' ');
   return key;
 }
 
@@ -111,7 +125,7 @@ Tuner::Tuner(const Settings& settings, Assignment assignment, Journal& journal)
       journal_(journal),
       journal_key_(key_of(settings, assignment_)),
       search_(assignment_.kernel, assignment_.start, compiler::this_machine(), settings.scope),
-      cache_(narrowed(settings.spec, assignment_.shapes), assignment_.kernel.target),
+      cache_(narrowed(settings.spec, assignment_), assignment_.kernel.target),
       default_(cache_.load({})),
       params_(default_.table(), settings.params) {
   for (const Shape& shape : assignment_.shapes)

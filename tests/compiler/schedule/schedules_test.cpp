@@ -6,7 +6,7 @@
 namespace attnc::test {
 namespace {
 
-ATTNC_ON(Schedules, ATTNC_CPUS);
+ATTNC_ON(Schedules, ATTNC_CPUS, ATTNC_NARROW);
 
 /// Any sound schedule, as a tuning file may hold, and not only one that the tuner would try.
 compiler::Schedule random_schedule(Memory& memory, const compiler::KernelId& kernel) {
@@ -26,10 +26,12 @@ void check_shape(const tools::LoadedLibrary& library, const std::string& shape) 
 }
 
 TEST_P(Schedules, RandomOnesMatchTheReference) {
-  const dsl::Spec spec = dsl::parse_spec(
+  dsl::Spec spec = dsl::parse_spec(
       {"test", "name = 'test'\nhead_dim = 44\ncache_dtype = 'i8'\nbackward = true"});
-  for (int round = 0; round < 3; ++round) {
-    compiler::GenerateOptions generate = {.targets = compiler::parse_targets({GetParam()})};
+  spec.arithmetics = {arithmetic};
+  const std::string in = ",arithmetic=" + std::string(name_of(arithmetic));
+  for (int round = 0; round < (is_narrow() ? 1 : 3); ++round) {
+    compiler::GenerateOptions generate = {.targets = compiler::parse_targets({options.target})};
     std::string trace;
     for (const compiler::KernelId& kernel : compiler::kernels_of(spec, generate.targets[0].id)) {
       trace += kernel.text() + ": " +
@@ -46,8 +48,8 @@ TEST_P(Schedules, RandomOnesMatchTheReference) {
       EXPECT_THAT(Plan(args, options).describe(),
                   testing::HasSubstr("tuned prefill schedule, tuned decode"));
     }
-    check_shape(library, "q=107,k=283,d=44,causal,backward");
-    check_shape(library, "h=3,q=23,d=44,model=131");
+    check_shape(library, "q=107,k=283,d=44,causal,backward" + in);
+    check_shape(library, "h=3,q=23,d=44,model=131" + in);
   }
 }
 

@@ -9,8 +9,8 @@
 namespace attnc::test {
 namespace {
 
-ATTNC_ON(Attention, ATTNC_CPUS, ATTNC_GPUS);
-ATTNC_ON(CpuAttention, ATTNC_CPUS);
+ATTNC_ON(Attention, ATTNC_CPUS, ATTNC_NARROW, ATTNC_GPUS);
+ATTNC_ON(CpuAttention, ATTNC_CPUS, ATTNC_NARROW);
 ATTNC_ON(GpuAttention, ATTNC_GPUS);
 
 std::set<int64_t> around(std::initializer_list<int64_t> edges) {
@@ -31,7 +31,7 @@ TEST_P(CpuAttention, LengthsAroundEveryBlockEdge) {
   const runtime::Backend backend(&options);
   for (const int64_t dim : {32, 64, 80, 96, 128, 256, 20}) {
     const abi::Blocking b =
-        runtime::Selection(backend, {ATTNC_F32, ATTNC_F32, dim, dim}).head->prefill.blocking;
+        runtime::Selection(backend, {ATTNC_F32, ATTNC_F32, dim, dim}).prefill->blocking;
     for (const int64_t n : around({backend.kernels->lanes, b.edge_rows, b.tile_rows, b.key_block,
                                    2 * int64_t{b.key_block}})) {
       AttentionArgs args = make_args(memory, {.q = n, .dim = dim});
@@ -63,14 +63,14 @@ TEST_P(CpuAttention, EveryDimensionAndCacheTypeInDecodeAndPrefill) {
 TEST_P(CpuAttention, TheGeneralKernelTakesEveryDimension) {
   for (int64_t dim = 1; dim <= 576; ++dim) {
     Memory own;
-    ASSERT_TRUE(
-        matches_reference(make_args(own, {.q = 7, .kv = 19, .dim = dim, .value_dim = 577 - dim})));
+    ASSERT_TRUE(matches_reference(
+        make_args(own, {.q = is_narrow() ? 17 : 7, .kv = 19, .dim = dim, .value_dim = 577 - dim})));
   }
   EXPECT_THAT(Plan(make_args(memory, {.dim = 72}), options).describe(),
               testing::HasSubstr("general kernel"));
   EXPECT_THAT(
       Plan(make_args(memory, {.dim = 80}), options).describe(),
-      testing::AllOf(testing::HasSubstr("head dimension 80"), testing::HasSubstr(GetParam())));
+      testing::AllOf(testing::HasSubstr("head dimension 80"), testing::HasSubstr(options.target)));
 }
 
 TEST_P(GpuAttention, LengthsAroundEveryBlockEdge) {

@@ -14,7 +14,7 @@ using testing::Each;
 using testing::HasSubstr;
 using testing::IsNan;
 
-ATTNC_ON(Backward, ATTNC_CPUS);
+ATTNC_ON(Backward, ATTNC_CPUS, ATTNC_NARROW);
 
 /// Every gradient's elements, in one list.
 std::vector<double> gradient_values(const AttentionArgs& args, const GradientArgs& g) {
@@ -43,8 +43,9 @@ TEST_P(Backward, RandomShapesStridesAndOptions) {
 TEST_P(Backward, LengthsAroundEveryTileAndBlockEdge) {
   const runtime::Backend backend(&options);
   for (const int64_t dim : {32, 64, 80, 96, 128, 256, 20}) {
-    const abi::Blocking b =
-        runtime::Selection(backend, {ATTNC_F32, ATTNC_F32, dim, dim}).head->backward.blocking;
+    const abi::Blocking b = runtime::Selection(backend, {ATTNC_F32, ATTNC_F32, dim, dim})
+                                .for_backward()
+                                .backward->blocking;
     for (const int64_t edge : {2, 5, 8, 11, 16, b.edge_rows, b.tile_rows, b.key_block}) {
       for (int64_t n = edge - 1; n <= edge + 1; ++n) {
         AttentionArgs args = make_args(memory, {.q = n, .dim = dim});

@@ -13,8 +13,8 @@ namespace {
 
 using runtime::i32;
 
-ATTNC_ON(Caches, ATTNC_CPUS, ATTNC_GPUS);
-ATTNC_ON(CpuCaches, ATTNC_CPUS);
+ATTNC_ON(Caches, ATTNC_CPUS, ATTNC_NARROW, ATTNC_GPUS);
+ATTNC_ON(CpuCaches, ATTNC_CPUS, ATTNC_NARROW);
 
 /// Runs, and returns the output followed by the log-sum-exp.
 std::vector<double> results_of(const AttentionArgs& args, const Options& options) {
@@ -112,8 +112,7 @@ TEST_P(Caches, SteppingEqualsTheFullCausalResult) {
       step.kv_lengths = memory.copy<int32_t>({done});
       run(step, options);
     }
-    EXPECT_LE(reference::compare(full).output.relative(), reference::tolerance(type))
-        << "seed " << seed;
+    EXPECT_LE(reference::compare(full).output.relative(), bound(type)) << "seed " << seed;
   }
 }
 
@@ -213,7 +212,7 @@ TEST_P(CpuCaches, MergedPartsEqualTheWhole) {
     args.lse = whole.lse = lses[1];
     merge(args, options);
     const reference::Errors errors = reference::compare(whole);
-    EXPECT_LE(errors.output.relative(), reference::tolerance(stored));
+    EXPECT_LE(errors.output.relative(), bound(stored));
     EXPECT_LE(errors.log_sum_exp.relative(), 1e-5);
 
     outs[2].shape[2] = 69;

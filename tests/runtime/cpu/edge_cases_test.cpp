@@ -14,9 +14,9 @@ using testing::ElementsAre;
 using testing::IsNan;
 using testing::Not;
 
-ATTNC_ON(EdgeCase, ATTNC_CPUS, ATTNC_GPUS);
-ATTNC_ON(BeyondF16, ATTNC_CPUS, "cuda", "cuda_bf16");
-ATTNC_ON(InF32, ATTNC_CPUS, "cuda");
+ATTNC_ON(EdgeCase, ATTNC_CPUS, ATTNC_NARROW, ATTNC_GPUS);
+ATTNC_ON(BeyondF16, ATTNC_CPUS, ATTNC_NARROW, "cuda", "cuda_bf16");
+ATTNC_ON(InF32, ATTNC_CPUS, ATTNC_NARROW, "cuda");
 ATTNC_ON(TooSlowToEmulate, ATTNC_CPUS);
 
 // One size for the decode schedule and one for prefill.

@@ -13,8 +13,8 @@ namespace {
 
 using testing::HasSubstr;
 
-ATTNC_ON(Layers, ATTNC_CPUS, "cuda");
-ATTNC_ON(CpuLayers, ATTNC_CPUS);
+ATTNC_ON(Layers, ATTNC_CPUS, ATTNC_NARROW, "cuda");
+ATTNC_ON(CpuLayers, ATTNC_CPUS, ATTNC_NARROW);
 
 LayerConfig random_config(Memory& m, bool rotary = true) {
   const int64_t kv_heads = m.pick(1, 2);
@@ -38,7 +38,9 @@ TEST_P(Layers, RandomLayersMatchTheReference) {
   for (uint32_t seed = 0; seed < seeds(40); ++seed) {
     memory = Memory(seed);
     const LayerConfig config = random_config(memory, !on_gpu());
-    LayerArgs args = make_call(memory, config, memory.pick(1, 2), seed % 8 == 0 ? 110 : seed % 14);
+    LayerArgs args = make_call(
+        memory, config, memory.pick(1, 2), seed % 8 == 0 ? 110 : seed % 14,
+        on_gpu() ? ATTNC_F32 : memory.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16, ATTNC_BF16}));
     args.bidirectional = memory.chance(0.3) ? 1 : 0;
     if (memory.chance(0.3)) {
       args.length *= args.batch;
@@ -51,7 +53,8 @@ TEST_P(Layers, RandomLayersMatchTheReference) {
     const size_t size = layer.workspace(args).size();
     check(attnc_layer_run(layer.get(), &args, memory.bytes(size), size));
     wait_for_gpu();
-    ASSERT_LE(reference::compare_layer(config, args).relative(), 1e-5) << "seed " << seed;
+    ASSERT_LE(reference::compare_layer(config, args).relative(), bound(args.dtype))
+        << "seed " << seed;
   }
 }
 
@@ -83,7 +86,8 @@ TEST_P(CpuLayers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
     }
     EXPECT_EQ(allocations().count, before);
     EXPECT_EQ(cache.length(0), 40);
-    EXPECT_LE(reference::compare_layer(config, full).relative(), tolerances.at(stored))
+    EXPECT_LE(reference::compare_layer(config, full).relative(),
+              std::max(tolerances.at(stored), bound(ATTNC_F32)))
         << "seed " << seed;
   }
 }
