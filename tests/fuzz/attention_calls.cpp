@@ -142,8 +142,8 @@ bool call_attention(Scene& s) {
     return false;
   }
   const auto [output, lse] = reference::compare(d.args);
-  Scene::require_close(output, d.args.q.dtype, "the output", options.arithmetic);
-  Scene::require_close(lse, ATTNC_F32, "the log-sum-exp", options.arithmetic);
+  Scene::require_close(output, tolerance(d.args.q.dtype, options), "the output");
+  Scene::require_close(lse, tolerance(ATTNC_F32, options), "the log-sum-exp");
   return true;
 }
 
@@ -173,7 +173,7 @@ bool call_backward(Scene& s) {
   // Over one or two keys the gradients may nearly cancel, so d_out sets the scale of the error too.
   reference::Distance distance = reference::compare_gradients(a, g);
   for (const double each : values_of(g.d_out)) distance.add(each, each);
-  Scene::require_close(distance, std::max(a.q.dtype, a.k.dtype), "a gradient", options.arithmetic);
+  Scene::require_close(distance, tolerance(std::max(a.q.dtype, a.k.dtype), options), "a gradient");
   return true;
 }
 
@@ -194,7 +194,7 @@ bool call_weights(Scene& s) {
         distance.add(head.by_query(wanted.weights, r, j), row.weights[j]);
     }
   });
-  Scene::require_close(distance, wanted.weights.dtype, "a weight");
+  Scene::require_close(distance, tolerance(wanted.weights.dtype), "a weight");
   return true;
 }
 
@@ -219,7 +219,7 @@ bool call_statistics(Scene& s) {
     if (wanted.entropy.data) errors.add(head.by_query(wanted.entropy, i, 0), entropy);
     if (wanted.distance.data) errors.add(head.by_query(wanted.distance, i, 0), distance);
   });
-  Scene::require_close(errors, ATTNC_F32, "a statistic");
+  Scene::require_close(errors, tolerance(ATTNC_F32), "a statistic");
   return true;
 }
 
@@ -250,7 +250,7 @@ bool call_merge(Scene& s) {
     distance.add(reference::at(args.out, b, h, i, x), weighted / total);
     if (args.lse.data) distance.add(reference::at(args.lse, b, h, i, 0), std::log(total));
   });
-  Scene::require_close(distance, args.out.dtype, "the merge");
+  Scene::require_close(distance, tolerance(args.out.dtype), "the merge");
   return true;
 }
 

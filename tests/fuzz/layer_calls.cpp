@@ -85,8 +85,10 @@ bool call_layer(Scene& s) {
   if (config.gates) std::copy_n(config.gates, config.heads, gates.begin());
   if (removed) gates.at(*removed) = 0;
   config.gates = gates.data();
-  Scene::require_close(reference::compare_layer(config, args), ATTNC_F32, "the layer",
-                       options.arithmetic);
+  // A narrow layer rounds its input, weights and heads besides what attention does.
+  const double narrow = tolerance(ATTNC_F32, options);
+  Scene::require_close(reference::compare_layer(config, args),
+                       narrow > tolerance(ATTNC_F32) ? 2 * narrow : narrow, "the layer");
   return true;
 }
 

@@ -9,7 +9,6 @@
 #include "runtime/base/range.h"
 #include "runtime/base/tensor.h"
 #include "tests/fuzz/scene.h"
-#include "tools/reference/elements.h"
 
 namespace attnc::test {
 
@@ -110,10 +109,9 @@ bool Scene::answers(const std::function<attnc_status()>& call) {
   return status == ATTNC_OK;
 }
 
-void Scene::require_close(reference::Distance distance, attnc_dtype type, std::string_view what,
-                          const char* arithmetic) {
+void Scene::require_close(reference::Distance distance, double tolerance, std::string_view what) {
   distance.add(1, 1);  // A result may be a single number that nearly cancels.
-  if (distance.relative() > reference::tolerance(type, arithmetic ? arithmetic : "f32"))
+  if (distance.relative() > tolerance)
     throw std::logic_error(fmt::format("{} is off by {}", what, distance.relative()));
 }
 

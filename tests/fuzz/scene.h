@@ -12,6 +12,7 @@
 
 #include "tests/support/memory.h"
 #include "tools/reference/attention.h"
+#include "tools/reference/elements.h"
 
 namespace attnc::test {
 
@@ -55,8 +56,7 @@ class Scene {
 
   /// Makes the call with its inputs read-only, and checks all but the values that it gives.
   bool answers(const std::function<attnc_status()>& call);
-  static void require_close(reference::Distance distance, attnc_dtype type, std::string_view what,
-                            const char* arithmetic = nullptr);
+  static void require_close(reference::Distance distance, double tolerance, std::string_view what);
 
   Memory inputs, outputs;
 
@@ -70,6 +70,11 @@ class Scene {
   bool has_fault_ = false;
   std::vector<attnc_tensor> written_;
 };
+
+/// The bound for a result of this type, from a call with these options.
+inline double tolerance(attnc_dtype type, const Options& options = {}) {
+  return reference::tolerance(type, options.arithmetic ? options.arithmetic : "f32");
+}
 
 // Each returns whether its call was answered.
 bool call_attention(Scene& scene);

@@ -157,7 +157,7 @@ std::string test_name_of(std::string parameter) {
 }
 
 double OnTarget::bound(attnc_dtype result) const {
-  return reference::tolerance(result, name_of(arithmetic));
+  return reference::tolerance(result, name_of(arithmetic)) * (is_narrow() ? spread : 1);
 }
 
 void OnTarget::SetUp() {

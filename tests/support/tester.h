@@ -72,6 +72,9 @@ class OnTarget : public testing::TestWithParam<const char*> {
   std::optional<GpuScope> gpu;
   attnc_dtype type = ATTNC_F32;
   abi::Arithmetic arithmetic = abi::Arithmetic::f32;
+  /// The bounds are for unit-normal inputs. A narrow arithmetic's error grows with their spread,
+  /// and a test with more of that says by how much. It does not change the bounds of f32.
+  double spread = 1;
   Memory memory;
   Options options;
 

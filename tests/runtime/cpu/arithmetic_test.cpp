@@ -114,6 +114,7 @@ TEST_P(Quantising, AFewComponentsAreOutliers) {
   change(args.k, [](double k, int64_t, int64_t x) { return x == 5 || x == 40 ? k * 10 : k; });
   change(args.q, [](double q, int64_t, int64_t x) { return x == 5 || x == 40 ? q / 10 : q; });
   change(args.v, [](double v, int64_t, int64_t x) { return x == 9 ? v * 10 : v; });
+  spread = 2;
   EXPECT_TRUE(matches_reference(args));
 }
 

@@ -133,6 +133,8 @@ TEST_P(Backward, RowsWhoseScoresAreHugeKeepTheirWeights) {
 // Each gradient is checked alone, since those of the values would hide an error in the others.
 TEST_P(Backward, KeysAndValuesMayShareAnOffset) {
   for (const attnc_dtype stored : {ATTNC_F16, ATTNC_BF16}) {
+    // bf16 arithmetic rounds dS, which the keys' offset then multiplies. It rounds f16 values too.
+    if (arithmetic == abi::Arithmetic::bf16) spread = stored == ATTNC_BF16 ? 2 : 8;
     for (const double dropout : {0.0, 0.2}) {
       AttentionArgs args = make_args(memory, {.q = 70, .kv = 256, .dim = 32, .type = stored});
       for (const auto& [t, offset] : {std::pair{args.k, 4}, {args.v, 30}})
@@ -154,6 +156,7 @@ TEST_P(Backward, ScalesThatGrowVanishOrFlip) {
     AttentionArgs args = make_args(memory, {.q = 40, .dim = 8});
     args.has_scale = 1;
     args.scale = scale;
+    spread = std::max(1.0f, std::abs(scale));
     EXPECT_TRUE(matches_reference(args, make_gradients(memory, args))) << scale;
   }
 }

@@ -213,7 +213,7 @@ TEST_P(CpuCaches, MergedPartsEqualTheWhole) {
     merge(args, options);
     const reference::Errors errors = reference::compare(whole);
     EXPECT_LE(errors.output.relative(), bound(stored));
-    EXPECT_LE(errors.log_sum_exp.relative(), 1e-5);
+    EXPECT_LE(errors.log_sum_exp.relative(), bound(ATTNC_F32));
 
     outs[2].shape[2] = 69;
     EXPECT_THAT(error_of(attnc_merge(&args, &options)),

@@ -2,6 +2,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "runtime/abi/cpu.h"
 #include "runtime/base/tensor.h"
 #include "tests/support/tester.h"
 #include "tools/reference/attention.h"
@@ -160,7 +161,12 @@ TEST_P(EdgeCase, AMeanOfTheLargestValuesIsFinite) {
 
       fill(slice(args.v, 2, 1, 1), kInfinity);
       run(args, options);
-      EXPECT_THAT(values_of(args.out), Each(kInfinity));
+      // Integers have no infinity, so there it becomes NaN.
+      if (is_integer(arithmetic) && rows > abi::kFewRows) {
+        EXPECT_THAT(values_of(args.out), Each(IsNan()));
+      } else {
+        EXPECT_THAT(values_of(args.out), Each(kInfinity));
+      }
     }
   }
 }
