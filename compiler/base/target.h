@@ -19,6 +19,10 @@ struct CpuTarget {
 
   std::string_view name() const { return abi::name_of(id); }
   int vectors_in(int width) const { return (width + lanes - 1) / lanes; }
+  /// Whether one instruction both multiplies and adds.
+  bool fuses(abi::Arithmetic arithmetic) const {
+    return is_integer(arithmetic) ? id == abi::Target::avx512_vnni : fused_multiply_add;
+  }
 };
 
 /// The target that `id` takes its products in an arithmetic from, if it has any. That of f32 also

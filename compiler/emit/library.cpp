@@ -206,6 +206,7 @@ class TargetPlanner {
     add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), true);
     add(table.delta, "delta", cpu::delta);
     add(table.running_delta, "running_delta", cpu::running_delta);
+    add(table.restore, "restore", cpu::restore);
     add(table.recompute_weights[Arithmetic::f32], "recompute_weights", cpu::recompute_weights,
         Arithmetic::f32);
     add(table.d_scores, "d_scores", cpu::d_scores);

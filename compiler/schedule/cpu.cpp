@@ -35,8 +35,7 @@ RegisterTile tile_for_width(const CpuTarget& target, int vectors, abi::Arithmeti
 }  // namespace
 
 bool fits_registers(const CpuTarget& target, RegisterTile tile, abi::Arithmetic arithmetic) {
-  const bool adds_apart = is_integer(arithmetic) && target.id != abi::Target::avx512_vnni;
-  const int temporaries = (target.fused_multiply_add ? 1 : 3) + (adds_apart ? 1 : 0);
+  const int temporaries = target.fuses(arithmetic) ? 1 : (is_integer(arithmetic) ? 2 : 3);
   return (tile.rows * tile.vectors) + tile.vectors + temporaries <= target.registers;
 }
 

@@ -51,4 +51,12 @@ RunningDelta::RunningDelta(const Expr& keys) : block{Func("block_delta"), RDom(0
   result(i) = rescale(i) * prior(i) + block.total(i);
 }
 
+RestoredTile::RestoredTile(const Expr& headroom) {
+  const Var i("i");
+  const Var j("j");
+  factor(i) = exp_below(saved_max(i), peak(i)) * (share(i) * Halide::cast<float>(1 << headroom));
+  weights(j, i) = saved_weights(j, i) * factor(i);
+  d_logits(j, i) = terms(j, i) * factor(i) - weights(j, i) * delta(i);
+}
+
 }  // namespace attnc::dsl

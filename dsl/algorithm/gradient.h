@@ -66,4 +66,17 @@ struct RunningDelta {
   Func result{"running_delta"};              ///< (i)
 };
 
+/// Gradient's `weights` and `d_logits`, from what the pass for RunningDelta made of the same tile.
+struct RestoredTile {
+  explicit RestoredTile(const Expr& headroom);
+
+  Func saved_weights = placeholder("saved_weights", 2);  ///< (j, i): as Attention gives them
+  Func terms = placeholder("terms", 2);                  ///< (j, i): as RunningDelta takes them
+  Func saved_max = placeholder("saved_max", 1);          ///< (i): what those two are relative to
+  Func peak = placeholder("peak", 1), share = placeholder("share", 1);  ///< (i): as in Gradient
+  Func delta = placeholder("delta", 1);                                 ///< (i)
+  Func factor{"factor"};                                                ///< (i)
+  Func weights{"weights"}, d_logits{"d_logits"};                        ///< (j, i)
+};
+
 }  // namespace attnc::dsl

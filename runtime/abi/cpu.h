@@ -227,6 +227,15 @@ struct RunningDeltaArgs {
   int32_t rows, vectors;
 };
 
+/// Makes the weights and d_logits of a saved tile. `saved_max` is overwritten.
+struct RestoreArgs {
+  const float *saved_weights, *terms;
+  float* saved_max;
+  const float *peak, *share, *delta;
+  float *weights, *d_logits;
+  int32_t rows, vectors, headroom;
+};
+
 /// Turns logits into weights in place.
 struct RecomputeWeightsArgs {
   float* logits;

@@ -47,6 +47,7 @@ struct BackwardSteps {
   Kernel<AdjustArgs> adjust;
   Kernel<DeltaArgs> delta;
   Kernel<RunningDeltaArgs> running_delta;
+  Kernel<RestoreArgs> restore;
   ByArithmetic<Kernel<RecomputeWeightsArgs>> recompute_weights;
   Kernel<ChainArgs> d_scores;
   int32_t steps_with_derivatives;  ///< The Step bits whose derivative is not 1.

@@ -88,12 +88,36 @@ void delta(Kernel<abi::DeltaArgs>& k) {
 }
 
 void running_delta(Kernel<abi::RunningDeltaArgs>& k) {
-  const dsl::RunningDelta d(k.scalar(k.args.vectors) * k.lanes());
+  const Expr keys = k.scalar(k.args.vectors) * k.lanes();
   const Memory total = k.tile(k.args.total);
-  k.given(d.terms, score_tile(k, k.args.terms));
-  k.given(d.rescale, k.tile(k.args.rescale));
-  k.given(d.prior, total);
-  k.compute(reduced_by_rows(d.result, d.block, 1, k.lanes()), total, {{0, k.scalar(k.args.rows)}});
+  const Memory terms = score_tile(k, k.args.terms);
+  const Memory rescale = k.tile(k.args.rescale);
+  for (const Span& rows : cover(k.scalar(k.args.rows), rows_at_once(k), {1})) {
+    const dsl::RunningDelta d(keys);
+    k.given(d.terms, terms);
+    k.given(d.rescale, rescale);
+    k.given(d.prior, total);
+    k.compute(reduced_by_rows(d.result, d.block, rows.step, k.lanes()), total, {rows.range()});
+  }
+}
+
+void restore(Kernel<abi::RestoreArgs>& k) {
+  const Halide::Range keys(0, k.scalar(k.args.vectors) * k.lanes());
+  const Memory saved_max = k.tile(k.args.saved_max);
+  for (const Span& rows : cover(k.scalar(k.args.rows), rows_at_once(k), {1})) {
+    const dsl::RestoredTile t(k.scalar(k.args.headroom));
+    k.given(t.saved_weights, score_tile(k, k.args.saved_weights));
+    k.given(t.terms, score_tile(k, k.args.terms));
+    k.given(t.saved_max, saved_max);
+    k.given(t.peak, k.tile(k.args.peak));
+    k.given(t.share, k.tile(k.args.share));
+    k.given(t.delta, k.tile(k.args.delta));
+    k.compute(vectorized(t.factor, rows.step), saved_max, {rows.range()});
+    k.compute(vectorized(t.weights, k.lanes(), std::min(rows.step, 4)),
+              score_tile(k, k.args.weights), {keys, rows.range()});
+    k.compute(vectorized(t.d_logits, k.lanes(), std::min(rows.step, 4)),
+              score_tile(k, k.args.d_logits), {keys, rows.range()});
+  }
 }
 
 void recompute_weights(Kernel<abi::RecomputeWeightsArgs>& k, Arithmetic arithmetic) {

@@ -32,6 +32,7 @@ void d_value(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int value_dim,
              Arithmetic arithmetic);
 void delta(Kernel<abi::DeltaArgs>& k);
 void running_delta(Kernel<abi::RunningDeltaArgs>& k);
+void restore(Kernel<abi::RestoreArgs>& k);
 void recompute_weights(Kernel<abi::RecomputeWeightsArgs>& k, Arithmetic arithmetic);
 void d_scores(Kernel<abi::ChainArgs>& k);
 

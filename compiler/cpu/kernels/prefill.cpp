@@ -3,6 +3,14 @@
 #include "compiler/cpu/kernels/kernels.h"
 
 namespace attnc::compiler::cpu {
+namespace {
+
+/// LLVM regroups a chain of plain integer additions, and then runs out of registers.
+int unrolled(const KernelBuilder& k, Arithmetic arithmetic) {
+  return is_integer(arithmetic) && !k.target().fuses(arithmetic) ? 1 : kUnrolled;
+}
+
+}  // namespace
 
 // Keys are in the lanes, so a row of scores is contiguous, as a row of a mask is.
 void prefill_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int head_dim,
@@ -22,7 +30,7 @@ void prefill_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int head_dim
     k.given(a.queries.step, query_scales);
     if (is_integer(arithmetic)) k.given(a.keys.step, key_scales);
     k.given(a.key_offset, key_offsets);
-    schedule_outer_product(a.scores, a.dot, tile, k.lanes());
+    schedule_outer_product(a.scores, a.dot, tile, k.lanes(), unrolled(k, arithmetic));
     k.compute(a.scores, in.scores, region);
     k.pace(kRowTile, tile.rows * tile.vectors);
   }
@@ -39,7 +47,8 @@ void prefill_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
   for (const auto& [tile, region] : cover_product(in.rows, in.vectors, largest, k.lanes())) {
     const dsl::Attention a = in.bind(k, whole_strides(in.keys, arithmetic), values);
     k.given(a.rounded_weights.step, weight_scales);
-    schedule_outer_product(a.result.values, a.block_values, tile, k.lanes());
+    schedule_outer_product(a.result.values, a.block_values, tile, k.lanes(),
+                           unrolled(k, arithmetic));
     k.compute(a.result.values, in.output, region);
     k.pace(kRowTile, tile.rows * tile.vectors);
   }

@@ -93,7 +93,7 @@ BackwardPlan::BackwardPlan(const Plan& forward)
       executor_(forward.executor()),
       max_rows_(std::min(largest_.q_length * largest_.group(),
                          selection_.largest(&abi::Blocking::item_rows))),
-      worker_size_(size_of<BackwardWorker>(selection_, max_rows_)),
+      worker_size_(size_of<BackwardWorker>(selection_, max_rows_, largest_.kv_length)),
       workspace_size_(size_of<Scratch>(*this)) {}
 
 void BackwardPlan::check_and_run(const Problem& problem, const attnc_gradient_args& gradients,
@@ -122,7 +122,7 @@ void BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradie
   const BackwardWorker::Job job = {problem, gradients, scratch.d_sinks};
   executor.share(executor.threads, [&](int64_t thread, Executor::Queue& queue) {
     Arena own(scratch.per_thread + (thread * worker_size_));
-    BackwardWorker worker(own, selection_, max_rows_, &job);
+    BackwardWorker worker(own, selection_, max_rows_, largest_.kv_length, &job);
     // A thread stops only between legs, since others may be waiting for the leg that it has
     // claimed.
     while (!queue.should_stop()) {

@@ -22,7 +22,7 @@ Staged take_interleaved(Arena& arena, const Selection& selection, int64_t rows, 
 }  // namespace
 
 BackwardWorker::BackwardWorker(Arena& arena, const Selection& selection, int64_t max_rows,
-                               const Job* job)
+                               int64_t max_keys, const Job* job)
     : Scorer(arena, selection, max_rows, job ? &job->problem : nullptr),
       products_(*selection.backward),
       job_(job),
@@ -40,7 +40,11 @@ BackwardWorker::BackwardWorker(Arena& arena, const Selection& selection, int64_t
       d_logits_(take_tile(arena, selection)),
       derivatives_(take_tile(arena, selection)),
       key_rows_(arena.take<const void*>(abi::kMaxKeyBlock)),
-      divisors_(arena.take<float>(abi::kMaxKeyBlock)) {}
+      divisors_(arena.take<float>(abi::kMaxKeyBlock)),
+      // A narrow forward pass had other scores, whose log-sum-exp would not normalise these.
+      recomputes_(selection.signature.query_type != ATTNC_F32 ||
+                  selection.prefill->arithmetic != Arithmetic::f32),
+      saved_(arena, recomputes_ ? max_rows : 0, max_keys, products_.blocking.key_block) {}
 
 void BackwardWorker::run(const Relay::Leg& leg) {
   const attnc_gradient_args& wanted = job_->gradients;
@@ -57,10 +61,13 @@ void BackwardWorker::run(const Relay::Leg& leg) {
                 leg.rows);
     prepare_rows();
     const int64_t block = products_.blocking.key_block;
-    for_each_tile({0, keys}, KeyBlock::kBackward, nullptr, [&](const Tile& tile) {
-      leg.enter(Range{0, keys}.piece(tile.keys.begin / block, block));
-      propagate(tile, leg.sums);
-    });
+    const bool all_saved = recomputes_ && !has_derivative() && saved_.has_all();
+    saved_.rewind();
+    for_each_tile({0, keys}, all_saved ? KeyBlock::kQueryGradient : KeyBlock::kBackward, nullptr,
+                  [&](const Tile& tile) {
+                    leg.enter(Range{0, keys}.piece(tile.keys.begin / block, block));
+                    propagate(tile, leg.sums);
+                  });
     if (is_present(wanted.d_q)) {
       std::fill_n(d_queries_.sum, rows.count, query_factor_ == 0 ? 0 : 1 / query_factor_);
       d_queries_.normalize(kernels_, locate(wanted.d_q).rows, wanted.d_q.dtype, rows.count,
@@ -85,10 +92,7 @@ void BackwardWorker::prepare_rows() {
   d_outputs_.load(arithmetic_, d_out);
   if (narrow) interleaved_d_outputs_.load(arithmetic_, d_out);
 
-  // A narrow forward pass had other scores, whose log-sum-exp would not normalise these.
-  const bool exact =
-      problem_->args.out.dtype == ATTNC_F32 && selection_.prefill->arithmetic == Arithmetic::f32;
-  exact ? use_stored_results() : recompute_results();
+  recomputes_ ? recompute_results() : use_stored_results();
   for (int64_t r = 0; r < rows.count; ++r) {
     if (normaliser_.sum[r] == 0) delta_[r] = 0;
   }
@@ -124,14 +128,23 @@ void BackwardWorker::use_stored_results() {
 void BackwardWorker::recompute_results() {
   std::fill_n(delta_, rows.count, 0.0f);
   reset(normaliser_, true);
+  saved_.rewind();
+  const SavedTiles::Slot scratch = {scores_, d_logits_, nullptr};
   for_each_tile({0, rows.sequence.kv_length}, KeyBlock::kLogits, nullptr, [&](const Tile& tile) {
+    const SavedTiles::Slot slot =
+        has_derivative() ? scratch : saved_.next(tile.rows.size()).value_or(scratch);
+    scores_ = slot.weights;
+    d_logits_ = slot.terms;
     score(tile);
     softmax(tile, normaliser_);
     find_d_logits(tile, apply_dropout(tile));
     call(kernels_.backward.running_delta,
          {d_logits_, rescale_, normaliser_.values + tile.rows.begin, i32(tile.rows.size()),
           vectors_of(tile)});
+    if (slot.max) std::copy_n(normaliser_.max + tile.rows.begin, tile.rows.size(), slot.max);
   });
+  scores_ = scratch.weights;
+  d_logits_ = scratch.terms;
   for (int64_t r = 0; r < rows.count; ++r)
     delta_[r] = (normaliser_.values[r] / normaliser_.sum[r]) - d_lse_of(r);
   invert_sums();
@@ -161,6 +174,28 @@ void BackwardWorker::find_d_logits(const Tile& tile, const float* kept) {
                             .dim = i32(selection_.signature.value_dim)});
 }
 
+bool BackwardWorker::has_derivative() const {
+  return (steps_.taken & kernels_.backward.steps_with_derivatives) != 0;
+}
+
+const float* BackwardWorker::find_weights_and_d_logits(const Tile& tile) {
+  const int32_t count = i32(tile.rows.size());
+  const float* const peak = normaliser_.max + tile.rows.begin;
+  const float* const share = normaliser_.sum + tile.rows.begin;
+  if (const auto slot = has_derivative() ? std::nullopt : saved_.next(count)) {
+    call(kernels_.backward.restore,
+         {slot->weights, slot->terms, slot->max, peak, share, delta_ + tile.rows.begin, scores_,
+          d_logits_, count, vectors_of(tile), headroom_});
+    return apply_dropout(tile);
+  }
+  score(tile, has_derivative() ? derivatives_ : nullptr);
+  call(kernels_.backward.recompute_weights[arithmetic_],
+       {scores_, peak, share, count, vectors_of(tile)});
+  const float* const kept = apply_dropout(tile);
+  find_d_logits(tile, kept);
+  return kept;
+}
+
 void BackwardWorker::add_transposed(abi::Kernel<abi::AccumulateArgs> product, const Tile& tile,
                                     const float* weights, const Staged& item_rows, float* total,
                                     int64_t width) {
@@ -186,19 +221,13 @@ void BackwardWorker::propagate(const Tile& tile, const KeySums& sums) {
   const int32_t value_dim = i32(selection_.signature.value_dim);
   const bool narrow = arithmetic_ != Arithmetic::f32;
 
-  const bool has_derivative = (steps_.taken & kernels_.backward.steps_with_derivatives) != 0;
-  score(tile, has_derivative ? derivatives_ : nullptr);
-  call(kernels_.backward.recompute_weights[arithmetic_],
-       {scores_, normaliser_.max + first, normaliser_.sum + first, count, vectors});
-  const float* const kept = apply_dropout(tile);
+  const float* const kept = find_weights_and_d_logits(tile);
   if (is_present(wanted.d_v)) {
     add_transposed(products_.d_value, tile, kept, narrow ? interleaved_d_outputs_ : d_outputs_,
                    sums.d_values, value_dim);
   }
-
-  find_d_logits(tile, kept);
   if (is_present(wanted.d_mask) && wanted.d_mask.shape[kColumn] > 1) add_to_mask(tile);
-  if (has_derivative) call(kernels_.backward.d_scores, {d_logits_, derivatives_, count, vectors});
+  if (has_derivative()) call(kernels_.backward.d_scores, {d_logits_, derivatives_, count, vectors});
   if (is_present(wanted.d_k)) {
     add_transposed(products_.d_key, tile, d_logits_, narrow ? interleaved_queries_ : queries_,
                    sums.d_keys, dim);

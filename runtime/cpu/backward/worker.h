@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "runtime/cpu/backward/relay.h"
+#include "runtime/cpu/backward/saved_tiles.h"
 #include "runtime/cpu/tiles/scorer.h"
 
 namespace attnc::runtime {
@@ -17,7 +18,7 @@ class BackwardWorker : Scorer {
     double* d_sinks;  ///< [sequences][heads], which are summed at the end.
   };
 
-  BackwardWorker(Arena& arena, const Selection& selection, int64_t max_rows,
+  BackwardWorker(Arena& arena, const Selection& selection, int64_t max_rows, int64_t max_keys,
                  const Job* job = nullptr);
 
   /// Returns when the leg has caught up, and has written all that it completes.
@@ -33,6 +34,10 @@ class BackwardWorker : Scorer {
   void invert_sums();
   /// Returns the weights in `scores_` after any dropout.
   float* apply_dropout(const Tile& tile);
+  bool has_derivative() const;
+  /// Leaves a tile's weights in `scores_` and its d_logits in `d_logits_`, and returns the weights
+  /// after dropout.
+  const float* find_weights_and_d_logits(const Tile& tile);
   void find_d_logits(const Tile& tile, const float* kept);
   /// Adds `tile`^T times the item's rows to `total`, which has a row for each key.
   void add_transposed(abi::Kernel<abi::AccumulateArgs> product, const Tile& tile,
@@ -54,6 +59,8 @@ class BackwardWorker : Scorer {
   float *kept_weights_, *d_logits_, *derivatives_;
   const void** key_rows_;
   float* divisors_;
+  bool recomputes_;  // whether D and the normaliser come from a pass over the keys
+  SavedTiles saved_;
 };
 
 }  // namespace attnc::runtime

@@ -98,8 +98,9 @@ KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
 void KeyBlock::load(const KeySource& source, Range range, Use use, Arithmetic arithmetic) {
   const attnc_attention_args& args = source.problem->args;
   const StoredRows key_rows = keys.locate(source, args.k, args.k_scales, range);
+  if (use >= kBackward) keys.interleaved_.load(arithmetic, key_rows);
+  if (use == kQueryGradient) return;
   if (use != kInPlace) keys.strips_.load(arithmetic, key_rows);
-  if (use == kBackward) keys.interleaved_.load(arithmetic, key_rows);
   if (values.width_ == 0) return;
   const StoredRows value_rows = values.locate(source, args.v, args.v_scales, range);
   if (use == kInPlace) return;

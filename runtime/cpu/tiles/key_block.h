@@ -53,9 +53,10 @@ class KeyBlock {
   /// How a block is read: where it lies, or staged for the products of a pass.
   enum Use : uint8_t {
     kInPlace,
-    kForward,   ///< Q K^T and P V.
-    kLogits,    ///< Q K^T and dO V^T.
-    kBackward,  ///< Those two, and dS K.
+    kForward,        ///< Q K^T and P V.
+    kLogits,         ///< Q K^T and dO V^T.
+    kBackward,       ///< Those two, and dS K.
+    kQueryGradient,  ///< dS K alone.
   };
 
   KeyBlock(Arena& arena, const Selection& selection);
