@@ -25,6 +25,7 @@ SPEC = """
 name = "probe"
 head_dim = 64
 dtype = ["f32", "bf16"]
+arithmetic = ["bf16", "i16", "i8"]
 backward = true
 """
 
@@ -53,7 +54,30 @@ PRODUCTS = [
     Product("avx512", "decode_d64v64_f32_score", FMA, 4, 4, steps=2),
     Product("avx512", "decode_d64v64_f32_weigh", FMA, 4, 4, steps=2),
     Product("avx512", "decode_d64v64_bf16_weigh", FMA, 4, 4),
+    *(
+        Product(target, f"prefill_d64v64_in_{arithmetic}_{product}", *loop)
+        for product in ("score", "weigh")
+        for target, arithmetic, *loop in (
+            ("avx2", "i16", "vpmaddwd", 6, 2, 1),
+            ("avx512", "i16", "vpmaddwd", 6, 4, 1),
+            ("avx512-vnni", "i16", "vpdpwssd", 6, 4),
+            ("avx512-vnni", "i8", "vpdpbusd", 6, 4),
+            ("avx512-bf16", "bf16", "vdpbf16ps", 6, 4),
+        )
+    ),
+    *(
+        Product("avx512-bf16", f"backward_d64v64_in_bf16_{product}", "vdpbf16ps", 6, 4)
+        for product in ("score", "d_logits", "d_query", "d_key", "d_value")
+    ),
+    Product("avx512-bf16", "projection_bf16_in_bf16", "vdpbf16ps", 6, 4),
 ]
+
+# What the first CPUs with each target's instructions had, in the names of GNU as.
+SKYLAKE = "generic64+avx512f+avx512bw+avx512dq+avx512vl+fma+f16c+bmi+bmi2+lzcnt+popcnt+movbe+ibt"
+OLDEST = {
+    "avx512_vnni": f"{SKYLAKE}+avx512_vnni",
+    "avx512_bf16": f"{SKYLAKE}+avx512_vnni+avx512_bf16",
+}
 
 
 def loops_of(assembly):
@@ -123,6 +147,19 @@ def test_a_smaller_tile_and_a_spill_are_noticed(tmp_path):
 
 def test_another_instruction_is_noticed(generated):
     assert Listing(generated, PRODUCTS[0]._replace(instruction="vmulpd")).most_in_a_loop() == 0
+
+
+@pytest.mark.parametrize("target", OLDEST)
+def test_kernels_that_are_compiled_for_zen_4_also_run_on_intel(generated, tmp_path, target):
+    listings = list(generated.glob(f"probe_{target}_*.s"))
+    assert listings
+    for listing in listings:
+        # Only the instructions go in, since the directives are LLVM's own.
+        code = re.findall(r"^(?:\t[a-z].*|\.L\w+:)", listing.read_text(), re.MULTILINE)
+        assemble = ("as", "-o", tmp_path / "out.o")
+        run(*assemble, f"-march={OLDEST[target]}", input="\n".join([*code, ""]))
+    refusal = run(*assemble, f"-march={SKYLAKE}", input="\n".join([*code, ""]), status=1)
+    assert "not supported" in refusal
 
 
 def test_every_object_has_the_cet_note(generated):
