@@ -115,8 +115,9 @@ def test_python_refuses_unused_tensors_too():
         attnc.LayerWeights.load("small")
 
 
-def test_make_reads_the_paths_of_a_depfile(folder):
-    (odd := folder / "a:b;c=d e#f$g%h*i?j[k]l|m").mkdir()
+@pytest.mark.parametrize("name", ["a:b;c=d e#f$g%h|m", "a:b;c=d e#f$g*i?j[k]l|m"])
+def test_make_reads_the_paths_of_a_depfile(folder, name):
+    (odd := folder / name).mkdir()
     spec = (folder / "a.toml").rename(odd / "a.toml")
     cli("generate", spec, "--target", "x86-64", "-o", odd, "--depfile", "rule")
     (folder / "Makefile").write_text("include rule\n%.a: ; @$(info $@ from $^)\n")
@@ -126,6 +127,11 @@ def test_make_reads_the_paths_of_a_depfile(folder):
     assert run(*make) == ""
     os.utime(odd / "liba.a", (0, 0))
     assert run(*make) == f"{odd}/liba.a from {spec}\n"
+
+
+def test_a_target_that_make_would_read_as_a_pattern_is_refused():
+    flags = "--target", "x86-64", "-o", "a%b*c", "--depfile", "rule"
+    assert "both '%' and a wildcard" in cli("generate", "a.toml", *flags, status=2)
 
 
 def test_ninja_reads_the_paths_of_a_depfile(folder):

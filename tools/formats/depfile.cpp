@@ -29,6 +29,13 @@ std::string escaped(const std::filesystem::path& path, DepfileReader reader, boo
         fmt::format("a rule for {} cannot hold the path {:?}, because of its {:?}",
                     for_make ? "Make" : "Ninja", text, text[bad]));
   }
+  // Make drops the backslash of "\%" when it expands a wildcard, and then sees a pattern rule.
+  if (for_make && in_target && text.find('%') != std::string::npos &&
+      text.find_first_of("*?[") != std::string::npos) {
+    throw std::invalid_argument(fmt::format(
+        "a rule for Make cannot have the target {:?}, because it has both '%' and a wildcard",
+        text));
+  }
   std::string result;
   for (const char c : text) result += spelling_of(c, reader, in_target);
   return result;
