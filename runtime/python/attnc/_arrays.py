@@ -3,22 +3,26 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from ._gpu import on_gpu
+from ._tensors import (
+    is_watched,
+    may_have_tangents,
+    refuse_gradient,
+    require_readable,
+    torch_of,
+)
 
 Array = TypeVar("Array", bound=Any)
 """A numpy.ndarray or a torch.Tensor. Results are of the kind of the first argument."""
 
+Shape = Sequence[int | None] | None
+"""None is any extent, or any shape at all."""
+
 FLOATS = ("float32", "float16", "bfloat16")
-
-
-def torch_of(x: object) -> Any:
-    """The torch module if `x` is a tensor, or else None. A tensor means it is already imported."""
-    torch = sys.modules.get("torch")
-    return torch if torch is not None and isinstance(x, torch.Tensor) else None
 
 
 @functools.cache
@@ -33,63 +37,72 @@ def checked(
 
     It must be on the device of the CUDA tensor `gpu`, or if that is None, on the CPU.
     """
-    torch = None if isinstance(x, np.ndarray) and gpu is None else _require_tensor(x, name, gpu)
+    _require_array(x, name, types, ranks, gpu)
+    if x.ndim == 0:
+        x = x.reshape(1)
+    return x if _is_usable(x, (1,)) else broadcast(_dense_copy(compact(x, but_last=True)), x.shape)
+
+
+def checked_mask(x: Array, name: str, gpu: Any = None) -> Array:
+    """As `checked`, but a mask may be broadcast along its last axis too."""
+    _require_array(x, name, ("bool", *FLOATS, "float64"), range(5), gpu)
+    if x.ndim == 0:
+        x = x.reshape(1)
+    return x if _is_usable(x, (1, 0)) else broadcast(_dense_copy(compact(x)), x.shape)
+
+
+def _require_array(x: Any, name: str, types: Sequence[str], ranks: Sequence[int], gpu: Any) -> None:
+    if not isinstance(x, np.ndarray) or gpu is not None:
+        _require_tensor(x, name, gpu)
+    elif type(x) is not np.ndarray:
+        _refuse_masked(x, name)
     if type_name(x.dtype) not in types:
         raise TypeError(f"{name} has type {type_name(x.dtype)}; it must be {' or '.join(types)}")
     if x.ndim not in ranks:
         wanted = " or ".join(map(str, ranks))
         raise ValueError(f"{name} has shape {list(x.shape)}; it must have {wanted} dimensions")
-    if x.ndim == 0:
-        return x.reshape(1)  # type: ignore[no-any-return]
-    if torch is not None:
-        if x.stride(-1) != 1 or x.is_neg():
-            x = _compact(x).clone(memory_format=torch.contiguous_format).expand(x.shape)
-        return x
-    if x.strides[-1] == x.itemsize and x.flags.aligned and x.dtype.isnative:
-        return x
-    copy = np.array(_compact(x), dtype=x.dtype.newbyteorder("="), order="C")
-    return np.broadcast_to(copy, x.shape)  # type: ignore[return-value]
 
 
-def _compact(x: Any) -> Any:
-    """Without its broadcast leading axes, which a copy would spell out."""
+def _refuse_masked(x: Any, name: str) -> None:
+    if np.ma.is_masked(x):
+        raise TypeError(f"{name} is a masked array, whose hidden values would be read; fill them")
+
+
+def _is_usable(x: Any, last_strides: tuple[int, ...]) -> bool:
+    if isinstance(x, np.ndarray):
+        return x.strides[-1] / x.itemsize in last_strides and x.flags.aligned and x.dtype.isnative
+    # PyTorch negates some tensors lazily, and passes some zero gradients without any memory.
+    return x.stride(-1) in last_strides and not x.is_neg() and not x._is_zerotensor()
+
+
+def _dense_copy(x: Array) -> Array:
+    if isinstance(x, np.ndarray):
+        return cast(Array, np.array(x, dtype=x.dtype.newbyteorder("="), order="C"))
+    return cast(Array, x.new_empty(x.shape).copy_(x))
+
+
+def compact(x: Array, *, but_last: bool = False) -> Array:
+    """With one entry along each broadcast axis, which a copy would otherwise spell out."""
     strides = x.strides if isinstance(x, np.ndarray) else x.stride()
-    return x[tuple(slice(1) if stride == 0 else slice(None) for stride in strides[:-1])]
+    axes = [slice(1) if stride == 0 else slice(None) for stride in strides]
+    return x[tuple(axes[:-1] if but_last else axes)]  # type: ignore[no-any-return]
 
 
-def _require_tensor(x: Any, name: str, gpu: Any = None) -> Any:
-    torch = torch_of(x)
+def broadcast(x: Array, shape: Sequence[int]) -> Array:
+    return cast(Array, np.broadcast_to(x, shape) if isinstance(x, np.ndarray) else x.expand(shape))
+
+
+def _require_tensor(x: Any, name: str, gpu: Any = None) -> None:
     if gpu is not None:
         if on_gpu(x) is None or x.get_device() != gpu.get_device():
             raise ValueError(
                 f"{name} must be a tensor on cuda:{gpu.get_device()}, like the first argument"
             )
-    elif torch is None:
+    elif torch_of(x) is None:
         raise TypeError(f"{name} is a {type(x).__name__}; it must be a NumPy array or a tensor")
     elif not x.is_cpu:
         raise ValueError(f"{name} is on the device '{x.device}', but this call runs on the CPU")
-    if x.layout is not torch.strided or x.is_nested:
-        raise TypeError(f"{name} is sparse or nested; it must be a dense tensor")
-    refuse_gradient(x, name)
-    refuse_tangent(x, name)
-    return torch
-
-
-def refuse_gradient(x: Any, name: str) -> None:
-    if any(map(needs_gradient, x if isinstance(x, list | tuple) else [x])):
-        raise ValueError(
-            f"{name} requires a gradient, which this call cannot give; "
-            "detach it, or use torch.no_grad()"
-        )
-
-
-def _has_tangent(x: Any) -> bool:
-    return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
-
-
-def refuse_tangent(x: Any, name: str) -> None:
-    if _has_tangent(x):
-        raise NotImplementedError(f"{name} has a tangent, but attnc has no forward-mode AD")
+    require_readable(x, name)
 
 
 def export(x: Any) -> object:
@@ -107,11 +120,11 @@ def export_plain(q: Any, k: Any, v: Any) -> tuple[object, object, object] | None
     if kind is np.ndarray:
         return q, k, v
     torch = sys.modules.get("torch")
-    if torch is None or kind is not torch.Tensor or q.is_neg() or k.is_neg() or v.is_neg():
+    if torch is None or kind is not torch.Tensor or is_watched(torch) or may_have_tangents(torch):
         return None
     if not q.is_cpu or q.requires_grad or k.requires_grad or v.requires_grad:
         return None
-    if _has_tangent(q) or _has_tangent(k) or _has_tangent(v):
+    if q.is_neg() or k.is_neg() or v.is_neg():
         return None
     to_dlpack = torch.utils.dlpack.to_dlpack
     return to_dlpack(q), to_dlpack(k), to_dlpack(v)
@@ -151,30 +164,49 @@ def has_heads_inside(x: Any) -> bool:
     return bool(strides[1] < strides[2])
 
 
-def needs_gradient(x: Any) -> bool:
-    return getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled()
-
-
 def workspace_beside(tensor: Any) -> Callable[[int], object]:
     """Allocates bytes on a CUDA tensor's device, from PyTorch's own pool."""
     return lambda size: export(empty(tensor, [size // 4 + 1], float32=True))
 
 
-def _require_shape(x: Any, name: str, shape: Sequence[int | None]) -> None:
+def _require_shape(x: Any, name: str, shape: Shape) -> None:
+    if shape is None:
+        return
     if x.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, x.shape, strict=True)):
         wanted = ", ".join("any" if n is None else str(n) for n in shape)
         raise ValueError(f"{name} has shape {list(x.shape)}; it must be [{wanted}]")
 
 
-def list_field(value: Any, name: str, dtype: str, shape: Sequence[int | None], gpu: Any) -> Any:
+def _holds_booleans(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(type(each) is not int and _holds_booleans(each) for each in value)
+    if isinstance(value, np.ndarray):
+        return bool(value.dtype == np.bool_)
+    torch = torch_of(value)
+    return isinstance(value, (bool, np.bool_)) if torch is None else value.dtype == torch.bool
+
+
+def refuse_booleans(value: Any, name: str) -> None:
+    """Booleans select by position, so reading them as 0 and 1 would select something else."""
+    if _holds_booleans(value):
+        raise TypeError(f"{name} holds booleans; it must hold numbers, such as nonzero() gives")
+
+
+def list_field(
+    value: Any, name: str, dtype: str, shape: Shape, gpu: Any, *, booleans: bool = False
+) -> Any:
     """As `small_array`, but on the device of `gpu`. What is there already is never waited for."""
     if gpu is None:
-        return small_array(value, name, dtype, shape)
+        return small_array(value, name, dtype, shape, booleans=booleans)
     wanted = getattr(sys.modules["torch"], dtype)
     if on_gpu(value) is None:
-        return gpu.new_tensor(small_array(value, name, dtype, shape), dtype=wanted)
+        return gpu.new_tensor(
+            small_array(value, name, dtype, shape, booleans=booleans), dtype=wanted
+        )
     _require_tensor(value, name, gpu)
     _require_shape(value, name, shape)
+    if not booleans:
+        refuse_booleans(value, name)
     if dtype == "int32" and value.dtype != wanted:
         if value.is_floating_point():
             raise TypeError(f"{name} has type {type_name(value.dtype)}; it must hold integers")
@@ -182,12 +214,16 @@ def list_field(value: Any, name: str, dtype: str, shape: Sequence[int | None], g
     return value.detach().to(wanted).contiguous()
 
 
-def small_array(value: Any, name: str, dtype: str, shape: Sequence[int | None]) -> Any:
-    """A dense int32 or float32 copy of a list or an array. None in `shape` is any extent."""
+def small_array(value: Any, name: str, dtype: str, shape: Shape, *, booleans: bool = False) -> Any:
+    """A dense int32 or float32 copy of a list or an array. `booleans` lets those be 0 and 1."""
     if torch_of(value) is not None:
         _require_tensor(value, name)
         value = (value.float() if value.is_floating_point() else value).detach().numpy()
+    elif isinstance(value, np.ndarray) and type(value) is not np.ndarray:
+        _refuse_masked(value, name)
     refuse_gradient(value, name)
+    if not booleans:
+        refuse_booleans(value, name)
     array = np.asarray(value)
     if array.dtype.kind not in ("iub" if dtype == "int32" else "iufV") and array.size > 0:
         wanted = "integers" if dtype == "int32" else "numbers"

@@ -40,7 +40,7 @@ class Cache:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._native = self._kernels._library.load_cache(state["_native"])
+        self._native = self._kernels._library.native.load_cache(state["_native"])
         self._lock = threading.Lock()
         _alive.add(self)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from . import _command, _native
 from ._kernels import Kernels
+from ._library import Library
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class _CompiledKernels(Kernels):
     """They never change, so a copy is the same object. A pickle holds their source."""
 
     def __init__(self, library: _native.Library, source: _Source) -> None:
-        super().__init__(library)
+        digest = hashlib.sha256(repr(source).encode()).hexdigest()[:32]
+        super().__init__(Library(library, f"{library.name}-{digest}"))
         self._source = source
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,101 +1,65 @@
 """Attention on one library of kernels."""
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, overload
 
-from . import _native
-from ._arrays import (
-    FLOATS,
-    Array,
-    checked,
-    empty,
-    empty_like,
-    export,
-    export_plain,
+from ._arrays import Array
+from ._gradients import Gradients
+from ._library import STOCK_LIBRARY, Library
+from ._options import split_keywords
+from ._statistics import Statistics
+from ._tensors import (
+    is_differentiated,
+    needs_dispatcher,
     needs_gradient,
-    small_array,
-    workspace_beside,
+    refuse_tracer,
+    torch_of,
+    without_gradients,
 )
-from ._gpu import current_stream, on_gpu
-from ._gradients import Gradients, empty_gradients
-from ._options import add_options, param_fields
-from ._scalars import flag
-from ._statistics import Statistics, prepare_statistics
-from ._threads import workers
 
-_CACHE_TYPES = (*FLOATS, "int8")
-_RANK = (4,)
-_OPTIONS = frozenset(
-    "scale window q_offset kv_lengths mask softcap alibi_slopes sinks "  # noqa: SIM905
-    "q_starts kv_starts page_table k_scales v_scales dropout dropout_seed".split()
-)
 _KEYWORDS = frozenset("causal threads return_lse heads rows keys wrt d_lse cache starts".split())  # noqa: SIM905
 
 
-def _fill_unowned_rows(fields: dict[str, Any], result: Any, value: float) -> None:
-    """The runtime writes only the rows of a ragged batch that belong to a sequence."""
-    if result is None or (starts := fields.get("q_starts")) is None or len(starts) == 0:
-        return
-    first, end = (0, 0) if on_gpu(result) is not None else (starts[0], starts[-1])
-    result[:, :, :first] = result[:, :, end:] = value
+def _needs_operator(torch: Any, q: Any, k: Any, v: Any, *others: Any) -> bool:
+    """Whether PyTorch must see the call: for autograd, a tracer, or a tensor of another kind."""
+    values = q, k, v, *others
+    if isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor):
+        return needs_dispatcher(torch, values) or is_differentiated(torch, values)
+    if any(map(needs_gradient, values)):
+        name, x = ("v", v) if isinstance(k, torch.Tensor) else ("k", k)
+        raise TypeError(f"{name} is a {type(x).__name__}; for autograd it must be a tensor")
+    refuse_tracer(q, "q")
+    return False
 
 
 class Kernels:
     """The stock kernels, or those that `attnc.compile` made from a spec.
 
     A spec's params are further keyword arguments. One with the name of an option replaces it.
+    `params={...}` passes any of them, such as one named `v`, as an argument also is.
     """
 
-    def __init__(self, library: _native.Library) -> None:
+    def __init__(self, library: Library) -> None:
         self._library = library
-        self._params = library.params
-        if taken := _KEYWORDS.intersection(self._params):
+        if taken := _KEYWORDS.intersection(library.params):
             raise ValueError(
                 f"the spec has a param named {min(taken)!r}, which is a keyword of attnc's own in "
                 "Python; rename it"
             )
 
     def __repr__(self) -> str:
-        return f"<attnc.Kernels {self._library.name}({', '.join(self._params)})>"
+        return f"<attnc.Kernels {self._library.native.name}({', '.join(self._library.params)})>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return "STOCK"  # Compiled kernels are of a subclass, which pickles their spec.
 
-    def _fields(self, q: Any, k: Any, causal: bool, keywords: dict[str, Any]) -> dict[str, Any]:
-        gpu = on_gpu(q)
-        fields: dict[str, Any] = {
-            "q": export(q),
-            "k": export(checked(k, "k", _CACHE_TYPES, _RANK, gpu)),
-            "causal": flag(causal, "causal"),
-        }
-        if keywords:
-            params = {n: v for n, v in keywords.items() if n in self._params or n not in _OPTIONS}
-            if params:
-                fields["params"] = param_fields(params, self._params, gpu)
-            options = {n: v for n, v in keywords.items() if n not in params}
-            add_options(fields, options, batch=q.shape[0], heads=q.shape[1], gpu=gpu)
-        return fields
-
-    def _attend(self, fields: dict[str, Any], q: Any, threads: int | None) -> None:
-        if on_gpu(q) is None:
-            self._library.attend(fields, *workers(q, threads))
-            return
-        with current_stream(q) as stream:
-            self._library.attend_on_gpu(fields, stream, workspace_beside(q))
-
-    def _plain(
-        self, q: Array, k: Array, v: Array, causal: bool, threads: int | None
-    ) -> tuple[Array] | None:
-        """The common call, checked by native code alone. The long way explains or mends a None."""
-        try:
-            if (exported := export_plain(q, k, v)) is None or q.shape[3] != v.shape[3]:
-                return None
-            out = empty_like(q)
-            done = self._library.try_attend(*exported, export(out), causal, *workers(q, threads))
-        except (BufferError, IndexError, RuntimeError, TypeError):
-            return None
-        return (out,) if done else None
+    def _split(
+        self, keywords: dict[str, Any], causal: bool, threads: int | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The options and the spec's params."""
+        options, params = split_keywords(keywords, self._library.params)
+        options["causal"], options["threads"] = causal, threads
+        return options, params
 
     @overload
     def attention(
@@ -123,7 +87,8 @@ class Kernels:
         with `return_lse` the float32 log-sum-exp too: [batch, heads, q_length].
 
         CUDA tensors run on PyTorch's current stream. On the CPU, autograd reaches q, k, v, an
-        additive mask and the sinks, from both results.
+        additive mask and the sinks, from both results. On tensors this is a PyTorch operator, so
+        torch.compile, torch.export and torch.func take it.
 
         Options, all None by default:
             scale: by default 1 / sqrt(dim).
@@ -141,29 +106,18 @@ class Kernels:
             k_scales, v_scales: of int8 keys and values, a float32 for each row.
             dropout, dropout_seed: the chance that a weight is dropped, and what decides which.
         """
-        if not (options or return_lse) and (done := self._plain(q, k, v, causal, threads)):
+        library = self._library
+        if not (options or return_lse) and (done := library.try_attend(q, k, v, causal, threads)):
             return done[0]
-        if any(map(needs_gradient, (q, k, v, *options.values()))):
-            from .torch._autograd import record_attention  # noqa: PLC0415
+        settings = self._split(options, causal, threads)
+        torch = torch_of(q)
+        if torch and _needs_operator(torch, q, k, v, *settings[0].values(), *settings[1].values()):
+            from ._ops.operators import attend  # noqa: PLC0415
 
-            out, lse = record_attention(self, q, k, v, causal=causal, threads=threads, **options)
-            return (out, lse) if return_lse else out
-        q = checked(q, "q", FLOATS, _RANK, on_gpu(q))
-        fields = self._fields(q, k, causal, options)
-        v = checked(v, "v", _CACHE_TYPES, _RANK, on_gpu(q))
-        batch, heads, length, _ = q.shape
-        out = empty(q, (batch, heads, length, v.shape[3]))
-        fields["v"] = export(v)
-        fields["out"] = export(out)
-        _fill_unowned_rows(fields, out, 0)
-        if not return_lse:
-            self._attend(fields, q, threads)
-            return out
-        lse = empty(q, (batch, heads, length), float32=True)
-        fields["lse"] = export(lse[..., None])
-        _fill_unowned_rows(fields, lse, -math.inf)
-        self._attend(fields, q, threads)
-        return out, lse
+            out, lse = attend(library, q, k, v, *settings)
+        else:
+            out, lse = library.attend(q, k, v, *settings, with_lse=return_lse)
+        return (out, lse) if return_lse else out
 
     def attention_backward(
         self,
@@ -184,18 +138,11 @@ class Kernels:
 
         The options must be those of that call. `wrt` may also name "mask" and "sinks".
         """
-        if on_gpu(q) is not None:
-            raise NotImplementedError("attnc has no backward pass on CUDA; train on the CPU")
-        fields = self._fields(checked(q, "q", FLOATS, _RANK), k, causal, options)
-        fields["v"] = export(checked(v, "v", _CACHE_TYPES, _RANK))
-        fields["out"] = export(checked(out, "out", FLOATS, _RANK))
-        fields["lse"] = export(checked(lse, "lse", ["float32"], [3])[..., None])
-        given = {"d_out": export(checked(d_out, "d_out", FLOATS, _RANK))}
-        if d_lse is not None:
-            given["d_lse"] = export(checked(d_lse, "d_lse", ["float32"], [3])[..., None])
-        gradients = empty_gradients({**options, "q": q, "k": k, "v": v}, wrt)
-        outputs = {f"d_{name}": export(each) for name, each in gradients.items()}
-        self._library.attend_backward(fields, given | outputs, *workers(q, threads))
+        refuse_tracer(q, "q")
+        settings = self._split(options, causal, threads)
+        gradients = self._library.attend_backward(
+            q, k, v, *settings, results=(out, lse), d_results=(d_out, d_lse), wrt=wrt
+        )
         return Gradients(**gradients)
 
     def attention_weights(
@@ -213,16 +160,9 @@ class Kernels:
 
         `heads` and `rows` choose some of the heads and queries. The options are `attention`'s.
         """
-        q = checked(q, "q", FLOATS, _RANK)
-        fields = self._fields(q, k, causal, options)
-        shape = [*q.shape[:3], k.shape[2] * fields.get("pages_per_sequence", 1)]
-        chosen = []
-        for axis, name, indices in ((1, "heads", heads), (2, "rows", rows)):
-            chosen.append(None if indices is None else small_array(indices, name, "int32", [None]))
-            shape[axis] = shape[axis] if indices is None else len(indices)
-        weights = empty(q, shape)
-        self._library.weigh(fields, export(weights), chosen[0], chosen[1], *workers(q, threads))
-        return weights
+        refuse_tracer(q, "q")
+        settings = self._split(options, causal, threads)
+        return self._library.weights(q, k, *settings, heads=heads, rows=rows)
 
     def attention_statistics(
         self,
@@ -238,24 +178,15 @@ class Kernels:
 
         `keys` is [batch, q_length, count]. The options are `attention`'s.
         """
-        q = checked(q, "q", FLOATS, _RANK)
-        fields = self._fields(q, k, causal, options)
-        statistics, outputs = prepare_statistics(q, q.shape[:3], keys)
-        for each in vars(statistics).values():
-            _fill_unowned_rows(fields, each, 0)
-        self._library.summarise(fields, outputs, *workers(q, threads))
-        return statistics
+        refuse_tracer(q, "q")
+        return self._library.statistics(q, k, *self._split(options, causal, threads), keys=keys)
 
     def describe(
         self, q: Array, k: Array, v: Array, *, causal: bool = False, **options: Any
     ) -> str:
         """Names the kernels that `attention` would choose for these arguments."""
-        q = checked(q, "q", FLOATS, _RANK, on_gpu(q))
-        fields = self._fields(q, k, causal, options)
-        fields["v"] = export(checked(v, "v", _CACHE_TYPES, _RANK, on_gpu(q)))
-        fields["out"] = export(empty(q, (*q.shape[:3], v.shape[3])))
-        with current_stream(on_gpu(q)) as stream:
-            return self._library.describe(fields, stream)
+        with without_gradients():
+            return self._library.describe(q, k, v, *self._split(options, causal, None))
 
 
-STOCK = Kernels(_native.Library.stock())
+STOCK = Kernels(STOCK_LIBRARY)

@@ -19,9 +19,10 @@ from ._arrays import (
 from ._cache import Cache
 from ._gpu import current_stream, on_gpu
 from ._kernels import STOCK, Kernels
-from ._options import mask_field, param_fields
+from ._options import mask_field, param_fields, split_keywords
 from ._scalars import flag, integer, real
 from ._statistics import Statistics, prepare_statistics
+from ._tensors import refuse_tracer
 from ._threads import workers
 
 _WEIGHTS = ("qkv_weight", "proj_weight", "qkv_bias", "proj_bias")
@@ -118,7 +119,7 @@ class Layer:
         self._layouts = {name: (tuple(w.shape), _unpacked_type(w)) for name, w in given.items()}
         fields = self._config | dict.fromkeys(_WEIGHTS) | {n: export(w) for n, w in given.items()}
         with current_stream(self._gpu) as stream:
-            self._native = self._kernels._library.layer(fields, self._in_torch, stream)
+            self._native = self._kernels._library.native.layer(fields, self._in_torch, stream)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The weights are unpacked, because their packing depends on the CPU."""
@@ -160,7 +161,7 @@ class Layer:
     def __call__(self, x: Array, **options: Any) -> Array:
         """Maps float32 [batch, length, d_model], or [length, d_model], to the same shape.
 
-        The options are `causal` (True), `mask`, `threads`, a spec's params, and these:
+        The options are `causal` (True), `mask`, `threads`, a spec's params as for attention, and:
             cache: the tokens are appended to it, and attend to all of it.
             starts: divides [length, d_model] into a ragged batch.
         """
@@ -200,6 +201,9 @@ class Layer:
         x = checked(x, "x", ["float32"], [2, 3] if starts is None else [2], self._gpu)
         if x.shape[-1] != self.d_model:
             raise ValueError(f"x has shape {list(x.shape)}, but d_model is {self.d_model}")
+        refuse_tracer(x, "x")
+        types = self._kernels._library.params
+        _, params = split_keywords(params, types, known=frozenset())
         y = empty(x, x.shape)
         fields = {
             "x": export(np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x.contiguous()),
@@ -209,7 +213,7 @@ class Layer:
             "starts": None,
             **outputs,
             "causal": flag(causal, "causal"),
-            "params": param_fields(params, self._kernels._params, self._gpu),
+            "params": param_fields(params, types, self._gpu),
         }
         if starts is not None:
             fields["starts"] = list_field(starts, "starts", "int32", [None], self._gpu)

@@ -35,10 +35,10 @@ class Library:
         self, fields: dict[str, Any], stream: _Stream, allocate: Callable[[int], object], /
     ) -> None: ...
     def describe(self, fields: dict[str, Any], stream: _Stream | None, /) -> str: ...
-    def summarise(
+    def attention_statistics(
         self, fields: dict[str, Any], outputs: dict[str, Any], threads: int, in_torch: bool, /
     ) -> None: ...
-    def weigh(
+    def attention_weights(
         self,
         fields: dict[str, Any],
         weights: object,

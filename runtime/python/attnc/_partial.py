@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from . import _native
 from ._arrays import FLOATS, Array, checked, empty, export
+from ._tensors import refuse_tracer
 from ._threads import workers
 
 
@@ -15,6 +16,7 @@ def merge(
         raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}; each part needs both")
     parts = [checked(out, f"outs[{i}]", FLOATS, [4]) for i, out in enumerate(outs)]
     sums = [checked(lse, f"lses[{i}]", ["float32"], [3]) for i, lse in enumerate(lses)]
+    refuse_tracer(parts[0], "outs")
     out = empty(parts[0], parts[0].shape)
     lse = empty(out, out.shape[:3], float32=True)
     _native.merge(

@@ -5,10 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import refuse_gradient
+from ._tensors import refuse_gradient, torch_of
+
+
+def _is_boolean(value: Any) -> bool:
+    torch = torch_of(value)
+    return isinstance(value, bool | np.bool_) if torch is None else value.dtype == torch.bool
 
 
 def integer(value: Any, name: str, low: int = -(2**31), high: int = 2**31 - 1) -> int:
+    if type(value) is not int and _is_boolean(value):
+        raise TypeError(f"{name} is {value!r}; it must be an integer, and not a boolean")
     try:
         number = operator.index(value)
     except TypeError:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from . import _native
-from ._arrays import torch_of
 from ._scalars import integer
+from ._tensors import torch_of
 
 MAX_THREADS = 1024
 

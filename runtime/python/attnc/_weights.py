@@ -10,9 +10,10 @@ from typing import Any, Literal
 import numpy as np
 
 from . import _native
-from ._arrays import FLOATS, checked, torch_of
+from ._arrays import FLOATS, checked
 from ._layer import Layer
 from ._scalars import integer
+from ._tensors import torch_of
 
 _FORMAT = "1"
 _TENSORS = ("qkv.weight", "qkv.bias", "proj.weight", "proj.bias")

@@ -166,8 +166,8 @@ std::string describe(const Library& library, const nb::dict& fields,
   return Plan(Call(library, fields).args, options).describe();
 }
 
-void weigh(const Library& library, const nb::dict& fields, nb::handle weights, nb::handle heads,
-           nb::handle rows, int64_t threads, bool in_torch) {
+void write_weights(const Library& library, const nb::dict& fields, nb::handle weights,
+                   nb::handle heads, nb::handle rows, int64_t threads, bool in_torch) {
   Call call(library, fields);
   WeightsArgs selection;
   selection.weights = call.views.tensor(weights);
@@ -177,8 +177,8 @@ void weigh(const Library& library, const nb::dict& fields, nb::handle weights, n
   attention_weights(call.args, selection, options_for(library, threads, in_torch));
 }
 
-void summarise(const Library& library, const nb::dict& fields, const nb::dict& outputs,
-               int64_t threads, bool in_torch) {
+void write_statistics(const Library& library, const nb::dict& fields, const nb::dict& outputs,
+                      int64_t threads, bool in_torch) {
   Call call(library, fields);
   const StatisticsArgs statistics = statistics_of(outputs, call.views);
   const nb::gil_scoped_release unlocked;
@@ -241,8 +241,8 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
       .def("try_attend", try_attend, exact, exact, exact, exact, plain, plain, plain)
       .def("attend_on_gpu", attend_on_gpu)
       .def("describe", describe, plain, optional)
-      .def("weigh", weigh, plain, plain, optional, optional, plain, plain)
-      .def("summarise", summarise);
+      .def("attention_weights", write_weights, plain, plain, optional, optional, plain, plain)
+      .def("attention_statistics", write_statistics);
   bind_layer(module, library_class);
   module.def("merge", merge_parts);
   module.def("running_target", running_target);

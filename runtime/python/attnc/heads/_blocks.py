@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._arrays import refuse_booleans
 from .._weights import LayerWeights
 from ..torch._projections import parameter_like, require_no_adapter, require_own_weights
 
@@ -166,6 +167,7 @@ def blocks_of(model: Any) -> list[Block]:
 
 def checked_tokens(config: Any, tokens: Any, rank: int) -> Tensor:
     """With `rank` axes. A missing batch of one is added, and a needless one is dropped."""
+    refuse_booleans(tokens, "the list of tokens")
     ids: Tensor = torch.atleast_2d(torch.as_tensor(tokens))
     if ids.dim() > 2 or (rank == 1 and len(ids) != 1):
         raise ValueError(f"the tokens have shape {list(ids.shape)}, which is too many sequences")

@@ -8,10 +8,11 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _native
-from .._arrays import export, needs_gradient
+from .._arrays import export
 from .._layer import Layer
+from .._ops.operators import DEVICES
+from .._tensors import needs_gradient
 from .._weights import LayerWeights
-from ._operators import DEVICES
 from ._projections import is_intercepted, is_ordinary, is_plain
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,6 +28,13 @@ def _fits(projection: nn.Linear, x: Tensor, rows: int, columns: int) -> bool:
     )
 
 
+def _is_inert(x: Tensor) -> bool:
+    """Whether it is real memory that no kind of autograd follows."""
+    return (
+        is_ordinary(x) and not (x.is_meta or needs_gradient(x)) and unpack_dual(x).tangent is None
+    )
+
+
 def can_fuse(qkv: nn.Linear, proj: nn.Linear, x: Tensor, *others: Tensor | None) -> bool:
     """Whether `fused_layer` gives what calling the two projections around attention would."""
     if not (is_plain(qkv) and is_plain(proj)):
@@ -34,13 +42,9 @@ def can_fuse(qkv: nn.Linear, proj: nn.Linear, x: Tensor, *others: Tensor | None)
     tensors = x, qkv.weight, qkv.bias, proj.weight, proj.bias, *others
     width = proj.weight.shape[-1]
     return (
-        all(
-            t is None
-            or (is_ordinary(t) and not needs_gradient(t) and unpack_dual(t).tangent is None)
-            for t in tensors
-        )
+        not is_intercepted(x)
+        and all(t is None or _is_inert(t) for t in tensors)
         and not torch.is_autocast_enabled(x.device.type)
-        and not is_intercepted(x)
         and _fits(qkv, x, 3 * width, x.shape[-1])
         and _fits(proj, x, x.shape[-1], width)
     )

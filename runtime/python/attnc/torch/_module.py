@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._arrays import stacked
+from .._arrays import compact, stacked
 from .._scalars import integer, real
 from .._weights import LayerWeights
 from ._attention import scaled_dot_product_attention
@@ -179,7 +179,7 @@ class MultiHeadAttention(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (kept := state.pop(prefix + "kept_heads", None)) is not None:
-            kept = kept.tolist()
+            kept = [integer(head, "a head of the state's kept_heads") for head in kept.tolist()]
             if missing := set(kept) - set(self.kept_heads):
                 raise ValueError(f"the state has head {min(missing)}, which this module lacks")
             if kept != sorted(set(kept)):
@@ -234,12 +234,21 @@ class MultiHeadAttention(nn.Module):
         """[..., n, kept heads, head_dim]"""
         packed = project(self.qkv, x).unflatten(-1, (3, len(self.kept_heads), -1))
         q, k, v = (each.transpose(-2, -3) for each in packed.unbind(-3))
-        if mask is not None and mask.dim() > 2 and mask.shape[-3] == self.n_heads:
-            mask = mask[..., self.kept_heads, :, :] if self._is_pruned() else mask
+        if mask is not None and self._is_pruned():
+            mask = self._for_kept_heads(mask)
         heads = scaled_dot_product_attention(q, k, v, mask, self._dropout(), causal).transpose(
             -2, -3
         )
         return heads if gates is None else heads * gates[self.kept_heads, None].to(heads)
+
+    def _for_kept_heads(self, mask: Tensor) -> Tensor:
+        """What is broadcast stays so, unless each entry needs its own gradient."""
+        if mask.dim() < 3 or mask.shape[-3] == 1:
+            return mask
+        own = mask if mask.requires_grad else compact(mask)
+        if own.shape[-3] > 1:
+            own = own[..., self.kept_heads, :, :]
+        return own.expand(*mask.shape[:-3], len(self.kept_heads), *mask.shape[-2:])
 
     def _project_each(self, heads: Tensor) -> Tensor:
         """From [..., n, kept heads, head_dim] to [..., kept heads, n, d_model]."""

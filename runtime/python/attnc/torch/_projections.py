@@ -47,9 +47,11 @@ def is_plain(projection: nn.Module) -> bool:
 
 
 def is_intercepted(x: Tensor) -> bool:
-    """Whether a mode would see PyTorch's products. It could not see into a fused operator."""
-    return has_torch_function((x,)) or (
-        not torch.compiler.is_compiling() and is_in_torch_dispatch_mode()
+    """Whether a mode or a transform would see PyTorch's products, but not into a fused layer."""
+    return (
+        has_torch_function((x,))
+        or torch._C._are_functorch_transforms_active()
+        or (not torch.compiler.is_compiling() and is_in_torch_dispatch_mode())
     )
 
 

@@ -1,0 +1,1 @@
+"""Attention as PyTorch operators. Importing any of these modules imports PyTorch."""
