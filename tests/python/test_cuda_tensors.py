@@ -24,6 +24,9 @@ class OnGpu(torch.Tensor):
     def get_device(self):
         return 1
 
+    def new_empty(self, *args, **kwargs):  # A deep copy of a subclass needs this.
+        return super().new_empty(*args, **kwargs).as_subclass(OnGpu)
+
     def numpy(self):
         raise AssertionError("this would wait for the GPU")
 

@@ -191,6 +191,9 @@ def test_bad_input_changes_nothing():
     assert size_of(model) == before
     with pytest.raises(ValueError, match="token 99 is not among"):
         heads.head_statistics(model, [1, 99])
+    for call, indices in ((heads.head_statistics, [1, True]), (heads.prune, [(0, True)])):
+        with pytest.raises(TypeError, match="boolean"):
+            call(model, indices)
     with pytest.raises(ValueError, match="the text is empty"):
         heads.Text.of(model, SPECIAL, [])
     with pytest.raises(ValueError, match="'t5' is not supported"):
