@@ -48,6 +48,7 @@ EVERY_OPTION = {
         "mask": torch.from_numpy(normal(9, 16)),
         "softcap": 3,
     },
+    "narrow": {"arithmetic": "i8"},
     "numpy": {"mask": normal(9, 16) > -1, "kv_lengths": np.array([12, 16])},
     "dropout": {"dropout": 0.3, "dropout_seed": 2**64 - 5},
     "ragged": {"q_starts": [1, 4, 8], "kv_starts": torch.tensor([0, 9, 16])},

@@ -42,9 +42,7 @@ void layer(const LayerFlags& a) {
   require_other_file("--output", a.output, "--weights", a.file.path);
   const LayerWeights weights = a.file.read();
   const LayerConfig config = weights.config();
-  // The input is f32, and so is the arithmetic unless it is asked for.
-  const Layer layer(
-      config, LoadedLibrary().options(a.threads, a.arithmetic.value_or(abi::Arithmetic::f32)));
+  const Layer layer(config, LoadedLibrary().options(a.threads, a.arithmetic));
 
   Array activations = read_input(a.input, config.qkv_weight.columns);
   LayerArgs args;

@@ -60,11 +60,13 @@ Arithmetic Layer::permitted(attnc_dtype input) const {
                                       proj_.type() == ATTNC_BF16);
 }
 
-// A call's type and length are unknown here, so this is for many tokens of the weights' type.
+// A call's length is unknown here, so this is for many tokens.
 std::string Layer::describe() const {
-  const Arithmetic arithmetic = permitted(qkv_.type());
-  return fmt::format("{}, {} projection schedule", selection_.in(arithmetic).describe(kMaxExtent),
-                     qkv_.tuned(qkv_.fastest(arithmetic)) ? "tuned" : "default");
+  const Selection for_f32 = selection_.in(permitted(ATTNC_F32));
+  const Arithmetic for_bf16 = selection_.in(permitted(ATTNC_BF16)).prefill->arithmetic;
+  return fmt::format("{}{}, {} projection schedule", for_f32.describe(kMaxExtent),
+                     for_bf16 == for_f32.prefill->arithmetic ? "" : " (bf16 if x is)",
+                     qkv_.tuned(qkv_.fastest(for_f32.permitted)) ? "tuned" : "default");
 }
 
 void Layer::read_weights(const attnc_unpacked_weights& out) const {

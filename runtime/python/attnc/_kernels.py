@@ -105,6 +105,8 @@ class Kernels:
             page_table: [batch, pages]. k and v are then [pages, kv_heads, page_size, dim].
             k_scales, v_scales: of int8 keys and values, a float32 for each row.
             dropout, dropout_seed: the chance that a weight is dropped, and what decides which.
+            arithmetic: what the CPU may compute products in: "f32", "bf16", "i16" or "i8". By
+                default bf16 for bf16 arrays where that is faster, and otherwise f32.
         """
         library = self._library
         if not (options or return_lse) and (done := library.try_attend(q, k, v, causal, threads)):

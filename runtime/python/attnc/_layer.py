@@ -19,7 +19,7 @@ from ._arrays import (
 from ._cache import Cache
 from ._gpu import current_stream, on_gpu
 from ._kernels import STOCK, Kernels
-from ._options import mask_field, param_fields, split_keywords
+from ._options import checked_arithmetic, mask_field, param_fields, split_keywords
 from ._scalars import flag, integer, real
 from ._statistics import Statistics, prepare_statistics
 from ._tensors import refuse_tracer
@@ -56,6 +56,9 @@ class Layer:
 
     `gates` multiplies each head's output, and a head with a gate of 0 costs nothing. `kept_heads`
     is for the weights of a pruned layer, which `LayerWeights` keeps track of.
+
+    `arithmetic` is as for attention, and "bf16" and "i8" put the projections in bf16 too. By
+    default a call runs in bf16 if x and the weights are all bfloat16 and that is faster.
     """
 
     def __init__(
@@ -76,6 +79,7 @@ class Layer:
         gates: Any = None,
         kept_heads: Any = None,
         kernels: Kernels = STOCK,
+        arithmetic: str | None = None,
     ) -> None:
         if rotary not in _ROTARY:
             raise ValueError(f"rotary is {rotary!r}; it must be 'halves', 'interleaved' or None")
@@ -95,6 +99,7 @@ class Layer:
             "rotary_base": 0.0 if rotary_base is None else real(rotary_base, "rotary_base"),
             "rotary_dim": _size(rotary_dim, "rotary_dim"),
             "rotary_frequencies": None,
+            "arithmetic": None if arithmetic is None else checked_arithmetic(arithmetic),
             "gates": None if gates is None else small_array(gates, "gates", "float32", [heads]),
             "kept_heads": None
             if kept_heads is None
@@ -159,7 +164,9 @@ class Layer:
         return Cache(self._native.cache(batch, capacity, _CACHE_TYPES[dtype]), batch, self._kernels)
 
     def __call__(self, x: Array, **options: Any) -> Array:
-        """Maps float32 [batch, length, d_model], or [length, d_model], to the same shape.
+        """Maps [batch, length, d_model], or [length, d_model], to the same shape and type.
+
+        `x` is float32, or on the CPU also float16 or bfloat16.
 
         The options are `causal` (True), `mask`, `threads`, a spec's params as for attention, and:
             cache: the tokens are appended to it, and attend to all of it.
@@ -172,14 +179,14 @@ class Layer:
 
         The options are those of a call. An `x` without a batch gives a result without one.
         """
-        x = checked(x, "x", ["float32"], [2, 3])
-        parts = empty(x, (*x.shape[:-1], self.heads, self.d_model))
+        x = checked(x, "x", FLOATS, [2, 3])
+        parts = empty(x, (*x.shape[:-1], self.heads, self.d_model), float32=True)
         self._run(x, {"contributions": export(parts)}, **options)
         return parts
 
     def statistics(self, x: Any, *, keys: Any = None, **options: Any) -> Statistics:
         """As `attention_statistics`. They are NaN for a head that is pruned, or gated to 0."""
-        x = checked(x, "x", ["float32"], [2, 3])
+        x = checked(x, "x", FLOATS, [2, 3])
         shape = (x.shape[0] if x.ndim == 3 else 1, self.heads, x.shape[-2])
         statistics, outputs = prepare_statistics(x, shape, keys)
         self._run(x, {"statistics": outputs}, **options)
@@ -198,7 +205,7 @@ class Layer:
         threads: int | None = None,
         **params: Any,
     ) -> Array:
-        x = checked(x, "x", ["float32"], [2, 3] if starts is None else [2], self._gpu)
+        x = checked(x, "x", FLOATS, [2, 3] if starts is None else [2], self._gpu)
         if x.shape[-1] != self.d_model:
             raise ValueError(f"x has shape {list(x.shape)}, but d_model is {self.d_model}")
         refuse_tracer(x, "x")

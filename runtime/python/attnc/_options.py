@@ -36,12 +36,21 @@ def _seed(value: Any, name: str) -> int:
     )
 
 
+def checked_arithmetic(value: Any, name: str = "arithmetic") -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}; it must be 'f32', 'bf16', 'i16', 'i8' or None")
+    if value not in ("f32", "bf16", "i16", "i8"):
+        raise ValueError(f"{name} is {value!r}; it must be 'f32', 'bf16', 'i16', 'i8' or None")
+    return value
+
+
 SCALARS: dict[str, Callable[[Any, str], Any]] = {
     "scale": real,
     "window": _window,
     "softcap": _softcap,
     "dropout": real,
     "dropout_seed": _seed,
+    "arithmetic": checked_arithmetic,
 }
 """The options that become one field of the same name, with the function that checks each.
 

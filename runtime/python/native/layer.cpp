@@ -38,9 +38,10 @@ BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_to
     config.kept_heads = views.data<int32_t>(fields["kept_heads"]);
     config.kept_count = static_cast<int64_t>(views.hold(fields["kept_heads"]).size());
   }
+  const char* const arithmetic = text_or_null(fields["arithmetic"]);
   const nb::gil_scoped_release unlocked;
   return {library, Layer(config, stream ? options_for(library, *stream)
-                                        : options_for(library, 0, in_torch))};
+                                        : options_for(library, 0, in_torch, arithmetic))};
 }
 
 /// attnc_layer_args, from a dict.
@@ -48,6 +49,7 @@ struct LayerCall {
   LayerCall(const Library& library, const nb::dict& fields)
       : params(fill_params(library, fields["params"], views)) {
     args.x = views.data<float>(fields["x"]);
+    args.dtype = dtype_of(views.hold(fields["x"]));
     args.y = const_cast<float*>(views.data<float>(fields["y"]));
     args.batch = nb::cast<int64_t>(fields["batch"]);
     args.length = nb::cast<int64_t>(fields["length"]);

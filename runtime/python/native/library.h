@@ -25,10 +25,17 @@ struct Library {
   const attnc_library* table;
 };
 
-inline Options options_for(const Library& library, int64_t threads, bool in_torch) {
+/// The text lives as long as the object does.
+inline const char* text_or_null(nb::handle text) {
+  return text.is_none() ? nullptr : nb::cast<const char*>(text);
+}
+
+inline Options options_for(const Library& library, int64_t threads, bool in_torch,
+                           const char* arithmetic = nullptr) {
   Options options;
   options.library = library.table;
   options.threads = threads;
+  options.arithmetic = arithmetic;
   options.interrupt = interrupt_on_signal();
   if (in_torch) options.executor = openmp_executor();
   return options;

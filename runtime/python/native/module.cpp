@@ -86,6 +86,8 @@ struct Call {
       args.dropout = nb::cast<double>(value);
     } else if (name == "dropout_seed") {
       args.dropout_seed = nb::cast<uint64_t>(value);
+    } else if (name == "arithmetic") {
+      arithmetic = text_or_null(value);
     } else if (name == "window") {
       args.has_window = 1;
       std::tie(args.window_left, args.window_right) = nb::cast<std::pair<int64_t, int64_t>>(value);
@@ -104,12 +106,13 @@ struct Call {
   Views views;
   std::optional<runtime::ParamBlock> params;
   AttentionArgs args;
+  const char* arithmetic = nullptr;
 };
 
 void attend(const Library& library, const nb::dict& fields, int64_t threads, bool in_torch) {
   const Call call(library, fields);
   const nb::gil_scoped_release unlocked;
-  attention(call.args, options_for(library, threads, in_torch));
+  attention(call.args, options_for(library, threads, in_torch, call.arithmetic));
 }
 
 /// `allocate(size)` gives the workspace, so that it comes from PyTorch's own pool.
@@ -137,7 +140,7 @@ void attend_backward(const Library& library, const nb::dict& fields, const nb::d
   g.d_mask = tensor("d_mask");
   g.d_sinks = static_cast<float*>(tensor("d_sinks").data);
   const nb::gil_scoped_release unlocked;
-  const Plan plan(call.args, options_for(library, threads, in_torch));
+  const Plan plan(call.args, options_for(library, threads, in_torch, call.arithmetic));
   with_workspace(plan.backward_workspace_size(), [&](void* workspace, size_t size) {
     plan.run_backward(call.args, g, workspace, size);
   });
@@ -162,8 +165,10 @@ bool try_attend(const Library& library, const Array& q, const Array& k, const Ar
 
 std::string describe(const Library& library, const nb::dict& fields,
                      const std::optional<Stream>& stream) {
-  const Options options = stream ? options_for(library, *stream) : options_for(library, 1, false);
-  return Plan(Call(library, fields).args, options).describe();
+  const Call call(library, fields);
+  const Options options =
+      stream ? options_for(library, *stream) : options_for(library, 1, false, call.arithmetic);
+  return Plan(call.args, options).describe();
 }
 
 void write_weights(const Library& library, const nb::dict& fields, nb::handle weights,

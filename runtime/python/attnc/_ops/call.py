@@ -48,6 +48,7 @@ class Call(NamedTuple):
     param_names: str = ""
     """The names of `params`, with spaces between."""
     params: list[Tensor] | None = None
+    arithmetic: str | None = None
 
 
 _OPTIONS = [name for name in Call._fields if name in (*OPTIONS, "causal", "threads")]
@@ -102,7 +103,7 @@ def _field(name: str, value: Any) -> tuple[str, Any]:
         return "seed", _seed(value)
     if name in ("scale", "softcap", "dropout"):
         return name, value if isinstance(value, torch.SymFloat) else real(value, name)
-    return name, value
+    return name, SCALARS[name](value, name)
 
 
 def _dense(x: Tensor, name: str) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._arrays import has_heads_inside
 from .._ops.batching import batch_axes_merge
 from .._ops.call import Call
+from .._options import checked_arithmetic
 from .._tensors import is_causal_bias, needs_gradient
 from ._nested import attend_nested
 from ._operators import attention, draw_seed, require_tensors
@@ -23,9 +24,16 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    arithmetic: str | None = None,
 ) -> Tensor:
-    """torch.nn.functional.scaled_dot_product_attention. Its dropout draws other numbers."""
+    """torch.nn.functional.scaled_dot_product_attention. Its dropout draws other numbers.
+
+    `arithmetic` is as for `attnc.attention`.
+    """
     fields: dict[str, Any] = {"causal": is_causal, "scale": scale, "dropout": dropout_p}
+    if arithmetic is not None:
+        fields["arithmetic"] = checked_arithmetic(arithmetic)
     if getattr(query, "is_nested", False):
         if attn_mask is not None:
             raise ValueError("attn_mask is given, but nested tensors take none, as in PyTorch")

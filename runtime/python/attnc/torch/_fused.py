@@ -70,22 +70,23 @@ def fused_layer(
     heads: int,
     kept_heads: list[int],
     causal: bool,
+    arithmetic: str | None = None,
 ) -> Tensor:
     def make() -> Layer:
         biases: dict[str, Any] = {"qkv_bias": qkv_bias, "proj_bias": proj_bias}
         weights = LayerWeights(qkv_weight, proj_weight, heads, kept_heads=kept_heads, **biases)
-        return weights.layer(gates=gates)
+        return weights.layer(gates=gates, arithmetic=arithmetic)
 
     if qkv_weight.is_cuda:
         layer = make()  # It packs nothing, so there is nothing to keep.
     else:
         tensors = qkv_weight, qkv_bias, proj_weight, proj_bias, gates
-        identity = (heads, kept_heads, *map(_identity, tensors))
+        identity = (heads, kept_heads, arithmetic, *map(_identity, tensors))
         packed_identity, layer = _packed.get(qkv_weight, (None, None))
         if packed_identity != identity:
             layer = make()
             _packed[qkv_weight] = identity, layer
-    y: Tensor = layer(x.float(), causal=causal, mask=mask)
+    y: Tensor = layer(x.float() if x.is_cuda else x, causal=causal, mask=mask)
     return y.to(x.dtype)
 
 

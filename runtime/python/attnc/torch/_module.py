@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._arrays import compact, stacked
+from .._options import checked_arithmetic
 from .._scalars import integer, real
 from .._weights import LayerWeights
 from ._attention import scaled_dot_product_attention
@@ -58,7 +59,11 @@ class MultiHeadAttention(nn.Module):
 
     The fused layer packs the weights on the first call, and again whenever they or the gates have
     changed. Noticing that takes one read of them in each call, which `attnc.Layer` does without.
+
+    `arithmetic` is as for `attnc.Layer`. Submodules that are run keep to their own types.
     """
+
+    arithmetic: str | None = None
 
     def __init__(
         self,
@@ -68,6 +73,7 @@ class MultiHeadAttention(nn.Module):
         *,
         dropout: float = 0.0,
         batch_first: bool = True,
+        arithmetic: str | None = None,
     ) -> None:
         super().__init__()
         self.d_model = integer(d_model, "d_model", 1)
@@ -78,6 +84,7 @@ class MultiHeadAttention(nn.Module):
             raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
         self.dropout = dropout
         self.batch_first = batch_first
+        self.arithmetic = None if arithmetic is None else checked_arithmetic(arithmetic)
         self.kept_heads = list(range(n_heads))
         """Heads keep their numbers when others are pruned, and `n_heads` counts them all."""
         self.qkv = nn.Linear(d_model, 3 * d_model, bias)
@@ -114,7 +121,9 @@ class MultiHeadAttention(nn.Module):
         y: Tensor
         if not self._dropout() and can_fuse(self.qkv, self.proj, x, gates, mask):
             weights = self.qkv.weight, self.qkv.bias, self.proj.weight, self.proj.bias
-            y = fused_layer(x, *weights, gates, mask, self.n_heads, self.kept_heads, causal)
+            y = fused_layer(
+                x, *weights, gates, mask, self.n_heads, self.kept_heads, causal, self.arithmetic
+            )
         else:
             y = project(self.proj, self._attend(x, causal, gates, mask).flatten(-2))
         return y.transpose(0, 1) if y.dim() == 3 and not self.batch_first else y
@@ -236,9 +245,9 @@ class MultiHeadAttention(nn.Module):
         q, k, v = (each.transpose(-2, -3) for each in packed.unbind(-3))
         if mask is not None and self._is_pruned():
             mask = self._for_kept_heads(mask)
-        heads = scaled_dot_product_attention(q, k, v, mask, self._dropout(), causal).transpose(
-            -2, -3
-        )
+        heads = scaled_dot_product_attention(
+            q, k, v, mask, self._dropout(), causal, arithmetic=self.arithmetic
+        ).transpose(-2, -3)
         return heads if gates is None else heads * gates[self.kept_heads, None].to(heads)
 
     def _for_kept_heads(self, mask: Tensor) -> Tensor:
