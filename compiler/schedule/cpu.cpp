@@ -39,21 +39,23 @@ bool fits_registers(const CpuTarget& target, RegisterTile tile, abi::Arithmetic 
   return (tile.rows * tile.vectors) + tile.vectors + temporaries <= target.registers;
 }
 
-// Narrow operands leave room in the caches for larger blocks, and their staging needs more rows to
-// repay it.
+// Narrow operands leave room in L1 for longer blocks, and then the f32 scores need lower tiles.
+// Each item stages all its keys again, so items are as tall as L2 allows, and CPUs with AVX-512
+// have more.
 PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
                                 abi::Arithmetic arithmetic) {
   const bool narrow = arithmetic != abi::Arithmetic::f32;
   const bool general = head.dim == dsl::HeadShape::kAny;
+  const bool small = !general && head.value_dim <= 64;
   return {
       .score = general_tile(target),
       .weighted_sum = general
                           ? general_tile(target)
                           : tile_for_width(target, target.vectors_in(head.value_dim), arithmetic),
       .key_block = narrow ? 256 : 128,
-      .tile_rows = 48,
-      .edge_rows = target.lanes < 16 ? 12 : 24,
-      .item_rows = narrow ? 768 : 384,
+      .tile_rows = narrow ? 24 : 48,
+      .edge_rows = narrow || target.lanes < 16 ? 12 : 24,
+      .item_rows = (target.lanes < 16 ? 384 : 768) * (narrow && small ? 2 : 1),
       .prefetch = 1,
   };
 }

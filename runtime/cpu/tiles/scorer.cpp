@@ -78,44 +78,64 @@ void Scorer::reset(const Partial& partial, bool first) const {
   }
 }
 
+// A few rows stand for all, since this only paces the prefetches.
+float Scorer::pairs_among(Range keys) const {
+  const int64_t step = ceil_div(rows.count, 16);
+  int64_t pairs = 0;
+  for (int64_t r = step / 2; r < rows.count; r += step)
+    pairs += std::max<int64_t>(0, (keys & rows.seen_by_any({r, r + 1})).size());
+  return static_cast<float>(pairs * step);
+}
+
 void Scorer::enter(Range block, Range keys, const Item* next) {
   block_.load(source_, block, use_, arithmetic_);
-  tile_pairs_ = static_cast<float>(rows.count * block.size());
+  tile_pairs_ = std::max(pairs_among(block), 1.0f);
   lookahead_.clear();
   if (!blocking_.prefetch) return;
-  if (block.end < keys.end) {
+  if (block.end < keys.end)
     source_.prefetch(keys.piece(block.end / blocking_.key_block, blocking_.key_block), lookahead_);
-  } else if (next) {
-    prefetch_next_item(*next);
-  }
+  if (next) prefetch_next_item(*next, block, keys);
   lookahead_.level();
 }
 
-// Between two items lie the output of one, and the queries and first keys of the next.
-void Scorer::prefetch_next_item(const Item& next) {
-  const int64_t group = next.heads.size();
+// Between two items lie the output of one, and the queries and first keys of the next. The first
+// two are as tall as the item, so they are spread over the last of its work, which under a causal
+// mask takes several blocks.
+void Scorer::prefetch_next_item(const Item& next, Range block, Range keys) {
+  constexpr int64_t kKeysToHideARow = 192;
+  const float after = pairs_among({block.end, keys.end});
+  const auto window = static_cast<float>(rows.count * kKeysToHideARow);
+  if (after >= window) return;
+  const float span = std::clamp(pairs_among(keys), 1.0f, window);
   const auto add = [&](size_t stream, const attnc_tensor& t, const Sequence& s, Range heads,
                        Range queries) {
+    const auto before = [&](float pairs) {
+      const float part = std::min(pairs / span, 1.0f);
+      return queries.end - static_cast<int64_t>(part * static_cast<float>(queries.size()));
+    };
+    const Range due = {before(after + tile_pairs_), before(after)};
     for (int64_t head = heads.begin; head < heads.end; ++head) {
-      lookahead_.add(stream, {row_of(t, s.q_batch, head, s.q_start + queries.begin), queries.size(),
+      lookahead_.add(stream, {row_of(t, s.q_batch, head, s.q_start + due.begin), due.size(),
                               t.strides[kRow] * element_size(t.dtype), row_bytes(t)});
     }
   };
+  const int64_t group = next.heads.size();
   const Sequence& s = next.sequence;
   const Range queries = {next.rows.begin / group, ceil_div(next.rows.end, group)};
   add(0, problem_->args.out, rows.sequence, rows.head_range,
       {rows.queries[0], rows.queries[rows.count - 1] + 1});
   add(1, problem_->args.q, s, next.heads, queries);
+  if (block.end < keys.end) return;
 
-  const Range keys =
+  const Range first =
       next.keys & Range{problem_->band(s, s.q_offset + queries.begin).begin, s.kv_length};
   KeySource{problem_, s, next.heads.begin / group}.prefetch(
-      keys.piece(keys.begin / blocking_.key_block, blocking_.key_block), lookahead_);
+      first.piece(first.begin / blocking_.key_block, blocking_.key_block), lookahead_);
 }
 
 abi::Lookahead Scorer::share_of_lookahead(const Tile& tile) {
-  return lookahead_.take(static_cast<float>(tile.rows.size() * tile.keys.size()) /
-                         (2 * tile_pairs_));
+  const auto pairs = static_cast<float>(tile.rows.size() * tile.keys.size());
+  return lookahead_.take(std::min(pairs / (2 * tile_pairs_), 1.0f));
 }
 
 void Scorer::score(const Tile& tile, float* derivatives) {

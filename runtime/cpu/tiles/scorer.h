@@ -85,14 +85,16 @@ class Scorer {
  private:
   void adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives);
   void enter(Range block, Range keys, const Item* next);
-  void prefetch_next_item(const Item& next);
+  void prefetch_next_item(const Item& next, Range block, Range keys);
+  /// About how many pairs of a row and one of `keys` are inside the band.
+  float pairs_among(Range keys) const;
 
   abi::Kernel<abi::ScoreArgs> score_ = nullptr;
   abi::Blocking blocking_{};
   KeyBlock::Use use_ = KeyBlock::kInPlace;
   KeySource source_;
   Lookahead lookahead_;
-  float tile_pairs_ = 0;  // rows x keys in the block, if none is hidden
+  float tile_pairs_ = 0;  // in the block's part of the band
   Visibility visibility_;
   float *spare_, *weight_words_, *zeros_;
 };
