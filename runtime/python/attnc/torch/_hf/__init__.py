@@ -1,0 +1,1 @@
+"""What attn_implementation="attnc" runs. Importing its modules imports Transformers."""

@@ -1,0 +1,96 @@
+"""The attention function that a model's layers call."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..._kernels import STOCK
+from .._operators import attention, draw_seed, options_of, require_tensors
+from .arguments import check_arguments, refusal
+from .masks import causal_mask, implied_mask
+
+
+class _Weights(torch.autograd.Function):
+    """Weights that may be looked at during training, but that refuse to be part of the loss."""
+
+    @staticmethod
+    def forward(_ctx: Any, options: dict[str, Any], query: Tensor, key: Tensor) -> Tensor:
+        return STOCK.attention_weights(query, key, **options)
+
+    @staticmethod
+    def backward(*_: Any) -> NoReturn:
+        raise NotImplementedError(
+            "attnc has no gradient for the attention weights themselves; "
+            "use attn_implementation='eager' for a loss on them"
+        )
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _sinks_of(layer: torch.nn.Module, extras: dict[str, Any]) -> Tensor | None:
+    """Returns a logit for each head, or [batch, heads, queries, 1] with one for each query."""
+    sinks: Tensor | None = extras.get("sinks")
+    if sinks is None:
+        return extras.get("s_aux")
+    require_tensors(sinks=sinks)
+    if extras.get("s_aux") is not None:
+        raise refusal(layer, "both the 'sinks' and the 's_aux' argument")
+    if sinks.dim() != 1 and (sinks.dim() != 4 or sinks.shape[3] != 1):
+        raise refusal(layer, f"the shape {list(sinks.shape)} for the 'sinks' argument")
+    return sinks
+
+
+def _with_sink_key(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernels have one sink for each head, so a query's own is the bias of a key of zeros."""
+    rows = query.shape[:3]
+    bias = _with_bias(mask, sinks.new_zeros(()))
+    assert bias is not None
+    bias = torch.cat([bias.expand(*rows, key.shape[2]), sinks.expand(*rows, 1)], 3)
+    return pad(key, (0, 0, 0, 1)), pad(value, (0, 0, 0, 1)), bias
+
+
+def forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **extras: Any,
+) -> tuple[Tensor, Tensor | None]:
+    require_tensors(query=query, key=key, value=value)
+    check_arguments(module, extras)
+    if dropout and not getattr(module, "training", True):  # Eager attention checks this too.
+        dropout = 0.0
+    mask, causal = attention_mask, False
+    if mask is None:
+        mask, causal = implied_mask(module, query, key, is_causal)
+    mask = _with_bias(mask, extras.get("position_bias"))
+    if key.dtype != value.dtype:  # as under autocast, after a rotation in float32
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    query = query.expand(key.shape[0], -1, -1, -1)
+    sinks, keys = _sinks_of(module, extras), key.shape[2]
+    if sinks is not None and sinks.dim() == 4:
+        if causal:
+            mask = _with_bias(causal_mask(query, key, 0), mask)
+        key, value, mask = _with_sink_key(query, key, value, mask, sinks)
+        sinks, causal = None, False
+    settings = mask, sinks, draw_seed(dropout), causal, scaling, extras.get("softcap"), dropout
+    out, _ = attention(query, key, value, *settings, True)
+
+    weights = None
+    if observer := getattr(module, "attnc_observer", None):  # attnc.heads sets one
+        observer(query, key, options_of(*settings))
+    elif extras.get("output_attentions"):
+        weights = _Weights.apply(options_of(*settings), query, key)[..., :keys]
+    return out.transpose(1, 2), weights

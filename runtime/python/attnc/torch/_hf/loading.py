@@ -1,0 +1,73 @@
+"""What happens when a model is given attn_implementation="attnc".
+
+A model with attention code of its own may never call a registered function, and Transformers has
+no hook for that. So two methods of PreTrainedModel are wrapped. They leave other models alone.
+"""
+
+import functools
+import inspect
+import warnings
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from .classes import calls_interface, namespaces
+from .masks import forget_conventions
+
+
+@functools.cache
+def _prepare(model_class: type) -> None:
+    forget_conventions()  # The new class may share a config with models that came before it.
+    # SAM, GIT and others choose a layer's class from a table, by the implementation's name.
+    for names in namespaces(model_class):
+        for name, table in names.items():
+            if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table:
+                table.setdefault("attnc", table["eager"])
+
+
+def _is_being_built_into_another(model: Any) -> bool:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+        if isinstance(owner, PreTrainedModel) and owner is not model:
+            return True
+    return False
+
+
+@functools.cache
+def _warn_once(model_class: type) -> None:
+    warnings.warn(
+        f"{model_class.__name__} never calls attnc, as none of its layers uses Transformers' "
+        "attention interface; it runs as with attn_implementation='eager'",
+        stacklevel=2,
+    )
+
+
+def _warn_if_unused(model: Any) -> None:
+    """A part, such as a convolutional backbone, says nothing: the whole model may call attnc."""
+    used = any(calls_interface(type(layer)) for layer in model.modules())
+    if not used and not _is_being_built_into_another(model):
+        _warn_once(type(model))
+
+
+@functools.cache
+def install() -> None:
+    choose, finish = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
+
+    @functools.wraps(choose)
+    def get_correct_attn_implementation(model: Any, *arguments: Any, **options: Any) -> Any:
+        chosen = choose(model, *arguments, **options)
+        if chosen == "attnc":
+            _prepare(type(model))
+            if next(model.children(), None) is not None:  # set_attn_implementation was called.
+                _warn_if_unused(model)
+        return chosen
+
+    @functools.wraps(finish)
+    def post_init(model: Any) -> None:
+        finish(model)
+        if model.config._attn_implementation == "attnc":
+            _warn_if_unused(model)
+
+    PreTrainedModel.get_correct_attn_implementation = get_correct_attn_implementation
+    PreTrainedModel.post_init = post_init

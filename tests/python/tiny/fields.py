@@ -1,0 +1,4 @@
+"""The fields and inputs of the model types that the general rules do not fit."""
+
+CONFIGS = {}
+INPUTS = {}
