@@ -7,12 +7,11 @@ import re
 
 import transformers as hf
 
-from .fields import CONFIGS
+from .fields import FIELDS
 
 WIDTH, HEADS, VOCABULARY, WINDOW = 64, 4, 320, 5
 LAYERS = r"(\w+_)?(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth|layers"
 NEEDED = r"^(head_dim|num_key_value_heads|vocab_size|moe_intermediate_size|(n|num)_\w*experts\w*)$"
-REQUIRED = ("encoder", "decoder", "text_encoder", "audio_encoder", "backbone_config")
 
 # The first pattern that matches a field's name gives the field's value.
 SIZES = {
@@ -32,7 +31,8 @@ SIZES = {
     r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|num_selected_experts": 2,
     r"n_group|topk_group": 1,
     r"sliding_window(_size)?|attention_chunk_size": WINDOW,
-    r"attention_window|local_attention|index_topk": 4,
+    r"attention_window|index_topk": 4,
+    r"local_attention": 2 * WINDOW,
     r"(mamba_)?(d_state|state_size|chunk_size)": 8,
     r"(mamba_)?n_groups|n_shared_experts": 1,
     r"mamba_d_head": 2 * WIDTH // HEADS,
@@ -101,7 +101,8 @@ def _chosen(config):
         defaults = _fields(type(config)())
     except Exception:
         defaults = {}
-    return {name: value for name, value in _fields(config).items() if value != defaults.get(name)}
+    values = {n: v for n, v in _fields(config).items() if not isinstance(v, hf.PreTrainedConfig)}
+    return {name: value for name, value in values.items() if value != defaults.get(name)}
 
 
 def _same_heads(values, changes):
@@ -124,17 +125,19 @@ def _filled(values, changes):
     return changes | {name: _size_of(name) for name in unset if re.search(NEEDED, name)}
 
 
-def _shrunk(config, adjust):
+def _shrunk(config, adjust, asked):
+    """`asked` has the fields that the parent's entry in FIELDS gives this part."""
+    special = FIELDS.get(config.model_type, {}) | asked
     values = _fields(config)
     changes = adjust(values, _narrower(values) | _smaller_images(values)) | _shallower(values)
     for name, value in values.items():
-        if name == "backbone_config" and value is not None:
+        if name == "backbone_config" and value is not None and name not in special:
             changes[name] = value  # Its parent depends on its stages and their widths.
         elif isinstance(value, hf.PreTrainedConfig):
-            changes[name] = _shrunk(value, adjust)
+            changes[name] = _shrunk(value, adjust, special.pop(name, {}))
         elif name in ("depths", "layer_depths") and isinstance(value, list | tuple):
             changes[name] = [min(depth, 2) for depth in value]
-    special = CONFIGS.get(config.model_type, {})
+    special.pop("model_type", None)
     return type(config)(**copy.deepcopy(_chosen(config) | changes | special))
 
 
@@ -142,9 +145,12 @@ def tiny_configs(kind):
     """Returns functions that each try to make a config, the smallest first."""
 
     def attempt(adjust):
-        special = CONFIGS.get(kind, {})
-        required = {name: special[name] for name in REQUIRED if name in special}
-        return _shrunk(hf.CONFIG_MAPPING[kind](**copy.deepcopy(required)), adjust)
+        parts = {n: v for n, v in FIELDS.get(kind, {}).items() if _names_a_type(v)}
+        return _shrunk(hf.CONFIG_MAPPING[kind](**copy.deepcopy(parts)), adjust, {})
 
     adjustments = (lambda _, changes: changes, _filled, _same_heads, _same_width)
     return [functools.partial(attempt, adjust) for adjust in adjustments]
+
+
+def _names_a_type(part):
+    return isinstance(part, dict) and "model_type" in part

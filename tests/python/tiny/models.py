@@ -13,6 +13,11 @@ from .inputs import guess_inputs
 
 MOST_PARAMETERS = 30_000_000
 
+# These models give BERT a boolean mask. Eager attention adds it to the scores, and so hides nothing.
+_REFERENCES = dict.fromkeys(
+    ["grounding-dino", "mm-grounding-dino"], {"": "eager", "text_config": "sdpa"}
+)
+
 
 class UnbuildableError(Exception):
     """No attempt gave a model that runs with eager attention."""
@@ -99,7 +104,7 @@ def _attempts(kind, model_class):
             config = make()
             if model_class in _named(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, kind):
                 config.is_decoder = True  # BERT and its like are encoders by default.
-            model = _construct(model_class, config, "eager")
+            model = _construct(model_class, config, _REFERENCES.get(kind, "eager"))
             _randomize(model)
             guesses = list(guess_inputs(model))
         except Exception as failure:

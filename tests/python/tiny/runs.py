@@ -1,5 +1,6 @@
 """The ways in which a tiny model is run, and the comparison of attnc's results with eager's."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Mapping
@@ -100,7 +101,7 @@ RUNS = {
 
 def run(name, model, inputs):
     torch.manual_seed(0)  # Some models sample even in evaluation.
-    return RUNS[name](model, inputs)
+    return RUNS[name](model, copy.deepcopy(inputs))  # BLIP writes to its inputs.
 
 
 def expected_results(tiny):

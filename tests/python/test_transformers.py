@@ -1,0 +1,152 @@
+"""What attn_implementation="attnc" does with a model's arguments and masks, and what it says."""
+
+import warnings
+
+import pytest
+import torch
+import transformers as hf
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+import attnc.torch
+from support import error, qkv, reference
+from tiny.models import build, model_classes
+
+attnc.torch.register_transformers()
+forward = ALL_ATTENTION_FUNCTIONS["attnc"]
+Q, K, V = map(torch.from_numpy, qkv(queries=9, keys=9, dim=16))
+CAUSAL = torch.ones(9, 9, dtype=torch.bool).tril()
+
+
+@pytest.fixture(autouse=True)
+def quiet_inference():
+    """Any warning of attnc's that a test does not expect is an error."""
+    torch.manual_seed(0)
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*attnc")
+        yield
+
+
+def tiny(kind):
+    return build(kind, model_classes(kind)[0])
+
+
+def attend(layer, mask=None, **extras):
+    return forward(layer, Q, K, V, mask, **extras)[0].transpose(1, 2)
+
+
+def eager_attention_forward(module, query, key, value, attention_mask, gate=None, **kwargs):
+    return gate * kwargs["damping"] * value, None
+
+
+@pytest.fixture
+def layer():
+    """A layer of a new class, about which attnc has said nothing yet."""
+
+    class GatedAttention(torch.nn.Module):
+        config = hf.LlamaConfig()
+
+        def forward(self):
+            return ALL_ATTENTION_FUNCTIONS.get_interface("attnc", eager_attention_forward)
+
+    return GatedAttention()
+
+
+@pytest.mark.parametrize("name", ["gate", "damping", "head_mask", "block_indices", "indices"])
+def test_an_argument_that_changes_the_result_is_refused(layer, name):
+    message = f"the '{name}' argument of GatedAttention .model type 'llama'"
+    with pytest.raises(NotImplementedError, match=message):
+        attend(layer, CAUSAL, **{name: torch.ones(4)})
+    assert error(attend(layer, **{name: None}), reference(Q, K, V, visible=CAUSAL)) < 1e-5
+
+
+def test_an_unknown_argument_is_warned_about_once(layer):
+    with pytest.warns(UserWarning, match="'flavour' that GatedAttention passes"):
+        first = attend(layer, flavour=1)
+    assert torch.equal(first, attend(layer, flavour=2))
+    assert torch.equal(first, attend(layer, use_cache=True, position_ids=torch.arange(9)))
+
+
+@pytest.mark.parametrize("mask", [None, CAUSAL, CAUSAL.float().log()])
+@pytest.mark.parametrize(("name", "shape"), [("s_aux", [4]), ("sinks", [4]), ("sinks", [2, 4, 9, 1])])
+def test_sinks_take_a_share_of_the_weight(layer, name, shape, mask):
+    sinks = torch.randn(shape)
+    column = sinks.view(4, 1, 1).expand(2, 4, 9, 1) if len(shape) == 1 else sinks
+    scores = (Q @ K.repeat_interleave(2, 1).mT / 4).masked_fill(~CAUSAL, -torch.inf)
+    expected = torch.cat([scores, column], 3).softmax(3)[..., :-1]
+    out, weights = forward(layer, Q, K, V, mask, output_attentions=True, **{name: sinks})
+    assert error(weights, expected) < 1e-5
+    assert error(out.transpose(1, 2), expected @ V.repeat_interleave(2, 1)) < 1e-5
+
+
+def test_sinks_that_have_no_clear_meaning_are_refused(layer):
+    with pytest.raises(NotImplementedError, match=r"shape \[2, 4\] for the 'sinks'"):
+        attend(layer, sinks=torch.ones(2, 4))
+    with pytest.raises(NotImplementedError, match="both the 'sinks' and the 's_aux'"):
+        attend(layer, sinks=torch.ones(4), s_aux=torch.ones(4))
+
+
+def test_dropout_needs_a_layer_in_training(layer):
+    assert not torch.equal(attend(layer, dropout=0.5), attend(layer))
+    assert torch.equal(attend(layer.eval(), dropout=0.5), attend(layer))
+
+
+class Masks(TorchDispatchMode):
+    """Records the mask of each call that reaches the kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.name() == "attnc::attention":
+            self.seen.append(args[3])
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "gpt_oss", "gemma4_text", "bert"])
+def test_a_model_without_padding_gets_no_dense_mask(kind):
+    model = tiny(kind).twin("attnc")
+    with Masks() as masks:
+        model(torch.arange(5, 9)[None], attention_mask=torch.ones(1, 4))
+    assert masks.seen == [None] * model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "splinter"])
+def test_a_model_compiles_into_one_graph(kind):
+    built = tiny(kind)
+    compiled = torch.compile(built.twin("attnc"), backend="eager", fullgraph=True)
+    assert error(compiled(**built.inputs)[0], built.eager(**built.inputs)[0]) < 1e-4
+
+
+def test_a_model_that_never_calls_attnc_says_so_once():
+    class Embedder(hf.MPNetModel):
+        pass
+
+    built = build("mpnet", Embedder)
+    with pytest.warns(UserWarning, match="Embedder never calls attnc") as said:
+        built.twin("attnc")
+    assert len(said) == 1
+    built.twin("attnc")(**built.inputs)
+
+
+def test_a_part_that_never_calls_attnc_says_nothing():
+    built = tiny("detr")
+    assert error(built.twin("attnc")(**built.inputs)[0], built.eager(**built.inputs)[0]) < 1e-4
+
+
+def test_a_model_may_switch_to_attnc():
+    built = tiny("pegasus_x")
+    model = built.twin("eager")
+    model.set_attn_implementation("attnc")
+    with Masks() as masks:
+        assert error(model(**built.inputs)[0], built.eager(**built.inputs)[0]) < 1e-4
+    assert masks.seen
+
+
+def test_cross_attention_without_a_mask_sees_the_whole_image():
+    built = tiny("mllama_text_model")
+    inputs = built.inputs | {"cross_attention_states": torch.randn(2, 20, 64)}
+    plain, expected = built.eager(**built.inputs)[0], built.eager(**inputs)[0]
+    assert error(plain, expected) > 1e-2
+    assert error(built.twin("attnc")(**inputs)[0], expected) < 1e-4
