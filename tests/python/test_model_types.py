@@ -32,6 +32,7 @@ PART = [
     ("splinter", CALLS, False),
     ("paligemma t5gemma2", CALLS, True),  # models that misread the lack of a mask
     ("aimv2 videoprism_text_model phi4_multimodal_vision blt_global_transformer", CALLS, False),
+    ("gemma4_assistant", CALLS, False),
     ("sam", CALLS, False),  # a table of attention classes
     ("bloom led git", OWN, True),  # attention code of their own
     ("mpnet longformer deberta-v2", OWN, False),
@@ -45,7 +46,8 @@ attnc.torch.register_transformers()
 
 
 @pytest.fixture(autouse=True)
-def inference():
+def offline_inference(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Some configs download.
     with torch.no_grad():
         yield
 

@@ -68,7 +68,9 @@ def test_an_unknown_argument_is_warned_about_once(layer):
 
 
 @pytest.mark.parametrize("mask", [None, CAUSAL, CAUSAL.float().log()])
-@pytest.mark.parametrize(("name", "shape"), [("s_aux", [4]), ("sinks", [4]), ("sinks", [2, 4, 9, 1])])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("s_aux", [4]), ("sinks", [4]), ("sinks", [2, 4, 9, 1])]
+)
 def test_sinks_take_a_share_of_the_weight(layer, name, shape, mask):
     sinks = torch.randn(shape)
     column = sinks.view(4, 1, 1).expand(2, 4, 9, 1) if len(shape) == 1 else sinks
@@ -150,3 +152,16 @@ def test_cross_attention_without_a_mask_sees_the_whole_image():
     plain, expected = built.eager(**built.inputs)[0], built.eager(**inputs)[0]
     assert error(plain, expected) > 1e-2
     assert error(built.twin("attnc")(**inputs)[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"is_causal": False}, {"position_ids": torch.arange(12)[None] % 5, "use_cache": False}],
+    ids=["bidirectional", "packed"],
+)
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_a_call_may_change_the_mask(kind, options):
+    built = tiny(kind)
+    expected = built.eager(**built.inputs, **options)[0]
+    assert error(built.eager(**built.inputs)[0], expected) > 1e-2
+    assert error(built.twin("attnc")(**built.inputs, **options)[0], expected) < 1e-4

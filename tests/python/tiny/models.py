@@ -13,10 +13,19 @@ from .inputs import guess_inputs
 
 MOST_PARAMETERS = 30_000_000
 
-# These models give BERT a boolean mask. Eager attention adds it to the scores, and so hides nothing.
-_REFERENCES = dict.fromkeys(
-    ["grounding-dino", "mm-grounding-dino"], {"": "eager", "text_config": "sdpa"}
-)
+_CLASSES = {
+    "musicgen": "MusicgenForConditionalGeneration",
+    "musicgen_melody": "MusicgenMelodyForConditionalGeneration",
+}
+
+# Eager attention is itself wrong in these types, so Transformers' default stands in for it.
+_REFERENCES = {
+    # They give BERT a boolean mask, which "eager" adds to the scores, and which then hides nothing.
+    "grounding-dino": {"": "eager", "text_config": "sdpa"},
+    "mm-grounding-dino": {"": "eager", "text_config": "sdpa"},
+    # Without an attention_mask it makes no causal mask, so "eager" sees the later tokens.
+    "moshi_depth": "sdpa",
+}
 
 
 class UnbuildableError(Exception):
@@ -78,7 +87,8 @@ def model_classes(kind):
     """Returns the class that runs most of the model, and its decoder alone if that is another."""
     decoder = _named(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, kind)
     whole = (
-        _named(auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, kind)
+        _named(_CLASSES, kind)
+        or _named(auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, kind)
         or _named(auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, kind)
         or _named(auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES, kind)
         or (decoder if kind not in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES else [])
@@ -126,5 +136,5 @@ def build(kind, model_class):
     for attempt in _attempts(kind, model_class):
         if isinstance(attempt, Tiny):
             return attempt
-        failures.append(f"{attempt!r:.330} @{__import__('traceback').extract_tb(attempt.__traceback__)[-1].line[:70]}")
-    raise UnbuildableError(" | ".join(dict.fromkeys(failures)))
+        failures.append(f"{attempt!r:.150}")
+    raise UnbuildableError(failures[0])

@@ -6,9 +6,11 @@ import inspect
 from collections.abc import Mapping
 
 import torch
+from torch.nn.functional import pad
 from transformers import GenerationMixin
 
 from support import error
+
 from .special_inputs import BATCH
 
 
@@ -26,7 +28,11 @@ def _padded(model, inputs, side):
     length = next(inputs[name] for name in names if name in inputs).shape[1]
     mask = torch.ones(BATCH, length, dtype=torch.long)
     mask[1, : length // 3] = side == "neither"
-    return inputs | {"attention_mask": mask if side == "left" else mask.flip(1)}
+    masks = {"attention_mask": mask if side == "left" else mask.flip(1)}
+    if model.config.model_type == "diffusion_gemma":  # Its decoder reads the prompt's cache.
+        canvas = inputs["decoder_input_ids"].shape[1]
+        masks["decoder_attention_mask"] = pad(masks["attention_mask"], (0, canvas), value=1)
+    return inputs | masks
 
 
 def _tensors(output):
@@ -62,6 +68,8 @@ def _last_logits(model, inputs):
 
 def _in_steps(model, inputs, side):
     """Feeds a prompt, then several tokens at once, and then one, through the model's own cache."""
+    if model.config.model_type == "diffusion_gemma":
+        raise TypeError("the model decodes all tokens at once")
     inputs = _padded(model, inputs, side)
     name = "decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"
     length = inputs[name].shape[1]

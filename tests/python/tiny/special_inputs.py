@@ -70,6 +70,28 @@ def _sam3_features(config):
     return text | {"vision_features": images, "vision_pos_embeds": images}
 
 
+def _scene(config):
+    return {
+        "input_ids": torch.cat(
+            [torch.full((BATCH, 16), config.vlm_config.image_token_id), tokens()], 1
+        ),
+        "attention_mask": _ones(16 + LENGTH),
+        "pixel_values": _image(config.vlm_config.vision_config, 1),
+        "pixel_attention_mask": _ones(1).bool(),
+    }
+
+
+def _draft(config):
+    """Gemma 4's assistant reads the keys and values of the model that it drafts for."""
+    text = config.text_config
+    layers = zip(text.layer_types, text.per_layer_config, strict=True)
+    shared = {n: randn(2, BATCH, c.num_key_value_heads, 4, c.head_dim).unbind() for n, c in layers}
+    return {
+        "inputs_embeds": _states(2 * config.backbone_hidden_size, 3),
+        "shared_kv_states": shared,
+    }
+
+
 # A key lists the types that its function is for. The function takes the config.
 _INPUTS = {
     "audio-spectrogram-transformer": lambda c: {
@@ -87,13 +109,14 @@ _INPUTS = {
     },
     "blt_local_decoder": lambda c: _blt_part(c) | {"patch_embeds": _states(64, 3)},
     "blt_local_encoder": _blt_part,
-    "bridgetower kosmos-2": lambda c: _text_and_image(c.vision_config),
+    "bridgetower": lambda c: _text_and_image(c.vision_config),
     "bridgetower_vision_model": lambda c: {"image": _image(c)},
     "bros": lambda _: {"input_ids": tokens(), "bbox": torch.rand(BATCH, LENGTH, 4)},
     "clap": lambda _: {"input_ids": tokens(), "input_features": randn(BATCH, 1, 48, 64)},
     "clap_audio_model": lambda _: {"input_features": randn(BATCH, 1, 48, 64)},
     "decision_transformer": _trajectory,
     "deepseek_ocr2_encoder": lambda c: {"inputs_embeds": _states(c.hidden_size), "num_patches": 6},
+    "depth_pro": lambda _: {"pixel_values": randn(BATCH, 3, 224, 224)},
     "dia": lambda _: {"input_ids": tokens(), "decoder_input_ids": tokens(BATCH, 7, 9)},
     "dia_decoder": lambda c: {
         "input_ids": tokens(BATCH, LENGTH, 9),
@@ -111,14 +134,15 @@ _INPUTS = {
         "audio_mel": _states(c.input_feat_size, 48),
         "audio_mel_mask": _ones(48) == 0,
     },
+    "gemma4_assistant gemma4_unified_assistant": _draft,
     "gemma4_vision": lambda c: {
         "pixel_values": _states(3 * c.patch_size**2, 36),
         "pixel_position_ids": torch.cartesian_prod(*[torch.arange(6)] * 2).expand(BATCH, -1, -1),
     },
+    "granite_speech5_ctc granite_speech5_encoder": lambda _: {"input_features": _states(320, 48)},
     "granite_speech_encoder granite_speech_plus_encoder": lambda c: {
         "hidden_states": _states(c.input_dim)
     },
-    "granite_speech5_ctc granite_speech5_encoder": lambda _: {"input_features": _states(320, 48)},
     "idefics": lambda c: {
         "input_ids": tokens(),
         "pixel_values": _image(c.vision_config, 1),
@@ -128,15 +152,29 @@ _INPUTS = {
         "context": _states(c.hidden_size),
         "attention_mask": _ones(LENGTH),
     },
+    "inkling2_vision": lambda c: (
+        _grid(3 * c.patch_size**2, "image_grid_thw") | {"pixel_values": randn(32, 40, 40, 3)}
+    ),
     "inkling_audio": lambda c: {"audio_input_ids": tokens(BATCH, LENGTH, c.n_mel_bins)},
     "instructblip": lambda c: _with_image_tokens(c) | {"qformer_input_ids": tokens()},
     "instructblipvideo": lambda c: _with_image_tokens(c, 2) | {"qformer_input_ids": tokens()},
+    "kosmos-2": lambda c: {
+        "input_ids": tokens(),
+        "image_embeds": _states(c.text_config.embed_dim, 2),
+        "image_embeds_position_mask": torch.arange(LENGTH).expand(BATCH, -1) // 2 == 3,
+    },
     "kosmos_2_5_vision_model": lambda c: _patches(c.patch_embed_hidden_size),
+    "kyutai_speech_to_text": lambda c: {"input_ids": tokens(BATCH, LENGTH, c.num_codebooks + 1)},
     "liquid_codec liquid_codec_encoder": lambda _: {"input_features": _states(48, 1923)},
     "lxmert": lambda c: {
         "input_ids": tokens(),
         "visual_feats": _states(c.visual_feat_dim, 7),
         "visual_pos": _states(c.visual_pos_dim, 7),
+    },
+    "mimi": lambda _: {"input_values": randn(BATCH, 1, 4 * 1920)},
+    "minicpm_ocr_vision minicpmv4_6_vision minicpmv4_7_vision": lambda c: {
+        "pixel_values": randn(1, 3, c.patch_size, 32 * c.patch_size),
+        "target_sizes": 4 * _ones(2),
     },
     "mllama_vision_model": lambda c: {
         "pixel_values": _image(c, 1, 4),
@@ -149,6 +187,11 @@ _INPUTS = {
         "last_hidden_state": _states(c.input_size, 6),
     },
     "muse_glimmer_vision muse_spark_vision": lambda _: _grid(1176),
+    "muse_spark_audio": lambda _: {"input_values": randn(BATCH, 4 * 1920)},
+    "musicgen musicgen_melody": lambda _: {
+        "input_ids": tokens(),
+        "decoder_input_ids": tokens(BATCH, 7),
+    },
     "nemotron3_5_transcribe_audio nemotron3_diarization": lambda _: {
         "input_features": _states(128, 48)
     },
@@ -160,24 +203,39 @@ _INPUTS = {
     "patchtsmixer patchtst": lambda c: {"past_values": _states(1, c.context_length)},
     "perceiver": lambda c: {"inputs": _states(c.d_model)},
     "phi4_multimodal_audio": lambda c: {"hidden_states": _states(c.input_size, 96), "mask": None},
-    "pix2struct": lambda c: _patches(c.vision_config.patch_embed_hidden_size)
-    | {"decoder_input_ids": tokens(BATCH, 7)},
+    "pi0": lambda c: _scene(c) | {"state": randn(BATCH, c.max_state_dim)},
+    "pi05": _scene,
+    "pix2struct": lambda c: (
+        _patches(c.vision_config.patch_embed_hidden_size) | {"decoder_input_ids": tokens(BATCH, 7)}
+    ),
     "pix2struct_vision_model": lambda c: _patches(c.patch_embed_hidden_size),
     "qwen2_5_omni_audio_encoder qwen3_omni_moe_audio_encoder": lambda c: {
         "input_features": randn(c.num_mel_bins, 80),
         "feature_lens": torch.tensor([48, 32]),
     },
-    "qwen2_5_omni_talker qwen3_omni_moe_talker_code_predictor voxtral_realtime_text": lambda c: {
+    "qwen2_5_omni_talker qwen3_omni_moe_talker_code_predictor voxtral_realtime_encoder": lambda c: {
         "inputs_embeds": _states(c.hidden_size)
     },
     "qwen3_asr_encoder": lambda c: {
         "input_features": _states(2 * c.n_window, c.num_mel_bins),
         "input_features_mask": _ones(2 * c.n_window),
     },
-    "sam3_detr_encoder sam3_lite_text_detr_encoder": _sam3_features,
+    "rag": lambda _: {
+        "context_input_ids": tokens(10, LENGTH),
+        "context_attention_mask": torch.ones(10, LENGTH, dtype=torch.long),
+        "doc_scores": randn(BATCH, 5),
+        "input_ids": tokens(),
+        "decoder_input_ids": tokens(BATCH, 7),
+    },
     "sam3_detr_decoder sam3_lite_text_detr_decoder": lambda c: {
         name: _states(c.hidden_size)
         for name in ("vision_features", "text_features", "vision_pos_encoding")
+    },
+    "sam3_detr_encoder sam3_lite_text_detr_encoder": _sam3_features,
+    "sam3_tracker": lambda _: {"pixel_values": randn(BATCH, 3, 56, 56)},
+    "seggpt": lambda c: {
+        name: randn(BATCH, 3, c.image_size[0] // 2, c.image_size[1])
+        for name in ("pixel_values", "prompt_pixel_values", "prompt_masks")
     },
     "siglip2": lambda c: _siglip2(c.vision_config) | {"input_ids": tokens()},
     "siglip2_vision_model": _siglip2,
@@ -185,24 +243,34 @@ _INPUTS = {
         "inputs": randn(BATCH, 4000),
         "decoder_input_ids": tokens(BATCH, 7),
     },
+    "t5gemma2_decoder": lambda c: {
+        "input_ids": tokens(),
+        "encoder_hidden_states": _states(c.hidden_size, 7),
+    },
     "timesfm": lambda _: {
         "past_values": randn(BATCH, 128),
         "past_values_padding": 0 * _ones(128),
         "freq": _ones(1),
     },
     "timesfm2_5": lambda _: {"past_values": randn(BATCH, 128)},
-    "tvp": lambda _: {
-        "input_ids": tokens(),
-        "pixel_values": randn(BATCH, 2, 3, 64, 64),
-        "attention_mask": _ones(LENGTH),
-    },
     "udop": lambda _: {
         "input_ids": tokens(),
         "bbox": torch.rand(BATCH, LENGTH, 4),
         "decoder_input_ids": tokens(BATCH, 7),
     },
+    "unlimited_ocr_vision_encoder": lambda c: {"patch_embeds": randn(BATCH, c.hidden_size, 4, 4)},
     "video_llama_3_vision": lambda c: _grid(3 * c.patch_size**2) | {"merge_sizes": _ones()},
     "vilt": _text_and_image,
+    "vitmatte": lambda _: {"pixel_values": randn(BATCH, 4, 64, 64)},
+    "vitpose": lambda _: {"pixel_values": randn(BATCH, 3, 256, 192)},
+    "voxtral_realtime": lambda c: {
+        "input_ids": tokens(),
+        "input_features": _states(8 * LENGTH, c.audio_config.num_mel_bins),
+    },
+    "voxtral_realtime_text": lambda c: {
+        "inputs_embeds": _states(c.hidden_size),
+        "t_cond": _states(c.hidden_size, 1),
+    },
 }
 
 INPUTS = {kind: make for kinds, make in _INPUTS.items() for kind in kinds.split()}

@@ -70,28 +70,26 @@ def _drops_queries(config: Any) -> bool:
     return bool(getattr(config, "num_kv_shared_layers", 0))
 
 
-def _needs_causal_mask(config: Any, q_length: int, kv_length: int) -> bool:
-    """Returns whether a layer would misread the lack of a causal mask."""
-    if q_length == 1:
-        return False
-    # Such a Gemma's layers call themselves bidirectional, whatever mask the model asks for.
-    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
-        return True
-    # Nothing else would tell a cache's empty end from queries that were dropped.
-    return kv_length > q_length and _drops_queries(config)
+def _forbid_misread_skips(config: Any, options: dict[str, Any]) -> None:
+    """Makes `sdpa_mask` build the mask where a Gemma's layers would misread the lack of one."""
+    queries, keys = options.get("q_length", 1), options.get("kv_length", 1)
+    # These layers call themselves bidirectional, whatever mask the model asks for.
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all") and queries > 1:
+        options["allow_is_causal_skip"] = False
+    if _drops_queries(config) and queries > 1:
+        # Gemma 4's assistant runs causal layers under a bidirectional mask.
+        options["allow_is_bidirectional_skip"] = False
+        if keys > queries:  # Nothing else tells a cache's empty end from queries that were dropped.
+            options["allow_is_causal_skip"] = False
 
 
-def make_mask(*arguments: Any, **options: Any) -> Tensor | None:
+def make_mask(*arguments: Any, **options: Any) -> Any:
     """The function that Transformers' `create_causal_mask` and its like call."""
     config = options.get("config")
-    mask: Tensor | None
     if config is not None and not follows_sdpa(type(config)):
-        mask = eager_mask(*arguments, **options)
-        return mask
-    if _needs_causal_mask(config, options.get("q_length", 1), options.get("kv_length", 1)):
-        options["allow_is_causal_skip"] = False
-    mask = sdpa_mask(*arguments, **options)
-    return mask
+        return eager_mask(*arguments, **options)
+    _forbid_misread_skips(config, options)
+    return sdpa_mask(*arguments, **options)
 
 
 def causal_mask(query: Tensor, key: Tensor, offset: int) -> Tensor:
