@@ -13,6 +13,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import attnc.torch
+from attnc.torch._hf import loading
 from tiny.models import UnbuildableError, build, model_classes
 from tiny.runs import RUNS, difference, expected_results, run
 
@@ -86,7 +87,8 @@ def compare(tiny):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_type_equals_eager_or_is_refused(kind, calls, counts):
+def test_a_type_equals_eager_or_is_refused(kind, calls, counts, recwarn):
+    loading._warn_once.cache_clear()
     tinies, reason = [], "it has no model class"
     for model_class in model_classes(kind):
         try:
@@ -103,6 +105,7 @@ def test_a_type_equals_eager_or_is_refused(kind, calls, counts):
     assert "plain" in runs
     assert not [(n, e) for n, e in outcomes if not isinstance(e, str) and not e < TOLERANCE]
     assert all(calls[-1].__name__ in message for message in refusals)
+    assert any("never calls attnc" in str(each.message) for each in recwarn) == (not calls)
 
     verdict = REFUSED if refusals else CALLS if calls else OWN
     counts.update([verdict, *(f"ran: {name}" for name in runs)])

@@ -83,6 +83,14 @@ def _named(mapping, kind):
     return [getattr(hf, name) for name in names if hasattr(hf, name)]
 
 
+def _defined_for(config):
+    """The auto classes do not know most parts of models, so this searches the model's file."""
+    name = config.__module__.replace("configuration_", "modeling_")
+    members = vars(importlib.import_module(name)) if importlib.util.find_spec(name) else {}
+    classes = [each for each in members.values() if getattr(each, "config_class", None) is config]
+    return [each for each in classes if each.forward is not torch.nn.Module.forward]
+
+
 def model_classes(kind):
     """Returns the class that runs most of the model, and its decoder alone if that is another."""
     decoder = _named(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, kind)
@@ -95,15 +103,7 @@ def model_classes(kind):
         or _named(auto.MODEL_MAPPING_NAMES, kind)
     )
     config = hf.CONFIG_MAPPING[kind]
-    if not whole:
-        name = config.__module__.replace("configuration_", "modeling_")
-        module = importlib.import_module(name if importlib.util.find_spec(name) else __name__)
-        whole = [
-            each
-            for each in vars(module).values()
-            if getattr(each, "config_class", None) is config
-            and each.forward is not torch.nn.Module.forward
-        ][-1:]
+    whole = whole or _defined_for(config)[-1:]
     return whole + [c for c in decoder if c not in whole and c.config_class is config]
 
 

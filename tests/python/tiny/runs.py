@@ -60,6 +60,14 @@ def _forward(model, inputs, side):
     return [_without_padding(each, side) for each in outputs]
 
 
+def _short(model, inputs):
+    """Layers with a window get no mask either if the text is shorter than the window."""
+    if "input_ids" not in inputs:
+        raise TypeError("the model takes no text")
+    texts = {name: each[:, -3:] for name, each in inputs.items() if name.endswith("input_ids")}
+    return _tensors(model(**inputs | texts))
+
+
 def _last_logits(model, inputs):
     """A model may drop the other queries before its last layers."""
     _require_argument(model, "logits_to_keep")
@@ -99,6 +107,7 @@ RUNS = {
     "mask of ones": functools.partial(_forward, side="neither"),
     "padded on the right": functools.partial(_forward, side="right"),
     "padded on the left": functools.partial(_forward, side="left"),
+    "short": _short,
     "last logits": _last_logits,
     "cache": functools.partial(_in_steps, side=None),
     "cache, padded": functools.partial(_in_steps, side="left"),
