@@ -18,7 +18,8 @@ from tiny.models import UnbuildableError, build, model_classes
 from tiny.runs import RUNS, difference, expected_results, run
 
 TOLERANCE = 1e-4
-CALLS, OWN, REFUSED = "equal, on attnc", "equal, without calling attnc", "refused"
+CALLS, REFUSED = "equal, on attnc", "refused"
+OWN, UNREACHED = "equal, and says that it never calls attnc", "equal, but reached no call"
 
 # These rows cover each convention: its types, their verdict, and whether they have a cache.
 PART = [
@@ -35,8 +36,9 @@ PART = [
     ("aimv2 videoprism_text_model phi4_multimodal_vision blt_global_transformer", CALLS, False),
     ("gemma4_assistant", CALLS, False),
     ("sam", CALLS, False),  # a table of attention classes
-    ("bloom led git", OWN, True),  # attention code of their own
+    ("bloom led", OWN, True),  # attention code of their own
     ("mpnet longformer deberta-v2", OWN, False),
+    ("git", UNREACHED, True),  # attnc only in the image encoder
     ("minimax_m3_vl_text", REFUSED, True),
 ]
 EXPECTED = {kind: rest for kinds, *rest in PART for kind in kinds.split()}
@@ -105,9 +107,10 @@ def test_a_type_equals_eager_or_is_refused(kind, calls, counts, recwarn):
     assert "plain" in runs
     assert not [(n, e) for n, e in outcomes if not isinstance(e, str) and not e < TOLERANCE]
     assert all(calls[-1].__name__ in message for message in refusals)
-    assert any("never calls attnc" in str(each.message) for each in recwarn) == (not calls)
+    warned = any("never calls attnc" in str(each.message) for each in recwarn)
+    assert not (warned and calls)
 
-    verdict = REFUSED if refusals else CALLS if calls else OWN
+    verdict = REFUSED if refusals else CALLS if calls else OWN if warned else UNREACHED
     counts.update([verdict, *(f"ran: {name}" for name in runs)])
     if kind in EXPECTED:
         expected_verdict, has_cache = EXPECTED[kind]

@@ -11,7 +11,7 @@ from transformers import GenerationMixin
 
 from support import error
 
-from .special_inputs import BATCH
+from .special_inputs import BATCH, LENGTH
 
 
 def _require_argument(model, name):
@@ -48,7 +48,8 @@ def _without_padding(tensor, side):
 
     Models add, drop and merge positions, so this clears the whole half that has the padding.
     """
-    if side not in ("left", "right") or tensor.dim() < 3 or len(tensor) != BATCH:
+    has_positions = tensor.dim() > 2 or tensor.shape == (BATCH, LENGTH)
+    if side not in ("left", "right") or not has_positions or len(tensor) != BATCH:
         return tensor
     tensor, half = tensor.clone(), tensor.shape[1] // 2
     tensor[1, slice(half) if side == "left" else slice(-half or None, None)] = 0

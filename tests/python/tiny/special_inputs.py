@@ -87,7 +87,7 @@ def _draft(config):
     layers = zip(text.layer_types, text.per_layer_config, strict=True)
     shared = {n: randn(2, BATCH, c.num_key_value_heads, 4, c.head_dim).unbind() for n, c in layers}
     return {
-        "inputs_embeds": _states(2 * config.backbone_hidden_size, 3),
+        "inputs_embeds": _states(2 * config.backbone_hidden_size, 4),
         "shared_kv_states": shared,
     }
 

@@ -16,7 +16,7 @@ _HARMLESS = (
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
     # Models pass their own options down to every layer.
     *("use_cache", "return_dict", "logits_to_keep", "labels", "num_items_in_batch"),
-    *("output_hidden_states", "output_router_logits"),
+    *("input_ids", "output_hidden_states", "output_router_logits"),
 )
 
 # These change the result, though the eager function does not take them.
