@@ -91,17 +91,17 @@ def compare(tiny):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_type_equals_eager_or_is_refused(kind, calls, counts, recwarn):
     loading._warn_once.cache_clear()
-    tinies, reason = [], "it has no model class"
+    tinies, reason = [], "it has no model class, or no floats among its results"
     for model_class in model_classes(kind):
         try:
             tinies.append(build(kind, model_class))
         except UnbuildableError as failure:
             reason = str(failure)
-    if not tinies and kind not in EXPECTED:
+    outcomes = [pair for tiny in tinies for pair in compare(tiny).items()]
+    if not outcomes and kind not in EXPECTED:
         counts["not built"] += 1
         pytest.skip(f"{kind}: {reason}")
 
-    outcomes = [pair for tiny in tinies for pair in compare(tiny).items()]
     runs = {name for name, _ in outcomes}
     refusals = [each for _, each in outcomes if isinstance(each, str)]
     assert "plain" in runs

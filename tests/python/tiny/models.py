@@ -25,6 +25,10 @@ _REFERENCES = {
     "mm-grounding-dino": {"": "eager", "text_config": "sdpa"},
     # Without an attention_mask it makes no causal mask, so "eager" sees the later tokens.
     "moshi_depth": "sdpa",
+    # They read the mask of "eager" as booleans, which hides every key and gives NaN.
+    "nemotron3_5_asr": "sdpa",
+    "nemotron_asr_streaming": "sdpa",
+    "nemotron_asr_streaming_encoder": "sdpa",
 }
 
 
