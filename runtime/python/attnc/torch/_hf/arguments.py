@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .classes import eager_attention_takes, mentions
+from .classes import eager_attention_takes, mentions, untraced
 
 _UNDERSTOOD = ("output_attentions", "position_bias", "s_aux", "sinks", "softcap")
 
@@ -40,7 +40,7 @@ def _judge(layer_class: type, name: str) -> bool:
     return True
 
 
-@torch.compiler.assume_constant_result
+@untraced
 def _may_ignore(layer_class: type, name: str) -> bool:
     return _judge(layer_class, name)
 

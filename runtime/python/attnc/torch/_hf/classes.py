@@ -3,14 +3,22 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import PreTrainedModel
 
 _INTERFACE_NAMES = frozenset(["ALL_ATTENTION_FUNCTIONS", "AttentionInterface"])
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """torch.compile cannot trace the inspection of classes, so it takes the result as constant."""
+    marked: _Function = torch.compiler.assume_constant_result(function)
+    return marked
 
 
 def _own_bases(cls: type) -> list[type]:
@@ -59,7 +67,8 @@ def has_own_attention(model_class: type) -> bool:
 
 def model_classes(base: type = PreTrainedModel) -> set[type]:
     """Returns every model class that has been imported."""
-    return {each for child in base.__subclasses__() for each in (child, *model_classes(child))}
+    children: list[type] = base.__subclasses__()
+    return set(children).union(*map(model_classes, children))
 
 
 def same_package(first: type, second: type) -> bool:

@@ -45,9 +45,9 @@ def _warn_once(model_class: type) -> None:
 
 def _warn_if_unused(model: Any) -> None:
     """A part, such as a convolutional backbone, says nothing: the whole model may call attnc."""
-    used = any(calls_interface(type(layer)) for layer in model.modules())
-    if not used and not _is_being_built_into_another(model):
-        _warn_once(type(model))
+    layer_classes: set[type] = {type(layer) for layer in model.modules()}
+    if not any(map(calls_interface, layer_classes)) and not _is_being_built_into_another(model):
+        _warn_once(model.__class__)
 
 
 @functools.cache
@@ -58,7 +58,7 @@ def install() -> None:
     def get_correct_attn_implementation(model: Any, *arguments: Any, **options: Any) -> Any:
         chosen = choose(model, *arguments, **options)
         if chosen == "attnc":
-            _prepare(type(model))
+            _prepare(model.__class__)
             if next(model.children(), None) is not None:  # set_attn_implementation was called.
                 _warn_if_unused(model)
         return chosen

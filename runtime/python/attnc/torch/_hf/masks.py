@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from .classes import has_own_attention, model_classes, same_package
+from .classes import has_own_attention, model_classes, same_package, untraced
 
 # These models declare that they support "sdpa", but with its masks they differ from "eager".
 _ONLY_EAGER = frozenset(
@@ -60,7 +60,7 @@ def _follows_sdpa(cls: type) -> bool:
 forget_conventions = _follows_sdpa.cache_clear
 
 
-@torch.compiler.assume_constant_result
+@untraced
 def follows_sdpa(cls: type) -> bool:
     return _follows_sdpa(cls)
 
