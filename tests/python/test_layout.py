@@ -9,7 +9,6 @@ from support import ROOT
 
 CPP = {".c", ".cpp", ".h", ".hpp", ".td"}
 MOST_FILES = 20
-MAY_BE_CROWDED = {"tests/python"}
 
 # Beyond the picture's order: the files under a folder include nothing that matches its pattern.
 KEPT_APART = {
@@ -95,4 +94,4 @@ def test_an_include_across_the_layers_is_caught(file, header):
 def test_no_folder_is_crowded():
     sources = files_in([*TREES, "examples", "tests"], {*CPP, ".py", ".pyi"})
     counts = Counter(map(folder_of, sources))
-    assert {folder for folder, count in counts.items() if count > MOST_FILES} <= MAY_BE_CROWDED
+    assert {folder for folder, count in counts.items() if count > MOST_FILES} == set()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._kernels import STOCK
 from .._scalars import integer
-from ..torch import register_transformers
+from ..torch._transformers import ensure_registered
 from ._blocks import blocks_of, checked_tokens, evaluating, require_supported, table_of
 
 Measure = Callable[[Tensor, Tensor, dict[str, Any]], Tensor]
@@ -22,7 +22,7 @@ def _observe(model: Any, tokens: Any, measure: Measure) -> Tensor:
     if tokens.numel() == 0 or tokens.shape[1] > most:
         raise ValueError(f"the tokens have shape {list(tokens.shape)}; the model takes 1 to {most}")
     rows: list[Tensor] = []
-    register_transformers()
+    ensure_registered()
     before = model.config._attn_implementation
     try:
         model.set_attn_implementation("attnc")

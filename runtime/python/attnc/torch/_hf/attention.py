@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._kernels import STOCK
+from ..._ops.call import Call
+from ..._tensors import needs_gradient
 from .._operators import attention, draw_seed, options_of, require_tensors
 from .arguments import check_arguments, refusal
 from .masks import causal_mask, implied_mask
@@ -58,6 +60,8 @@ def _with_sink_key(
 
 
 def forward(
+    arithmetic: str | None,
+    /,
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -85,8 +89,10 @@ def forward(
             mask = _with_bias(causal_mask(query, key, 0), mask)
         key, value, mask = _with_sink_key(query, key, value, mask, sinks)
         sinks, causal = None, False
-    settings = mask, sinks, draw_seed(dropout), causal, scaling, extras.get("softcap"), dropout
-    out, _ = attention(query, key, value, *settings, True)
+    trains = bool(dropout) and any(map(needs_gradient, (query, key, value, mask, sinks)))
+    seed = draw_seed(dropout, trains=trains)
+    settings = mask, sinks, seed, causal, scaling, extras.get("softcap"), dropout
+    out, _ = attention(*Call(query, key, value, *settings, True, arithmetic=arithmetic))
 
     weights = None
     if observer := getattr(module, "attnc_observer", None):  # attnc.heads sets one

@@ -9,20 +9,23 @@ import inspect
 import warnings
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, PreTrainedModel
 
 from .classes import calls_interface, namespaces
 from .masks import forget_conventions
 
+NAMES: set[str] = set()
+"""Those that attnc has been registered under."""
+
 
 @functools.cache
-def _prepare(model_class: type) -> None:
+def _prepare(model_class: type, implementation: str) -> None:
     forget_conventions()  # The new class may share a config with models that came before it.
     # SAM, GIT and others choose a layer's class from a table, by the implementation's name.
     for names in namespaces(model_class):
         for name, table in names.items():
             if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table:
-                table.setdefault("attnc", table["eager"])
+                table.setdefault(implementation, table["eager"])
 
 
 def _is_being_built_into_another(model: Any) -> bool:
@@ -51,14 +54,14 @@ def _warn_if_unused(model: Any) -> None:
 
 
 @functools.cache
-def install() -> None:
+def _install() -> None:
     choose, finish = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
 
     @functools.wraps(choose)
     def get_correct_attn_implementation(model: Any, *arguments: Any, **options: Any) -> Any:
         chosen = choose(model, *arguments, **options)
-        if chosen == "attnc":
-            _prepare(model.__class__)
+        if chosen in NAMES:
+            _prepare(model.__class__, chosen)
             if next(model.children(), None) is not None:  # set_attn_implementation was called.
                 _warn_if_unused(model)
         return chosen
@@ -66,8 +69,20 @@ def install() -> None:
     @functools.wraps(finish)
     def post_init(model: Any) -> None:
         finish(model)
-        if model.config._attn_implementation == "attnc":
+        if model.config._attn_implementation in NAMES:
             _warn_if_unused(model)
 
     PreTrainedModel.get_correct_attn_implementation = get_correct_attn_implementation
     PreTrainedModel.post_init = post_init
+
+
+def add_name(name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"name is {name!r}; it must be a string")
+    if name not in NAMES and name != "attnc" and name in ("eager", *AttentionInterface()):
+        raise ValueError(f"name is {name!r}, which is another implementation's; choose your own")
+    # Transformers reads these as a request for its own kernels, or for some from its hub.
+    if not name or any(word in name for word in ("flash", "sdpa", "flex", "paged", "/", "|")):
+        raise ValueError(f"name is {name!r}, which Transformers would take for another's")
+    NAMES.add(name)
+    _install()
