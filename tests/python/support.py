@@ -69,3 +69,10 @@ def reference(q, k, v, **options):
 def positions(queries, keys):
     """A column of the queries' default positions, and a row of the keys'."""
     return np.arange(keys - queries, keys)[:, None], np.arange(keys)[None, :]
+
+
+def running_arithmetic(permitted):
+    """The one that this CPU takes for many rows."""
+    import attnc  # noqa: PLC0415
+
+    return attnc.describe(*qkv(), arithmetic=permitted).rpartition("arithmetic=")[2]

@@ -2,6 +2,7 @@
 
 import collections
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import transformers as hf
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnc.torch
-from support import ROOT, cli, error
+from support import ROOT, cli, error, running_arithmetic
 
 GPT2 = "openai-community/gpt2"
 TEXTS = [
@@ -169,3 +170,35 @@ def test_small_models_match_eager(config, calls, padded):
         inputs["decoder_input_ids"] = torch.randint(3, 99, (2, 11))
         real = torch.ones(2, 11, dtype=bool)
     assert error(on_attnc(ours, calls, **inputs)[real], theirs(**inputs)[0][real]) < 1e-4
+
+
+@pytest.mark.parametrize("name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_models_keep_their_predictions_in_each_arithmetic(download, name):
+    """docs/arithmetic.md quotes what this prints. The text is from Python's language reference."""
+    folder = download(name)
+    text = " ".join(topics["execmodel"].split())
+    tokens = hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids[:, :1024]
+    assert tokens.shape == (1, 1024)
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    def predict(arithmetic):
+        attnc.torch.register_transformers(f"attnc_{arithmetic}", arithmetic)
+        model.set_attn_implementation(f"attnc_{arithmetic}")
+        logs = model(tokens, use_cache=False).logits[0].double().log_softmax(-1)
+        return logs, logs[:-1].gather(1, tokens[0, 1:, None]).mean().neg().exp().item()
+
+    exact, exact_perplexity = predict("f32")
+    for arithmetic, bound in {"i16": 1e-5, "bf16": 1e-4, "i8": 1e-3}.items():
+        logs, perplexity = predict(arithmetic)
+        divergence = (exact.exp() * (exact - logs)).sum(-1).mean().item()
+        change = perplexity / exact_perplexity - 1
+        print(f"{name}, {running_arithmetic(arithmetic)}: KL {divergence:.1e}, {change:+.3%}")
+        assert divergence < bound
+        assert divergence > 0 or running_arithmetic(arithmetic) == "f32"
+        assert abs(change) < 0.003
+
+
+@pytest.mark.parametrize("name", ["eager", "sdpa", "flash_attnc", "me/attnc", ""])
+def test_a_name_that_means_something_else_is_refused(name):
+    with pytest.raises(ValueError, match="name is"):
+        attnc.torch.register_transformers(name)
