@@ -48,8 +48,9 @@ BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_to
 struct LayerCall {
   LayerCall(const Library& library, const nb::dict& fields)
       : params(fill_params(library, fields["params"], views)) {
-    args.x = views.data<float>(fields["x"]);
-    args.dtype = dtype_of(views.hold(fields["x"]));
+    const attnc_tensor x = views.tensor(fields["x"]);
+    args.x = static_cast<const float*>(x.data);
+    args.dtype = x.dtype;
     args.y = const_cast<float*>(views.data<float>(fields["y"]));
     args.batch = nb::cast<int64_t>(fields["batch"]);
     args.length = nb::cast<int64_t>(fields["length"]);
