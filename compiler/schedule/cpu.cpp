@@ -39,12 +39,13 @@ bool fits_registers(const CpuTarget& target, RegisterTile tile, abi::Arithmetic 
   return (tile.rows * tile.vectors) + tile.vectors + temporaries <= target.registers;
 }
 
-// Narrow operands leave room in L1 for longer blocks, and then the f32 scores need lower tiles.
-// Each item stages all its keys again, so items are as tall as L2 allows, and CPUs with AVX-512
-// have more.
+// 16-bit operands leave room in L1 for longer blocks, and then the f32 scores need lower tiles. In
+// i8, a longer block is no faster and gives the weights a coarser step. Each item stages all its
+// keys again, so items are as tall as L2 allows, and CPUs with AVX-512 have more of that.
 PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
                                 abi::Arithmetic arithmetic) {
   const bool narrow = arithmetic != abi::Arithmetic::f32;
+  const bool long_blocks = per_word(arithmetic) == 2;
   const bool general = head.dim == dsl::HeadShape::kAny;
   const bool small = !general && head.value_dim <= 64;
   return {
@@ -52,9 +53,9 @@ PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
       .weighted_sum = general
                           ? general_tile(target)
                           : tile_for_width(target, target.vectors_in(head.value_dim), arithmetic),
-      .key_block = narrow ? 256 : 128,
-      .tile_rows = narrow ? 24 : 48,
-      .edge_rows = narrow || target.lanes < 16 ? 12 : 24,
+      .key_block = long_blocks ? 256 : 128,
+      .tile_rows = long_blocks ? 24 : 48,
+      .edge_rows = long_blocks || target.lanes < 16 ? 12 : 24,
       .item_rows = (target.lanes < 16 ? 384 : 768) * (narrow && small ? 2 : 1),
       .prefetch = 1,
   };

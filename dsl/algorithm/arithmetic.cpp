@@ -37,6 +37,21 @@ Expr bf16_bits(const Expr& value) {
   return select(magnitude_bits(value) < 0x7F7F8000, rounded, bits) >> 16;
 }
 
+/// Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
+Expr nearest(const Expr& value, const Expr& zero_point) {
+  return reinterpret<uint32_t>(value + cast<float>((3 << 22) + zero_point));
+}
+
+/// Beside an attention sink, all of a block's other weights may be under half a step, and rounding
+/// to the nearest would lose their sum. So each key rounds up from a threshold of its own, and the
+/// thresholds of any run of keys are spread evenly. Adding 2^15 leaves 8 bits of fraction.
+Expr dithered(const Expr& value, const Expr& key) {
+  constexpr int kGoldenStep = 159;
+  constexpr int kTwoToThe15 = 0x47000000;
+  const Expr rounder = reinterpret<float>(((key * kGoldenStep) & 0xFF) | kTwoToThe15);
+  return reinterpret<uint32_t>(value + rounder) >> 8;
+}
+
 /// A Hadamard transform of each 16 components, divided by 16 so that it cannot overflow. It keeps
 /// dot products but for a factor, and spreads the few large components that real queries and keys
 /// have, which would otherwise take all of i8's levels.
@@ -83,9 +98,8 @@ Operand::Operand(Arithmetic arithmetic, const Func& values, const Grid& grid)
     inverse = Func("inverse");
     inverse(row) = strictly(Strict::divide, grid.levels, range(row));
 
-    // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
-    const Expr rounder = cast<float>((3 << 22) + grid.zero_point);
-    bits(x, row) = reinterpret<uint32_t>((values(x, row) * inverse(row)) + rounder);
+    bits(x, row) = grid.of_weights ? dithered(values(x, row) * inverse(row), x)
+                                   : nearest(values(x, row) * inverse(row), grid.zero_point);
   } else {
     bits(x, row) = grid.of_weights ? (reinterpret<uint32_t>(values(x, row)) + 0x8000) >> 16
                                    : bf16_bits(values(x, row));

@@ -38,8 +38,8 @@ struct Operand {
     Expr zero_point = 0;  ///< Added to every element.
     float gain = 1;       ///< Undoes a factor that `values` was given.
 
-    /// Weights are never near the largest float, seldom ties, and never negative where they become
-    /// integers. That saves half of the work.
+    /// Weights are never near the largest float and seldom ties, which makes bf16's rounding
+    /// cheaper. As integers they are never negative, and are dithered.
     bool of_weights = false;
   };
 

@@ -51,8 +51,11 @@ Attention::Attention(const BlockOptions& options) {
   block_values.total(x, i) +=
       dot_of_words(arithmetic, block_values.left(w, i), block_values.right(x, w));
   Expr added = Halide::cast<float>(block_values.total(x, i));
-  if (is_integer(arithmetic))
-    added = strictly(Strict::multiply, added, value_unit(arithmetic)) * rounded_weights.step(i);
+  if (is_integer(arithmetic)) {
+    // The two factors are applied in turn, since their product may underflow.
+    added = strictly(Strict::multiply, strictly(Strict::multiply, added, value_unit(arithmetic)),
+                     rounded_weights.step(i));
+  }
   result.values(x, i) = rescale(i) * prior.values(x, i) + added;
 }
 

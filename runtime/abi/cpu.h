@@ -259,8 +259,8 @@ struct ChainArgs {
   int32_t rows, vectors;
 };
 
-/// total += tile * staged for the queries' gradient, and tile^T * staged for the others. The
-/// words of both run along the sum, so all but the first's tile are interleaved.
+/// total += tile * staged for the queries' gradient, and tile^T * staged for the others. Words run
+/// along the sum, so `staged` is interleaved, and so is a tile that is transposed.
 struct AccumulateArgs {
   const void *tile, *staged;
   float* total;

@@ -5,8 +5,8 @@
 
 namespace attnc::compiler::cpu {
 
-/// Rewrites square transposes, and sums and maxima across lanes, and dsl::hadamard, as networks of
-/// log2(lanes) levels.
+/// Rewrites three things as networks of log2(lanes) levels: a square transpose, a sum or maximum
+/// across lanes, and dsl::hadamard.
 Halide::Internal::Stmt lower_shuffles(const Halide::Internal::Stmt& stmt);
 
 }  // namespace attnc::compiler::cpu

@@ -12,8 +12,9 @@
 
 namespace attnc::runtime {
 
-/// Both passes walk an item's tiles in the same order, and the first of them are kept until the
-/// room runs out. Where that happens depends on the item alone, and so do the results.
+/// Both passes walk an item's tiles in the same order, and the first tiles are kept until the room
+/// runs out. A kept tile rounds differently, so the room must not depend on the threads or the
+/// plan.
 class SavedTiles {
  public:
   /// Two tiles at the stride of scores, and each row's maximum when they were made.

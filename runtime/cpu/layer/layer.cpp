@@ -209,6 +209,7 @@ class Layer::Call {
           {heads_.data, heads_.stride}, columns_of(head),
           {args_.contributions + (shape_.map.live.heads[head] * shape_.d_model), stride}, tokens_,
           executor_);
+      // The next head may begin in the middle of a pair of weights, and then reads this column too.
       for (int64_t token = 0; token < tokens_; ++token) heads_[token][columns_of(head).last()] = 0;
     }
   }

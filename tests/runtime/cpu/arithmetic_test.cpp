@@ -134,6 +134,25 @@ TEST_P(Quantising, TheFirstKeyIsASink) {
   EXPECT_TRUE(matches_reference(args));
 }
 
+// Each other weight is under half a step of i8, or of i16, and together they are far from nothing.
+TEST_P(Quantising, WeightsBesideASinkKeepTheirSum) {
+  for (const double sink : {5.5, 6.3, 7.0, 9.1, 10.0}) {
+    AttentionArgs args = make_args(memory, {.q = 20, .kv = 256});
+    args.mask = memory.poisoned(ATTNC_F32, {1, 1, 1, 256});
+    fill(args.mask, [&](int64_t, int64_t, int64_t, int64_t j) { return j == 0 ? sink : 0; });
+    EXPECT_TRUE(matches_reference(args)) << sink;
+    fill(args.q, 0);
+    fill(args.v, 1);
+    EXPECT_TRUE(matches_reference(args)) << sink;
+  }
+}
+
+TEST_P(Quantising, SmallValuesKeepTheirAccuracy) {
+  const AttentionArgs args = make_args(memory, {.q = 20, .kv = 64});
+  change(args.v, [](double x, int64_t, int64_t) { return x * 1e-31; });
+  EXPECT_TRUE(matches_reference(args));
+}
+
 TEST_P(Quantising, RowsOfZeros) {
   const AttentionArgs args = make_args(memory, {.q = 40, .kv = 70});
   for (const attnc_tensor& t : {args.q, args.k, args.v})

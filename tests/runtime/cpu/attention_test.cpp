@@ -108,6 +108,7 @@ TEST_P(Attention, ScalesThatGrowVanishOrFlip) {
 }
 
 TEST_P(CpuAttention, ErrorStaysLowOverAMillionKeys) {
+  spread = 2;  // The few keys that matter among so many have large scores.
   EXPECT_TRUE(matches_reference(make_args(memory, {.q = 17, .kv = 1'000'000, .dim = 2})));
 }
 
