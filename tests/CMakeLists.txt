@@ -11,6 +11,23 @@ add_library(attnc_test_support STATIC support/gpu.cpp support/memory.cpp support
 target_link_libraries(attnc_test_support PUBLIC attnc_formats attnc_reference GTest::gmock GTest::gtest_main)
 target_compile_options(attnc_test_support PUBLIC -Og -fPIC)
 
+if(NOT ATTNC_GENERATOR AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_executable(attnc_generate_split support/generate_split.cpp)
+  target_link_libraries(attnc_generate_split PRIVATE attnc_compiler)
+  target_compile_options(attnc_generate_split PRIVATE -O0)
+  set(split ${CMAKE_CURRENT_BINARY_DIR}/libattnc_split.a)
+  add_custom_command(
+    OUTPUT ${split}
+    COMMAND attnc_generate_split ${CMAKE_CURRENT_BINARY_DIR}
+    DEPENDS attnc_generate_split
+    COMMENT "Generating AVX-512's kernels in the instructions of AVX2"
+    VERBATIM)
+  add_custom_target(attnc_split DEPENDS ${split})
+  add_dependencies(attnc_test_support attnc_split)
+  target_link_libraries(attnc_test_support PRIVATE ${split})
+  target_compile_definitions(attnc_test_support PRIVATE ATTNC_HAS_SPLIT_LIBRARY)
+endif()
+
 # A program of their own, which is all that ThreadSanitizer builds.
 add_executable(attnc_thread_tests runtime/threads/threads_test.cpp)
 target_link_libraries(attnc_thread_tests PRIVATE attnc_test_support)

@@ -86,7 +86,7 @@ void compile_shared(const std::vector<Unit>& units, const fs::path& output) {
 }
 
 void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::path& directory) {
-  Library library = plan_library(spec, options.targets, options.tuned);
+  Library library = plan_library(spec, options);
   const TemporaryDirectory work;
   const fs::path done = work.path() / "done";
   fs::create_directory(done);

@@ -38,12 +38,12 @@ std::string label_of(const KernelId& id) {
 
 class TargetPlanner {
  public:
-  TargetPlanner(const dsl::Spec& spec, const CpuTarget& target, const Schedules& tuned,
+  TargetPlanner(const dsl::Spec& spec, const CpuTarget& target, const GenerateOptions& options,
                 Library& library)
-      : spec_(spec), target_(target), tuned_(tuned), library_(library) {}
+      : spec_(spec), target_(target), options_(options), library_(library) {}
 
   void plan(abi::TargetKernels& table) {
-    table.target = target_.id;
+    table.target = options_.compile_as.value_or(target_.id);
     table.lanes = target_.lanes;
     const auto heads = library_.table.point<abi::HeadKernels>(table.heads, spec_.heads.size());
     for (const KernelId& id : kernels_of(spec_, target_.id)) {
@@ -72,8 +72,9 @@ class TargetPlanner {
   /// The schedule, and whether it is a tuned one.
   template <class Schedule>
   std::pair<Schedule, bool> schedule_of(const KernelId& kernel) const {
-    const bool tuned = tuned_.contains(kernel);
-    return {std::get<Schedule>(tuned ? tuned_.at(kernel) : default_schedule(kernel)), tuned};
+    const bool tuned = options_.tuned.contains(kernel);
+    return {std::get<Schedule>(tuned ? options_.tuned.at(kernel) : default_schedule(kernel)),
+            tuned};
   }
 
   /// Makes the unit that kernels are added to. Several targets' tables may share it.
@@ -83,8 +84,9 @@ class TargetPlanner {
     std::vector<Unit>& units = library_.units;
     unit_ = std::ranges::find(units, full, &Unit::name) - units.begin();
     if (unit_ < units.size()) return;
-    units.push_back({full, fmt::format("{}x{}", tile.rows, tile.vectors),
-                     provider == target_.id ? target_ : target_of(provider)});
+    CpuTarget target = target_of(provider);
+    target.halide = target_of(options_.compile_as.value_or(provider)).halide;
+    units.push_back({full, fmt::format("{}x{}", tile.rows, tile.vectors), target});
   }
   void begin_unit(const std::string& name) {
     begin_unit(provider_of(target_.id, Arithmetic::f32).value_or(target_.id), name);
@@ -215,7 +217,7 @@ class TargetPlanner {
 
   const dsl::Spec& spec_;
   const CpuTarget& target_;
-  const Schedules& tuned_;
+  const GenerateOptions& options_;
   Library& library_;
   size_t unit_ = 0;
 };
@@ -241,8 +243,8 @@ std::string label_of(dsl::HeadShape head) {
   return head.dim == dsl::HeadShape::kAny ? "any" : fmt::format("d{}v{}", head.dim, head.value_dim);
 }
 
-Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets,
-                     const Schedules& tuned) {
+Library plan_library(const dsl::Spec& spec, const GenerateOptions& options) {
+  const std::vector<CpuTarget>& targets = options.targets;
   Library library;
   attnc_library& table = library.table.allocate<attnc_library>(1).front();
   library.root = &table;
@@ -261,7 +263,7 @@ Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& target
       [](dsl::HeadShape head) { return abi::HeadShape{head.dim, head.value_dim}; });
   const auto kernels = library.table.point<abi::TargetKernels>(table.targets, targets.size());
   for (size_t i = 0; i < targets.size(); ++i)
-    TargetPlanner(spec, targets[i], tuned, library).plan(kernels[i]);
+    TargetPlanner(spec, targets[i], options, library).plan(kernels[i]);
   return library;
 }
 

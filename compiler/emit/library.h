@@ -7,7 +7,7 @@
 
 #include "compiler/base/target.h"
 #include "compiler/emit/data_object.h"
-#include "compiler/schedule/space.h"
+#include "compiler/emit/options.h"
 #include "dsl/language/spec.h"
 
 namespace Halide {
@@ -38,8 +38,7 @@ struct Library {
 /// Such as "d64v64", for the names of kernels.
 std::string label_of(dsl::HeadShape head);
 
-/// Of the CPU kernels. Compiles nothing. The result refers to `spec`.
-Library plan_library(const dsl::Spec& spec, const std::vector<CpuTarget>& targets,
-                     const Schedules& tuned);
+/// Plans the CPU kernels, and compiles nothing. The result refers to `spec`.
+Library plan_library(const dsl::Spec& spec, const GenerateOptions& options);
 
 }  // namespace attnc::compiler

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,9 @@ struct GenerateOptions {
   std::vector<CpuTarget> targets;
   std::vector<abi::Target> cuda_targets;
   Schedules tuned;
+  /// Compiles the one CPU target's kernels in this target's instructions, and lists them under its
+  /// name. LLVM splits the vectors, so a CPU without AVX-512 can test all but those instructions.
+  std::optional<abi::Target> compile_as;
   bool emit_stmt = false;      ///< Each unit's lowered Halide statement.
   bool emit_assembly = false;  ///< Each unit's assembly.
   bool emit_mlir = false;      ///< Each tensor-core kernel, after each pass.

@@ -16,9 +16,9 @@ namespace {
 ATTNC_ON(Expressions, ATTNC_CPUS);
 ATTNC_ON(WholeSpecs, ATTNC_CPUS, ATTNC_NARROW);
 
-tools::LoadedLibrary compile(const std::string& text, const char* target) {
+tools::LoadedLibrary compile(const std::string& text, const compiler::GenerateOptions& options) {
   return tools::LoadedLibrary(dsl::parse_spec({"test", "name = 'test'\nhead_dim = 'any'\n" + text}),
-                              {.targets = compiler::parse_targets({target})});
+                              options);
 }
 
 /// A copy of a library whose interval analysis is replaced by "I cannot tell".
@@ -50,7 +50,7 @@ TEST_P(Expressions, SkippingNeverChangesAResult) {
     memory = Memory(seed + (std::strlen(GetParam()) * 100) + GetParam()[0]);
     const bool inexact = seed == 0;
     const auto [masks, spec] = RandomMasks(memory, inexact);
-    const auto library = compile(spec, GetParam());
+    const auto library = compile(spec, generating());
     const WithoutSkipping plain(library.table());
 
     runtime::ParamBlock params = RandomMasks::params_for(library.table(), memory);
@@ -79,7 +79,7 @@ TEST_P(Expressions, SkippingNeverChangesAResult) {
 
 TEST_P(Expressions, WindowsAndDocumentsAreSkipped) {
   const auto library = compile(
-      "mask = 'k <= q && q - k < 512 && doc[q] == doc[k]'\n[params]\ndoc = 'i32[]'", GetParam());
+      "mask = 'k <= q && q - k < 512 && doc[q] == doc[k]'\n[params]\ndoc = 'i32[]'", generating());
   std::vector<int32_t> doc(4096, 0);
   std::fill(doc.begin() + 2000, doc.end(), 1);
   const attnc_i32_array params = {doc.data(), {4096}};
@@ -114,7 +114,7 @@ TEST_P(Expressions, FunctionsAreAccurateAndKeepTheirSpecialValues) {
       "score = 'f == 0 ? exp(s) : f == 1 ? exp2(s) : f == 2 ? log(s) : f == 3 ? tanh(s) : "
       "f == 4 ? sqrt(s) : f == 5 ? floor(s) : f == 6 ? min(s, 1) : max(1, s) / (f - 7)'\n"
       "[params]\nf = 0",
-      GetParam());
+      generating());
   std::vector<float> inputs = {0,      1,   NAN, INFINITY, 88.7f, 89,
                                127.9f, 128, -80, -200,     3e38f, -3e38f};
   while (inputs.size() < 4096)
@@ -153,7 +153,7 @@ TEST_P(Expressions, EveryOperationIsDifferentiated) {
       "f == 1 ? log(s) * tanh(s) + sqrt(s * (h + 1)) : "
       "f == 2 ? min(s, 1) + max(-1, 2 * s) - abs(s) * floor(s) : s * table[floor(s) + 2]'''\n"
       "mask = 'f != 1 || s > 0.1'\nbackward = true\n[params]\nf = 0\ntable = 'f32[]'",
-      GetParam());
+      generating());
   options.library = &library.table();
   runtime::ParamBlock params(library.table());
   params.set(*params.find("table"), attnc_f32_array{memory.copy<float>({1, -1, 2, 0.5}), {4}});
@@ -181,7 +181,7 @@ TEST_P(Expressions, AFlatBranchHasADerivativeOfZero) {
   for (size_t f = 0; f < flat.size(); ++f)
     score = "f == " + std::to_string(f) + " ? " + flat[f] + " : " + score;
   const auto library =
-      compile("score = '3 * s + (" + score + ")'\nbackward = true\n[params]\nf = 0", GetParam());
+      compile("score = '3 * s + (" + score + ")'\nbackward = true\n[params]\nf = 0", generating());
   const abi::TargetKernels& kernels = *library.table().targets;
   for (int32_t f = 0; f < std::ssize(flat); ++f) {
     std::vector<float> scores(kernels.lanes, kScore);
@@ -204,7 +204,7 @@ TEST_P(Expressions, AFlatBranchHasADerivativeOfZero) {
 }
 
 TEST_P(Expressions, ADivisorThatIsAlwaysZeroGivesInfinities) {
-  const auto library = compile("score = 'tanh(s / (k - k))'", GetParam());
+  const auto library = compile("score = 'tanh(s / (k - k))'", generating());
   options.library = &library.table();
   EXPECT_TRUE(matches_reference(make_args(memory, {.q = 20, .dim = 8}), library.spec()));
 }
@@ -214,7 +214,7 @@ TEST_P(WholeSpecs, AScoreComesAfterSoftcapAndBeforeAlibiAndTheMask) {
       "score = 'abs(s) * (1 + h) - (q - k) % 3'\nmask = 's < 50 && (k + b) % 5 != 0'\n"
       "arithmetic = '" +
           std::string(name_of(arithmetic)) + "'",
-      options.target);
+      generating());
   AttentionArgs args =
       make_args(memory, {.batch = 2, .heads = 2, .kv_heads = 1, .q = 70, .dim = 8});
   args.softcap = 1.5;

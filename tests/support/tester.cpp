@@ -9,8 +9,16 @@
 #include "tools/reference/elements.h"
 #include "tools/reference/gradient.h"
 
+extern "C" const attnc_library attnc_split_library;
+
 namespace attnc::test {
 namespace {
+
+#ifdef ATTNC_HAS_SPLIT_LIBRARY
+constexpr const attnc_library* kSplitLibrary = &attnc_split_library;
+#else
+constexpr const attnc_library* kSplitLibrary = nullptr;
+#endif
 
 attnc_tensor random_mask(Memory& m, const Sizes& s) {
   Shape shape = {s.batch, s.heads, s.q, s.kv};
@@ -169,16 +177,26 @@ void OnTarget::SetUp() {
     return;
   }
   const std::string_view parameter = GetParam();
-  target_ = parameter.substr(0, parameter.find('_'));
-  options.target = target_.c_str();
-  if (parameter != target_) {
-    options.arithmetic = GetParam() + target_.size() + 1;
+  target = parameter.substr(0, parameter.find('_'));
+  options.target = target.c_str();
+  if (parameter != target) {
+    options.arithmetic = GetParam() + target.size() + 1;
     arithmetic = dsl::parse_arithmetic(options.arithmetic).value_or(arithmetic);
   }
-  const auto* name = std::ranges::find(abi::kTargetNames, target_);
-  if (!abi::can_run(static_cast<abi::Target>(name - abi::kTargetNames.begin()))) {
+  if (abi::can_run(compiler::parse_targets({target}).front().id)) return;
+  const bool needs_avx512 =
+      arithmetic == abi::Arithmetic::bf16 || arithmetic == abi::Arithmetic::i8;
+  if (!needs_avx512 || !kSplitLibrary || !abi::can_run(abi::Target::avx2))
     GTEST_SKIP() << "this CPU cannot run " << GetParam();
-  }
+  target = "avx512-bf16";
+  options.target = "avx2";
+  options.library = kSplitLibrary;
+}
+
+compiler::GenerateOptions OnTarget::generating() const {
+  compiler::GenerateOptions generate = {.targets = compiler::parse_targets({target})};
+  if (target != options.target) generate.compile_as = abi::Target::avx2;
+  return generate;
 }
 
 AttentionArgs OnTarget::make(Sizes s) {

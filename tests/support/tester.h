@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 
+#include "compiler/emit/options.h"
 #include "dsl/language/spec.h"
 #include "tests/support/gpu.h"
 #include "tests/support/memory.h"
@@ -49,6 +50,7 @@ std::string error_of(attnc_status actual, attnc_status expected = ATTNC_INVALID_
 
 /// Runs each test on a target, if this CPU has it. "cuda" is the Halide kernel of a GPU, and
 /// "cuda_f16" and "cuda_bf16" are its tensor cores. "avx2_i16" is that target with that arithmetic.
+/// A CPU without the instructions of bf16 or i8 runs their kernels as compiled for AVX2.
 class OnTarget : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override;
@@ -58,6 +60,9 @@ class OnTarget : public testing::TestWithParam<const char*> {
   bool is_narrow() const { return arithmetic != abi::Arithmetic::f32; }
   /// The error that the manual allows a result of this type, in the test's arithmetic.
   double bound(attnc_dtype result) const;
+
+  /// The options that generate a library of the test's own for its CPU target.
+  compiler::GenerateOptions generating() const;
 
   /// As `make_args`. On tensor cores, f32 becomes their type, and a tiny head their smallest.
   AttentionArgs make(Sizes sizes);
@@ -77,9 +82,8 @@ class OnTarget : public testing::TestWithParam<const char*> {
   double spread = 1;
   Memory memory;
   Options options;
-
- private:
-  std::string target_;
+  /// The CPU target whose kernels run. `options.target` names the instructions that they are in.
+  std::string target;
 };
 
 std::string test_name_of(std::string parameter);

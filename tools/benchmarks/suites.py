@@ -67,9 +67,14 @@ def i16() -> Matches:
     return _narrow("i16", torch.float32, peers.all_peers)
 
 
+def _peers_in_both_types(problem: Problem) -> dict[str, Contender]:
+    wide = peers.all_peers(problem.to(torch.float32))
+    return peers.all_peers(problem) | {f"{name} (f32)": peer for name, peer in wide.items()}
+
+
 def i8() -> Matches:
-    """No peer has integer attention, so they run in their fastest type."""
-    return _narrow("i8", torch.bfloat16, peers.all_peers)
+    """No peer has integer attention, and their fastest type depends on the CPU."""
+    return _narrow("i8", torch.bfloat16, _peers_in_both_types)
 
 
 def i16_avx2() -> Matches:

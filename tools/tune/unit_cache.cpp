@@ -27,7 +27,7 @@ LoadedLibrary UnitCache::load(const compiler::Schedules& tuned,
                               std::optional<compiler::Clock::time_point> deadline) {
   if (compiler::is_cuda(target_)) return load_for_gpu(tuned, deadline);
   const compiler::Library library =
-      compiler::plan_library(spec_, {compiler::target_of(target_)}, tuned);
+      compiler::plan_library(spec_, {.targets = {compiler::target_of(target_)}, .tuned = tuned});
   std::vector<Unit> missing;
   std::ranges::copy_if(library.units, std::back_inserter(missing), [&](const Unit& unit) {
     return !loaded_.contains({unit.name, unit.variant});

@@ -31,7 +31,7 @@ TEST_P(Schedules, RandomOnesMatchTheReference) {
   spec.arithmetics = {arithmetic};
   const std::string in = ",arithmetic=" + std::string(name_of(arithmetic));
   for (int round = 0; round < (is_narrow() ? 1 : 3); ++round) {
-    compiler::GenerateOptions generate = {.targets = compiler::parse_targets({options.target})};
+    compiler::GenerateOptions generate = generating();
     std::string trace;
     for (const compiler::KernelId& kernel : compiler::kernels_of(spec, generate.targets[0].id)) {
       trace += kernel.text() + ": " +
@@ -53,21 +53,12 @@ TEST_P(Schedules, RandomOnesMatchTheReference) {
   }
 }
 
-// LLVM splits the vectors, so all but the last step of AVX-512's path is tested on a CPU without
-// it.
 TEST(WideSchedules, MatchTheReferenceInNarrowerInstructions) {
   if (!abi::can_run(abi::Target::avx2)) GTEST_SKIP() << "this CPU cannot run avx2";
-  compiler::CpuTarget target = compiler::target_of(abi::Target::avx512);
-  target.id = abi::Target::avx2;
-  target.halide = compiler::target_of(target.id).halide;
   const dsl::Spec spec = dsl::parse_spec(
       {"test", "name = 'test'\nhead_dim = [64, 72]\ncache_dtype = 'bf16'\nbackward = true"});
-  compiler::GenerateOptions generate = {.targets = {target}};
-  for (const compiler::KernelId& wide : compiler::kernels_of(spec, abi::Target::avx512)) {
-    generate.tuned[{target.id, wide.stage, wide.head, wide.type}] =
-        compiler::default_schedule(wide);
-  }
-  const tools::LoadedLibrary library(spec, generate);
+  const tools::LoadedLibrary library(spec, {.targets = {compiler::target_of(abi::Target::avx512)},
+                                            .compile_as = abi::Target::avx2});
   for (const std::string dim : {",d=64", ",d=72"}) {
     for (const char* shape : {"h=2,q=397,causal", "h=7,kvh=1,q=1,k=30001,cache=bf16", "q=23,k=150",
                               "h=3,q=7,model=200", "q=101,k=150,causal,backward"}) {

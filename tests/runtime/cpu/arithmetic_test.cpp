@@ -25,7 +25,6 @@ void change(const attnc_tensor& t, Change new_value) {
 }
 
 TEST_P(Choice, TheFastestPermittedKernelRuns) {
-  const std::string target = options.target;
   const bool has_bf16 = target == "avx512-bf16";
   const bool has_i8 = has_bf16 || target == "avx512-vnni";
   const std::string i16 = target.starts_with("avx") ? "i16" : "f32";

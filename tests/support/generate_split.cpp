@@ -1,0 +1,23 @@
+// Writes libattnc_split.a, on which a CPU with only AVX2 tests the kernels of bf16 and i8.
+#include <exception>
+#include <iostream>
+
+#include "compiler/emit/generate.h"
+
+int main(int /*argc*/, char** argv) try {
+  using namespace attnc;
+  const dsl::Spec spec = dsl::parse_spec({"split", R"(
+      name = "attnc_split"
+      head_dim = [64, 80, "any"]
+      dtype = ["f32", "f16", "bf16"]
+      cache_dtype = ["i8"]
+      arithmetic = ["bf16", "i16", "i8"]
+      backward = true)"});
+  compiler::generate(
+      spec,
+      {.targets = {compiler::target_of(abi::Target::avx512_bf16)}, .compile_as = abi::Target::avx2},
+      argv[1]);
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
