@@ -200,6 +200,9 @@ struct SummariseArgs {
 struct ProjectArgs {
   Rows input, prior, output;
   const void* weights;
+  /// The same address, for each word's second half. LLVM cannot tell, so it loads the word again.
+  /// If it kept the word in a register, it would spill accumulators.
+  const void* weights_again = weights;
   int32_t strip_depth, rows, depth, width;
 };
 

@@ -11,14 +11,13 @@ namespace {
 Func widened_weights(Kernel<abi::ProjectArgs>& k, dsl::DType type, const Expr& strip_depth) {
   const Halide::Var d("d");
   const Halide::Var x("x");
-  const bool paired = type == dsl::DType::bf16;
-  const Func stored = from_strips(k, k.args.weights, strip_depth,
-                                  paired ? Halide::UInt(32) : dsl::storage_type(type));
   const Func f("weights");
-  if (paired) {
-    const Expr pair = stored(d / 2, x);
-    f(d, x) = Halide::reinterpret<float>(select(d % 2 == 0, pair << 16, pair & Expr(0xFFFF0000U)));
+  if (type == dsl::DType::bf16) {
+    const Expr low = from_strips(k, k.args.weights, strip_depth, Halide::UInt(32))(d / 2, x);
+    const Expr high = from_strips(k, k.args.weights_again, strip_depth, Halide::UInt(32))(d / 2, x);
+    f(d, x) = Halide::reinterpret<float>(select(d % 2 == 0, low << 16, high & Expr(0xFFFF0000U)));
   } else {
+    const Func stored = from_strips(k, k.args.weights, strip_depth, dsl::storage_type(type));
     f(d, x) = dsl::widen(stored(d, x), type);
   }
   return f;

@@ -139,12 +139,13 @@ class TileAttention {
         t_.map({total[0], total[1]}, select(y == 0.0f, dsl::kLowest, x * ARG(temperature)));
     t_.when(ARG(splits) == 1, {}, [&]() -> Tiles {
       const dsl::Epilogue row = work_.epilogue(i, x, y);
+      // The log-sum-exp is stored first to free its registers: dimension 128 has none to spare.
+      t_.store(t_.map({max, total[1]}, row.log_sum_exp), work_.row_address(work_.lse, i),
+               has_row() && work_.lse.is_present());
       const Tile factor = t_.map({max, total[1]}, row.factor);
       t_.store(
           t_.map({total[2], factor}, Halide::cast(half_, dsl::weighted_mean(x, y, ARG(limit)))),
           work_.row_address(work_.out, i), has_row());
-      t_.store(t_.map({max, total[1]}, row.log_sum_exp), work_.row_address(work_.lse, i),
-               has_row() && work_.lse.is_present());
       return {};
     });
     t_.when(ARG(splits) > 1, {}, [&]() -> Tiles {
