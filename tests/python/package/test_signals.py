@@ -36,7 +36,9 @@ def press_ctrl_c():
         lambda: attnc.attention(QUERIES, KEYS, KEYS),
         lambda: attnc.attention(QUERIES, KEYS, KEYS, softcap=5.0, threads=2),
         lambda: attnc.attention(*(torch.ones(1).expand(x.shape) for x in (QUERIES, KEYS, KEYS))),
-        lambda: attnc.attention_backward(QUERIES, QUERIES, KEYS, KEYS, QUERIES, QUERIES[..., 0]),
+        lambda: attnc.attention_backward(
+            QUERIES, QUERIES, KEYS, KEYS, QUERIES.copy(), QUERIES[..., 0].copy()
+        ),
     ],
 )
 def test_an_exception_from_a_handler_ends_the_call(on_alarm, call):

@@ -50,7 +50,7 @@ TEST_P(CpuAttention, EveryDimensionAndCacheTypeInDecodeAndPrefill) {
   for (const int64_t dim : {32, 64, 80, 96, 128, 256}) {
     for (const attnc_dtype cache : {ATTNC_F32, ATTNC_F16, ATTNC_BF16, ATTNC_I8}) {
       const runtime::Selection selection(runtime::Backend(&options), {ATTNC_F32, cache, dim, dim});
-      for (const int64_t kv : around({selection.decode->blocking.key_block})) {
+      for (const int64_t kv : around({selection.few_rows->blocking.key_block})) {
         for (const int64_t heads : {1, 2, 7, 16, 17, 40}) {
           ASSERT_TRUE(matches_reference(make_args(
               memory, {.heads = heads, .kv_heads = 1, .kv = kv, .dim = dim, .cache = cache})));

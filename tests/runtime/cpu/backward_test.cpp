@@ -134,7 +134,10 @@ TEST_P(Backward, RowsWhoseScoresAreHugeKeepTheirWeights) {
 TEST_P(Backward, KeysAndValuesMayShareAnOffset) {
   for (const attnc_dtype stored : {ATTNC_F16, ATTNC_BF16}) {
     // bf16 arithmetic rounds dS, which the keys' offset then multiplies. It rounds f16 values too.
-    if (arithmetic == abi::Arithmetic::bf16) spread = stored == ATTNC_BF16 ? 2 : 8;
+    if (target == "avx512-bf16") {  // There, the backward pass of i8 is in bf16 too.
+      const double allowed = reference::tolerance(stored, "bf16") * (stored == ATTNC_BF16 ? 2 : 8);
+      spread = std::max(1.0, allowed / reference::tolerance(stored, name_of(arithmetic)));
+    }
     for (const double dropout : {0.0, 0.2}) {
       AttentionArgs args = make_args(memory, {.q = 70, .kv = 256, .dim = 32, .type = stored});
       for (const auto& [t, offset] : {std::pair{args.k, 4}, {args.v, 30}})
