@@ -35,7 +35,8 @@ RegisterTile tile_for_width(const CpuTarget& target, int vectors, abi::Arithmeti
 }  // namespace
 
 bool fits_registers(const CpuTarget& target, RegisterTile tile, abi::Arithmetic arithmetic) {
-  const int temporaries = target.fuses(arithmetic) ? 1 : (is_integer(arithmetic) ? 2 : 3);
+  int temporaries = is_integer(arithmetic) ? 2 : 3;
+  if (target.fuses(arithmetic)) temporaries = 1;
   return (tile.rows * tile.vectors) + tile.vectors + temporaries <= target.registers;
 }
 

@@ -45,8 +45,8 @@ struct Backend {
 struct Selection {
   Selection(const Backend& backend, const Signature& signature);
 
-  /// The same, with the fastest kernels that are at least as exact as `permitted`.
-  Selection in(Arithmetic permitted) const;
+  /// The same, with the fastest kernels that are at least as exact as `arithmetic`.
+  Selection in(Arithmetic arithmetic) const;
   /// The same for the backward pass. Fails if the library has none.
   Selection for_backward() const;
 

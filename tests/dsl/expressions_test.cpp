@@ -179,7 +179,7 @@ TEST_P(Expressions, AFlatBranchHasADerivativeOfZero) {
       "(s > 0) * sqrt(s + 100)"};
   std::string score = "s";
   for (size_t f = 0; f < flat.size(); ++f)
-    score = "f == " + std::to_string(f) + " ? " + flat[f] + " : " + score;
+    score.insert(0, "f == " + std::to_string(f) + " ? " + flat[f] + " : ");
   const auto library =
       compile("score = '3 * s + (" + score + ")'\nbackward = true\n[params]\nf = 0", generating());
   const abi::TargetKernels& kernels = *library.table().targets;

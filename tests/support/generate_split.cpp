@@ -4,8 +4,11 @@
 
 #include "compiler/emit/generate.h"
 
+namespace compiler = attnc::compiler;
+namespace dsl = attnc::dsl;
+using attnc::abi::Target;
+
 int main(int /*argc*/, char** argv) try {
-  using namespace attnc;
   const dsl::Spec spec = dsl::parse_spec({"split", R"(
       name = "attnc_split"
       head_dim = [64, 80, "any"]
@@ -14,8 +17,7 @@ int main(int /*argc*/, char** argv) try {
       arithmetic = ["bf16", "i16", "i8"]
       backward = true)"});
   compiler::generate(
-      spec,
-      {.targets = {compiler::target_of(abi::Target::avx512_bf16)}, .compile_as = abi::Target::avx2},
+      spec, {.targets = {compiler::target_of(Target::avx512_bf16)}, .compile_as = Target::avx2},
       argv[1]);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

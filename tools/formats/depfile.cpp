@@ -9,7 +9,7 @@ namespace attnc::tools {
 namespace {
 
 std::string spelling_of(char c, DepfileReader reader, bool in_target) {
-  const std::string plain(1, c);
+  std::string plain(1, c);
   if (c == '$') return "$$";
   if (c == ' ' || c == '#' || c == ':') return "\\" + plain;
   if (reader == DepfileReader::ninja) return plain;

@@ -1,5 +1,7 @@
 #include "compiler/cpu/builder/dot_products.h"
 
+#include <stdexcept>
+
 #include "dsl/scalar/lanes.h"
 
 namespace attnc::compiler::cpu {
@@ -11,7 +13,9 @@ class LowerDotProducts : public Halide::Internal::IRMutator {
   Halide::Expr visit(const Halide::Internal::Call* op) override {
     namespace ir = Halide::Internal;
     if (op->name != dsl::kPackedDot) return IRMutator::visit(op);
-    const auto arithmetic = static_cast<abi::Arithmetic>(ir::as_const_int(op->args[2]).value());
+    const auto code = ir::as_const_int(op->args[2]);
+    if (!code) throw std::logic_error("a packed dot product's arithmetic is not a constant");
+    const auto arithmetic = static_cast<abi::Arithmetic>(*code);
     const int lanes = op->type.lanes() * per_word(arithmetic);
     const auto elements = [&](int operand, Halide::Type type) {
       return ir::Reinterpret::make(type.with_lanes(lanes), mutate(op->args[operand]));

@@ -11,9 +11,8 @@ namespace attnc::compiler::cpu {
 
 namespace ir = Halide::Internal;
 
-Field KernelBuilder::field_of(const void* member) const {
-  const size_t offset =
-      reinterpret_cast<uintptr_t>(member) - reinterpret_cast<uintptr_t>(args_.data());
+Field KernelBuilder::field_at(uintptr_t address) const {
+  const size_t offset = address - reinterpret_cast<uintptr_t>(args_.data());
   if (offset >= args_.size()) throw std::logic_error("a kernel reads what is not its argument");
   return {"args", offset};
 }
@@ -39,13 +38,13 @@ Memory KernelBuilder::tile(const Field& field, std::vector<Expr> strides, Halide
 Memory KernelBuilder::rows(const abi::Rows& member, Halide::Type type, const Expr& width) {
   const bool ragged = width.defined() && !ir::can_prove(width % lanes() == 0);
   return cutter_.declare(type, {row_stride_},
-                         {.pointer = pointer(field_of(&member)),
+                         {.pointer = pointer(field_of(member)),
                           .width = ragged ? width : Expr(),
                           .is_row_table = true});
 }
 
 void KernelBuilder::look_ahead(const abi::Lookahead& ahead, const Expr& total_work) {
-  prefetcher_ = {pointer(field_of(&ahead.chunks)), scalar(ahead.count), scalar(ahead.pitch),
+  prefetcher_ = {pointer(field_of(ahead.chunks)), scalar(ahead.count), scalar(ahead.pitch),
                  total_work};
 }
 

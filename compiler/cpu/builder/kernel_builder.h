@@ -35,23 +35,23 @@ class KernelBuilder {
   template <class T>
   Expr scalar(const T& member) {
     static_assert(std::is_arithmetic_v<T>);
-    return scalar(field_of(&member), Halide::type_of<T>());
+    return scalar(field_of(member), Halide::type_of<T>());
   }
   template <class T>
   Memory tile(T* const& member, std::vector<Expr> strides = {}) {
     static_assert(std::is_arithmetic_v<T>);
-    return tile(field_of(&member), std::move(strides), Halide::type_of<std::remove_const_t<T>>());
+    return tile(field_of(member), std::move(strides), Halide::type_of<std::remove_const_t<T>>());
   }
   /// A tile whose element type is a parameter of the kernel.
   Memory tile(const void* const& member, std::vector<Expr> strides, Halide::Type type) {
-    return tile(field_of(&member), std::move(strides), type);
+    return tile(field_of(member), std::move(strides), type);
   }
   /// A row table. See Location for `width`.
   Memory rows(const abi::Rows& member, Halide::Type type, const Expr& width = {});
 
   /// Loads a pointer, and returns the name that is the `base` of the fields behind it. Only a
   /// spec's params need those, since no C++ struct describes them.
-  std::string pointer(const void* const& member) { return pointer(field_of(&member)); }
+  std::string pointer(const void* const& member) { return pointer(field_of(member)); }
   Expr scalar(const Field& field, Halide::Type type);
   Memory tile(const Field& field, std::vector<Expr> strides, Halide::Type type);
 
@@ -74,7 +74,11 @@ class KernelBuilder {
   ~KernelBuilder() = default;
 
  private:
-  Field field_of(const void* member) const;
+  template <class T>
+  Field field_of(const T& member) const {
+    return field_at(reinterpret_cast<uintptr_t>(&member));
+  }
+  Field field_at(uintptr_t address) const;
   std::string pointer(const Field& field);
 
   std::span<const std::byte> args_;
@@ -94,7 +98,7 @@ class Kernel : public KernelBuilder {
   explicit Kernel(const CpuTarget& target)
       : KernelBuilder(target, std::as_bytes(std::span(&args, 1))) {}
 
-  static constexpr Args args{};  // NOLINT(readability-identifier-naming)
+  const Args args{};
 };
 
 }  // namespace attnc::compiler::cpu

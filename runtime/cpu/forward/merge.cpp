@@ -46,8 +46,9 @@ void check_shares_are_known(const attnc_merge_args& args) {
         second = std::max(second, std::min(value, largest));
         largest = std::max(largest, value);
       }
+      const bool ambiguous = std::abs(largest) >= kTooCoarse && largest - second < kNegligible;
       require(
-          !(std::abs(largest) >= kTooCoarse && largest - second < kNegligible),
+          !ambiguous,
           "two parts of row [{}, {}, {}] have a log-sum-exp of {}, which f32 holds too coarsely "
           "to weigh them; hide keys with a boolean mask or -infinity, not a large number",
           n / heads, n % heads, row, largest);

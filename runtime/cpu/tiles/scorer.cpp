@@ -55,7 +55,7 @@ void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& block
 
 Scorer::QueryFactors Scorer::query_factors(Arithmetic arithmetic) const {
   const float factor = problem_->query_factor();
-  const float power = std::bit_cast<float>(std::bit_cast<uint32_t>(factor) & 0xFF800000);
+  const auto power = std::bit_cast<float>(std::bit_cast<uint32_t>(factor) & 0xFF800000);
   if (arithmetic != Arithmetic::bf16 || power == 0) return {factor, 1};
   return {power, factor / power};
 }

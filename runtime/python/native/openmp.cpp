@@ -21,8 +21,9 @@ int (*team_size)() = nullptr;
 std::atomic<bool> forked = false;
 
 // The first call of attnc_default_threads holds a lock, which no thread may have at the fork.
+void before_fork() noexcept { attnc_default_threads(); }
 [[maybe_unused]] const int fork_handlers =
-    pthread_atfork([] { attnc_default_threads(); }, nullptr, [] { forked = true; });
+    pthread_atfork(before_fork, nullptr, []() noexcept { forked = true; });
 
 /// Whether this process was forked and has not called exec since. The handlers above miss a fork
 /// that came before this module was imported.
