@@ -1,4 +1,6 @@
 // The layer's own kernels: its projections, on weights packed into strips, and rotary embedding.
+#include <algorithm>
+
 #include "compiler/cpu/builder/operands.h"
 #include "compiler/cpu/kernels/kernels.h"
 #include "dsl/algorithm/layer.h"
@@ -42,10 +44,13 @@ void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
   // multiply-adds in order, but regroups plain additions.
   const int unrolled = k.target().fused_multiply_add ? kUnrolled : 1;
 
+  // LLVM loads pairs of bf16 weights early, which leaves AVX2 registers for six strips, not eight.
+  const int widest = type == dsl::DType::bf16 ? 3 * tile.vectors : k.target().registers;
+
   // One or two rows take many strips at once, since memory serves several streams faster than one.
   for (const Span& rows : cover_rows(row_count, tile.rows)) {
-    for (const Span& columns :
-         cover(vectors_in(width, k.lanes()), widened_for(tile, rows.step), {tile.vectors, 1})) {
+    const int vectors = std::min(widened_for(tile, rows.step), widest);
+    for (const Span& columns : cover(vectors_in(width, k.lanes()), vectors, {tile.vectors, 1})) {
       const dsl::Projection p(arithmetic, depth);
       k.given(p.product.left, input);
       k.given(p.product.right, weights);
