@@ -146,7 +146,8 @@ def test_bad_lists(heads, words):
 
 
 def test_two_ranks(tmp_path):
-    env = {"PYTHONPATH": str(BUILD / "python"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    path = f"{BUILD / 'python'}:{ROOT / 'tests' / 'python'}"
+    env = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     script = ROOT / "tests" / "python" / "pytorch" / "two_ranks.py"
     assert (
         run(sys.executable, script, tmp_path / "store", env=env, timeout=300).count("agrees") == 2
