@@ -57,20 +57,36 @@ def work(suite: str, threads: int, rounds: int) -> None:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    facts = info("--ceilings", "--threads", str(threads))
+    outcomes = []
+    peak = bandwidth = 0.0
     for match in SUITES[suite]():
+        # A busy host can halve one measurement of a ceiling, so the suite keeps the highest.
+        facts = info("--ceilings", "--threads", str(threads))
         key = "peak GFLOP/s" if match.arithmetic == "f32" else f"peak Gop/s in {match.arithmetic}"
         if key not in facts:
             print(f"{suite} is left out, since this CPU lacks {match.arithmetic}.", file=sys.stderr)
             return
-        ceilings = float(facts[key]), float(facts["streaming GB/s"])
+        peak = max(peak, float(facts[key]))
+        bandwidth = max(bandwidth, float(facts["streaming GB/s"]))
         errors = check(match)
         seconds = race(match, rounds)
-        outcome = Outcome(
-            suite, match.name, threads, match.flop, match.bytes, *ceilings, seconds, errors
+        outcomes.append(
+            Outcome(
+                suite,
+                match.name,
+                threads,
+                match.flop,
+                match.bytes,
+                peak,
+                bandwidth,
+                seconds,
+                errors,
+            )
         )
+        print(f"{suite}, {threads}: {report.row(outcomes[-1])}", file=sys.stderr)
+    for outcome in outcomes:
+        outcome.peak_gflops, outcome.streaming_gb_per_s = peak, bandwidth
         print(json.dumps(dataclasses.asdict(outcome)))
-        print(f"{suite}, {threads}: {report.row(outcome)}", file=sys.stderr)
 
 
 def measure(suite: str, threads: int, rounds: int) -> list[Outcome]:
