@@ -14,8 +14,10 @@ using Halide::reinterpret;
 
 constexpr int kQueryZeroPoint = 128;
 
-constexpr int value_levels(Arithmetic a) { return a == Arithmetic::i8 ? 127 : 2047; }
-constexpr int weight_levels(Arithmetic a) { return a == Arithmetic::i8 ? 255 : 4095; }
+// In i16 the two share the bits of a block's sum. Weights get more, since they span a wider range
+// and are dithered.
+constexpr int value_levels(Arithmetic a) { return a == Arithmetic::i8 ? 127 : 1448; }
+constexpr int weight_levels(Arithmetic a) { return a == Arithmetic::i8 ? 255 : 5792; }
 static_assert(int64_t{abi::kMaxKeyBlock} * value_levels(Arithmetic::i16) *
                       weight_levels(Arithmetic::i16) <=
                   std::numeric_limits<int32_t>::max(),

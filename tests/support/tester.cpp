@@ -70,19 +70,18 @@ uint32_t seeds(uint32_t all) {
 }
 
 AttentionArgs make_args(Memory& m, const Sizes& s) {
-  constexpr double kQuantum = 0.04;
   const bool quantised = s.cache == ATTNC_I8;
   AttentionArgs args;
   args.q = m.normal(s.type, {s.batch, s.heads, s.q, s.dim}, s.layout);
-  args.k =
-      m.normal(s.cache, {s.batch, s.kv_heads, s.kv, s.dim}, s.layout, quantised ? 1 / kQuantum : 1);
+  args.k = m.normal(s.cache, {s.batch, s.kv_heads, s.kv, s.dim}, s.layout,
+                    quantised ? 1 / kCacheQuantum : 1);
   args.v = m.normal(s.cache, {s.batch, s.kv_heads, s.kv, s.value_dim}, s.layout,
-                    quantised ? 1 / kQuantum : 1);
+                    quantised ? 1 / kCacheQuantum : 1);
   args.out = m.poisoned(s.type, {s.batch, s.heads, s.q, s.value_dim}, s.layout);
   args.lse = m.poisoned(ATTNC_F32, {s.batch, s.heads, s.q, 1}, s.layout);
   if (quantised) {
-    args.k_scales = m.normal(ATTNC_F32, {s.batch, s.kv_heads, s.kv, 1}, s.layout, kQuantum);
-    args.v_scales = m.normal(ATTNC_F32, {s.batch, s.kv_heads, s.kv, 1}, s.layout, kQuantum);
+    args.k_scales = m.normal(ATTNC_F32, {s.batch, s.kv_heads, s.kv, 1}, s.layout, kCacheQuantum);
+    args.v_scales = m.normal(ATTNC_F32, {s.batch, s.kv_heads, s.kv, 1}, s.layout, kCacheQuantum);
   }
   return args;
 }

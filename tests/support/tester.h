@@ -30,7 +30,10 @@ struct Sizes {
 /// How many random cases to run. Slow builds set ATTNC_TEST_PERCENT to run a part of them.
 uint32_t seeds(uint32_t all);
 
-/// Unit-normal inputs, and outputs that hold NaN.
+inline constexpr double kCacheQuantum = 0.04;
+
+/// Unit-normal inputs, and outputs that hold NaN. An int8 cache has unit variance too, but its
+/// scales are themselves normal, with the deviation kCacheQuantum.
 AttentionArgs make_args(Memory& memory, const Sizes& sizes);
 
 /// A random problem with a random choice of every option of contiguous keys. If `narrow` is f16 or
