@@ -25,6 +25,7 @@ add_library(attnc_cpu_kernels OBJECT
   cpu/builder/tiling.cpp
   cpu/kernels/backward.cpp
   cpu/kernels/decode.cpp
+  cpu/kernels/integer_decode.cpp
   cpu/kernels/masking.cpp
   cpu/kernels/prefill.cpp
   cpu/kernels/projection.cpp

@@ -15,6 +15,7 @@ endif()
 add_library(attnc_dsl STATIC
   algorithm/arithmetic.cpp
   algorithm/attention.cpp
+  algorithm/blocks.cpp
   algorithm/dropout.cpp
   algorithm/gradient.cpp
   algorithm/layer.cpp

@@ -1,6 +1,7 @@
 # The runtime without any kernels. generated/ joins it with the stock library.
 add_library(attnc_runtime OBJECT
   api/attention.cpp
+  api/caches.cpp
   api/environment.cpp
   api/inspect.cpp
   api/layer.cpp
@@ -13,6 +14,7 @@ add_library(attnc_runtime OBJECT
   base/tensor.cpp
   call/arithmetic.cpp
   call/head_map.cpp
+  call/indices.cpp
   call/layer_shape.cpp
   call/library.cpp
   call/problem.cpp
@@ -21,6 +23,10 @@ add_library(attnc_runtime OBJECT
   cpu/backward/plan.cpp
   cpu/backward/relay.cpp
   cpu/backward/worker.cpp
+  cpu/cache/converter.cpp
+  cpu/cache/page_pool.cpp
+  cpu/cache/paged_cache.cpp
+  cpu/cache/storage.cpp
   cpu/dispatch.cpp
   cpu/forward/merge.cpp
   cpu/forward/plan.cpp

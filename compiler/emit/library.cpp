@@ -14,8 +14,7 @@ namespace {
 using abi::Arithmetic;
 using dsl::DType;
 
-constexpr size_t slot(DType type) { return static_cast<size_t>(type); }
-static_assert(slot(DType::f32) == abi::kF32 && slot(DType::boolean) == abi::kBool);
+constexpr size_t slot(DType type) { return kernel_type(type); }
 
 uint32_t bits_of(const std::vector<DType>& types) {
   uint32_t bits = 0;
@@ -52,7 +51,11 @@ class TargetPlanner {
       };
       switch (id.stage) {
         case Stage::prefill: plan_prefill(id, of_head().prefill[id.arithmetic]); break;
-        case Stage::decode: plan_decode(id, of_head().decode.at(slot(id.type))); break;
+        case Stage::decode:
+          plan_decode(id, (is_integer(id.arithmetic) ? table.integer_decode[id.arithmetic]
+                                                     : of_head().decode)
+                              .at(slot(id.type)));
+          break;
         case Stage::backward: plan_backward(id, of_head().backward[id.arithmetic]); break;
         case Stage::projection:
           plan_projection(id, id.arithmetic == Arithmetic::f32 ? table.projection.at(slot(id.type))
@@ -138,10 +141,18 @@ class TargetPlanner {
 
   void plan_decode(const KernelId& id, abi::Products& table) {
     const auto [s, tuned] = schedule_of<cpu::DecodeSchedule>(id);
-    add_product(table.score, id, "_score", {s.score_rows, 4}, cpu::decode_score, id.head.dim,
-                id.type);
-    add_product(table.weighted_sum, id, "_weigh", s.weighted_sum, cpu::decode_weighted_sum,
-                id.head.value_dim, id.type);
+    if (is_integer(id.arithmetic)) {
+      add_product(table.score, id, "_score", {s.score_rows, 1}, cpu::integer_score, id.type,
+                  id.arithmetic);
+      add_product(table.weighted_sum, id, "_weigh", s.weighted_sum, cpu::integer_weighted_sum,
+                  id.type);
+    } else {
+      add_product(table.score, id, "_score", {s.score_rows, 4}, cpu::decode_score, id.head.dim,
+                  id.type);
+      add_product(table.weighted_sum, id, "_weigh", s.weighted_sum, cpu::decode_weighted_sum,
+                  id.head.value_dim, id.type);
+    }
+    table.arithmetic = id.arithmetic;
     table.blocking = {.key_block = s.key_block,
                       .tile_rows = s.max_rows,
                       .edge_rows = s.max_rows,
@@ -163,7 +174,8 @@ class TargetPlanner {
 
   void plan_shared(abi::TargetKernels& table) {
     begin_unit("shared");
-    add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), false);
+    add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), cpu::Adjusting::forward);
+    add(table.adjust_chosen, "adjust_chosen", cpu::adjust, std::cref(spec_), cpu::Adjusting::chosen_keys);
     if (!spec_.mask.empty()) add(table.classify, "classify", cpu::classify, std::cref(spec_));
     add(table.scan_mask, "scan_mask", cpu::scan_mask);
     add(table.softmax[Arithmetic::f32], "softmax", cpu::softmax, Arithmetic::f32);
@@ -171,12 +183,12 @@ class TargetPlanner {
     add(table.merge, "merge", cpu::merge);
     add(table.summarise, "summarise", cpu::summarise);
     add(table.rotate, "rotate", cpu::rotate);
-    for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8, DType::boolean}) {
+    for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8, DType::boolean, DType::q8_0, DType::q4_0}) {
       const auto named = [&](std::string_view verb) {
         return fmt::format("{}_{}", verb, name_of(type));
       };
       const bool stored = std::ranges::count(spec_.cache_dtypes, type) > 0;
-      add(table.widen.at(slot(type)), named("widen"), cpu::widen, type);
+      if (stored || !is_blocked(type)) add(table.widen.at(slot(type)), named("widen"), cpu::widen, type);
       if (stored) add(table.pack.at(slot(type)), named("pack"), cpu::pack, type);
       if (stored || type == DType::f32) {
         add(table.narrow.at(slot(type)), named("narrow"), cpu::narrow, type);
@@ -194,7 +206,7 @@ class TargetPlanner {
       add(table.backward.recompute_weights[arithmetic], "recompute_weights", cpu::recompute_weights,
           arithmetic);
     }
-    for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8}) {
+    for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8, DType::q8_0, DType::q4_0}) {
       if (type != DType::f32 && std::ranges::count(spec_.cache_dtypes, type) == 0) continue;
       const std::string name(name_of(type));
       add(kernels.quantise.at(slot(type)), "quantise_" + name, cpu::quantise, type, arithmetic);
@@ -205,7 +217,7 @@ class TargetPlanner {
 
   void plan_backward_steps(abi::BackwardSteps& table) {
     begin_unit("backward");
-    add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), true);
+    add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), cpu::Adjusting::with_derivatives);
     add(table.delta, "delta", cpu::delta);
     add(table.running_delta, "running_delta", cpu::running_delta);
     add(table.restore, "restore", cpu::restore);

@@ -57,6 +57,13 @@ struct RowAccess {
     }
   }
 
+  /// The bytes of an access of `type` to a row in blocks.
+  Expr bytes_in(const Location::Blocks& blocks, Type type) const {
+    const Expr first = (column / blocks.elements * blocks.size) + blocks.start +
+                       (column % blocks.elements * type.bytes());
+    return Ramp::make(simplify(first), 1, lanes * type.bytes());
+  }
+
   Expr index_in_row() const { return lanes == 1 ? column : Ramp::make(column, 1, lanes); }
 
   int lanes;
@@ -89,6 +96,13 @@ class Relocate : public Hoister {
 
     const RowAccess access(mutate(op->index), location);
     const std::string row = hoist(load_pointer(location.pointer, access.row));
+    if (location.blocks.size > 0) {
+      const Expr bytes = access.bytes_in(location.blocks, op->type);
+      const Type type = UInt(8, bytes.type().lanes());
+      const Expr value =
+          Load::make(type, row, bytes, {}, unaligned(type), const_true(type.lanes()), {});
+      return Variable::make(op->type, hoist(reinterpret(op->type, value)));
+    }
     Expr value = load_from(row, access.index_in_row(), predicate);
     if (!is_const_one(access.whole)) {
       const Expr part = Select::make(
@@ -116,6 +130,12 @@ class Relocate : public Hoister {
     const RowAccess access(index, location);
     const std::string row = hoist(load_pointer(location.pointer, access.row));
     const Expr stored = Variable::make(value.type(), hoist(value));
+    if (location.blocks.size > 0) {
+      const Expr bytes = access.bytes_in(location.blocks, value.type());
+      const Type type = UInt(8, bytes.type().lanes());
+      return Store::make(row, reinterpret(type, stored), bytes, unaligned(type),
+                         const_true(type.lanes()), {});
+    }
     const auto store_if = [&](const Expr& predicate) {
       return Store::make(row, stored, access.index_in_row(), parameter, predicate, {});
     };

@@ -16,6 +16,12 @@ struct Location {
   // The other fields describe row tables.
   Halide::Expr width;  ///< If this is defined, loads past it give 0 and stores past it are dropped.
   bool is_row_table = false;
+
+  /// A row may be cut into blocks of `size` bytes, each with `elements` of the buffer from the byte
+  /// `start` on. They need no alignment, and no access may span two blocks.
+  struct Blocks {
+    int elements = 0, size = 0, start = 0;
+  } blocks;
 };
 
 /// The name of a row table's symbolic stride, which never gets a value. Halide computes an index as

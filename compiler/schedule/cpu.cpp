@@ -64,7 +64,7 @@ PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
 
 // A block of about 64 KB repays the runtime's work between blocks, and two still fit in any L2.
 DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache) {
-  const unsigned key_bytes = (head.dim + head.value_dim) * dsl::bytes_of(cache);
+  const unsigned key_bytes = bytes_in(cache, head.dim + head.value_dim);
   return {
       .score_rows = 4,
       .weighted_sum = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
@@ -72,6 +72,16 @@ DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl:
       .prefetch = 1,
       .max_rows = abi::kFewRows,
   };
+}
+
+// Each tile unpacks the integers again, so it is as tall as the registers allow.
+DecodeSchedule default_integer_decode(const CpuTarget& target) {
+  const int rows = target.registers / 4;
+  return {.score_rows = rows,
+          .weighted_sum = {rows, 2},
+          .key_block = abi::kMaxKeyBlock,
+          .prefetch = 1,
+          .max_rows = abi::kFewRows};
 }
 
 // A tile's rows are the depth of two products, so the tiles are taller than prefill's.

@@ -42,6 +42,7 @@ struct ProjectionSchedule {
 PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
                                 abi::Arithmetic arithmetic);
 DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache);
+DecodeSchedule default_integer_decode(const CpuTarget& target);
 BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head,
                                   abi::Arithmetic arithmetic);
 ProjectionSchedule default_projection(const CpuTarget& target, abi::Arithmetic arithmetic);

@@ -96,6 +96,10 @@ struct Rules {
     multiple("key_block", s.key_block, "the vector's lanes", lanes());
     require(std::has_single_bit(static_cast<unsigned>(s.score_rows)),
             "score_rows must be a power of two");
+    if (!is_integer(kernel.arithmetic)) return;
+    require(s.weighted_sum.vectors == 2, "weigh_vectors must be 2 in an integer arithmetic");
+    require(std::has_single_bit(static_cast<unsigned>(s.weighted_sum.rows)),
+            "weigh_rows must be a power of two in an integer arithmetic");
   }
   void operator()(const ProjectionSchedule& s) {
     multiple("row_block", s.row_block, "tile_rows", s.tile.rows);
@@ -191,11 +195,14 @@ std::optional<KernelId> kernel_on(abi::Target target, KernelId wanted) {
   const bool rounds = wanted.arithmetic == abi::Arithmetic::bf16 &&
                       (wanted.stage == Stage::backward ||
                        (wanted.stage == Stage::projection && wanted.type == dsl::DType::bf16));
-  const bool offered =
-      wanted.arithmetic == abi::Arithmetic::f32 || wanted.stage == Stage::prefill || rounds;
+  const bool on_integers = wanted.stage == Stage::decode && is_integer(wanted.arithmetic) &&
+                           is_quantised(wanted.type) && wanted.head.has_whole_blocks();
+  const bool offered = wanted.arithmetic == abi::Arithmetic::f32 ||
+                       wanted.stage == Stage::prefill || rounds || on_integers;
   const std::optional<abi::Target> provider = provider_of(target, wanted.arithmetic);
   if (!offered || !provider) return std::nullopt;
   wanted.target = *provider;
+  if (on_integers) wanted.head = {};
   return wanted;
 }
 
@@ -205,14 +212,16 @@ std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target) {
   for (const abi::Arithmetic arithmetic : abi::kArithmetics) {
     if (!spec.wants(arithmetic)) continue;
     const auto add = [&](Stage stage, dsl::HeadShape head, dsl::DType type = dsl::DType::f32) {
-      if (const auto kernel = kernel_on(target, {target, stage, head, type, arithmetic}))
-        kernels.push_back(*kernel);
+      const auto kernel = kernel_on(target, {target, stage, head, type, arithmetic});
+      if (kernel && std::ranges::count(kernels, *kernel) == 0) kernels.push_back(*kernel);
     };
     for (const dsl::HeadShape head : spec.heads) {
       add(Stage::prefill, head);
       if (spec.backward) add(Stage::backward, head);
-      if (head.dim == dsl::HeadShape::kAny) continue;
-      for (const dsl::DType type : spec.cache_dtypes) add(Stage::decode, head, type);
+      if (head.dim == dsl::HeadShape::kAny && !is_integer(arithmetic)) continue;
+      for (const dsl::DType type : spec.cache_dtypes) {
+        if (!is_blocked(type) || head.has_whole_blocks()) add(Stage::decode, head, type);
+      }
     }
     // A narrow projection reads weights that were rounded when they were packed.
     const bool narrow = arithmetic != abi::Arithmetic::f32;
@@ -230,7 +239,9 @@ Schedule default_schedule(const KernelId& kernel) {
   const CpuTarget& target = target_of(kernel.target);
   switch (kernel.stage) {
     case Stage::prefill: return cpu::default_prefill(target, kernel.head, kernel.arithmetic);
-    case Stage::decode: return cpu::default_decode(target, kernel.head, kernel.type);
+    case Stage::decode:
+      return is_integer(kernel.arithmetic) ? cpu::default_integer_decode(target)
+                                           : cpu::default_decode(target, kernel.head, kernel.type);
     case Stage::backward: return cpu::default_backward(target, kernel.head, kernel.arithmetic);
     default: return cpu::default_projection(target, kernel.arithmetic);
   }

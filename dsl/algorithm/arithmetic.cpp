@@ -29,8 +29,6 @@ Expr score_levels(Arithmetic arithmetic, const Expr& width) {
   return floor(46340.0f / sqrt(cast<float>(max(width, 2))));
 }
 
-Expr magnitude_bits(const Expr& value) { return reinterpret<uint32_t>(value) & 0x7FFFFFFF; }
-
 /// Rounds to the nearest, ties to even, but never from a finite value to infinity. A NaN must be
 /// quiet, as any result of arithmetic is.
 Expr bf16_bits(const Expr& value) {
@@ -44,13 +42,10 @@ Expr nearest(const Expr& value, const Expr& zero_point) {
   return reinterpret<uint32_t>(value + cast<float>((3 << 22) + zero_point));
 }
 
-/// Beside an attention sink, all of a block's other weights may be under half a step, and rounding
-/// to the nearest would lose their sum. So each key rounds up from a threshold of its own, and the
-/// thresholds of any run of keys are spread evenly. Adding 2^15 leaves 8 bits of fraction.
+/// Adding 2^15 leaves 8 bits of fraction.
 Expr dithered(const Expr& value, const Expr& key) {
-  constexpr int kGoldenStep = 159;
   constexpr int kTwoToThe15 = 0x47000000;
-  const Expr rounder = reinterpret<float>(((key * kGoldenStep) & 0xFF) | kTwoToThe15);
+  const Expr rounder = reinterpret<float>(dither_of(key) | kTwoToThe15);
   return reinterpret<uint32_t>(value + rounder) >> 8;
 }
 
@@ -66,6 +61,13 @@ Func rotated(const Func& rows) {
 }
 
 }  // namespace
+
+Expr magnitude_bits(const Expr& value) { return reinterpret<uint32_t>(value) & 0x7FFFFFFF; }
+
+Expr dither_of(const Expr& key) {
+  constexpr int kGoldenStep = 159;
+  return (key * kGoldenStep) & 0xFF;
+}
 
 Halide::Type word_type(Arithmetic arithmetic) {
   return arithmetic == Arithmetic::f32 ? Halide::Float(32) : Halide::UInt(32);

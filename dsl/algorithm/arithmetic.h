@@ -27,6 +27,14 @@ Halide::Type element_type(Arithmetic arithmetic);
 /// are unsigned, as the instructions want them.
 Expr dot_of_words(Arithmetic arithmetic, const Expr& left, const Expr& right);
 
+/// The bits of a float's magnitude. As integers, they put NaN above all.
+Expr magnitude_bits(const Expr& value);
+
+/// Beside an attention sink, all of a block's other weights may be under half a step, and rounding
+/// to the nearest would lose their sum. So each key rounds up from a threshold of its own, and the
+/// thresholds of any run of keys are spread evenly. This is a key's, in 256ths of a step.
+Expr dither_of(const Expr& key);
+
 /// A matrix `values(x, row)` in an arithmetic. A value is its element times its row's step.
 ///
 /// Every row has a step of its own, so no row, however large, costs another any accuracy.

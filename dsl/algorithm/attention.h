@@ -35,6 +35,7 @@ struct BlockOptions {
   Expr value_dim = 1;
   Expr batch = 0;
   Expr first_key = 0;  ///< The position of key j = 0.
+  Func chosen_keys;    ///< (j): if this is defined, the position of each key.
   std::function<Expr(abi::Step)> argument_of = [](abi::Step) { return 1.0f; };
 
   /// Weights are divided by 2^headroom, which cancels in the end. With 2^headroom above the number

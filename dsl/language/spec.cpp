@@ -37,6 +37,8 @@ constexpr auto kDTypeNames = std::to_array<DTypeName>({
     {"bf16", DType::bf16},
     {"i8", DType::i8},
     {"bool", DType::boolean},
+    {"q8_0", DType::q8_0},
+    {"q4_0", DType::q4_0},
     {"float32", DType::f32},
     {"fp32", DType::f32},
     {"float16", DType::f16},
@@ -105,9 +107,9 @@ class SpecReader {
         fail(key, "unknown key '{}'; the keys are {}", key.str(), fmt::join(kKeys, ", "));
       }
     }
-    Spec spec{.name = name(), .heads = heads(), .dtypes = dtypes("dtype", DType::bf16)};
+    Spec spec{.name = name(), .heads = heads(), .dtypes = dtypes("dtype")};
     if (spec.dtypes.empty()) spec.dtypes = {DType::f32};
-    spec.cache_dtypes = dtypes("cache_dtype", DType::i8);
+    spec.cache_dtypes = dtypes("cache_dtype");
     spec.cache_dtypes.insert(spec.cache_dtypes.end(), spec.dtypes.begin(), spec.dtypes.end());
     sort_distinct(spec.cache_dtypes);
     spec.params = params();
@@ -203,16 +205,19 @@ class SpecReader {
     return heads;
   }
 
-  std::vector<DType> dtypes(std::string_view key, DType last) const {
+  std::vector<DType> dtypes(std::string_view key) const {
+    const bool of_cache = key == "cache_dtype";
     std::vector<DType> types;
     if (!table_.contains(key)) return types;
     for (const toml::node* item : items_of(*table_.get(key))) {
       const std::string name = text_of(*item, key);
       const std::optional<DType> type = parse_dtype(name);
-      if (!type || *type > last) {
+      if (!type || *type == DType::boolean || (is_quantised(*type) && !of_cache)) {
         fail(*item, "'{}' is not a {}; use f32, f16, bf16{}", name, key,
-             last == DType::i8 ? ", i8" : "");
+             of_cache ? ", i8, q8_0, q4_0" : "");
       }
+      if (is_blocked(*type) && std::ranges::none_of(heads(), &HeadShape::has_whole_blocks))
+        fail(*item, "{} needs head and value dimensions that are multiples of {}", name, abi::kBlock);
       types.push_back(*type);
     }
     sort_distinct(types);

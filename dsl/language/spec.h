@@ -12,19 +12,25 @@
 #include "dsl/language/expression.h"
 #include "dsl/language/source.h"
 #include "runtime/abi/arithmetic.h"
+#include "runtime/abi/types.h"
 
 namespace attnc::dsl {
 
 inline constexpr int kMaxHeadDim = 576;
 
-/// How a tensor is stored. `i8` is for caches, and `boolean` for masks.
-enum class DType : uint8_t { f32, f16, bf16, i8, boolean };
+/// How a tensor is stored. `boolean` is for masks, and the integers are for caches.
+enum class DType : uint8_t { f32, f16, bf16, i8, boolean, q8_0, q4_0 };
 
 std::string_view name_of(DType type);
 
-constexpr int bytes_of(DType type) {
-  if (type == DType::f32) return 4;
-  return type == DType::f16 || type == DType::bf16 ? 2 : 1;
+constexpr abi::Type kernel_type(DType type) { return static_cast<abi::Type>(type); }
+static_assert(kernel_type(DType::boolean) == abi::kBool && kernel_type(DType::q4_0) == abi::kQ4_0);
+
+constexpr bool is_blocked(DType type) { return is_blocked(kernel_type(type)); }
+constexpr bool is_quantised(DType type) { return is_quantised(kernel_type(type)); }
+constexpr int bytes_of(DType type) { return unit_bytes(kernel_type(type)); }
+constexpr int bytes_in(DType type, int width) {
+  return static_cast<int>(bytes_in(kernel_type(type), width));
 }
 
 /// Ignores case, and knows the long names too (float32, bfloat16).
@@ -40,6 +46,7 @@ struct HeadShape {
   int dim = kAny;
   int value_dim = kAny;
 
+  bool has_whole_blocks() const { return dim % abi::kBlock == 0 && value_dim % abi::kBlock == 0; }
   auto operator<=>(const HeadShape&) const = default;
 };
 

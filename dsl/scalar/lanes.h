@@ -1,4 +1,4 @@
-// Two operations that Halide's front end cannot write, as calls that the CPU's builder lowers.
+// Operations that Halide's front end cannot write, as calls that the CPU's builder lowers.
 #pragma once
 
 #include "dsl/scalar/internals.h"
@@ -8,6 +8,8 @@ namespace attnc::dsl {
 
 inline constexpr const char* kPackedDot = "attnc_packed_dot";
 inline constexpr const char* kHadamard = "attnc_hadamard";
+inline constexpr const char* kPaired = "attnc_paired";
+inline constexpr const char* kHalfOf = "attnc_half_of";
 
 /// The size of the Hadamard transform.
 inline constexpr int kRotatedLanes = 16;
@@ -21,5 +23,16 @@ inline Expr packed_dot(abi::Arithmetic arithmetic, const Expr& left, const Expr&
 /// The Hadamard transform of `value` over each kRotatedLanes of the innermost index, which must be
 /// vectorised by a multiple of that.
 inline Expr hadamard(const Expr& value) { return opaque_call(value.type(), kHadamard, {value}); }
+
+/// The word of two bytes, each extended to 16 bits as its type says.
+inline Expr paired(const Expr& low, const Expr& high) {
+  return opaque_call(Halide::UInt(32), kPaired, {low, high});
+}
+
+/// The word of the first or the second two bytes of `word`, each extended to 16 bits with zeros.
+/// The loop over `half` must be unrolled.
+inline Expr half_of(const Expr& word, const Expr& half) {
+  return opaque_call(word.type(), kHalfOf, {word, half});
+}
 
 }  // namespace attnc::dsl

@@ -13,6 +13,7 @@
 
 #include "runtime/abi/arithmetic.h"
 #include "runtime/abi/steps.h"
+#include "runtime/abi/types.h"
 
 namespace attnc::abi {
 
@@ -27,7 +28,7 @@ constexpr Integer odd_lines(const Integer& width) {
   return (((width + 15) / 32 * 2) + 1) * 16;
 }
 
-/// So few query rows for a key head do not repay staging, and so are computed in f32.
+/// So few query rows for a key head do not repay staging, and so read the cache where it lies.
 inline constexpr int kFewRows = 16;
 
 inline constexpr int kMaxKeyBlock = 256;
@@ -50,7 +51,8 @@ struct WidenArgs {
   int32_t stride, count, width;
 };
 
-/// rows = tile / divisors, or zeros where the divisor is 0. The i8 kernel *writes* the divisors.
+/// rows = tile / divisors, or zeros where the divisor is 0. The i8 kernel *writes* the divisors,
+/// and the kernels of types in blocks take none.
 struct NarrowArgs {
   const float* tile;
   float* divisors;
@@ -91,12 +93,29 @@ struct QuantiseWeightsArgs {
   int32_t rows, vectors;
 };
 
-/// Memory for a kernel to prefetch as it goes, in order. It need not be readable.
+/// Memory for a kernel to prefetch as it goes. It need not be readable.
+///
+/// There are kStreams lists of `count` chunks, `stride` entries apart, which take turns. A chunk is
+/// prefetched at kProbes addresses, `pitch` bytes apart.
 struct Lookahead {
+  static constexpr int kStreams = 4;
   static constexpr int kProbes = 4;
 
-  const uintptr_t* chunks;  ///< Each is prefetched at kProbes addresses, `pitch` bytes apart.
-  int32_t count, pitch;
+  const uintptr_t* chunks;
+  int32_t count, stride, pitch;
+};
+
+/// Scratch for the products that multiply a cache's integers where they lie. They take queries and
+/// weights in f32, and round those themselves. A *part* is a row's share of one block.
+struct IntegerScratch {
+  static constexpr int kKeyStride = 2 * odd_lines(kMaxKeyBlock / 2);
+
+  void* words;              ///< kKeyStride 16-bit elements for each part.
+  float *steps, *inverses;  ///< One for each part.
+  int32_t* offsets;         ///< Likewise.
+  float* totals;            ///< kBlock for each part.
+  uint16_t* scales;         ///< kKeyStride for each block.
+  float* ranges;            ///< One for each key.
 };
 
 /// One side of a product: staged in scratch, or read in place through a row table. The table is
@@ -117,6 +136,7 @@ struct ScoreArgs {
   Lookahead ahead;
   float* scores;
   int32_t rows, vectors, dim;
+  const IntegerScratch* scratch;
 };
 
 /// Changes a tile of scores in place. The four tables and `slopes` have an entry for each row.
@@ -127,6 +147,7 @@ struct AdjustArgs {
   const float* slopes;
   const float* bias;
   const void* params;
+  const int32_t* keys;  ///< The position of each key. Only the kernel for chosen keys reads it.
   Steps steps;
   int32_t bias_stride, rows, vectors, batch, first_key;
 };
@@ -178,6 +199,7 @@ struct WeightedSumArgs {
   const float* rescale;
   float* output;
   int32_t rows, keys, dim;
+  const IntegerScratch* scratch;
 };
 
 /// Merges another partial result into (max, sum, values).

@@ -13,7 +13,7 @@
 
 namespace attnc::abi {
 
-inline constexpr uint32_t kVersion = 3;
+inline constexpr uint32_t kVersion = 4;
 
 /// The part of an attention schedule that the runtime's loops carry out.
 struct Blocking {
@@ -89,10 +89,12 @@ struct TargetKernels {
   int32_t lanes;
   std::array<Kernel<WidenArgs>, kTypeCount> widen, pack;
   std::array<Kernel<NarrowArgs>, kTypeCount> narrow;
-  Kernel<AdjustArgs> adjust;
+  Kernel<AdjustArgs> adjust, adjust_chosen;
   Kernel<ClassifyArgs> classify;  ///< Null if the spec has no mask.
   Kernel<ScanMaskArgs> scan_mask;
   ByArithmetic<Quantisers> quantisers;
+  /// Decode on a quantised cache's own integers, for any head dimensions in whole blocks.
+  ByArithmetic<std::array<Products, kTypeCount>> integer_decode;
   ByArithmetic<Kernel<SoftmaxArgs>> softmax;
   Kernel<DropArgs> drop;
   Kernel<MergeArgs> merge;

@@ -4,6 +4,7 @@
 #include <string>
 #include <variant>
 
+#include "runtime/api/caches.h"
 #include "runtime/base/error.h"
 #include "runtime/base/structs.h"
 #include "runtime/call/target.h"
@@ -22,7 +23,19 @@ struct attnc_cache {
 };
 
 namespace {
-Cache* cache_of(const attnc_layer_args& args) { return args.cache ? &args.cache->cache : nullptr; }
+
+/// Returns the call's cache of either kind, once it has been checked against the layer.
+GrowingCache* cache_of(const Layer& layer, const attnc_layer_args& args) {
+  require(!(args.cache && args.paged_cache), "cache and paged_cache are both given");
+  require(args.paged_cache || !args.sequences, "sequences is given, but paged_cache is null");
+  const auto checked = [&](auto& cache) {
+    layer.check(cache);
+    return static_cast<GrowingCache*>(&cache);
+  };
+  if (args.cache) return checked(args.cache->cache);
+  return args.paged_cache ? checked(args.paged_cache->cache) : nullptr;
+}
+
 }  // namespace
 
 attnc_status attnc_layer_create(const attnc_layer_config* config, const attnc_options* options,
@@ -57,7 +70,7 @@ attnc_status attnc_layer_workspace_size(const attnc_layer* layer, const attnc_la
     const attnc_layer_args args = checked_struct(largest, "args");
     const auto& either = non_null(layer, "layer").layer;
     const Layer* const on_cpu = std::get_if<Layer>(&either);
-    const size_t needed = on_cpu ? on_cpu->workspace_size(args, cache_of(args))
+    const size_t needed = on_cpu ? on_cpu->workspace_size(args, cache_of(*on_cpu, args))
                                  : std::get<cuda::Layer>(either).workspace_size(args);
     non_null(size, "size") = needed;
   });
@@ -69,7 +82,9 @@ attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* g
     const attnc_layer_args args = checked_struct(given, "args");
     const auto& either = non_null(layer, "layer").layer;
     if (const Layer* const on_cpu = std::get_if<Layer>(&either)) {
-      on_cpu->run(args, cache_of(args), workspace, workspace_size);
+      if (args.paged_cache)
+        args.paged_cache->cache.select(checked_sequences(args.sequences, args.batch));
+      on_cpu->run(args, cache_of(*on_cpu, args), workspace, workspace_size);
     } else {
       std::get<cuda::Layer>(either).run(args, workspace, workspace_size);
     }

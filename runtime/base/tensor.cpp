@@ -11,7 +11,8 @@ namespace attnc::runtime {
 namespace {
 
 // With the axes sorted by stride, each stride must exceed the span of all the axes before it.
-bool overlaps_itself(const attnc_tensor& t) {
+bool overlaps_itself(attnc_tensor t) {
+  t.shape[kColumn] = row_bytes(t) / element_size(t.dtype);
   std::array<std::pair<int64_t, int64_t>, 4> axes;
   for (size_t a = 0; a < axes.size(); ++a) {
     axes[a] = {t.shape[a] > 1 ? std::abs(t.strides[a]) : 0, t.shape[a]};
@@ -28,7 +29,7 @@ bool overlaps_itself(const attnc_tensor& t) {
 }  // namespace
 
 std::string_view type_name(attnc_dtype type) {
-  constexpr std::array kNames = {"absent", "f32", "f16", "bf16", "i8", "bool"};
+  constexpr std::array kNames = {"absent", "f32", "f16", "bf16", "i8", "bool", "q8_0", "q4_0"};
   return type >= 0 && type < std::ssize(kNames) ? kNames[type] : "of no known type";
 }
 
@@ -37,8 +38,16 @@ void zero_rows(const attnc_tensor& t, int64_t batch, int64_t head, Range rows) {
     std::fill_n(row_of(t, batch, head, r), row_bytes(t), std::byte{0});
 }
 
+void check_cache_type(attnc_dtype type, std::string_view name, int64_t width) {
+  require(is_float(type) || is_quantised(type),
+          "{} is {}, but it must be f32, f16, bf16, i8, q8_0 or q4_0", name, type_name(type));
+  require(!is_blocked(type) || width % abi::kBlock == 0,
+          "{} is {} with a dimension of {}, which must be a multiple of {}", name, type_name(type),
+          width, abi::kBlock);
+}
+
 void check_extents(const attnc_tensor& t, std::string_view name) {
-  require(t.dtype >= ATTNC_F32 && t.dtype <= ATTNC_BOOL,
+  require(t.dtype >= ATTNC_F32 && t.dtype <= ATTNC_Q4_0,
           "{}.dtype is {}; it must be a type such as ATTNC_F32", name, t.dtype);
   double reach = 0;
   for (int a = kBatch; a <= kColumn; ++a) {

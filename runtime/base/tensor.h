@@ -26,15 +26,17 @@ inline bool is_present(const attnc_matrix& m) { return m.dtype != ATTNC_NONE || 
 inline bool is_empty(const attnc_tensor& t) { return std::ranges::count(t.shape, 0) > 0; }
 inline bool is_float(attnc_dtype type) { return type >= ATTNC_F32 && type <= ATTNC_BF16; }
 inline abi::Type kernel_type(attnc_dtype type) { return static_cast<abi::Type>(type - ATTNC_F32); }
+inline bool is_blocked(attnc_dtype type) { return type == ATTNC_Q8_0 || type == ATTNC_Q4_0; }
+inline bool is_quantised(attnc_dtype type) { return type == ATTNC_I8 || is_blocked(type); }
 inline float largest_finite(attnc_dtype type) { return abi::largest_finite(kernel_type(type)); }
 std::string_view type_name(attnc_dtype type);
 
-inline int64_t element_size(attnc_dtype type) {
-  if (type == ATTNC_F32) return 4;
-  return type == ATTNC_F16 || type == ATTNC_BF16 ? 2 : 1;
-}
+/// The bytes that a stride counts.
+inline int64_t element_size(attnc_dtype type) { return unit_bytes(kernel_type(type)); }
 
-inline int64_t row_bytes(const attnc_tensor& t) { return t.shape[kColumn] * element_size(t.dtype); }
+inline int64_t row_bytes(const attnc_tensor& t) {
+  return bytes_in(kernel_type(t.dtype), t.shape[kColumn]);
+}
 
 inline std::byte* row_of(const attnc_tensor& t, int64_t batch, int64_t head, int64_t row) {
   const int64_t offset =
@@ -55,12 +57,23 @@ inline attnc_tensor broadcast(attnc_tensor t) {
   return t;
 }
 
+/// Returns a view of some heads. An absent tensor stays absent.
+inline attnc_tensor some_heads(attnc_tensor t, Range heads) {
+  if (!is_present(t)) return t;
+  t.data = row_of(t, 0, heads.begin, 0);
+  t.shape[kHead] = heads.size();
+  return t;
+}
+
 /// Returns a row's only element, in an f32 tensor such as the log-sum-exp or a cache's scales.
 inline float& scalar_of(const attnc_tensor& t, int64_t batch, int64_t head, int64_t row) {
   return *reinterpret_cast<float*>(row_of(t, batch, head, row));
 }
 
 void zero_rows(const attnc_tensor& t, int64_t batch, int64_t head, Range rows);
+
+/// Fails unless keys and values may have this type, and rows of `width` are whole blocks of it.
+void check_cache_type(attnc_dtype type, std::string_view name, int64_t width);
 
 /// Fails unless the type is known and the extents and strides are in range.
 void check_extents(const attnc_tensor& t, std::string_view name);

@@ -63,6 +63,13 @@ void check_scale(bool has_scale, float scale) {
   require(std::isfinite(scale), "scale is {}; it must be finite", scale);
 }
 
+void check_window(bool has_window, int64_t left, int64_t right) {
+  require(has_window || (left == 0 && right == 0),
+          "window_left or window_right is set, but has_window is 0");
+  require(left >= -1 && right >= -1,
+          "the window is ({}, {}); each side must be at least 0, or -1 for no bound", left, right);
+}
+
 Problem::Problem(const attnc_attention_args& args, Wants wants, HeadNames names)
     : args(args), wants_(wants), names_(names) {
   check_queries();
@@ -70,6 +77,7 @@ Problem::Problem(const attnc_attention_args& args, Wants wants, HeadNames names)
   if (wants == Wants::output) check_values();
   check_options();
   if (is_present(args.mask)) check_mask();
+  if (args.indices || args.index_heads != 0 || args.index_count != 0) check_indices();
 }
 
 void Problem::check_queries() {
@@ -98,7 +106,7 @@ void Problem::check_queries() {
 void Problem::check_keys() {
   const attnc_tensor& k = args.k;
   check_layout(k, "k");
-  require(k.dtype != ATTNC_BOOL, "k is bool, but it must be f32, f16, bf16 or i8");
+  check_cache_type(k.dtype, "k", k.shape[kColumn]);
   require(k.shape[kColumn] == signature.dim, "k has head dimension {}, but q has {}",
           k.shape[kColumn], signature.dim);
   signature.cache_type = k.dtype;
@@ -134,6 +142,7 @@ void Problem::check_values() {
   signature.value_dim = args.v.shape[kColumn];
   require(args.v.dtype == args.k.dtype, "v is {}, but k is {}; they must have one type",
           type_name(args.v.dtype), type_name(args.k.dtype));
+  check_cache_type(args.v.dtype, "v", signature.value_dim);
   check_shape(args.v, "v", shape_like(args.k, signature.value_dim));
   require(signature.value_dim > 0, "v has head dimension 0; it must be at least 1");
   check_scales(args.v_scales, "v_scales", args.v);
@@ -145,8 +154,7 @@ void Problem::check_options() {
   // A value without its flag would be ignored, and the answer silently wrong.
   check_scale(args.has_scale != 0, args.scale);
   require(args.has_q_offset || args.q_offset == 0, "q_offset is set, but has_q_offset is 0");
-  require(args.has_window || (args.window_left == 0 && args.window_right == 0),
-          "window_left or window_right is set, but has_window is 0");
+  check_window(args.has_window != 0, args.window_left, args.window_right);
 
   scale = args.has_scale ? args.scale : static_cast<float>(1 / std::sqrt(signature.dim));
   // With a larger cap, an ordinary score divided by it would be denormal and flush to zero.
@@ -159,9 +167,6 @@ void Problem::check_options() {
   require(args.q_offset >= -kMaxExtent && args.q_offset <= kMaxExtent,
           "q_offset is {}; its size must be at most {}", args.q_offset, kMaxExtent);
 
-  require(args.window_left >= -1 && args.window_right >= -1,
-          "the window is ({}, {}); each side must be at least 0, or -1 for no bound",
-          args.window_left, args.window_right);
   const auto reach = [&](int64_t side) {
     return args.has_window && side >= 0 ? std::min(side, kUnbounded) : kUnbounded;
   };
@@ -172,7 +177,7 @@ void Problem::check_mask() const {
   const attnc_tensor& mask = args.mask;
   check_extents(mask, "mask");
   if (mask.strides[kColumn] != 0) check_layout(mask, "mask");
-  require(mask.dtype != ATTNC_I8, "mask is i8, but it must be bool, f32, f16 or bf16");
+  require(!is_quantised(mask.dtype), "mask is {}, but it must be bool, f32, f16 or bf16", type_name(mask.dtype));
   // Where each sequence has its own length, check_sequence sees that the mask covers it.
   const Shape full = {extents.sequences, names_.list ? names_.all : extents.heads,
                       args.q_starts ? mask.shape[kRow] : extents.q_length,
@@ -183,6 +188,24 @@ void Problem::check_mask() const {
             mask.shape[0], mask.shape[1], mask.shape[2], mask.shape[3], full[0], full[1], full[2],
             full[3]);
   }
+}
+
+void Problem::check_indices() {
+  require(args.index_heads == 1 || (args.index_heads == extents.kv_heads && extents.kv_heads > 0),
+          "indices has {} heads, but it must have 1, or the {} of k", args.index_heads,
+          extents.kv_heads);
+  require(args.index_count >= 0 && args.index_count <= kMaxExtent,
+          "index_count is {}; it must be from 0 to {}", args.index_count, kMaxExtent);
+  if (wants_ != Wants::output || args.dropout != 0) {
+    unsupported("indices are not offered with {}; pass the same keys as a boolean mask",
+                args.dropout != 0 ? "dropout" : "attention's weights or statistics");
+  }
+  extents.index_count = args.index_count;
+}
+
+bool Problem::values_are_in_keys() const {
+  return args.v.data == args.k.data && signature.value_dim <= signature.dim &&
+         std::ranges::equal(args.v.strides, args.k.strides);
 }
 
 Problem::PackedAxes Problem::packed_axes() const {
@@ -231,6 +254,7 @@ void Problem::check_pointers(const attnc_library& library) const {
   check_data(args.k, "k");
   check_data(args.k_scales, "k_scales");
   check_data(args.mask, "mask");
+  require(args.indices || args.index_count == 0 || is_empty(args.q), "indices is null");
   if (wants_ == Wants::output) {
     check_data(args.v, "v");
     check_data(args.v_scales, "v_scales");
@@ -259,10 +283,9 @@ void Problem::check_contents(const attnc_library& library) const {
 
 void Problem::check_sequence(int64_t b) const {
   const Sequence s = sequence(b);
-  const int64_t capacity = args.kv_starts ? args.kv_starts[b + 1] - s.kv_start : extents.kv_length;
-  require(s.kv_length >= 0 && s.kv_length <= capacity,
+  require(s.kv_length >= 0 && s.kv_length <= capacity(s),
           "kv_lengths[{}] is {}; it must be from 0 to the capacity of {}", b, s.kv_length,
-          capacity);
+          capacity(s));
   require(std::abs(s.q_offset) <= kMaxExtent, "q_offsets[{}] is {}; its size must be at most {}", b,
           s.q_offset, kMaxExtent);
   if (is_present(args.mask)) {
@@ -301,6 +324,9 @@ void Problem::check_within(const Signature& planned, const Extents& largest) con
           "and {}; plan for the largest",
           largest.sequences, largest.q_length, largest.kv_length, e.sequences, e.q_length,
           e.kv_length);
+  require(e.index_count <= largest.index_count,
+          "the plan is for at most {} chosen keys, but the call has {}; plan for the largest",
+          largest.index_count, e.index_count);
 }
 
 abi::Param::Array Problem::array(const attnc_library& library, const abi::Param& param) const {

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "runtime/base/range.h"
+#include "runtime/base/tensor.h"
 #include "runtime/call/library.h"
 
 namespace attnc::runtime {
@@ -17,6 +18,7 @@ namespace attnc::runtime {
 struct Extents {
   int64_t sequences, heads, kv_heads;
   int64_t q_length, kv_length;  ///< Upper bounds on every sequence's lengths.
+  int64_t index_count = 0;
 
   int64_t group() const { return kv_heads == 0 ? 0 : heads / kv_heads; }
 };
@@ -29,8 +31,9 @@ struct Sequence {
   int64_t q_offset;
 };
 
-/// Attention and the layer both use these checks.
+/// Attention shares these checks with the layer and the caches.
 void check_scale(bool has_scale, float scale);
+void check_window(bool has_window, int64_t left, int64_t right);
 void check_starts(const int32_t* starts, std::string_view name, int64_t sequences, int64_t rows);
 
 /// The index by which masks, specs and statistics know each head, when a call computes only some of
@@ -68,6 +71,26 @@ class Problem {
 
   int32_t name_of(int64_t head) const { return names_.list ? names_.list[head] : i32(head); }
   Sequence sequence(int64_t b) const;
+  /// How many keys a sequence has room for, which may be more than its length.
+  int64_t capacity(const Sequence& s) const {
+    return args.kv_starts ? args.kv_starts[s.index + 1] - s.kv_start : extents.kv_length;
+  }
+  /// Whether each value is the start of its key, as in latent attention.
+  bool values_are_in_keys() const;
+
+  /// With chosen keys, each query walks its own list, where it would have walked the keys.
+  bool has_indices() const { return args.index_heads != 0; }
+  const int32_t* indices(const Sequence& s, int64_t kv_head, int64_t query) const {
+    const int64_t head = (s.q_batch * args.index_heads) + (args.index_heads == 1 ? 0 : kv_head);
+    return args.indices + (((head * args.q.shape[kRow]) + s.q_start + query) * args.index_count);
+  }
+  /// The keys, or the entries of a list, that a sequence's queries walk.
+  Range walk(const Sequence& s) const { return has_indices() ? Range{0, args.index_count} : band(s); }
+  /// How many of a sequence's query rows can share a walk.
+  int64_t rows_together(int64_t q_length) const {
+    return (has_indices() ? std::min<int64_t>(q_length, 1) : q_length) * extents.group();
+  }
+
   const void* params(const attnc_library& library) const {
     return args.params ? args.params : library.default_params;
   }
@@ -111,6 +134,7 @@ class Problem {
   void check_values();
   void check_options();
   void check_mask() const;
+  void check_indices();
   void check_sequence(int64_t b) const;
   void check_mask_is_unambiguous() const;
 

@@ -67,10 +67,13 @@ struct Selection {
   Signature signature;
   const abi::HeadKernels* head;
   Arithmetic permitted = Arithmetic::f32;
-  const abi::Products* prefill;
-  const abi::Products* few_rows;            ///< The decode schedule, or else prefill in f32.
-  const abi::Products* decode;              ///< Null with the general kernels.
+  const abi::Products* prefill = nullptr;
+  const abi::Products* few_rows = nullptr;  ///< The decode schedule, or else prefill in f32.
+  const abi::Products* decode = nullptr;  ///< Null if no kernel reads this cache in place.
   const abi::Backward* backward = nullptr;  ///< Null unless this is for the backward pass.
+
+ private:
+  void choose(Arithmetic arithmetic);
 };
 
 /// Checks all of a call that needs no plan, and returns its kernels.

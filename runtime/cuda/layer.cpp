@@ -62,7 +62,7 @@ Layer::Layer(const Device& device, const attnc_layer_config& config)
 }
 
 size_t Layer::workspace_size(const attnc_layer_args& args) const {
-  if (args.cache) refuse_cache();
+  if (args.cache || args.paged_cache || args.sequences) refuse_cache();
   if (args.contributions || args.statistics)
     unsupported(
         "the heads' contributions and statistics are not offered on CUDA; use a CPU target");

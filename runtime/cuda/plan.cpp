@@ -26,6 +26,8 @@ Plan::Plan(const Device& device, const Signature& signature, const Extents& larg
   const abi::cuda::HeadKernels& head = device.kernels().heads[choose_head(library, signature)];
   require_type(library, signature.query_type);
   require_cache_type(library, signature.cache_type);
+  if (is_blocked(signature.cache_type))
+    unsupported("a {} cache is not offered on CUDA; use a CPU target", type_name(signature.cache_type));
   resolve_ = device.load(device.kernels().resolve);
   merge_ = device.load(device.kernels().merge);
   plain_ = device.load(head.plain);
@@ -78,6 +80,7 @@ void Plan::check_options(const Problem& problem) const {
   const attnc_library& library = device_.library();
   const attnc_attention_args& a = problem.args;
   if (a.dropout != 0) unsupported("dropout is not offered on CUDA; use a CPU target");
+  if (problem.has_indices()) unsupported("indices are not offered on CUDA; use a CPU target");
   device_.require_current();
   problem.check_pointers(library);
   // The CPU accepts a packed mask after reading it, but here the host cannot read the mask.

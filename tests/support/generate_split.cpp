@@ -13,7 +13,7 @@ int main(int /*argc*/, char** argv) try {
       name = "attnc_split"
       head_dim = [64, 80, "any"]
       dtype = ["f32", "f16", "bf16"]
-      cache_dtype = ["i8"]
+      cache_dtype = ["i8", "q8_0", "q4_0"]
       arithmetic = ["bf16", "i16", "i8"]
       backward = true)"});
   compiler::generate(

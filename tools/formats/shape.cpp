@@ -30,8 +30,17 @@ constexpr auto kSizes = std::to_array<Size>({
     {"d", &Shape::dim},
     {"dv", &Shape::value_dim},
     {"page", &Shape::page_size},
+    {"chosen", &Shape::chosen},
     {"model", &Shape::d_model},
 });
+
+struct Flag {
+  std::string_view key;
+  bool Shape::* field;
+};
+
+constexpr auto kFlags = std::to_array<Flag>(
+    {{"latent", &Shape::latent}, {"causal", &Shape::causal}, {"backward", &Shape::backward}});
 
 void expect(bool condition, const std::string& message) {
   if (!condition) throw std::invalid_argument(message);
@@ -53,19 +62,20 @@ void assign(Shape& shape, const std::string& key, const std::string& value) {
                        runtime::kMaxExtent));
   } else if (key == "dtype" || key == "cache") {
     const dsl::DType type = dsl::parse_dtype(value).value_or(dsl::DType::boolean);
-    expect(type <= (key == "cache" ? dsl::DType::i8 : dsl::DType::bf16),
-           fmt::format("{} is '{}'; it must be f32, f16 or bf16, or i8 for a cache", key, value));
+    expect(type <= dsl::DType::bf16 || (key == "cache" && is_quantised(type)),
+           fmt::format("{} is '{}'; it must be f32, f16 or bf16, or i8, q8_0 or q4_0 for a cache", key, value));
     (key == "cache" ? shape.cache_dtype : shape.dtype) = type;
   } else if (key == "arithmetic") {
     shape.arithmetic = dsl::parse_arithmetic(value);
     expect(shape.arithmetic.has_value(),
            fmt::format("arithmetic is '{}'; it must be f32, bf16, i16 or i8", value));
   } else {
-    expect(key == "causal" || key == "backward",
+    const auto* const flag = std::ranges::find(kFlags, key, &Flag::key);
+    expect(flag != kFlags.end(),
            fmt::format("unknown key '{}'. {}", key, kShapeHelp));
     const bool on = value.empty() || value == "1" || value == "true";
     expect(on || value == "0" || value == "false", fmt::format("write '{}', or leave it out", key));
-    (key == "causal" ? shape.causal : shape.backward) = on;
+    shape.*flag->field = on;
   }
 }
 
@@ -100,8 +110,15 @@ Shape parse_shape(std::string_view text) {
                                 shape.page_size == 0 && !seen.contains("cache")),
          "a layer's shape has q = k, and no dv, cache or page");
   expect(!shape.backward ||
-             (shape.d_model == 0 && shape.page_size == 0 && shape.cache_dtype != dsl::DType::i8),
-         "a backward shape has no model, page or i8 cache");
+             (shape.d_model == 0 && shape.page_size == 0 && !is_quantised(shape.cache_dtype)),
+         "a backward shape has no model, page or quantised cache");
+  expect((!shape.latent && shape.chosen == 0) || (!shape.backward && shape.d_model == 0),
+         "latent and chosen are for attention's forward pass alone");
+  expect(!shape.latent || shape.value_dim <= shape.dim, "a latent shape's dv must be at most d");
+  expect(shape.chosen <= shape.kv_length, "chosen must be at most k");
+  expect(shape.chosen == 0 || !shape.causal, "a shape has chosen or causal, but not both");
+  expect(!is_blocked(shape.cache_dtype) || (shape.dim % abi::kBlock == 0 && shape.value_dim % abi::kBlock == 0),
+         "a cache in blocks needs d and dv to be multiples of 32");
   return shape;
 }
 
@@ -134,16 +151,22 @@ abi::Arithmetic Shape::permitted() const {
   return arithmetic.value_or(all_bf16 ? abi::Arithmetic::bf16 : abi::Arithmetic::f32);
 }
 
+int64_t Shape::rows_together() const { return (chosen != 0 ? 1 : q_length) * (heads / kv_heads); }
+
 std::string Shape::text() const {
   std::string text = fmt::format("b={},h={},kvh={},q={},k={},d={}", batch, heads, kv_heads,
                                  q_length, kv_length, dim);
   if (value_dim != dim) text += fmt::format(",dv={}", value_dim);
   if (page_size != 0) text += fmt::format(",page={}", page_size);
+  if (chosen != 0) text += fmt::format(",chosen={}", chosen);
   if (d_model != 0) text += fmt::format(",model={}", d_model);
   text += fmt::format(",dtype={}", name_of(dtype));
   if (cache_dtype != dtype && d_model == 0) text += fmt::format(",cache={}", name_of(cache_dtype));
   if (arithmetic) text += fmt::format(",arithmetic={}", name_of(*arithmetic));
-  return text + (causal ? ",causal" : "") + (backward ? ",backward" : "");
+  for (const Flag& flag : kFlags) {
+    if (this->*flag.field) text += fmt::format(",{}", flag.key);
+  }
+  return text;
 }
 
 }  // namespace attnc::tools

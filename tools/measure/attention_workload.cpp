@@ -33,14 +33,16 @@ class AttentionWorkload : public Workload {
     args.q = tensors_.normal(api_type(s.dtype), {s.batch, s.heads, s.q_length, s.dim});
     args.out = tensors_.normal(api_type(s.dtype), {s.batch, s.heads, s.q_length, s.value_dim});
     args.k = cache(api_type(s.cache_dtype), s.dim, 0, quantised ? 25 : 1);
-    args.v = cache(api_type(s.cache_dtype), s.value_dim, 0, quantised ? 25 : 1);
+    args.v = s.latent ? args.k : cache(api_type(s.cache_dtype), s.value_dim, 0, quantised ? 25 : 1);
+    args.v.shape[3] = s.value_dim;
     if (quantised) {
       args.k_scales = cache(ATTNC_F32, 1, 0.04, 0.004);
-      args.v_scales = cache(ATTNC_F32, 1, 0.04, 0.004);
+      args.v_scales = s.latent ? args.k_scales : cache(ATTNC_F32, 1, 0.04, 0.004);
     }
     args.causal = s.causal ? 1 : 0;
     params.block().attach(args);
     if (s.page_size != 0) scatter_pages(args, pages);
+    if (s.chosen != 0) choose_keys(args);
     first_ = args;
     copies_ = copies;
   }
@@ -75,11 +77,17 @@ class AttentionWorkload : public Workload {
            visible_pairs(shape_, spec, first_.params);
   }
 
-  double bytes() const override { return cache_bytes(); }
+  double bytes() const override {
+    const Shape& s = shape_;
+    if (s.chosen == 0) return cache_bytes();
+    return cache_bytes() * static_cast<double>(s.chosen * s.q_length) / static_cast<double>(s.kv_length);
+  }
 
  private:
   AttentionArgs next_turn(AttentionArgs args) {
     turn_ = (turn_ + 1) % copies_;
+    if (turn_ == 0) round_ = (round_ + 1) % rounds_;
+    if (args.indices) args.indices += round_ * std::ssize(indices_) / rounds_;
     for (attnc_tensor* t : {&args.k, &args.v, &args.k_scales, &args.v_scales}) {
       t->data =
           static_cast<char*>(t->data) + (turn_ * t->shape[0] * t->strides[0] * size_of(t->dtype));
@@ -89,8 +97,10 @@ class AttentionWorkload : public Workload {
 
   double cache_bytes() const {
     const Shape& s = shape_;
-    const int64_t row = ((s.dim + s.value_dim) * size_of(api_type(s.cache_dtype))) +
-                        (s.cache_dtype == dsl::DType::i8 ? 8 : 0);
+    const auto bytes = [&](int64_t width) {
+      return bytes_in(kernel_type(s.cache_dtype), width) + (s.cache_dtype == dsl::DType::i8 ? 4 : 0);
+    };
+    const int64_t row = bytes(s.dim) + (s.latent ? 0 : bytes(s.value_dim));
     return static_cast<double>(s.batch * s.kv_heads) * static_cast<double>(s.kv_length * row);
   }
 
@@ -104,12 +114,29 @@ class AttentionWorkload : public Workload {
     args.kv_lengths = kv_lengths_.data();
   }
 
+  /// A call reads so little of a cache that the chosen keys of all its copies would stay in L3. So
+  /// each round of the copies takes other lists.
+  void choose_keys(AttentionArgs& args) {
+    const Shape& s = shape_;
+    std::vector<int32_t> keys(s.kv_length);
+    std::iota(keys.begin(), keys.end(), 0);
+    std::ranges::shuffle(keys, tensors_.random());
+    rounds_ = s.q_length <= 16 ? s.kv_length / s.chosen : 1;
+    for (int64_t list = 0; list < rounds_ * s.batch * s.q_length; ++list) {
+      const int64_t first = ((list / (s.batch * s.q_length)) * s.chosen) + (list % (s.batch * s.q_length) * 7919);
+      for (int64_t n = 0; n < s.chosen; ++n) indices_.push_back(keys[(first + n) % s.kv_length]);
+    }
+    args.indices = indices_.data();
+    args.index_heads = 1;
+    args.index_count = s.chosen;
+  }
+
   Shape shape_;
   Tensors tensors_;
-  std::vector<int32_t> page_table_, kv_lengths_;
+  std::vector<int32_t> page_table_, kv_lengths_, indices_;
   AttentionArgs first_;
   std::optional<GpuProblem> gpu_;
-  int64_t copies_ = 1, turn_ = 0;
+  int64_t copies_ = 1, turn_ = 0, rounds_ = 1, round_ = 0;
 };
 
 }  // namespace

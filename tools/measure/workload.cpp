@@ -7,6 +7,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "runtime/base/tensor.h"
 #include "tools/measure/workload_parts.h"
 #include "tools/reference/elements.h"
 #include "tools/reference/evaluate.h"
@@ -25,17 +26,21 @@ attnc_tensor Tensors::normal(attnc_dtype type, const std::vector<int64_t>& shape
                              double deviation) {
   // Drawing hundreds of megabytes would take longer than the benchmark, so the values repeat.
   constexpr int64_t kPeriod = 1'000'003;
-  const int64_t size = size_of(type);
-  const int64_t bytes = byte_count(shape, size).value_or(INT64_MAX / 2);
-  void* const data =
+  const int64_t unit = runtime::is_blocked(type) ? abi::kBlock : 1;
+  const int64_t size = bytes_in(runtime::kernel_type(type), unit);
+  const int64_t bytes = byte_count({shape[0], shape[1], shape[2], shape[3] / unit}, size).value_or(INT64_MAX / 2);
+  char* const data =
       runtime::Arena(buffers_.emplace_back(runtime::allocate(bytes + runtime::kCacheLine)).get())
           .take<char>(bytes);
-  std::normal_distribution<double> draw(mean, deviation);
-  for (int64_t i = 0; i < std::min(bytes / size, kPeriod); ++i)
-    reference::store(data, type, i, draw(random_));
-  for (int64_t at = kPeriod * size; at < bytes; at += kPeriod * size) {
-    std::memcpy(static_cast<char*>(data) + at, data, std::min(kPeriod * size, bytes - at));
+  const int64_t period = std::min(kPeriod / unit * size, bytes);
+  if (runtime::is_blocked(type)) {
+    reference::randomise_blocks(data, type, period / size * unit, random_);
+  } else {
+    std::normal_distribution<double> draw(mean, deviation);
+    for (int64_t i = 0; i < period / size; ++i) reference::store(data, type, i, draw(random_));
   }
+  for (int64_t at = period; at < bytes; at += period)
+    std::memcpy(data + at, data, std::min(period, bytes - at));
   return attnc_bhsd(data, type, shape[0], shape[1], shape[2], shape[3]);
 }
 
@@ -54,7 +59,8 @@ double visible_pairs(const Shape& s, const dsl::Spec& spec, const void* params) 
                               {0, row / s.q_length / s.heads, row / s.q_length % s.heads, p, j});
     }
   }
-  return pairs * static_cast<double>(step);
+  const double share = s.chosen == 0 ? 1 : static_cast<double>(s.chosen) / static_cast<double>(s.kv_length);
+  return pairs * static_cast<double>(step) * share;
 }
 
 abi::Arithmetic Trial::arithmetic() const {

@@ -47,8 +47,9 @@ std::vector<std::optional<Dual>> scores_of(const attnc_attention_args& a, const 
   for (int64_t d = 0; d < a.q.shape[3]; ++d) query[d] = head.by_query(a.q, i, d);
 
   std::vector<std::optional<Dual>> scores(head.kv_length());
+  const std::vector<bool> chosen = head.chosen(i);
   for (int64_t j = 0; j < head.kv_length(); ++j) {
-    if (!in_band(a, p, j) || head.bias(i, j) == -kInfinity) continue;
+    if (!chosen[j] || !in_band(a, p, j) || head.bias(i, j) == -kInfinity) continue;
     head.by_key(a.k, a.k_scales, j, key);
     double s = scale * std::inner_product(query.begin(), query.end(), key.begin(), 0.0);
     double slope = scale;

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 namespace attnc::reference {
 
@@ -30,6 +31,29 @@ void store(void* data, attnc_dtype type, int64_t index, double value) {
       static_cast<uint16_t*>(data)[index] = (std::bit_cast<uint32_t>(single) + 0x7FFF) >> 16;
       break;
     default: static_cast<int8_t*>(data)[index] = static_cast<int8_t>(std::lround(value));
+  }
+}
+
+double load_from_blocks(const void* row, attnc_dtype type, int64_t d) {
+  const auto* const block = static_cast<const uint8_t*>(row) + (d / 32 * (type == ATTNC_Q8_0 ? 34 : 18));
+  Half half;
+  std::memcpy(&half, block, sizeof(half));
+  const double scale = static_cast<float>(half);
+  if (type == ATTNC_Q8_0) return scale * static_cast<int8_t>(block[2 + (d % 32)]);
+  const uint8_t both = block[2 + (d % 16)];
+  return scale * ((d % 32 < 16 ? both % 16 : both / 16) - 8);
+}
+
+void randomise_blocks(void* row, attnc_dtype type, int64_t width, std::mt19937& random) {
+  const int codes = type == ATTNC_Q8_0 ? 32 : 16;
+  const double deviation = type == ATTNC_Q8_0 ? 74 : 4.6;  // of codes that are uniform
+  auto* byte = static_cast<uint8_t*>(row);
+  for (int64_t block = 0; block < width / 32; ++block) {
+    const double size = std::uniform_real_distribution(0.5, 1.4)(random) / deviation;
+    const auto scale = static_cast<Half>(static_cast<float>(random() % 2 == 0 ? size : -size));
+    std::memcpy(byte, &scale, sizeof(scale));
+    byte += sizeof(scale);
+    for (int n = 0; n < codes; ++n) *byte++ = static_cast<uint8_t>(random());
   }
 }
 

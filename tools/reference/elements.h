@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <random>
 #include <string_view>
 
 namespace attnc::reference {
@@ -16,7 +17,14 @@ inline int64_t index_of(const attnc_tensor& t, int64_t b, int64_t h, int64_t i, 
   return (b * t.strides[0]) + (h * t.strides[1]) + (i * t.strides[2]) + (d * t.strides[3]);
 }
 
+/// Component `d` of a row of q8_0 or q4_0.
+double load_from_blocks(const void* row, attnc_dtype type, int64_t d);
+/// Fills a row of `width` components with random blocks, whose values have about unit variance.
+void randomise_blocks(void* row, attnc_dtype type, int64_t width, std::mt19937& random);
+
 inline double at(const attnc_tensor& t, int64_t b, int64_t h, int64_t i, int64_t d) {
+  if (t.dtype == ATTNC_Q8_0 || t.dtype == ATTNC_Q4_0)
+    return load_from_blocks(static_cast<const char*>(t.data) + index_of(t, b, h, i, 0), t.dtype, d);
   return load(t.data, t.dtype, index_of(t, b, h, i, d));
 }
 

@@ -58,6 +58,18 @@ class Head {
     return {spread(0, b_), spread(1, h_), spread(2, i), spread(3, j)};
   }
 
+  /// Whether query i may see each key, as far as the indices say.
+  std::vector<bool> chosen(int64_t i) const {
+    std::vector<bool> keys(kv_length(), a_.index_heads == 0);
+    const auto [batch, head, row, first] = query(i);
+    const int64_t list = (batch * a_.index_heads) + (h_ * a_.index_heads / a_.q.shape[1]);
+    for (int64_t n = 0; n < a_.index_count; ++n) {
+      const int32_t j = a_.indices[(((list * a_.q.shape[2]) + row) * a_.index_count) + n];
+      if (j >= 0 && j < kv_length()) keys[j] = true;
+    }
+    return keys;
+  }
+
   double by_query(const attnc_tensor& t, int64_t i, int64_t d) const { return at(t, query(i, d)); }
 
   /// Reads row j of k or v, and applies its scale if it is quantised.

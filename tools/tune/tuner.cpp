@@ -54,8 +54,8 @@ compiler::KernelId fastest(const dsl::Spec& spec, const Shape& shape, compiler::
 }
 
 compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Target target) {
-  dsl::HeadShape head = {static_cast<int>(shape.dim), static_cast<int>(shape.value_dim)};
-  if (!std::ranges::binary_search(spec.heads, head)) head = {};
+  const dsl::HeadShape exact = {static_cast<int>(shape.dim), static_cast<int>(shape.value_dim)};
+  const dsl::HeadShape head = std::ranges::binary_search(spec.heads, exact) ? exact : dsl::HeadShape{};
   const auto require = [&](const auto& list, const auto& item, std::string_view key) {
     if (std::ranges::binary_search(list, item)) return;
     throw std::runtime_error(
@@ -74,10 +74,10 @@ compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Ta
   if (shape.d_model != 0)
     return fastest(spec, shape, {target, compiler::Stage::projection, {}, shape.dtype});
 
-  if (shape.q_length * (shape.heads / shape.kv_heads) > abi::kFewRows)
+  if (shape.rows_together() > abi::kFewRows)
     return fastest(spec, shape, {target, compiler::Stage::prefill, head});
-  if (head.dim != dsl::HeadShape::kAny)
-    return fastest(spec, shape, {target, compiler::Stage::decode, head, shape.cache_dtype});
+  const compiler::KernelId decode = fastest(spec, shape, {target, compiler::Stage::decode, exact, shape.cache_dtype});
+  if (head == exact || is_integer(decode.arithmetic)) return decode;
   return fastest(spec, {}, {target, compiler::Stage::prefill, head});
 }
 

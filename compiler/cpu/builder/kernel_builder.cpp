@@ -43,8 +43,16 @@ Memory KernelBuilder::rows(const abi::Rows& member, Halide::Type type, const Exp
                           .is_row_table = true});
 }
 
+Memory KernelBuilder::rows(const abi::Rows& member, Halide::Type type, Location::Blocks blocks,
+                           std::vector<Expr> strides) {
+  strides.emplace_back(row_stride_);
+  return cutter_.declare(
+      type, std::move(strides),
+      {.pointer = pointer(field_of(member)), .is_row_table = true, .blocks = blocks});
+}
+
 void KernelBuilder::look_ahead(const abi::Lookahead& ahead, const Expr& total_work) {
-  prefetcher_ = {pointer(field_of(ahead.chunks)), scalar(ahead.count), scalar(ahead.pitch),
+  prefetcher_ = {pointer(field_of(ahead.chunks)), scalar(ahead.count), scalar(ahead.stride), scalar(ahead.pitch),
                  total_work};
 }
 

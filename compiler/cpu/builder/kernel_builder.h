@@ -49,8 +49,11 @@ class KernelBuilder {
   /// A row table. See Location for `width`.
   Memory rows(const abi::Rows& member, Halide::Type type, const Expr& width = {});
 
-  /// Loads a pointer, and returns the name that is the `base` of the fields behind it. Only a
-  /// spec's params need those, since no C++ struct describes them.
+  /// A row table whose rows are in blocks. `strides` are those of any indices before the row.
+  Memory rows(const abi::Rows& member, Halide::Type type, Location::Blocks blocks,
+              std::vector<Expr> strides = {});
+
+  /// Loads a pointer, and returns the name that is the `base` of the fields behind it.
   std::string pointer(const void* const& member) { return pointer(field_of(member)); }
   Expr scalar(const Field& field, Halide::Type type);
   Memory tile(const Field& field, std::vector<Expr> strides, Halide::Type type);

@@ -4,14 +4,34 @@ namespace attnc::compiler::cpu {
 
 using Halide::Var;
 
-Func widened_rows(KernelBuilder& k, const abi::Rows& rows, const float* const& scales,
-                  dsl::DType type, const Expr& width) {
+Location::Blocks codes_in(dsl::DType type, int bytes) {
+  return {.elements = dsl::code_bytes(type) / bytes,
+          .size = bytes_in(type, abi::kBlock),
+          .start = is_blocked(type) ? abi::kScaleBytes : 0};
+}
+
+Location::Blocks scales_in(dsl::DType type) { return {1, bytes_in(type, abi::kBlock), 0}; }
+
+Func stored_rows(KernelBuilder& k, const abi::Rows& rows, dsl::DType type, const Expr& width) {
+  if (is_blocked(type)) {
+    return dsl::dequantised(type, k.rows(rows, Halide::UInt(8), codes_in(type, 1)),
+                            k.rows(rows, Halide::UInt(16), scales_in(type)));
+  }
   const Var x("x");
   const Var row("row");
-  Expr value = dsl::widen(k.rows(rows, dsl::storage_type(type), width).read(x, row), type);
-  if (type == dsl::DType::i8) value *= k.tile(scales).read(row);
   const Func f("widened");
-  f(x, row) = value;
+  f(x, row) = dsl::widen(k.rows(rows, dsl::storage_type(type), width).read(x, row), type);
+  return f;
+}
+
+Func widened_rows(KernelBuilder& k, const abi::Rows& rows, const float* const& scales,
+                  dsl::DType type, const Expr& width) {
+  Func stored = stored_rows(k, rows, type, width);
+  if (type != dsl::DType::i8) return stored;
+  const Var x("x");
+  const Var row("row");
+  const Func f("scaled");
+  f(x, row) = stored(x, row) * k.tile(scales).read(row);
   return f;
 }
 

@@ -4,10 +4,19 @@
 #include "compiler/cpu/builder/kernel_builder.h"
 #include "compiler/cpu/builder/tiling.h"
 #include "dsl/algorithm/attention.h"
+#include "dsl/algorithm/blocks.h"
 
 namespace attnc::compiler::cpu {
 
-/// (x, row) in f32, of a row table. `scales` has one for each row of i8.
+/// Where the codes of a quantised row are, read as elements of `bytes` each, and where its scales
+/// are.
+Location::Blocks codes_in(dsl::DType type, int bytes);
+Location::Blocks scales_in(dsl::DType type);
+
+/// (x, row) in f32, of a row table. A row of i8 is without its scale.
+Func stored_rows(KernelBuilder& k, const abi::Rows& rows, dsl::DType type, const Expr& width);
+
+/// Likewise, but `scales` has one for each row of i8.
 Func widened_rows(KernelBuilder& k, const abi::Rows& rows, const float* const& scales,
                   dsl::DType type, const Expr& width);
 

@@ -14,7 +14,7 @@ namespace {
 using namespace Halide;            // NOLINT(google-build-using-namespace)
 using namespace Halide::Internal;  // NOLINT(google-build-using-namespace)
 
-// Progress is counted in chunks, in fixed point.
+// Progress is counted in steps, in fixed point.
 constexpr int kFractionBits = 32;
 constexpr const char* kProgress = "prefetch.progress";
 constexpr const char* kRate = "prefetch.rate";
@@ -64,14 +64,16 @@ Stmt Prefetcher::pace(const Stmt& stmt, const std::string& loop, int work) {
   const Expr before = Variable::make(UInt(64), "prefetch.before");
   const Expr after = before + (Variable::make(UInt(64), kRate) * work);
   const auto due = [](const Expr& progress) { return cast<int32_t>(progress >> kFractionBits); };
-  const Expr chunk = Variable::make(UInt(64), "prefetch.chunk");
 
-  std::vector<Stmt> probes(abi::Lookahead::kProbes);
-  for (int i = 0; i < abi::Lookahead::kProbes; ++i)
-    probes[i] = prefetch(chunk + (cast<uint64_t>(pitch) * i));
-  Stmt step = LetStmt::make("prefetch.chunk",
-                            load(UInt(64), chunks, Variable::make(Int(32), "prefetch.index")),
-                            Block::make(probes));
+  // A step takes one probe of each stream.
+  constexpr int kProbes = abi::Lookahead::kProbes;
+  const Expr index = Variable::make(Int(32), "prefetch.index");
+  std::vector<Stmt> probes(abi::Lookahead::kStreams);
+  for (int stream = 0; stream < abi::Lookahead::kStreams; ++stream) {
+    probes[stream] = prefetch(load(UInt(64), chunks, (index / kProbes) + (stream * stride)) +
+                              cast<uint32_t>(index % kProbes * pitch));
+  }
+  Stmt step = Block::make(probes);
   step = serial_loop("prefetch.index", due(before), due(after) - due(before), step);
   step = LetStmt::make("prefetch.before", load(UInt(64), kProgress, 0),
                        Block::make(step, set_progress(after)));
@@ -81,11 +83,11 @@ Stmt Prefetcher::pace(const Stmt& stmt, const std::string& loop, int work) {
   return paced;
 }
 
-// The rate is rounded down and the start up, so the last chunk is reached and none beyond it.
+// The rate is rounded down and the start up, so the last step is reached and none beyond it.
 Stmt Prefetcher::around(const Stmt& body) const {
   // The results would still be right, and only a benchmark would notice.
   if (!has_paced) throw std::logic_error("a kernel has no loop to pace its prefetches by");
-  const Expr rate = (cast<uint64_t>(count) << kFractionBits) / cast<uint64_t>(total_work);
+  const Expr rate = (cast<uint64_t>(count * abi::Lookahead::kProbes) << kFractionBits) / cast<uint64_t>(total_work);
   const Stmt start = set_progress(make_const(UInt(64), (uint64_t{1} << kFractionBits) - 1));
   return LetStmt::make(kRate, rate,
                        Allocate::make(kProgress, UInt(64), MemoryType::Register, {1}, const_true(),

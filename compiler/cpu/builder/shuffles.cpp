@@ -48,9 +48,35 @@ class LowerShuffles : public IRMutator {
     return lets.around(Shuffle::make_slice(Shuffle::make_concat(vectors), 0, 1, count));
   }
 
-  // Each level replaces the lanes a and b that differ in one bit by a + b and a - b.
   Expr visit(const Halide::Internal::Call* op) override {
-    if (op->name != dsl::kHadamard) return IRMutator::visit(op);
+    if (op->name == dsl::kHadamard) return hadamard(op);
+    if (op->name == dsl::kPaired) return paired(op);
+    return op->name == dsl::kHalfOf ? half_of(op) : IRMutator::visit(op);
+  }
+
+  // x86 interleaves bytes in one step only within 128 bits, and halfwords across a whole vector.
+  Expr paired(const Halide::Internal::Call* op) {
+    const auto extended = [](const Expr& bytes) { return cast(bytes.type().widen(), bytes); };
+    const Expr low = mutate(op->args[0]);
+    const Expr high = mutate(op->args[1]);
+    return reinterpret(op->type, op->type.lanes() <= 16
+                                     ? extended(Shuffle::make_interleave({low, high}))
+                                     : Shuffle::make_interleave({extended(low), extended(high)}));
+  }
+
+  Expr half_of(const Halide::Internal::Call* op) {
+    const auto half = Halide::Internal::as_const_int(op->args[1]);
+    if (!half) throw std::logic_error("the half of a word is not a constant");
+    const Halide::Type bytes = Halide::UInt(8, 4 * op->type.lanes());
+    std::vector<int> sources(bytes.lanes());
+    for (int x = 0; x < bytes.lanes(); ++x)
+      sources[x] = x % 2 == 1 ? bytes.lanes() + x : (x / 4 * 4) + (2 * static_cast<int>(*half)) + (x % 4 / 2);
+    const Expr word = reinterpret(bytes, mutate(op->args[0]));
+    return reinterpret(op->type, Shuffle::make({word, Halide::Internal::make_zero(bytes)}, sources));
+  }
+
+  // Each level replaces the lanes a and b that differ in one bit by a + b and a - b.
+  Expr hadamard(const Halide::Internal::Call* op) {
     const int lanes = op->type.lanes();
     if (lanes % dsl::kRotatedLanes != 0)
       throw std::logic_error("a rotation needs whole groups of lanes in each vector");
@@ -68,25 +94,43 @@ class LowerShuffles : public IRMutator {
     return lets.around(value);
   }
 
-  // Each level swaps the off-diagonal quarters of every block, from 2 x 2 up to the whole square.
+  // Transposes `lanes` rows of `width` words. Narrower rows are first joined into whole vectors,
+  // whose squares are then transposed side by side.
   Expr visit(const Shuffle* op) override {
     const int lanes = static_cast<int>(op->vectors.size());
-    if (!op->is_interleave() || op->vectors[0].type().lanes() != lanes) return IRMutator::visit(op);
+    const int width = op->vectors[0].type().lanes();
+    if (!op->is_interleave() || op->type.bits() != 32 || width < 4 || lanes % width != 0)
+      return IRMutator::visit(op);
     dsl::Lets lets;
-    std::vector<Expr> rows = op->vectors;
-    for (Expr& row : rows) row = lets.bind(mutate(row));
-    for (int bit = 1; bit < lanes; bit *= 2) {
-      std::vector<int> upper(lanes);
-      std::vector<int> lower(lanes);
-      for (int x = 0; x < lanes; ++x) {
-        upper[x] = (x & bit) == 0 ? x : lanes + x - bit;
-        lower[x] = upper[x] + bit;
+    std::vector<Expr> rows(width);
+    for (int y = 0; y < width; ++y) {
+      std::vector<Expr> pieces;
+      for (int piece = y; piece < lanes; piece += width) pieces.push_back(mutate(op->vectors[piece]));
+      rows[y] = lets.bind(Shuffle::make_concat(pieces));
+    }
+    const auto mix = [&](const Expr& a, const Expr& b, const auto& source) {
+      std::vector<int> sources(lanes);
+      for (int x = 0; x < lanes; ++x) sources[x] = source(x);
+      return lets.bind(Shuffle::make({a, b}, sources));
+    };
+
+    // Two rounds of zips, which are one instruction each, transpose every 4 x 4.
+    for (int round = 0; round < 2; ++round) {
+      const std::vector<Expr> before = rows;
+      for (int y = 0; y < width; ++y) {
+        const int first = (y / 4 * 4) + (y % 4 / 2);
+        rows[y] = mix(before[first], before[first + 2], [&](int x) {
+          return (x % 2 * lanes) + (x / 4 * 4) + (y % 2 * 2) + (x % 4 / 2);
+        });
       }
-      for (int y = 0; y < lanes; ++y) {
-        if ((y & bit) != 0) continue;
-        const std::vector<Expr> pair = {rows[y], rows[y + bit]};
-        rows[y] = lets.bind(Shuffle::make(pair, upper));
-        rows[y + bit] = lets.bind(Shuffle::make(pair, lower));
+    }
+    // Each further level swaps the off-diagonal quarters of every block.
+    for (int bit = 4; bit < width; bit *= 2) {
+      const std::vector<Expr> before = rows;
+      for (int y = 0; y < width; ++y) {
+        rows[y] = mix(before[y & ~bit], before[y | bit], [&](int x) {
+          return ((x & bit) == 0 ? x : lanes + x - bit) + (y & bit);
+        });
       }
     }
     return lets.around(Shuffle::make_concat(rows));

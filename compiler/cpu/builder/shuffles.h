@@ -5,8 +5,8 @@
 
 namespace attnc::compiler::cpu {
 
-/// Rewrites three things as networks of log2(lanes) levels: a square transpose, a sum or maximum
-/// across lanes, and dsl::hadamard.
+/// Rewrites three things as networks of log2(lanes) levels: a transpose, a sum or maximum across
+/// lanes, and dsl::hadamard. Also defines dsl::paired and dsl::half_of.
 Halide::Internal::Stmt lower_shuffles(const Halide::Internal::Stmt& stmt);
 
 }  // namespace attnc::compiler::cpu

@@ -129,4 +129,10 @@ Func reduced_by_rows(Func out, const dsl::Reduction& sum, int rows, int lanes) {
   return out;
 }
 
+void find_ranges(KernelBuilder& k, const dsl::Operand& operand, const Halide::Range& rows,
+                 int height, const Memory& ranges, const Memory& inverses) {
+  k.compute(reduced_by_rows(operand.range, operand.peak, height, k.lanes()), ranges, {rows});
+  k.compute(vectorized(operand.inverse, height), inverses, {rows});
+}
+
 }  // namespace attnc::compiler::cpu

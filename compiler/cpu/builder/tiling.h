@@ -83,4 +83,8 @@ Func schedule_lane_reduction(const Func& out, const Halide::Var& at, dsl::Reduct
 /// Likewise for `out(i)`, a function of a sum along row i, `rows` at a time.
 Func reduced_by_rows(Func out, const dsl::Reduction& sum, int rows, int lanes);
 
+/// Finds the range of each of `rows`, `height` at a time, and from it the inverse of its step.
+void find_ranges(KernelBuilder& k, const dsl::Operand& operand, const Halide::Range& rows,
+                 int height, const Memory& ranges, const Memory& inverses);
+
 }  // namespace attnc::compiler::cpu

@@ -19,21 +19,12 @@ constexpr int kMultiplyAddsPerStride = 64;
 
 /// The most steps of `tile` that divide `steps` and fit in a stride.
 int steps_per_stride(const KernelBuilder& k, RegisterTile tile, DType cache, int steps) {
-  const int bytes = tile.vectors * k.lanes() * dsl::bytes_of(cache);
+  const int bytes = tile.vectors * k.lanes() * bytes_of(cache);
   int count = std::clamp(
       std::min(kBytesPerStride / bytes, kMultiplyAddsPerStride / (tile.rows * tile.vectors)), 1,
       steps);
   while (steps % count != 0) --count;
   return count;
-}
-
-/// (column, row) of a cache, in f32.
-Func widened(const Func& stored, DType type) {
-  const Var x("x");
-  const Var row("row");
-  const Func f("widened");
-  f(x, row) = dsl::widen(stored(x, row), type);
-  return f;
 }
 
 }  // namespace
@@ -43,7 +34,7 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
   const int steps = k.target().vectors_in(dim);
   const ScoreOperands in(k, steps * k.lanes(), Arithmetic::f32);
   const Expr keys = in.vectors * k.lanes();
-  const Memory stored = k.rows(k.args.keys.rows, dsl::storage_type(cache), dim);
+  const Func stored = stored_rows(k, k.args.keys.rows, cache, dim);
   k.look_ahead(k.args.ahead, in.rows * keys * steps);
 
   for (const Span& rows : cover_rows(in.rows, largest.rows)) {
@@ -51,7 +42,7 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
         rows.step, std::clamp(k.target().registers / 2 / rows.step, 1, largest.vectors)};
     dsl::Attention a({.dim = steps * k.lanes()});
     k.given(a.query, in.queries);
-    k.given(a.key, widened(stored, cache));
+    k.given(a.key, stored);
 
     const Var key_tile("key_tile");
     const Var row_tile(kRowTile);
@@ -84,7 +75,7 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
                          DType cache) {
   const WeightedSumOperands in(k, value_dim, Arithmetic::f32);
   const Expr keys = vectors_in(in.keys, k.lanes()) * k.lanes();
-  const Memory stored = k.rows(k.args.values.rows, dsl::storage_type(cache), value_dim);
+  const Func stored = stored_rows(k, k.args.values.rows, cache, value_dim);
   k.look_ahead(k.args.ahead, in.rows * in.vectors * keys);
   if (cache == DType::i8) {
     const dsl::Attention a({});
@@ -100,7 +91,7 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
     for (const Span& columns : cover_columns(vectors, one_more ? vectors : widest)) {
       const RegisterTile tile = {rows.step, columns.step};
       const int unrolled = steps_per_stride(k, tile, cache, k.lanes());
-      const dsl::Attention a = in.bind(k, keys, widened(stored, cache));
+      const dsl::Attention a = in.bind(k, keys, stored);
       schedule_outer_product(a.result.values, a.block_values, tile, k.lanes(), unrolled);
       k.compute(a.result.values, in.output, {columns.range(k.lanes()), rows.range()});
       k.pace(kStride, tile.rows * tile.vectors * unrolled);

@@ -18,6 +18,11 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, dsl:
 void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
                          dsl::DType cache);
 
+// integer_decode.cpp: specialised by the cache's type, and not by the head dimension.
+void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, dsl::DType cache,
+                   Arithmetic arithmetic);
+void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, dsl::DType cache);
+
 // projection.cpp
 void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
              Arithmetic arithmetic);
@@ -37,7 +42,8 @@ void recompute_weights(Kernel<abi::RecomputeWeightsArgs>& k, Arithmetic arithmet
 void d_scores(Kernel<abi::ChainArgs>& k);
 
 // masking.cpp: specialised by the spec's expressions.
-void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, bool with_derivatives);
+enum class Adjusting : uint8_t { forward, with_derivatives, chosen_keys };
+void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind);
 int32_t steps_with_derivatives(const dsl::Spec& spec, const CpuTarget& target);
 void classify(Kernel<abi::ClassifyArgs>& k, const dsl::Spec& spec);
 void scan_mask(Kernel<abi::ScanMaskArgs>& k);

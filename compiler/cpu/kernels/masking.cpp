@@ -32,10 +32,11 @@ std::vector<dsl::ParamValue> read_params(KernelBuilder& k, const void* const& me
   return values;
 }
 
-dsl::Attention algorithm_of(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec) {
+dsl::Attention algorithm_of(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, bool chosen = false) {
   return dsl::Attention({
       .batch = k.scalar(k.args.batch),
       .first_key = k.scalar(k.args.first_key),
+      .chosen_keys = chosen ? k.tile(k.args.keys) : Func(),
       .argument_of =
           [&](abi::Step step) {
             return k.scalar(k.args.steps.arguments.at(abi::Steps::index_of(step)));
@@ -58,8 +59,9 @@ int32_t steps_with_derivatives(const dsl::Spec& spec, const CpuTarget& target) {
 
 // Each step is a pass of its own over a tile in L1. A pass costs about a hundredth of the products,
 // an unused one costs nothing, and no combination of options needs a kernel of its own.
-void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, bool with_derivatives) {
-  const dsl::Attention a = algorithm_of(k, spec);
+void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind) {
+  const bool with_derivatives = kind == Adjusting::with_derivatives;
+  const dsl::Attention a = algorithm_of(k, spec, kind == Adjusting::chosen_keys);
   k.given(a.position, k.tile(k.args.positions));
   k.given(a.head, k.tile(k.args.heads));
   k.given(a.band_begin, k.tile(k.args.band_begins));

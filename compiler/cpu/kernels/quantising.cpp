@@ -24,13 +24,6 @@ struct Source {
   Func values{"values"};
 };
 
-/// Finds the range of each of `rows`, `height` at a time, and from it the inverse of its step.
-void find_ranges(KernelBuilder& k, const dsl::Operand& operand, const Halide::Range& rows,
-                 int height, const Memory& ranges, const Memory& inverses) {
-  k.compute(reduced_by_rows(operand.range, operand.peak, height, k.lanes()), ranges, {rows});
-  k.compute(vectorized(operand.inverse, height), inverses, {rows});
-}
-
 }  // namespace
 
 void quantise(Kernel<abi::QuantiseArgs>& k, dsl::DType type, Arithmetic arithmetic) {

@@ -23,6 +23,27 @@ struct Widening {
   Func values;
 };
 
+/// Stores the scales and then the codes. Each finds a block's peak for itself, which is cheap.
+void narrow_to_blocks(Kernel<abi::NarrowArgs>& k, DType type) {
+  const Func values = k.tile(k.args.tile, {k.scalar(k.args.stride)});
+  const Halide::Range blocks(0, k.scalar(k.args.width) / abi::kBlock);
+  const Halide::Range rows(0, k.scalar(k.args.count));
+  const auto by_block = [&](dsl::Quantised& q, Func& out, const Var& block) {
+    q.step.compute_at(out, block);
+    schedule_lane_reduction(out, block, q.peak, k.lanes());
+    if (type == DType::q4_0) schedule_lane_reduction(out, block, q.first_peak, k.lanes());
+    return out;
+  };
+  dsl::Quantised first(type, values);
+  k.compute(by_block(first, first.scales, first.scales.args()[0]),
+            k.rows(k.args.rows, Halide::UInt(16), scales_in(type)), {blocks, rows});
+  dsl::Quantised second(type, values);
+  const int bytes = dsl::code_bytes(type);
+  k.compute(vectorized(by_block(second, second.codes, second.codes.args()[1]), k.lanes()),
+            k.rows(k.args.rows, Halide::UInt(8), codes_in(type, 1), {bytes}),
+            {{0, bytes}, blocks, rows});
+}
+
 }  // namespace
 
 void widen(Kernel<abi::WidenArgs>& k, DType type) {
@@ -45,6 +66,10 @@ void pack(Kernel<abi::WidenArgs>& k, DType type) {
 }
 
 void narrow(Kernel<abi::NarrowArgs>& k, DType type) {
+  if (is_blocked(type)) {
+    narrow_to_blocks(k, type);
+    return;
+  }
   const Expr width = k.scalar(k.args.width);
   const Expr padded_width = vectors_in(width, k.lanes()) * k.lanes();
   const Halide::Range rows(0, k.scalar(k.args.count));

@@ -113,12 +113,14 @@ class PlainAttention {
                     1.0f);
     });
     b_.barrier();
+    std::vector<DType> types = spec_.cache_dtypes;
+    std::erase_if(types, [](DType type) { return is_blocked(type); });  // The runtime refuses them.
     return func_of([&](const Expr& d, const Expr& j) {
       const Expr address = advance(rows.read(j), d, size_of(ARG(cache_type)));
       const Expr wanted = d < width.exact && work_.has_key(first_key_ + j);
       return Halide::strict_float(select(
           wanted,
-          load_widened(ARG(cache_type), spec_.cache_dtypes, address, wanted) * factors.read(j),
+          load_widened(ARG(cache_type), types, address, wanted) * factors.read(j),
           0.0f));
     });
   }

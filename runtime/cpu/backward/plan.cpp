@@ -14,8 +14,12 @@ namespace attnc::runtime {
 namespace {
 
 void check_gradient_inputs(const attnc_attention_args& args, const attnc_gradient_args& g) {
-  if (args.page_table || args.k.dtype == ATTNC_I8)
-    unsupported("a paged or i8 cache has no gradient; pass contiguous floating keys and values");
+  if (args.page_table || is_quantised(args.k.dtype)) {
+    unsupported(
+        "a paged or quantised cache has no gradient; pass contiguous floating keys and values");
+  }
+  if (args.index_heads != 0)
+    unsupported("indices have no backward pass; pass the same keys as a boolean mask");
   require(is_present(args.lse),
           "the backward pass needs lse; ask the forward pass for it, and pass it with out");
   check_input(g.d_out, "d_out", args.out.dtype, shape_of(args.out));

@@ -269,7 +269,7 @@ void BackwardWorker::write_keys(const Relay::Leg& leg, const attnc_tensor& tenso
   if (!is_present(tensor)) return;
   std::fill_n(divisors_, abi::kMaxKeyBlock, divisor);
   const Sequence& s = leg.sequence;
-  const KeySource source = {problem_, s, leg.kv_head};
+  const KeySource source(*problem_, s, leg.kv_head);
   const int32_t width = i32(tensor.shape[kColumn]);
   const int32_t stride = i32(selection_.backend.padded(width));
   Range{0, s.kv_length}.for_pieces(abi::kMaxKeyBlock, [&](Range keys) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
+#include "runtime/call/indices.h"
 #include "runtime/call/target.h"
 #include "runtime/cpu/forward/task_list.h"
 #include "runtime/cpu/forward/worker.h"
@@ -48,10 +49,12 @@ void run_task(const Problem& problem, const abi::TargetKernels& kernels, const T
 
 struct Plan::Scratch {
   Scratch(Arena& arena, const Plan& plan)
-      : tasks(arena, plan.selection_, plan.largest_, plan.executor_.threads),
+      : indices(arena, plan.largest_.index_count),
+        tasks(arena, plan.selection_, plan.largest_, plan.executor_.threads),
         per_thread(arena.take<std::byte>(plan.executor_.threads,
                                          static_cast<int64_t>(plan.worker_size_))) {}
 
+  IndexChecker indices;
   TaskList tasks;
   std::byte* per_thread;
 };
@@ -75,6 +78,10 @@ void Plan::check_and_run(const Problem& problem, void* workspace, size_t size) c
   refuse_stream(problem.args.stream);
   problem.check_contents(*selection_.backend.library);
   require_workspace(workspace, size, workspace_size_);
+  if (problem.has_indices()) {
+    Arena arena(workspace);
+    Scratch(arena, *this).indices.check(problem);
+  }
   run(problem, workspace);
 }
 

@@ -13,14 +13,19 @@ constexpr int64_t kTasksPerThread = 6;
 // Beyond this, a sequence's splits are left to one thread each item.
 constexpr int64_t kSpreadBytesPerThread = 1 << 20;
 
+/// How many walks over keys a sequence needs for each key head.
+int64_t walks_of(const Problem& problem, const Sequence& s) {
+  return problem.has_indices() ? s.q_length : 1;
+}
+
 /// In multiply-adds for each key head. Below eight rows, reading the keys is what takes the time.
 double cost_of(const Problem& problem, const Sequence& s) {
-  const int64_t rows = s.q_length * problem.extents.group();
-  const int64_t keys = std::max<int64_t>(problem.band(s).size(), 16);
+  const int64_t rows = problem.rows_together(s.q_length);
+  const int64_t keys = std::max<int64_t>(problem.walk(s).size(), 16);
   const int64_t width = problem.signature.dim + problem.signature.value_dim;
   return rows == 0
              ? 0
-             : static_cast<double>(std::max<int64_t>(rows, 8)) * static_cast<double>(keys * width);
+             : static_cast<double>(std::max<int64_t>(rows, 8) * walks_of(problem, s)) * static_cast<double>(keys * width);
 }
 
 size_t spread_size(const Extents& largest, int64_t padded_width, int64_t threads) {
@@ -35,9 +40,9 @@ size_t spread_size(const Extents& largest, int64_t padded_width, int64_t threads
 }  // namespace
 
 Splits::Splits(const Problem& problem, const Sequence& sequence) {
-  const Range band = problem.band(sequence);
+  const Range band = problem.walk(sequence);
   if (sequence.q_length > kMaxQueries || band.size() <= kMinKeys) return;
-  size_ = kMinKeys * ceil_div(sequence.kv_length, kMinKeys * kMaxCount);
+  size_ = kMinKeys * ceil_div(problem.has_indices() ? band.end : sequence.kv_length, kMinKeys * kMaxCount);
   first_ = band.begin / size_;
   count_ = ceil_div(band.end, size_) - first_;
 }
@@ -79,28 +84,29 @@ Executor TaskList::divide(const Problem& problem, const Executor& available) {
   task_count_ = 0;
   for (int64_t b = 0; b < extents.sequences; ++b) {
     const Sequence s = problem.sequence(b);
-    const int64_t rows = s.q_length * extents.group();
+    const int64_t rows = problem.rows_together(s.q_length);
+    const int64_t walks = walks_of(problem, s);
     const abi::Blocking& blocking = selection_.for_rows(rows).blocking;
     const int64_t tiles = ceil_div(rows, blocking.tile_rows);
     Entry& entry = entries_[b];
     entry = {task_count_, ceil_div(tiles, blocking.item_rows / blocking.tile_rows), 1, nullptr};
 
     const int64_t wanted = executor.threads == 1 ? 0 : std::llround(cost_of(problem, s) / share);
-    if (wanted > entry.items) {
+    if (wanted > walks * entry.items) {
       // Splitting the keys comes first, because every further item reads them all again.
       const Entry spread = {task_count_, entry.items, Splits(problem, s).count(),
                             spread_ + spread_used};
-      const int64_t items = extents.kv_heads * entry.items;
+      const int64_t items = extents.kv_heads * walks * entry.items;
       const size_t size = items * split_results(spread, rows, 0).size(spread.splits);
       if (spread.splits > 1 && size <= spread_size_ - spread_used) {
         entry = spread;
         spread_used += size;
         for (int64_t item = 0; item < items; ++item) split_results(entry, rows, item).clear();
       } else {
-        entry.items = std::min(wanted, tiles);
+        entry.items = std::min(ceil_div(wanted, walks), tiles);
       }
     }
-    task_count_ += extents.kv_heads * entry.items * entry.splits;
+    task_count_ += extents.kv_heads * walks * entry.items * entry.splits;
   }
   return executor;
 }
@@ -112,17 +118,19 @@ Task TaskList::task(const Problem& problem, int64_t index) const {
       1;
   const Sequence s = problem.sequence(entry - entries_);
   const int64_t group = problem.extents.group();
-  const int64_t rows = s.q_length * group;
+  const int64_t rows = problem.rows_together(s.q_length);
   const abi::Products& products = selection_.for_rows(rows);
   const int64_t tiles = ceil_div(rows, products.blocking.tile_rows);
 
   const int64_t unit = (index - entry->first_task) / entry->splits;
-  const int64_t kv_head = unit / entry->items;
+  const int64_t walks = walks_of(problem, s);
+  const int64_t kv_head = unit / entry->items / walks;
+  const int64_t rows_before = unit / entry->items % walks * rows;
   // The last rows come first: under a causal mask they have the most keys.
   const int64_t item = entry->items - 1 - (unit % entry->items);
   const auto first_row = [&](int64_t i) {
     const int64_t tile = (i * (tiles / entry->items)) + std::min(i, tiles % entry->items);
-    return std::min(rows, tile * products.blocking.tile_rows);
+    return rows_before + std::min(rows, tile * products.blocking.tile_rows);
   };
   const bool spread = entry->splits > 1;
   return {

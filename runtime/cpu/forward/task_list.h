@@ -1,6 +1,7 @@
 // How a batch is divided into tasks.
 //
-// The rows of a sequence that share a key head are cut into items. A short sequence's keys are also
+// The rows of a sequence that share a key head are cut into items. With chosen keys, those of each
+// query are, since it walks its own list. A short sequence's keys are also
 // cut into splits, whose partial results merge in order. What is computed depends on the sequence
 // alone; the thread count decides only how tall the items are, and whether one thread takes all the
 // splits of an item or they are spread.
@@ -75,7 +76,7 @@ class TaskList {
  private:
   struct Entry {
     int64_t first_task;
-    int64_t items;   // for each key head
+    int64_t items;   // for each walk of each key head
     int64_t splits;  // tasks for each item
     std::byte* split_results;
   };

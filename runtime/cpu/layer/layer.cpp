@@ -47,12 +47,28 @@ Layer::Layer(const Backend& backend, const attnc_layer_config& config)
             proj_columns(shape_)) {}
 
 Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const {
-  require(is_float(type) || type == ATTNC_I8,
-          "the cache is {}, but it must be f32, f16, bf16 or i8", type_name(type));
-  return {{selection_.backend, {ATTNC_F32, type, shape_.head_dim, shape_.head_dim}},
-          batch,
-          shape_.map.live.kv_heads,
-          capacity};
+  return {selection_.backend, type, batch, shape_.map.live.kv_heads, capacity, shape_.head_dim};
+}
+
+void Layer::check(const Cache& cache) const {
+  require(cache.kernels() == selection_.backend.kernels && cache.heads() == shape_.map.live.kv_heads &&
+              cache.storage().sizes().dim == shape_.head_dim,
+          "the cache was created for a layer with other heads or gates, or other kernels");
+}
+
+void Layer::check(const PagedCache& cache) const {
+  const CacheStorage::Sizes& s = cache.storage().sizes();
+  require(!s.latent, "the paged cache is latent, but this layer has values of its own");
+  require(s.heads == shape_.kv_heads && s.dim == shape_.head_dim && s.value_dim == s.dim,
+          "the paged cache has {} key heads with dimensions {} and {}, but the layer runs {} with "
+          "dimension {}",
+          s.heads, s.dim, s.value_dim, shape_.kv_heads, shape_.head_dim);
+}
+
+Selection Layer::selection_for(const GrowingCache* cache, attnc_dtype input) const {
+  Signature signature = selection_.signature;
+  if (cache) signature.cache_type = cache->storage().sizes().type;
+  return Selection(selection_.backend, signature).in(permitted(input));
 }
 
 Arithmetic Layer::permitted(attnc_dtype input) const {
@@ -92,14 +108,15 @@ void Layer::read_weights(const attnc_unpacked_weights& out) const {
 /// One run, and the workspace that it carves.
 class Layer::Call {
  public:
-  Call(Arena& arena, const Layer& layer, const attnc_layer_args& args, const Cache* cache)
+  Call(Arena& arena, const Layer& layer, const attnc_layer_args& args, const GrowingCache* cache)
       : layer_(layer),
         shape_(layer.shape_),
         args_(args),
+        batch_{args.batch, args.length, args.starts},
         tokens_(token_count(args)),
         executor_(executor_for(layer.selection_.backend, args)),
         type_(activation_type(args)),
-        selection_((cache ? cache->selection() : layer.selection_).in(layer.permitted(type_))),
+        selection_(layer.selection_for(cache, type_)),
         activations_(arena, selection_.backend, executor_, tokens_,
                      is_all_f32() ? 0 : std::max(shape_.d_model, shape_.heads * shape_.head_dim)),
         output_(take_rows(arena, type_ == ATTNC_F32 ? 0 : shape_.d_model)),
@@ -110,25 +127,36 @@ class Layer::Call {
         token_scratch_(arena.take<std::byte>(executor_.threads, token_scratch_size_)),
         attention_workspace_(arena.take<std::byte>(attention_workspace_size())) {}
 
-  void run(Cache* cache) const {
+  void run(GrowingCache* cache) const {
     refuse_stream(args_.stream);
     check_activations();
-    if (cache) {
-      require(cache->batch() == args_.batch, "the cache has {} sequences, but the batch is {}",
-              cache->batch(), args_.batch);
-      for (int64_t b = 0; b < args_.batch; ++b) cache->reserve(b, tokens_of(b).size());
-    }
+    if (cache) cache->reserve(batch_);
     for_each_problem(cache, [&](const Problem& problem) {
       problem.check_contents(*selection_.backend.library);
     });
-    std::optional<attnc_statistics_args> statistics;
+    Statistics statistics;
     if (args_.statistics) {
       check_statistics(statistics.emplace(checked_struct(args_.statistics, "statistics")),
                        attnc_bhsd(nullptr, ATTNC_F32, args_.starts ? 1 : args_.batch,
                                   shape_.named_heads, args_.length, 1));
       fill_with_nan(*statistics);
     }
+    cache ? cache->fill([&] { compute(cache, statistics); }) : compute(nullptr, statistics);
+  }
 
+ private:
+  using Statistics = std::optional<attnc_statistics_args>;
+
+  struct TokenScratch {
+    TokenScratch(Arena& arena, const Layer& layer)
+        : rotary(arena, layer.rotary_, layer.selection_.backend),
+          converter(arena, layer.selection_.backend, layer.shape_.head_dim) {}
+
+    Rotary::Scratch rotary;
+    Converter converter;
+  };
+
+  void compute(GrowingCache* cache, const Statistics& statistics) const {
     project(layer_.qkv_, {args_.x, type_, shape_.d_model, shape_.d_model}, qkv_);
     if (shape_.heads > 0 && (cache || layer_.rotary_.enabled())) rotate_and_store(cache);
     for_each_problem(cache, [&](const Problem& problem) {
@@ -141,18 +169,7 @@ class Layer::Call {
     if (type_ != ATTNC_F32)
       activations_.narrow(output_, {args_.y, type_, shape_.d_model, shape_.d_model});
     if (args_.contributions) write_contributions();
-    if (cache) cache->commit();
   }
-
- private:
-  struct TokenScratch {
-    TokenScratch(Arena& arena, const Layer& layer)
-        : rotary(arena, layer.rotary_, layer.selection_.backend),
-          cache(arena, layer.selection_.backend, layer.shape_.kv_heads, layer.shape_.head_dim) {}
-
-    Rotary::Scratch rotary;
-    Cache::Scratch cache;
-  };
 
   bool is_all_f32() const {
     return type_ == ATTNC_F32 && layer_.qkv_.fastest(selection_.permitted) == Arithmetic::f32 &&
@@ -178,7 +195,7 @@ class Layer::Call {
   }
 
   template <class Visit>
-  void for_each_problem(const Cache* cache, Visit visit) const {
+  void for_each_problem(GrowingCache* cache, Visit visit) const {
     for (const HeadMap::Bundle& bundle : shape_.map.bundles) {
       attnc_attention_args attention = shape_.attention_args(args_, qkv_, heads_, bundle);
       if (cache) cache->attach(attention, bundle.kv_heads);
@@ -218,11 +235,6 @@ class Layer::Call {
     return {arena.take<float>(tokens_, abi::odd_lines(width)), abi::odd_lines(width)};
   }
 
-  Range tokens_of(int64_t b) const {
-    if (args_.starts) return {args_.starts[b], args_.starts[b + 1]};
-    return {b * args_.length, (b + 1) * args_.length};
-  }
-
   int64_t sequence_of(int64_t token) const {
     if (!args_.starts) return token / args_.length;
     return std::upper_bound(args_.starts, args_.starts + args_.batch, token) - args_.starts - 1;
@@ -239,7 +251,11 @@ class Layer::Call {
             args_.starts[args_.batch], tokens_);
   }
 
-  void rotate_and_store(const Cache* cache) const {
+  void rotate_and_store(const GrowingCache* cache) const {
+    const attnc_tensor qkv = {qkv_.data, ATTNC_F32, {1, shape_.heads + (2 * shape_.kv_heads), tokens_, shape_.head_dim}, {0, shape_.head_dim, qkv_.stride, 1}};
+    const int64_t first_value = shape_.heads + shape_.kv_heads;
+    const attnc_tensor k = some_heads(qkv, {shape_.heads, first_value});
+    const attnc_tensor v = some_heads(qkv, {first_value, qkv.shape[kHead]});
     const abi::TargetKernels& kernels = *layer_.selection_.backend.kernels;
     const Executor executor =
         executor_.for_work(8.0 * static_cast<double>(tokens_ * shape_.qkv_width()));
@@ -248,11 +264,11 @@ class Layer::Call {
       const TokenScratch scratch(arena, layer_);
       queue.drain([&](int64_t token) {
         const int64_t b = sequence_of(token);
-        const int64_t position = token - tokens_of(b).begin + (cache ? cache->length(b) : 0);
+        const int64_t position = token - batch_.of(b).begin + (cache ? cache->first_new(b) : 0);
         if (layer_.rotary_.enabled())
           layer_.rotary_.apply(kernels, scratch.rotary, qkv_[token], position);
         if (cache)
-          cache->store(scratch.cache, qkv_[token] + (shape_.heads * shape_.head_dim), b, position);
+          cache->storage().store(scratch.converter, k, v, {0, token}, cache->place_of(b, position));
       });
     });
   }
@@ -260,6 +276,7 @@ class Layer::Call {
   const Layer& layer_;
   const LayerShape& shape_;
   const attnc_layer_args& args_;
+  NewTokens batch_;
   int64_t tokens_;
   Executor executor_;
   attnc_dtype type_;
@@ -272,18 +289,11 @@ class Layer::Call {
   std::byte *token_scratch_, *attention_workspace_;
 };
 
-size_t Layer::workspace_size(const attnc_layer_args& args, const Cache* cache) const {
-  if (cache) {
-    const Selection& theirs = cache->selection();
-    require(theirs.backend.kernels == selection_.backend.kernels &&
-                cache->heads() == shape_.map.live.kv_heads &&
-                theirs.signature.dim == shape_.head_dim,
-            "the cache was created for a layer with other heads or gates, or other kernels");
-  }
+size_t Layer::workspace_size(const attnc_layer_args& args, const GrowingCache* cache) const {
   return size_of<Call>(*this, args, cache);
 }
 
-void Layer::run(const attnc_layer_args& args, Cache* cache, void* workspace, size_t size) const {
+void Layer::run(const attnc_layer_args& args, GrowingCache* cache, void* workspace, size_t size) const {
   const size_t needed = workspace_size(args, cache);
   const Buffer own = workspace ? nullptr : allocate(needed);
   if (workspace) require_workspace(workspace, size, needed);

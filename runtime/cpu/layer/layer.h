@@ -8,6 +8,7 @@
 #include <string>
 
 #include "runtime/call/layer_shape.h"
+#include "runtime/cpu/cache/paged_cache.h"
 #include "runtime/cpu/dispatch.h"
 #include "runtime/cpu/layer/cache.h"
 #include "runtime/cpu/layer/linear.h"
@@ -23,13 +24,18 @@ class Layer {
   std::string describe() const;
   void read_weights(const attnc_unpacked_weights& out) const;
 
-  size_t workspace_size(const attnc_layer_args& args, const Cache* cache) const;
-  void run(const attnc_layer_args& args, Cache* cache, void* workspace, size_t size) const;
+  /// These fail unless this layer can use the cache.
+  void check(const Cache& cache) const;
+  void check(const PagedCache& cache) const;
+
+  size_t workspace_size(const attnc_layer_args& args, const GrowingCache* cache) const;
+  void run(const attnc_layer_args& args, GrowingCache* cache, void* workspace, size_t size) const;
 
  private:
   class Call;
 
   Arithmetic permitted(attnc_dtype input) const;
+  Selection selection_for(const GrowingCache* cache, attnc_dtype input) const;
 
   LayerShape shape_;
   Selection selection_;

@@ -17,28 +17,41 @@ void for_each_run(const KeySource& source, const attnc_tensor& tensor, Range key
   const Sequence& sequence = source.sequence;
   const int64_t stride = tensor.strides[kRow] * element_size(tensor.dtype);
   if (keys.empty()) return;
-  if (!args.page_table) {
-    visit(row_of(tensor, sequence.kv_batch, source.kv_head, sequence.kv_start + keys.begin),
-          keys.size(), stride);
-    return;
-  }
   const int64_t page_size = tensor.shape[kRow];
   const int shift = std::countr_zero(static_cast<uint64_t>(page_size));
-  const int32_t* const pages = args.page_table + (sequence.index * args.pages_per_sequence);
-  for (int64_t page = keys.begin >> shift; page <= keys.last() >> shift; ++page) {
-    const Range part = keys.piece(page, page_size);
-    visit(row_of(tensor, pages[page], source.kv_head, part.begin & (page_size - 1)), part.size(),
-          stride);
+  const auto row_at = [&](int64_t key) {
+    if (!args.page_table) return row_of(tensor, sequence.kv_batch, source.kv_head, sequence.kv_start + key);
+    const int32_t page = args.page_table[(sequence.index * args.pages_per_sequence) + (key >> shift)];
+    return row_of(tensor, page, source.kv_head, key & (page_size - 1));
+  };
+  if (source.indices) {
+    source.for_each_chosen(keys, [&](int64_t key) { visit(row_at(key), 1, stride); });
+  } else if (args.page_table) {
+    for (int64_t page = keys.begin >> shift; page <= keys.last() >> shift; ++page) {
+      const Range part = keys.piece(page, page_size);
+      visit(row_at(part.begin), part.size(), stride);
+    }
+  } else {
+    visit(row_at(keys.begin), keys.size(), stride);
   }
 }
 
 }  // namespace
 
-void KeySource::locate(const attnc_tensor& tensor, Range keys, const void** rows) const {
+KeySource::KeySource(const Problem& problem, const Sequence& sequence, int64_t kv_head, int64_t query)
+    : problem(&problem), sequence(sequence), kv_head(kv_head) {
+  if (!problem.has_indices()) return;
+  indices = problem.indices(sequence, kv_head, query);
+  band = problem.band(sequence, sequence.q_offset + query);
+}
+
+int64_t KeySource::locate(const attnc_tensor& tensor, Range keys, const void** rows) const {
+  int64_t total = 0;
   for_each_run(*this, tensor, keys, [&](const std::byte* row, int64_t count, int64_t stride) {
-    const void** const to = std::exchange(rows, rows + count);
+    const void** const to = rows + std::exchange(total, total + count);
     for (int64_t j = 0; j < count; ++j, row += stride) to[j] = row;
   });
+  return total;
 }
 
 void KeySource::gather(const attnc_tensor& tensor, Range keys, float* scales) const {
@@ -53,14 +66,21 @@ void KeySource::gather(const attnc_tensor& tensor, Range keys, float* scales) co
 }
 
 void KeySource::prefetch(Range keys, Lookahead& lookahead) const {
-  const auto add = [&](size_t stream, const attnc_tensor& tensor) {
+  const attnc_attention_args& args = problem->args;
+  const auto add = [&](const attnc_tensor& tensor) {
+    const int64_t bytes = row_bytes(tensor);
     for_each_run(*this, tensor, keys, [&](const std::byte* row, int64_t count, int64_t stride) {
-      __builtin_prefetch(row);  // Scattered pages each miss the TLB, and these walks then overlap.
-      lookahead.add(stream, {row, count, stride, row_bytes(tensor)});
+      // Scattered pages each miss the TLB, and these walks then overlap.
+      if (args.page_table && !indices) __builtin_prefetch(row);
+      lookahead.add({row, count, stride, bytes});
     });
   };
-  add(0, problem->args.k);
-  if (problem->signature.value_dim > 0) add(1, problem->args.v);
+  add(args.k);
+  if (problem->signature.value_dim > 0 && !problem->values_are_in_keys()) add(args.v);
+  // Scales that lie apart would each cost a chunk.
+  for (const attnc_tensor* scales : {&args.k_scales, &args.v_scales}) {
+    if (is_present(*scales) && scales->strides[kRow] == 1 && !indices && problem->signature.value_dim > 0) add(*scales);
+  }
 }
 
 KeyBlock::Side::Side(Arena& arena, const Selection& selection, int64_t width, bool strips,
@@ -79,13 +99,13 @@ KeyBlock::Side::Side(Arena& arena, const Selection& selection, int64_t width, bo
 
 StoredRows KeyBlock::Side::locate(const KeySource& source, const attnc_tensor& tensor,
                                   const attnc_tensor& row_scales, Range keys) {
-  const int64_t count = backend_.padded(keys.size());
   first_ = keys.begin;
-  source.locate(tensor, keys, rows_);
-  std::fill(rows_ + keys.size(), rows_ + count, zeros_);
+  const int64_t found = source.locate(tensor, keys, rows_);
+  const int64_t count = backend_.padded(found);
+  std::fill(rows_ + found, rows_ + count, zeros_);
   if (tensor.dtype == ATTNC_I8) {
     source.gather(row_scales, keys, scales_);
-    std::fill(scales_ + keys.size(), scales_ + count, 0.0f);
+    std::fill(scales_ + found, scales_ + count, 0.0f);
   }
   return {rows_, tensor.dtype, count, width_, scales_};
 }

@@ -12,17 +12,33 @@
 namespace attnc::runtime {
 
 /// Finds the rows of one key head of one sequence, contiguous or paged.
+///
+/// With chosen keys, a range is of entries in one query's list, and stands for those of its keys
+/// that are inside the query's band.
 struct KeySource {
-  /// Writes a pointer for each of `keys`, into a tensor that is shaped as k is.
-  void locate(const attnc_tensor& tensor, Range keys, const void** rows) const;
+  KeySource() = default;
+  KeySource(const Problem& problem, const Sequence& sequence, int64_t kv_head, int64_t query = 0);
+
+  /// Writes a pointer for each of `keys`, into a tensor that is shaped as k is. Returns how many.
+  int64_t locate(const attnc_tensor& tensor, Range keys, const void** rows) const;
   /// Copies the one f32 of each row.
   void gather(const attnc_tensor& tensor, Range keys, float* scales) const;
-  /// Adds the keys to one stream of the lookahead, and their values to the other.
+  /// Adds the keys to the lookahead, and then their values.
   void prefetch(Range keys, Lookahead& lookahead) const;
+
+  /// Calls `visit(key)` for each chosen key.
+  template <class Visit>
+  void for_each_chosen(Range entries, Visit visit) const {
+    for (int64_t n = entries.begin; n < entries.end; ++n) {
+      if (indices[n] >= band.begin && indices[n] < band.end) visit(indices[n]);
+    }
+  }
 
   const Problem* problem = nullptr;
   Sequence sequence{};
   int64_t kv_head = 0;
+  const int32_t* indices = nullptr;
+  Range band;
 };
 
 class KeyBlock {

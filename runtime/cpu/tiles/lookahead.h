@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <utility>
 
@@ -12,10 +11,12 @@
 
 namespace attnc::runtime {
 
-/// Memory serves two streams of addresses faster than one, so two are dealt out in turn.
+/// A list of chunks, in the order that they will be read. Memory serves a few streams of addresses
+/// much faster than one, so the list is cut into equal parts that are prefetched side by side.
 class Lookahead {
  public:
   static constexpr int64_t kChunk = abi::Lookahead::kProbes * kCacheLine;
+  static constexpr int64_t kStreams = abi::Lookahead::kStreams;
 
   /// Rows of `bytes` each, `stride` bytes apart.
   struct Run {
@@ -23,47 +24,40 @@ class Lookahead {
     int64_t count, stride, bytes;
   };
 
-  /// Each stream holds up to `capacity` chunks, and `table` has room for both.
-  Lookahead(uintptr_t* table, int64_t capacity) : table_(table), capacity_(capacity) {}
+  Lookahead(Arena& arena, int64_t capacity)
+      : table_(arena.take<uintptr_t>(capacity + kStreams)), capacity_(capacity) {}
 
-  void clear() { *this = {table_, capacity_}; }
+  void clear() { size_ = taken_ = pitch_ = 0; }
 
   /// What does not fit is left out.
-  void add(size_t stream, Run run) {
+  void add(Run run) {
     if (run.stride == run.bytes) run.bytes *= std::exchange(run.count, 1);
     pitch_ = std::max(pitch_, std::min(run.bytes, kChunk) / abi::Lookahead::kProbes);
-    int64_t size = sizes_[stream];
+    int64_t size = size_;
     auto row = reinterpret_cast<uintptr_t>(run.first);
     for (int64_t r = 0; r < run.count; ++r, row += run.stride) {
       const int64_t end = std::min(capacity_, size + ceil_div(run.bytes, kChunk));
-#pragma GCC unroll 4
-      for (uintptr_t chunk = row; size < end; chunk += kChunk)
-        table_[(2 * size++) + stream] = chunk;
+      for (uintptr_t chunk = row; size < end; chunk += kChunk) table_[size++] = chunk;
     }
-    sizes_[stream] = size;
+    size_ = size;
   }
 
-  /// Brings the shorter stream level with the longer. This comes before `take`.
+  /// Makes the streams equally long. This comes before `take`.
   void level() {
-    const size_t shorter = sizes_[0] < sizes_[1] ? 0 : 1;
-    for (int64_t& size = sizes_[shorter]; size < sizes_[1 - shorter]; ++size) {
-      table_[(2 * size) + shorter] = table_[(2 * size) + 1 - shorter];
-    }
+    for (; size_ % kStreams != 0; ++size_) table_[size_] = table_[size_ - 1];
   }
 
   /// The next `share` of all that was added.
   abi::Lookahead take(float share) {
-    const int64_t all = 2 * sizes_[0];
-    const int64_t count =
-        std::min(all - taken_, 1 + static_cast<int64_t>(share * static_cast<float>(all)));
-    return {table_ + std::exchange(taken_, taken_ + count), i32(count), i32(pitch_)};
+    const int64_t all = size_ / kStreams;
+    const auto count = std::min(all - taken_, static_cast<int64_t>((share * static_cast<float>(all)) + 0.999f));
+    return {table_ + std::exchange(taken_, taken_ + count), i32(count), i32(all), i32(pitch_)};
   }
 
  private:
   uintptr_t* table_;
   int64_t capacity_;
-  std::array<int64_t, 2> sizes_{};
-  int64_t taken_ = 0, pitch_ = 0;
+  int64_t size_ = 0, taken_ = 0, pitch_ = 0;
 };
 
 }  // namespace attnc::runtime

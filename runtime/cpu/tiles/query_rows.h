@@ -1,6 +1,7 @@
 // The query rows of a work item, and the tables that describe them to kernels.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "runtime/base/arena.h"
@@ -19,6 +20,12 @@ class QueryRows {
   /// Chosen queries of one head, in ascending order.
   void assign(const Problem& problem, const Sequence& of, int32_t head, const int32_t* chosen,
               int64_t chosen_count);
+
+  /// Gives every row this band.
+  void see_only(Range keys) const {
+    std::fill_n(band_begins, count, i32(keys.begin));
+    std::fill_n(band_ends, count, i32(keys.end));
+  }
 
   /// Points `pointers` at these rows of a tensor shaped as q is.
   void locate(const attnc_tensor& tensor, int64_t batch, int64_t first_row,

@@ -12,9 +12,21 @@ namespace {
 Lookahead make_lookahead(Arena& arena, const Selection& selection, int64_t max_rows) {
   const int64_t widest =
       std::max(selection.signature.dim, selection.signature.value_dim) * element_size(ATTNC_F32);
-  const int64_t capacity = (max_rows + selection.largest(&abi::Blocking::key_block)) *
-                           ceil_div(widest, Lookahead::kChunk);
-  return {arena.take<uintptr_t>(capacity, 2), capacity};
+  const int64_t rows = 2 * (max_rows + selection.largest(&abi::Blocking::key_block));
+  return {arena, rows * ceil_div(widest, Lookahead::kChunk)};
+}
+
+abi::IntegerScratch make_integer_scratch(Arena& arena, const Selection& selection) {
+  if (!is_integer(selection.few_rows->arithmetic)) return {};
+  const int64_t blocks = std::max(selection.signature.dim, selection.signature.value_dim) / abi::kBlock;
+  const int64_t parts = abi::kFewRows * blocks;
+  return {.words = arena.take<uint16_t>(parts, abi::IntegerScratch::kKeyStride),
+          .steps = arena.take<float>(parts),
+          .inverses = arena.take<float>(parts),
+          .offsets = arena.take<int32_t>(parts),
+          .totals = arena.take<float>(parts, abi::kBlock),
+          .scales = arena.take<uint16_t>(blocks, abi::IntegerScratch::kKeyStride),
+          .ranges = arena.take<float>(abi::kMaxKeyBlock)};
 }
 
 }  // namespace
@@ -30,6 +42,7 @@ Scorer::Scorer(Arena& arena, const Selection& selection, int64_t max_rows, const
       scores_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), abi::kScoreStride)),
       rescale_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
       weight_scales_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
+      integer_scratch_(make_integer_scratch(arena, selection)),
       lookahead_(make_lookahead(arena, selection, max_rows)),
       visibility_(arena, selection, problem, rows),
       spare_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
@@ -40,17 +53,18 @@ Scorer::Scorer(Arena& arena, const Selection& selection, int64_t max_rows, const
 }
 
 void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& blocking,
-                   Arithmetic arithmetic) {
+                   Arithmetic arithmetic, bool in_place) {
   score_ = score;
+  softmax_ = kernels_.softmax[arithmetic];
   blocking_ = blocking;
-  arithmetic_ = arithmetic;
+  arithmetic_ = in_place ? Arithmetic::f32 : arithmetic;
   headroom_ = headroom_for(rows.sequence.kv_length + 1);
-  source_ = {problem_, rows.sequence, rows.head_range.begin / problem_->extents.group()};
+  source_ = {*problem_, rows.sequence, rows.head_range.begin / problem_->extents.group(), rows.queries[0]};
   query_factor_ = problem_->query_factor();
   steps_ = problem_->steps(*selection_.backend.library, query_factor_);
-  const QueryFactors factors = query_factors(arithmetic);
-  queries_.load(arithmetic, locate(problem_->args.q), factors.in_words);
-  if (arithmetic == Arithmetic::bf16) std::fill_n(queries_.scales(), rows.count, factors.in_scales);
+  const QueryFactors factors = query_factors(arithmetic_);
+  queries_.load(arithmetic_, locate(problem_->args.q), factors.in_words);
+  if (arithmetic_ == Arithmetic::bf16) std::fill_n(queries_.scales(), rows.count, factors.in_scales);
 }
 
 Scorer::QueryFactors Scorer::query_factors(Arithmetic arithmetic) const {
@@ -107,7 +121,7 @@ void Scorer::prefetch_next_item(const Item& next, Range block, Range keys) {
   const auto window = static_cast<float>(rows.count * kKeysToHideARow);
   if (after >= window) return;
   const float span = std::clamp(pairs_among(keys), 1.0f, window);
-  const auto add = [&](size_t stream, const attnc_tensor& t, const Sequence& s, Range heads,
+  const auto add = [&](const attnc_tensor& t, const Sequence& s, Range heads,
                        Range queries) {
     const auto before = [&](float pairs) {
       const float part = std::min(pairs / span, 1.0f);
@@ -115,21 +129,21 @@ void Scorer::prefetch_next_item(const Item& next, Range block, Range keys) {
     };
     const Range due = {before(after + tile_pairs_), before(after)};
     for (int64_t head = heads.begin; head < heads.end; ++head) {
-      lookahead_.add(stream, {row_of(t, s.q_batch, head, s.q_start + due.begin), due.size(),
+      lookahead_.add({row_of(t, s.q_batch, head, s.q_start + due.begin), due.size(),
                               t.strides[kRow] * element_size(t.dtype), row_bytes(t)});
     }
   };
   const int64_t group = next.heads.size();
   const Sequence& s = next.sequence;
   const Range queries = {next.rows.begin / group, ceil_div(next.rows.end, group)};
-  add(0, problem_->args.out, rows.sequence, rows.head_range,
+  add(problem_->args.out, rows.sequence, rows.head_range,
       {rows.queries[0], rows.queries[rows.count - 1] + 1});
-  add(1, problem_->args.q, s, next.heads, queries);
+  add(problem_->args.q, s, next.heads, queries);
   if (block.end < keys.end) return;
 
   const Range first =
-      next.keys & Range{problem_->band(s, s.q_offset + queries.begin).begin, s.kv_length};
-  KeySource{problem_, s, next.heads.begin / group}.prefetch(
+      next.keys & (problem_->has_indices() ? problem_->walk(s) : Range{problem_->band(s, s.q_offset + queries.begin).begin, s.kv_length});
+  KeySource(*problem_, s, next.heads.begin / group, queries.begin).prefetch(
       first.piece(first.begin / blocking_.key_block, blocking_.key_block), lookahead_);
 }
 
@@ -149,7 +163,8 @@ void Scorer::score(const Tile& tile, float* derivatives) {
                 .scores = scores_,
                 .rows = i32(tile.rows.size()),
                 .vectors = vectors_of(tile),
-                .dim = i32(selection_.signature.dim)});
+                .dim = i32(selection_.signature.dim),
+.scratch = &integer_scratch_});
   const int32_t steps = steps_.taken | (tile.steps & ~abi::kBand);
   if (steps != 0) adjust(tile, tile.keys, steps, derivatives);
   if ((tile.steps & abi::kBand) == 0) return;
@@ -166,7 +181,10 @@ void Scorer::score(const Tile& tile, float* derivatives) {
 
 void Scorer::adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives) {
   const int64_t first = tile.rows.begin;
-  call(derivatives ? kernels_.backward.adjust : kernels_.adjust,
+  // The band of chosen keys is of places in their block, so it takes the plain kernel.
+  const bool chosen = tile.key_positions && steps != abi::kBand;
+  const auto forward = chosen ? kernels_.adjust_chosen : kernels_.adjust;
+  call(derivatives ? kernels_.backward.adjust : forward,
        {.scores = scores_ + (keys.begin - tile.keys.begin),
         .derivatives = derivatives,
         .positions = rows.positions + first,
@@ -176,6 +194,7 @@ void Scorer::adjust(const Tile& tile, Range keys, int32_t steps, float* derivati
         .slopes = rows.slopes + first,
         .bias = tile.bias,
         .params = problem_->params(*selection_.backend.library),
+        .keys = tile.key_positions,
         .steps = {steps, steps_.arguments},
         .bias_stride = tile.bias_stride,
         .rows = i32(tile.rows.size()),
@@ -185,7 +204,7 @@ void Scorer::adjust(const Tile& tile, Range keys, int32_t steps, float* derivati
 }
 
 void Scorer::softmax(const Tile& tile, const Partial& partial) {
-  call(kernels_.softmax[arithmetic_], {.scores = scores_,
+  call(softmax_, {.scores = scores_,
                                        .max = partial.max + tile.rows.begin,
                                        .sum = partial.sum + tile.rows.begin,
                                        .rescale = rescale_,

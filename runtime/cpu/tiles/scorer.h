@@ -31,9 +31,10 @@ class Scorer {
   QueryRows rows;
 
  protected:
-  /// Begins an item: stages the queries of `rows`, which the caller has assigned.
+  /// Begins an item: stages the queries of `rows`, which the caller has assigned. Products that
+  /// read the cache `in_place` take queries and weights in f32, whatever their arithmetic.
   void begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& blocking,
-             Arithmetic arithmetic);
+             Arithmetic arithmetic, bool in_place = false);
 
   /// Block by block, in the order of the keys. `next` is what will probably follow, if known.
   template <class Visit>
@@ -77,19 +78,24 @@ class Scorer {
   Staged queries_;
   float *scores_, *rescale_;
   float* weight_scales_;  ///< Those of the last `as_words`.
-  Arithmetic arithmetic_ = Arithmetic::f32;
+  abi::IntegerScratch integer_scratch_;
+  Arithmetic arithmetic_ = Arithmetic::f32;  ///< Of what is staged.
   float query_factor_ = 1;  ///< The part of the scale that `queries_` includes.
   abi::Steps steps_{};      ///< Those that every tile takes.
   int32_t headroom_ = 0;
 
  private:
   void adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives);
+  /// Calls `enter` before the first visible tile of a block, and `visit` on each.
+  template <class Enter, class Visit>
+  void visit_block(Range block, Enter enter, Visit visit);
   void enter(Range block, Range keys, const Item* next);
   void prefetch_next_item(const Item& next, Range block, Range keys);
   /// About how many pairs of a row and one of `keys` are inside the band.
   float pairs_among(Range keys) const;
 
   abi::Kernel<abi::ScoreArgs> score_ = nullptr;
+  abi::Kernel<abi::SoftmaxArgs> softmax_ = nullptr;
   abi::Blocking blocking_{};
   KeyBlock::Use use_ = KeyBlock::kInPlace;
   KeySource source_;
@@ -102,25 +108,38 @@ class Scorer {
 template <class Visit>
 void Scorer::for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visit visit) {
   use_ = use;
+  if (problem_->has_indices()) {
+    keys = keys & problem_->walk(rows.sequence);
+    keys.for_pieces(blocking_.key_block, [&](Range entries) {
+      const Range block = visibility_.choose(source_, entries);
+      rows.see_only(block);
+      visit_block(block, [&] { enter(entries, keys, entries.end == keys.end ? next : nullptr); }, visit);
+    });
+    return;
+  }
   const Range band = rows.seen_by_any(rows.all());
   if ((keys & band).empty()) return;
   // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.
   keys = keys & Range{round_down(band.begin, kernels_.lanes),
                       std::min(round_up(band.end, kernels_.lanes), rows.sequence.kv_length)};
   keys.for_pieces(blocking_.key_block, [&](Range block) {
-    if (visibility_.classify(rows.all(), block) == abi::kHidden) return;
-    bool entered = false;
-    rows.all().for_pieces(blocking_.tile_rows, [&](Range tall) {
-      const abi::Visibility seen = visibility_.classify(tall, block);
-      if (seen == abi::kHidden) return;
-      // Where an edge crosses the block, lower tiles follow it more closely.
-      tall.for_pieces(seen == abi::kMixed ? blocking_.edge_rows : blocking_.tile_rows,
-                      [&](Range low) {
-                        const Tile tile = visibility_.trim(low, block);
-                        if (tile.keys.empty()) return;
-                        if (!std::exchange(entered, true)) enter(block, keys, next);
-                        visit(tile);
-                      });
+    visit_block(block, [&] { enter(block, keys, next); }, visit);
+  });
+}
+
+template <class Enter, class Visit>
+void Scorer::visit_block(Range block, Enter enter, Visit visit) {
+  if (visibility_.classify(rows.all(), block) == abi::kHidden) return;
+  bool entered = false;
+  rows.all().for_pieces(blocking_.tile_rows, [&](Range tall) {
+    const abi::Visibility seen = visibility_.classify(tall, block);
+    if (seen == abi::kHidden) return;
+    // Where an edge crosses the block, lower tiles follow it more closely.
+    tall.for_pieces(seen == abi::kMixed ? blocking_.edge_rows : blocking_.tile_rows, [&](Range low) {
+      const Tile tile = visibility_.trim(low, block);
+      if (tile.keys.empty()) return;
+      if (!std::exchange(entered, true)) enter();
+      visit(tile);
     });
   });
 }

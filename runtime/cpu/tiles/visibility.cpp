@@ -1,6 +1,7 @@
 #include "runtime/cpu/tiles/visibility.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "runtime/base/tensor.h"
 
@@ -15,11 +16,22 @@ Visibility::Visibility(Arena& arena, const Selection& selection, const Problem* 
       stride_(selection.largest(&abi::Blocking::key_block)),
       pointers_(arena.take<const void*>(selection.largest(&abi::Blocking::tile_rows))),
       bias_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), stride_)),
-      flags_(arena.take<int32_t>(stride_)) {}
+      gathered_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), stride_)),
+      flags_(arena.take<int32_t>(stride_)),
+      chosen_(arena.take<int32_t>(stride_)) {}
+
+Range Visibility::choose(const KeySource& source, Range entries) {
+  int64_t count = 0;
+  source.for_each_chosen(entries, [&](int32_t key) { chosen_[count++] = key; });
+  std::fill(chosen_ + count, chosen_ + round_up(count, kernels_.lanes), 0);
+  first_chosen_ = entries.begin;
+  return {entries.begin, entries.begin + count};
+}
 
 abi::Visibility Visibility::classify_by_spec(Range rows, Range keys) const {
   int32_t visibility = abi::kVisible;
   if (kernels_.classify) {
+    if (problem_->has_indices()) return abi::kMixed;
     call(kernels_.classify, {.params = problem_->params(library_),
                              .visibility = &visibility,
                              .batch = i32(rows_.sequence.index),
@@ -47,6 +59,8 @@ Tile Visibility::trim(Range rows, Range keys) {
   if (kernels_.classify) trim_by_spec(tile);
   if (is_present(problem_->args.mask) && !tile.keys.empty()) trim_by_dense_mask(tile);
 
+  if (problem_->has_indices()) tile.key_positions = positions_of(tile.keys);
+
   // The band also hides the padding of the last vector.
   const Range padded = {tile.keys.begin, round_up(tile.keys.end, kernels_.lanes)};
   if ((padded & rows_.seen_by_all(rows)).size() < padded.size()) tile.steps |= abi::kBand;
@@ -69,6 +83,15 @@ void Visibility::trim_by_spec(Tile& tile) const {
   tile.steps |= abi::kMask;
 }
 
+const void* Visibility::gather_mask(const void* row, const Tile& tile, int64_t r) const {
+  const int64_t size = element_size(problem_->args.mask.dtype);
+  auto* const to = reinterpret_cast<std::byte*>(gathered_ + (r * stride_));
+  const int32_t* const positions = positions_of(tile.keys);
+  for (int64_t j = 0; j < tile.keys.size(); ++j)
+    std::memcpy(to + (j * size), static_cast<const std::byte*>(row) + (positions[j] * size), size);
+  return to;
+}
+
 // Widens the tile's part of the mask into an additive one. Returns how many distinct rows it has.
 int64_t Visibility::load_dense_mask(const Tile& tile) {
   const attnc_tensor mask = broadcast(problem_->args.mask);
@@ -78,7 +101,10 @@ int64_t Visibility::load_dense_mask(const Tile& tile) {
   const bool one_column = mask.strides[kColumn] == 0;
   const int64_t count = one_row ? 1 : tile.rows.size();
   const int64_t skip = tile.keys.begin * mask.strides[kColumn] * element_size(mask.dtype);
-  for (int64_t r = 0; r < count; ++r) pointers_[r] = static_cast<const std::byte*>(rows[r]) + skip;
+  for (int64_t r = 0; r < count; ++r) {
+    pointers_[r] = problem_->has_indices() && !one_column ? gather_mask(rows[r], tile, r)
+                                                          : static_cast<const std::byte*>(rows[r]) + skip;
+  }
   call(kernels_.widen[kernel_type(mask.dtype)], {.rows = pointers_,
                                                  .tile = bias_,
                                                  .factor = 1,

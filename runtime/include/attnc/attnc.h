@@ -44,7 +44,18 @@ ATTNC_API const char* attnc_version(void);
 /* ---- Tensors --------------------------------------------------------------------------------- */
 
 typedef int32_t attnc_dtype;
-enum { ATTNC_NONE = 0, ATTNC_F32 = 1, ATTNC_F16 = 2, ATTNC_BF16 = 3, ATTNC_I8 = 4, ATTNC_BOOL = 5 };
+enum {
+  ATTNC_NONE = 0,
+  ATTNC_F32 = 1,
+  ATTNC_F16 = 2,
+  ATTNC_BF16 = 3,
+  ATTNC_I8 = 4,
+  ATTNC_BOOL = 5,
+  /* ggml's blocks of 32 components, which take 34 and 18 bytes. A tensor's last extent counts
+   * components, and its strides count bytes. */
+  ATTNC_Q8_0 = 6,
+  ATTNC_Q4_0 = 7
+};
 
 /* A view of [batch, heads, length, dim]. Strides count elements; the last must be 1, and the others
  * may be negative or 0. A zeroed tensor is an absent one. */
@@ -124,7 +135,7 @@ typedef struct attnc_attention_args {
   size_t struct_size;
 
   attnc_tensor q;   /* [batch, heads, q_length, dim]: f32, f16 or bf16 */
-  attnc_tensor k;   /* [batch, kv_heads, kv_length, dim]: any of those, or i8 */
+  attnc_tensor k;   /* [batch, kv_heads, kv_length, dim]: any of those, i8, q8_0 or q4_0 */
   attnc_tensor v;   /* [batch, kv_heads, kv_length, value_dim], of k's type */
   attnc_tensor out; /* [batch, heads, q_length, value_dim], of q's type; overlaps no input */
   attnc_tensor lse; /* Optional output, f32 [batch, heads, q_length, 1]: the log-sum-exp. */
@@ -176,6 +187,12 @@ typedef struct attnc_attention_args {
    */
   double dropout;
   uint64_t dropout_seed;
+
+  /* Chosen keys, dense [q.shape[0], index_heads, q.shape[2], index_count]. A query sees only the
+   * keys in its list, in which -1 is no key and none may be repeated. index_heads is 1 or kv_heads.
+   * Only the forward pass on the CPU takes them, and without dropout. */
+  const int32_t* indices;
+  int64_t index_heads, index_count;
 } attnc_attention_args;
 #define ATTNC_ATTENTION_ARGS_INIT ATTNC_INIT_(attnc_attention_args)
 #define ATTNC_SET_PARAMS(args, pointer) \
@@ -189,8 +206,8 @@ ATTNC_API attnc_status attnc_attention(const attnc_attention_args* args,
  * has its own workspace. */
 typedef struct attnc_plan attnc_plan;
 
-/* Takes the types, heads and dimensions of `largest`, and its batch and lengths as upper limits.
- * Nothing that `largest` points to is read, so its tensors' data may be null. */
+/* Takes the types, heads and dimensions of `largest`, and its batch, lengths and index_count as
+ * upper limits. Nothing that `largest` points to is read, so its tensors' data may be null. */
 ATTNC_API attnc_status attnc_plan_create(const attnc_attention_args* largest,
                                          const attnc_options* options, attnc_plan** plan);
 ATTNC_API void attnc_plan_destroy(attnc_plan* plan);
@@ -219,7 +236,7 @@ typedef struct attnc_gradient_args {
 
 /* Pass the forward call's `args`. Its `out` and `lse` are both required, and are only read. The
  * backward pass needs a CPU target, a library with a backward pass, and keys that are neither paged
- * nor i8. */
+ * nor quantised. */
 ATTNC_API attnc_status attnc_attention_backward(const attnc_attention_args* args,
                                                 const attnc_gradient_args* gradients,
                                                 const attnc_options* options);
@@ -273,6 +290,77 @@ typedef struct attnc_merge_args {
 #define ATTNC_MERGE_ARGS_INIT ATTNC_INIT_(attnc_merge_args)
 
 ATTNC_API attnc_status attnc_merge(const attnc_merge_args* args, const attnc_options* options);
+
+/* ---- Caches ---------------------------------------------------------------------------------- */
+
+typedef struct attnc_quantize_args {
+  size_t struct_size;
+  attnc_tensor x;      /* f32, f16 or bf16 */
+  attnc_tensor out;    /* Shaped like x: q8_0, q4_0 or i8. */
+  attnc_tensor scales; /* Only i8 has this output: f32, with a last extent of 1. */
+} attnc_quantize_args;
+#define ATTNC_QUANTIZE_ARGS_INIT ATTNC_INIT_(attnc_quantize_args)
+
+ATTNC_API attnc_status attnc_quantize(const attnc_quantize_args* args,
+                                      const attnc_options* options);
+
+typedef struct attnc_paged_cache_config {
+  size_t struct_size;
+  int64_t pages;
+  int64_t page_size; /* Tokens in a page: a power of two. */
+  int64_t kv_heads, head_dim;
+  int64_t value_dim; /* 0: head_dim. */
+  attnc_dtype dtype; /* f32, f16, bf16, i8, q8_0 or q4_0 */
+  int32_t latent;    /* Not 0: a value is the start of its key, and is not stored again. */
+
+  /* Attention takes this window unless it is given a narrower one. Each append first frees the
+   * pages that lie wholly before the window of its first token. */
+  int32_t has_window;
+  int64_t window_left, window_right;
+} attnc_paged_cache_config;
+#define ATTNC_PAGED_CACHE_CONFIG_INIT ATTNC_INIT_(attnc_paged_cache_config)
+
+/* A pool of pages on the CPU, and the sequences that hold them. One call at a time may use it, and
+ * a call that fails changes nothing. */
+typedef struct attnc_paged_cache attnc_paged_cache;
+
+/* Names a sequence of one cache. No name is 0, and none is ever used again. */
+typedef int64_t attnc_sequence;
+
+/* Appends use the library and the threads of `options`, which must outlive the cache. */
+ATTNC_API attnc_status attnc_paged_cache_create(const attnc_paged_cache_config* config,
+                                                const attnc_options* options,
+                                                attnc_paged_cache** cache);
+ATTNC_API void attnc_paged_cache_destroy(attnc_paged_cache* cache);
+
+ATTNC_API attnc_status attnc_paged_cache_free_pages(const attnc_paged_cache* cache, int64_t* pages);
+
+/* Attention in which batch entry b reads sequences[b]. The cache supplies k, v, their scales, the
+ * page table and the lengths, so `args` must leave those out. */
+ATTNC_API attnc_status attnc_paged_cache_attention(attnc_paged_cache* cache,
+                                                   const attnc_sequence* sequences, int64_t count,
+                                                   const attnc_attention_args* args,
+                                                   const attnc_options* options);
+
+ATTNC_API attnc_status attnc_sequence_create(attnc_paged_cache* cache, attnc_sequence* sequence);
+
+/* The fork shares its parent's pages. A shared page is copied when either would write to it. */
+ATTNC_API attnc_status attnc_sequence_fork(attnc_paged_cache* cache, attnc_sequence parent,
+                                           attnc_sequence* fork);
+
+/* k and v are [1, kv_heads, tokens, dim] of f32, f16 or bf16. A latent cache takes a null v. */
+ATTNC_API attnc_status attnc_sequence_append(attnc_paged_cache* cache, attnc_sequence sequence,
+                                             const attnc_tensor* k, const attnc_tensor* v);
+
+/* Fails if the window of the next token would reach a page that has been freed. */
+ATTNC_API attnc_status attnc_sequence_truncate(attnc_paged_cache* cache, attnc_sequence sequence,
+                                               int64_t length);
+
+ATTNC_API attnc_status attnc_sequence_length(const attnc_paged_cache* cache,
+                                             attnc_sequence sequence, int64_t* length);
+
+/* Frees the pages that no other sequence shares. Every later call refuses the name. */
+ATTNC_API attnc_status attnc_sequence_release(attnc_paged_cache* cache, attnc_sequence sequence);
 
 /* ---- The layer ------------------------------------------------------------------------------- */
 
@@ -365,7 +453,7 @@ ATTNC_API attnc_status attnc_layer_read_weights(const attnc_layer* layer,
 /* The keys and values that one layer has seen. One call at a time may use it. */
 typedef struct attnc_cache attnc_cache;
 
-/* Makes room for `capacity` tokens in each of `batch` sequences, as f32, f16, bf16 or i8. */
+/* Makes room for `capacity` tokens in each of `batch` sequences, in any type that keys may have. */
 ATTNC_API attnc_status attnc_cache_create(const attnc_layer* layer, int64_t batch, int64_t capacity,
                                           attnc_dtype dtype, attnc_cache** cache);
 ATTNC_API void attnc_cache_destroy(attnc_cache* cache);
@@ -414,6 +502,10 @@ typedef struct attnc_layer_args {
 
   /* The type of x and y: f32, f16 or bf16. Cast a pointer to a 16-bit type. 0: f32. */
   attnc_dtype dtype;
+
+  /* Optional, in place of `cache`. Batch entry b is appended to sequences[b]. */
+  attnc_paged_cache* paged_cache;
+  const attnc_sequence* sequences;
 } attnc_layer_args;
 #define ATTNC_LAYER_ARGS_INIT ATTNC_INIT_(attnc_layer_args)
 
@@ -422,7 +514,7 @@ typedef struct attnc_layer_args {
 ATTNC_API attnc_status attnc_layer_workspace_size(const attnc_layer* layer,
                                                   const attnc_layer_args* largest, size_t* size);
 
-/* Does not allocate, unless `workspace` is null. */
+/* Does not allocate, unless `workspace` is null or a paged cache's tables must grow. */
 ATTNC_API attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* args,
                                        void* workspace, size_t workspace_size);
 

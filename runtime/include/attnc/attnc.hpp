@@ -52,6 +52,8 @@ using GradientArgs = detail::Sized<attnc_gradient_args>;
 using WeightsArgs = detail::Sized<attnc_weights_args>;
 using StatisticsArgs = detail::Sized<attnc_statistics_args>;
 using MergeArgs = detail::Sized<attnc_merge_args>;
+using QuantizeArgs = detail::Sized<attnc_quantize_args>;
+using PagedCacheConfig = detail::Sized<attnc_paged_cache_config>;
 using LayerConfig = detail::Sized<attnc_layer_config>;
 using UnpackedWeights = detail::Sized<attnc_unpacked_weights>;
 using LayerArgs = detail::Sized<attnc_layer_args>;
@@ -79,6 +81,10 @@ inline void attention_statistics(const AttentionArgs& args, const StatisticsArgs
 
 inline void merge(const MergeArgs& args, const Options& options = {}) {
   check(attnc_merge(&args, &options));
+}
+
+inline void quantize(const QuantizeArgs& args, const Options& options = {}) {
+  check(attnc_quantize(&args, &options));
 }
 
 class Plan {
@@ -116,6 +122,50 @@ class Plan {
 
  private:
   detail::Handle<attnc_plan> plan_;
+};
+
+class PagedCache {
+ public:
+  using Sequence = attnc_sequence;
+
+  explicit PagedCache(const PagedCacheConfig& config, const Options& options = {})
+      : cache_(
+            detail::make(attnc_paged_cache_create, attnc_paged_cache_destroy, &config, &options)) {}
+
+  Sequence create() { return ask(attnc_sequence_create); }
+  Sequence fork(Sequence parent) { return ask(attnc_sequence_fork, parent); }
+  void append(Sequence sequence, const attnc_tensor& k, const attnc_tensor& v) {
+    check(attnc_sequence_append(get(), sequence, &k, &v));
+  }
+  /// This form is for a latent cache.
+  void append(Sequence sequence, const attnc_tensor& k) {
+    check(attnc_sequence_append(get(), sequence, &k, nullptr));
+  }
+  void truncate(Sequence sequence, int64_t length) {
+    check(attnc_sequence_truncate(get(), sequence, length));
+  }
+  void release(Sequence sequence) { check(attnc_sequence_release(get(), sequence)); }
+
+  int64_t length(Sequence sequence) const { return ask(attnc_sequence_length, sequence); }
+  int64_t free_pages() const { return ask(attnc_paged_cache_free_pages); }
+
+  void attention(const std::vector<Sequence>& sequences, const AttentionArgs& args,
+                 const Options& options = {}) {
+    check(attnc_paged_cache_attention(get(), sequences.data(),
+                                      static_cast<int64_t>(sequences.size()), &args, &options));
+  }
+
+  attnc_paged_cache* get() { return cache_.get(); }
+
+ private:
+  template <class Function, class... Arguments>
+  int64_t ask(Function function, Arguments... arguments) const {
+    int64_t answer = 0;
+    check(function(cache_.get(), arguments..., &answer));
+    return answer;
+  }
+
+  detail::Handle<attnc_paged_cache> cache_;
 };
 
 /// A layer's weights, copied without some of its heads.

@@ -1,0 +1,221 @@
+// The two products of attention for a few query rows, on the integers of a quantised cache.
+//
+// The loops run over blocks of components, so one kernel serves every head dimension.
+#include <algorithm>
+#include <cstddef>
+
+#include "compiler/cpu/builder/operands.h"
+#include "compiler/cpu/kernels/kernels.h"
+
+namespace attnc::compiler::cpu {
+namespace {
+
+using abi::IntegerScratch;
+using abi::kBlock;
+using dsl::DType;
+using Halide::MemoryType;
+using Halide::RVar;
+using Halide::TailStrategy;
+using Halide::UInt;
+using Halide::Var;
+
+constexpr int kKeyStride = IntegerScratch::kKeyStride;
+
+// Prefetches are paced in units of about one key of one block for one row. Gathering its scale
+// and unpacking it are each worth a few rows.
+constexpr int kWorkOfAScale = 1;
+
+/// An abi::IntegerScratch.
+class Scratch {
+ public:
+  Scratch(KernelBuilder& k, const void* const& member)
+      : k_(k),
+        base_(k.pointer(member)),
+        steps(tile(offsetof(IntegerScratch, steps))),
+        inverses(tile(offsetof(IntegerScratch, inverses))) {}
+
+  Memory tile(size_t offset, std::vector<Expr> strides = {},
+              Halide::Type type = Halide::Float(32)) const {
+    return k_.tile(Field{base_, offset}, std::move(strides), type);
+  }
+
+  /// Copies each block's scale out of its row, so that a vector can take those of several keys.
+  /// Returns (j, b) in f32.
+  Func gather_scales(const abi::Rows& rows, DType type, const Expr& keys, const Expr& blocks) const {
+    const Var j("j");
+    const Var b("b");
+    const Var key_tile("key_tile");
+    Func bits("bits");
+    bits(j, b) = k_.rows(rows, UInt(16), scales_in(type)).read(b, j);
+    bits.split(j, key_tile, j, 8, TailStrategy::RoundUp).reorder(j, b, key_tile).unroll(j);
+    k_.compute(bits, tile(offsetof(IntegerScratch, scales), {kKeyStride}, UInt(16)),
+               {{0, keys}, {0, blocks}});
+    k_.pace("b", 8 * kWorkOfAScale);
+    const Func scales("scales");
+    scales(j, b) = dsl::widen(bits(j, b), DType::f16);
+    return scales;
+  }
+
+ private:
+  KernelBuilder& k_;
+  std::string base_;
+
+ public:
+  const Memory steps, inverses;
+};
+
+Expr total_work(DType cache, const Expr& rows, const Expr& keys, const Expr& blocks) {
+  return (rows + (is_blocked(cache) ? kWorkOfAScale : 0)) * keys * blocks;
+}
+
+/// Sums a short row of integers across the lanes.
+Func summed_in_lanes(const Func& out, dsl::Reduction sum, int lanes) {
+  schedule_lane_reduction(out, out.args()[0], sum, lanes);
+  return out;
+}
+
+}  // namespace
+
+// Keys are in the lanes, as in prefill, so no sum crosses them. A few words of each key are
+// transposed in registers, before they are unpacked, while they are still small.
+void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, DType cache,
+                   Arithmetic arithmetic) {
+  const Expr blocks = k.scalar(k.args.dim) / kBlock;
+  const ScoreOperands in(k, blocks * kBlock, Arithmetic::f32);
+  const Expr keys = in.vectors * k.lanes();
+  const Scratch scratch(k, reinterpret_cast<const void* const&>(k.args.scratch));
+  k.look_ahead(k.args.ahead, total_work(cache, in.rows, keys, blocks));
+  const Func codes = k.rows(k.args.keys.rows, UInt(32), codes_in(cache, 4));
+  const Func scales =
+      is_blocked(cache) ? scratch.gather_scales(k.args.keys.rows, cache, keys, blocks) : Func();
+  const auto algorithm = [&] {
+    return dsl::IntegerScores(cache, arithmetic, blocks, in.queries, codes, scales);
+  };
+
+  const dsl::IntegerScores first = algorithm();
+  const Halide::Range parts(0, in.rows * blocks);
+  const Memory offsets = scratch.tile(offsetof(IntegerScratch, offsets), {}, Halide::Int(32));
+  find_ranges(k, first.queries, parts, 1, scratch.steps, scratch.inverses);
+  k.compute(first.queries.step, scratch.steps, {parts});
+  k.compute(vectorized(first.queries.elements, k.lanes()),
+            scratch.tile(offsetof(IntegerScratch, words), {kBlock}, dsl::element_type(arithmetic)),
+            {{0, kBlock}, parts});
+  k.compute(summed_in_lanes(first.offsets, first.query_sum, k.lanes()), offsets, {parts});
+
+  const Memory words =
+      scratch.tile(offsetof(IntegerScratch, words), {kBlock / per_word(arithmetic)}, UInt(32));
+  for (const Span& rows : cover_rows(in.rows, largest.rows)) {
+    dsl::IntegerScores s = algorithm();
+    k.given(s.queries.along, words);
+    k.given(s.queries.step, scratch.steps);
+    k.given(s.offsets, offsets);
+    dsl::Attention a({});
+    k.given(a.dot.total, s.total.total);
+    k.given(a.key_scale, cache == DType::i8 ? k.tile(k.args.keys.scales) : ones());
+
+    const Var key_tile("key_tile");
+    const Var row_tile(kRowTile);
+    const RVar block(kStride);
+    const RVar group("group");
+    const RVar word("word");
+    const auto in_registers = [&](Halide::Stage stage) { stage.vectorize(a.j).unroll(a.i); };
+    a.scores.tile(a.j, a.i, key_tile, row_tile, a.j, a.i, k.lanes(), rows.step, TailStrategy::RoundUp)
+        .reorder(a.j, a.i, row_tile, key_tile);
+    in_registers(a.scores);
+    in_registers(s.total.total.compute_at(a.scores, row_tile).store_in(MemoryType::Register));
+    in_registers(s.total.total.update().reorder(a.j, a.i, s.total.r).rename(s.total.r.x, block));
+    in_registers(s.dot.total.compute_at(s.total.total, block).store_in(MemoryType::Register));
+    const int words_at_once = std::min(k.lanes() / 2, dsl::code_bytes(cache) / 4);
+    Halide::Stage sum = s.dot.total.update();
+    in_registers(sum.split(s.dot.r.y, group, word, words_at_once)
+                     .atomic()
+                     .reorder(a.j, a.i, s.dot.r.x, s.dot.r.z, word, group)
+                     .unroll(s.dot.r.x)
+                     .unroll(s.dot.r.z));
+    if (k.target().fuses(arithmetic)) sum.unroll(word).unroll(group);
+    const std::vector<Var> at = s.key_words.args();
+    s.key_words.compute_at(s.dot.total, group)
+        .reorder_storage(at[2], at[0], at[1])
+        .vectorize(at[0])
+        .unroll(at[2]);
+    k.compute(a.scores, in.scores, {{0, keys}, rows.range()});
+    k.pace(kStride, rows.step * k.lanes());
+  }
+}
+
+// Components are in the lanes, and each step takes a pair of keys. A tile is two vectors wide: of
+// neighbouring bytes, or of the two codes in each byte.
+void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, DType cache) {
+  const Expr blocks = k.scalar(k.args.dim) / kBlock;
+  const WeightedSumOperands in(k, blocks * kBlock, Arithmetic::f32);
+  const Expr keys = vectors_in(in.keys, k.lanes()) * k.lanes();
+  const Scratch scratch(k, reinterpret_cast<const void* const&>(k.args.scratch));
+  k.look_ahead(k.args.ahead, total_work(cache, in.rows, keys, blocks));
+  const Func codes = k.rows(k.args.values.rows, UInt(8), codes_in(cache, 1));
+  const Func scales = is_blocked(cache)
+                          ? scratch.gather_scales(k.args.values.rows, cache, keys, blocks)
+                          : Func(k.tile(k.args.values.scales, {0}));
+  const auto algorithm = [&] {
+    return dsl::IntegerSum(cache, blocks, keys, in.weights, codes, scales);
+  };
+
+  const Memory ranges = scratch.tile(offsetof(IntegerScratch, ranges));
+  dsl::IntegerSum first = algorithm();
+  const Var j = first.ranges.args()[0];
+  first.widest.total.compute_at(vectorized(first.ranges, k.lanes()), j).vectorize(j).update().vectorize(j);
+  k.compute(first.ranges, ranges, {{0, keys}});
+
+  const Expr scaled_blocks = is_blocked(cache) ? blocks : 1;
+  const int bytes = dsl::code_bytes(cache);
+  const int codes_per_byte = dsl::codes_per_byte(cache);
+  const auto by_part = [&](size_t offset, int size, Halide::Type type) {
+    return scratch.tile(offset, {size, size * scaled_blocks}, type);
+  };
+  const Memory elements = by_part(offsetof(IntegerScratch, words), kKeyStride, UInt(16));
+  const Memory words = by_part(offsetof(IntegerScratch, words), kKeyStride / 2, UInt(32));
+  const Memory offsets = scratch.tile(offsetof(IntegerScratch, offsets), {blocks}, Halide::Int(32));
+  const Memory totals =
+      scratch.tile(offsetof(IntegerScratch, totals), {bytes, kBlock, blocks * kBlock});
+  for (const Span& rows : cover_rows(in.rows, largest.rows)) {
+    dsl::IntegerSum s = algorithm();
+    const Var y = s.totals.args()[0];
+    const Var n = s.totals.args()[1];
+    const Var b = s.totals.args()[2];
+    const Var i = s.totals.args()[3];
+    const Var column_tile("column_tile");
+    const Var row_tile(kRowTile);
+    k.given(s.ranges, ranges);
+    find_ranges(k, s.bounds, rows.range(), rows.step, scratch.steps, scratch.inverses);
+    k.compute(vectorized(s.bounds.step, rows.step), scratch.steps, {rows.range()});
+    s.elements.tile(j, i, column_tile, row_tile, j, i, k.lanes(), rows.step, TailStrategy::RoundUp)
+        .reorder(j, i, column_tile, b, row_tile)
+        .vectorize(j)
+        .unroll(i);
+    k.compute(s.elements, elements, {{0, keys}, {0, scaled_blocks}, rows.range()});
+    k.given(s.words, words);
+    if (cache == DType::q4_0)
+      k.compute(summed_in_lanes(s.offsets, s.weight_sum, k.lanes()), offsets, {{0, blocks}, rows.range()});
+
+    const auto in_registers = [&](Halide::Stage stage) { stage.vectorize(y).unroll(n).unroll(i); };
+    s.totals
+        .tile(y, i, column_tile, row_tile, y, i, 2 * k.lanes() / codes_per_byte, rows.step,
+              TailStrategy::RoundUp)
+        .reorder(y, n, i, column_tile, row_tile, b);
+    in_registers(s.totals);
+    in_registers(s.dot.total.compute_at(s.totals, column_tile).store_in(MemoryType::Register));
+    const RVar pair("pair");
+    Halide::Stage sum = s.dot.total.update();
+    in_registers(sum.reorder(y, n, i, s.dot.r).split(s.dot.r.x, RVar(kStride), pair, k.lanes() / 2));
+    if (k.target().fuses(Arithmetic::i16)) sum.unroll(pair);
+    k.compute(s.totals, totals, {{0, bytes}, {0, codes_per_byte}, {0, blocks}, rows.range()});
+    k.pace(kStride, rows.step * k.lanes() * 2 * k.lanes() / kBlock);
+  }
+
+  const dsl::Attention a({});
+  k.given(a.block_values.total, scratch.tile(offsetof(IntegerScratch, totals), {blocks * kBlock}));
+  k.given(a.rescale, in.rescale);
+  k.given(a.prior.values, in.output);
+  k.compute(vectorized(a.result.values, k.lanes()), in.output, {{0, blocks * kBlock}, {0, in.rows}});
+}
+
+}  // namespace attnc::compiler::cpu

@@ -1,0 +1,62 @@
+// How tokens are appended to either kind of cache.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstdint>
+
+#include "runtime/cpu/cache/storage.h"
+
+namespace attnc::runtime {
+
+/// The tokens of a batch: `length` for each sequence, or else as `starts` divides them.
+struct NewTokens {
+  int64_t batch, length;
+  const int32_t* starts = nullptr;
+
+  Range of(int64_t b) const {
+    return starts ? Range{starts[b], starts[b + 1]} : Range{b * length, (b + 1) * length};
+  }
+};
+
+/// An append calls `reserve`, and then `fill`. `b` is an index into that append's batch.
+class GrowingCache {
+ public:
+  virtual const CacheStorage& storage() const = 0;
+  /// No sequence can be longer than this.
+  virtual int64_t capacity() const = 0;
+
+  /// Fails unless the tokens fit. It changes nothing that a user can see.
+  virtual void reserve(const NewTokens& tokens) = 0;
+  /// Makes `args` read some heads, reserved tokens included. They are there only inside `fill`.
+  virtual void attach(attnc_attention_args& args, Range heads) = 0;
+
+  /// The length without the reserved tokens.
+  virtual int64_t first_new(int64_t b) const = 0;
+  virtual Place place_of(int64_t b, int64_t position) const = 0;
+
+  /// Calls `write`, which stores the reserved tokens. They count unless it throws.
+  template <class Write>
+  void fill(Write write) {
+    claim();
+    try {
+      write();
+    } catch (...) {
+      abandon();
+      throw;
+    }
+    commit();
+  }
+
+ protected:
+  GrowingCache() = default;
+  GrowingCache(GrowingCache&&) = default;
+  ~GrowingCache() = default;
+
+ private:
+  virtual void claim() {}
+  virtual void abandon() {}
+  virtual void commit() = 0;
+};
+
+}  // namespace attnc::runtime

@@ -1,0 +1,85 @@
+// Which pages each sequence holds. This knows nothing of what is in them.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstdint>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+namespace attnc::runtime {
+
+class PagePool {
+ public:
+  struct Holder {
+    std::vector<int32_t> pages;
+    int64_t length = 0;
+    int64_t freed = 0;  ///< How many of the first pages the window has taken.
+  };
+
+  /// A sequence, and the length that it is about to have.
+  struct Growth {
+    Holder* holder;
+    int64_t length;
+  };
+
+  /// A query sees `window` keys before its own, or all of them if that is negative.
+  PagePool(int64_t pages, int64_t page_size, int64_t window);
+
+  int64_t free_pages() const { return std::ssize(free_); }
+
+  attnc_sequence create() { return add({}); }
+  attnc_sequence fork(attnc_sequence parent);
+  void truncate(attnc_sequence name, int64_t length);
+  void release(attnc_sequence name);
+
+  /// These fail on a name that is not, or no longer, one of this pool's.
+  Holder& find(attnc_sequence name);
+  const Holder& find(attnc_sequence name) const;
+
+  /// Fails unless all of `growths` fit together. It allocates what `grow` needs.
+  void check_room(std::span<const Growth> growths);
+
+  /// Gives the holders pages of their own to write to, and leaves their lengths as they are. Calls
+  /// `copy(from, to, tokens)` for each shared page that it replaces.
+  template <class Copy>
+  void grow(std::span<const Growth> growths, Copy copy);
+
+  /// Gives up the pages past a holder's length.
+  void trim(Holder& holder);
+
+ private:
+  attnc_sequence add(Holder holder);
+  int64_t pages_for(int64_t tokens) const;
+  /// How many pages lie wholly before the window of a query at `position`.
+  int64_t unseen_pages(int64_t position) const;
+  bool must_copy(const Holder& holder) const;
+  int32_t take();
+  void drop(int32_t page);
+
+  int64_t page_size_, window_;
+  std::vector<int64_t> holder_counts_;
+  std::vector<int32_t> free_;
+  std::vector<int32_t> dropped_;  // Scratch of `check_room`.
+  std::unordered_map<attnc_sequence, Holder> holders_;
+};
+
+template <class Copy>
+void PagePool::grow(std::span<const Growth> growths, Copy copy) {
+  for (const auto& [holder, length] : growths) {
+    while (length > holder->length && holder->freed < unseen_pages(holder->length))
+      drop(holder->pages[holder->freed++]);
+  }
+  for (const auto& [holder, length] : growths) {
+    if (length > holder->length && must_copy(*holder)) {
+      const int32_t shared = holder->pages.back();
+      holder->pages.back() = take();
+      copy(shared, holder->pages.back(), holder->length % page_size_);
+      drop(shared);
+    }
+    while (std::ssize(holder->pages) < pages_for(length)) holder->pages.push_back(take());
+  }
+}
+
+}  // namespace attnc::runtime

@@ -1,0 +1,51 @@
+#include "runtime/cpu/cache/storage.h"
+
+#include "runtime/base/error.h"
+
+namespace attnc::runtime {
+
+CacheStorage::CacheStorage(const attnc_library& library, const Sizes& sizes) : sizes_(sizes) {
+  check_cache_type(sizes.type, "the cache", sizes.dim);
+  check_cache_type(sizes.type, "the cache", sizes.value_dim);
+  require_cache_type(library, sizes.type);
+  Arena counter;
+  carve(counter);
+  size_ = counter.required();
+  memory_ = allocate(size_);
+  Arena arena(memory_.get());
+  carve(arena);
+}
+
+void CacheStorage::carve(Arena& arena) {
+  const Sizes& s = sizes_;
+  const auto take = [&](attnc_dtype type, int64_t width) {
+    attnc_tensor t = attnc_bhsd(nullptr, type, s.slots, s.heads, s.rows, width);
+    t.data = arena.take<std::byte>(s.slots * s.rows, s.heads * row_bytes(t));
+    t.strides[kBatch] = t.strides[kHead];
+    t.strides[kHead] *= s.heads == 0 ? 0 : s.slots;
+    return t;
+  };
+  const auto take_rows = [&](int64_t width) {
+    return CacheRows{take(s.type, width), s.type == ATTNC_I8 ? take(ATTNC_F32, 1) : attnc_tensor{}};
+  };
+  keys_ = take_rows(s.dim);
+  if (!s.latent) values_ = take_rows(s.value_dim);
+}
+
+void CacheStorage::attach(attnc_attention_args& args, Range heads) const {
+  const CacheRows& values = sizes_.latent ? keys_ : values_;
+  args.k = some_heads(keys_.rows, heads);
+  args.v = some_heads(values.rows, heads);
+  args.v.shape[kColumn] = sizes_.value_dim;
+  args.k_scales = some_heads(keys_.scales, heads);
+  args.v_scales = some_heads(values.scales, heads);
+  args.kv_starts = nullptr;
+}
+
+void CacheStorage::store(const Converter& converter, const attnc_tensor& k, const attnc_tensor& v,
+                         Place source, Place target) const {
+  converter.copy(k, source, keys_, target);
+  if (!sizes_.latent) converter.copy(v, source, values_, target);
+}
+
+}  // namespace attnc::runtime

@@ -1,0 +1,55 @@
+// The memory of a cache: keys and values of one type, in slots of equally many tokens.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "runtime/base/arena.h"
+#include "runtime/cpu/cache/converter.h"
+
+namespace attnc::runtime {
+
+/// A slot is a page, or all of a sequence. Each head's slots are neighbours, so a sequence whose
+/// pages ascend is read as one stream.
+class CacheStorage {
+ public:
+  struct Sizes {
+    attnc_dtype type;
+    int64_t slots, heads, rows, dim, value_dim;
+    bool latent = false;  ///< Whether the values are a view of the keys.
+  };
+
+  /// The caller must have checked the extents. Memory is not touched until it is written.
+  CacheStorage(const attnc_library& library, const Sizes& sizes);
+
+  const Sizes& sizes() const { return sizes_; }
+  std::span<std::byte> bytes() const { return {memory_.get(), size_}; }
+
+  /// Makes `args` read some heads.
+  void attach(attnc_attention_args& args, Range heads) const;
+
+  /// Stores one token of `k` and `v`.
+  void store(const Converter& converter, const attnc_tensor& k, const attnc_tensor& v, Place source,
+             Place target) const;
+
+  /// Calls `visit` with each tensor that has memory of its own.
+  template <class Visit>
+  void for_each_tensor(Visit visit) const {
+    for (const attnc_tensor* t : {&keys_.rows, &values_.rows, &keys_.scales, &values_.scales}) {
+      if (is_present(*t)) visit(*t);
+    }
+  }
+
+ private:
+  void carve(Arena& arena);
+
+  Sizes sizes_;
+  CacheRows keys_, values_;  // A latent cache has no values here.
+  size_t size_ = 0;
+  Buffer memory_;
+};
+
+}  // namespace attnc::runtime
