@@ -62,13 +62,15 @@ PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
   };
 }
 
-// A block of about 64 KB repays the runtime's work between blocks, and two still fit in any L2.
+// Blocks of floats are read fastest at about 32 KB, which mostly stays in L1. A quantised cache is
+// bound by arithmetic, and longer blocks spend less of it between kernels.
 DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache) {
   const unsigned key_bytes = bytes_in(cache, head.dim + head.value_dim);
+  const unsigned block_bytes = (is_quantised(cache) ? 72U : 32U) << 10;
   return {
       .score_rows = 4,
       .weighted_sum = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
-      .key_block = std::clamp(static_cast<int>(std::bit_floor((64U << 10) / key_bytes)), 32, 256),
+      .key_block = std::clamp(static_cast<int>(std::bit_floor(block_bytes / key_bytes)), 32, 256),
       .prefetch = 1,
       .max_rows = abi::kFewRows,
   };

@@ -91,7 +91,7 @@ Quantised::Quantised(DType type, const Func& values)
       cast<uint8_t>(type == DType::q8_0 ? code(y) : code(y) | (code(y + code_bytes(type)) << 4));
 }
 
-IntegerScores::IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks,
+IntegerScores::IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks, const Expr& rows,
                              const Func& query, const Func& codes, const Func& scales) {
   const Var x("x");
   const Var part("part");
@@ -99,7 +99,7 @@ IntegerScores::IntegerScores(DType type, Arithmetic arithmetic, const Expr& bloc
   const Var i("i");
   const Var j("j");
   const Func parts("parts");
-  parts(x, part) = query((part % blocks * kBlock) + x, part / blocks);
+  parts(x, part) = query((part / rows * kBlock) + x, part % rows);
   queries = {arithmetic, parts, {kBlock, arithmetic == Arithmetic::i8 ? 127.0f : 32767.0f}};
 
   // The instructions want unsigned keys. Flipping a byte's sign bit adds 128 to it.
@@ -115,15 +115,15 @@ IntegerScores::IntegerScores(DType type, Arithmetic arithmetic, const Expr& bloc
   const Expr stored = key_words(dot.r.y, b, j);
   const Expr bytes = packed ? nibbles(stored, dot.r.z, 0x0F0F0F0F) : stored ^ Expr(0x80808080U);
   const Expr word = (((dot.r.z * words) + dot.r.y) * halves) + dot.r.x;
-  dot.total(j, i, b) = offsets((i * blocks) + b);
+  dot.total(j, i, b) = offsets((b * rows) + i);
   dot.total(j, i, b) += packed_dot(arithmetic, halves == 1 ? bytes : half_of(bytes, dot.r.x),
-                                   queries.along(word, (i * blocks) + b));
+                                   queries.along(word, (b * rows) + i));
 
   // The two factors are applied in turn, since their product may overflow.
   total = {Func("total"), RDom(0, blocks, "b")};
   Expr term = cast<float>(dot.total(j, i, total.r));
   if (is_blocked(type)) term = strictly(Strict::multiply, term, scales(j, total.r));
-  total.total(j, i) += term * queries.step((i * blocks) + total.r);
+  total.total(j, i) += term * queries.step((total.r * rows) + i);
 }
 
 IntegerSum::IntegerSum(DType type, const Expr& blocks, const Expr& keys, const Func& weights,
@@ -150,15 +150,14 @@ IntegerSum::IntegerSum(DType type, const Expr& blocks, const Expr& keys, const F
   offsets(b, i) = packed ? -kNibbleZero * weight_sum.total(b, i) : 0;
 
   dot = {Func("dot"), RDom(0, keys / 2, "w")};
-  const auto byte = [&](const Expr& key) {
-    const Expr stored = codes((b * code_bytes(type)) + y, key);
-    return packed ? stored : reinterpret<int8_t>(stored);
-  };
-  const Expr pair = paired(byte(2 * dot.r), byte((2 * dot.r) + 1));
+  const Expr first = codes((b * code_bytes(type)) + y, 2 * dot.r);
+  const Expr second = codes((b * code_bytes(type)) + y, (2 * dot.r) + 1);
+  const Expr pair = packed ? nibbles(cast<uint32_t>(first) | (cast<uint32_t>(second) << 16), n, 0x000F000F)
+                           : zipped(cast<int16_t>(signed_value(first)), cast<int16_t>(signed_value(second)));
   dot.total(y, n, b, i) = offsets(b, i);
-  dot.total(y, n, b, i) += packed_dot(Arithmetic::i16, words(dot.r, is_blocked(type) ? Expr(b) : 0, i),
-                                      packed ? nibbles(pair, n, 0x000F000F) : pair);
-  totals(y, n, b, i) = strictly(Strict::multiply, cast<float>(dot.total(y, n, b, i)), bounds.step(i));
+  dot.total(y, n, b, i) += packed_dot(Arithmetic::i16, words(dot.r, is_blocked(type) ? Expr(b) : 0, i), pair);
+  const Expr total = strictly(Strict::multiply, cast<float>(dot.total(y, n, b, i)), bounds.step(i));
+  totals(y, n, b, i) = packed ? total : unzipped(total);
 }
 
 }  // namespace attnc::dsl

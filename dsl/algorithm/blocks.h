@@ -35,7 +35,7 @@ struct Quantised {
 ///
 /// Each *part* of the queries, which is one block of one row, is rounded with a step of its own.
 struct IntegerScores {
-  IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks, const Func& query,
+  IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks, const Expr& rows, const Func& query,
                 const Func& codes, const Func& scales);
 
   Operand queries;            ///< (x, part)

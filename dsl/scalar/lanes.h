@@ -8,7 +8,8 @@ namespace attnc::dsl {
 
 inline constexpr const char* kPackedDot = "attnc_packed_dot";
 inline constexpr const char* kHadamard = "attnc_hadamard";
-inline constexpr const char* kPaired = "attnc_paired";
+inline constexpr const char* kZipped = "attnc_zipped";
+inline constexpr const char* kUnzipped = "attnc_unzipped";
 inline constexpr const char* kHalfOf = "attnc_half_of";
 
 /// The size of the Hadamard transform.
@@ -24,10 +25,14 @@ inline Expr packed_dot(abi::Arithmetic arithmetic, const Expr& left, const Expr&
 /// vectorised by a multiple of that.
 inline Expr hadamard(const Expr& value) { return opaque_call(value.type(), kHadamard, {value}); }
 
-/// The word of two bytes, each extended to 16 bits as its type says.
-inline Expr paired(const Expr& low, const Expr& high) {
-  return opaque_call(Halide::UInt(32), kPaired, {low, high});
+/// The word of two halfwords, in the order of lanes that is cheapest to make. The innermost index
+/// must be vectorised by two whole vectors.
+inline Expr zipped(const Expr& low, const Expr& high) {
+  return opaque_call(Halide::UInt(32), kZipped, {low, high});
 }
+
+/// Puts the lanes of what was computed from zipped words back in order.
+inline Expr unzipped(const Expr& value) { return opaque_call(value.type(), kUnzipped, {value}); }
 
 /// The word of the first or the second two bytes of `word`, each extended to 16 bits with zeros.
 /// The loop over `half` must be unrolled.

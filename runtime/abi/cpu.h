@@ -95,25 +95,26 @@ struct QuantiseWeightsArgs {
 
 /// Memory for a kernel to prefetch as it goes. It need not be readable.
 ///
-/// There are kStreams lists of `count` chunks, `stride` entries apart, which take turns. A chunk is
-/// prefetched at kProbes addresses, `pitch` bytes apart.
+/// There are kStreams lists of chunks, `stride` entries apart. A chunk is 2^shift cache lines, and a
+/// step takes the next line of each list.
 struct Lookahead {
   static constexpr int kStreams = 4;
-  static constexpr int kProbes = 4;
+  static constexpr int kLine = 64;
 
   const uintptr_t* chunks;
-  int32_t count, stride, pitch;
+  int32_t stride, shift;
+  int32_t first, count;  ///< The steps that are this call's.
 };
 
-/// Scratch for the products that multiply a cache's integers where they lie. They take queries and
-/// weights in f32, and round those themselves. A *part* is a row's share of one block.
-struct IntegerScratch {
+/// Scratch for the products that read a cache where it lies. They take queries and weights in f32,
+/// and reorder or round those themselves. A *part* is a row's share of one block of components.
+struct DecodeScratch {
   static constexpr int kKeyStride = 2 * odd_lines(kMaxKeyBlock / 2);
 
-  void* words;              ///< kKeyStride 16-bit elements for each part.
+  float* tile;  ///< kBlock for each part. Only integers need the rest.
+  void* words;  ///< kKeyStride 16-bit elements for each part.
   float *steps, *inverses;  ///< One for each part.
   int32_t* offsets;         ///< Likewise.
-  float* totals;            ///< kBlock for each part.
   uint16_t* scales;         ///< kKeyStride for each block.
   float* ranges;            ///< One for each key.
 };
@@ -136,7 +137,7 @@ struct ScoreArgs {
   Lookahead ahead;
   float* scores;
   int32_t rows, vectors, dim;
-  const IntegerScratch* scratch;
+  DecodeScratch scratch;
 };
 
 /// Changes a tile of scores in place. The four tables and `slopes` have an entry for each row.
@@ -199,7 +200,7 @@ struct WeightedSumArgs {
   const float* rescale;
   float* output;
   int32_t rows, keys, dim;
-  const IntegerScratch* scratch;
+  DecodeScratch scratch;
 };
 
 /// Merges another partial result into (max, sum, values).

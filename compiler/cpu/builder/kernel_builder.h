@@ -53,7 +53,8 @@ class KernelBuilder {
   Memory rows(const abi::Rows& member, Halide::Type type, Location::Blocks blocks,
               std::vector<Expr> strides = {});
 
-  /// Loads a pointer, and returns the name that is the `base` of the fields behind it.
+  /// Loads a pointer, and returns the name that is the `base` of the fields behind it. Only a
+  /// spec's params need those, since no C++ struct describes them.
   std::string pointer(const void* const& member) { return pointer(field_of(member)); }
   Expr scalar(const Field& field, Halide::Type type);
   Memory tile(const Field& field, std::vector<Expr> strides, Halide::Type type);

@@ -113,4 +113,13 @@ dsl::Attention WeightedSumOperands::bind(KernelBuilder& k, const Expr& key_count
   return a;
 }
 
+void WeightedSumOperands::add_totals(KernelBuilder& k, const float* const& totals) const {
+  const Expr width = vectors * k.lanes();
+  const dsl::Attention a({});
+  k.given(a.block_values.total, k.tile(totals, {width}));
+  k.given(a.rescale, rescale);
+  k.given(a.prior.values, output);
+  k.compute(vectorized(a.result.values, k.lanes()), output, {{0, width}, {0, rows}});
+}
+
 }  // namespace attnc::compiler::cpu

@@ -62,6 +62,9 @@ struct WeightedSumOperands {
   /// Attention over `key_count` keys, with all but its last product given.
   dsl::Attention bind(KernelBuilder& k, const Expr& key_count, const Func& values) const;
 
+  /// Ends a kernel whose product has left its totals in a tile that is shaped as the output is.
+  void add_totals(KernelBuilder& k, const float* const& totals) const;
+
   Arithmetic arithmetic;
   Expr rows, keys, vectors;
   Memory weights, rescale, output;

@@ -65,14 +65,12 @@ Stmt Prefetcher::pace(const Stmt& stmt, const std::string& loop, int work) {
   const Expr after = before + (Variable::make(UInt(64), kRate) * work);
   const auto due = [](const Expr& progress) { return cast<int32_t>(progress >> kFractionBits); };
 
-  // A step takes one probe of each stream.
-  constexpr int kProbes = abi::Lookahead::kProbes;
   const Expr index = Variable::make(Int(32), "prefetch.index");
+  const Expr entry = cast<int32_t>(cast<uint32_t>(index) >> cast<uint32_t>(shift));
+  const Expr offset = cast<uint32_t>((index & ((1 << shift) - 1)) * abi::Lookahead::kLine);
   std::vector<Stmt> probes(abi::Lookahead::kStreams);
-  for (int stream = 0; stream < abi::Lookahead::kStreams; ++stream) {
-    probes[stream] = prefetch(load(UInt(64), chunks, (index / kProbes) + (stream * stride)) +
-                              cast<uint32_t>(index % kProbes * pitch));
-  }
+  for (int stream = 0; stream < abi::Lookahead::kStreams; ++stream)
+    probes[stream] = prefetch(load(UInt(64), chunks, entry + (stream * stride)) + offset);
   Stmt step = Block::make(probes);
   step = serial_loop("prefetch.index", due(before), due(after) - due(before), step);
   step = LetStmt::make("prefetch.before", load(UInt(64), kProgress, 0),
@@ -87,8 +85,8 @@ Stmt Prefetcher::pace(const Stmt& stmt, const std::string& loop, int work) {
 Stmt Prefetcher::around(const Stmt& body) const {
   // The results would still be right, and only a benchmark would notice.
   if (!has_paced) throw std::logic_error("a kernel has no loop to pace its prefetches by");
-  const Expr rate = (cast<uint64_t>(count * abi::Lookahead::kProbes) << kFractionBits) / cast<uint64_t>(total_work);
-  const Stmt start = set_progress(make_const(UInt(64), (uint64_t{1} << kFractionBits) - 1));
+  const Expr rate = (cast<uint64_t>(count) << kFractionBits) / cast<uint64_t>(total_work);
+  const Stmt start = set_progress((cast<uint64_t>(first + 1) << kFractionBits) - 1);
   return LetStmt::make(kRate, rate,
                        Allocate::make(kProgress, UInt(64), MemoryType::Register, {1}, const_true(),
                                       Block::make(start, body)));

@@ -21,7 +21,7 @@ struct Prefetcher {
   Halide::Internal::Stmt around(const Halide::Internal::Stmt& body) const;
 
   std::string chunks;  ///< The variable that points to the table.
-  Halide::Expr count, stride, pitch;
+  Halide::Expr stride, shift, first, count;
   Halide::Expr total_work;
   bool has_paced = false;
 };

@@ -15,6 +15,16 @@ using Halide::Internal::IRMutator;
 using Halide::Internal::Shuffle;
 using Halide::Internal::VectorReduce;
 
+/// Interleaves one half of each 128 bits of two vectors, which is a single instruction.
+Expr zip(const Expr& a, const Expr& b, int half) {
+  const int lanes = a.type().lanes();
+  const int group = 128 / a.type().bits();
+  std::vector<int> sources(lanes);
+  for (int x = 0; x < lanes; ++x)
+    sources[x] = (x % 2 * lanes) + (x / group * group) + (((half * group) + (x % group)) / 2);
+  return Shuffle::make({a, b}, sources);
+}
+
 class LowerShuffles : public IRMutator {
   using IRMutator::visit;
 
@@ -29,7 +39,18 @@ class LowerShuffles : public IRMutator {
     const Expr all = lets.bind(mutate(op->value));
     std::vector<Expr> vectors(count);
     for (int v = 0; v < count; ++v) vectors[v] = Shuffle::make_slice(all, v * lanes, 1, lanes);
-    for (int bit = 1; bit < lanes; bit *= 2) {
+    const auto fold = [&](const Expr& a, const Expr& b) {
+      return lets.bind(op->op == VectorReduce::Add ? a + b : max(a, b));
+    };
+    // LLVM would turn the first two levels into horizontal additions, which are slower than zips.
+    const bool zips = count >= 4 && lanes >= 4;
+    if (zips) {
+      const auto zipped = [&](const Expr& a, const Expr& b) { return fold(zip(a, b, 0), zip(a, b, 1)); };
+      for (int v = 0; v < count; v += 4)
+        vectors[v / 4] = zipped(zipped(vectors[v], vectors[v + 2]), zipped(vectors[v + 1], vectors[v + 3]));
+      vectors.resize(count / 4);
+    }
+    for (int bit = zips ? 4 : 1; bit < lanes; bit *= 2) {
       if (vectors.size() == 1) vectors.push_back(vectors.front());
       std::vector<Expr> folded;
       for (size_t v = 0; v < vectors.size(); v += 2) {
@@ -41,7 +62,7 @@ class LowerShuffles : public IRMutator {
         }
         const Expr a = Shuffle::make({vectors[v], vectors[v + 1]}, own);
         const Expr b = Shuffle::make({vectors[v], vectors[v + 1]}, neighbour);
-        folded.push_back(lets.bind(op->op == VectorReduce::Add ? a + b : max(a, b)));
+        folded.push_back(fold(a, b));
       }
       vectors = folded;
     }
@@ -50,18 +71,26 @@ class LowerShuffles : public IRMutator {
 
   Expr visit(const Halide::Internal::Call* op) override {
     if (op->name == dsl::kHadamard) return hadamard(op);
-    if (op->name == dsl::kPaired) return paired(op);
+    if (op->name == dsl::kZipped) return zipped(op);
+    if (op->name == dsl::kUnzipped) return unzipped(op);
     return op->name == dsl::kHalfOf ? half_of(op) : IRMutator::visit(op);
   }
 
-  // x86 interleaves bytes in one step only within 128 bits, and halfwords across a whole vector.
-  Expr paired(const Halide::Internal::Call* op) {
-    const auto extended = [](const Expr& bytes) { return cast(bytes.type().widen(), bytes); };
-    const Expr low = mutate(op->args[0]);
-    const Expr high = mutate(op->args[1]);
-    return reinterpret(op->type, op->type.lanes() <= 16
-                                     ? extended(Shuffle::make_interleave({low, high}))
-                                     : Shuffle::make_interleave({extended(low), extended(high)}));
+  // As one shuffle, LLVM would move this ahead of a widening, where it has to cross 128 bits.
+  Expr zipped(const Halide::Internal::Call* op) {
+    dsl::Lets lets;
+    const Expr low = lets.bind(mutate(op->args[0]));
+    const Expr high = lets.bind(mutate(op->args[1]));
+    const Halide::Type half = op->type.with_lanes(op->type.lanes() / 2);
+    return lets.around(Shuffle::make_concat({reinterpret(half, zip(low, high, 0)), reinterpret(half, zip(low, high, 1))}));
+  }
+
+  // Of each eight lanes, the first four went to the first vector and the rest to the second.
+  Expr unzipped(const Halide::Internal::Call* op) {
+    const int lanes = op->type.lanes();
+    std::vector<int> sources(lanes);
+    for (int x = 0; x < lanes; ++x) sources[x] = (x / 4 % 2 * (lanes / 2)) + (x / 8 * 4) + (x % 4);
+    return Shuffle::make({mutate(op->args[0])}, sources);
   }
 
   Expr half_of(const Halide::Internal::Call* op) {
@@ -108,29 +137,22 @@ class LowerShuffles : public IRMutator {
       for (int piece = y; piece < lanes; piece += width) pieces.push_back(mutate(op->vectors[piece]));
       rows[y] = lets.bind(Shuffle::make_concat(pieces));
     }
-    const auto mix = [&](const Expr& a, const Expr& b, const auto& source) {
-      std::vector<int> sources(lanes);
-      for (int x = 0; x < lanes; ++x) sources[x] = source(x);
-      return lets.bind(Shuffle::make({a, b}, sources));
-    };
 
-    // Two rounds of zips, which are one instruction each, transpose every 4 x 4.
+    // Two rounds of zips transpose every 4 x 4.
     for (int round = 0; round < 2; ++round) {
       const std::vector<Expr> before = rows;
       for (int y = 0; y < width; ++y) {
         const int first = (y / 4 * 4) + (y % 4 / 2);
-        rows[y] = mix(before[first], before[first + 2], [&](int x) {
-          return (x % 2 * lanes) + (x / 4 * 4) + (y % 2 * 2) + (x % 4 / 2);
-        });
+        rows[y] = lets.bind(zip(before[first], before[first + 2], y % 2));
       }
     }
     // Each further level swaps the off-diagonal quarters of every block.
     for (int bit = 4; bit < width; bit *= 2) {
       const std::vector<Expr> before = rows;
       for (int y = 0; y < width; ++y) {
-        rows[y] = mix(before[y & ~bit], before[y | bit], [&](int x) {
-          return ((x & bit) == 0 ? x : lanes + x - bit) + (y & bit);
-        });
+        std::vector<int> sources(lanes);
+        for (int x = 0; x < lanes; ++x) sources[x] = ((x & bit) == 0 ? x : lanes + x - bit) + (y & bit);
+        rows[y] = lets.bind(Shuffle::make({before[y & ~bit], before[y | bit]}, sources));
       }
     }
     return lets.around(Shuffle::make_concat(rows));

@@ -6,7 +6,7 @@
 namespace attnc::compiler::cpu {
 
 /// Rewrites three things as networks of log2(lanes) levels: a transpose, a sum or maximum across
-/// lanes, and dsl::hadamard. Also defines dsl::paired and dsl::half_of.
+/// lanes, and dsl::hadamard. Also defines the other shuffles of dsl/scalar/lanes.h.
 Halide::Internal::Stmt lower_shuffles(const Halide::Internal::Stmt& stmt);
 
 }  // namespace attnc::compiler::cpu

@@ -19,12 +19,52 @@ constexpr int kMultiplyAddsPerStride = 64;
 
 /// The most steps of `tile` that divide `steps` and fit in a stride.
 int steps_per_stride(const KernelBuilder& k, RegisterTile tile, DType cache, int steps) {
-  const int bytes = tile.vectors * k.lanes() * bytes_of(cache);
+  const int bytes = tile.vectors * k.lanes() * bytes_in(cache, abi::kBlock) / abi::kBlock;
   int count = std::clamp(
       std::min(kBytesPerStride / bytes, kMultiplyAddsPerStride / (tile.rows * tile.vectors)), 1,
       steps);
   while (steps % count != 0) --count;
   return count;
+}
+
+/// A vector of words holds two of bf16, which a shift and a mask take out at half the cost of
+/// widening them in order. So the products take each such stretch of components *dealt*: first the
+/// even ones, and then the odd.
+bool is_dealt(const KernelBuilder& k, DType cache, int dim) {
+  return cache == DType::bf16 && dim % (2 * k.lanes()) == 0;
+}
+
+/// (column, row) of a cache in f32, in the order that the products take its components.
+Func cached(KernelBuilder& k, const abi::Rows& rows, DType cache, int dim) {
+  if (!is_dealt(k, cache, dim)) return stored_rows(k, rows, cache, dim);
+  const Var x("x");
+  const Var row("row");
+  const int lanes = k.lanes();
+  const Memory words = k.rows(rows, Halide::UInt(32), {.elements = dim / 2, .size = 2 * dim});
+  const Expr word = words.read((x / (2 * lanes) * lanes) + (x % lanes), row);
+  const Func f("dealt");
+  f(x, row) = Halide::reinterpret<float>(select(x / lanes % 2 == 0, word << 16, word & Expr(0xFFFF0000U)));
+  return f;
+}
+
+/// Copies `rows` rows of `dim` components into `to`, dealt or else put back in order.
+Memory reordered(KernelBuilder& k, const Func& from, const float* const& to, int dim, const Expr& rows, bool deal) {
+  const Var lane("lane");
+  const Var odd("odd");
+  const Var stretch("stretch");
+  const Var i("i");
+  const int lanes = k.lanes();
+  const Expr first = stretch * 2 * lanes;
+  Func moved("moved");
+  if (deal) {
+    moved(lane, odd, stretch, i) = from(first + (2 * lane) + odd, i);
+  } else {
+    moved(odd, lane, stretch, i) = from(first + (odd * lanes) + lane, i);
+  }
+  const int inner = deal ? lanes : 2;
+  k.compute(moved.vectorize(lane).unroll(odd), k.tile(to, {inner, 2 * lanes, dim}),
+            {{0, inner}, {0, 2 * lanes / inner}, {0, dim / (2 * lanes)}, {0, rows}});
+  return k.tile(to, {dim});
 }
 
 }  // namespace
@@ -34,14 +74,15 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
   const int steps = k.target().vectors_in(dim);
   const ScoreOperands in(k, steps * k.lanes(), Arithmetic::f32);
   const Expr keys = in.vectors * k.lanes();
-  const Func stored = stored_rows(k, k.args.keys.rows, cache, dim);
+  const Func stored = cached(k, k.args.keys.rows, cache, dim);
+  const Memory queries = is_dealt(k, cache, dim) ? reordered(k, in.queries, k.args.scratch.tile, dim, in.rows, true) : in.queries;
   k.look_ahead(k.args.ahead, in.rows * keys * steps);
 
   for (const Span& rows : cover_rows(in.rows, largest.rows)) {
     const RegisterTile tile = {
         rows.step, std::clamp(k.target().registers / 2 / rows.step, 1, largest.vectors)};
     dsl::Attention a({.dim = steps * k.lanes()});
-    k.given(a.query, in.queries);
+    k.given(a.query, queries);
     k.given(a.key, stored);
 
     const Var key_tile("key_tile");
@@ -75,7 +116,7 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
                          DType cache) {
   const WeightedSumOperands in(k, value_dim, Arithmetic::f32);
   const Expr keys = vectors_in(in.keys, k.lanes()) * k.lanes();
-  const Func stored = stored_rows(k, k.args.values.rows, cache, value_dim);
+  const Func stored = cached(k, k.args.values.rows, cache, value_dim);
   k.look_ahead(k.args.ahead, in.rows * in.vectors * keys);
   if (cache == DType::i8) {
     const dsl::Attention a({});
@@ -84,19 +125,31 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
     k.compute(vectorized(a.scaled_weights, k.lanes()), in.weights, {{0, keys}, {0, in.rows}});
   }
 
+  // A dealt tile takes both halves of each word, and leaves its totals to be put back in order.
+  const bool dealt = is_dealt(k, cache, value_dim);
+  const int unit = dealt ? 2 : 1;
   const int vectors = k.target().vectors_in(value_dim);
+  const Memory totals = k.tile(k.args.scratch.tile, {value_dim});
   for (const Span& rows : cover_rows(in.rows, largest.rows)) {
     const int widest = widened_for(largest, rows.step);
     const bool one_more = vectors == widest + 1 && fits_registers(k.target(), {rows.step, vectors});
-    for (const Span& columns : cover_columns(vectors, one_more ? vectors : widest)) {
-      const RegisterTile tile = {rows.step, columns.step};
+    for (const Span& columns : cover_columns(vectors / unit, std::max((one_more ? vectors : widest) / unit, 1))) {
+      const RegisterTile tile = {rows.step, columns.step * unit};
       const int unrolled = steps_per_stride(k, tile, cache, k.lanes());
       const dsl::Attention a = in.bind(k, keys, stored);
-      schedule_outer_product(a.result.values, a.block_values, tile, k.lanes(), unrolled);
-      k.compute(a.result.values, in.output, {columns.range(k.lanes()), rows.range()});
+      Func result = a.result.values;
+      if (dealt) {
+        result = Func("dealt_totals");
+        result(a.x, a.i) = a.block_values.total(a.x, a.i);
+      }
+      schedule_outer_product(result, a.block_values, tile, k.lanes(), unrolled);
+      k.compute(result, dealt ? totals : in.output, {columns.range(unit * k.lanes()), rows.range()});
       k.pace(kStride, tile.rows * tile.vectors * unrolled);
     }
   }
+  if (!dealt) return;
+  reordered(k, totals, k.args.scratch.tile, value_dim, in.rows, false);
+  in.add_totals(k, k.args.scratch.tile);
 }
 
 }  // namespace attnc::compiler::cpu

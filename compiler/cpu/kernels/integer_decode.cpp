@@ -2,7 +2,6 @@
 //
 // The loops run over blocks of components, so one kernel serves every head dimension.
 #include <algorithm>
-#include <cstddef>
 
 #include "compiler/cpu/builder/operands.h"
 #include "compiler/cpu/kernels/kernels.h"
@@ -10,7 +9,7 @@
 namespace attnc::compiler::cpu {
 namespace {
 
-using abi::IntegerScratch;
+using abi::DecodeScratch;
 using abi::kBlock;
 using dsl::DType;
 using Halide::MemoryType;
@@ -19,50 +18,29 @@ using Halide::TailStrategy;
 using Halide::UInt;
 using Halide::Var;
 
-constexpr int kKeyStride = IntegerScratch::kKeyStride;
+constexpr int kKeyStride = DecodeScratch::kKeyStride;
 
 // Prefetches are paced in units of about one key of one block for one row. Gathering its scale
 // and unpacking it are each worth a few rows.
 constexpr int kWorkOfAScale = 1;
 
-/// An abi::IntegerScratch.
-class Scratch {
- public:
-  Scratch(KernelBuilder& k, const void* const& member)
-      : k_(k),
-        base_(k.pointer(member)),
-        steps(tile(offsetof(IntegerScratch, steps))),
-        inverses(tile(offsetof(IntegerScratch, inverses))) {}
-
-  Memory tile(size_t offset, std::vector<Expr> strides = {},
-              Halide::Type type = Halide::Float(32)) const {
-    return k_.tile(Field{base_, offset}, std::move(strides), type);
-  }
-
-  /// Copies each block's scale out of its row, so that a vector can take those of several keys.
-  /// Returns (j, b) in f32.
-  Func gather_scales(const abi::Rows& rows, DType type, const Expr& keys, const Expr& blocks) const {
-    const Var j("j");
-    const Var b("b");
-    const Var key_tile("key_tile");
-    Func bits("bits");
-    bits(j, b) = k_.rows(rows, UInt(16), scales_in(type)).read(b, j);
-    bits.split(j, key_tile, j, 8, TailStrategy::RoundUp).reorder(j, b, key_tile).unroll(j);
-    k_.compute(bits, tile(offsetof(IntegerScratch, scales), {kKeyStride}, UInt(16)),
-               {{0, keys}, {0, blocks}});
-    k_.pace("b", 8 * kWorkOfAScale);
-    const Func scales("scales");
-    scales(j, b) = dsl::widen(bits(j, b), DType::f16);
-    return scales;
-  }
-
- private:
-  KernelBuilder& k_;
-  std::string base_;
-
- public:
-  const Memory steps, inverses;
-};
+/// Copies each block's scale out of its row, so that a vector can take those of several keys.
+/// Returns (j, b) in f32.
+Func gather_scales(KernelBuilder& k, const abi::Rows& rows, const DecodeScratch& scratch, DType type,
+                   const Expr& keys, const Expr& blocks) {
+  constexpr int kKeysAtOnce = 8;
+  const Var j("j");
+  const Var b("b");
+  const Var key_tile("key_tile");
+  Func bits("bits");
+  bits(j, b) = k.rows(rows, UInt(16), scales_in(type)).read(b, j);
+  bits.split(j, key_tile, j, kKeysAtOnce, TailStrategy::RoundUp).reorder(j, b, key_tile).unroll(j);
+  k.compute(bits, k.tile(scratch.scales, {kKeyStride}), {{0, keys}, {0, blocks}});
+  k.pace("b", kKeysAtOnce * kWorkOfAScale);
+  const Func scales("scales");
+  scales(j, b) = dsl::widen(bits(j, b), DType::f16);
+  return scales;
+}
 
 Expr total_work(DType cache, const Expr& rows, const Expr& keys, const Expr& blocks) {
   return (rows + (is_blocked(cache) ? kWorkOfAScale : 0)) * keys * blocks;
@@ -83,31 +61,33 @@ void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, DType cache,
   const Expr blocks = k.scalar(k.args.dim) / kBlock;
   const ScoreOperands in(k, blocks * kBlock, Arithmetic::f32);
   const Expr keys = in.vectors * k.lanes();
-  const Scratch scratch(k, reinterpret_cast<const void* const&>(k.args.scratch));
+  const DecodeScratch& scratch = k.args.scratch;
+  const Memory steps = k.tile(scratch.steps);
+  const Memory inverses = k.tile(scratch.inverses);
   k.look_ahead(k.args.ahead, total_work(cache, in.rows, keys, blocks));
   const Func codes = k.rows(k.args.keys.rows, UInt(32), codes_in(cache, 4));
   const Func scales =
-      is_blocked(cache) ? scratch.gather_scales(k.args.keys.rows, cache, keys, blocks) : Func();
+      is_blocked(cache) ? gather_scales(k, k.args.keys.rows, scratch, cache, keys, blocks) : Func();
   const auto algorithm = [&] {
-    return dsl::IntegerScores(cache, arithmetic, blocks, in.queries, codes, scales);
+    return dsl::IntegerScores(cache, arithmetic, blocks, in.rows, in.queries, codes, scales);
   };
 
   const dsl::IntegerScores first = algorithm();
   const Halide::Range parts(0, in.rows * blocks);
-  const Memory offsets = scratch.tile(offsetof(IntegerScratch, offsets), {}, Halide::Int(32));
-  find_ranges(k, first.queries, parts, 1, scratch.steps, scratch.inverses);
-  k.compute(first.queries.step, scratch.steps, {parts});
+  const Memory offsets = k.tile(scratch.offsets);
+  find_ranges(k, first.queries, parts, 1, steps, inverses);
+  k.compute(first.queries.step, steps, {parts});
   k.compute(vectorized(first.queries.elements, k.lanes()),
-            scratch.tile(offsetof(IntegerScratch, words), {kBlock}, dsl::element_type(arithmetic)),
+            k.tile(scratch.words, {kBlock}, dsl::element_type(arithmetic)),
             {{0, kBlock}, parts});
   k.compute(summed_in_lanes(first.offsets, first.query_sum, k.lanes()), offsets, {parts});
 
   const Memory words =
-      scratch.tile(offsetof(IntegerScratch, words), {kBlock / per_word(arithmetic)}, UInt(32));
+      k.tile(scratch.words, {kBlock / per_word(arithmetic)}, UInt(32));
   for (const Span& rows : cover_rows(in.rows, largest.rows)) {
     dsl::IntegerScores s = algorithm();
     k.given(s.queries.along, words);
-    k.given(s.queries.step, scratch.steps);
+    k.given(s.queries.step, steps);
     k.given(s.offsets, offsets);
     dsl::Attention a({});
     k.given(a.dot.total, s.total.total);
@@ -149,17 +129,19 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
   const Expr blocks = k.scalar(k.args.dim) / kBlock;
   const WeightedSumOperands in(k, blocks * kBlock, Arithmetic::f32);
   const Expr keys = vectors_in(in.keys, k.lanes()) * k.lanes();
-  const Scratch scratch(k, reinterpret_cast<const void* const&>(k.args.scratch));
+  const DecodeScratch& scratch = k.args.scratch;
+  const Memory steps = k.tile(scratch.steps);
+  const Memory inverses = k.tile(scratch.inverses);
   k.look_ahead(k.args.ahead, total_work(cache, in.rows, keys, blocks));
   const Func codes = k.rows(k.args.values.rows, UInt(8), codes_in(cache, 1));
   const Func scales = is_blocked(cache)
-                          ? scratch.gather_scales(k.args.values.rows, cache, keys, blocks)
+                          ? gather_scales(k, k.args.values.rows, scratch, cache, keys, blocks)
                           : Func(k.tile(k.args.values.scales, {0}));
   const auto algorithm = [&] {
     return dsl::IntegerSum(cache, blocks, keys, in.weights, codes, scales);
   };
 
-  const Memory ranges = scratch.tile(offsetof(IntegerScratch, ranges));
+  const Memory ranges = k.tile(scratch.ranges);
   dsl::IntegerSum first = algorithm();
   const Var j = first.ranges.args()[0];
   first.widest.total.compute_at(vectorized(first.ranges, k.lanes()), j).vectorize(j).update().vectorize(j);
@@ -168,14 +150,14 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
   const Expr scaled_blocks = is_blocked(cache) ? blocks : 1;
   const int bytes = dsl::code_bytes(cache);
   const int codes_per_byte = dsl::codes_per_byte(cache);
-  const auto by_part = [&](size_t offset, int size, Halide::Type type) {
-    return scratch.tile(offset, {size, size * scaled_blocks}, type);
+  const auto by_part = [&](int size, Halide::Type type) {
+    return k.tile(scratch.words, {size * in.rows, size}, type);
   };
-  const Memory elements = by_part(offsetof(IntegerScratch, words), kKeyStride, UInt(16));
-  const Memory words = by_part(offsetof(IntegerScratch, words), kKeyStride / 2, UInt(32));
-  const Memory offsets = scratch.tile(offsetof(IntegerScratch, offsets), {blocks}, Halide::Int(32));
+  const Memory elements = by_part(kKeyStride, UInt(16));
+  const Memory words = by_part(kKeyStride / 2, UInt(32));
+  const Memory offsets = k.tile(scratch.offsets, {blocks});
   const Memory totals =
-      scratch.tile(offsetof(IntegerScratch, totals), {bytes, kBlock, blocks * kBlock});
+      k.tile(scratch.tile, {bytes, kBlock, blocks * kBlock});
   for (const Span& rows : cover_rows(in.rows, largest.rows)) {
     dsl::IntegerSum s = algorithm();
     const Var y = s.totals.args()[0];
@@ -185,8 +167,8 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
     const Var column_tile("column_tile");
     const Var row_tile(kRowTile);
     k.given(s.ranges, ranges);
-    find_ranges(k, s.bounds, rows.range(), rows.step, scratch.steps, scratch.inverses);
-    k.compute(vectorized(s.bounds.step, rows.step), scratch.steps, {rows.range()});
+    find_ranges(k, s.bounds, rows.range(), rows.step, steps, inverses);
+    k.compute(vectorized(s.bounds.step, rows.step), steps, {rows.range()});
     s.elements.tile(j, i, column_tile, row_tile, j, i, k.lanes(), rows.step, TailStrategy::RoundUp)
         .reorder(j, i, column_tile, b, row_tile)
         .vectorize(j)
@@ -211,11 +193,7 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
     k.pace(kStride, rows.step * k.lanes() * 2 * k.lanes() / kBlock);
   }
 
-  const dsl::Attention a({});
-  k.given(a.block_values.total, scratch.tile(offsetof(IntegerScratch, totals), {blocks * kBlock}));
-  k.given(a.rescale, in.rescale);
-  k.given(a.prior.values, in.output);
-  k.compute(vectorized(a.result.values, k.lanes()), in.output, {{0, blocks * kBlock}, {0, in.rows}});
+  in.add_totals(k, scratch.tile);
 }
 
 }  // namespace attnc::compiler::cpu

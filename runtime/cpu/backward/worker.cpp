@@ -164,7 +164,7 @@ float* BackwardWorker::apply_dropout(const Tile& tile) {
 void BackwardWorker::find_d_logits(const Tile& tile, const float* kept) {
   call(products_.d_logits, {.d_output = d_outputs_.from(tile.rows.begin).staged,
                             .values = block_.values.in_strips(tile.keys.begin).staged,
-                            .ahead = share_of_lookahead(tile),
+                            .ahead = share_of_lookahead(tile, selection_.signature.value_dim),
                             .weights = scores_,
                             .kept_weights = kept,
                             .delta = delta_ + tile.rows.begin,

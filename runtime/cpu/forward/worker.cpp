@@ -31,13 +31,13 @@ void ForwardWorker::fold(Range keys, const Partial& partial, const Item& next) {
     call(weighted_sum_, {.weights = as_words(tile, scores_, values.scales),
                          .weight_scales = weight_scales_,
                          .values = values,
-                         .ahead = share_of_lookahead(tile),
+                         .ahead = share_of_lookahead(tile, selection_.signature.value_dim),
                          .rescale = rescale_,
                          .output = partial.values + (tile.rows.begin * partial.stride),
                          .rows = i32(tile.rows.size()),
                          .keys = i32(tile.keys.size()),
                          .dim = i32(selection_.signature.value_dim),
-.scratch = &integer_scratch_});
+.scratch = decode_scratch_});
   });
 }
 

@@ -7,6 +7,7 @@
 #include "runtime/call/problem.h"
 #include "runtime/cpu/dispatch.h"
 #include "runtime/cpu/tiles/lookahead.h"
+#include "runtime/cpu/tiles/rounds.h"
 #include "runtime/cpu/tiles/staged.h"
 
 namespace attnc::runtime {
@@ -23,8 +24,11 @@ struct KeySource {
   int64_t locate(const attnc_tensor& tensor, Range keys, const void** rows) const;
   /// Copies the one f32 of each row.
   void gather(const attnc_tensor& tensor, Range keys, float* scales) const;
-  /// Adds the keys to the lookahead, and then their values.
-  void prefetch(Range keys, Lookahead& lookahead) const;
+  /// Adds a round's keys to the lookahead, and then their values.
+  void prefetch(const Round& round, Lookahead& lookahead) const;
+
+  /// A size that divides the unbroken runs of memory among `count` keys and their values.
+  int64_t run_bytes(int64_t count) const;
 
   /// Calls `visit(key)` for each chosen key.
   template <class Visit>

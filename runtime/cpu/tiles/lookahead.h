@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <utility>
 
@@ -15,29 +16,38 @@ namespace attnc::runtime {
 /// much faster than one, so the list is cut into equal parts that are prefetched side by side.
 class Lookahead {
  public:
-  static constexpr int64_t kChunk = abi::Lookahead::kProbes * kCacheLine;
+  static constexpr int64_t kLine = abi::Lookahead::kLine;
   static constexpr int64_t kStreams = abi::Lookahead::kStreams;
 
   /// Rows of `bytes` each, `stride` bytes apart.
   struct Run {
     const void* first;
     int64_t count, stride, bytes;
+
+    /// The same, as one row if there are no gaps.
+    Run joined() const { return stride == bytes ? Run{first, 1, 0, count * bytes} : *this; }
   };
 
   Lookahead(Arena& arena, int64_t capacity)
       : table_(arena.take<uintptr_t>(capacity + kStreams)), capacity_(capacity) {}
 
-  void clear() { size_ = taken_ = pitch_ = 0; }
+  /// Starts a list whose rows are mostly multiples of `bytes`. Longer chunks make it shorter.
+  void clear(int64_t bytes) {
+    constexpr int kMostShift = 4;
+    shift_ = std::min(std::countr_zero<uint64_t>(ceil_div(bytes, kLine)), kMostShift);
+    size_ = taken_ = 0;
+  }
 
   /// What does not fit is left out.
   void add(Run run) {
-    if (run.stride == run.bytes) run.bytes *= std::exchange(run.count, 1);
-    pitch_ = std::max(pitch_, std::min(run.bytes, kChunk) / abi::Lookahead::kProbes);
+    run = run.joined();
+    const int64_t chunks = (run.bytes + (kLine << shift_) - 1) / kLine >> shift_;
+    const int64_t step = kLine << shift_;
     int64_t size = size_;
     auto row = reinterpret_cast<uintptr_t>(run.first);
     for (int64_t r = 0; r < run.count; ++r, row += run.stride) {
-      const int64_t end = std::min(capacity_, size + ceil_div(run.bytes, kChunk));
-      for (uintptr_t chunk = row; size < end; chunk += kChunk) table_[size++] = chunk;
+      const int64_t end = std::min(capacity_, size + chunks);
+      for (uintptr_t chunk = row; size < end; chunk += step) table_[size++] = chunk;
     }
     size_ = size;
   }
@@ -49,15 +59,18 @@ class Lookahead {
 
   /// The next `share` of all that was added.
   abi::Lookahead take(float share) {
-    const int64_t all = size_ / kStreams;
-    const auto count = std::min(all - taken_, static_cast<int64_t>((share * static_cast<float>(all)) + 0.999f));
-    return {table_ + std::exchange(taken_, taken_ + count), i32(count), i32(all), i32(pitch_)};
+    const int64_t stride = size_ / kStreams;
+    const int64_t steps = stride << shift_;
+    const int64_t count =
+        std::min(steps - taken_, static_cast<int64_t>((share * static_cast<float>(steps)) + 0.999f));
+    return {table_, i32(stride), shift_, i32(std::exchange(taken_, taken_ + count)), i32(count)};
   }
 
  private:
   uintptr_t* table_;
   int64_t capacity_;
-  int64_t size_ = 0, taken_ = 0, pitch_ = 0;
+  int64_t size_ = 0, taken_ = 0;
+  int shift_ = 0;
 };
 
 }  // namespace attnc::runtime

@@ -12,20 +12,21 @@ namespace {
 Lookahead make_lookahead(Arena& arena, const Selection& selection, int64_t max_rows) {
   const int64_t widest =
       std::max(selection.signature.dim, selection.signature.value_dim) * element_size(ATTNC_F32);
-  const int64_t rows = 2 * (max_rows + selection.largest(&abi::Blocking::key_block));
-  return {arena, rows * ceil_div(widest, Lookahead::kChunk)};
+  const int64_t rows = 2 * (max_rows + (2 * selection.largest(&abi::Blocking::key_block)));
+  return {arena, rows * ceil_div(widest, Lookahead::kLine)};
 }
 
-abi::IntegerScratch make_integer_scratch(Arena& arena, const Selection& selection) {
-  if (!is_integer(selection.few_rows->arithmetic)) return {};
-  const int64_t blocks = std::max(selection.signature.dim, selection.signature.value_dim) / abi::kBlock;
+abi::DecodeScratch make_decode_scratch(Arena& arena, const Selection& selection) {
+  const int64_t blocks = ceil_div(std::max(selection.signature.dim, selection.signature.value_dim), abi::kBlock);
   const int64_t parts = abi::kFewRows * blocks;
-  return {.words = arena.take<uint16_t>(parts, abi::IntegerScratch::kKeyStride),
+  auto* const tile = arena.take<float>(parts, abi::kBlock);
+  if (!is_integer(selection.few_rows->arithmetic)) return {tile};
+  return {.tile = tile,
+          .words = arena.take<uint16_t>(parts, abi::DecodeScratch::kKeyStride),
           .steps = arena.take<float>(parts),
           .inverses = arena.take<float>(parts),
           .offsets = arena.take<int32_t>(parts),
-          .totals = arena.take<float>(parts, abi::kBlock),
-          .scales = arena.take<uint16_t>(blocks, abi::IntegerScratch::kKeyStride),
+          .scales = arena.take<uint16_t>(blocks, abi::DecodeScratch::kKeyStride),
           .ranges = arena.take<float>(abi::kMaxKeyBlock)};
 }
 
@@ -42,7 +43,7 @@ Scorer::Scorer(Arena& arena, const Selection& selection, int64_t max_rows, const
       scores_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), abi::kScoreStride)),
       rescale_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
       weight_scales_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
-      integer_scratch_(make_integer_scratch(arena, selection)),
+      decode_scratch_(make_decode_scratch(arena, selection)),
       lookahead_(make_lookahead(arena, selection, max_rows)),
       visibility_(arena, selection, problem, rows),
       spare_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
@@ -60,6 +61,8 @@ void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& block
   arithmetic_ = in_place ? Arithmetic::f32 : arithmetic;
   headroom_ = headroom_for(rows.sequence.kv_length + 1);
   source_ = {*problem_, rows.sequence, rows.head_range.begin / problem_->extents.group(), rows.queries[0]};
+  // Prefill also prefetches its queries and output, whose rows may lie apart.
+  run_bytes_ = source_.run_bytes(in_place ? blocking.key_block : 1);
   query_factor_ = problem_->query_factor();
   steps_ = problem_->steps(*selection_.backend.library, query_factor_);
   const QueryFactors factors = query_factors(arithmetic_);
@@ -94,6 +97,8 @@ void Scorer::reset(const Partial& partial, bool first) const {
 
 // A few rows stand for all, since this only paces the prefetches.
 float Scorer::pairs_among(Range keys) const {
+  if ((keys & rows.seen_by_all(rows.all())).size() == keys.size())
+    return static_cast<float>(rows.count * keys.size());
   const int64_t step = ceil_div(rows.count, 16);
   int64_t pairs = 0;
   for (int64_t r = step / 2; r < rows.count; r += step)
@@ -101,21 +106,44 @@ float Scorer::pairs_among(Range keys) const {
   return static_cast<float>(pairs * step);
 }
 
-void Scorer::enter(Range block, Range keys, const Item* next) {
-  block_.load(source_, block, use_, arithmetic_);
-  tile_pairs_ = std::max(pairs_among(block), 1.0f);
-  lookahead_.clear();
+Rounds Scorer::rounds_of(const Sequence& sequence, Range band, Range keys) const {
+  if (problem_->has_indices()) return {keys & problem_->walk(sequence), blocking_.key_block, false};
+  // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.
+  const Range whole = {round_down(band.begin, kernels_.lanes),
+                       std::min(round_up(band.end, kernels_.lanes), sequence.kv_length)};
+  return {(keys & band).empty() ? Range{} : keys & whole, blocking_.key_block, use_ == KeyBlock::kInPlace};
+}
+
+Range Scorer::choose(Range entries) {
+  const Range block = visibility_.choose(source_, entries);
+  rows.see_only(block);
+  return block;
+}
+
+void Scorer::look_ahead(const Rounds& rounds, int64_t n, const Item* next) {
+  const auto [first, second] = rounds[n];
+  tile_pairs_ = std::max(pairs_among(first) + pairs_among(second), 1.0f);
+  lookahead_.clear(run_bytes_);
   if (!blocking_.prefetch) return;
-  if (block.end < keys.end)
-    source_.prefetch(keys.piece(block.end / blocking_.key_block, blocking_.key_block), lookahead_);
-  if (next) prefetch_next_item(*next, block, keys);
+  const bool last = n + 1 == rounds.count();
+  if (!last) source_.prefetch(rounds[n + 1], lookahead_);
+  if (next && use_ != KeyBlock::kInPlace && !problem_->has_indices())
+    prefetch_rows(*next, first, rounds.keys());
+  if (next && last) {
+    const int64_t group = next->heads.size();
+    const Sequence& s = next->sequence;
+    const int64_t query = next->rows.begin / group;
+    const Range band = {problem_->band(s, s.q_offset + query).begin, problem_->band(s).end};
+    KeySource(*problem_, s, next->heads.begin / group, query)
+        .prefetch(rounds_of(s, band, next->keys)[0], lookahead_);
+  }
   lookahead_.level();
 }
 
-// Between two items lie the output of one, and the queries and first keys of the next. The first
-// two are as tall as the item, so they are spread over the last of its work, which under a causal
-// mask takes several blocks.
-void Scorer::prefetch_next_item(const Item& next, Range block, Range keys) {
+// Between two items lie the output of one and the queries of the next. They are as tall as the
+// item, so they are spread over the last of its work, which under a causal mask takes several
+// blocks.
+void Scorer::prefetch_rows(const Item& next, Range block, Range keys) {
   constexpr int64_t kKeysToHideARow = 192;
   const float after = pairs_among({block.end, keys.end});
   const auto window = static_cast<float>(rows.count * kKeysToHideARow);
@@ -139,17 +167,12 @@ void Scorer::prefetch_next_item(const Item& next, Range block, Range keys) {
   add(problem_->args.out, rows.sequence, rows.head_range,
       {rows.queries[0], rows.queries[rows.count - 1] + 1});
   add(problem_->args.q, s, next.heads, queries);
-  if (block.end < keys.end) return;
-
-  const Range first =
-      next.keys & (problem_->has_indices() ? problem_->walk(s) : Range{problem_->band(s, s.q_offset + queries.begin).begin, s.kv_length});
-  KeySource(*problem_, s, next.heads.begin / group, queries.begin).prefetch(
-      first.piece(first.begin / blocking_.key_block, blocking_.key_block), lookahead_);
 }
 
-abi::Lookahead Scorer::share_of_lookahead(const Tile& tile) {
+abi::Lookahead Scorer::share_of_lookahead(const Tile& tile, int64_t width) {
   const auto pairs = static_cast<float>(tile.rows.size() * tile.keys.size());
-  return lookahead_.take(std::min(pairs / (2 * tile_pairs_), 1.0f));
+  const auto both = static_cast<float>(selection_.signature.dim + selection_.signature.value_dim);
+  return lookahead_.take(std::min(pairs * static_cast<float>(width) / (both * tile_pairs_), 1.0f));
 }
 
 void Scorer::score(const Tile& tile, float* derivatives) {
@@ -159,12 +182,12 @@ void Scorer::score(const Tile& tile, float* derivatives) {
                 .query_scales = queries.scales,
                 .keys = use_ == KeyBlock::kInPlace ? block_.keys.in_place(tile.keys.begin)
                                                    : block_.keys.in_strips(tile.keys.begin),
-                .ahead = share_of_lookahead(tile),
+                .ahead = share_of_lookahead(tile, selection_.signature.dim),
                 .scores = scores_,
                 .rows = i32(tile.rows.size()),
                 .vectors = vectors_of(tile),
                 .dim = i32(selection_.signature.dim),
-.scratch = &integer_scratch_});
+.scratch = decode_scratch_});
   const int32_t steps = steps_.taken | (tile.steps & ~abi::kBand);
   if (steps != 0) adjust(tile, tile.keys, steps, derivatives);
   if ((tile.steps & abi::kBand) == 0) return;

@@ -8,6 +8,7 @@
 #include "runtime/cpu/tiles/lookahead.h"
 #include "runtime/cpu/tiles/partial.h"
 #include "runtime/cpu/tiles/query_rows.h"
+#include "runtime/cpu/tiles/rounds.h"
 #include "runtime/cpu/tiles/visibility.h"
 
 namespace attnc::runtime {
@@ -36,7 +37,7 @@ class Scorer {
   void begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& blocking,
              Arithmetic arithmetic, bool in_place = false);
 
-  /// Block by block, in the order of the keys. `next` is what will probably follow, if known.
+  /// Block by block, in the order of their Rounds. `next` is what will probably follow, if known.
   template <class Visit>
   void for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visit visit);
 
@@ -64,8 +65,8 @@ class Scorer {
   };
   QueryFactors query_factors(Arithmetic arithmetic) const;
 
-  /// Half of a tile's share, since two products take one each.
-  abi::Lookahead share_of_lookahead(const Tile& tile);
+  /// The part of a tile's share that goes to its product over keys or values of this `width`.
+  abi::Lookahead share_of_lookahead(const Tile& tile, int64_t width);
   int32_t vectors_of(const Tile& tile) const {
     return i32(ceil_div(tile.keys.size(), kernels_.lanes));
   }
@@ -78,7 +79,7 @@ class Scorer {
   Staged queries_;
   float *scores_, *rescale_;
   float* weight_scales_;  ///< Those of the last `as_words`.
-  abi::IntegerScratch integer_scratch_;
+  abi::DecodeScratch decode_scratch_;
   Arithmetic arithmetic_ = Arithmetic::f32;  ///< Of what is staged.
   float query_factor_ = 1;  ///< The part of the scale that `queries_` includes.
   abi::Steps steps_{};      ///< Those that every tile takes.
@@ -89,8 +90,13 @@ class Scorer {
   /// Calls `enter` before the first visible tile of a block, and `visit` on each.
   template <class Enter, class Visit>
   void visit_block(Range block, Enter enter, Visit visit);
-  void enter(Range block, Range keys, const Item* next);
-  void prefetch_next_item(const Item& next, Range block, Range keys);
+  /// The walk over those of `keys` that rows with this band may see.
+  Rounds rounds_of(const Sequence& sequence, Range band, Range keys) const;
+  /// Returns the block of the chosen keys among `entries`.
+  Range choose(Range entries);
+  /// Makes the lookahead of round `n`.
+  void look_ahead(const Rounds& rounds, int64_t n, const Item* next);
+  void prefetch_rows(const Item& next, Range block, Range keys);
   /// About how many pairs of a row and one of `keys` are inside the band.
   float pairs_among(Range keys) const;
 
@@ -100,7 +106,8 @@ class Scorer {
   KeyBlock::Use use_ = KeyBlock::kInPlace;
   KeySource source_;
   Lookahead lookahead_;
-  float tile_pairs_ = 0;  // in the block's part of the band
+  int64_t run_bytes_ = 0;
+  float tile_pairs_ = 0;  // in the round's part of the band
   Visibility visibility_;
   float *spare_, *weight_words_, *zeros_;
 };
@@ -108,23 +115,18 @@ class Scorer {
 template <class Visit>
 void Scorer::for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visit visit) {
   use_ = use;
-  if (problem_->has_indices()) {
-    keys = keys & problem_->walk(rows.sequence);
-    keys.for_pieces(blocking_.key_block, [&](Range entries) {
-      const Range block = visibility_.choose(source_, entries);
-      rows.see_only(block);
-      visit_block(block, [&] { enter(entries, keys, entries.end == keys.end ? next : nullptr); }, visit);
-    });
-    return;
+  const Rounds rounds = rounds_of(rows.sequence, rows.seen_by_any(rows.all()), keys);
+  for (int64_t n = 0; n < rounds.count(); ++n) {
+    bool prefetching = false;
+    for (const Range block : rounds[n]) {
+      if (block.empty()) continue;
+      const auto enter = [&] {
+        block_.load(source_, block, use_, arithmetic_);
+        if (!std::exchange(prefetching, true)) look_ahead(rounds, n, next);
+      };
+      visit_block(problem_->has_indices() ? choose(block) : block, enter, visit);
+    }
   }
-  const Range band = rows.seen_by_any(rows.all());
-  if ((keys & band).empty()) return;
-  // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.
-  keys = keys & Range{round_down(band.begin, kernels_.lanes),
-                      std::min(round_up(band.end, kernels_.lanes), rows.sequence.kv_length)};
-  keys.for_pieces(blocking_.key_block, [&](Range block) {
-    visit_block(block, [&] { enter(block, keys, next); }, visit);
-  });
 }
 
 template <class Enter, class Visit>
