@@ -16,7 +16,10 @@ target_link_libraries(example_window PRIVATE window_kernels)
 add_executable(example_generation generation.cpp)
 target_link_libraries(example_generation PRIVATE attnc::attnc)
 
+add_executable(example_serving serving.cpp)
+target_link_libraries(example_serving PRIVATE attnc::attnc)
+
 enable_testing()
-foreach(example quickstart window generation)
+foreach(example quickstart window generation serving)
   add_test(NAME example_${example} COMMAND example_${example})
 endforeach()

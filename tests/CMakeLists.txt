@@ -51,7 +51,10 @@ add_executable(attnc_tests
   runtime/call/validation_test.cpp
   runtime/cpu/arithmetic_test.cpp
   runtime/cpu/backward_test.cpp
+  runtime/cpu/blocks_test.cpp
   runtime/cpu/heads_test.cpp
+  runtime/cpu/paged_cache_test.cpp
+  runtime/cpu/sparse_test.cpp
   tools/formats_test.cpp
   tools/shape_test.cpp)
 target_link_libraries(attnc_tests PRIVATE attnc_cases attnc_random_calls)

@@ -175,7 +175,8 @@ class TargetPlanner {
   void plan_shared(abi::TargetKernels& table) {
     begin_unit("shared");
     add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), cpu::Adjusting::forward);
-    add(table.adjust_chosen, "adjust_chosen", cpu::adjust, std::cref(spec_), cpu::Adjusting::chosen_keys);
+    add(table.adjust_chosen, "adjust_chosen", cpu::adjust, std::cref(spec_),
+        cpu::Adjusting::chosen_keys);
     if (!spec_.mask.empty()) add(table.classify, "classify", cpu::classify, std::cref(spec_));
     add(table.scan_mask, "scan_mask", cpu::scan_mask);
     add(table.softmax[Arithmetic::f32], "softmax", cpu::softmax, Arithmetic::f32);
@@ -183,12 +184,14 @@ class TargetPlanner {
     add(table.merge, "merge", cpu::merge);
     add(table.summarise, "summarise", cpu::summarise);
     add(table.rotate, "rotate", cpu::rotate);
-    for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8, DType::boolean, DType::q8_0, DType::q4_0}) {
+    for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8, DType::boolean,
+                             DType::q8_0, DType::q4_0}) {
       const auto named = [&](std::string_view verb) {
         return fmt::format("{}_{}", verb, name_of(type));
       };
       const bool stored = std::ranges::count(spec_.cache_dtypes, type) > 0;
-      if (stored || !is_blocked(type)) add(table.widen.at(slot(type)), named("widen"), cpu::widen, type);
+      if (stored || !is_blocked(type))
+        add(table.widen.at(slot(type)), named("widen"), cpu::widen, type);
       if (stored) add(table.pack.at(slot(type)), named("pack"), cpu::pack, type);
       if (stored || type == DType::f32) {
         add(table.narrow.at(slot(type)), named("narrow"), cpu::narrow, type);
@@ -206,7 +209,8 @@ class TargetPlanner {
       add(table.backward.recompute_weights[arithmetic], "recompute_weights", cpu::recompute_weights,
           arithmetic);
     }
-    for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8, DType::q8_0, DType::q4_0}) {
+    for (const DType type :
+         {DType::f32, DType::f16, DType::bf16, DType::i8, DType::q8_0, DType::q4_0}) {
       if (type != DType::f32 && std::ranges::count(spec_.cache_dtypes, type) == 0) continue;
       const std::string name(name_of(type));
       add(kernels.quantise.at(slot(type)), "quantise_" + name, cpu::quantise, type, arithmetic);

@@ -62,11 +62,11 @@ PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
   };
 }
 
-// Blocks of floats are read fastest at about 32 KB, which mostly stays in L1. A quantised cache is
-// bound by arithmetic, and longer blocks spend less of it between kernels.
+// Blocks of floats are read fastest at about 32 KB, which mostly stays in L1. A quantised or
+// latent cache is bound by arithmetic, and longer blocks spend less time between kernels.
 DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache) {
   const unsigned key_bytes = bytes_in(cache, head.dim + head.value_dim);
-  const unsigned block_bytes = (is_quantised(cache) ? 72U : 32U) << 10;
+  const unsigned block_bytes = (is_quantised(cache) || head.dim > 256 ? 144U : 32U) << 10;
   return {
       .score_rows = 4,
       .weighted_sum = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},

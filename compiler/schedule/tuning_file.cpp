@@ -122,8 +122,8 @@ class EntryReader {
     if (id.has_type()) {
       const std::string name = text("dtype");
       id.type = dsl::parse_dtype(name).value_or(dsl::DType::boolean);
-      expect(id.type != dsl::DType::boolean, "dtype is '{}'; it must be f32, f16, bf16, i8, q8_0 or q4_0",
-             name);
+      expect(id.type != dsl::DType::boolean,
+             "dtype is '{}'; it must be f32, f16, bf16, i8, q8_0 or q4_0", name);
     }
     if (rest_.contains("arithmetic"))
       id.arithmetic = abi::kArithmetics.at(one_of("arithmetic", abi::kArithmeticNames));

@@ -75,7 +75,8 @@ void Attention::define_steps(const BlockOptions& options) {
   };
 
   const Expr q = position(i);
-  const Expr k = options.chosen_keys.defined() ? Expr(options.chosen_keys(j)) : options.first_key + j;
+  const Expr k =
+      options.chosen_keys.defined() ? Expr(options.chosen_keys(j)) : options.first_key + j;
   const auto of_spec = [&](const Expression& expression) {
     return lower(expression, {s(), options.batch, head(i), q, k}, options.params);
   };

@@ -91,8 +91,9 @@ Quantised::Quantised(DType type, const Func& values)
       cast<uint8_t>(type == DType::q8_0 ? code(y) : code(y) | (code(y + code_bytes(type)) << 4));
 }
 
-IntegerScores::IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks, const Expr& rows,
-                             const Func& query, const Func& codes, const Func& scales) {
+IntegerScores::IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks,
+                             const Expr& rows, const Func& query, const Func& codes,
+                             const Func& scales) {
   const Var x("x");
   const Var part("part");
   const Var b("b");
@@ -152,10 +153,12 @@ IntegerSum::IntegerSum(DType type, const Expr& blocks, const Expr& keys, const F
   dot = {Func("dot"), RDom(0, keys / 2, "w")};
   const Expr first = codes((b * code_bytes(type)) + y, 2 * dot.r);
   const Expr second = codes((b * code_bytes(type)) + y, (2 * dot.r) + 1);
-  const Expr pair = packed ? nibbles(cast<uint32_t>(first) | (cast<uint32_t>(second) << 16), n, 0x000F000F)
-                           : zipped(cast<int16_t>(signed_value(first)), cast<int16_t>(signed_value(second)));
+  const Expr pair =
+      packed ? nibbles(cast<uint32_t>(first) | (cast<uint32_t>(second) << 16), n, 0x000F000F)
+             : zipped(cast<int16_t>(signed_value(first)), cast<int16_t>(signed_value(second)));
   dot.total(y, n, b, i) = offsets(b, i);
-  dot.total(y, n, b, i) += packed_dot(Arithmetic::i16, words(dot.r, is_blocked(type) ? Expr(b) : 0, i), pair);
+  dot.total(y, n, b, i) +=
+      packed_dot(Arithmetic::i16, words(dot.r, is_blocked(type) ? Expr(b) : 0, i), pair);
   const Expr total = strictly(Strict::multiply, cast<float>(dot.total(y, n, b, i)), bounds.step(i));
   totals(y, n, b, i) = packed ? total : unzipped(total);
 }

@@ -24,9 +24,9 @@ Func dequantised(DType type, const Func& codes, const Func& scales);
 struct Quantised {
   Quantised(DType type, const Func& values);
 
-  Reduction peak;        ///< (b, row): the bits of the largest magnitude
-  Reduction first_peak;  ///< (b, row): of q4_0, which takes the sign of the first that has it
-  Func step{"step"};     ///< (b, row): the scale, before it is rounded
+  Reduction peak;         ///< (b, row): the bits of the largest magnitude
+  Reduction first_peak;   ///< (b, row): of q4_0, which takes the sign of the first that has it
+  Func step{"step"};      ///< (b, row): the scale, before it is rounded
   Func scales{"scales"};  ///< (b, row)
   Func codes{"codes"};    ///< (byte, b, row)
 };
@@ -35,15 +35,15 @@ struct Quantised {
 ///
 /// Each *part* of the queries, which is one block of one row, is rounded with a step of its own.
 struct IntegerScores {
-  IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks, const Expr& rows, const Func& query,
-                const Func& codes, const Func& scales);
+  IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks, const Expr& rows,
+                const Func& query, const Func& codes, const Func& scales);
 
-  Operand queries;            ///< (x, part)
-  Reduction query_sum;        ///< (part)
-  Func offsets{"offsets"};    ///< (part): cancels the keys' zero point
+  Operand queries;              ///< (x, part)
+  Reduction query_sum;          ///< (part)
+  Func offsets{"offsets"};      ///< (part): cancels the keys' zero point
   Func key_words{"key_words"};  ///< (word, b, j)
-  Reduction dot;              ///< (j, i, b), over a word's halves, the words and a byte's codes
-  Reduction total;            ///< (j, i), over the blocks
+  Reduction dot;                ///< (j, i, b), over a word's halves, the words and a byte's codes
+  Reduction total;              ///< (j, i), over the blocks
 };
 
 /// P V, from the values' `codes(byte, j)` and `scales(j, b)`.
@@ -54,15 +54,15 @@ struct IntegerSum {
   IntegerSum(DType type, const Expr& blocks, const Expr& keys, const Func& weights,
              const Func& codes, const Func& scales);
 
-  Reduction widest;          ///< (j)
-  Func ranges{"ranges"};     ///< (j): the largest magnitude of a key's scales
-  Operand bounds;            ///< (j, i): weights times ranges, whose step is the row's
+  Reduction widest;           ///< (j)
+  Func ranges{"ranges"};      ///< (j): the largest magnitude of a key's scales
+  Operand bounds;             ///< (j, i): weights times ranges, whose step is the row's
   Func elements{"elements"};  ///< (j, b, i)
   Func words{"words"};        ///< (pair of keys, b, i)
-  Reduction weight_sum;      ///< (b, i)
-  Func offsets{"offsets"};   ///< (b, i): cancels the values' zero point
-  Reduction dot;             ///< (byte, code in it, b, i), over pairs of keys
-  Func totals{"totals"};     ///< (byte, code in it, b, i)
+  Reduction weight_sum;       ///< (b, i)
+  Func offsets{"offsets"};    ///< (b, i): cancels the values' zero point
+  Reduction dot;              ///< (byte, code in it, b, i), over pairs of keys
+  Func totals{"totals"};      ///< (byte, code in it, b, i)
 };
 
 }  // namespace attnc::dsl

@@ -217,7 +217,8 @@ class SpecReader {
              of_cache ? ", i8, q8_0, q4_0" : "");
       }
       if (is_blocked(*type) && std::ranges::none_of(heads(), &HeadShape::has_whole_blocks))
-        fail(*item, "{} needs head and value dimensions that are multiples of {}", name, abi::kBlock);
+        fail(*item, "{} needs head and value dimensions that are multiples of {}", name,
+             abi::kBlock);
       types.push_back(*type);
     }
     sort_distinct(types);

@@ -95,8 +95,8 @@ struct QuantiseWeightsArgs {
 
 /// Memory for a kernel to prefetch as it goes. It need not be readable.
 ///
-/// There are kStreams lists of chunks, `stride` entries apart. A chunk is 2^shift cache lines, and a
-/// step takes the next line of each list.
+/// There are kStreams lists of chunks, `stride` entries apart. A chunk is 2^shift cache lines, and
+/// a step takes the next line of each list.
 struct Lookahead {
   static constexpr int kStreams = 4;
   static constexpr int kLine = 64;
@@ -111,8 +111,8 @@ struct Lookahead {
 struct DecodeScratch {
   static constexpr int kKeyStride = 2 * odd_lines(kMaxKeyBlock / 2);
 
-  float* tile;  ///< kBlock for each part. Only integers need the rest.
-  void* words;  ///< kKeyStride 16-bit elements for each part.
+  float* tile;              ///< kBlock for each part. Only integers need the rest.
+  void* words;              ///< kKeyStride 16-bit elements for each part.
   float *steps, *inverses;  ///< One for each part.
   int32_t* offsets;         ///< Likewise.
   uint16_t* scales;         ///< kKeyStride for each block.

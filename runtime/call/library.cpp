@@ -31,7 +31,8 @@ std::string list_of(const Items& items, Name name, std::string list = {}) {
 bool has_type(uint32_t bits, attnc_dtype type) { return (bits >> kernel_type(type) & 1) != 0; }
 
 std::string types_in(uint32_t bits) {
-  std::vector<attnc_dtype> types = {ATTNC_F32, ATTNC_F16, ATTNC_BF16, ATTNC_I8, ATTNC_Q8_0, ATTNC_Q4_0};
+  std::vector<attnc_dtype> types = {ATTNC_F32, ATTNC_F16,  ATTNC_BF16,
+                                    ATTNC_I8,  ATTNC_Q8_0, ATTNC_Q4_0};
   std::erase_if(types, [&](attnc_dtype type) { return !has_type(bits, type); });
   return list_of(types, type_name);
 }

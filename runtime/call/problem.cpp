@@ -177,7 +177,8 @@ void Problem::check_mask() const {
   const attnc_tensor& mask = args.mask;
   check_extents(mask, "mask");
   if (mask.strides[kColumn] != 0) check_layout(mask, "mask");
-  require(!is_quantised(mask.dtype), "mask is {}, but it must be bool, f32, f16 or bf16", type_name(mask.dtype));
+  require(!is_quantised(mask.dtype), "mask is {}, but it must be bool, f32, f16 or bf16",
+          type_name(mask.dtype));
   // Where each sequence has its own length, check_sequence sees that the mask covers it.
   const Shape full = {extents.sequences, names_.list ? names_.all : extents.heads,
                       args.q_starts ? mask.shape[kRow] : extents.q_length,

@@ -85,7 +85,9 @@ class Problem {
     return args.indices + (((head * args.q.shape[kRow]) + s.q_start + query) * args.index_count);
   }
   /// The keys, or the entries of a list, that a sequence's queries walk.
-  Range walk(const Sequence& s) const { return has_indices() ? Range{0, args.index_count} : band(s); }
+  Range walk(const Sequence& s) const {
+    return has_indices() ? Range{0, args.index_count} : band(s);
+  }
   /// How many of a sequence's query rows can share a walk.
   int64_t rows_together(int64_t q_length) const {
     return (has_indices() ? std::min<int64_t>(q_length, 1) : q_length) * extents.group();

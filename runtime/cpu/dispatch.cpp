@@ -83,18 +83,21 @@ Selection::Selection(const Backend& backend, const Signature& signature)
       signature(signature),
       head(backend.kernels->heads + choose_head(*backend.library, signature)) {
   require_cache_type(*backend.library, signature.cache_type);
-  choose(backend.permitted(signature.query_type == ATTNC_BF16 && signature.cache_type == ATTNC_BF16));
+  choose(
+      backend.permitted(signature.query_type == ATTNC_BF16 && signature.cache_type == ATTNC_BF16));
 }
 
 void Selection::choose(Arithmetic arithmetic) {
   permitted = arithmetic;
   prefill = &fastest(head->prefill, permitted);
   const abi::Type type = kernel_type(signature.cache_type);
-  const bool whole_blocks = signature.dim % abi::kBlock == 0 && signature.value_dim % abi::kBlock == 0;
+  const bool whole_blocks =
+      signature.dim % abi::kBlock == 0 && signature.value_dim % abi::kBlock == 0;
   decode = nullptr;
   for (const Arithmetic each : at_least_as_exact(permitted)) {
-    const abi::Products& products =
-        each == Arithmetic::f32 ? head->decode.at(type) : backend.kernels->integer_decode[each].at(type);
+    const abi::Products& products = each == Arithmetic::f32
+                                        ? head->decode.at(type)
+                                        : backend.kernels->integer_decode[each].at(type);
     if (!decode && products.score && (each == Arithmetic::f32 || whole_blocks)) decode = &products;
   }
   few_rows = decode ? decode : &head->prefill[Arithmetic::f32];

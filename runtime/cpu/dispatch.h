@@ -69,7 +69,7 @@ struct Selection {
   Arithmetic permitted = Arithmetic::f32;
   const abi::Products* prefill = nullptr;
   const abi::Products* few_rows = nullptr;  ///< The decode schedule, or else prefill in f32.
-  const abi::Products* decode = nullptr;  ///< Null if no kernel reads this cache in place.
+  const abi::Products* decode = nullptr;    ///< Null if no kernel reads this cache in place.
   const abi::Backward* backward = nullptr;  ///< Null unless this is for the backward pass.
 
  private:

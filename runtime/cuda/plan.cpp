@@ -27,7 +27,8 @@ Plan::Plan(const Device& device, const Signature& signature, const Extents& larg
   require_type(library, signature.query_type);
   require_cache_type(library, signature.cache_type);
   if (is_blocked(signature.cache_type))
-    unsupported("a {} cache is not offered on CUDA; use a CPU target", type_name(signature.cache_type));
+    unsupported("a {} cache is not offered on CUDA; use a CPU target",
+                type_name(signature.cache_type));
   resolve_ = device.load(device.kernels().resolve);
   merge_ = device.load(device.kernels().merge);
   plain_ = device.load(head.plain);

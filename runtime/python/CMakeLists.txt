@@ -3,8 +3,14 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/fingerprint.cpp native/layer.cpp native/module.cpp native/openmp.cpp
-                    native/signals.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/caches.cpp
+  native/fingerprint.cpp
+  native/layer.cpp
+  native/module.cpp
+  native/openmp.cpp
+  native/quick_call.cpp
+  native/signals.cpp)
 target_link_libraries(_native PRIVATE attnc::attnc attnc_fmt ${CMAKE_DL_LIBS})
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 

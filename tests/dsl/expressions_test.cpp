@@ -101,6 +101,18 @@ TEST_P(Expressions, WindowsAndDocumentsAreSkipped) {
               testing::HasSubstr("the array param 'doc'"));
 }
 
+TEST_P(Expressions, ChosenKeysKeepTheirPositions) {
+  const auto library =
+      compile("mask = 'k % 3 != 1 && k < 150'\nscore = 's + (q - k) / 50.0'", generating());
+  options.library = &library.table();
+  for (const int64_t heads : {2, 20}) {
+    AttentionArgs args =
+        make_args(memory, {.heads = heads, .kv_heads = 1, .q = 3, .kv = 400, .dim = 4});
+    choose_keys(memory, args, 300);
+    EXPECT_TRUE(matches_reference(args, library.spec()));
+  }
+}
+
 TEST_P(Expressions, TilesThatADenseMaskHidesAreSkipped) {
   AttentionArgs args = make_args(memory, {.q = 100, .kv = 600});
   args.mask = memory.poisoned(ATTNC_BOOL, {1, 1, 100, 600});

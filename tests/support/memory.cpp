@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "runtime/base/tensor.h"
 #include "tests/support/gpu.h"
 #include "tools/formats/array.h"
 #include "tools/reference/elements.h"
@@ -43,15 +44,17 @@ attnc_tensor Memory::poisoned(attnc_dtype type, Shape shape, Layout layout) {
   const auto [batch, heads, length, dim] = shape;
   attnc_tensor t = layout == Layout::bshd ? attnc_bshd(nullptr, type, batch, length, heads, dim)
                                           : attnc_bhsd(nullptr, type, batch, heads, length, dim);
+  const int64_t size = tools::size_of(type);
+  const int64_t row = runtime::row_bytes(t) / size;
   if (layout == Layout::padded) {
-    t.strides[2] = dim + 3;
+    t.strides[2] = row + 3;
     t.strides[1] = (length * t.strides[2]) + 1;
     t.strides[0] = (heads * t.strides[1]) + 5;
   }
   const bool empty = std::ranges::count(shape, 0) > 0;
   const int64_t span =
-      empty ? 0 : reference::index_of(t, batch - 1, heads - 1, length - 1, dim - 1) + 1;
-  t.data = bytes(span * tools::size_of(type));
+      empty ? 0 : reference::index_of(t, batch - 1, heads - 1, length - 1, 0) + row;
+  t.data = bytes(span * size);
   if (layout == Layout::reversed && !empty) {
     t.data = slice(t, 2, length - 1, 1).data;
     t.strides[2] = -t.strides[2];
@@ -61,6 +64,12 @@ attnc_tensor Memory::poisoned(attnc_dtype type, Shape shape, Layout layout) {
 
 attnc_tensor Memory::normal(attnc_dtype type, Shape shape, Layout layout, double deviation) {
   const attnc_tensor t = poisoned(type, shape, layout);
+  if (runtime::is_blocked(type)) {
+    for_each_index(runtime::shape_like(t, 1).data(), [&](int64_t b, int64_t h, int64_t i, int64_t) {
+      reference::randomise_blocks(runtime::row_of(t, b, h, i), type, shape[3], random_);
+    });
+    return t;
+  }
   std::normal_distribution<float> draw;
   fill(t, [&](auto...) { return deviation * draw(random_); });
   return t;
@@ -79,7 +88,8 @@ int64_t Memory::stray_writes(const attnc_tensor& t) const {
     if (data < block.data || data >= block.data + block.size) continue;
     std::string copy(block.data, block.size);
     const int64_t size = tools::size_of(t.dtype);
-    for_each_index(t.shape, [&](auto... index) {
+    const Shape units = runtime::shape_like(t, runtime::row_bytes(t) / size);
+    for_each_index(units.data(), [&](auto... index) {
       copy.replace((data - block.data) + (reference::index_of(t, index...) * size), size, size,
                    '\xFF');
     });

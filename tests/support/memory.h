@@ -26,6 +26,7 @@ class Memory {
   /// Runs of `size` bytes, `stride` apart. The pages between them are never touched.
   void* scattered(int64_t runs, size_t size, size_t stride);
   attnc_tensor poisoned(attnc_dtype type, Shape shape, Layout layout = Layout::bhsd);
+  /// Blocks have a deviation of about 1, whatever is asked.
   attnc_tensor normal(attnc_dtype type, Shape shape, Layout layout = Layout::bhsd,
                       double deviation = 1);
 

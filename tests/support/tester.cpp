@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "runtime/base/tensor.h"
 #include "runtime/call/library.h"
@@ -125,6 +126,19 @@ AttentionArgs random_args(Memory& m, attnc_dtype narrow) {
   if (sometimes()) args.sinks = random_list<float>(m, s.heads, [&] { return real(-3, 3); });
   if (m.chance(0.4)) args.mask = random_mask(m, s);
   return args;
+}
+
+void choose_keys(Memory& m, AttentionArgs& args, int64_t count) {
+  args.index_heads = m.pick({int64_t{1}, args.k.shape[1]});
+  args.index_count = count;
+  std::vector<int32_t> keys(std::max(count, args.k.shape[2] + m.pick({0, 30})), -1);
+  std::iota(keys.begin(), keys.begin() + args.k.shape[2], 0);
+  std::vector<int32_t> lists;
+  for (int64_t n = args.q.shape[0] * args.index_heads * args.q.shape[2]; n > 0; --n) {
+    std::ranges::shuffle(keys, m.random());
+    lists.insert(lists.end(), keys.begin(), keys.begin() + count);
+  }
+  args.indices = m.copy(lists);
 }
 
 GradientArgs make_gradients(Memory& m, const AttentionArgs& args, Layout layout) {

@@ -40,6 +40,9 @@ AttentionArgs make_args(Memory& memory, const Sizes& sizes);
 /// bf16, the problem is of that type and suits tensor cores.
 AttentionArgs random_args(Memory& memory, attnc_dtype narrow = ATTNC_F32);
 
+/// Gives each query `count` random indices, of which some are -1.
+void choose_keys(Memory& memory, AttentionArgs& args, int64_t count);
+
 /// A unit-normal d_out, and room that holds NaN for every gradient that `args` has.
 GradientArgs make_gradients(Memory& memory, const AttentionArgs& args,
                             Layout layout = Layout::bhsd);

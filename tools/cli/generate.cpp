@@ -131,7 +131,8 @@ void add_generate(CLI::App& app) {
       ->check(dimension)
       ->needs(name);
   list("--dtype", a->dtypes, "f32 (the default), f16, bf16")->check(dtype_fault)->needs(name);
-  list("--cache-dtype", a->cache_dtypes, "Further types of keys and values: those, i8, q8_0 or q4_0")
+  list("--cache-dtype", a->cache_dtypes,
+       "Further types of keys and values: those, i8, q8_0 or q4_0")
       ->check(dtype_fault)
       ->needs(name);
   list("--arithmetic", a->arithmetics, "What products may be computed in: f32, bf16, i16, i8")

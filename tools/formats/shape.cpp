@@ -63,7 +63,8 @@ void assign(Shape& shape, const std::string& key, const std::string& value) {
   } else if (key == "dtype" || key == "cache") {
     const dsl::DType type = dsl::parse_dtype(value).value_or(dsl::DType::boolean);
     expect(type <= dsl::DType::bf16 || (key == "cache" && is_quantised(type)),
-           fmt::format("{} is '{}'; it must be f32, f16 or bf16, or i8, q8_0 or q4_0 for a cache", key, value));
+           fmt::format("{} is '{}'; it must be f32, f16 or bf16, or i8, q8_0 or q4_0 for a cache",
+                       key, value));
     (key == "cache" ? shape.cache_dtype : shape.dtype) = type;
   } else if (key == "arithmetic") {
     shape.arithmetic = dsl::parse_arithmetic(value);
@@ -71,8 +72,7 @@ void assign(Shape& shape, const std::string& key, const std::string& value) {
            fmt::format("arithmetic is '{}'; it must be f32, bf16, i16 or i8", value));
   } else {
     const auto* const flag = std::ranges::find(kFlags, key, &Flag::key);
-    expect(flag != kFlags.end(),
-           fmt::format("unknown key '{}'. {}", key, kShapeHelp));
+    expect(flag != kFlags.end(), fmt::format("unknown key '{}'. {}", key, kShapeHelp));
     const bool on = value.empty() || value == "1" || value == "true";
     expect(on || value == "0" || value == "false", fmt::format("write '{}', or leave it out", key));
     shape.*flag->field = on;
@@ -117,7 +117,8 @@ Shape parse_shape(std::string_view text) {
   expect(!shape.latent || shape.value_dim <= shape.dim, "a latent shape's dv must be at most d");
   expect(shape.chosen <= shape.kv_length, "chosen must be at most k");
   expect(shape.chosen == 0 || !shape.causal, "a shape has chosen or causal, but not both");
-  expect(!is_blocked(shape.cache_dtype) || (shape.dim % abi::kBlock == 0 && shape.value_dim % abi::kBlock == 0),
+  expect(!is_blocked(shape.cache_dtype) ||
+             (shape.dim % abi::kBlock == 0 && shape.value_dim % abi::kBlock == 0),
          "a cache in blocks needs d and dv to be multiples of 32");
   return shape;
 }

@@ -80,7 +80,8 @@ class AttentionWorkload : public Workload {
   double bytes() const override {
     const Shape& s = shape_;
     if (s.chosen == 0) return cache_bytes();
-    return cache_bytes() * static_cast<double>(s.chosen * s.q_length) / static_cast<double>(s.kv_length);
+    return cache_bytes() * static_cast<double>(s.chosen * s.q_length) /
+           static_cast<double>(s.kv_length);
   }
 
  private:
@@ -98,7 +99,8 @@ class AttentionWorkload : public Workload {
   double cache_bytes() const {
     const Shape& s = shape_;
     const auto bytes = [&](int64_t width) {
-      return bytes_in(kernel_type(s.cache_dtype), width) + (s.cache_dtype == dsl::DType::i8 ? 4 : 0);
+      return bytes_in(kernel_type(s.cache_dtype), width) +
+             (s.cache_dtype == dsl::DType::i8 ? 4 : 0);
     };
     const int64_t row = bytes(s.dim) + (s.latent ? 0 : bytes(s.value_dim));
     return static_cast<double>(s.batch * s.kv_heads) * static_cast<double>(s.kv_length * row);
@@ -123,7 +125,8 @@ class AttentionWorkload : public Workload {
     std::ranges::shuffle(keys, tensors_.random());
     rounds_ = s.q_length <= 16 ? s.kv_length / s.chosen : 1;
     for (int64_t list = 0; list < rounds_ * s.batch * s.q_length; ++list) {
-      const int64_t first = ((list / (s.batch * s.q_length)) * s.chosen) + (list % (s.batch * s.q_length) * 7919);
+      const int64_t first =
+          ((list / (s.batch * s.q_length)) * s.chosen) + (list % (s.batch * s.q_length) * 7919);
       for (int64_t n = 0; n < s.chosen; ++n) indices_.push_back(keys[(first + n) % s.kv_length]);
     }
     args.indices = indices_.data();

@@ -28,7 +28,8 @@ attnc_tensor Tensors::normal(attnc_dtype type, const std::vector<int64_t>& shape
   constexpr int64_t kPeriod = 1'000'003;
   const int64_t unit = runtime::is_blocked(type) ? abi::kBlock : 1;
   const int64_t size = bytes_in(runtime::kernel_type(type), unit);
-  const int64_t bytes = byte_count({shape[0], shape[1], shape[2], shape[3] / unit}, size).value_or(INT64_MAX / 2);
+  const int64_t bytes =
+      byte_count({shape[0], shape[1], shape[2], shape[3] / unit}, size).value_or(INT64_MAX / 2);
   char* const data =
       runtime::Arena(buffers_.emplace_back(runtime::allocate(bytes + runtime::kCacheLine)).get())
           .take<char>(bytes);
@@ -59,7 +60,8 @@ double visible_pairs(const Shape& s, const dsl::Spec& spec, const void* params) 
                               {0, row / s.q_length / s.heads, row / s.q_length % s.heads, p, j});
     }
   }
-  const double share = s.chosen == 0 ? 1 : static_cast<double>(s.chosen) / static_cast<double>(s.kv_length);
+  const double share =
+      s.chosen == 0 ? 1 : static_cast<double>(s.chosen) / static_cast<double>(s.kv_length);
   return pairs * static_cast<double>(step) * share;
 }
 

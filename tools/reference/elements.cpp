@@ -35,7 +35,8 @@ void store(void* data, attnc_dtype type, int64_t index, double value) {
 }
 
 double load_from_blocks(const void* row, attnc_dtype type, int64_t d) {
-  const auto* const block = static_cast<const uint8_t*>(row) + (d / 32 * (type == ATTNC_Q8_0 ? 34 : 18));
+  const auto* const block =
+      static_cast<const uint8_t*>(row) + (d / 32 * (type == ATTNC_Q8_0 ? 34 : 18));
   Half half;
   std::memcpy(&half, block, sizeof(half));
   const double scale = static_cast<float>(half);

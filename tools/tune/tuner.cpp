@@ -55,7 +55,8 @@ compiler::KernelId fastest(const dsl::Spec& spec, const Shape& shape, compiler::
 
 compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Target target) {
   const dsl::HeadShape exact = {static_cast<int>(shape.dim), static_cast<int>(shape.value_dim)};
-  const dsl::HeadShape head = std::ranges::binary_search(spec.heads, exact) ? exact : dsl::HeadShape{};
+  const dsl::HeadShape head =
+      std::ranges::binary_search(spec.heads, exact) ? exact : dsl::HeadShape{};
   const auto require = [&](const auto& list, const auto& item, std::string_view key) {
     if (std::ranges::binary_search(list, item)) return;
     throw std::runtime_error(
@@ -76,7 +77,8 @@ compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Ta
 
   if (shape.rows_together() > abi::kFewRows)
     return fastest(spec, shape, {target, compiler::Stage::prefill, head});
-  const compiler::KernelId decode = fastest(spec, shape, {target, compiler::Stage::decode, exact, shape.cache_dtype});
+  const compiler::KernelId decode =
+      fastest(spec, shape, {target, compiler::Stage::decode, exact, shape.cache_dtype});
   if (head == exact || is_integer(decode.arithmetic)) return decode;
   return fastest(spec, {}, {target, compiler::Stage::prefill, head});
 }

@@ -52,7 +52,11 @@ Memory KernelBuilder::rows(const abi::Rows& member, Halide::Type type, Location:
 }
 
 void KernelBuilder::look_ahead(const abi::Lookahead& ahead, const Expr& total_work) {
-  prefetcher_ = {pointer(field_of(ahead.chunks)), scalar(ahead.stride), scalar(ahead.shift), scalar(ahead.first), scalar(ahead.count),
+  prefetcher_ = {pointer(field_of(ahead.chunks)),
+                 scalar(ahead.stride),
+                 scalar(ahead.shift),
+                 scalar(ahead.first),
+                 scalar(ahead.count),
                  total_work};
 }
 

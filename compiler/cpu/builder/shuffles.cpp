@@ -45,9 +45,12 @@ class LowerShuffles : public IRMutator {
     // LLVM would turn the first two levels into horizontal additions, which are slower than zips.
     const bool zips = count >= 4 && lanes >= 4;
     if (zips) {
-      const auto zipped = [&](const Expr& a, const Expr& b) { return fold(zip(a, b, 0), zip(a, b, 1)); };
+      const auto zipped = [&](const Expr& a, const Expr& b) {
+        return fold(zip(a, b, 0), zip(a, b, 1));
+      };
       for (int v = 0; v < count; v += 4)
-        vectors[v / 4] = zipped(zipped(vectors[v], vectors[v + 2]), zipped(vectors[v + 1], vectors[v + 3]));
+        vectors[v / 4] =
+            zipped(zipped(vectors[v], vectors[v + 2]), zipped(vectors[v + 1], vectors[v + 3]));
       vectors.resize(count / 4);
     }
     for (int bit = zips ? 4 : 1; bit < lanes; bit *= 2) {
@@ -82,7 +85,8 @@ class LowerShuffles : public IRMutator {
     const Expr low = lets.bind(mutate(op->args[0]));
     const Expr high = lets.bind(mutate(op->args[1]));
     const Halide::Type half = op->type.with_lanes(op->type.lanes() / 2);
-    return lets.around(Shuffle::make_concat({reinterpret(half, zip(low, high, 0)), reinterpret(half, zip(low, high, 1))}));
+    return lets.around(Shuffle::make_concat(
+        {reinterpret(half, zip(low, high, 0)), reinterpret(half, zip(low, high, 1))}));
   }
 
   // Of each eight lanes, the first four went to the first vector and the rest to the second.
@@ -99,9 +103,11 @@ class LowerShuffles : public IRMutator {
     const Halide::Type bytes = Halide::UInt(8, 4 * op->type.lanes());
     std::vector<int> sources(bytes.lanes());
     for (int x = 0; x < bytes.lanes(); ++x)
-      sources[x] = x % 2 == 1 ? bytes.lanes() + x : (x / 4 * 4) + (2 * static_cast<int>(*half)) + (x % 4 / 2);
+      sources[x] = x % 2 == 1 ? bytes.lanes() + x
+                              : (x / 4 * 4) + (2 * static_cast<int>(*half)) + (x % 4 / 2);
     const Expr word = reinterpret(bytes, mutate(op->args[0]));
-    return reinterpret(op->type, Shuffle::make({word, Halide::Internal::make_zero(bytes)}, sources));
+    return reinterpret(op->type,
+                       Shuffle::make({word, Halide::Internal::make_zero(bytes)}, sources));
   }
 
   // Each level replaces the lanes a and b that differ in one bit by a + b and a - b.
@@ -134,7 +140,8 @@ class LowerShuffles : public IRMutator {
     std::vector<Expr> rows(width);
     for (int y = 0; y < width; ++y) {
       std::vector<Expr> pieces;
-      for (int piece = y; piece < lanes; piece += width) pieces.push_back(mutate(op->vectors[piece]));
+      for (int piece = y; piece < lanes; piece += width)
+        pieces.push_back(mutate(op->vectors[piece]));
       rows[y] = lets.bind(Shuffle::make_concat(pieces));
     }
 
@@ -151,7 +158,8 @@ class LowerShuffles : public IRMutator {
       const std::vector<Expr> before = rows;
       for (int y = 0; y < width; ++y) {
         std::vector<int> sources(lanes);
-        for (int x = 0; x < lanes; ++x) sources[x] = ((x & bit) == 0 ? x : lanes + x - bit) + (y & bit);
+        for (int x = 0; x < lanes; ++x)
+          sources[x] = ((x & bit) == 0 ? x : lanes + x - bit) + (y & bit);
         rows[y] = lets.bind(Shuffle::make({before[y & ~bit], before[y | bit]}, sources));
       }
     }

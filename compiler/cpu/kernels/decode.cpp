@@ -43,12 +43,14 @@ Func cached(KernelBuilder& k, const abi::Rows& rows, DType cache, int dim) {
   const Memory words = k.rows(rows, Halide::UInt(32), {.elements = dim / 2, .size = 2 * dim});
   const Expr word = words.read((x / (2 * lanes) * lanes) + (x % lanes), row);
   const Func f("dealt");
-  f(x, row) = Halide::reinterpret<float>(select(x / lanes % 2 == 0, word << 16, word & Expr(0xFFFF0000U)));
+  f(x, row) =
+      Halide::reinterpret<float>(select(x / lanes % 2 == 0, word << 16, word & Expr(0xFFFF0000U)));
   return f;
 }
 
 /// Copies `rows` rows of `dim` components into `to`, dealt or else put back in order.
-Memory reordered(KernelBuilder& k, const Func& from, const float* const& to, int dim, const Expr& rows, bool deal) {
+Memory reordered(KernelBuilder& k, const Func& from, const float* const& to, int dim,
+                 const Expr& rows, bool deal) {
   const Var lane("lane");
   const Var odd("odd");
   const Var stretch("stretch");
@@ -75,7 +77,9 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
   const ScoreOperands in(k, steps * k.lanes(), Arithmetic::f32);
   const Expr keys = in.vectors * k.lanes();
   const Func stored = cached(k, k.args.keys.rows, cache, dim);
-  const Memory queries = is_dealt(k, cache, dim) ? reordered(k, in.queries, k.args.scratch.tile, dim, in.rows, true) : in.queries;
+  const Memory queries = is_dealt(k, cache, dim)
+                             ? reordered(k, in.queries, k.args.scratch.tile, dim, in.rows, true)
+                             : in.queries;
   k.look_ahead(k.args.ahead, in.rows * keys * steps);
 
   for (const Span& rows : cover_rows(in.rows, largest.rows)) {
@@ -133,7 +137,8 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
   for (const Span& rows : cover_rows(in.rows, largest.rows)) {
     const int widest = widened_for(largest, rows.step);
     const bool one_more = vectors == widest + 1 && fits_registers(k.target(), {rows.step, vectors});
-    for (const Span& columns : cover_columns(vectors / unit, std::max((one_more ? vectors : widest) / unit, 1))) {
+    for (const Span& columns :
+         cover_columns(vectors / unit, std::max((one_more ? vectors : widest) / unit, 1))) {
       const RegisterTile tile = {rows.step, columns.step * unit};
       const int unrolled = steps_per_stride(k, tile, cache, k.lanes());
       const dsl::Attention a = in.bind(k, keys, stored);
@@ -143,7 +148,8 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
         result(a.x, a.i) = a.block_values.total(a.x, a.i);
       }
       schedule_outer_product(result, a.block_values, tile, k.lanes(), unrolled);
-      k.compute(result, dealt ? totals : in.output, {columns.range(unit * k.lanes()), rows.range()});
+      k.compute(result, dealt ? totals : in.output,
+                {columns.range(unit * k.lanes()), rows.range()});
       k.pace(kStride, tile.rows * tile.vectors * unrolled);
     }
   }

@@ -26,8 +26,8 @@ constexpr int kWorkOfAScale = 1;
 
 /// Copies each block's scale out of its row, so that a vector can take those of several keys.
 /// Returns (j, b) in f32.
-Func gather_scales(KernelBuilder& k, const abi::Rows& rows, const DecodeScratch& scratch, DType type,
-                   const Expr& keys, const Expr& blocks) {
+Func gather_scales(KernelBuilder& k, const abi::Rows& rows, const DecodeScratch& scratch,
+                   DType type, const Expr& keys, const Expr& blocks) {
   constexpr int kKeysAtOnce = 8;
   const Var j("j");
   const Var b("b");
@@ -78,12 +78,10 @@ void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, DType cache,
   find_ranges(k, first.queries, parts, 1, steps, inverses);
   k.compute(first.queries.step, steps, {parts});
   k.compute(vectorized(first.queries.elements, k.lanes()),
-            k.tile(scratch.words, {kBlock}, dsl::element_type(arithmetic)),
-            {{0, kBlock}, parts});
+            k.tile(scratch.words, {kBlock}, dsl::element_type(arithmetic)), {{0, kBlock}, parts});
   k.compute(summed_in_lanes(first.offsets, first.query_sum, k.lanes()), offsets, {parts});
 
-  const Memory words =
-      k.tile(scratch.words, {kBlock / per_word(arithmetic)}, UInt(32));
+  const Memory words = k.tile(scratch.words, {kBlock / per_word(arithmetic)}, UInt(32));
   for (const Span& rows : cover_rows(in.rows, largest.rows)) {
     dsl::IntegerScores s = algorithm();
     k.given(s.queries.along, words);
@@ -99,7 +97,8 @@ void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, DType cache,
     const RVar group("group");
     const RVar word("word");
     const auto in_registers = [&](Halide::Stage stage) { stage.vectorize(a.j).unroll(a.i); };
-    a.scores.tile(a.j, a.i, key_tile, row_tile, a.j, a.i, k.lanes(), rows.step, TailStrategy::RoundUp)
+    a.scores
+        .tile(a.j, a.i, key_tile, row_tile, a.j, a.i, k.lanes(), rows.step, TailStrategy::RoundUp)
         .reorder(a.j, a.i, row_tile, key_tile);
     in_registers(a.scores);
     in_registers(s.total.total.compute_at(a.scores, row_tile).store_in(MemoryType::Register));
@@ -144,7 +143,10 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
   const Memory ranges = k.tile(scratch.ranges);
   dsl::IntegerSum first = algorithm();
   const Var j = first.ranges.args()[0];
-  first.widest.total.compute_at(vectorized(first.ranges, k.lanes()), j).vectorize(j).update().vectorize(j);
+  first.widest.total.compute_at(vectorized(first.ranges, k.lanes()), j)
+      .vectorize(j)
+      .update()
+      .vectorize(j);
   k.compute(first.ranges, ranges, {{0, keys}});
 
   const Expr scaled_blocks = is_blocked(cache) ? blocks : 1;
@@ -156,8 +158,7 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
   const Memory elements = by_part(kKeyStride, UInt(16));
   const Memory words = by_part(kKeyStride / 2, UInt(32));
   const Memory offsets = k.tile(scratch.offsets, {blocks});
-  const Memory totals =
-      k.tile(scratch.tile, {bytes, kBlock, blocks * kBlock});
+  const Memory totals = k.tile(scratch.tile, {bytes, kBlock, blocks * kBlock});
   for (const Span& rows : cover_rows(in.rows, largest.rows)) {
     dsl::IntegerSum s = algorithm();
     const Var y = s.totals.args()[0];
@@ -176,7 +177,8 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
     k.compute(s.elements, elements, {{0, keys}, {0, scaled_blocks}, rows.range()});
     k.given(s.words, words);
     if (cache == DType::q4_0)
-      k.compute(summed_in_lanes(s.offsets, s.weight_sum, k.lanes()), offsets, {{0, blocks}, rows.range()});
+      k.compute(summed_in_lanes(s.offsets, s.weight_sum, k.lanes()), offsets,
+                {{0, blocks}, rows.range()});
 
     const auto in_registers = [&](Halide::Stage stage) { stage.vectorize(y).unroll(n).unroll(i); };
     s.totals
@@ -187,7 +189,8 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
     in_registers(s.dot.total.compute_at(s.totals, column_tile).store_in(MemoryType::Register));
     const RVar pair("pair");
     Halide::Stage sum = s.dot.total.update();
-    in_registers(sum.reorder(y, n, i, s.dot.r).split(s.dot.r.x, RVar(kStride), pair, k.lanes() / 2));
+    in_registers(
+        sum.reorder(y, n, i, s.dot.r).split(s.dot.r.x, RVar(kStride), pair, k.lanes() / 2));
     if (k.target().fuses(Arithmetic::i16)) sum.unroll(pair);
     k.compute(s.totals, totals, {{0, bytes}, {0, codes_per_byte}, {0, blocks}, rows.range()});
     k.pace(kStride, rows.step * k.lanes() * 2 * k.lanes() / kBlock);

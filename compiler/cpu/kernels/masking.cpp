@@ -32,7 +32,8 @@ std::vector<dsl::ParamValue> read_params(KernelBuilder& k, const void* const& me
   return values;
 }
 
-dsl::Attention algorithm_of(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, bool chosen = false) {
+dsl::Attention algorithm_of(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec,
+                            bool chosen = false) {
   return dsl::Attention({
       .batch = k.scalar(k.args.batch),
       .first_key = k.scalar(k.args.first_key),

@@ -119,9 +119,7 @@ class PlainAttention {
       const Expr address = advance(rows.read(j), d, size_of(ARG(cache_type)));
       const Expr wanted = d < width.exact && work_.has_key(first_key_ + j);
       return Halide::strict_float(select(
-          wanted,
-          load_widened(ARG(cache_type), types, address, wanted) * factors.read(j),
-          0.0f));
+          wanted, load_widened(ARG(cache_type), types, address, wanted) * factors.read(j), 0.0f));
     });
   }
 

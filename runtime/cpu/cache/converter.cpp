@@ -68,7 +68,8 @@ void quantize(const Backend& backend, const attnc_quantize_args& args) {
   team.share(batch * heads * runs, [&](const Converter& converter, int64_t task) {
     const Range run = Range{0, rows}.piece(task % runs, kRun);
     const Place place = {task / runs / heads, task / runs % heads};
-    converter.copy(some_heads(x, run), place, {some_heads(to.rows, run), some_heads(to.scales, run)}, place);
+    converter.copy(some_heads(x, run), place,
+                   {some_heads(to.rows, run), some_heads(to.scales, run)}, place);
   });
 }
 

@@ -81,7 +81,8 @@ void PagePool::check_room(std::span<const Growth> growths) {
     if (--holder_counts_[dropped_.emplace_back(page)] == 0) ++available;
   };
   for (const auto& [holder, length] : growths) {
-    for (int64_t n = holder->freed; length > holder->length && n < unseen_pages(holder->length); ++n)
+    for (int64_t n = holder->freed; length > holder->length && n < unseen_pages(holder->length);
+         ++n)
       rehearse_drop(holder->pages[n]);
   }
   for (const auto& [holder, length] : growths) {

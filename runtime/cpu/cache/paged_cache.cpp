@@ -48,9 +48,9 @@ void check_tokens(const attnc_tensor& t, std::string_view name, const Shape& sha
 PagedCache::PagedCache(const Backend& backend, const attnc_paged_cache_config& config)
     : backend_(backend),
       config_(checked_config(config)),
-      storage_(*backend.library, {config_.dtype, config_.pages + 1, config_.kv_heads,
-                                  config_.page_size, config_.head_dim, config_.value_dim,
-                                  config_.latent != 0}),
+      storage_(*backend.library,
+               {config_.dtype, config_.pages + 1, config_.kv_heads, config_.page_size,
+                config_.head_dim, config_.value_dim, config_.latent != 0}),
       pool_(config_.pages, config_.page_size, config_.has_window ? config_.window_left : -1) {
   // An append may write to pages that its window has just freed, so it cannot stop half way.
   backend_.executor.interrupt = {};
@@ -72,7 +72,8 @@ void PagedCache::append(attnc_sequence sequence, const attnc_tensor& k, const at
   select({&sequence, 1});
   reserve({1, tokens});
   const int64_t widest = std::max(config_.head_dim, config_.value_dim);
-  const ConverterTeam team(backend_, widest, static_cast<double>(2 * tokens * config_.kv_heads * widest));
+  const ConverterTeam team(backend_, widest,
+                           static_cast<double>(2 * tokens * config_.kv_heads * widest));
   fill([&] {
     team.share(tokens, [&](const Converter& converter, int64_t token) {
       storage_.store(converter, k, v, {0, token}, place_of(0, first_new(0) + token));
@@ -164,9 +165,10 @@ void PagedCache::attach(attnc_attention_args& args, Range heads) {
     args.window_left = config_.window_left;
     args.window_right = config_.window_right;
   }
-  require(config_.window_left < 0 || (args.window_left >= 0 && args.window_left <= config_.window_left),
-          "the window's left side is {}, but the cache keeps only {} keys before a query",
-          args.window_left, config_.window_left);
+  require(
+      config_.window_left < 0 || (args.window_left >= 0 && args.window_left <= config_.window_left),
+      "the window's left side is {}, but the cache keeps only {} keys before a query",
+      args.window_left, config_.window_left);
 }
 
 Place PagedCache::place_of(int64_t b, int64_t position) const {

@@ -15,7 +15,9 @@ class Plan {
   Plan(const Backend& backend, const Problem& largest);
 
   std::string describe() const {
- return selection_.describe((largest_.index_count > 0 ? 1 : largest_.q_length) * largest_.group()); }
+    return selection_.describe((largest_.index_count > 0 ? 1 : largest_.q_length) *
+                               largest_.group());
+  }
   size_t workspace_size() const { return workspace_size_; }
   const Selection& selection() const { return selection_; }
   const Extents& largest() const { return largest_; }

@@ -23,9 +23,9 @@ double cost_of(const Problem& problem, const Sequence& s) {
   const int64_t rows = problem.rows_together(s.q_length);
   const int64_t keys = std::max<int64_t>(problem.walk(s).size(), 16);
   const int64_t width = problem.signature.dim + problem.signature.value_dim;
-  return rows == 0
-             ? 0
-             : static_cast<double>(std::max<int64_t>(rows, 8) * walks_of(problem, s)) * static_cast<double>(keys * width);
+  return rows == 0 ? 0
+                   : static_cast<double>(std::max<int64_t>(rows, 8) * walks_of(problem, s)) *
+                         static_cast<double>(keys * width);
 }
 
 size_t spread_size(const Extents& largest, int64_t padded_width, int64_t threads) {
@@ -42,7 +42,8 @@ size_t spread_size(const Extents& largest, int64_t padded_width, int64_t threads
 Splits::Splits(const Problem& problem, const Sequence& sequence) {
   const Range band = problem.walk(sequence);
   if (sequence.q_length > kMaxQueries || band.size() <= kMinKeys) return;
-  size_ = kMinKeys * ceil_div(problem.has_indices() ? band.end : sequence.kv_length, kMinKeys * kMaxCount);
+  size_ = kMinKeys *
+          ceil_div(problem.has_indices() ? band.end : sequence.kv_length, kMinKeys * kMaxCount);
   first_ = band.begin / size_;
   count_ = ceil_div(band.end, size_) - first_;
 }

@@ -13,7 +13,8 @@ ForwardWorker::ForwardWorker(Arena& arena, const Selection& selection, int64_t m
 void ForwardWorker::begin(const abi::Products& products) {
   weighted_sum_ = products.weighted_sum;
   reading_ = selection_.is_decode(products) ? KeyBlock::kInPlace : KeyBlock::kForward;
-  Scorer::begin(products.score, products.blocking, products.arithmetic, reading_ == KeyBlock::kInPlace);
+  Scorer::begin(products.score, products.blocking, products.arithmetic,
+                reading_ == KeyBlock::kInPlace);
 }
 
 void ForwardWorker::weights_of(const Tile& tile, const Partial& partial) {
@@ -37,7 +38,7 @@ void ForwardWorker::fold(Range keys, const Partial& partial, const Item& next) {
                          .rows = i32(tile.rows.size()),
                          .keys = i32(tile.keys.size()),
                          .dim = i32(selection_.signature.value_dim),
-.scratch = decode_scratch_});
+                         .scratch = decode_scratch_});
   });
 }
 

@@ -64,7 +64,8 @@ Cache::Cache(const Backend& backend, attnc_dtype type, int64_t batch,
              const std::vector<int32_t>& heads, int64_t capacity, int64_t dim)
     : kernels_(backend.kernels),
       heads_(heads),
-      storage_(*backend.library, checked_sizes({type, batch, std::ssize(heads), capacity, dim, dim})),
+      storage_(*backend.library,
+               checked_sizes({type, batch, std::ssize(heads), capacity, dim, dim})),
       lengths_(batch),
       reserved_(batch) {}
 

@@ -51,7 +51,8 @@ Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const
 }
 
 void Layer::check(const Cache& cache) const {
-  require(cache.kernels() == selection_.backend.kernels && cache.heads() == shape_.map.live.kv_heads &&
+  require(cache.kernels() == selection_.backend.kernels &&
+              cache.heads() == shape_.map.live.kv_heads &&
               cache.storage().sizes().dim == shape_.head_dim,
           "the cache was created for a layer with other heads or gates, or other kernels");
 }
@@ -252,7 +253,10 @@ class Layer::Call {
   }
 
   void rotate_and_store(const GrowingCache* cache) const {
-    const attnc_tensor qkv = {qkv_.data, ATTNC_F32, {1, shape_.heads + (2 * shape_.kv_heads), tokens_, shape_.head_dim}, {0, shape_.head_dim, qkv_.stride, 1}};
+    const attnc_tensor qkv = {qkv_.data,
+                              ATTNC_F32,
+                              {1, shape_.heads + (2 * shape_.kv_heads), tokens_, shape_.head_dim},
+                              {0, shape_.head_dim, qkv_.stride, 1}};
     const int64_t first_value = shape_.heads + shape_.kv_heads;
     const attnc_tensor k = some_heads(qkv, {shape_.heads, first_value});
     const attnc_tensor v = some_heads(qkv, {first_value, qkv.shape[kHead]});
@@ -293,7 +297,8 @@ size_t Layer::workspace_size(const attnc_layer_args& args, const GrowingCache* c
   return size_of<Call>(*this, args, cache);
 }
 
-void Layer::run(const attnc_layer_args& args, GrowingCache* cache, void* workspace, size_t size) const {
+void Layer::run(const attnc_layer_args& args, GrowingCache* cache, void* workspace,
+                size_t size) const {
   const size_t needed = workspace_size(args, cache);
   const Buffer own = workspace ? nullptr : allocate(needed);
   if (workspace) require_workspace(workspace, size, needed);

@@ -21,8 +21,10 @@ void for_each_run(const KeySource& source, const attnc_tensor& tensor, Range key
   const int64_t page_size = tensor.shape[kRow];
   const int shift = std::countr_zero(static_cast<uint64_t>(page_size));
   const auto row_at = [&](int64_t key) {
-    if (!args.page_table) return row_of(tensor, sequence.kv_batch, source.kv_head, sequence.kv_start + key);
-    const int32_t page = args.page_table[(sequence.index * args.pages_per_sequence) + (key >> shift)];
+    if (!args.page_table)
+      return row_of(tensor, sequence.kv_batch, source.kv_head, sequence.kv_start + key);
+    const int32_t page =
+        args.page_table[(sequence.index * args.pages_per_sequence) + (key >> shift)];
     return row_of(tensor, page, source.kv_head, key & (page_size - 1));
   };
   if (source.indices) {
@@ -39,7 +41,8 @@ void for_each_run(const KeySource& source, const attnc_tensor& tensor, Range key
 
 }  // namespace
 
-KeySource::KeySource(const Problem& problem, const Sequence& sequence, int64_t kv_head, int64_t query)
+KeySource::KeySource(const Problem& problem, const Sequence& sequence, int64_t kv_head,
+                     int64_t query)
     : problem(&problem), sequence(sequence), kv_head(kv_head) {
   if (!problem.has_indices()) return;
   indices = problem.indices(sequence, kv_head, query);
@@ -80,7 +83,8 @@ void KeySource::prefetch(const Round& round, Lookahead& lookahead) const {
   add(args.k);
   if (problem->signature.value_dim > 0 && !problem->values_are_in_keys()) add(args.v);
   // Scales that lie apart would each cost a chunk.
-  if (args.k.dtype != ATTNC_I8 || indices || args.page_table || problem->signature.value_dim == 0) return;
+  if (args.k.dtype != ATTNC_I8 || indices || args.page_table || problem->signature.value_dim == 0)
+    return;
   if (args.k_scales.strides[kRow] == 1) add(args.k_scales);
   if (args.v_scales.strides[kRow] == 1) add(args.v_scales);
 }

@@ -61,8 +61,8 @@ class Lookahead {
   abi::Lookahead take(float share) {
     const int64_t stride = size_ / kStreams;
     const int64_t steps = stride << shift_;
-    const int64_t count =
-        std::min(steps - taken_, static_cast<int64_t>((share * static_cast<float>(steps)) + 0.999f));
+    const int64_t count = std::min(
+        steps - taken_, static_cast<int64_t>((share * static_cast<float>(steps)) + 0.999f));
     return {table_, i32(stride), shift_, i32(std::exchange(taken_, taken_ + count)), i32(count)};
   }
 

@@ -17,7 +17,8 @@ Lookahead make_lookahead(Arena& arena, const Selection& selection, int64_t max_r
 }
 
 abi::DecodeScratch make_decode_scratch(Arena& arena, const Selection& selection) {
-  const int64_t blocks = ceil_div(std::max(selection.signature.dim, selection.signature.value_dim), abi::kBlock);
+  const int64_t blocks =
+      ceil_div(std::max(selection.signature.dim, selection.signature.value_dim), abi::kBlock);
   const int64_t parts = abi::kFewRows * blocks;
   auto* const tile = arena.take<float>(parts, abi::kBlock);
   if (!is_integer(selection.few_rows->arithmetic)) return {tile};
@@ -60,14 +61,16 @@ void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& block
   blocking_ = blocking;
   arithmetic_ = in_place ? Arithmetic::f32 : arithmetic;
   headroom_ = headroom_for(rows.sequence.kv_length + 1);
-  source_ = {*problem_, rows.sequence, rows.head_range.begin / problem_->extents.group(), rows.queries[0]};
+  source_ = {*problem_, rows.sequence, rows.head_range.begin / problem_->extents.group(),
+             rows.queries[0]};
   // Prefill also prefetches its queries and output, whose rows may lie apart.
   run_bytes_ = source_.run_bytes(in_place ? blocking.key_block : 1);
   query_factor_ = problem_->query_factor();
   steps_ = problem_->steps(*selection_.backend.library, query_factor_);
   const QueryFactors factors = query_factors(arithmetic_);
   queries_.load(arithmetic_, locate(problem_->args.q), factors.in_words);
-  if (arithmetic_ == Arithmetic::bf16) std::fill_n(queries_.scales(), rows.count, factors.in_scales);
+  if (arithmetic_ == Arithmetic::bf16)
+    std::fill_n(queries_.scales(), rows.count, factors.in_scales);
 }
 
 Scorer::QueryFactors Scorer::query_factors(Arithmetic arithmetic) const {
@@ -111,7 +114,8 @@ Rounds Scorer::rounds_of(const Sequence& sequence, Range band, Range keys) const
   // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.
   const Range whole = {round_down(band.begin, kernels_.lanes),
                        std::min(round_up(band.end, kernels_.lanes), sequence.kv_length)};
-  return {(keys & band).empty() ? Range{} : keys & whole, blocking_.key_block, use_ == KeyBlock::kInPlace};
+  return {(keys & band).empty() ? Range{} : keys & whole, blocking_.key_block,
+          use_ == KeyBlock::kInPlace};
 }
 
 Range Scorer::choose(Range entries) {
@@ -149,8 +153,7 @@ void Scorer::prefetch_rows(const Item& next, Range block, Range keys) {
   const auto window = static_cast<float>(rows.count * kKeysToHideARow);
   if (after >= window) return;
   const float span = std::clamp(pairs_among(keys), 1.0f, window);
-  const auto add = [&](const attnc_tensor& t, const Sequence& s, Range heads,
-                       Range queries) {
+  const auto add = [&](const attnc_tensor& t, const Sequence& s, Range heads, Range queries) {
     const auto before = [&](float pairs) {
       const float part = std::min(pairs / span, 1.0f);
       return queries.end - static_cast<int64_t>(part * static_cast<float>(queries.size()));
@@ -158,7 +161,7 @@ void Scorer::prefetch_rows(const Item& next, Range block, Range keys) {
     const Range due = {before(after + tile_pairs_), before(after)};
     for (int64_t head = heads.begin; head < heads.end; ++head) {
       lookahead_.add({row_of(t, s.q_batch, head, s.q_start + due.begin), due.size(),
-                              t.strides[kRow] * element_size(t.dtype), row_bytes(t)});
+                      t.strides[kRow] * element_size(t.dtype), row_bytes(t)});
     }
   };
   const int64_t group = next.heads.size();
@@ -187,7 +190,7 @@ void Scorer::score(const Tile& tile, float* derivatives) {
                 .rows = i32(tile.rows.size()),
                 .vectors = vectors_of(tile),
                 .dim = i32(selection_.signature.dim),
-.scratch = decode_scratch_});
+                .scratch = decode_scratch_});
   const int32_t steps = steps_.taken | (tile.steps & ~abi::kBand);
   if (steps != 0) adjust(tile, tile.keys, steps, derivatives);
   if ((tile.steps & abi::kBand) == 0) return;
@@ -228,13 +231,13 @@ void Scorer::adjust(const Tile& tile, Range keys, int32_t steps, float* derivati
 
 void Scorer::softmax(const Tile& tile, const Partial& partial) {
   call(softmax_, {.scores = scores_,
-                                       .max = partial.max + tile.rows.begin,
-                                       .sum = partial.sum + tile.rows.begin,
-                                       .rescale = rescale_,
-                                       .spare = spare_,
-                                       .rows = i32(tile.rows.size()),
-                                       .vectors = vectors_of(tile),
-                                       .headroom = headroom_});
+                  .max = partial.max + tile.rows.begin,
+                  .sum = partial.sum + tile.rows.begin,
+                  .rescale = rescale_,
+                  .spare = spare_,
+                  .rows = i32(tile.rows.size()),
+                  .vectors = vectors_of(tile),
+                  .headroom = headroom_});
 }
 
 void* Scorer::as_words(const Tile& tile, float* weights, const float* value_ranges) {

@@ -81,8 +81,8 @@ class Scorer {
   float* weight_scales_;  ///< Those of the last `as_words`.
   abi::DecodeScratch decode_scratch_;
   Arithmetic arithmetic_ = Arithmetic::f32;  ///< Of what is staged.
-  float query_factor_ = 1;  ///< The part of the scale that `queries_` includes.
-  abi::Steps steps_{};      ///< Those that every tile takes.
+  float query_factor_ = 1;                   ///< The part of the scale that `queries_` includes.
+  abi::Steps steps_{};                       ///< Those that every tile takes.
   int32_t headroom_ = 0;
 
  private:
@@ -137,12 +137,13 @@ void Scorer::visit_block(Range block, Enter enter, Visit visit) {
     const abi::Visibility seen = visibility_.classify(tall, block);
     if (seen == abi::kHidden) return;
     // Where an edge crosses the block, lower tiles follow it more closely.
-    tall.for_pieces(seen == abi::kMixed ? blocking_.edge_rows : blocking_.tile_rows, [&](Range low) {
-      const Tile tile = visibility_.trim(low, block);
-      if (tile.keys.empty()) return;
-      if (!std::exchange(entered, true)) enter();
-      visit(tile);
-    });
+    tall.for_pieces(seen == abi::kMixed ? blocking_.edge_rows : blocking_.tile_rows,
+                    [&](Range low) {
+                      const Tile tile = visibility_.trim(low, block);
+                      if (tile.keys.empty()) return;
+                      if (!std::exchange(entered, true)) enter();
+                      visit(tile);
+                    });
   });
 }
 

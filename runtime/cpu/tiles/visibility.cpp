@@ -102,8 +102,9 @@ int64_t Visibility::load_dense_mask(const Tile& tile) {
   const int64_t count = one_row ? 1 : tile.rows.size();
   const int64_t skip = tile.keys.begin * mask.strides[kColumn] * element_size(mask.dtype);
   for (int64_t r = 0; r < count; ++r) {
-    pointers_[r] = problem_->has_indices() && !one_column ? gather_mask(rows[r], tile, r)
-                                                          : static_cast<const std::byte*>(rows[r]) + skip;
+    pointers_[r] = problem_->has_indices() && !one_column
+                       ? gather_mask(rows[r], tile, r)
+                       : static_cast<const std::byte*>(rows[r]) + skip;
   }
   call(kernels_.widen[kernel_type(mask.dtype)], {.rows = pointers_,
                                                  .tile = bias_,

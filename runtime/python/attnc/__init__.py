@@ -9,7 +9,9 @@ from ._gradients import Gradients
 from ._kernels import STOCK, Kernels
 from ._layer import Layer
 from ._native import version as __version__
+from ._paged import PagedCache
 from ._partial import merge
+from ._quantize import quantize
 from ._statistics import Statistics
 from ._weights import LayerWeights
 
@@ -25,6 +27,7 @@ __all__ = [
     "Kernels",
     "Layer",
     "LayerWeights",
+    "PagedCache",
     "Statistics",
     "__version__",
     "attention",
@@ -34,6 +37,7 @@ __all__ = [
     "compile",
     "describe",
     "merge",
+    "quantize",
 ]
 
 

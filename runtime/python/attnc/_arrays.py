@@ -37,21 +37,21 @@ def checked(
 
     It must be on the device of the CUDA tensor `gpu`, or if that is None, on the CPU.
     """
-    _require_array(x, name, types, ranks, gpu)
+    require_array(x, name, types, ranks, gpu)
     if x.ndim == 0:
         x = x.reshape(1)
-    return x if _is_usable(x, (1,)) else broadcast(_dense_copy(compact(x, but_last=True)), x.shape)
+    return x if is_usable(x, (1,)) else broadcast(_dense_copy(compact(x, but_last=True)), x.shape)
 
 
 def checked_mask(x: Array, name: str, gpu: Any = None) -> Array:
     """As `checked`, but a mask may be broadcast along its last axis too."""
-    _require_array(x, name, ("bool", *FLOATS, "float64"), range(5), gpu)
+    require_array(x, name, ("bool", *FLOATS, "float64"), range(5), gpu)
     if x.ndim == 0:
         x = x.reshape(1)
-    return x if _is_usable(x, (1, 0)) else broadcast(_dense_copy(compact(x)), x.shape)
+    return x if is_usable(x, (1, 0)) else broadcast(_dense_copy(compact(x)), x.shape)
 
 
-def _require_array(x: Any, name: str, types: Sequence[str], ranks: Sequence[int], gpu: Any) -> None:
+def require_array(x: Any, name: str, types: Sequence[str], ranks: Sequence[int], gpu: Any) -> None:
     if not isinstance(x, np.ndarray) or gpu is not None:
         _require_tensor(x, name, gpu)
     elif type(x) is not np.ndarray:
@@ -68,7 +68,7 @@ def _refuse_masked(x: Any, name: str) -> None:
         raise TypeError(f"{name} is a masked array, whose hidden values would be read; fill them")
 
 
-def _is_usable(x: Any, last_strides: tuple[int, ...]) -> bool:
+def is_usable(x: Any, last_strides: tuple[int, ...]) -> bool:
     if isinstance(x, np.ndarray):
         return x.strides[-1] / x.itemsize in last_strides and x.flags.aligned and x.dtype.isnative
     # PyTorch negates some tensors lazily, and passes some zero gradients without any memory.
@@ -112,22 +112,26 @@ def export(x: Any) -> object:
     return x.view(np.uint16) if x.dtype.kind == "V" else x
 
 
-def export_plain(q: Any, k: Any, v: Any) -> tuple[object, object, object] | None:
-    """Likewise for three unchecked arrays, unless they have a property that DLPack would lose."""
+def are_plain(q: Any, k: Any, v: Any, out: Any) -> bool:
+    """Whether unchecked arrays lack every property that DLPack would lose. `out` may be None."""
     kind = type(q)
-    if type(k) is not kind or type(v) is not kind:
-        return None
+    if type(k) is not kind or type(v) is not kind or not (out is None or type(out) is kind):
+        return False
     if kind is np.ndarray:
-        return q, k, v
+        return out is None or bool(out.flags.writeable)
     torch = sys.modules.get("torch")
     if torch is None or kind is not torch.Tensor or is_watched(torch) or may_have_tangents(torch):
-        return None
-    if not q.is_cpu or q.requires_grad or k.requires_grad or v.requires_grad:
-        return None
-    if q.is_neg() or k.is_neg() or v.is_neg():
-        return None
-    to_dlpack = torch.utils.dlpack.to_dlpack
-    return to_dlpack(q), to_dlpack(k), to_dlpack(v)
+        return False
+    if out is not None and (out.requires_grad or out.is_neg()):
+        return False
+    return q.is_cpu and not (
+        q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or q.is_neg()
+        or k.is_neg()
+        or v.is_neg()
+    )
 
 
 def empty(like: Array, shape: Sequence[int], *, float32: bool = False) -> Array:

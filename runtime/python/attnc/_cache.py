@@ -1,16 +1,14 @@
 """A layer's cache of keys and values."""
 
-import os
-import threading
-import weakref
 from typing import Any
 
 from . import _native
 from ._kernels import Kernels
+from ._locks import Locked
 from ._scalars import integer
 
 
-class Cache:
+class Cache(Locked):
     """The keys and values that one layer has seen. `Layer.cache` makes one.
 
     Any copy has its own keys and values, so it can go on with other tokens.
@@ -20,8 +18,7 @@ class Cache:
         self._native = native
         self._batch = batch
         self._kernels = kernels
-        self._lock = threading.Lock()
-        _alive.add(self)
+        super().__init__()
 
     @property
     def lengths(self) -> list[int]:
@@ -41,17 +38,4 @@ class Cache:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._native = self._kernels._library.native.load_cache(state["_native"])
-        self._lock = threading.Lock()
-        _alive.add(self)
-
-
-_alive: weakref.WeakSet[Cache] = weakref.WeakSet()
-
-
-def _unlock_all() -> None:
-    """A forked child lacks the threads that hold locks. Their unfinished calls added no tokens."""
-    for cache in _alive:
-        cache._lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock_all)
+        super().__init__()

@@ -7,6 +7,7 @@ from ._arrays import Array
 from ._gradients import Gradients
 from ._library import STOCK_LIBRARY, Library
 from ._options import split_keywords
+from ._results import check_out
 from ._statistics import Statistics
 from ._tensors import (
     is_differentiated,
@@ -104,21 +105,33 @@ class Kernels:
                 that they divide have a batch of 1.
             page_table: [batch, pages]. k and v are then [pages, kv_heads, page_size, dim].
             k_scales, v_scales: of int8 keys and values, a float32 for each row.
+            cache_dtype: "q8_0" or "q4_0", for keys and values that `quantize` has made.
+            indices: [batch, 1 or kv_heads, q_length, count]. A query sees only the keys in its
+                list, in which -1 is no key and none may be repeated.
+            out: an array to write the output to, which is then returned.
             dropout, dropout_seed: the chance that a weight is dropped, and what decides which.
             arithmetic: what the CPU may compute products in: "f32", "bf16", "i16" or "i8". By
                 default bf16 for bf16 arrays where that is faster, and otherwise f32.
         """
         library = self._library
-        if not (options or return_lse) and (done := library.try_attend(q, k, v, causal, threads)):
-            return done[0]
+        given = library.take_out(options) if options else None
+        if not (options or return_lse):
+            out = library.try_attend(q, k, v, given, causal, threads)
+            if out is not None:
+                return out  # type: ignore[no-any-return]
         settings = self._split(options, causal, threads)
         torch = torch_of(q)
-        if torch and _needs_operator(torch, q, k, v, *settings[0].values(), *settings[1].values()):
+        if torch and _needs_operator(
+            torch, q, k, v, given, *settings[0].values(), *settings[1].values()
+        ):
             from ._ops.operators import attend  # noqa: PLC0415
 
             out, lse = attend(library, q, k, v, *settings)
+            if given is not None:
+                check_out(given, q, out.shape[3])
+                out = given.copy_(out)
         else:
-            out, lse = library.attend(q, k, v, *settings, with_lse=return_lse)
+            out, lse = library.attend(q, k, v, *settings, out=given, with_lse=return_lse)
         return (out, lse) if return_lse else out
 
     def attention_backward(

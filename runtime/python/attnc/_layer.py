@@ -17,9 +17,11 @@ from ._arrays import (
     workspace_beside,
 )
 from ._cache import Cache
+from ._cache_types import CODES, checked_cache_type
 from ._gpu import current_stream, on_gpu
 from ._kernels import STOCK, Kernels
 from ._options import checked_arithmetic, mask_field, param_fields, split_keywords
+from ._paged import PagedCache, checked_sequences
 from ._scalars import flag, integer, real
 from ._statistics import Statistics, prepare_statistics
 from ._tensors import refuse_tracer
@@ -27,7 +29,6 @@ from ._threads import workers
 
 _WEIGHTS = ("qkv_weight", "proj_weight", "qkv_bias", "proj_bias")
 _ROTARY = {None: 0, "halves": 1, "interleaved": 2}
-_CACHE_TYPES = {"f32": 1, "f16": 2, "bf16": 3, "i8": 4}
 
 
 def _size(value: int | None, name: str) -> int:
@@ -157,11 +158,10 @@ class Layer:
         return self._native.describe()
 
     def cache(self, batch: int, capacity: int, dtype: str = "f32") -> Cache:
-        """Room for `capacity` tokens of each sequence, stored as f32, f16, bf16 or i8."""
-        if dtype not in _CACHE_TYPES:
-            raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(_CACHE_TYPES)}")
+        """Room for `capacity` tokens of each sequence, as f32, f16, bf16, i8, q8_0 or q4_0."""
+        code = CODES[checked_cache_type(dtype, "dtype")]
         batch, capacity = integer(batch, "batch", 0), integer(capacity, "capacity", 0)
-        return Cache(self._native.cache(batch, capacity, _CACHE_TYPES[dtype]), batch, self._kernels)
+        return Cache(self._native.cache(batch, capacity, code), batch, self._kernels)
 
     def __call__(self, x: Array, **options: Any) -> Array:
         """Maps [batch, length, d_model], or [length, d_model], to the same shape and type.
@@ -170,6 +170,7 @@ class Layer:
 
         The options are `causal` (True), `mask`, `threads`, a spec's params as for attention, and:
             cache: the tokens are appended to it, and attend to all of it.
+            sequences: with a PagedCache, the one that each entry of the batch is appended to.
             starts: divides [length, d_model] into a ragged batch.
         """
         return self._run(x, {}, **options)
@@ -199,7 +200,7 @@ class Layer:
         /,
         *,
         causal: bool = True,
-        cache: Cache | None = None,
+        cache: Cache | PagedCache | None = None,
         starts: Any = None,
         mask: Any = None,
         threads: int | None = None,
@@ -210,7 +211,10 @@ class Layer:
             raise ValueError(f"x has shape {list(x.shape)}, but d_model is {self.d_model}")
         refuse_tracer(x, "x")
         types = self._kernels._library.params
-        _, params = split_keywords(params, types, known=frozenset())
+        options, params = split_keywords(params, types, known=frozenset(["sequences"]))
+        sequences = options.get("sequences")
+        if isinstance(cache, PagedCache) != (sequences is not None):
+            raise TypeError("a PagedCache and sequences go together, but only one is given")
         y = empty(x, x.shape)
         fields = {
             "x": export(np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x.contiguous()),
@@ -236,6 +240,12 @@ class Layer:
         elif isinstance(cache, Cache):
             with cache._lock:
                 self._native.run(fields, cache._native, count)
+        elif isinstance(cache, PagedCache):
+            names = checked_sequences(sequences)
+            if len(names) != fields["batch"]:
+                raise ValueError(f"{len(names)} sequences are listed, but x has {fields['batch']}")
+            with cache._lock:
+                self._native.run_paged(fields, cache._native, names, count)
         else:
             raise TypeError(f"cache is a {type(cache).__name__}; make one with Layer.cache")
         return y

@@ -1,6 +1,5 @@
 """Direct calls to one library of kernels, on arrays whose memory holds their values."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,33 +7,25 @@ from . import _native
 from ._arrays import (
     FLOATS,
     Array,
+    are_plain,
     checked,
     empty,
     empty_like,
-    empty_stored_as,
     export,
-    export_plain,
     small_array,
     workspace_beside,
 )
+from ._cache_types import checked_cache, width_of
 from ._gpu import current_stream, on_gpu
 from ._gradients import empty_gradients
 from ._options import add_options, param_fields
+from ._results import fill_unowned_rows, mark_written, write_results
 from ._statistics import Statistics, prepare_statistics
 from ._threads import workers
 
 Values = Mapping[str, Any]
 
-_CACHE_TYPES = (*FLOATS, "int8")
 _RANK = (4,)
-
-
-def _fill_unowned_rows(fields: dict[str, Any], result: Any, value: float) -> None:
-    """The runtime writes only the rows of a ragged batch that belong to a sequence."""
-    if result is None or (starts := fields.get("q_starts")) is None or len(starts) == 0:
-        return
-    first, end = (0, 0) if on_gpu(result) is not None else (starts[0], starts[-1])
-    result[:, :, :first] = result[:, :, end:] = value
 
 
 class Library:
@@ -47,18 +38,25 @@ class Library:
         """What a traced graph knows it by. It is the same in every process."""
         _by_key[key] = self
 
+    def take_out(self, keywords: dict[str, Any]) -> Any:
+        """Removes and returns the keyword `out`, unless the spec has a param of that name."""
+        return None if "out" in self.params else keywords.pop("out", None)
+
     def try_attend(
-        self, q: Array, k: Array, v: Array, causal: bool, threads: int | None
-    ) -> tuple[Array] | None:
+        self, q: Any, k: Any, v: Any, given: Any, causal: bool, threads: int | None
+    ) -> Any:
         """The common call, checked by native code alone. The long way explains or mends a None."""
         try:
-            if (exported := export_plain(q, k, v)) is None or q.shape[3] != v.shape[3]:
+            if not are_plain(q, k, v, given):
                 return None
-            out = empty_like(q)
-            done = self.native.try_attend(*exported, export(out), causal, *workers(q, threads))
+            out = empty_like(q) if given is None else given
+            if not self.native.try_attend(q, k, v, out, causal, *workers(q, threads)):
+                return None
         except (BufferError, IndexError, RuntimeError, TypeError):
             return None
-        return (out,) if done else None
+        if given is not None:
+            mark_written(given)
+        return out
 
     def attend(
         self,
@@ -68,26 +66,30 @@ class Library:
         options: Values,
         params: Values,
         *,
+        out: Any = None,
         with_lse: bool = True,
         heads_inside: bool = False,
     ) -> tuple[Any, Any]:
         """The output, and the log-sum-exp or None."""
-        gpu = on_gpu(q)
-        q, v = checked(q, "q", FLOATS, _RANK, gpu), checked(v, "v", _CACHE_TYPES, _RANK, gpu)
-        fields = self._fields(q, k, options, params)
-        out, lse = empty_stored_as(q, v.shape[3], heads_inside), None
-        fields["v"], fields["out"] = export(v), export(out)
-        _fill_unowned_rows(fields, out, 0)
-        if with_lse:
-            lse = empty(q, q.shape[:3], float32=True)
-            fields["lse"] = export(lse[..., None])
-            _fill_unowned_rows(fields, lse, -math.inf)
-        if gpu is None:
-            self.native.attend(fields, *workers(q, options.get("threads")))
-        else:
+        gpu, stored = on_gpu(q), options.get("cache_dtype")
+        q, v = checked(q, "q", FLOATS, _RANK, gpu), checked_cache(v, "v", stored, gpu)
+
+        def run(fields: dict[str, Any]) -> bool:
+            fields["v"] = export(v)
+            if gpu is None:
+                return self.native.attend(fields, *workers(q, options.get("threads")))
             with current_stream(gpu) as stream:
-                self.native.attend_on_gpu(fields, stream, workspace_beside(q))
-        return out, lse
+                return self.native.attend_on_gpu(fields, stream, workspace_beside(q))
+
+        return write_results(
+            run,
+            lambda: self._fields(q, k, options, params),
+            q,
+            width_of(v, stored),
+            out,
+            with_lse=with_lse,
+            heads_inside=heads_inside,
+        )
 
     def attend_backward(
         self,
@@ -106,7 +108,7 @@ class Library:
             raise NotImplementedError("attnc has no backward pass on CUDA; train on the CPU")
         (out, lse), (d_out, d_lse) = results, d_results
         fields = self._fields(checked(q, "q", FLOATS, _RANK), k, options, params)
-        fields["v"] = export(checked(v, "v", _CACHE_TYPES, _RANK))
+        fields["v"] = export(checked_cache(v, "v", options.get("cache_dtype")))
         fields["out"] = export(checked(out, "out", FLOATS, _RANK))
         fields["lse"] = export(checked(lse, "lse", ["float32"], [3])[..., None])
         given = {"d_out": export(checked(d_out, "d_out", FLOATS, _RANK))}
@@ -139,24 +141,32 @@ class Library:
         fields = self._fields(q, k, options, params)
         statistics, outputs = prepare_statistics(q, q.shape[:3], keys)
         for each in vars(statistics).values():
-            _fill_unowned_rows(fields, each, 0)
+            fill_unowned_rows(fields, each, 0)
         self.native.attention_statistics(fields, outputs, *workers(q, options.get("threads")))
         return statistics
 
     def describe(self, q: Array, k: Array, v: Array, options: Values, params: Values) -> str:
         q = checked(q, "q", FLOATS, _RANK, on_gpu(q))
         fields = self._fields(q, k, options, params)
-        fields["v"] = export(checked(v, "v", _CACHE_TYPES, _RANK, on_gpu(q)))
-        fields["out"] = export(empty(q, (*q.shape[:3], v.shape[3])))
+        stored = options.get("cache_dtype")
+        fields["v"] = export(checked_cache(v, "v", stored, on_gpu(q)))
+        fields["out"] = export(empty(q, (*q.shape[:3], width_of(v, stored))))
         with current_stream(on_gpu(q)) as stream:
             return self.native.describe(fields, stream)
 
-    def _fields(self, q: Any, k: Any, options: Values, params: Values) -> dict[str, Any]:
+    def query_fields(self, q: Any, options: Values, params: Values) -> dict[str, Any]:
+        """The fields of a checked q, of the options and of the params."""
         gpu = on_gpu(q)
-        fields = {"q": export(q), "k": export(checked(k, "k", _CACHE_TYPES, _RANK, gpu))}
+        fields = {"q": export(q)}
         if params:
             fields["params"] = param_fields(params, self.params, gpu)
-        add_options(fields, options, batch=q.shape[0], heads=q.shape[1], gpu=gpu)
+        add_options(fields, options, q.shape, gpu)
+        return fields
+
+    def _fields(self, q: Any, k: Any, options: Values, params: Values) -> dict[str, Any]:
+        keys = export(checked_cache(k, "k", options.get("cache_dtype"), on_gpu(q)))
+        fields = self.query_fields(q, options, params)
+        fields["k"] = keys
         return fields
 
 

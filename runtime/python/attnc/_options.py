@@ -1,12 +1,13 @@
 """Keyword options as the fields of the C API. The runtime checks what it can see for itself."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ._arrays import broadcast, checked, checked_mask, compact, export, list_field, type_name
+from ._cache_types import BLOCK_BYTES, CODES, checked_cache_type
 from ._scalars import flag, integer, real
 from ._tensors import torch_of
 
@@ -19,7 +20,7 @@ def window_sides(window: Any) -> list[Any]:
     return [-1 if side is None else side for side in window]
 
 
-def _window(value: Any, name: str) -> tuple[int, ...]:
+def checked_window(value: Any, name: str) -> tuple[int, ...]:
     return tuple(integer(side, name, -1, sys.maxsize) for side in window_sides(value))
 
 
@@ -46,11 +47,12 @@ def checked_arithmetic(value: Any, name: str = "arithmetic") -> str:
 
 SCALARS: dict[str, Callable[[Any, str], Any]] = {
     "scale": real,
-    "window": _window,
+    "window": checked_window,
     "softcap": _softcap,
     "dropout": real,
     "dropout_seed": _seed,
     "arithmetic": checked_arithmetic,
+    "cache_dtype": checked_cache_type,
 }
 """The options that become one field of the same name, with the function that checks each.
 
@@ -58,7 +60,7 @@ A new one also needs a field in `_ops.call.Call`, and a case in the native modul
 """
 
 LISTS = {
-    **dict.fromkeys(["kv_lengths", "q_starts", "kv_starts", "page_table"], "int32"),
+    **dict.fromkeys(["kv_lengths", "q_starts", "kv_starts", "page_table", "indices"], "int32"),
     **dict.fromkeys(["alibi_slopes", "sinks"], "float32"),
 }
 OPTIONS = frozenset([*SCALARS, *LISTS, "q_offset", "mask", "k_scales", "v_scales"])
@@ -119,9 +121,10 @@ def param_fields(values: Mapping[str, Any], types: ParamTypes, gpu: Any) -> dict
 
 
 def add_options(
-    fields: dict[str, Any], options: Mapping[str, Any], batch: int, heads: int, gpu: Any
+    fields: dict[str, Any], options: Mapping[str, Any], shape: Sequence[int], gpu: Any
 ) -> None:
-    """Adds the options that are not None."""
+    """Adds the options that are not None, for queries of this shape."""
+    batch, heads = shape[0], shape[1]
     fields["causal"] = flag(options["causal"], "causal")
     if (starts := options.get("q_starts")) is not None:
         fields["q_starts"] = list_field(starts, "q_starts", "int32", [None], gpu)
@@ -129,8 +132,15 @@ def add_options(
     for name, value in options.items():
         if value is None or name in ("q_starts", "causal", "threads"):
             continue
-        if name in SCALARS:
+        if name == "cache_dtype":
+            if value in BLOCK_BYTES:  # The arrays of any other type say so themselves.
+                fields[name] = CODES[value]
+        elif name in SCALARS:
             fields[name] = SCALARS[name](value, name)
+        elif name == "indices":
+            fields[name] = list_field(value, name, "int32", [shape[0], None, shape[2], None], gpu)
+            if fields[name].shape[1] == 0:  # which the C API would take for "none"
+                raise ValueError("indices has 0 heads, but it must have 1, or those of k")
         elif name == "mask":
             fields[name] = mask_field(value, gpu)
         elif name in ("alibi_slopes", "sinks"):

@@ -37,15 +37,6 @@ inline attnc_tensor tensor_of(const Array& array) {
   return t;
 }
 
-/// Whether an unchecked array is on the CPU, with 4 dimensions and a type that `dtype_of` reads.
-inline bool is_plain(const Array& array) {
-  using Code = nb::dlpack::dtype_code;
-  const auto code = static_cast<Code>(array.dtype().code);
-  return array.device_type() == nb::device::cpu::value && array.ndim() == 4 &&
-         (code == Code::Float || code == Code::Bfloat) &&
-         (array.itemsize() == 2 || array.itemsize() == 4);
-}
-
 /// Keeps the arrays that it has viewed alive.
 class Views {
  public:

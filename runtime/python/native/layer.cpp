@@ -65,6 +65,13 @@ struct LayerCall {
           &(statistics = statistics_of(nb::cast<nb::dict>(fields["statistics"]), views));
   }
 
+  void run(const Layer& layer, int32_t threads) {
+    args.threads = threads;
+    const nb::gil_scoped_release unlocked;
+    with_workspace(layer.workspace_size(args),
+                   [&](void* workspace, size_t size) { layer.run(args, workspace, size); });
+  }
+
   Views views;
   runtime::ParamBlock params;
   StatisticsArgs statistics;
@@ -82,12 +89,16 @@ void run_layer_on_gpu(const BoundLayer& bound, const nb::dict& fields, const Str
 
 void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, int32_t threads) {
   LayerCall call(bound.library, fields);
-  LayerArgs& args = call.args;
-  args.cache = cache ? cache->get() : nullptr;
-  args.threads = threads;
-  const nb::gil_scoped_release unlocked;
-  with_workspace(bound.layer.workspace_size(args),
-                 [&](void* workspace, size_t size) { bound.layer.run(args, workspace, size); });
+  call.args.cache = cache ? cache->get() : nullptr;
+  call.run(bound.layer, threads);
+}
+
+void run_layer_paged(const BoundLayer& bound, const nb::dict& fields, PagedCache& cache,
+                     const std::vector<attnc_sequence>& sequences, int32_t threads) {
+  LayerCall call(bound.library, fields);
+  call.args.paged_cache = cache.get();
+  call.args.sequences = sequences.data();
+  call.run(bound.layer, threads);
 }
 
 void read_layer_weights(const BoundLayer& bound, const nb::dict& outputs) {
@@ -139,6 +150,7 @@ void bind_layer(nb::module_& module, nb::class_<Library>& library_class) {
                        attnc_dtype type) { return Cache(bound.layer, batch, capacity, type); })
       .def("read_weights", read_layer_weights)
       .def("run", run_layer, plain, optional, plain)
+      .def("run_paged", run_layer_paged)
       .def("run_on_gpu", run_layer_on_gpu);
 }
 

@@ -2,16 +2,17 @@
 #include <dlfcn.h>
 
 #include <attnc/attnc.hpp>
-#include <map>
 #include <optional>
 
 #include "runtime/base/error.h"
 #include "runtime/call/param_block.h"
 #include "runtime/cpu/dispatch.h"
-#include "runtime/python/native/arrays.h"
+#include "runtime/python/native/caches.h"
+#include "runtime/python/native/call.h"
 #include "runtime/python/native/fingerprint.h"
 #include "runtime/python/native/layer.h"
 #include "runtime/python/native/openmp.h"
+#include "runtime/python/native/quick_call.h"
 
 namespace attnc::python {
 namespace {
@@ -41,88 +42,24 @@ nb::dict params_of(const Library& library) {
   return params;
 }
 
-/// attnc_attention_args, from a dict with the names of its fields.
-struct Call {
-  Call(const Library& library, const nb::dict& fields) {
-    using Args = attnc_attention_args;
-    static const std::map<std::string_view, attnc_tensor Args::*> kTensors = {
-        {"q", &Args::q},
-        {"k", &Args::k},
-        {"v", &Args::v},
-        {"out", &Args::out},
-        {"lse", &Args::lse},
-        {"mask", &Args::mask},
-        {"k_scales", &Args::k_scales},
-        {"v_scales", &Args::v_scales}};
-    static const std::map<std::string_view, const int32_t* Args::*> kLists = {
-        {"q_offsets", &Args::q_offsets},
-        {"kv_lengths", &Args::kv_lengths},
-        {"q_starts", &Args::q_starts},
-        {"kv_starts", &Args::kv_starts},
-        {"page_table", &Args::page_table}};
-    for (const auto [key, value] : fields) {
-      const auto name = nb::cast<std::string_view>(key);
-      if (const auto tensor = kTensors.find(name); tensor != kTensors.end()) {
-        args.*tensor->second = views.tensor(value);
-      } else if (const auto list = kLists.find(name); list != kLists.end()) {
-        args.*list->second = views.data<int32_t>(value);
-      } else if (name == "params") {
-        params.emplace(fill_params(library, value, views)).attach(args);
-      } else {
-        set_option(name, value);
-      }
-    }
-  }
-
-  void set_option(std::string_view name, nb::handle value) {
-    if (name == "causal") {
-      args.causal = nb::cast<bool>(value) ? 1 : 0;
-    } else if (name == "scale") {
-      args.has_scale = 1;
-      args.scale = static_cast<float>(nb::cast<double>(value));
-    } else if (name == "softcap") {
-      args.softcap = static_cast<float>(nb::cast<double>(value));
-    } else if (name == "dropout") {
-      args.dropout = nb::cast<double>(value);
-    } else if (name == "dropout_seed") {
-      args.dropout_seed = nb::cast<uint64_t>(value);
-    } else if (name == "arithmetic") {
-      arithmetic = text_or_null(value);
-    } else if (name == "window") {
-      args.has_window = 1;
-      std::tie(args.window_left, args.window_right) = nb::cast<std::pair<int64_t, int64_t>>(value);
-    } else if (name == "q_offset") {
-      args.has_q_offset = 1;
-      args.q_offset = nb::cast<int64_t>(value);
-    } else if (name == "alibi_slopes" || name == "sinks") {
-      (name == "sinks" ? args.sinks : args.alibi_slopes) = views.data<float>(value);
-    } else if (name == "sequences" || name == "pages_per_sequence") {
-      (name == "sequences" ? args.sequences : args.pages_per_sequence) = nb::cast<int64_t>(value);
-    } else {
-      throw nb::key_error(std::string(name).c_str());
-    }
-  }
-
-  Views views;
-  std::optional<runtime::ParamBlock> params;
-  AttentionArgs args;
-  const char* arithmetic = nullptr;
-};
-
-void attend(const Library& library, const nb::dict& fields, int64_t threads, bool in_torch) {
+bool attend(const Library& library, const nb::dict& fields, int64_t threads, bool in_torch) {
   const Call call(library, fields);
+  if (may_overwrite_input(call.args)) return false;
   const nb::gil_scoped_release unlocked;
   attention(call.args, options_for(library, threads, in_torch, call.arithmetic));
+  return true;
 }
 
 /// `allocate(size)` gives the workspace, so that it comes from PyTorch's own pool.
-void attend_on_gpu(const Library& library, const nb::dict& fields, const Stream& stream,
+bool attend_on_gpu(const Library& library, const nb::dict& fields, const Stream& stream,
                    const nb::callable& allocate) {
   Call call(library, fields);
+  if (may_overwrite_input(call.args)) return false;
   call.args.stream = handle_of(stream);
   const Plan plan(call.args, options_for(library, stream));
   const size_t size = plan.workspace_size();
   plan.run(call.args, call.views.tensor(allocate(size)).data, size);
+  return true;
 }
 
 void attend_backward(const Library& library, const nb::dict& fields, const nb::dict& gradients,
@@ -144,23 +81,6 @@ void attend_backward(const Library& library, const nb::dict& fields, const nb::d
   with_workspace(plan.backward_workspace_size(), [&](void* workspace, size_t size) {
     plan.run_backward(call.args, g, workspace, size);
   });
-}
-
-/// Attention with no options, on arrays that the package has not checked.
-bool try_attend(const Library& library, const Array& q, const Array& k, const Array& v,
-                const Array& out, bool causal, int64_t threads, bool in_torch) {
-  if (!is_plain(q) || !is_plain(k) || !is_plain(v)) return false;
-  AttentionArgs args;
-  args.q = tensor_of(q);
-  args.k = tensor_of(k);
-  args.v = tensor_of(v);
-  args.out = tensor_of(out);
-  args.causal = causal ? 1 : 0;
-  const Options options = options_for(library, threads, in_torch);
-  const nb::gil_scoped_release unlocked;
-  const attnc_status status = attnc_attention(&args, &options);
-  if (status == ATTNC_INTERRUPTED) throw Error(status);
-  return status == ATTNC_OK;
 }
 
 std::string describe(const Library& library, const nb::dict& fields,
@@ -230,7 +150,6 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
   using namespace attnc;          // NOLINT(google-build-using-namespace)
   using namespace attnc::python;  // NOLINT(google-build-using-namespace)
   const nb::arg plain;
-  const auto exact = nb::arg().noconvert();
   const auto optional = nb::arg().none();
   nb::register_exception_translator(translate);
   nb::set_leak_warnings(false);  // typing.overload keeps the stock library alive past the check
@@ -243,11 +162,12 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
       .def_prop_ro("params", params_of)
       .def("attend", attend)
       .def("attend_backward", attend_backward)
-      .def("try_attend", try_attend, exact, exact, exact, exact, plain, plain, plain)
+      .def("try_attend", try_attend)
       .def("attend_on_gpu", attend_on_gpu)
       .def("describe", describe, plain, optional)
       .def("attention_weights", write_weights, plain, plain, optional, optional, plain, plain)
       .def("attention_statistics", write_statistics);
+  bind_caches(module, library_class);
   bind_layer(module, library_class);
   module.def("merge", merge_parts);
   module.def("running_target", running_target);

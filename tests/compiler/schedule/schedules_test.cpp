@@ -53,6 +53,24 @@ TEST_P(Schedules, RandomOnesMatchTheReference) {
   }
 }
 
+TEST_P(Schedules, RandomOnesOfDecodeOnBlocksMatchTheReference) {
+  dsl::Spec spec =
+      dsl::parse_spec({"test", "name = 'test'\nhead_dim = 96\ncache_dtype = ['bf16', 'q4_0']"});
+  spec.arithmetics = {arithmetic};
+  compiler::GenerateOptions generate = generating();
+  for (const compiler::KernelId& kernel : compiler::kernels_of(spec, generate.targets[0].id)) {
+    if (kernel.stage == compiler::Stage::decode)
+      generate.tuned[kernel] = random_schedule(memory, kernel);
+  }
+  const tools::LoadedLibrary library(spec, generate);
+  options.library = &library.table();
+  for (const int64_t rows : {1, 7, 16}) {
+    for (const attnc_dtype cache : {ATTNC_BF16, ATTNC_Q4_0})
+      EXPECT_TRUE(
+          matches_reference(make_args(memory, {.q = rows, .kv = 411, .dim = 96, .cache = cache})));
+  }
+}
+
 TEST(WideSchedules, MatchTheReferenceInNarrowerInstructions) {
   if (!abi::can_run(abi::Target::avx2)) GTEST_SKIP() << "this CPU cannot run avx2";
   const dsl::Spec spec = dsl::parse_spec(

@@ -25,6 +25,7 @@ SPEC = """
 name = "probe"
 head_dim = 64
 dtype = ["f32", "bf16"]
+cache_dtype = ["i8", "q8_0", "q4_0"]
 arithmetic = ["bf16", "i16", "i8"]
 backward = true
 """
@@ -68,6 +69,11 @@ PRODUCTS = [
     *(
         Product("avx512-bf16", f"backward_d64v64_in_bf16_{product}", "vdpbf16ps", 6, 4)
         for product in ("score", "d_logits", "d_query", "d_key", "d_value")
+    ),
+    *(
+        Product("avx512-vnni", f"decode_any_{cache}_in_i8_{product}", *loop)
+        for cache in ("i8", "q8_0", "q4_0")
+        for product, *loop in (("score", "vpdpbusd", 8, 1, 8), ("weigh", "vpdpwssd", 8, 2, 8))
     ),
     Product("avx512-bf16", "projection_bf16_in_bf16", "vdpbf16ps", 6, 4),
 ]

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.masking_utils import build_selection_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import attnc.torch
@@ -52,7 +53,7 @@ def layer():
     return GatedAttention()
 
 
-@pytest.mark.parametrize("name", ["gate", "damping", "head_mask", "block_indices", "indices"])
+@pytest.mark.parametrize("name", ["gate", "damping", "head_mask", "block_indices", "block_table"])
 def test_an_argument_that_changes_the_result_is_refused(layer, name):
     message = f"the '{name}' argument of GatedAttention .model type 'llama'"
     with pytest.raises(NotImplementedError, match=message):
@@ -165,3 +166,49 @@ def test_a_call_may_change_the_mask(kind, options):
     expected = built.eager(**built.inputs, **options)[0]
     assert error(built.eager(**built.inputs)[0], expected) > 1e-2
     assert error(built.twin("attnc")(**built.inputs, **options)[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize("mask", [None, CAUSAL, CAUSAL.float().log()])
+@pytest.mark.parametrize("shape", [(2, 9, 5), (2, 2, 9, 5), (1, 4, 9, 5)])
+@pytest.mark.parametrize("trains", [False, True])
+def test_indices_choose_the_keys(layer, shape, mask, trains):
+    indices = torch.randint(-2, 11, shape)
+    selected = build_selection_mask(indices, 9).reshape(shape[0], -1, 9, 9)
+    visible = selected.repeat_interleave(4 // selected.shape[1], 1) & CAUSAL
+    with torch.set_grad_enabled(trains):
+        query = Q.clone().requires_grad_(trains)
+        out = forward(layer, query, K, V, mask, indices=indices)[0].transpose(1, 2)
+        assert error(out, reference(Q, K, V, visible=visible)) < 1e-5
+        if trains:
+            assert torch.autograd.grad(out.sum(), query)[0].any()
+
+
+def test_the_values_of_keys_that_are_not_chosen_are_not_read(layer):
+    poisoned = V.index_fill(2, torch.tensor([1]), torch.nan)
+    indices = torch.tensor([0, 2]).expand(2, 9, 2)
+    assert forward(layer, Q, K, poisoned, None, indices=indices)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
+def test_continuous_batching_generates_what_eager_does(kind):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 99}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    sizes |= {"initializer_range": 0.3, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+    sizes |= {"sliding_window": 8} if kind != "llama" else {}
+    sizes |= {"num_local_experts": 2, "num_experts_per_tok": 1} if kind == "gpt_oss" else {}
+    config = hf.AutoConfig.for_model(kind, **sizes)
+    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    prompts = [torch.randint(1, 99, [length]).tolist() for length in (3, 40, 21, 1)]
+    generation = hf.GenerationConfig(
+        max_new_tokens=12, do_sample=False, eos_token_id=-1, pad_token_id=0
+    )
+    expected = [
+        model.generate(torch.tensor([p]), generation)[0, len(p) :].tolist() for p in prompts
+    ]
+
+    model.set_attn_implementation("attnc")
+    # So few tokens in a step cut a prompt into pieces, which run beside other requests' decode.
+    batching = hf.ContinuousBatchingConfig(num_blocks=64, page_size=16, max_batch_tokens=24)
+    results = model.generate_batch(prompts, generation, continuous_batching_config=batching)
+    assert [each.generated_tokens for each in results.values()] == expected
+    assert model.config._attn_implementation == "attnc"

@@ -49,6 +49,8 @@ class Call(NamedTuple):
     """The names of `params`, with spaces between."""
     params: list[Tensor] | None = None
     arithmetic: str | None = None
+    indices: Tensor | None = None
+    cache_dtype: str | None = None
 
 
 _OPTIONS = [name for name in Call._fields if name in (*OPTIONS, "causal", "threads")]

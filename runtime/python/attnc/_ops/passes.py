@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import empty, empty_stored_as
+from .._cache_types import width_of
 from .._gradients import empty_gradients
 from .._library import library_named
 from .call import Call, keywords_of
@@ -60,9 +61,9 @@ def backward(*arguments: Any) -> list[Tensor]:
 
 def fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Call(*arguments)
-    _check_shapes(call.q, call.k, call.v)
+    _check_shapes(call)
     _check_devices(call)
-    out = empty_stored_as(call.q, call.v.shape[3], call.heads_inside)
+    out = empty_stored_as(call.q, width_of(call.v, call.cache_dtype), call.heads_inside)
     return out, empty(call.q, call.q.shape[:3], float32=True)
 
 
@@ -71,15 +72,16 @@ def fake_backward(*arguments: Any) -> list[Tensor]:
     return list(empty_gradients(b.call._asdict(), b.wrt.split()).values())
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _check_shapes(call: Call) -> None:
+    q, k, v = call[:3]
     if q.dtype not in _FLOATS:
         raise TypeError(f"q has type {q.dtype}; it must be float32, float16 or bfloat16")
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.dim() != 4:
             raise ValueError(f"{name} has shape {list(x.shape)}; it must have 4 dimensions")
+    dim = width_of(k, call.cache_dtype)
     torch._check_value(
-        q.shape[3] == k.shape[3],
-        lambda: f"k has head dimension {k.shape[3]}, but q has {q.shape[3]}",
+        q.shape[3] == dim, lambda: f"k has head dimension {dim}, but q has {q.shape[3]}"
     )
     torch._check_value(
         k.shape[2] == v.shape[2], lambda: f"v has {v.shape[2]} rows, but k has {k.shape[2]}"

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from .classes import eager_attention_takes, mentions, untraced
+from . import batching
+from .classes import eager_attention_takes, untraced
 
-_UNDERSTOOD = ("output_attentions", "position_bias", "s_aux", "sinks", "softcap")
+_UNDERSTOOD = ("indices", "output_attentions", "position_bias", "s_aux", "sinks", "softcap")
 
 _HARMLESS = (
     # The mask says the same. These are for FlashAttention, which takes no mask.
@@ -17,10 +18,11 @@ _HARMLESS = (
     # Models pass their own options down to every layer.
     *("use_cache", "return_dict", "logits_to_keep", "labels", "num_items_in_batch"),
     *("input_ids", "output_hidden_states", "output_router_logits"),
+    *batching.ARGUMENTS,
 )
 
 # These change the result, though the eager function does not take them.
-_UNSUPPORTED = ("head_mask", "cache", "block_indices")
+_UNSUPPORTED = ("head_mask", "cache", "block_indices", "block_table")
 
 _ACCEPTED = frozenset(_UNDERSTOOD + _HARMLESS)
 
@@ -30,8 +32,6 @@ def _judge(layer_class: type, name: str) -> bool:
     """Returns whether the argument may be ignored. The cache makes the warning come once."""
     if name in _UNSUPPORTED or eager_attention_takes(layer_class, name):
         return False
-    if name == "indices":  # The keys that a sparse model selects may be in its mask as well.
-        return mentions(layer_class, "build_attention_mask_from_topk")
     warnings.warn(
         f"attnc ignores the argument {name!r} that {layer_class.__name__} passes to it, "
         "as the model's eager attention does not take it either",

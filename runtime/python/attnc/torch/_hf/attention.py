@@ -10,6 +10,7 @@ from ..._kernels import STOCK
 from ..._ops.call import Call
 from ..._tensors import needs_gradient
 from .._operators import attention, draw_seed, options_of, require_tensors
+from . import batching, sparse
 from .arguments import check_arguments, refusal
 from .masks import causal_mask, implied_mask
 
@@ -33,6 +34,19 @@ def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     if mask is None or bias is None:
         return bias if mask is None else mask
     return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _within(visible: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None or mask.dtype == torch.bool:
+        return visible if mask is None else visible & mask
+    return mask.masked_fill(~visible, -torch.inf)
+
+
+def _refuse_in_batch(layer: torch.nn.Module, arguments: dict[str, Any]) -> None:
+    """These would be indexed by the whole batch's tokens, and not by each request's."""
+    for name in ("attention_mask", "position_bias", "indices", "sinks", "output_attentions"):
+        if (value := arguments.get(name)) is not None and value is not False:
+            raise refusal(layer, f"continuous batching with the {name!r} argument")
 
 
 def _sinks_of(layer: torch.nn.Module, extras: dict[str, Any]) -> Tensor | None:
@@ -77,14 +91,32 @@ def forward(
     if dropout and not getattr(module, "training", True):  # Eager attention checks this too.
         dropout = 0.0
     mask, causal = attention_mask, False
-    if mask is None:
+    fields: dict[str, Any] = {"heads_inside": True, "arithmetic": arithmetic}
+    if batching.is_batched(extras):
+        _refuse_in_batch(module, {"attention_mask": mask, **extras})
+        fields |= batching.ragged_fields(module, extras)
+    elif mask is None:
         mask, causal = implied_mask(module, query, key, is_causal)
     mask = _with_bias(mask, extras.get("position_bias"))
     if key.dtype != value.dtype:  # as under autocast, after a rotation in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     query = query.expand(key.shape[0], -1, -1, -1)
     sinks, keys = _sinks_of(module, extras), key.shape[2]
-    if sinks is not None and sinks.dim() == 4:
+    observer = getattr(module, "attnc_observer", None)  # attnc.heads sets one
+    has_sink_key = sinks is not None and sinks.dim() == 4
+    if (indices := extras.get("indices")) is not None:
+        indices = sparse.cleaned(indices, key)
+        needs_more = dropout or has_sink_key or observer or extras.get("output_attentions")
+        trained = any(map(needs_gradient, (query, key, value, mask, sinks)))
+        if (
+            query.is_cpu
+            and not (needs_more or trained)
+            and sparse.are_faster_than_mask(indices, key)
+        ):
+            fields["indices"] = indices
+        else:
+            mask = _within(sparse.as_mask(indices, query, key), mask)
+    if sinks is not None and has_sink_key:
         if causal:
             mask = _with_bias(causal_mask(query, key, 0), mask)
         key, value, mask = _with_sink_key(query, key, value, mask, sinks)
@@ -92,10 +124,10 @@ def forward(
     trains = bool(dropout) and any(map(needs_gradient, (query, key, value, mask, sinks)))
     seed = draw_seed(dropout, trains=trains)
     settings = mask, sinks, seed, causal, scaling, extras.get("softcap"), dropout
-    out, _ = attention(*Call(query, key, value, *settings, True, arithmetic=arithmetic))
+    out, _ = attention(*Call(query, key, value, *settings)._replace(**fields))
 
     weights = None
-    if observer := getattr(module, "attnc_observer", None):  # attnc.heads sets one
+    if observer:
         observer(query, key, options_of(*settings))
     elif extras.get("output_attentions"):
         weights = _Weights.apply(options_of(*settings), query, key)[..., :keys]

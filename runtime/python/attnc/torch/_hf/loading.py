@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import AttentionInterface, PreTrainedModel
 
+from . import batching
 from .classes import calls_interface, namespaces
 from .masks import forget_conventions
 
@@ -74,6 +75,7 @@ def _install() -> None:
 
     PreTrainedModel.get_correct_attn_implementation = get_correct_attn_implementation
     PreTrainedModel.post_init = post_init
+    batching.admit(NAMES)
 
 
 def add_name(name: str) -> None:

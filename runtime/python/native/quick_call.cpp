@@ -1,0 +1,94 @@
+#include "runtime/python/native/quick_call.h"
+
+#include <array>
+#include <optional>
+
+#include "runtime/python/native/call.h"
+
+namespace attnc::python {
+namespace {
+
+/// DLPack's DLPackExchangeAPI, of major version 1. It describes a tensor without allocating.
+struct ExchangeApi {
+  uint32_t major, minor;
+  std::array<void*, 4> unused;
+  int (*describe)(void* object, nb::dlpack::dltensor* out);
+};
+
+/// Null if the type has none. The table lives as long as the process.
+const ExchangeApi* exchange_api_of(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  constexpr const char* kName = "dlpack_exchange_api";
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
+  const auto* const api = static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  return api->major == 1 && api->describe ? api : nullptr;
+}
+
+/// Views arrays of one Python type, if they are floats with 4 dimensions on the CPU.
+class PlainViews {
+ public:
+  explicit PlainViews(nb::handle type) {
+    static const ExchangeApi* found = nullptr;
+    static const void* found_for = nullptr;
+    if (std::exchange(found_for, type.ptr()) != type.ptr()) found = exchange_api_of(type);
+    api_ = found;
+  }
+
+  bool view(nb::handle object, attnc_tensor& view) {
+    nb::dlpack::dltensor t;
+    if (api_) {
+      if (api_->describe(object.ptr(), &t) != 0) throw nb::python_error();
+    } else {
+      Array& array = held_.at(count_++);
+      if (!nb::try_cast(object, array, false)) return false;
+      t = {.data = const_cast<void*>(array.data()),
+           .device = {array.device_type(), 0},
+           .ndim = static_cast<int32_t>(array.ndim()),
+           .dtype = array.dtype(),
+           .shape = const_cast<int64_t*>(array.shape_ptr()),
+           .strides = const_cast<int64_t*>(array.stride_ptr())};
+    }
+    view.dtype = float_type(t.dtype);
+    if (view.dtype == ATTNC_NONE || t.device.device_type != nb::device::cpu::value || t.ndim != 4 ||
+        !t.strides)
+      return false;
+    view.data = static_cast<char*>(t.data) + t.byte_offset;
+    std::copy_n(t.shape, 4, view.shape);
+    std::copy_n(t.strides, 4, view.strides);
+    return true;
+  }
+
+ private:
+  static attnc_dtype float_type(nb::dlpack::dtype type) {
+    using Code = nb::dlpack::dtype_code;
+    const auto code = static_cast<Code>(type.code);
+    if (code == Code::Float && type.bits == 32) return ATTNC_F32;
+    if (type.bits != 16) return ATTNC_NONE;
+    if (code == Code::Float) return ATTNC_F16;
+    return code == Code::Bfloat ? ATTNC_BF16 : ATTNC_NONE;
+  }
+
+  const ExchangeApi* api_;
+  std::array<Array, 4> held_;
+  size_t count_ = 0;
+};
+
+}  // namespace
+
+bool try_attend(const Library& library, nb::handle q, nb::handle k, nb::handle v, nb::handle out,
+                bool causal, int64_t threads, bool in_torch) {
+  PlainViews views(q.type());
+  AttentionArgs args;
+  if (!views.view(q, args.q) || !views.view(k, args.k) || !views.view(v, args.v) ||
+      !views.view(out, args.out) || may_overwrite_input(args)) {
+    return false;
+  }
+  args.causal = causal ? 1 : 0;
+  const Options options = options_for(library, threads, in_torch);
+  const nb::gil_scoped_release unlocked;
+  const attnc_status status = attnc_attention(&args, &options);
+  if (status == ATTNC_INTERRUPTED) throw Error(status);
+  return status == ATTNC_OK;
+}
+
+}  // namespace attnc::python

@@ -1,0 +1,12 @@
+// Attention with no options, on arrays that the package has not checked.
+#pragma once
+
+#include "runtime/python/native/library.h"
+
+namespace attnc::python {
+
+/// Returns false, having written nothing, unless the call is plainly valid.
+bool try_attend(const Library& library, nb::handle q, nb::handle k, nb::handle v, nb::handle out,
+                bool causal, int64_t threads, bool in_torch);
+
+}  // namespace attnc::python
