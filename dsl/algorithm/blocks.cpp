@@ -85,7 +85,7 @@ Quantised::Quantised(DType type, const Func& values)
     // Adding just under a half and cutting rounds ties away from zero, and nothing else.
     const Expr half = reinterpret<float>((reinterpret<uint32_t>(scaled) & Expr(0x80000000U)) |
                                          reinterpret<uint32_t>(Expr(0x1.FFFFFEp-2f)));
-    return cast<int32_t>(strict_float(scaled + half));
+    return cast<int32_t>(strict_float(scaled + half)) & 0xFF;
   };
   codes(y, b, row) =
       cast<uint8_t>(type == DType::q8_0 ? code(y) : code(y) | (code(y + code_bytes(type)) << 4));

@@ -21,6 +21,7 @@ SUITE_NAMES = [
     "training",
     "bf16_training",
     "decode",
+    "serving",
     "layer",
     "bf16_layer",
     "module",

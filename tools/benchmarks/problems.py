@@ -2,10 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+import attnc
+from timing import Contender, rotating
+
+TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
 @dataclass(frozen=True)
@@ -109,3 +116,8 @@ class Problem:
             return Problem(replace(s, heads=s.kv_heads, queries=group), folded, self.caches)
         k, v = (x.repeat_interleave(group, 1) for x in self.caches[0])
         return Problem(replace(s, kv_heads=s.heads), self.q, [(k, v)])
+
+
+def ours(problem: Problem, **options: Any) -> Contender:
+    attend = partial(attnc.attention, problem.q, causal=problem.shape.causal, **options)
+    return Contender(rotating([partial(attend, k, v) for k, v in problem.caches]))

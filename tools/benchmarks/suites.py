@@ -1,6 +1,5 @@
 """What is raced against what."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,19 +15,22 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 import attnc
 import attnc.torch
 import peers
-from problems import COLD_BYTES, DECODE, LAYERS, PREFILL, RAGGED_LENGTHS, Problem, Shape, square
-from timing import OURS, OURS_IN_F32, Contender, Match, rotating
+from problems import (
+    DECODE,
+    LAYERS,
+    PREFILL,
+    RAGGED_LENGTHS,
+    TOLERANCES,
+    TYPES,
+    Problem,
+    Shape,
+    ours,
+    square,
+)
+from serving import serving
+from timing import OURS, OURS_IN_F32, Contender, Match, Matches, rotating
 
 SPECS = Path(__file__).resolve().parents[2] / "examples" / "specs"
-TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-
-Matches = Iterator[Match]
-
-
-def ours(problem: Problem, **options: Any) -> Contender:
-    attend = partial(attnc.attention, problem.q, causal=problem.shape.causal, **options)
-    return Contender(rotating([partial(attend, k, v) for k, v in problem.caches]))
 
 
 def _against(name: str, shape: Shape, others: Callable[[Problem], Any]) -> Match:
@@ -262,38 +264,6 @@ def masks() -> Matches:
         )
 
 
-def _paged(problem: Problem, size: int) -> Contender:
-    s = problem.shape
-    order = torch.randperm(s.keys // size)
-
-    def pages(x: Tensor) -> Any:
-        return x[0].unflatten(1, (-1, size)).transpose(0, 1)[order].contiguous()
-
-    scattered = Problem(s, problem.q, [(pages(k), pages(v)) for k, v in problem.caches])
-    return ours(scattered, page_table=order.argsort()[None].int().numpy(), kv_lengths=[s.keys])
-
-
-def _quantised(problem: Problem) -> Contender:
-    k, v = (x.float() for x in problem.caches[0])
-    k_scales, v_scales = (x.abs().amax(-1) / 127 for x in (k, v))
-    k, v = ((x / s[..., None]).round().to(torch.int8) for x, s in ((k, k_scales), (v, v_scales)))
-    attend = partial(attnc.attention, problem.q)
-    return Contender(
-        rotating(
-            [
-                partial(
-                    attend,
-                    k.clone(),
-                    v.clone(),
-                    k_scales=k_scales.clone(),
-                    v_scales=v_scales.clone(),
-                )
-                for _ in range(math.ceil(COLD_BYTES / (2 * k.nbytes)))
-            ]
-        )
-    )
-
-
 def options() -> Matches:
     """attnc with a feature against attnc without it."""
     for name, problem, contender, _ in _masks():
@@ -307,12 +277,6 @@ def options() -> Matches:
     }
     for name, variant in variants.items():
         yield Match(name, {OURS: ours(variant), "f32, GPT-2, 1024": ours(plain)})
-
-    for type_name, dtype in TYPES.items():
-        llama = Problem.of(replace(DECODE["Llama, 8192"], dtype=dtype))
-        contenders = {OURS: _paged(llama, 16), f"contiguous {type_name}, Llama": ours(llama)}
-        yield Match(f"Pages of 16, {type_name}", contenders, llama.expected(), TOLERANCES[dtype])
-    yield Match("int8 cache", {OURS: _quantised(llama), "bf16, Llama": ours(llama)})
 
     # Both do the same useful work.
     long, short = (
@@ -365,12 +329,17 @@ def model() -> Matches:
 def overhead() -> Matches:
     """The microbenchmark `smallest_call` is the same call from C."""
     x = torch.randn(1, 1, 1, 32)
-    for name, array in (("NumPy", x.numpy()), ("PyTorch", x)):
+    forms: dict[str, tuple[Any, Any]] = {
+        "NumPy arrays": (x.numpy(), {}),
+        "PyTorch arrays": (x, {}),
+        "PyTorch arrays and out": (x, {"out": torch.empty_like(x)}),
+    }
+    for name, (array, given) in forms.items():
         contenders = {
-            OURS: Contender(partial(attnc.attention, array, array, array)),
+            OURS: Contender(partial(attnc.attention, array, array, array, **given)),
             "PyTorch": Contender(partial(scaled_dot_product_attention, x, x, x)),
         }
-        yield Match(f"One query and key, {name} arrays", contenders, x)
+        yield Match(f"One query and key, {name}", contenders, x)
 
 
 SUITES: dict[str, Callable[[], Matches]] = {
@@ -383,6 +352,7 @@ SUITES: dict[str, Callable[[], Matches]] = {
         training,
         bf16_training,
         decode,
+        serving,
         layer,
         bf16_layer,
         module,

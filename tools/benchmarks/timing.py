@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,9 @@ class Match:
     bytes: float = 0
     arithmetic: str = "f32"
     """The one that attnc runs, whose peak it is held against."""
+
+
+Matches = Iterator[Match]
 
 
 @dataclass

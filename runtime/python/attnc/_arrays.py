@@ -122,16 +122,11 @@ def are_plain(q: Any, k: Any, v: Any, out: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or kind is not torch.Tensor or is_watched(torch) or may_have_tangents(torch):
         return False
+    if not q.is_cpu or q.requires_grad or k.requires_grad or v.requires_grad:
+        return False
     if out is not None and (out.requires_grad or out.is_neg()):
         return False
-    return q.is_cpu and not (
-        q.requires_grad
-        or k.requires_grad
-        or v.requires_grad
-        or q.is_neg()
-        or k.is_neg()
-        or v.is_neg()
-    )
+    return not (q.is_neg() or k.is_neg() or v.is_neg())
 
 
 def empty(like: Array, shape: Sequence[int], *, float32: bool = False) -> Array:

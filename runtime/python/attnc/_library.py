@@ -43,14 +43,22 @@ class Library:
         return None if "out" in self.params else keywords.pop("out", None)
 
     def try_attend(
-        self, q: Any, k: Any, v: Any, given: Any, causal: bool, threads: int | None
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        given: Any,
+        *,
+        causal: bool,
+        scale: float | None,
+        threads: int | None,
     ) -> Any:
         """The common call, checked by native code alone. The long way explains or mends a None."""
         try:
             if not are_plain(q, k, v, given):
                 return None
             out = empty_like(q) if given is None else given
-            if not self.native.try_attend(q, k, v, out, causal, *workers(q, threads)):
+            if not self.native.try_attend(q, k, v, out, causal, scale, *workers(q, threads)):
                 return None
         except (BufferError, IndexError, RuntimeError, TypeError):
             return None

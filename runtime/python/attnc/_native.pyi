@@ -37,6 +37,7 @@ class Library:
         v: object,
         out: object,
         causal: bool,
+        scale: float | None,
         threads: int,
         in_torch: bool,
         /,

@@ -1,7 +1,6 @@
 #include "runtime/python/native/quick_call.h"
 
 #include <array>
-#include <optional>
 
 #include "runtime/python/native/call.h"
 
@@ -76,7 +75,7 @@ class PlainViews {
 }  // namespace
 
 bool try_attend(const Library& library, nb::handle q, nb::handle k, nb::handle v, nb::handle out,
-                bool causal, int64_t threads, bool in_torch) {
+                bool causal, std::optional<double> scale, int64_t threads, bool in_torch) {
   PlainViews views(q.type());
   AttentionArgs args;
   if (!views.view(q, args.q) || !views.view(k, args.k) || !views.view(v, args.v) ||
@@ -84,6 +83,8 @@ bool try_attend(const Library& library, nb::handle q, nb::handle k, nb::handle v
     return false;
   }
   args.causal = causal ? 1 : 0;
+  args.has_scale = scale ? 1 : 0;
+  args.scale = static_cast<float>(scale.value_or(0));
   const Options options = options_for(library, threads, in_torch);
   const nb::gil_scoped_release unlocked;
   const attnc_status status = attnc_attention(&args, &options);

@@ -1,5 +1,7 @@
-// Attention with no options, on arrays that the package has not checked.
+// Attention with only the commonest options, on arrays that the package has not checked.
 #pragma once
+
+#include <optional>
 
 #include "runtime/python/native/library.h"
 
@@ -7,6 +9,6 @@ namespace attnc::python {
 
 /// Returns false, having written nothing, unless the call is plainly valid.
 bool try_attend(const Library& library, nb::handle q, nb::handle k, nb::handle v, nb::handle out,
-                bool causal, int64_t threads, bool in_torch);
+                bool causal, std::optional<double> scale, int64_t threads, bool in_torch);
 
 }  // namespace attnc::python

@@ -14,6 +14,7 @@ import attnc.torch
 from support import ROOT, cli, error, running_arithmetic
 
 GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
     "The lighthouse keeper counted the ships each evening, and wrote their names in a green book. "
     "When the fog came in he could only listen, so he learned to tell them apart by their engines.",
@@ -72,35 +73,57 @@ def test_attnc_layer_matches_gpt2s_attention(download, tmp_path):
         assert error(np.load(tmp_path / "y.npy"), expected) < 1e-5
 
 
-def test_the_error_of_an_int8_cache_on_gpt2(download):
-    """docs/attention.md quotes what this prints."""
-    folder = download(GPT2)
-    model = hf.AutoModel.from_pretrained(folder)
-    projected = []
-    for block in model.h:
-        block.attn.c_attn.register_forward_hook(lambda _, args, output: projected.append(output))
-    text = (ROOT / "LICENSE").read_text()
-    model(**hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt"))
+def english(folder, length):
+    """Tokens from Python's language reference."""
+    text = " ".join(topics["execmodel"].split())
+    tokens = hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+    assert tokens.shape[1] >= length
+    return tokens[:, :length]
 
-    errors = {"int8": [], "bf16": []}
-    for qkv in projected:
-        q, k, v = qkv.unflatten(2, (3, 12, 64)).permute(2, 0, 3, 1, 4)
-        expected = torch.nn.functional.scaled_dot_product_attention(
-            q.double(), k.double(), v.double(), is_causal=True
+
+def predictions(model, tokens):
+    """The log-probabilities of each next token, and the perplexity."""
+    logs = model(tokens, use_cache=False).logits[0].double().log_softmax(-1)
+    return logs, logs[:-1].gather(1, tokens[0, 1:, None]).mean().neg().exp().item()
+
+
+def divergence(exact, logs):
+    return (exact.exp() * (exact - logs)).sum(-1).mean().item()
+
+
+def attend_to_cache(q, k, v, dtype, **options):
+    if dtype == "bf16":
+        return attnc.attention(q, k.bfloat16(), v.bfloat16(), **options)
+    k, v = (attnc.quantize(x, dtype) for x in (k, v))
+    if dtype == "i8":
+        return attnc.attention(q, k[0], v[0], k_scales=k[1], v_scales=v[1], **options)
+    return attnc.attention(q, k, v, cache_dtype=dtype, **options)
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_the_error_of_each_cache_type(download, name):
+    """docs/serving.md quotes what this prints."""
+    folder = download(name)
+    tokens = english(folder, 512)
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    exact, exact_perplexity = predictions(model, tokens)
+
+    for dtype, bound in {"bf16": 1e-4, "i8": 3e-3, "q8_0": 2e-3, "q4_0": 0.3}.items():
+        errors = []
+
+        def attend(_layer, q, k, v, *_, dtype=dtype, errors=errors, **__):
+            out = attend_to_cache(q, k, v, dtype, causal=True)
+            errors.append(error(out, attnc.attention(q, k, v, causal=True)))
+            return out.transpose(1, 2), None
+
+        hf.AttentionInterface.register("rounded", attend)
+        model.set_attn_implementation("rounded")
+        logs, perplexity = predictions(model, tokens)
+        print(
+            f"{name}, {dtype}: output {np.median(errors):.1e}, KL {divergence(exact, logs):.1e}, "
+            f"{perplexity / exact_perplexity - 1:+.2%}"
         )
-        scales = {"k_scales": k.abs().amax(-1) / 127, "v_scales": v.abs().amax(-1) / 127}
-        small = [
-            (x / s[..., None]).round().to(torch.int8)
-            for x, s in zip((k, v), scales.values(), strict=True)
-        ]
-        errors["int8"].append(error(attnc.attention(q, *small, causal=True, **scales), expected))
-        errors["bf16"].append(
-            error(attnc.attention(q, k.bfloat16(), v.bfloat16(), causal=True), expected)
-        )
-    for name, values in errors.items():
-        worst = f"{max(values):.2g} in layer {np.argmax(values)}"
-        print(f"{name}, {q.shape[2]} tokens: median {np.median(values):.2g}, worst {worst}")
-    assert np.median(errors["int8"]) < 0.02
+        assert 0 < divergence(exact, logs) < bound
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -172,29 +195,26 @@ def test_small_models_match_eager(config, calls, padded):
     assert error(on_attnc(ours, calls, **inputs)[real], theirs(**inputs)[0][real]) < 1e-4
 
 
-@pytest.mark.parametrize("name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_real_models_keep_their_predictions_in_each_arithmetic(download, name):
-    """docs/arithmetic.md quotes what this prints. The text is from Python's language reference."""
+    """docs/arithmetic.md quotes what this prints."""
     folder = download(name)
-    text = " ".join(topics["execmodel"].split())
-    tokens = hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids[:, :1024]
-    assert tokens.shape == (1, 1024)
+    tokens = english(folder, 1024)
     model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     def predict(arithmetic):
         attnc.torch.register_transformers(f"attnc_{arithmetic}", arithmetic)
         model.set_attn_implementation(f"attnc_{arithmetic}")
-        logs = model(tokens, use_cache=False).logits[0].double().log_softmax(-1)
-        return logs, logs[:-1].gather(1, tokens[0, 1:, None]).mean().neg().exp().item()
+        return predictions(model, tokens)
 
     exact, exact_perplexity = predict("f32")
     for arithmetic, bound in {"i16": 1e-5, "bf16": 1e-4, "i8": 1e-3}.items():
         logs, perplexity = predict(arithmetic)
-        divergence = (exact.exp() * (exact - logs)).sum(-1).mean().item()
+        kl = divergence(exact, logs)
         change = perplexity / exact_perplexity - 1
-        print(f"{name}, {running_arithmetic(arithmetic)}: KL {divergence:.1e}, {change:+.3%}")
-        assert divergence < bound
-        assert divergence > 0 or running_arithmetic(arithmetic) == "f32"
+        print(f"{name}, {running_arithmetic(arithmetic)}: KL {kl:.1e}, {change:+.3%}")
+        assert kl < bound
+        assert kl > 0 or running_arithmetic(arithmetic) == "f32"
         assert abs(change) < 0.003
 
 
