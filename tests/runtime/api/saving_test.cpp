@@ -128,7 +128,7 @@ TEST(SavingValidation, DamagedCaches) {
   };
   EXPECT_THAT(error_with_word(0, 0), HasSubstr("not a saved cache"));
   EXPECT_THAT(error_with_word(8, 2, ATTNC_UNSUPPORTED), HasSubstr("has format 2"));
-  EXPECT_THAT(error_with_word(12, ATTNC_BOOL), HasSubstr("type is 5"));
+  EXPECT_THAT(error_with_word(12, ATTNC_BOOL), HasSubstr("the cache is bool"));
   EXPECT_THAT(error_with_word(16, -1), HasSubstr("batch is"));
   EXPECT_THAT(error_with_word(56, 5), HasSubstr("a length of 5"));
   EXPECT_THAT(error_with_word(56, 1), HasSubstr("128 bytes follow"));
