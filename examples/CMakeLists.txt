@@ -19,6 +19,9 @@ target_link_libraries(example_generation PRIVATE attnc::attnc)
 add_executable(example_serving serving.cpp)
 target_link_libraries(example_serving PRIVATE attnc::attnc)
 
+add_executable(example_pretrained pretrained.c)
+target_link_libraries(example_pretrained PRIVATE attnc::attnc m)
+
 enable_testing()
 foreach(example quickstart window generation serving)
   add_test(NAME example_${example} COMMAND example_${example})

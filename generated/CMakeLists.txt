@@ -33,7 +33,7 @@ endif()
 add_custom_target(attnc_stock DEPENDS ${object})
 
 function(attnc_add_runtime target kind)
-  add_library(${target} ${kind} $<TARGET_OBJECTS:attnc_runtime> ${object})
+  add_library(${target} ${kind} $<TARGET_OBJECTS:attnc_runtime> $<TARGET_OBJECTS:attnc_models> ${object})
   add_dependencies(${target} attnc_stock)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME attnc LINKER_LANGUAGE CXX)
   target_include_directories(${target} PUBLIC

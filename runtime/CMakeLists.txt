@@ -13,6 +13,7 @@ add_library(attnc_runtime OBJECT
   base/structs.cpp
   base/tensor.cpp
   call/arithmetic.cpp
+  call/frequencies.cpp
   call/head_map.cpp
   call/indices.cpp
   call/layer_shape.cpp
@@ -24,8 +25,10 @@ add_library(attnc_runtime OBJECT
   cpu/backward/relay.cpp
   cpu/backward/worker.cpp
   cpu/cache/converter.cpp
+  cpu/cache/layer_cache.cpp
   cpu/cache/page_pool.cpp
   cpu/cache/paged_cache.cpp
+  cpu/cache/saved_cache.cpp
   cpu/cache/storage.cpp
   cpu/dispatch.cpp
   cpu/forward/merge.cpp
@@ -34,12 +37,15 @@ add_library(attnc_runtime OBJECT
   cpu/forward/worker.cpp
   cpu/inspect/statistics.cpp
   cpu/inspect/weights.cpp
-  cpu/layer/activations.cpp
-  cpu/layer/cache.cpp
+  cpu/layer/cross_attention.cpp
+  cpu/layer/head_steps.cpp
+  cpu/layer/latent_attention.cpp
   cpu/layer/layer.cpp
-  cpu/layer/linear.cpp
-  cpu/layer/packed_weights.cpp
-  cpu/layer/rotary.cpp
+  cpu/layer/run.cpp
+  cpu/layer/self_attention.cpp
+  cpu/projection/activations.cpp
+  cpu/projection/linear.cpp
+  cpu/projection/packed_weights.cpp
   cpu/tiles/key_block.cpp
   cpu/tiles/query_rows.cpp
   cpu/tiles/scorer.cpp
@@ -52,12 +58,30 @@ add_library(attnc_runtime OBJECT
   cuda/plan.cpp
   threads/cores.cpp
   threads/pool.cpp)
-target_include_directories(attnc_runtime PUBLIC include)
-target_link_libraries(attnc_runtime PRIVATE attnc_fmt)
-# One object without the CET note would turn the protection off for a whole application.
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  target_compile_options(attnc_runtime PRIVATE -fcf-protection=full)
-endif()
+
+# The reader of models has objects of its own, so a static link takes it only if it is called.
+add_library(attnc_models OBJECT
+  api/model.cpp
+  model/array.cpp
+  model/checkpoint.cpp
+  model/config.cpp
+  model/families.cpp
+  model/folder.cpp
+  model/model.cpp
+  model/rope.cpp
+  model/safetensors.cpp
+  model/settings.cpp)
+target_link_libraries(attnc_models PRIVATE nlohmann_json::nlohmann_json)
+target_compile_options(attnc_models PRIVATE -O1)
+
+foreach(objects attnc_runtime attnc_models)
+  target_include_directories(${objects} PUBLIC include)
+  target_link_libraries(${objects} PRIVATE attnc_fmt)
+  # One object without the CET note would turn the protection off for a whole application.
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    target_compile_options(${objects} PRIVATE -fcf-protection=full)
+  endif()
+endforeach()
 
 # The generator counts cores as the runtime does, but is built first. The file stays an object of
 # its own, so that a program with both libraries links it once.

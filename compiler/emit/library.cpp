@@ -184,6 +184,8 @@ class TargetPlanner {
     add(table.merge, "merge", cpu::merge);
     add(table.summarise, "summarise", cpu::summarise);
     add(table.rotate, "rotate", cpu::rotate);
+    add(table.normalise, "normalise", cpu::normalise);
+    add(table.gate, "gate", cpu::gate);
     for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8, DType::boolean,
                              DType::q8_0, DType::q4_0}) {
       const auto named = [&](std::string_view verb) {

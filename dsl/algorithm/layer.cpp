@@ -18,4 +18,22 @@ Rotation::Rotation() {
   new_second(x, i) = second(x, i) * cos(x, i) + first(x, i) * sin(x, i);
 }
 
+Normalisation::Normalisation(const Expr& width, const Expr& padded_width, const Expr& epsilon)
+    : squares{Func("squares"), RDom(0, padded_width, "c")} {
+  const Var x("x");
+  const Var i("i");
+  squares.total(i) += input(squares.r, i) * input(squares.r, i);
+  const Expr mean = squares.total(i) / Halide::cast<float>(width);
+  // Halide would otherwise take the instruction that only estimates this.
+  factor(i) = Halide::strict_float(1.0f / Halide::sqrt(mean + epsilon));
+  result(x, i) = input(x, i) * factor(i) * gain(x);
+}
+
+Func gated(const Func& outputs, const Func& logits) {
+  const Var x("x");
+  Func result("gated");
+  result(x) = outputs(x) / (1.0f + exp_of(-logits(x)));
+  return result;
+}
+
 }  // namespace attnc::dsl

@@ -1,4 +1,4 @@
-// The parts of a layer around attention: the projection product and rotary embedding.
+// The parts of a layer around attention: projections, normalisation, rotation and the output gate.
 #pragma once
 
 #include "dsl/algorithm/attention.h"
@@ -28,5 +28,20 @@ struct Rotation {
   Func sin = placeholder("sin", 2);
   Func new_first{"new_first"}, new_second{"new_second"};
 };
+
+/// RMS normalisation: each row over the root of its mean square, times a gain for each component.
+struct Normalisation {
+  /// The input is zero from `width` to `padded_width`.
+  Normalisation(const Expr& width, const Expr& padded_width, const Expr& epsilon);
+
+  Func input = placeholder("input", 2);  ///< (x, row)
+  Func gain = placeholder("gain", 1);    ///< (x)
+  Reduction squares;                     ///< (row)
+  Func factor{"factor"};                 ///< (row)
+  Func result{"normalised"};             ///< (x, row)
+};
+
+/// (x): each of attention's `outputs` times the sigmoid of its logit.
+Func gated(const Func& outputs, const Func& logits);
 
 }  // namespace attnc::dsl

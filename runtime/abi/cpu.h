@@ -236,6 +236,22 @@ struct RotateArgs {
   int32_t stride, count, width;
 };
 
+/// Normalises `width` components of each row in place.
+struct NormaliseArgs {
+  Rows rows;
+  const float* gains;  ///< Padded to whole vectors.
+  float* spare;        ///< Scratch, one for each row.
+  float epsilon;
+  int32_t count, width;
+};
+
+/// Gates one token's outputs in place.
+struct GateArgs {
+  float* outputs;
+  const float* logits;
+  int32_t vectors;
+};
+
 // The backward pass, in the names of dsl/algorithm/gradient.h. Its staged rows have a stride of
 // odd_lines(dim), and its totals are padded to whole vectors.
 

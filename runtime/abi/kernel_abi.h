@@ -100,6 +100,8 @@ struct TargetKernels {
   Kernel<MergeArgs> merge;
   Kernel<SummariseArgs> summarise;
   Kernel<RotateArgs> rotate;
+  Kernel<NormaliseArgs> normalise;
+  Kernel<GateArgs> gate;
   std::array<Projection, kTypeCount> projection;  ///< In f32, by the type of the weights.
   Projection bf16_projection;
   BackwardSteps backward;

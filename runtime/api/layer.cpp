@@ -112,6 +112,13 @@ attnc_status attnc_cache_truncate(attnc_cache* cache, int64_t sequence, int64_t 
   return guarded([&] { non_null(cache, "cache").cache.truncate(sequence, length); });
 }
 
+attnc_status attnc_cache_reorder(attnc_cache* cache, const int32_t* sources, int64_t count) {
+  return guarded([&] {
+    require(count == 0 || (count > 0 && sources), "sources is null, or has a negative count");
+    non_null(cache, "cache").cache.reorder({sources, static_cast<size_t>(count)});
+  });
+}
+
 attnc_status attnc_cache_saved_size(const attnc_cache* cache, size_t* size) {
   return guarded([&] { non_null(size, "size") = non_null(cache, "cache").cache.saved_size(); });
 }

@@ -15,20 +15,20 @@ using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
 struct attnc_pruned {
   using Indices = std::vector<int64_t>;
 
-  attnc_pruned(const attnc_layer_config& whole, const Pruning& pruning)
-      : config(whole), heads(pruning.kept_heads) {
-    const Indices& rows = pruning.qkv_rows;
-    const Indices model = every_index(whole.qkv_weight.columns);
-    config.qkv_weight = copy(whole.qkv_weight, rows, model);
-    config.qkv_bias = copy(whole.qkv_bias, {0}, rows);
-    config.proj_weight = copy(whole.proj_weight, model, pruning.proj_columns);
-    config.proj_bias = copy(whole.proj_bias, {0}, model);
+  attnc_pruned(const attnc_layer_config& whole, const LayerShape& shape, const HeadSet& kept)
+      : config(whole), heads(kept.heads) {
+    for (const MatrixField& field : kMatrixFields) {
+      const attnc_matrix& from = whole.*field.given;
+      if (!is_present(from)) continue;
+      const Slice slice = shape.slice(field.role, kept);
+      config.*field.given =
+          field.is_bias ? copy(from, {0}, slice.rows) : copy(from, slice.rows, slice.columns);
+    }
     config.kept_heads = heads.data();
     config.kept_count = std::ssize(heads);
   }
 
   attnc_matrix copy(const attnc_matrix& from, const Indices& rows, const Indices& columns) {
-    if (!from.data) return {};
     const int64_t size = element_size(from.dtype);
     std::byte* const start = storage.emplace_back(rows.size() * columns.size() * size).data();
     std::byte* to = start;
@@ -55,8 +55,9 @@ attnc_status attnc_prune(const attnc_layer_config* config, const int32_t* heads,
     require(count == 0 || (count > 0 && heads),
             "the list to prune is null, or has a negative count");
     const int64_t kv_heads = whole.kv_heads == 0 ? whole.heads : whole.kv_heads;
-    result = new attnc_pruned(whole, plan_pruning(shape.map.stored.heads, std::span(heads, count),
-                                                  whole.heads, kv_heads, shape.head_dim));
+    const Pruning plan = plan_pruning(shape.map.stored.heads, std::span(heads, count), whole.heads,
+                                      kv_heads, shape.head_dim);
+    result = new attnc_pruned(whole, shape, {plan.kept_heads, whole.heads / kv_heads});
   });
 }
 

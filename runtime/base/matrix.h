@@ -16,6 +16,9 @@ struct RowView {
   int64_t stride;
 
   Float* operator[](int64_t row) const { return data + (row * stride); }
+
+  /// The view that starts at this column and row.
+  RowView from(int64_t column, int64_t row = 0) const { return {(*this)[row] + column, stride}; }
 };
 
 /// Fails unless `m` is a valid matrix of floats with this shape.

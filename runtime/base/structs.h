@@ -30,6 +30,7 @@ ATTNC_FIRST_ENDED_WITH(attnc_layer_args, statistics);
 ATTNC_FIRST_ENDED_WITH(attnc_unpacked_weights, proj_bias);
 ATTNC_FIRST_ENDED_WITH(attnc_quantize_args, scales);
 ATTNC_FIRST_ENDED_WITH(attnc_paged_cache_config, window_right);
+ATTNC_FIRST_ENDED_WITH(attnc_rotary_scaling, long_factor);
 #undef ATTNC_FIRST_ENDED_WITH
 
 /// Copies the fields that both sides know. Fails if the caller set one that is unknown here.

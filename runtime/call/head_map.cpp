@@ -11,14 +11,9 @@
 namespace attnc::runtime {
 namespace {
 
-/// Appends the rows or columns of the heads `some`. The matrix stores the heads `all` in order,
-/// after `first` other heads.
-void append(std::vector<int64_t>& indices, const std::vector<int32_t>& all,
-            const std::vector<int32_t>& some, int64_t first, int64_t head_dim) {
-  for (const int32_t name : some) {
-    const int64_t place = first + (std::ranges::lower_bound(all, name) - all.begin());
-    for (int64_t d = 0; d < head_dim; ++d) indices.push_back((place * head_dim) + d);
-  }
+std::vector<int32_t> owners(const HeadSet& set, Stretch::Per per) {
+  if (per == Stretch::Per::layer) return {0};
+  return per == Stretch::Per::head ? set.heads : set.kv_heads;
 }
 
 std::vector<int32_t> stored_heads(const attnc_layer_config& config) {
@@ -54,18 +49,29 @@ HeadSet::HeadSet(std::vector<int32_t> heads, int64_t group) : heads(std::move(he
   }
 }
 
-std::vector<int64_t> HeadSet::qkv_rows(const HeadSet& some, int64_t head_dim) const {
-  std::vector<int64_t> rows;
-  append(rows, heads, some.heads, 0, head_dim);
-  append(rows, kv_heads, some.kv_heads, std::ssize(heads), head_dim);
-  append(rows, kv_heads, some.kv_heads, std::ssize(heads) + std::ssize(kv_heads), head_dim);
-  return rows;
+WeightAxis qkv_axis(int64_t head_dim) {
+  using enum Stretch::Per;
+  return {{head, head_dim}, {kv_head, head_dim}, {kv_head, head_dim}};
 }
 
-std::vector<int64_t> HeadSet::proj_columns(const HeadSet& some, int64_t head_dim) const {
-  std::vector<int64_t> columns;
-  append(columns, heads, some.heads, 0, head_dim);
-  return columns;
+int64_t HeadSet::extent(const WeightAxis& axis) const {
+  int64_t total = 0;
+  for (const auto& [per, size] : axis) total += std::ssize(owners(*this, per)) * size;
+  return total;
+}
+
+std::vector<int64_t> HeadSet::indices(const WeightAxis& axis, const HeadSet& some) const {
+  std::vector<int64_t> found;
+  int64_t first = 0;
+  for (const auto& [per, size] : axis) {
+    const std::vector<int32_t> all = owners(*this, per);
+    for (const int32_t name : owners(some, per)) {
+      const int64_t start = first + ((std::ranges::lower_bound(all, name) - all.begin()) * size);
+      for (int64_t d = 0; d < size; ++d) found.push_back(start + d);
+    }
+    first += std::ssize(all) * size;
+  }
+  return found;
 }
 
 HeadMap::HeadMap(const attnc_layer_config& config, int64_t kv_heads)

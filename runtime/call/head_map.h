@@ -12,16 +12,29 @@
 
 namespace attnc::runtime {
 
+/// A stretch of a weight's rows or columns. It has `size` of them for each head, for each key head,
+/// or in all.
+struct Stretch {
+  enum class Per : uint8_t { head, kv_head, layer };
+
+  Per per;
+  int64_t size;
+};
+using WeightAxis = std::vector<Stretch>;
+
+/// The rows of a QKV weight.
+WeightAxis qkv_axis(int64_t head_dim);
+
 /// A subset of a layer's heads. A head's *name* is the index that it had before any pruning.
 struct HeadSet {
   /// Includes every key head that one of `heads` reads.
   HeadSet(std::vector<int32_t> heads, int64_t group);
 
-  /// Returns the rows of this set's QKV weight that belong to the heads `some`, in the order of
-  /// `some`. This set must be in ascending order.
-  std::vector<int64_t> qkv_rows(const HeadSet& some, int64_t head_dim) const;
-  /// Returns the columns of this set's output weight that belong to `some`, in the same way.
-  std::vector<int64_t> proj_columns(const HeadSet& some, int64_t head_dim) const;
+  /// How long the axis is in a weight that has this set.
+  int64_t extent(const WeightAxis& axis) const;
+  /// Returns the indices along it that belong to the heads `some`, in the order of `some`. This set
+  /// must be in ascending order.
+  std::vector<int64_t> indices(const WeightAxis& axis, const HeadSet& some) const;
 
   std::vector<int32_t> heads, kv_heads;
 };

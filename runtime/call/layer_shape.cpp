@@ -1,5 +1,7 @@
 #include "runtime/call/layer_shape.h"
 
+#include <algorithm>
+
 #include "runtime/base/error.h"
 #include "runtime/base/tensor.h"
 #include "runtime/call/problem.h"
@@ -15,6 +17,20 @@ int64_t checked_kv_heads(const attnc_layer_config& config) {
   require(kv_heads > 0 && heads % kv_heads == 0,
           "heads is {}, which is not a multiple of the {} kv_heads", heads, kv_heads);
   return kv_heads;
+}
+
+LayerShape::Kind kind_of(const attnc_layer_config& config) {
+  using enum LayerShape::Kind;
+  if (!is_present(config.kv_down_weight)) return config.cross ? cross : self;
+  if (config.cross) unsupported("latent attention is not offered across to a context");
+  return latent;
+}
+
+int64_t checked_columns(const attnc_matrix& m, std::string_view name, std::string_view meaning) {
+  require(is_present(m), "{} is absent", name);
+  require(m.columns > 0 && m.columns <= kMaxExtent, "{} has {} columns, but {} must be at least 1",
+          name, m.columns, meaning);
+  return m.columns;
 }
 
 }  // namespace
@@ -33,58 +49,186 @@ int64_t token_count(const attnc_layer_args& args) {
   return args.starts ? args.length : args.batch * args.length;
 }
 
+attnc_tensor heads_in(RowView<float> rows, int64_t batch, int64_t length, Range heads,
+                      int64_t dim) {
+  return {rows.data + (heads.begin * dim),
+          ATTNC_F32,
+          {batch, heads.size(), length, dim},
+          {length * rows.stride, dim, rows.stride, 1}};
+}
+
 LayerShape::LayerShape(const attnc_layer_config& config)
-    : map(config, checked_kv_heads(config)),
-      d_model(config.qkv_weight.columns),
+    : kind(kind_of(config)),
+      map(config, checked_kv_heads(config)),
       head_dim(config.head_dim),
       named_heads(config.heads),
       heads(std::ssize(map.live.heads)),
       kv_heads(std::ssize(map.live.kv_heads)),
-      has_scale(config.has_scale != 0),
-      scale(config.scale) {
-  require(is_present(config.qkv_weight), "qkv_weight is absent");
-  require(d_model > 0 && d_model <= kMaxExtent,
-          "qkv_weight has {} columns, but d_model must be at least 1", d_model);
+      window(config.has_window ? config.window_left : -1) {
+  kind == Kind::latent ? find_latent_sizes(config) : find_sizes(config);
+  expect_weights(config);
+  check_weights(config);
+  take_options(config);
+}
+
+void LayerShape::find_sizes(const attnc_layer_config& config) {
+  const bool apart = kind == Kind::cross || is_present(config.q_weight);
+  d_model = apart ? checked_columns(config.q_weight, "q_weight", "d_model")
+                  : checked_columns(config.qkv_weight, "qkv_weight", "d_model");
+  context_dim = kind == Kind::cross
+                    ? checked_columns(config.k_weight, "k_weight", "the context's width")
+                    : d_model;
   if (head_dim == 0) {
     require(d_model % named_heads == 0, "d_model is {}, which is not divisible by the {} heads",
             d_model, named_heads);
     head_dim = d_model / named_heads;
   }
   require(head_dim > 0 && head_dim <= kMaxExtent, "head_dim is {}; it must be positive", head_dim);
-  const int64_t stored = std::ssize(map.stored.heads);
-  const int64_t rows = (stored + (2 * std::ssize(map.stored.kv_heads))) * head_dim;
-  check_matrix(config.qkv_weight, "qkv_weight", rows, d_model);
-  check_matrix(config.proj_weight, "proj_weight", d_model, stored * head_dim);
-  if (is_present(config.qkv_bias)) check_matrix(config.qkv_bias, "qkv_bias", 1, rows);
-  if (is_present(config.proj_bias)) check_matrix(config.proj_bias, "proj_bias", 1, d_model);
-  check_scale(has_scale, scale);
+  value_dim = head_dim;
+}
+
+void LayerShape::find_latent_sizes(const attnc_layer_config& config) {
+  require(config.kv_heads == 0 || config.kv_heads == config.heads,
+          "kv_heads is {}, but in latent attention each head has its own key", config.kv_heads);
+  d_model = checked_columns(config.kv_down_weight, "kv_down_weight", "d_model");
+  rank = checked_columns(config.kv_up_weight, "kv_up_weight", "the rank");
+  const int64_t width = config.kv_down_weight.rows;
+  require(width >= rank && width <= kMaxExtent,
+          "kv_down_weight has {} rows, but it needs the {} columns of kv_up_weight", width, rank);
+  shared = width - rank;
+  require(head_dim > shared && head_dim <= kMaxExtent,
+          "head_dim is {}; in latent attention it must be more than the {} shared components",
+          head_dim, shared);
+  const int64_t outputs = checked_columns(config.proj_weight, "proj_weight", "value_dim");
+  value_dim = ceil_div(outputs, std::ssize(map.stored.heads));
+  if (is_present(config.q_down_weight))
+    q_rank = checked_columns(config.q_weight, "q_weight", "the queries' rank");
+}
+
+void LayerShape::expect_weights(const attnc_layer_config& config) {
+  using enum Stretch::Per;
+  const WeightAxis model = {{layer, d_model}};
+  const WeightAxis outputs = {{head, value_dim}};
+  weights_[Role::proj] = {model, outputs};
+  if (is_present(config.gate_weight)) weights_[Role::gate] = {outputs, model};
+  if (kind == Kind::self && !is_present(config.q_weight)) {
+    weights_[Role::qkv] = {qkv_axis(head_dim), model};
+    return;
+  }
+  weights_[Role::q] = {{{head, head_dim}}, {{layer, q_rank > 0 ? q_rank : d_model}}};
+  if (kind != Kind::latent) {
+    weights_[Role::k] = weights_[Role::v] = {{{kv_head, head_dim}}, {{layer, context_dim}}};
+    return;
+  }
+  if (q_rank > 0) weights_[Role::q_down] = {{{layer, q_rank}}, model};
+  weights_[Role::kv_down] = {{{layer, rank + shared}}, model};
+  weights_[Role::kv_up] = {{{head, head_dim - shared + value_dim}}, {{layer, rank}}};
+}
+
+void LayerShape::check_weights(const attnc_layer_config& config) {
+  for (const MatrixField& field : kMatrixFields) {
+    const attnc_matrix& given = config.*field.given;
+    if (!has(field.role)) {
+      require(!is_present(given), "{} is given, but the layer's other weights leave it no use",
+              field.name);
+    } else if (!field.is_bias || is_present(given)) {
+      require(is_present(given), "{} is absent", field.name);
+      const attnc_matrix layout = layout_of(field);
+      check_matrix(given, field.name, layout.rows, layout.columns);
+      if (!field.is_bias) weights_[field.role].type = given.dtype;
+    }
+  }
+  if (!has(Role::k)) return;
+  const attnc_dtype type = config.k_weight.dtype;
+  require(config.q_weight.dtype == type && config.v_weight.dtype == type,
+          "q_weight, k_weight and v_weight are {}, {} and {}; they must have one type",
+          type_name(config.q_weight.dtype), type_name(type), type_name(config.v_weight.dtype));
+}
+
+void LayerShape::take_options(const attnc_layer_config& config) {
+  check_scale(config.has_scale != 0, config.scale);
+  check_window(config.has_window != 0, config.window_left, config.window_right);
+  check_softcap(config.softcap);
+  check_slopes_and_sinks(config.alibi_slopes, config.sinks, named_heads);
+  rotates_ = config.rotary != ATTNC_ROTARY_NONE;
+  require(kind != Kind::cross || !(config.has_window || config.alibi_slopes || rotates_),
+          "a cross layer has no window, alibi_slopes or rotary embedding, since its queries have "
+          "no positions in the context");
+  require(kind != Kind::latent || !(config.q_norm || config.k_norm),
+          "q_norm or k_norm is given, but latent attention has q_down_norm and kv_down_norm");
+  require(!config.q_down_norm || q_rank > 0, "q_down_norm is given, but q_down_weight is not");
+  require(!config.kv_down_norm || rank > 0, "kv_down_norm is given, but kv_down_weight is not");
+  require(config.norm_epsilon == 0 || config.q_norm || config.k_norm || config.q_down_norm ||
+              config.kv_down_norm,
+          "norm_epsilon is set, but nothing is normalised");
+  options_ = {.causal = config.bidirectional || config.cross ? 0 : 1,
+              .has_scale = config.has_scale,
+              .scale = config.scale};
+  options_.has_window = config.has_window;
+  options_.window_left = config.window_left;
+  options_.window_right = config.window_right;
+  options_.softcap = config.softcap;
+  for (const int32_t name : map.live.heads) {
+    if (config.alibi_slopes) alibi_slopes_.push_back(config.alibi_slopes[name]);
+    if (config.sinks) sinks_.push_back(config.sinks[name]);
+  }
+}
+
+attnc_matrix LayerShape::layout_of(const MatrixField& field) const {
+  const Weight& weight = weights_.at(field.role);
+  const int64_t rows = map.stored.extent(weight.rows);
+  return field.is_bias
+             ? attnc_matrix{nullptr, ATTNC_F32, 1, rows}
+             : attnc_matrix{nullptr, weight.type, rows, map.stored.extent(weight.columns)};
+}
+
+Slice LayerShape::slice(Role role, const HeadSet& some) const {
+  const Weight& weight = weights_.at(role);
+  return {role, map.stored.indices(weight.rows, some), map.stored.indices(weight.columns, some)};
+}
+
+bool LayerShape::is_all_bf16() const {
+  return std::ranges::all_of(weights_, [](const auto& w) { return w.second.type == ATTNC_BF16; });
+}
+
+void LayerShape::check(const attnc_layer_args& args) const {
+  require(!(args.causal && args.bidirectional), "causal and bidirectional are both set");
+  require(!args.positions || rotates_,
+          "positions is given, but the layer has no rotary embedding to use them");
+  if (kind != Kind::cross) {
+    require(!args.context && args.context_length == 0,
+            "a context is given, but this is not a cross layer");
+    return;
+  }
+  require(!args.causal, "a cross layer cannot be causal");
+  require(args.context_length >= 0 && args.context_length <= kMaxExtent,
+          "context_length is {}; it must be from 0 to {}", args.context_length, kMaxExtent);
+}
+
+attnc_attention_args LayerShape::attention_options(const attnc_layer_args& args, Range some) const {
+  attnc_attention_args call = options_;
+  if (args.causal || args.bidirectional) call.causal = args.causal;
+  if (!alibi_slopes_.empty()) call.alibi_slopes = &alibi_slopes_[some.begin];
+  if (!sinks_.empty()) call.sinks = &sinks_[some.begin];
+  call.mask = args.mask;
+  call.params = args.params;
+  call.params_size = args.params_size;
+  call.sequences = args.batch;
+  call.q_starts = args.starts;
+  call.kv_starts = kind == Kind::cross ? nullptr : args.starts;
+  call.stream = args.stream;
+  return call;
 }
 
 attnc_attention_args LayerShape::attention_args(const attnc_layer_args& args, RowView<float> qkv,
                                                 RowView<float> out,
                                                 const HeadMap::Bundle& bundle) const {
-  const auto view = [&](RowView<float> rows, int64_t first, Range some) {
-    return attnc_tensor{rows.data + ((first + some.begin) * head_dim),
-                        ATTNC_F32,
-                        {args.starts ? 1 : args.batch, some.size(), args.length, head_dim},
-                        {args.length * rows.stride, head_dim, rows.stride, 1}};
-  };
-  return {
-      .q = view(qkv, 0, bundle.heads),
-      .k = view(qkv, heads, bundle.kv_heads),
-      .v = view(qkv, heads + kv_heads, bundle.kv_heads),
-      .out = view(out, 0, bundle.heads),
-      .causal = args.bidirectional == 0 ? 1 : 0,
-      .has_scale = has_scale ? 1 : 0,
-      .scale = scale,
-      .mask = args.mask,
-      .params = args.params,
-      .params_size = args.params_size,
-      .sequences = args.batch,
-      .q_starts = args.starts,
-      .kv_starts = args.starts,
-      .stream = args.stream,
-  };
+  attnc_attention_args call = attention_options(args, bundle.heads);
+  call.q = heads_in(qkv, args, bundle.heads, head_dim);
+  call.k = heads_in(qkv.from(heads * head_dim), args, bundle.kv_heads, head_dim);
+  call.v = heads_in(qkv.from((heads + kv_heads) * head_dim), args, bundle.kv_heads, head_dim);
+  call.out = heads_in(out, args, bundle.heads, head_dim);
+  return call;
 }
 
 }  // namespace attnc::runtime

@@ -70,6 +70,20 @@ void check_window(bool has_window, int64_t left, int64_t right) {
           "the window is ({}, {}); each side must be at least 0, or -1 for no bound", left, right);
 }
 
+void check_softcap(float softcap) {
+  // With a larger cap, an ordinary score divided by it would be denormal and flush to zero.
+  require(softcap == 0 || (std::isnormal(softcap) && softcap > 0 && softcap <= 1e30f),
+          "softcap is {}; it must be positive and at most 1e30, or 0 for none", softcap);
+}
+
+void check_slopes_and_sinks(const float* alibi_slopes, const float* sinks, int64_t heads) {
+  for (int64_t h = 0; h < heads; ++h) {
+    require(!alibi_slopes || std::isfinite(alibi_slopes[h]), "alibi_slopes[{}] is not finite", h);
+    require(!sinks || sinks[h] < std::numeric_limits<float>::infinity(),
+            "sinks[{}] is NaN or infinity; it must be finite, or -infinity for none", h);
+  }
+}
+
 Problem::Problem(const attnc_attention_args& args, Wants wants, HeadNames names)
     : args(args), wants_(wants), names_(names) {
   check_queries();
@@ -157,10 +171,7 @@ void Problem::check_options() {
   check_window(args.has_window != 0, args.window_left, args.window_right);
 
   scale = args.has_scale ? args.scale : static_cast<float>(1 / std::sqrt(signature.dim));
-  // With a larger cap, an ordinary score divided by it would be denormal and flush to zero.
-  require(args.softcap == 0 ||
-              (std::isnormal(args.softcap) && args.softcap > 0 && args.softcap <= 1e30f),
-          "softcap is {}; it must be positive and at most 1e30, or 0 for none", args.softcap);
+  check_softcap(args.softcap);
   require(args.dropout >= 0 && args.dropout <= 1, "dropout is {}; it must be from 0 to 1",
           args.dropout);
   require(!(args.has_q_offset && args.q_offsets), "q_offset and q_offsets are both given");
@@ -274,12 +285,7 @@ void Problem::check_contents(const attnc_library& library) const {
   check_starts(args.kv_starts, "kv_starts", extents.sequences, args.k.shape[kRow]);
   for (int64_t b = 0; b < extents.sequences; ++b) check_sequence(b);
   check_mask_is_unambiguous();
-  for (int64_t h = 0; h < extents.heads; ++h) {
-    require(!args.alibi_slopes || std::isfinite(args.alibi_slopes[h]),
-            "alibi_slopes[{}] is not finite", h);
-    require(!args.sinks || args.sinks[h] < std::numeric_limits<float>::infinity(),
-            "sinks[{}] is NaN or infinity; it must be finite, or -infinity for none", h);
-  }
+  check_slopes_and_sinks(args.alibi_slopes, args.sinks, extents.heads);
 }
 
 void Problem::check_sequence(int64_t b) const {

@@ -17,7 +17,8 @@ Pruning plan_pruning(const std::vector<int32_t>& stored, std::span<const int32_t
 
   const HeadSet before(stored, heads / kv_heads);
   const HeadSet after(kept, heads / kv_heads);
-  return {kept, before.qkv_rows(after, head_dim), before.proj_columns(after, head_dim)};
+  return {kept, before.indices(qkv_axis(head_dim), after),
+          before.indices({{Stretch::Per::head, head_dim}}, after)};
 }
 
 }  // namespace attnc::runtime

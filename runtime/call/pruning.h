@@ -1,4 +1,4 @@
-// What pruning keeps of a layer's weights. The C API and Python both copy by these indices.
+// What pruning keeps of a layer's weights. Python copies by these indices.
 #pragma once
 
 #include <cstdint>

@@ -22,6 +22,23 @@ abi::cuda::ProjectArgs product_of(const Device& device, const attnc_matrix& weig
           .width = i32(weight.rows)};
 }
 
+const attnc_layer_config& offered(const attnc_layer_config& c) {
+  const auto refuse = [](bool wanted, std::string_view what) {
+    if (wanted) unsupported("{} not offered on CUDA; use a CPU target", what);
+  };
+  refuse(c.gates || c.kept_heads, "gates and pruned heads are");
+  refuse(c.rotary != ATTNC_ROTARY_NONE || c.rotary_base != 0 || c.rotary_dim != 0 ||
+             c.rotary_frequencies || c.rotary_scaling,
+         "a layer's rotary embedding is");
+  refuse(c.cross != 0, "a cross layer is");
+  refuse(is_present(c.kv_down_weight), "a latent layer is");
+  refuse(is_present(c.q_weight), "separate q, k and v weights are");
+  refuse(is_present(c.gate_weight), "a layer's output gate is");
+  refuse(c.q_norm || c.k_norm, "a layer's normalisation is");
+  refuse(c.alibi_slopes || c.sinks, "a layer's alibi_slopes and sinks are");
+  return c;
+}
+
 }  // namespace
 
 void refuse_cache() {
@@ -48,20 +65,14 @@ struct Layer::Activations {
 };
 
 Layer::Layer(const Device& device, const attnc_layer_config& config)
-    : shape_(config),
+    : shape_(offered(config)),
       plan_(device, {ATTNC_F32, ATTNC_F32, shape_.head_dim, shape_.head_dim}, {}),
       project_(device.load(device.kernels().project)),
       qkv_(product_of(device, config.qkv_weight, config.qkv_bias, "qkv")),
-      proj_(product_of(device, config.proj_weight, config.proj_bias, "proj")) {
-  if (config.gates || config.kept_heads)
-    unsupported("gates and pruned heads are not offered on CUDA; use a CPU target");
-  if (config.rotary != ATTNC_ROTARY_NONE || config.rotary_base != 0 || config.rotary_dim != 0 ||
-      config.rotary_frequencies) {
-    unsupported("a layer's rotary embedding is not offered on CUDA; use a CPU target");
-  }
-}
+      proj_(product_of(device, config.proj_weight, config.proj_bias, "proj")) {}
 
 size_t Layer::workspace_size(const attnc_layer_args& args) const {
+  shape_.check(args);
   if (args.cache || args.paged_cache || args.sequences) refuse_cache();
   if (args.contributions || args.statistics)
     unsupported(

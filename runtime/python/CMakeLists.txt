@@ -7,6 +7,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/caches.cpp
   native/fingerprint.cpp
   native/layer.cpp
+  native/layer_config.cpp
   native/module.cpp
   native/openmp.cpp
   native/quick_call.cpp
@@ -22,7 +23,7 @@ else()
   set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
   file(MAKE_DIRECTORY ${package})
   file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
-  file(GLOB sources CONFIGURE_DEPENDS attnc/*.py attnc/*.pyi attnc/_ops attnc/heads attnc/torch)
+  file(GLOB sources CONFIGURE_DEPENDS attnc/*.py attnc/*.pyi attnc/_caches attnc/_layers attnc/_ops attnc/heads attnc/torch)
   foreach(source IN LISTS sources)
     cmake_path(GET source FILENAME name)
     file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)

@@ -95,7 +95,7 @@ void add_bench(CLI::App& app) {
   CLI::App& command =
       *app.add_subcommand("bench", "Check kernels against the reference, then time them");
   add_spec_options(command, a->spec, a->params);
-  add_shape_option(command, a->shapes);
+  add_shape_option(command, a->shapes)->required();
   command.add_option("--tuning", a->tunings, "A file from `attnc tune`; may be repeated")
       ->allow_extra_args(false);
   add_threads_option(command, a->threads);

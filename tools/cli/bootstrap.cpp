@@ -2,5 +2,6 @@
 #include "tools/cli/command.h"
 
 int main(int argc, char** argv) {
-  return attnc::tools::run_command_line(argc, argv, {attnc::tools::add_generate});
+  const auto add = [](CLI::App& app) { attnc::tools::add_generate(app, nullptr); };
+  return attnc::tools::run_command_line(argc, argv, {add});
 }

@@ -4,6 +4,7 @@
 #include <CLI/CLI.hpp>
 
 #include <initializer_list>
+#include <string>
 #include <vector>
 
 #include "compiler/schedule/tuning.h"
@@ -13,7 +14,16 @@ namespace attnc::tools {
 /// Adds a subcommand, with a callback that runs it and throws on failure.
 using AddCommand = void (*)(CLI::App&);
 
-void add_generate(CLI::App& app);
+/// What a model's layers need of a library.
+struct ModelNeeds {
+  std::string name;
+  std::vector<int> head_dims, value_dims;
+  std::vector<std::string> dtypes;
+};
+ModelNeeds needs_of_model(const std::string& folder);
+
+/// The reader is a parameter because the generator that builds the runtime cannot link it.
+void add_generate(CLI::App& app, decltype(&needs_of_model) read_model);
 void add_tune(CLI::App& app);
 void add_bench(CLI::App& app);
 void add_run(CLI::App& app);

@@ -20,7 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 
 struct GenerateFlags {
-  std::string spec, name, directory, depfile, depfile_for = "make";
+  std::string spec, model, name, directory, depfile, depfile_for = "make";
   std::vector<int> head_dims, value_dims;
   std::vector<std::string> dtypes, cache_dtypes, arithmetics, targets, emit, tunings;
   bool backward = false, shared = false, no_cubins = false, this_machine_only = false;
@@ -51,6 +51,7 @@ dsl::Spec spec_from_flags(const GenerateFlags& a) {
 std::string depfile_text(const GenerateFlags& a, const dsl::Spec& spec) {
   std::vector<std::string> inputs = a.tunings;
   if (!a.spec.empty()) inputs.insert(inputs.begin(), a.spec);
+  if (!a.model.empty()) inputs.insert(inputs.begin(), fs::path(a.model) / "config.json");
   for (const std::string& input : inputs)
     require_other_file("--depfile", a.depfile, "an input", input);
   try {
@@ -61,9 +62,20 @@ std::string depfile_text(const GenerateFlags& a, const dsl::Spec& spec) {
   }
 }
 
+GenerateFlags with_needs(GenerateFlags a, const ModelNeeds& needs) {
+  if (a.name.empty()) a.name = needs.name;
+  a.head_dims = needs.head_dims;
+  a.value_dims = needs.value_dims;
+  for (const std::string& type : needs.dtypes) {
+    if (std::ranges::count(a.dtypes, type) == 0) a.dtypes.push_back(type);
+  }
+  return a;
+}
+
 void generate(const GenerateFlags& a) {
   if (a.spec.empty() && a.name.empty())
-    throw CLI::RequiredError("A SPEC, or --name with --head-dim,");
+    throw CLI::RequiredError("A SPEC, or --name with --head-dim, or --model,");
+  if (a.spec.empty() && a.head_dims.empty()) throw CLI::RequiresError("--name", "--head-dim");
   compiler::GenerateOptions options = {
       .emit_stmt = std::ranges::count(a.emit, "stmt") > 0,
       .emit_assembly = std::ranges::count(a.emit, "asm") > 0,
@@ -109,13 +121,14 @@ std::string dtype_fault(const std::string& name) {
 
 }  // namespace
 
-void add_generate(CLI::App& app) {
+void add_generate(CLI::App& app, decltype(&needs_of_model) read_model) {
   const auto a = std::make_shared<GenerateFlags>();
   CLI::App& command =
       *app.add_subcommand("generate", "Compile kernels into a header and a static library");
   command.footer(
       "Examples:\n"
       "  attnc generate local.toml -o out\n"
+      "  attnc generate --model SmolLM2-135M -o out         # just what that folder's layers need\n"
       "  attnc generate --name demo --head-dim 72 -o out    # out/demo.h and out/libdemo.a");
   const auto list = [&](const std::string& flag, auto& values, const std::string& help) {
     return command.add_option(flag, values, help)->delimiter(',')->allow_extra_args(false);
@@ -126,20 +139,25 @@ void add_generate(CLI::App& app) {
                    ->check(name_fault)
                    ->excludes(spec);
   const CLI::Range dimension(1, dsl::kMaxHeadDim);
-  name->needs(list("--head-dim", a->head_dims, "Head dimensions")->check(dimension)->needs(name));
-  list("--value-dim", a->value_dims, "Value dimensions, if they differ")
-      ->check(dimension)
-      ->needs(name);
-  list("--dtype", a->dtypes, "f32 (the default), f16, bf16")->check(dtype_fault)->needs(name);
+  auto* head_dims =
+      list("--head-dim", a->head_dims, "Head dimensions")->check(dimension)->needs(name);
+  auto* value_dims = list("--value-dim", a->value_dims, "Value dimensions, if they differ")
+                         ->check(dimension)
+                         ->needs(name);
+  if (read_model) {
+    command.add_option("--model", a->model, "Instead of a spec: a folder with config.json")
+        ->excludes(spec, head_dims, value_dims);
+  }
+  list("--dtype", a->dtypes, "f32 (the default), f16, bf16")->check(dtype_fault)->excludes(spec);
   list("--cache-dtype", a->cache_dtypes,
        "Further types of keys and values: those, i8, q8_0 or q4_0")
       ->check(dtype_fault)
-      ->needs(name);
+      ->excludes(spec);
   list("--arithmetic", a->arithmetics, "What products may be computed in: f32, bf16, i16, i8")
       ->check(arithmetic_fault)
-      ->needs(name);
+      ->excludes(spec);
   command.add_flag("--backward", a->backward, "Also the backward pass, on CPU targets")
-      ->needs(name);
+      ->excludes(spec);
   list("--target", a->targets,
        "avx512-bf16, avx512-vnni, avx512, avx2, x86-64, arm64, host, sm_80 or sm_90; by default "
        "the first five");
@@ -159,7 +177,8 @@ void add_generate(CLI::App& app) {
   command.add_option("--depfile-for", a->depfile_for, "Which tool reads it; by default, make")
       ->check(CLI::IsMember({"make", "ninja"}))
       ->needs(depfile);
-  command.callback([a] { generate(*a); });
+  command.callback(
+      [a, read_model] { generate(a->model.empty() ? *a : with_needs(*a, read_model(a->model))); });
 }
 
 }  // namespace attnc::tools

@@ -11,8 +11,9 @@
 namespace attnc::tools {
 
 struct LayerFile {
-  void add_options(CLI::App& command) {
-    command.add_option("--weights", path, "A .safetensors file")->required();
+  /// Returns --weights, which the other flags need.
+  CLI::Option* add_options(CLI::App& command) {
+    auto* const weights = command.add_option("--weights", path, "A .safetensors file");
     command.add_option("--prefix", prefix, "Which layer, if the file has several")
         ->type_name(kMayBeEmpty);
     command.add_option("--heads", heads, "How many heads the layer has, unless the file says")
@@ -22,6 +23,9 @@ struct LayerFile {
     command.add_option("--ignore", ignored, "Tensors under the prefix to leave out: NAME,...")
         ->delimiter(',')
         ->allow_extra_args(false);
+    for (const char* flag : {"--prefix", "--heads", "--kv-heads", "--ignore"})
+      command.get_option(flag)->needs(weights);
+    return weights;
   }
 
   LayerWeights read() const { return {Safetensors::open(path), prefix, heads, kv_heads, ignored}; }

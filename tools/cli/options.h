@@ -40,7 +40,7 @@ inline dsl::Spec spec_or_plain(const std::string& path, const std::vector<Shape>
   return path.empty() ? spec_for(shapes) : dsl::parse_spec(dsl::Source::read(path));
 }
 
-inline void add_shape_option(CLI::App& command, std::vector<Shape>& shapes) {
+inline CLI::Option* add_shape_option(CLI::App& command, std::vector<Shape>& shapes) {
   const auto parse = [&shapes](const std::vector<std::string>& texts) {
     for (const std::string& text : texts) {
       try {
@@ -50,9 +50,9 @@ inline void add_shape_option(CLI::App& command, std::vector<Shape>& shapes) {
       }
     }
   };
-  command.add_option_function<std::vector<std::string>>("--shape", parse, "One or more shapes")
-      ->required();
   command.footer(std::string(kShapeHelp));
+  return command.add_option_function<std::vector<std::string>>("--shape", parse,
+                                                               "One or more shapes");
 }
 
 }  // namespace attnc::tools

@@ -34,7 +34,7 @@ void add_prune(CLI::App& app) {
       "Example:\n"
       "  attnc prune --weights model.safetensors --prefix h.0.attn --heads 12 --remove 2,7 "
       "-o small.safetensors");
-  a->file.add_options(command);
+  a->file.add_options(command)->required();
   command.add_option("--remove", a->remove, "Heads, numbered from 0 as before any was pruned")
       ->required()
       ->delimiter(',');

@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tools/cli/command.h"
+#include "tools/cli/model.h"
 #include "tools/cli/options.h"
 #include "tools/cli/values.h"
 #include "tools/measure/ceilings.h"
@@ -22,9 +23,10 @@ using compiler::Clock;
 using namespace std::chrono_literals;
 
 struct TuneFlags {
-  std::string spec, output, start;
+  std::string spec, model, output, start;
   std::vector<std::string> params;
   std::vector<Shape> shapes;
+  int64_t tokens = 2048;
   double budget = 60;
   int threads = 0;
   bool cuda = false;
@@ -77,15 +79,18 @@ Subject subject_of(const TuneFlags& a) {
           gpu.name};
 }
 
+compiler::Schedules saved_schedules(const TuneFlags& a, const dsl::Spec& spec,
+                                    const Subject& subject) {
+  if (!std::filesystem::exists(a.output) || std::filesystem::is_other(a.output)) return {};
+  return choose_tuning(compiler::read_tuning(a.output), spec, {subject.target}, subject.machine)
+      .schedules;
+}
+
 std::vector<Assignment> assignments_of(const TuneFlags& a, const dsl::Spec& spec,
                                        const Subject& subject) {
   std::vector<Assignment> assignments = assign(spec, a.shapes, subject.target);
   // Read now, so that a malformed file is found before the budget is spent.
-  const bool exists = std::filesystem::exists(a.output) && !std::filesystem::is_other(a.output);
-  const compiler::Schedules known =
-      choose_tuning(exists ? compiler::read_tuning(a.output) : std::vector<compiler::TuningEntry>(),
-                    spec, {subject.target}, subject.machine)
-          .schedules;
+  const compiler::Schedules known = saved_schedules(a, spec, subject);
   for (Assignment& each : assignments) {
     if (known.contains(each.kernel)) each.incumbent = known.at(each.kernel);
     try {
@@ -138,6 +143,23 @@ std::string rows_of(const compiler::KernelId& kernel, const Tuned& tuned,
   return rows;
 }
 
+/// This reads the file again, so it says what `generate` will find there.
+void report_coverage(const TuneFlags& a, const dsl::Spec& spec, const Subject& subject,
+                     const std::vector<Assignment>& assignments) {
+  const compiler::Schedules known = saved_schedules(a, spec, subject);
+  std::string lines;
+  size_t covered = 0;
+  for (const Assignment& each : assignments) {
+    const bool found = known.contains(each.kernel);
+    covered += found ? each.shapes.size() : 0;
+    for (const Shape& shape : each.shapes)
+      lines += fmt::format("  {:<11}  {}  {}\n", found ? "covered" : "not covered", shape.text(),
+                           each.kernel.text());
+  }
+  fmt::print("\n{} covers {} of the {} shapes of {}:\n{}", a.output, covered, a.shapes.size(),
+             a.model, lines);
+}
+
 void tune_all(const TuneFlags& a) {
   const Clock::time_point end = Clock::now() + std::chrono::round<Clock::duration>(a.budget * 1s);
   const Subject subject = subject_of(a);
@@ -169,9 +191,14 @@ void tune_all(const TuneFlags& a) {
   journal.close();
   progress.clear();
   fmt::print("{}", table);
+  if (!a.model.empty()) report_coverage(a, settings.spec, subject, assignments);
 }
 
-void tune(const TuneFlags& a) {
+void tune(TuneFlags a) {
+  if (!a.model.empty()) {
+    for (const Shape& shape : shapes_of_model(a.model, a.tokens)) a.shapes.push_back(shape);
+  }
+  if (a.shapes.empty()) throw CLI::RequiredError("--shape, or --model,");
   stop_gently_on_signals();
   try {
     tune_all(a);
@@ -190,6 +217,11 @@ void add_tune(CLI::App& app) {
       *app.add_subcommand("tune", "Search for the fastest schedules on this CPU or GPU");
   add_spec_options(command, a->spec, a->params);
   add_shape_option(command, a->shapes);
+  auto* model =
+      command.add_option("--model", a->model, "Take shapes from a folder with config.json");
+  command.add_option("--tokens", a->tokens, "The length of that model's prompt; by default, 2048")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 20))
+      ->needs(model);
   command.add_option("-o,--output", a->output, "The tuning file to make, or to merge into")
       ->required();
   const std::map<std::string, double> units = {
@@ -200,7 +232,8 @@ void add_tune(CLI::App& app) {
       ->transform(CLI::AsNumberWithUnit(units).description(""))
       ->type_name("TIME");
   add_threads_option(command, a->threads);
-  command.add_flag("--cuda", a->cuda, "Tune the tensor-core kernels, on the first visible GPU");
+  command.add_flag("--cuda", a->cuda, "Tune the tensor-core kernels, on the first visible GPU")
+      ->excludes(model);
   command.add_option("--start", a->start, "Search from the default with these changes: NAME=N,...")
       ->type_name(kMayBeEmpty);
   command.add_option("--hold", a->scope.held, "Knobs that keep their starting value: NAME,...")

@@ -1,53 +1,17 @@
-// Reading and writing .safetensors files.
+// Writing .safetensors files. The runtime reads them.
 #pragma once
 
 #include <cstdint>
-#include <istream>
 #include <map>
-#include <memory>
 #include <string>
 #include <vector>
 
+#include "runtime/model/safetensors.h"
 #include "tools/formats/array.h"
 
 namespace attnc::tools {
 
-/// Reads only the tensors that are asked for, so the file may be a whole model. Throws FormatError.
-class Safetensors {
- public:
-  static constexpr uint64_t kMaxHeaderBytes = 100'000'000;
-  static constexpr int kMaxNesting = 8;
-
-  Safetensors(std::unique_ptr<std::istream> stream, std::string file);
-  static Safetensors open(const std::string& path);
-
-  const std::string& file() const { return file_; }
-  std::vector<std::string> names() const;
-  bool contains(const std::string& name) const { return entries_.contains(name); }
-  const std::vector<int64_t>& shape(const std::string& name) const {
-    return entries_.at(name).shape;
-  }
-
-  const std::map<std::string, std::string>& metadata() const { return metadata_; }
-
-  /// The tensor must be stored as F32, F16 or BF16, or as F64, which is narrowed to f32.
-  Array read(const std::string& name) const;
-
- private:
-  struct Entry {
-    std::string dtype;
-    std::vector<int64_t> shape;
-    uint64_t begin, end;
-  };
-
-  void parse_header(const std::string& text, uint64_t data_size);
-
-  std::unique_ptr<std::istream> stream_;
-  std::string file_;
-  uint64_t data_start_ = 0;
-  std::map<std::string, Entry> entries_;
-  std::map<std::string, std::string> metadata_;
-};
+using model::Safetensors;
 
 /// A dense tensor of f32, f16 or bf16 that is to be written.
 struct Stored {

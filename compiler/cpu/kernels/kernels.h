@@ -27,6 +27,8 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
 void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
              Arithmetic arithmetic);
 void rotate(Kernel<abi::RotateArgs>& k);
+void normalise(Kernel<abi::NormaliseArgs>& k);
+void gate(Kernel<abi::GateArgs>& k);
 
 // backward.cpp. Its fifth product is prefill_score.
 void d_logits(Kernel<abi::LogitsArgs>& k, RegisterTile largest, int value_dim,

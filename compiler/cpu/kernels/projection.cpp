@@ -1,4 +1,5 @@
-// The layer's own kernels: its projections, on weights packed into strips, and rotary embedding.
+// The layer's own kernels: its projections, on weights packed into strips, and the steps around
+// them.
 #include <algorithm>
 
 #include "compiler/cpu/builder/operands.h"
@@ -81,6 +82,25 @@ void rotate(Kernel<abi::RotateArgs>& k) {
   k.compute(vectorized(r.new_first, k.lanes()), spare, all);
   k.compute(vectorized(r.new_second, k.lanes()), second, all);
   k.compute(vectorized(moved, k.lanes()), first, all);
+}
+
+void normalise(Kernel<abi::NormaliseArgs>& k) {
+  const Expr width = k.scalar(k.args.width);
+  const Expr padded_width = vectors_in(width, k.lanes()) * k.lanes();
+  const Halide::Range all(0, k.scalar(k.args.count));
+  const Memory rows = k.rows(k.args.rows, Halide::Float(32), width);
+  const dsl::Normalisation n(width, padded_width, k.scalar(k.args.epsilon));
+  k.given(n.input, rows);
+  k.given(n.gain, k.tile(k.args.gains));
+  schedule_lane_reduction(n.factor, n.factor.args()[0], n.squares, k.lanes());
+  k.compute(n.factor, k.tile(k.args.spare), {all});
+  k.compute(vectorized(n.result, k.lanes()), rows, {{0, padded_width}, all});
+}
+
+void gate(Kernel<abi::GateArgs>& k) {
+  const Memory outputs = k.tile(k.args.outputs);
+  k.compute(vectorized(dsl::gated(outputs, k.tile(k.args.logits)), k.lanes()), outputs,
+            {{0, k.scalar(k.args.vectors) * k.lanes()}});
 }
 
 }  // namespace attnc::compiler::cpu

@@ -3,6 +3,7 @@
 
 #include <attnc/attnc.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "runtime/cpu/cache/storage.h"
@@ -13,9 +14,13 @@ namespace attnc::runtime {
 struct NewTokens {
   int64_t batch, length;
   const int32_t* starts = nullptr;
+  bool replace = false;  ///< Whether they take the place of all that the cache holds.
 
   Range of(int64_t b) const {
     return starts ? Range{starts[b], starts[b + 1]} : Range{b * length, (b + 1) * length};
+  }
+  int64_t sequence_of(int64_t row) const {
+    return starts ? std::upper_bound(starts, starts + batch, row) - starts - 1 : row / length;
   }
 };
 
@@ -23,13 +28,16 @@ struct NewTokens {
 class GrowingCache {
  public:
   virtual const CacheStorage& storage() const = 0;
-  /// No sequence can be longer than this.
+  /// No sequence holds more tokens than this between appends.
   virtual int64_t capacity() const = 0;
 
   /// Fails unless the tokens fit. It changes nothing that a user can see.
   virtual void reserve(const NewTokens& tokens) = 0;
   /// Makes `args` read some heads, reserved tokens included. They are there only inside `fill`.
   virtual void attach(attnc_attention_args& args, Range heads) = 0;
+
+  /// Whether `attach` counts some sequence's keys from another token than its first.
+  virtual bool has_slid() const { return false; }
 
   /// The length without the reserved tokens.
   virtual int64_t first_new(int64_t b) const = 0;

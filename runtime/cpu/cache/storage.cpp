@@ -1,5 +1,7 @@
 #include "runtime/cpu/cache/storage.h"
 
+#include <cstring>
+
 #include "runtime/base/error.h"
 
 namespace attnc::runtime {
@@ -46,6 +48,17 @@ void CacheStorage::store(const Converter& converter, const attnc_tensor& k, cons
                          Place source, Place target) const {
   converter.copy(k, source, keys_, target);
   if (!sizes_.latent) converter.copy(v, source, values_, target);
+}
+
+void CacheStorage::move_to_front(int64_t slot, Range tokens, const CacheStorage& to) const {
+  const auto sources = tensors();
+  const auto targets = to.tensors();
+  for (size_t n = 0; n < sources.size(); ++n) {
+    for (int64_t head = 0; is_present(sources[n]) && head < sizes_.heads; ++head) {
+      std::memmove(row_of(targets[n], slot, head, 0), row_of(sources[n], slot, head, tokens.begin),
+                   tokens.size() * row_bytes(sources[n]));
+    }
+  }
 }
 
 }  // namespace attnc::runtime

@@ -3,6 +3,7 @@
 
 #include <attnc/attnc.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -35,16 +36,22 @@ class CacheStorage {
   void store(const Converter& converter, const attnc_tensor& k, const attnc_tensor& v, Place source,
              Place target) const;
 
+  /// Copies some tokens of a slot to the start of that slot in `to`, which may be this storage.
+  void move_to_front(int64_t slot, Range tokens, const CacheStorage& to) const;
+
   /// Calls `visit` with each tensor that has memory of its own.
   template <class Visit>
   void for_each_tensor(Visit visit) const {
-    for (const attnc_tensor* t : {&keys_.rows, &values_.rows, &keys_.scales, &values_.scales}) {
-      if (is_present(*t)) visit(*t);
+    for (const attnc_tensor& t : tensors()) {
+      if (is_present(t)) visit(t);
     }
   }
 
  private:
   void carve(Arena& arena);
+  std::array<attnc_tensor, 4> tensors() const {
+    return {keys_.rows, values_.rows, keys_.scales, values_.scales};
+  }
 
   Sizes sizes_;
   CacheRows keys_, values_;  // A latent cache has no values here.

@@ -1,219 +1,193 @@
 #include "runtime/cpu/layer/layer.h"
 
 #include <algorithm>
-#include <cmath>
-#include <optional>
 #include <span>
 
 #include "runtime/base/error.h"
 #include "runtime/base/structs.h"
 #include "runtime/base/tensor.h"
 #include "runtime/call/target.h"
-#include "runtime/cpu/forward/plan.h"
 #include "runtime/cpu/inspect/statistics.h"
-#include "runtime/cpu/layer/activations.h"
 
 namespace attnc::runtime {
 namespace {
 
-Executor executor_for(const Backend& backend, const attnc_layer_args& args) {
-  Executor executor = backend.executor;
-  if (args.threads != 0) executor.threads = checked_threads(args.threads);
-  return executor;
-}
-
-/// The rows of the QKV weight that make the product's outputs.
-std::vector<int64_t> qkv_rows(const LayerShape& shape, const Rotary& rotary) {
-  const std::vector<int64_t> live = shape.map.stored.qkv_rows(shape.map.live, shape.head_dim);
-  std::vector<int64_t> rows(live.size());
-  for (int64_t x = 0; x < std::ssize(rows); ++x) rows[x] = live[rotary.source_row(x)];
-  return rows;
-}
-
-/// The columns of the output weight that meet the product's inputs.
-std::vector<int64_t> proj_columns(const LayerShape& shape) {
-  return shape.map.stored.proj_columns(shape.map.live, shape.head_dim);
+bool has_same_rows(const CacheStorage::Sizes& a, const CacheStorage::Sizes& b) {
+  return a.heads == b.heads && a.dim == b.dim && a.value_dim == b.value_dim && a.latent == b.latent;
 }
 
 }  // namespace
 
 Layer::Layer(const Backend& backend, const attnc_layer_config& config)
     : shape_(config),
-      selection_(backend, {ATTNC_F32, ATTNC_F32, shape_.head_dim, shape_.head_dim}),
-      rotary_(config, shape_.heads + shape_.kv_heads, shape_.head_dim),
-      qkv_(backend, config.qkv_weight, config.qkv_bias, qkv_rows(shape_, rotary_),
-           every_index(shape_.d_model)),
-      proj_(backend, config.proj_weight, config.proj_bias, every_index(shape_.d_model),
-            proj_columns(shape_)) {}
+      selection_(backend, {ATTNC_F32, ATTNC_F32, shape_.head_dim, shape_.value_dim}),
+      heads_(make_heads(config)),
+      proj_(backend, config, {shape_.slice(Role::proj, shape_.map.live)}) {
+  if (shape_.has(Role::gate))
+    gate_.emplace(backend, config, std::vector{shape_.slice(Role::gate, shape_.map.live)});
+}
+
+Layer::Heads Layer::make_heads(const attnc_layer_config& config) const {
+  const Backend& backend = selection_.backend;
+  if (shape_.kind == LayerShape::Kind::cross) return CrossAttention(backend, config, shape_);
+  if (shape_.kind == LayerShape::Kind::latent) return LatentAttention(backend, config, shape_);
+  return SelfAttention(backend, config, shape_);
+}
+
+CacheStorage::Sizes Layer::cache_sizes() const {
+  if (shape_.kind == LayerShape::Kind::latent)
+    return {
+        .heads = 1, .dim = shape_.rank + shape_.shared, .value_dim = shape_.rank, .latent = true};
+  return {.heads = shape_.kv_heads, .dim = shape_.head_dim, .value_dim = shape_.head_dim};
+}
 
 Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const {
-  return {selection_.backend, type, batch, shape_.map.live.kv_heads, capacity, shape_.head_dim};
+  CacheStorage::Sizes sizes = cache_sizes();
+  sizes.type = type;
+  sizes.slots = batch;
+  sizes.rows = capacity;
+  choose_head(*selection_.backend.library, {ATTNC_F32, ATTNC_F32, sizes.dim, sizes.value_dim});
+  return {selection_.backend, sizes, sizes.latent ? std::vector{0} : shape_.map.live.kv_heads,
+          shape_.window};
 }
 
 void Layer::check(const Cache& cache) const {
+  const bool latent = shape_.kind == LayerShape::Kind::latent;
   require(cache.kernels() == selection_.backend.kernels &&
-              cache.heads() == shape_.map.live.kv_heads &&
-              cache.storage().sizes().dim == shape_.head_dim,
+              (latent || cache.heads() == shape_.map.live.kv_heads) &&
+              has_same_rows(cache.storage().sizes(), cache_sizes()),
           "the cache was created for a layer with other heads or gates, or other kernels");
+  require(cache.window() < 0 || (shape_.window >= 0 && shape_.window <= cache.window()),
+          "the cache was created for a layer with a narrower window, and keeps only {} keys before "
+          "a query",
+          cache.window());
 }
 
 void Layer::check(const PagedCache& cache) const {
+  if (shape_.kind == LayerShape::Kind::cross)
+    unsupported("a cross layer keeps its context in a cache of its own, not in a paged one");
   const CacheStorage::Sizes& s = cache.storage().sizes();
-  require(!s.latent, "the paged cache is latent, but this layer has values of its own");
-  require(s.heads == shape_.kv_heads && s.dim == shape_.head_dim && s.value_dim == s.dim,
+  const CacheStorage::Sizes mine = cache_sizes();
+  require(!s.latent || mine.latent,
+          "the paged cache is latent, but this layer has values of its own");
+  require(s.latent || !mine.latent, "the layer is latent, but the paged cache is not");
+  require(has_same_rows(s, mine),
           "the paged cache has {} key heads with dimensions {} and {}, but the layer runs {} with "
-          "dimension {}",
-          s.heads, s.dim, s.value_dim, shape_.kv_heads, shape_.head_dim);
-}
-
-Selection Layer::selection_for(const GrowingCache* cache, attnc_dtype input) const {
-  Signature signature = selection_.signature;
-  if (cache) signature.cache_type = cache->storage().sizes().type;
-  return Selection(selection_.backend, signature).in(permitted(input));
-}
-
-Arithmetic Layer::permitted(attnc_dtype input) const {
-  return selection_.backend.permitted(input == ATTNC_BF16 && qkv_.type() == ATTNC_BF16 &&
-                                      proj_.type() == ATTNC_BF16);
+          "dimensions {} and {}",
+          s.heads, s.dim, s.value_dim, mine.heads, mine.dim, mine.value_dim);
 }
 
 // A call's length is unknown here, so this is for many tokens.
 std::string Layer::describe() const {
-  const Selection for_f32 = selection_.in(permitted(ATTNC_F32));
-  const Arithmetic for_bf16 = selection_.in(permitted(ATTNC_BF16)).prefill->arithmetic;
+  const auto with = [&](attnc_dtype x) {
+    return selection_.in(permitted_for(selection_.backend, shape_, x));
+  };
+  const Selection for_f32 = with(ATTNC_F32);
+  const Arithmetic for_bf16 = with(ATTNC_BF16).prefill->arithmetic;
   return fmt::format("{}{}, {} projection schedule", for_f32.describe(kMaxExtent),
                      for_bf16 == for_f32.prefill->arithmetic ? "" : " (bf16 if x is)",
-                     qkv_.tuned(qkv_.fastest(for_f32.permitted)) ? "tuned" : "default");
+                     proj_.tuned(proj_.fastest(for_f32.permitted)) ? "tuned" : "default");
 }
 
 void Layer::read_weights(const attnc_unpacked_weights& out) const {
-  const int64_t width = std::ssize(shape_.map.stored.heads) * shape_.head_dim;
-  const int64_t rows = width + (2 * std::ssize(shape_.map.stored.kv_heads) * shape_.head_dim);
-  const auto check = [](const attnc_tensor& t, std::string_view name, attnc_dtype type,
-                        int64_t height, int64_t columns) {
-    if (!is_present(t)) return;
-    check_output(t, name, type, {1, 1, height, columns});
-    check_data(t, name);
-  };
-  check(out.qkv_weight, "qkv_weight", qkv_.type(), rows, shape_.d_model);
-  check(out.proj_weight, "proj_weight", proj_.type(), shape_.d_model, width);
-  check(out.qkv_bias, "qkv_bias", ATTNC_F32, 1, rows);
-  check(out.proj_bias, "proj_bias", ATTNC_F32, 1, shape_.d_model);
-
-  const std::vector<int64_t> model = every_index(shape_.d_model);
-  const std::vector<int64_t> columns = proj_columns(shape_);
-  qkv_.unpack(out.qkv_weight, out.qkv_bias, qkv_rows(shape_, rotary_), model);
-  proj_.unpack(out.proj_weight, out.proj_bias, model, columns);
+  attnc_layer_config outputs{};
+  for (const MatrixField& field : kMatrixFields) {
+    const attnc_tensor& t = out.*field.unpacked;
+    if (!is_present(t)) continue;
+    require(shape_.has(field.role), "{} is asked for, but the layer has none", field.name);
+    const attnc_matrix m = shape_.layout_of(field);
+    check_output(t, field.name, m.dtype, {1, 1, m.rows, m.columns});
+    check_data(t, field.name);
+    outputs.*field.given = {t.data, t.dtype, m.rows, m.columns, t.strides[kRow], 1};
+  }
+  for (const MatrixField& field : kMatrixFields) {
+    const attnc_tensor& t = out.*field.unpacked;
+    if (is_present(t)) zero_rows(t, 0, 0, {0, t.shape[kRow]});
+  }
+  std::visit([&](const auto& heads) { heads.unpack(outputs); }, heads_);
+  if (gate_) gate_->unpack(outputs);
+  proj_.unpack(outputs);
 }
 
 /// One run, and the workspace that it carves.
+template <class Kind>
 class Layer::Call {
  public:
-  Call(Arena& arena, const Layer& layer, const attnc_layer_args& args, const GrowingCache* cache)
+  Call(Arena& arena, const Layer& layer, const attnc_layer_args& args, GrowingCache* cache)
       : layer_(layer),
         shape_(layer.shape_),
         args_(args),
-        batch_{args.batch, args.length, args.starts},
-        tokens_(token_count(args)),
-        executor_(executor_for(layer.selection_.backend, args)),
-        type_(activation_type(args)),
-        selection_(layer.selection_for(cache, type_)),
-        activations_(arena, selection_.backend, executor_, tokens_,
-                     is_all_f32() ? 0 : std::max(shape_.d_model, shape_.heads * shape_.head_dim)),
-        output_(take_rows(arena, type_ == ATTNC_F32 ? 0 : shape_.d_model)),
-        most_keys_(cache ? cache->capacity() : tokens_),
-        qkv_(take_rows(arena, shape_.qkv_width())),
-        heads_(take_rows(arena, shape_.heads * shape_.head_dim)),
-        token_scratch_size_(static_cast<int64_t>(size_of<TokenScratch>(layer))),
-        token_scratch_(arena.take<std::byte>(executor_.threads, token_scratch_size_)),
-        attention_workspace_(arena.take<std::byte>(attention_workspace_size())) {}
+        run_(arena, layer.selection_.backend, shape_, args, cache),
+        width_(shape_.heads * shape_.value_dim),
+        output_(Run::take_rows(arena, run_.type == ATTNC_F32 ? 0 : run_.tokens, shape_.d_model)),
+        logits_(Run::take_rows(arena, layer.gate_ ? run_.tokens : 0, width_)),
+        heads_(Run::take_rows(arena, run_.tokens, width_)),
+        attention_(arena, std::get<Kind>(layer.heads_), run_, heads_) {}
 
-  void run(GrowingCache* cache) const {
+  void run() {
     refuse_stream(args_.stream);
     check_activations();
-    if (cache) cache->reserve(batch_);
-    for_each_problem(cache, [&](const Problem& problem) {
-      problem.check_contents(*selection_.backend.library);
-    });
-    Statistics statistics;
+    if (run_.cache) reserve(*run_.cache);
+    attention_.check();
     if (args_.statistics) {
-      check_statistics(statistics.emplace(checked_struct(args_.statistics, "statistics")),
+      check_statistics(run_.statistics.emplace(checked_struct(args_.statistics, "statistics")),
                        attnc_bhsd(nullptr, ATTNC_F32, args_.starts ? 1 : args_.batch,
                                   shape_.named_heads, args_.length, 1));
-      fill_with_nan(*statistics);
+      fill_with_nan(*run_.statistics);
     }
-    cache ? cache->fill([&] { compute(cache, statistics); }) : compute(nullptr, statistics);
+    run_.cache ? run_.cache->fill([&] { compute(); }) : compute();
   }
 
  private:
-  using Statistics = std::optional<attnc_statistics_args>;
+  void check_activations() const {
+    if (run_.type != ATTNC_F32) require_type(*run_.backend.library, run_.type);
+    check_data(attnc_bhsd(args_.x, run_.type, 1, 1, run_.tokens, 1), "x");
+    check_data(attnc_bhsd(args_.y, run_.type, 1, 1, run_.tokens, 1), "y");
+    if (!args_.starts) return;
+    check_starts(args_.starts, "starts", args_.batch, run_.tokens);
+    require(args_.starts[0] == 0 && args_.starts[args_.batch] == run_.tokens,
+            "starts runs from {} to {}, but it must run from 0 to the length, {}", args_.starts[0],
+            args_.starts[args_.batch], run_.tokens);
+  }
 
-  struct TokenScratch {
-    TokenScratch(Arena& arena, const Layer& layer)
-        : rotary(arena, layer.rotary_, layer.selection_.backend),
-          converter(arena, layer.selection_.backend, layer.shape_.head_dim) {}
+  void reserve(GrowingCache& cache) const {
+    cache.reserve(attention_.appended());
+    const bool counts_keys = is_present(args_.mask) || args_.statistics ||
+                             run_.backend.library->has_score || run_.backend.kernels->classify;
+    require(!counts_keys || !cache.has_slid(),
+            "the cache is full, and a mask, statistics or a spec's expressions need each key to "
+            "keep its place; create one with room for every token, or use a paged cache");
+  }
 
-    Rotary::Scratch rotary;
-    Converter converter;
-  };
-
-  void compute(GrowingCache* cache, const Statistics& statistics) const {
-    project(layer_.qkv_, {args_.x, type_, shape_.d_model, shape_.d_model}, qkv_);
-    if (shape_.heads > 0 && (cache || layer_.rotary_.enabled())) rotate_and_store(cache);
-    for_each_problem(cache, [&](const Problem& problem) {
-      plan_for(problem.extents.heads, problem.extents.kv_heads).run(problem, attention_workspace_);
-      if (statistics) gather_statistics(selection_, executor_, problem, *statistics);
-    });
-    apply_gates();
-    project(layer_.proj_, {heads_.data, ATTNC_F32, heads_.stride, shape_.heads * shape_.head_dim},
-            type_ == ATTNC_F32 ? RowView<float>{args_.y, shape_.d_model} : output_);
-    if (type_ != ATTNC_F32)
-      activations_.narrow(output_, {args_.y, type_, shape_.d_model, shape_.d_model});
+  void compute() const {
+    attention_.compute();
+    if (layer_.gate_) apply_output_gate(*layer_.gate_);
+    apply_head_gates();
+    run_.project(layer_.proj_, {heads_.data, ATTNC_F32, heads_.stride, width_},
+                 run_.type == ATTNC_F32 ? RowView<float>{args_.y, shape_.d_model} : output_);
+    if (run_.type != ATTNC_F32)
+      run_.activations.narrow(output_, {args_.y, run_.type, shape_.d_model, shape_.d_model});
     if (args_.contributions) write_contributions();
   }
 
-  bool is_all_f32() const {
-    return type_ == ATTNC_F32 && layer_.qkv_.fastest(selection_.permitted) == Arithmetic::f32 &&
-           layer_.proj_.fastest(selection_.permitted) == Arithmetic::f32;
-  }
-
-  void project(const Linear& linear, const Activations::Stored& input,
-               RowView<float> output) const {
-    const Arithmetic arithmetic = linear.fastest(selection_.permitted);
-    linear.apply(arithmetic, activations_.as_words(input, arithmetic), output, tokens_, executor_);
-  }
-
-  /// Any division of the tokens into sequences must fit.
-  Plan plan_for(int64_t heads, int64_t kv_heads) const {
-    return {selection_, {args_.batch, heads, kv_heads, tokens_, most_keys_}, executor_};
-  }
-
-  int64_t attention_workspace_size() const {
-    size_t most = 0;
-    for (const auto& [heads, kv_heads] : shape_.map.bundles)
-      most = std::max(most, plan_for(heads.size(), kv_heads.size()).workspace_size());
-    return static_cast<int64_t>(most);
-  }
-
-  template <class Visit>
-  void for_each_problem(GrowingCache* cache, Visit visit) const {
-    for (const HeadMap::Bundle& bundle : shape_.map.bundles) {
-      attnc_attention_args attention = shape_.attention_args(args_, qkv_, heads_, bundle);
-      if (cache) cache->attach(attention, bundle.kv_heads);
-      visit(Problem(attention, Problem::Wants::output,
-                    {&shape_.map.live.heads[bundle.heads.begin], shape_.named_heads}));
-    }
-  }
-
   Range columns_of(int64_t head) const {
-    return {head * shape_.head_dim, (head + 1) * shape_.head_dim};
+    return {head * shape_.value_dim, (head + 1) * shape_.value_dim};
   }
 
-  void apply_gates() const {
+  void apply_output_gate(const Linear& gate) const {
+    const abi::TargetKernels& kernels = *run_.backend.kernels;
+    run_.project(gate, run_.x(), logits_);
+    run_.for_each_token(run_.batch, width_, [&](const Run::Token& token) {
+      call(kernels.gate,
+           {heads_[token.row], logits_[token.row], i32(ceil_div(width_, kernels.lanes))});
+    });
+  }
+
+  void apply_head_gates() const {
     for (int64_t head = 0; head < shape_.heads; ++head) {
       const float gate = shape_.map.gates[head];
-      for (int64_t token = 0; gate != 1 && token < tokens_; ++token) {
-        for (float& value : std::span(heads_[token] + columns_of(head).begin, shape_.head_dim))
+      for (int64_t token = 0; gate != 1 && token < run_.tokens; ++token) {
+        for (float& value : std::span(heads_[token] + columns_of(head).begin, shape_.value_dim))
           value *= gate;
       }
     }
@@ -221,80 +195,33 @@ class Layer::Call {
 
   void write_contributions() const {
     const int64_t stride = shape_.named_heads * shape_.d_model;
-    if (shape_.heads < shape_.named_heads) std::fill_n(args_.contributions, tokens_ * stride, 0.0f);
+    if (shape_.heads < shape_.named_heads)
+      std::fill_n(args_.contributions, run_.tokens * stride, 0.0f);
     for (int64_t head = 0; head < shape_.heads; ++head) {
       layer_.proj_.apply_part(
           {heads_.data, heads_.stride}, columns_of(head),
-          {args_.contributions + (shape_.map.live.heads[head] * shape_.d_model), stride}, tokens_,
-          executor_);
+          {args_.contributions + (shape_.map.live.heads[head] * shape_.d_model), stride},
+          run_.tokens, run_.executor);
       // The next head may begin in the middle of a pair of weights, and then reads this column too.
-      for (int64_t token = 0; token < tokens_; ++token) heads_[token][columns_of(head).last()] = 0;
+      for (int64_t token = 0; token < run_.tokens; ++token)
+        heads_[token][columns_of(head).last()] = 0;
     }
-  }
-
-  RowView<float> take_rows(Arena& arena, int64_t width) const {
-    return {arena.take<float>(tokens_, abi::odd_lines(width)), abi::odd_lines(width)};
-  }
-
-  int64_t sequence_of(int64_t token) const {
-    if (!args_.starts) return token / args_.length;
-    return std::upper_bound(args_.starts, args_.starts + args_.batch, token) - args_.starts - 1;
-  }
-
-  void check_activations() const {
-    if (type_ != ATTNC_F32) require_type(*selection_.backend.library, type_);
-    check_data(attnc_bhsd(args_.x, type_, 1, 1, tokens_, 1), "x");
-    check_data(attnc_bhsd(args_.y, type_, 1, 1, tokens_, 1), "y");
-    if (!args_.starts) return;
-    check_starts(args_.starts, "starts", args_.batch, tokens_);
-    require(args_.starts[0] == 0 && args_.starts[args_.batch] == tokens_,
-            "starts runs from {} to {}, but it must run from 0 to the length, {}", args_.starts[0],
-            args_.starts[args_.batch], tokens_);
-  }
-
-  void rotate_and_store(const GrowingCache* cache) const {
-    const attnc_tensor qkv = {qkv_.data,
-                              ATTNC_F32,
-                              {1, shape_.heads + (2 * shape_.kv_heads), tokens_, shape_.head_dim},
-                              {0, shape_.head_dim, qkv_.stride, 1}};
-    const int64_t first_value = shape_.heads + shape_.kv_heads;
-    const attnc_tensor k = some_heads(qkv, {shape_.heads, first_value});
-    const attnc_tensor v = some_heads(qkv, {first_value, qkv.shape[kHead]});
-    const abi::TargetKernels& kernels = *layer_.selection_.backend.kernels;
-    const Executor executor =
-        executor_.for_work(8.0 * static_cast<double>(tokens_ * shape_.qkv_width()));
-    executor.share(tokens_, [&](int64_t thread, Executor::Queue& queue) {
-      Arena arena(token_scratch_ + (thread * token_scratch_size_));
-      const TokenScratch scratch(arena, layer_);
-      queue.drain([&](int64_t token) {
-        const int64_t b = sequence_of(token);
-        const int64_t position = token - batch_.of(b).begin + (cache ? cache->first_new(b) : 0);
-        if (layer_.rotary_.enabled())
-          layer_.rotary_.apply(kernels, scratch.rotary, qkv_[token], position);
-        if (cache)
-          cache->storage().store(scratch.converter, k, v, {0, token}, cache->place_of(b, position));
-      });
-    });
   }
 
   const Layer& layer_;
   const LayerShape& shape_;
   const attnc_layer_args& args_;
-  NewTokens batch_;
-  int64_t tokens_;
-  Executor executor_;
-  attnc_dtype type_;
-  Selection selection_;
-  Activations activations_;
+  Run run_;
+  int64_t width_;
   RowView<float> output_;  // before it is narrowed to y
-  int64_t most_keys_;
-  RowView<float> qkv_, heads_;
-  int64_t token_scratch_size_;
-  std::byte *token_scratch_, *attention_workspace_;
+  RowView<float> logits_, heads_;
+  typename Kind::Call attention_;
 };
 
-size_t Layer::workspace_size(const attnc_layer_args& args, const GrowingCache* cache) const {
-  return size_of<Call>(*this, args, cache);
+size_t Layer::workspace_size(const attnc_layer_args& args, GrowingCache* cache) const {
+  shape_.check(args);
+  return std::visit(
+      [&]<class Kind>(const Kind&) { return size_of<Call<Kind>>(*this, args, cache); }, heads_);
 }
 
 void Layer::run(const attnc_layer_args& args, GrowingCache* cache, void* workspace,
@@ -303,7 +230,7 @@ void Layer::run(const attnc_layer_args& args, GrowingCache* cache, void* workspa
   const Buffer own = workspace ? nullptr : allocate(needed);
   if (workspace) require_workspace(workspace, size, needed);
   Arena arena(workspace ? workspace : own.get());
-  Call(arena, *this, args, cache).run(cache);
+  std::visit([&]<class Kind>(const Kind&) { Call<Kind>(arena, *this, args, cache).run(); }, heads_);
 }
 
 }  // namespace attnc::runtime

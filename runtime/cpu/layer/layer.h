@@ -1,18 +1,19 @@
-// The whole layer: one QKV product, attention on its result in place, and the output product.
+// The whole layer: its heads, of one of three kinds, and then the gates and the output product.
 #pragma once
 
 #include <attnc/attnc.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <variant>
 
-#include "runtime/call/layer_shape.h"
+#include "runtime/cpu/cache/layer_cache.h"
 #include "runtime/cpu/cache/paged_cache.h"
-#include "runtime/cpu/dispatch.h"
-#include "runtime/cpu/layer/cache.h"
-#include "runtime/cpu/layer/linear.h"
-#include "runtime/cpu/layer/rotary.h"
+#include "runtime/cpu/layer/cross_attention.h"
+#include "runtime/cpu/layer/latent_attention.h"
+#include "runtime/cpu/layer/self_attention.h"
 
 namespace attnc::runtime {
 
@@ -28,19 +29,26 @@ class Layer {
   void check(const Cache& cache) const;
   void check(const PagedCache& cache) const;
 
-  size_t workspace_size(const attnc_layer_args& args, const GrowingCache* cache) const;
+  size_t workspace_size(const attnc_layer_args& args, GrowingCache* cache) const;
   void run(const attnc_layer_args& args, GrowingCache* cache, void* workspace, size_t size) const;
 
  private:
+  /// Each kind has a Call, which carves its workspace and writes the heads' outputs. It has
+  /// `appended`, the tokens that go into a cache, then `check`, which writes nothing, and
+  /// `compute`.
+  using Heads = std::variant<SelfAttention, CrossAttention, LatentAttention>;
+
+  template <class Kind>
   class Call;
 
-  Arithmetic permitted(attnc_dtype input) const;
-  Selection selection_for(const GrowingCache* cache, attnc_dtype input) const;
+  Heads make_heads(const attnc_layer_config& config) const;
+  CacheStorage::Sizes cache_sizes() const;
 
   LayerShape shape_;
   Selection selection_;
-  Rotary rotary_;
-  Linear qkv_, proj_;
+  Heads heads_;
+  std::optional<Linear> gate_;
+  Linear proj_;
 };
 
 }  // namespace attnc::runtime

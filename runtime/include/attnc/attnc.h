@@ -384,6 +384,24 @@ enum {
   ATTNC_ROTARY_INTERLEAVED = 2 /* Pairs (2i, 2i + 1), as in GPT-J. */
 };
 
+typedef int32_t attnc_rope_type;
+enum { ATTNC_ROPE_LINEAR = 1, ATTNC_ROPE_LLAMA3 = 2, ATTNC_ROPE_YARN = 3, ATTNC_ROPE_LONGROPE = 4 };
+
+/* Stretches a rotary embedding to longer sequences. The fields have the names and the meanings that
+ * they have in a model's config.json. One that the type does not use must be 0. */
+typedef struct attnc_rotary_scaling {
+  size_t struct_size;
+  attnc_rope_type rope_type;
+  double factor;
+  int64_t original_max_position_embeddings; /* All but linear. */
+  double low_freq_factor, high_freq_factor; /* Llama 3 */
+  double beta_fast, beta_slow;              /* YaRN. 0: 32, and 1. */
+  int32_t no_truncate;                      /* YaRN. Not 0: its ramp may end between two pairs. */
+  double attention_factor;                  /* YaRN and LongRoPE. 0: it follows from the factor. */
+  const float *short_factor, *long_factor;  /* LongRoPE, [rotary_dim / 2] */
+} attnc_rotary_scaling;
+#define ATTNC_ROTARY_SCALING_INIT ATTNC_INIT_(attnc_rotary_scaling)
+
 typedef struct attnc_layer_config {
   size_t struct_size;
   int64_t heads;
@@ -412,6 +430,43 @@ typedef struct attnc_layer_config {
    * they were before pruning. */
   const int32_t* kept_heads;
   int64_t kept_count;
+
+  /* In place of qkv_weight and qkv_bias: the same rows, apart. Each bias is optional. The weights
+   * must have one type, since they still make one product. */
+  attnc_matrix q_weight, k_weight, v_weight;
+  attnc_matrix q_bias, k_bias, v_bias;
+
+  int32_t bidirectional; /* Not 0: a call is causal only if it asks to be. */
+
+  /* Not 0: keys and values come from a call's context, whose width is that of k_weight and
+   * v_weight. Such a layer has no causality, window, slopes or rotary embedding. */
+  int32_t cross;
+
+  /* These are as for attention. */
+  int32_t has_window;
+  int64_t window_left, window_right;
+  float softcap;
+  const float *alibi_slopes, *sinks; /* Optional, [heads]. */
+
+  /* Optional, [head_dim]: the gains of an RMS normalisation of each head, before it is rotated. */
+  const float *q_norm, *k_norm;
+  float norm_epsilon; /* Of every normalisation. 0: 1e-6. */
+
+  const attnc_rotary_scaling* rotary_scaling; /* Optional. */
+
+  /* Optional, shaped like proj_weight transposed. Attention's output is multiplied by the sigmoid
+   * of this projection of x. */
+  attnc_matrix gate_weight, gate_bias;
+
+  /* Latent attention, as in DeepSeek V3, takes these in place of k_weight and v_weight. head_dim is
+   * required, and is own + shared. Only the shared components rotate, and they come last. */
+  attnc_matrix kv_down_weight, kv_down_bias; /* [rank + shared, d_model]: what a cache holds */
+  const float* kv_down_norm;                 /* Optional, [rank]. */
+  attnc_matrix kv_up_weight; /* [heads * (own + value_dim), rank]: each head's key, then value */
+
+  /* Optional with those: [q_rank, d_model] and [q_rank]. q_weight then has q_rank columns. */
+  attnc_matrix q_down_weight, q_down_bias;
+  const float* q_down_norm;
 } attnc_layer_config;
 #define ATTNC_LAYER_CONFIG_INIT ATTNC_INIT_(attnc_layer_config)
 
@@ -422,7 +477,7 @@ ATTNC_API attnc_status attnc_prune(const attnc_layer_config* config, const int32
                                    int64_t count, attnc_pruned** pruned);
 ATTNC_API void attnc_pruned_destroy(attnc_pruned* pruned);
 
-/* The configuration lives as long as `pruned`. Its gates and frequencies still point to the
+/* The configuration lives as long as `pruned`. All but its matrices still point to the
  * caller's arrays. If you copy it, set the copy's struct_size to your own sizeof. */
 ATTNC_API const attnc_layer_config* attnc_pruned_config(const attnc_pruned* pruned);
 
@@ -442,6 +497,11 @@ typedef struct attnc_unpacked_weights {
   size_t struct_size;
   attnc_tensor qkv_weight, proj_weight; /* Each has the type that it was given in. */
   attnc_tensor qkv_bias, proj_bias;     /* Both are f32. An absent bias reads as zeros. */
+
+  /* Likewise. Ask only for those of projections that the configuration had. */
+  attnc_tensor q_weight, k_weight, v_weight, gate_weight, q_down_weight, kv_down_weight;
+  attnc_tensor q_bias, k_bias, v_bias, gate_bias, q_down_bias, kv_down_bias;
+  attnc_tensor kv_up_weight;
 } attnc_unpacked_weights;
 #define ATTNC_UNPACKED_WEIGHTS_INIT ATTNC_INIT_(attnc_unpacked_weights)
 
@@ -453,7 +513,9 @@ ATTNC_API attnc_status attnc_layer_read_weights(const attnc_layer* layer,
 /* The keys and values that one layer has seen. One call at a time may use it. */
 typedef struct attnc_cache attnc_cache;
 
-/* Makes room for `capacity` tokens in each of `batch` sequences, in any type that keys may have. */
+/* Makes room for `capacity` tokens in each of `batch` sequences, in any type that keys may have. If
+ * that is more than the layer's window_left, a sequence may grow without limit: a full cache drops
+ * the tokens that have left the window. */
 ATTNC_API attnc_status attnc_cache_create(const attnc_layer* layer, int64_t batch, int64_t capacity,
                                           attnc_dtype dtype, attnc_cache** cache);
 ATTNC_API void attnc_cache_destroy(attnc_cache* cache);
@@ -461,8 +523,13 @@ ATTNC_API void attnc_cache_destroy(attnc_cache* cache);
 ATTNC_API attnc_status attnc_cache_length(const attnc_cache* cache, int64_t sequence,
                                           int64_t* length);
 
-/* Forgets all but the first `length` tokens of a sequence. */
+/* Forgets all but the first `length` tokens of a sequence. Unless that is 0, it fails if the window
+ * of the next token would reach one that has been dropped. */
 ATTNC_API attnc_status attnc_cache_truncate(attnc_cache* cache, int64_t sequence, int64_t length);
+
+/* For beam search: sequence b becomes what sources[b] was. `count` must be the cache's batch. */
+ATTNC_API attnc_status attnc_cache_reorder(attnc_cache* cache, const int32_t* sources,
+                                           int64_t count);
 
 /* The bytes that saving a cache takes. They grow with its tokens, and not with its capacity. */
 ATTNC_API attnc_status attnc_cache_saved_size(const attnc_cache* cache, size_t* size);
@@ -489,7 +556,7 @@ typedef struct attnc_layer_args {
   attnc_tensor mask;  /* Optional, as for attention. With a cache, kv_length is its capacity. */
   const void* params; /* Optional, as for attention. */
   size_t params_size;
-  int32_t bidirectional; /* 0: causal. */
+  int32_t bidirectional; /* 0: as the layer was created, which by default is causal. */
   int32_t threads;       /* 0: as the layer was created. */
   void* stream;          /* As for attention. */
 
@@ -506,17 +573,47 @@ typedef struct attnc_layer_args {
   /* Optional, in place of `cache`. Batch entry b is appended to sequences[b]. */
   attnc_paged_cache* paged_cache;
   const attnc_sequence* sequences;
+
+  int32_t causal; /* Not 0: causal, even if the layer was created bidirectional. */
+
+  /* Optional, one for each row of x: the positions that the rotary embedding takes. By default a
+   * token's position is its place in its sequence. Causality and windows always go by that place.
+   */
+  const int32_t* positions;
+
+  /* Of a cross layer: dense [batch, context_length, columns of k_weight], of x's type. Its keys and
+   * values replace what `cache` holds, and later calls pass that cache and no context. */
+  const void* context;
+  int64_t context_length;
 } attnc_layer_args;
 #define ATTNC_LAYER_ARGS_INIT ATTNC_INIT_(attnc_layer_args)
 
 /* The size is enough for any call that has the same cache and threads as `largest`, and no more
- * sequences or tokens. */
+ * sequences, tokens or context. */
 ATTNC_API attnc_status attnc_layer_workspace_size(const attnc_layer* layer,
                                                   const attnc_layer_args* largest, size_t* size);
 
-/* Does not allocate, unless `workspace` is null or a paged cache's tables must grow. */
+/* Does not allocate, unless `workspace` is null, a paged cache's tables must grow, or the tokens
+ * and their window are more than a cache has room for. */
 ATTNC_API attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* args,
                                        void* workspace, size_t workspace_size);
+
+/* ---- Models ---------------------------------------------------------------------------------- */
+
+/* A folder with config.json and safetensors, as Transformers saves them. One call at a time may use
+ * it. `part` is "encoder", "decoder" or "cross", and may be null if the model has only one. */
+typedef struct attnc_model attnc_model;
+
+ATTNC_API attnc_status attnc_model_open(const char* folder, attnc_model** model);
+ATTNC_API void attnc_model_destroy(attnc_model* model);
+
+ATTNC_API attnc_status attnc_model_layers(const attnc_model* model, const char* part,
+                                          int64_t* count);
+
+/* Reads one layer's tensors, for attnc_layer_create or attnc_prune. The configuration lives until
+ * the next read, and no longer than the model. Its proj_weight has d_model rows. */
+ATTNC_API attnc_status attnc_model_read(attnc_model* model, const char* part, int64_t layer,
+                                        const attnc_layer_config** config);
 
 #ifdef __cplusplus
 }

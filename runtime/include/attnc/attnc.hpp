@@ -54,6 +54,7 @@ using StatisticsArgs = detail::Sized<attnc_statistics_args>;
 using MergeArgs = detail::Sized<attnc_merge_args>;
 using QuantizeArgs = detail::Sized<attnc_quantize_args>;
 using PagedCacheConfig = detail::Sized<attnc_paged_cache_config>;
+using RotaryScaling = detail::Sized<attnc_rotary_scaling>;
 using LayerConfig = detail::Sized<attnc_layer_config>;
 using UnpackedWeights = detail::Sized<attnc_unpacked_weights>;
 using LayerArgs = detail::Sized<attnc_layer_args>;
@@ -168,6 +169,42 @@ class PagedCache {
   detail::Handle<attnc_paged_cache> cache_;
 };
 
+namespace detail {
+
+inline LayerConfig copy_of(const attnc_layer_config& theirs) {
+  LayerConfig config;
+  // The runtime may be newer than this header, or older.
+  const size_t size = std::min(theirs.struct_size, config.struct_size);
+  std::memcpy(static_cast<attnc_layer_config*>(&config), &theirs, size);
+  config.struct_size = sizeof(attnc_layer_config);
+  return config;
+}
+
+}  // namespace detail
+
+/// A folder with config.json and safetensors.
+class Model {
+ public:
+  explicit Model(const char* folder)
+      : model_(detail::make(attnc_model_open, attnc_model_destroy, folder)) {}
+
+  int64_t layers(const char* part = nullptr) const {
+    int64_t count = 0;
+    check(attnc_model_layers(model_.get(), part, &count));
+    return count;
+  }
+
+  /// The configuration points into this object, and lives until the next read.
+  LayerConfig read(int64_t layer, const char* part = nullptr) {
+    const attnc_layer_config* config = nullptr;
+    check(attnc_model_read(model_.get(), part, layer, &config));
+    return detail::copy_of(*config);
+  }
+
+ private:
+  detail::Handle<attnc_model> model_;
+};
+
 /// A layer's weights, copied without some of its heads.
 class Pruned {
  public:
@@ -176,15 +213,7 @@ class Pruned {
                              static_cast<int64_t>(heads.size()))) {}
 
   /// The configuration points into this object, so it must not outlive it.
-  LayerConfig config() const {
-    LayerConfig config;
-    const attnc_layer_config* theirs = attnc_pruned_config(pruned_.get());
-    // The runtime may be newer than this header, or older.
-    const size_t size = std::min(theirs->struct_size, config.struct_size);
-    std::memcpy(static_cast<attnc_layer_config*>(&config), theirs, size);
-    config.struct_size = sizeof(attnc_layer_config);
-    return config;
-  }
+  LayerConfig config() const { return detail::copy_of(*attnc_pruned_config(pruned_.get())); }
 
  private:
   detail::Handle<attnc_pruned> pruned_;
@@ -243,6 +272,9 @@ class Cache {
   }
   void truncate(int64_t sequence, int64_t length) {
     check(attnc_cache_truncate(get(), sequence, length));
+  }
+  void reorder(const std::vector<int32_t>& sources) {
+    check(attnc_cache_reorder(get(), sources.data(), static_cast<int64_t>(sources.size())));
   }
   attnc_cache* get() { return cache_.get(); }
 

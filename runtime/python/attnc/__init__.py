@@ -3,17 +3,18 @@
 import importlib
 from types import ModuleType
 
-from ._cache import Cache
+from ._caches.cache import Cache
+from ._caches.paged import PagedCache
+from ._caches.quantize import quantize
 from ._compile import compile  # noqa: A004
 from ._gradients import Gradients
 from ._kernels import STOCK, Kernels
-from ._layer import Layer
+from ._layers.config import Latent
+from ._layers.layer import Layer
+from ._layers.weights import LayerWeights
 from ._native import version as __version__
-from ._paged import PagedCache
 from ._partial import merge
-from ._quantize import quantize
 from ._statistics import Statistics
-from ._weights import LayerWeights
 
 attention = STOCK.attention
 attention_backward = STOCK.attention_backward
@@ -25,6 +26,7 @@ __all__ = [
     "Cache",
     "Gradients",
     "Kernels",
+    "Latent",
     "Layer",
     "LayerWeights",
     "PagedCache",

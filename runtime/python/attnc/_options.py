@@ -24,7 +24,7 @@ def checked_window(value: Any, name: str) -> tuple[int, ...]:
     return tuple(integer(side, name, -1, sys.maxsize) for side in window_sides(value))
 
 
-def _softcap(value: Any, name: str) -> float:
+def checked_softcap(value: Any, name: str) -> float:
     softcap = real(value, name)
     if np.float32(softcap) == 0:  # which the C API would take for "none"
         raise ValueError(f"softcap is {value}; it must be positive, or None")
@@ -48,7 +48,7 @@ def checked_arithmetic(value: Any, name: str = "arithmetic") -> str:
 SCALARS: dict[str, Callable[[Any, str], Any]] = {
     "scale": real,
     "window": checked_window,
-    "softcap": _softcap,
+    "softcap": checked_softcap,
     "dropout": real,
     "dropout_seed": _seed,
     "arithmetic": checked_arithmetic,

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "runtime/call/pruning.h"
+#include "runtime/call/roles.h"
+#include "runtime/python/native/layer_config.h"
 
 namespace attnc::python {
 namespace {
@@ -17,31 +19,11 @@ struct BoundLayer {
 
 BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_torch,
                       const std::optional<Stream>& stream) {
-  Views views;
-  LayerConfig config;
-  config.heads = nb::cast<int64_t>(fields["heads"]);
-  config.kv_heads = nb::cast<int64_t>(fields["kv_heads"]);
-  config.head_dim = nb::cast<int64_t>(fields["head_dim"]);
-  config.qkv_weight = views.matrix(fields["qkv_weight"]);
-  config.proj_weight = views.matrix(fields["proj_weight"]);
-  config.qkv_bias = views.matrix(fields["qkv_bias"]);
-  config.proj_bias = views.matrix(fields["proj_bias"]);
-  const auto scale = nb::cast<std::optional<double>>(fields["scale"]);
-  config.has_scale = scale ? 1 : 0;
-  config.scale = static_cast<float>(scale.value_or(0));
-  config.rotary = nb::cast<attnc_rotary>(fields["rotary"]);
-  config.rotary_base = static_cast<float>(nb::cast<double>(fields["rotary_base"]));
-  config.rotary_dim = nb::cast<int64_t>(fields["rotary_dim"]);
-  config.rotary_frequencies = views.data<float>(fields["rotary_frequencies"]);
-  config.gates = views.data<float>(fields["gates"]);
-  if (!fields["kept_heads"].is_none()) {
-    config.kept_heads = views.data<int32_t>(fields["kept_heads"]);
-    config.kept_count = static_cast<int64_t>(views.hold(fields["kept_heads"]).size());
-  }
+  const LayerFields given(fields);
   const char* const arithmetic = text_or_null(fields["arithmetic"]);
   const nb::gil_scoped_release unlocked;
-  return {library, Layer(config, stream ? options_for(library, *stream)
-                                        : options_for(library, 0, in_torch, arithmetic))};
+  return {library, Layer(given.config, stream ? options_for(library, *stream)
+                                              : options_for(library, 0, in_torch, arithmetic))};
 }
 
 /// attnc_layer_args, from a dict.
@@ -55,7 +37,14 @@ struct LayerCall {
     args.batch = nb::cast<int64_t>(fields["batch"]);
     args.length = nb::cast<int64_t>(fields["length"]);
     args.starts = views.data<int32_t>(fields["starts"]);
-    args.bidirectional = nb::cast<bool>(fields["causal"]) ? 0 : 1;
+    if (fields.contains("causal"))
+      (nb::cast<bool>(fields["causal"]) ? args.causal : args.bidirectional) = 1;
+    if (fields.contains("positions")) args.positions = views.data<int32_t>(fields["positions"]);
+    if (fields.contains("context")) {
+      const attnc_tensor context = views.tensor(fields["context"]);
+      args.context = context.data;
+      args.context_length = context.shape[2];
+    }
     if (fields.contains("mask")) args.mask = views.tensor(fields["mask"]);
     params.attach(args);
     if (fields.contains("contributions"))
@@ -104,10 +93,9 @@ void run_layer_paged(const BoundLayer& bound, const nb::dict& fields, PagedCache
 void read_layer_weights(const BoundLayer& bound, const nb::dict& outputs) {
   Views views;
   UnpackedWeights weights;
-  weights.qkv_weight = views.tensor(outputs["qkv_weight"]);
-  weights.proj_weight = views.tensor(outputs["proj_weight"]);
-  if (outputs.contains("qkv_bias")) weights.qkv_bias = views.tensor(outputs["qkv_bias"]);
-  if (outputs.contains("proj_bias")) weights.proj_bias = views.tensor(outputs["proj_bias"]);
+  for (const runtime::MatrixField& field : runtime::kMatrixFields) {
+    if (outputs.contains(field.name)) weights.*field.unpacked = views.tensor(outputs[field.name]);
+  }
   const nb::gil_scoped_release unlocked;
   bound.layer.read_weights(weights);
 }
@@ -140,8 +128,18 @@ void bind_layer(nb::module_& module, nb::class_<Library>& library_class) {
   const auto optional = nb::arg().none();
   library_class.def("layer", make_layer, plain, plain, optional).def("load_cache", load_cache);
   module.def("plan_pruning", plan_pruning);
+  nb::class_<Model>(module, "Model")
+      .def("__init__",
+           [](Model* self, const nb::bytes& folder) { new (self) Model(folder.c_str()); })
+      .def(
+          "read",
+          [](nb::pointer_and_handle<Model> self, int64_t layer, nb::handle part) {
+            return read_model_layer(self.h, layer, text_or_null(part));
+          },
+          plain, optional);
   nb::class_<Cache>(module, "Cache")
       .def("length", &Cache::length)
+      .def("reorder", &Cache::reorder)
       .def("save", save_cache)
       .def("truncate", &Cache::truncate);
   nb::class_<BoundLayer>(module, "Layer")

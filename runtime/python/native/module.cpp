@@ -139,7 +139,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     }
     const std::array types = {PyExc_ValueError, PyExc_ValueError, PyExc_MemoryError,
                               PyExc_RuntimeError, PyExc_RuntimeError};
-    PyErr_SetString(types.at(error.status() - ATTNC_INVALID_ARGUMENT), error.what());
+    // A message may quote a file, which need not be UTF-8.
+    const nb::object message = nb::steal(PyUnicode_DecodeFSDefault(error.what()));
+    PyErr_SetObject(types.at(error.status() - ATTNC_INVALID_ARGUMENT), message.ptr());
   }
 }
 

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from tqdm import tqdm
 
-from .._weights import write_atomically
+from .._layers.weights import write_atomically
 from ..torch import register_transformers
 from . import _report
 from ._blocks import is_causal, require_supported

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._arrays import refuse_booleans
-from .._weights import LayerWeights
+from .._layers.weights import LayerWeights
 from ..torch._projections import parameter_like, require_no_adapter, require_own_weights
 
 

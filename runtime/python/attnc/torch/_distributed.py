@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._kernels import STOCK
+from .._layers.weights import LayerWeights
 from .._partial import merge
-from .._weights import LayerWeights
 
 
 class ShardedLayer:

@@ -9,10 +9,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _native
 from .._arrays import export
-from .._layer import Layer
+from .._layers.layer import Layer
+from .._layers.weights import LayerWeights
 from .._ops.operators import DEVICES
 from .._tensors import needs_gradient
-from .._weights import LayerWeights
 from ._projections import is_intercepted, is_ordinary, is_plain
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._arrays import compact, stacked
+from .._layers.weights import LayerWeights
 from .._options import checked_arithmetic
 from .._scalars import integer, real
-from .._weights import LayerWeights
 from ._attention import scaled_dot_product_attention
 from ._fused import can_fuse, fused_layer
 from ._operators import require_tensors

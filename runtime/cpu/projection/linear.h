@@ -9,16 +9,19 @@
 
 #include "runtime/base/arena.h"
 #include "runtime/base/matrix.h"
+#include "runtime/call/layer_shape.h"
 #include "runtime/cpu/dispatch.h"
-#include "runtime/cpu/layer/packed_weights.h"
+#include "runtime/cpu/projection/packed_weights.h"
 
 namespace attnc::runtime {
 
 class Linear {
  public:
-  /// Of these rows and columns of a checked weight. Its rows are the bias's columns.
-  Linear(const Backend& backend, const attnc_matrix& weight, const attnc_matrix& bias,
-         const std::vector<int64_t>& rows, const std::vector<int64_t>& columns);
+  /// Of slices of checked weights, one above another. They all have the same columns.
+  Linear(const Backend& backend, const attnc_layer_config& config, std::vector<Slice> slices);
+
+  /// Whether any projection would run in bf16, given that arithmetic and the weights for it.
+  static bool may_round(const Backend& backend, Arithmetic permitted);
 
   /// The fastest arithmetic of these weights that is at least as exact as `permitted`.
   Arithmetic fastest(Arithmetic permitted) const;
@@ -38,10 +41,9 @@ class Linear {
     multiply({Arithmetic::f32, input, output, zeros_.data(), columns}, rows, executor);
   }
 
-  /// Undoes the constructor, given the same rows and columns, and zeroes the other entries. Each
-  /// output is checked or absent. The weight has `type()`, and the bias is f32.
-  void unpack(const attnc_tensor& weight, const attnc_tensor& bias,
-              const std::vector<int64_t>& rows, const std::vector<int64_t>& columns) const;
+  /// Undoes the constructor, into those matrices of `outputs` that are present. They are checked,
+  /// and their biases are f32.
+  void unpack(const attnc_layer_config& outputs) const;
 
   attnc_dtype type() const { return stored_.type(); }
   bool tuned(Arithmetic arithmetic) const { return kernel(arithmetic).blocking.tuned != 0; }
@@ -61,6 +63,7 @@ class Linear {
   const abi::Projection& kernel(Arithmetic arithmetic) const;
 
   const abi::TargetKernels* kernels_;
+  std::vector<Slice> slices_;
   int64_t depth_, width_;
   PackedWeights stored_;
   std::optional<PackedWeights> rounded_;  // to bf16, if the caller permits that for another type

@@ -6,11 +6,11 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from . import _native
-from ._arrays import FLOATS, Array, checked, export
-from ._cache_types import BLOCK, BLOCK_BYTES, CODES
-from ._tensors import refuse_tracer
-from ._threads import workers
+from .. import _native
+from .._arrays import FLOATS, Array, checked, export
+from .._cache_types import BLOCK, BLOCK_BYTES, CODES
+from .._tensors import refuse_tracer
+from .._threads import workers
 
 
 def _empty(like: Any, width: int, dtype: str) -> Any:

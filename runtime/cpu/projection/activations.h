@@ -24,6 +24,8 @@ class Activations {
   Activations(Arena& arena, const Backend& backend, const Executor& executor, int64_t tokens,
               int64_t widest);
 
+  int64_t tokens() const { return tokens_; }
+
   /// The result is valid until the next call. f32 rows are their own words in f32.
   RowView<const float> as_words(const Stored& input, Arithmetic arithmetic) const;
 

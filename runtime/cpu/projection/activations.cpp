@@ -1,4 +1,4 @@
-#include "runtime/cpu/layer/activations.h"
+#include "runtime/cpu/projection/activations.h"
 
 #include <algorithm>
 #include <array>

@@ -1,8 +1,9 @@
-#include "runtime/cpu/layer/linear.h"
+#include "runtime/cpu/projection/linear.h"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "runtime/base/error.h"
 #include "runtime/base/tensor.h"
@@ -14,39 +15,59 @@ bool permits_bf16(Arithmetic permitted) {
   return std::ranges::count(at_least_as_exact(permitted), Arithmetic::bf16) > 0;
 }
 
-std::vector<float> widened(const Backend& backend, const attnc_matrix& bias,
-                           const std::vector<int64_t>& rows) {
+int64_t height_of(const std::vector<Slice>& slices) {
+  int64_t height = 0;
+  for (const Slice& slice : slices) height += std::ssize(slice.rows);
+  return height;
+}
+
+Gathered gather(const attnc_layer_config& config, const std::vector<Slice>& slices,
+                attnc_dtype type) {
+  Gathered weight = {type, slices.front().columns};
+  for (const Slice& slice : slices) weight.add(matrix_of(config, slice.role), slice.rows);
+  return weight;
+}
+
+/// An absent bias is zeros.
+void append_widened(const Backend& backend, const attnc_matrix& bias,
+                    const std::vector<int64_t>& rows, std::vector<float>& to) {
+  const int64_t start = std::ssize(to);
   const int64_t width = std::ssize(rows);
-  std::vector<float> values(backend.padded(width));
-  if (!bias.data || width == 0) return values;
-  const int64_t size = element_size(bias.dtype);
-  std::vector<std::byte> gathered(width * size);
-  for (int64_t x = 0; x < width; ++x) {
-    std::memcpy(&gathered[x * size],
-                static_cast<const std::byte*>(bias.data) + (rows[x] * bias.column_stride * size),
-                size);
+  to.resize(start + backend.padded(width));
+  if (bias.data && width > 0) {
+    const int64_t size = element_size(bias.dtype);
+    std::vector<std::byte> gathered(width * size);
+    for (int64_t x = 0; x < width; ++x) {
+      std::memcpy(&gathered[x * size],
+                  static_cast<const std::byte*>(bias.data) + (rows[x] * bias.column_stride * size),
+                  size);
+    }
+    const void* const row = gathered.data();
+    call(backend.kernels->widen[kernel_type(bias.dtype)],
+         {.rows = &row, .tile = &to[start], .factor = 1, .count = 1, .width = i32(width)});
   }
-  const void* const row = gathered.data();
-  call(backend.kernels->widen[kernel_type(bias.dtype)],
-       {.rows = &row, .tile = values.data(), .factor = 1, .count = 1, .width = i32(width)});
-  return values;
+  to.resize(start + width);
 }
 
 }  // namespace
 
-Linear::Linear(const Backend& backend, const attnc_matrix& weight, const attnc_matrix& bias,
-               const std::vector<int64_t>& rows, const std::vector<int64_t>& columns)
+Linear::Linear(const Backend& backend, const attnc_layer_config& config, std::vector<Slice> slices)
     : kernels_(backend.kernels),
-      depth_(std::ssize(columns)),
-      width_(std::ssize(rows)),
-      stored_(backend, weight, rows, columns),
-      bias_(widened(backend, bias, rows)),
-      zeros_(bias_.size()) {
-  require_type(*backend.library, weight.dtype);
-  if (weight.dtype != ATTNC_BF16 && kernels_->bf16_projection.project &&
-      permits_bf16(backend.permitted(false))) {
-    rounded_ = PackedWeights::rounded(backend, weight, rows, columns);
-  }
+      slices_(std::move(slices)),
+      depth_(std::ssize(slices_.front().columns)),
+      width_(height_of(slices_)),
+      stored_(backend, gather(config, slices_, matrix_of(config, slices_.front().role).dtype)),
+      zeros_(backend.padded(width_)) {
+  require_type(*backend.library, type());
+  for (const Slice& slice : slices_)
+    append_widened(backend, matrix_of(config, slice.role, true), slice.rows, bias_);
+  bias_.resize(zeros_.size());
+  if (type() != ATTNC_BF16 && may_round(backend, backend.permitted(false)))
+    rounded_ = PackedWeights::rounded(backend, gather(config, slices_, type()));
+}
+
+bool Linear::may_round(const Backend& backend, Arithmetic permitted) {
+  return backend.kernels->bf16_projection.project && permits_bf16(permitted);
 }
 
 Arithmetic Linear::fastest(Arithmetic permitted) const {
@@ -59,12 +80,16 @@ const abi::Projection& Linear::kernel(Arithmetic arithmetic) const {
                                        : kernels_->bf16_projection;
 }
 
-void Linear::unpack(const attnc_tensor& weight, const attnc_tensor& bias,
-                    const std::vector<int64_t>& rows, const std::vector<int64_t>& columns) const {
-  if (is_present(weight)) stored_.unpack(weight, rows, columns);
-  if (is_present(bias)) {
-    zero_rows(bias, 0, 0, {0, 1});
-    for (int64_t x = 0; x < width_; ++x) static_cast<float*>(bias.data)[rows[x]] = bias_[x];
+void Linear::unpack(const attnc_layer_config& outputs) const {
+  stored_.unpack(gather(outputs, slices_, type()));
+  const float* value = bias_.data();
+  for (const Slice& slice : slices_) {
+    auto* const bias =
+        static_cast<float*>(const_cast<void*>(matrix_of(outputs, slice.role, true).data));
+    for (const int64_t row : slice.rows) {
+      if (bias) bias[row] = *value;
+      ++value;
+    }
   }
 }
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from typing import Any, Literal, NoReturn, overload
 
-from ._arrays import FLOATS, Array, checked, export
-from ._cache_types import CODES, checked_cache_type
-from ._kernels import STOCK, Kernels
-from ._locks import Locked
-from ._options import checked_window
-from ._results import write_results
-from ._scalars import flag, integer
-from ._tensors import refuse_tracer
-from ._threads import workers
+from .._arrays import FLOATS, Array, checked, export
+from .._cache_types import CODES, checked_cache_type
+from .._kernels import STOCK, Kernels
+from .._locks import Locked
+from .._options import checked_window
+from .._results import write_results
+from .._scalars import flag, integer
+from .._tensors import refuse_tracer
+from .._threads import workers
 
 _SUPPLIED = ("page_table", "kv_lengths", "kv_starts", "k_scales", "v_scales", "cache_dtype")
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from . import _native
-from ._kernels import Kernels
-from ._locks import Locked
-from ._scalars import integer
+from .. import _native
+from .._arrays import small_array
+from .._kernels import Kernels
+from .._locks import Locked
+from .._scalars import integer
 
 
 class Cache(Locked):
@@ -30,6 +31,12 @@ class Cache(Locked):
         """Forgets all but the first `length` tokens of a sequence."""
         with self._lock:
             self._native.truncate(integer(sequence, "sequence"), integer(length, "length"))
+
+    def reorder(self, sources: Any) -> None:
+        """For beam search: sequence b becomes what sequence `sources[b]` was."""
+        listed = small_array(sources, "sources", "int32", [self._batch]).tolist()
+        with self._lock:
+            self._native.reorder(listed)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from . import _native
-from ._arrays import FLOATS, checked
-from ._layer import Layer
-from ._scalars import integer
-from ._tensors import torch_of
+from .. import _native
+from .._arrays import FLOATS, checked
+from .._scalars import integer
+from .._tensors import torch_of
+from .layer import Layer
 
 _FORMAT = "1"
 _TENSORS = ("qkv.weight", "qkv.bias", "proj.weight", "proj.bias")

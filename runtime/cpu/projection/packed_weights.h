@@ -12,21 +12,38 @@
 
 namespace attnc::runtime {
 
+/// A matrix that is gathered from rows of others, which all have one type.
+struct Gathered {
+  struct Row {
+    const void* first;  ///< Null for a row that nobody wants to have written.
+    int64_t step;
+  };
+
+  /// Appends some rows of `matrix`.
+  void add(const attnc_matrix& matrix, const std::vector<int64_t>& some);
+
+  template <class Element>
+  Element& at(int64_t row, int64_t column) const {
+    return static_cast<Element*>(
+        const_cast<void*>(rows[row].first))[columns[column] * rows[row].step];
+  }
+
+  attnc_dtype type;
+  std::vector<int64_t> columns;
+  std::vector<Row> rows;
+};
+
 /// Each strip has one vector of outputs: [strip][depth][lanes]. bf16 is kept in words of two
 /// neighbouring depths, so that f32 and bf16 arithmetic can read the same copy.
 class PackedWeights {
  public:
-  /// Of these rows and columns of a checked weight. The rows are the outputs.
-  PackedWeights(const Backend& backend, const attnc_matrix& weight,
-                const std::vector<int64_t>& rows, const std::vector<int64_t>& columns);
+  /// The rows are the outputs.
+  PackedWeights(const Backend& backend, const Gathered& weight);
   /// Likewise, after rounding to bf16. The library must have that arithmetic.
-  static PackedWeights rounded(const Backend& backend, const attnc_matrix& weight,
-                               const std::vector<int64_t>& rows,
-                               const std::vector<int64_t>& columns);
+  static PackedWeights rounded(const Backend& backend, const Gathered& weight);
 
-  /// Undoes the constructor, and zeroes the other entries of a checked tensor of `type()`.
-  void unpack(const attnc_tensor& weight, const std::vector<int64_t>& rows,
-              const std::vector<int64_t>& columns) const;
+  /// Undoes the constructor.
+  void unpack(const Gathered& weight) const;
 
   attnc_dtype type() const { return type_; }
   int64_t per_word() const { return type_ == ATTNC_BF16 ? 2 : 1; }

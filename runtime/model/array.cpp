@@ -1,4 +1,4 @@
-#include "tools/formats/array.h"
+#include "runtime/model/array.h"
 
 #include <fmt/format.h>
 
@@ -9,7 +9,7 @@
 
 #include "runtime/base/tensor.h"
 
-namespace attnc::tools {
+namespace attnc::model {
 
 int64_t size_of(attnc_dtype dtype) { return dtype == kInt32 ? 4 : runtime::element_size(dtype); }
 
@@ -35,4 +35,4 @@ attnc_tensor Array::tensor() const {
   return attnc_bhsd(bytes.data(), dtype, full[0], full[1], full[2], full[3]);
 }
 
-}  // namespace attnc::tools
+}  // namespace attnc::model

@@ -1,0 +1,131 @@
+#include "runtime/cpu/cache/layer_cache.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/base/error.h"
+#include "runtime/base/tensor.h"
+
+namespace attnc::runtime {
+namespace {
+
+CacheStorage::Sizes checked_sizes(const CacheStorage::Sizes& s) {
+  require(s.slots >= 0 && s.slots <= kMaxExtent && s.rows >= 0 && s.rows <= kMaxExtent,
+          "a cache of {} sequences of {} tokens was asked for; each must be from 0 to {}", s.slots,
+          s.rows, kMaxExtent);
+  return s;
+}
+
+}  // namespace
+
+Cache::Cache(const Backend& backend, const CacheStorage::Sizes& sizes, std::vector<int32_t> heads,
+             int64_t window)
+    : library_(backend.library),
+      kernels_(backend.kernels),
+      heads_(std::move(heads)),
+      window_(window < sizes.rows ? window : -1),
+      storage_(*library_, checked_sizes(sizes)),
+      held_(batch()),
+      kept_(batch()),
+      reserved_(batch()) {}
+
+int32_t Cache::length(int64_t sequence) const {
+  require(sequence >= 0 && sequence < batch(), "sequence {} was asked for, but the cache has {}",
+          sequence, batch());
+  return i32(held_[sequence].end);
+}
+
+void Cache::truncate(int64_t sequence, int64_t to) {
+  require(to >= 0 && to <= length(sequence), "sequence {} has {} tokens, so it cannot be cut to {}",
+          sequence, length(sequence), to);
+  const int64_t dropped = to == 0 ? 0 : held_[sequence].begin;
+  require(
+      dropped == 0 || to >= dropped + window_,
+      "sequence {} cannot be cut to {} tokens, because the window has dropped its first {}; the "
+      "least is {}, or 0",
+      sequence, to, dropped, dropped + window_);
+  held_[sequence] = {dropped, to};
+}
+
+// One head is moved at a time, through scratch, since a source may itself be overwritten.
+void Cache::reorder(std::span<const int32_t> sources) {
+  require(std::ssize(sources) == batch(), "{} sources are listed, but the cache has {} sequences",
+          sources.size(), batch());
+  std::vector<int64_t> moved;
+  std::vector<Range> held = held_;
+  int64_t tokens = 0;
+  for (int64_t b = 0; b < batch(); ++b) {
+    require(sources[b] >= 0 && sources[b] < batch(),
+            "sources[{}] is {}, but the sequences are 0 to {}", b, sources[b], batch() - 1);
+    if (sources[b] == b) continue;
+    moved.push_back(b);
+    held[b] = held_[sources[b]];
+    tokens += held[b].size();
+  }
+  int64_t widest = 0;
+  storage_.for_each_tensor([&](const attnc_tensor& t) { widest = std::max(widest, row_bytes(t)); });
+  const Buffer scratch = allocate(tokens * widest);
+  storage_.for_each_tensor([&](const attnc_tensor& t) {
+    for (int64_t head = 0; head < t.shape[kHead]; ++head) {
+      std::byte* at = scratch.get();
+      for (const int64_t b : moved)
+        at = std::copy_n(row_of(t, sources[b], head, 0), held[b].size() * row_bytes(t), at);
+      at = scratch.get();
+      for (const int64_t b : moved)
+        at = std::ranges::copy_n(at, held[b].size() * row_bytes(t), row_of(t, b, head, 0)).in;
+    }
+  });
+  held_ = std::move(held);
+}
+
+void Cache::reserve(const NewTokens& tokens) {
+  require(batch() == tokens.batch, "the cache has {} sequences, but the batch is {}", batch(),
+          tokens.batch);
+  overflow_.reset();
+  CacheStorage::Sizes needed = storage_.sizes();
+  for (int64_t b = 0; b < batch(); ++b) {
+    const int64_t more = tokens.of(b).size();
+    Range& kept = kept_[b] = tokens.replace ? Range{} : held_[b];
+    if (more > capacity() - kept.size()) {
+      require(
+          window_ >= 0,
+          "the cache is full: sequence {} has {} of {} tokens, and {} more do not fit; truncate "
+          "it, or create a larger one",
+          b, kept.size(), capacity(), more);
+      require(more <= kMaxExtent - kept.end, "a sequence may have at most {} tokens", kMaxExtent);
+      kept.begin = std::max(kept.begin, kept.end - window_);
+    }
+    reserved_[b] = i32(kept.size() + more);
+    needed.rows = std::max<int64_t>(needed.rows, reserved_[b]);
+  }
+  if (needed.rows > capacity()) overflow_.emplace(*library_, needed);
+}
+
+void Cache::attach(attnc_attention_args& args, Range heads) {
+  storage().attach(args, heads);
+  args.kv_lengths = reserved_.data();
+}
+
+bool Cache::has_slid() const {
+  return overflow_ || std::ranges::any_of(kept_, [](Range kept) { return kept.begin > 0; });
+}
+
+void Cache::claim() {
+  for (int64_t b = 0; b < batch(); ++b) {
+    const int64_t first = held_[b].begin;
+    if (!kept_[b].empty() && (overflow_ || kept_[b].begin > first))
+      storage_.move_to_front(b, {kept_[b].begin - first, kept_[b].end - first}, storage());
+  }
+  if (!overflow_) held_ = kept_;
+}
+
+void Cache::commit() {
+  for (int64_t b = 0; b < batch(); ++b) {
+    const Range last = {std::max<int64_t>(reserved_[b] - capacity(), 0), reserved_[b]};
+    if (overflow_) overflow_->move_to_front(b, last, storage_);
+    held_[b] = {kept_[b].begin + last.begin, kept_[b].begin + last.end};
+  }
+  overflow_.reset();
+}
+
+}  // namespace attnc::runtime

@@ -1,0 +1,79 @@
+#include "runtime/cpu/layer/run.h"
+
+#include <algorithm>
+
+#include "runtime/cpu/inspect/statistics.h"
+
+namespace attnc::runtime {
+namespace {
+
+Executor executor_for(const Backend& backend, const attnc_layer_args& args) {
+  Executor executor = backend.executor;
+  if (args.threads != 0) executor.threads = checked_threads(args.threads);
+  return executor;
+}
+
+}  // namespace
+
+Arithmetic permitted_for(const Backend& backend, const LayerShape& shape, attnc_dtype input) {
+  return backend.permitted(input == ATTNC_BF16 && shape.is_all_bf16());
+}
+
+Run::Run(Arena& arena, const Backend& backend, const LayerShape& shape,
+         const attnc_layer_args& args, GrowingCache* cache)
+    : backend(backend),
+      shape(shape),
+      args(args),
+      cache(cache),
+      batch{args.batch, args.length, args.starts},
+      tokens(token_count(args)),
+      executor(executor_for(backend, args)),
+      type(activation_type(args)),
+      permitted(permitted_for(backend, shape, type)),
+      activations(take_activations(
+          arena, tokens, std::max({shape.d_model, shape.heads * shape.value_dim, shape.q_rank}))),
+      scratch_size_(static_cast<int64_t>(size_of<Scratch>(backend, shape))),
+      scratch_(arena.take<std::byte>(executor.threads, scratch_size_)),
+      reach_(arena.take<int64_t>(args.batch)) {}
+
+// Any division of the tokens into sequences must fit.
+Plan Run::plan(attnc_dtype cache_type, int64_t dim, int64_t value_dim,
+               const HeadMap::Bundle& bundle, int64_t uncached_keys) const {
+  const int64_t keys = cache ? std::min(cache->capacity() + tokens, kMaxExtent) : uncached_keys;
+  return {Selection(backend, {ATTNC_F32, cache_type, dim, value_dim}).in(permitted),
+          {args.batch, bundle.heads.size(), bundle.kv_heads.size(), tokens, keys},
+          executor};
+}
+
+void Run::attend(const Plan& plan, const Problem& problem, void* workspace) const {
+  plan.run(problem, workspace);
+  if (statistics) gather_statistics(plan.selection(), executor, problem, *statistics);
+}
+
+Activations Run::take_activations(Arena& arena, int64_t rows, int64_t widest) const {
+  const bool converts = type != ATTNC_F32 || Linear::may_round(backend, permitted);
+  return {arena, backend, executor, rows, converts ? widest : 0};
+}
+
+void Run::project(const Linear& linear, const Activations& converter,
+                  const Activations::Stored& input, RowView<float> output) const {
+  const Arithmetic arithmetic = linear.fastest(permitted);
+  linear.apply(arithmetic, converter.as_words(input, arithmetic), output, converter.tokens(),
+               executor);
+}
+
+void Run::prepare(const Rotary& rotary) const {
+  for (int64_t b = 0; b < args.batch; ++b) {
+    const Range rows = batch.of(b);
+    reach_[b] = (cache ? cache->first_new(b) : 0) + rows.size();
+    if (args.positions && rotary.depends_on_length() && !rows.empty())
+      reach_[b] = *std::max_element(args.positions + rows.begin, args.positions + rows.end) + 1L;
+  }
+}
+
+void Run::aim(const Rotary& rotary, const Token& token) const {
+  rotary.aim(token.angles, args.positions ? args.positions[token.row] : token.index,
+             reach_[token.b]);
+}
+
+}  // namespace attnc::runtime

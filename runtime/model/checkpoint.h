@@ -1,0 +1,37 @@
+// A model's tensors, in one safetensors file or in shards.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/model/folder.h"
+#include "runtime/model/safetensors.h"
+
+namespace attnc::model {
+
+/// A shard is opened when one of its tensors is first wanted, so the others need not be there.
+class Checkpoint {
+ public:
+  explicit Checkpoint(Folder folder);
+  static bool is_in(const Folder& folder);
+
+  /// The file that lists the tensors.
+  const std::string& listing() const { return listing_; }
+  bool contains(const std::string& tensor) const { return shard_of_.contains(tensor); }
+  std::vector<std::string> names_under(const std::string& prefix) const;
+
+  /// Returns the file that has the tensor.
+  const Safetensors& file_of(const std::string& tensor);
+
+ private:
+  void read_index();
+  const Safetensors& shard(const std::string& name);
+
+  Folder folder_;
+  std::string listing_;
+  std::map<std::string, std::string> shard_of_;
+  std::map<std::string, Safetensors> opened_;
+};
+
+}  // namespace attnc::model

@@ -1,0 +1,63 @@
+// What attnc knows of each family of models. A family is a row of data.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace attnc::model {
+
+/// A module with a weight.
+struct Module {
+  static constexpr std::string_view kAlways = "always";
+
+  std::string name;
+  /// It has a bias never, if this is empty, or always, or if the setting of this name is true.
+  std::string_view bias;
+};
+
+/// What a layer's tensors are called. Those that it lacks have no name.
+struct Names {
+  Module q, k, v;  ///< Neighbours with one name are one tensor, which has their rows in turn.
+  Module out;
+  bool by_head = false;     ///< That tensor has one head's q, k and v, and then the next head's.
+  bool transposed = false;  ///< Weights are [inputs, outputs].
+  std::string q_norm, k_norm, sinks;
+
+  Module q_down, q_up, kv_down, kv_up;
+  std::string q_down_norm, kv_down_norm;
+};
+
+/// One kind of attention in a model.
+struct Part {
+  std::string_view name;   ///< A "decoder" is causal, and an "encoder" and "cross" are not.
+  std::string_view scope;  ///< The prefix of a layer's tensors, with {} for its number.
+  Names names;
+  std::string_view only_if, unless;  ///< Settings that decide whether a model has the part.
+  std::string_view layers = "num_hidden_layers", heads = "num_attention_heads";
+};
+
+struct Family {
+  std::vector<std::string_view> types;
+  /// Parts of one name are ways to spell it.
+  std::vector<Part> parts;
+  /// A JSON object of the settings that the family has, with the values that a config may omit.
+  std::string_view defaults;
+  /// The family's own word for a setting, or for a type of rotary embedding.
+  std::map<std::string, std::string> synonyms;
+
+  bool partial_rotary = false;
+  std::string_view default_rope = "{}";
+  float gain_offset = 0;  ///< Added to each stored gain of a normalisation.
+};
+
+const std::vector<Family>& families();
+
+/// What a checkpoint may put before a scope, since it depends on the class that saved it.
+const std::vector<std::string>& roots();
+
+/// Whether a tensor under a layer's scope has no part in its attention.
+bool is_spare(std::string_view name);
+
+}  // namespace attnc::model

@@ -1,0 +1,61 @@
+// The reader of models, which the C API, Python and the command share.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/model/checkpoint.h"
+#include "runtime/model/settings.h"
+
+namespace attnc::model {
+
+/// A configuration, and all that it points to.
+struct LoadedLayer {
+  Settings settings;
+  attnc_layer_config config{};
+  std::deque<Array> matrices;
+  std::deque<std::vector<float>> lists;
+};
+
+/// Its members throw FormatError, or std::system_error. A part may be left empty if there is one.
+class Model {
+ public:
+  static constexpr int64_t kMaxLayers = 10000;
+
+  /// Reads only the config.
+  explicit Model(Folder folder);
+  ~Model();
+
+  std::string type() const;
+  std::vector<std::string_view> parts() const;
+  int64_t layers(std::string_view part) const;
+  Settings settings(std::string_view part, int64_t layer) const;
+
+  /// The type of a layer's weights. The config tells, if they are not in the folder.
+  attnc_dtype weight_type(std::string_view part, int64_t layer);
+  std::unique_ptr<LoadedLayer> read(std::string_view part, int64_t layer);
+
+ private:
+  struct Scope {
+    std::string prefix;
+    const Names& names;
+  };
+  class Reader;
+
+  std::vector<const Part*> spellings_of(std::string_view part) const;
+  Scope find_scope(std::string_view part, int64_t layer);
+  Checkpoint& checkpoint();
+
+  Folder folder_;
+  std::unique_ptr<const Config> config_;
+  std::optional<Checkpoint> checkpoint_;
+};
+
+}  // namespace attnc::model

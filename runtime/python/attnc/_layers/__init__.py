@@ -1,0 +1,1 @@
+"""The whole layer, and its weights."""

@@ -1,0 +1,376 @@
+"""The whole attention layer."""
+
+import copy
+import math
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from .. import _native
+from .._arrays import (
+    FLOATS,
+    Array,
+    checked,
+    empty,
+    export,
+    list_field,
+    small_array,
+    type_name,
+    workspace_beside,
+)
+from .._cache_types import CODES, checked_cache_type
+from .._caches.cache import Cache
+from .._caches.paged import PagedCache, checked_sequences
+from .._gpu import current_stream, on_gpu
+from .._kernels import STOCK, Kernels
+from .._options import checked_arithmetic, mask_field, param_fields, split_keywords
+from .._scalars import flag, integer
+from .._statistics import Statistics, prepare_statistics
+from .._tensors import refuse_tracer
+from .._threads import workers
+from .config import (
+    Fields,
+    Latent,
+    attention_fields,
+    checked_weights,
+    floats,
+    latent_fields,
+    positive,
+    rotary_fields,
+    size,
+)
+
+_NEWER_OPTIONS = frozenset(["sequences", "positions", "context"])
+
+
+def _unpacked_type(matrix: Any) -> str:
+    """Biases are kept as f32. NumPy has no bfloat16, so the native module takes uint16 for it."""
+    return "float32" if matrix.ndim == 1 else type_name(matrix.dtype).replace("bfloat16", "uint16")
+
+
+def _dense(x: Any) -> Any:
+    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x.contiguous()
+
+
+def _positions_field(positions: Any, x: Any) -> Any:
+    """One row of them may serve every sequence."""
+    given = small_array(positions, "positions", "int32", None)
+    shape = tuple(x.shape[:-1])
+    if given.shape not in (shape, shape[-1:], (1, shape[-1])):
+        raise ValueError(f"positions has shape {list(given.shape)}; it must be {list(shape)}")
+    return given if given.size == math.prod(shape) else np.tile(given, shape[0])
+
+
+class Layer:
+    """One QKV product, attention, and the output product.
+
+    On the CPU it keeps a packed copy of the weights. CUDA tensors are read where they are.
+
+    qkv_weight is [(heads + 2 * kv_heads) * head_dim, d_model]: all Q rows, then K, then V. It may
+    also be a tuple of the three, and qkv_bias then too, or a `Latent`. proj_weight is
+    [d_model, heads * head_dim]. They may be float32, float16 or bfloat16.
+
+    `causal` is what a call is unless it says otherwise. `scale`, `window`, `softcap`,
+    `alibi_slopes` and `sinks` are as for attention. A `cross` layer takes its keys and values from
+    a call's context, and needs the three weights apart.
+
+    `q_norm` and `k_norm`, of [head_dim], are the gains of an RMS normalisation of each head.
+
+    `rotary` pairs components as "halves" (Llama) or "interleaved" (GPT-J). It turns the first
+    `rotary_dim` of them, by `rotary_frequencies` or else by the powers of `rotary_base` (10000).
+    `rotary_scaling` is a dict with a "rope_type" and its settings, as in a model's config.
+
+    Attention's output is multiplied by the sigmoid of x's projection by `gate_weight`.
+
+    `gates` multiplies each head's output, and a head with a gate of 0 costs nothing. `kept_heads`
+    is for the weights of a pruned layer, which `LayerWeights` keeps track of.
+
+    `arithmetic` is as for attention, and "bf16" and "i8" put the projections in bf16 too. By
+    default a call runs in bf16 if x and the weights are all bfloat16 and that is faster.
+    """
+
+    def __init__(
+        self,
+        qkv_weight: Any,
+        proj_weight: Any,
+        heads: int,
+        *,
+        kv_heads: int | None = None,
+        head_dim: int | None = None,
+        qkv_bias: Any = None,
+        proj_bias: Any = None,
+        scale: float | None = None,
+        rotary: Literal["halves", "interleaved"] | None = None,
+        rotary_base: float | None = None,
+        rotary_dim: int | None = None,
+        rotary_frequencies: Any = None,
+        gates: Any = None,
+        kept_heads: Any = None,
+        kernels: Kernels = STOCK,
+        arithmetic: str | None = None,
+        causal: bool | None = None,
+        cross: bool = False,
+        window: tuple[int | None, int | None] | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Any = None,
+        sinks: Any = None,
+        q_norm: Any = None,
+        k_norm: Any = None,
+        norm_epsilon: float | None = None,
+        rotary_scaling: Mapping[str, Any] | None = None,
+        gate_weight: Any = None,
+        gate_bias: Any = None,
+    ) -> None:
+        weights = checked_weights(
+            qkv_weight, qkv_bias, proj_weight=proj_weight, proj_bias=proj_bias,
+            gate_weight=gate_weight, gate_bias=gate_bias,
+        )  # fmt: skip
+        first = next(iter(weights.values()))
+        heads = integer(heads, "heads", 1)
+        if flag(cross, "cross") and causal:
+            raise ValueError("a cross layer cannot be causal")
+        config: Fields = {
+            "heads": heads,
+            "kv_heads": size(kv_heads, "kv_heads"),
+            "head_dim": size(head_dim, "head_dim"),
+            "cross": int(cross),
+            "bidirectional": int(causal is not None and not flag(causal, "causal")),
+        }
+        if kept_heads is not None:
+            kept = small_array(kept_heads, "kept_heads", "int32", [None])
+            config |= {"kept_heads": kept, "kept_count": len(kept)}
+        dim = turnable = config["head_dim"] or first.shape[1] // heads
+        if isinstance(qkv_weight, Latent):
+            config |= latent_fields(qkv_weight, weights, config.get("kept_count", heads))
+            dim = config["head_dim"] = size(head_dim, "head_dim") or config["head_dim"]
+            turnable = first.shape[0] - weights["kv_up_weight"].shape[1]
+        config |= attention_fields(scale, window, softcap) | positive(norm_epsilon, "norm_epsilon")
+        config |= rotary_fields(
+            rotary, rotary_base, rotary_dim, rotary_frequencies, rotary_scaling, turnable
+        )
+        for name, value in (("gates", gates), ("alibi_slopes", alibi_slopes), ("sinks", sinks)):
+            config |= floats(value, name, heads)
+        config |= floats(q_norm, "q_norm", dim) | floats(k_norm, "k_norm", dim)
+        self._set_up(config, weights, kernels, arithmetic, first)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder: str | os.PathLike[str],
+        layer: int,
+        part: Literal["encoder", "decoder", "cross"] | None = None,
+        *,
+        gates: Any = None,
+        kernels: Kernels = STOCK,
+        arithmetic: str | None = None,
+    ) -> "Layer":
+        """One layer of the model in a folder with config.json and safetensors, as it computes it.
+
+        A model with several kinds of attention needs `part`. If PyTorch has been imported, the
+        layer runs on its threads.
+        """
+        path = os.fsencode(folder)
+        if b"\0" in path:
+            raise ValueError(f"folder is {folder!r}, which has a null character")
+        if part not in (None, "encoder", "decoder", "cross"):
+            raise ValueError(f"part is {part!r}; it must be 'encoder', 'decoder', 'cross' or None")
+        config, weights = _native.Model(path).read(integer(layer, "layer"), part)
+        config |= floats(gates, "gates", config["heads"])
+        torch = sys.modules.get("torch")
+        self = object.__new__(cls)
+        self._set_up(config, weights, kernels, arithmetic, torch and torch.empty(0, device="cpu"))
+        return self
+
+    def _set_up(
+        self, config: Fields, weights: Fields, kernels: Kernels, arithmetic: str | None, like: Any
+    ) -> None:
+        self._config = config | {
+            "arithmetic": None if arithmetic is None else checked_arithmetic(arithmetic)
+        }
+        self._kernels = kernels
+        self._in_torch = workers(like, None)[1]
+        self._build(weights)
+        self.heads: int = config["heads"]
+        self.d_model: int = weights["proj_weight"].shape[0]
+
+    def _build(self, weights: Fields) -> None:
+        # Aliases, since a parameter lets go of its memory when its module is converted or moved.
+        self._kept_alive = {n: w.detach() for n, w in weights.items() if on_gpu(w) is not None}
+        self._gpu = next(iter(self._kept_alive.values()), None)
+        self._layouts = {name: (tuple(w.shape), _unpacked_type(w)) for name, w in weights.items()}
+        fields = self._config | {name: export(w) for name, w in weights.items()}
+        with current_stream(self._gpu) as stream:
+            self._native = self._kernels._library.native.layer(fields, self._in_torch, stream)
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The weights are unpacked, because their packing depends on the CPU."""
+        weights = self._kept_alive
+        if self._gpu is None:
+            weights = {name: np.empty(*layout) for name, layout in self._layouts.items()}
+            self._native.read_weights(weights)
+        return vars(self) | dict.fromkeys(["_native", "_gpu", "_kept_alive"]), weights
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        vars(self).update(state[0])
+        self._build(state[1])
+
+    def __copy__(self) -> "Layer":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
+        twin = memo[id(self)] = object.__new__(type(self))
+        if self._gpu is not None:
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        else:
+            memo[id(self._native)] = self._native  # Packed weights never change, so copies share.
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def describe(self) -> str:
+        """Names the kernels that were chosen."""
+        return self._native.describe()
+
+    def cache(self, batch: int, capacity: int, dtype: str = "f32") -> Cache:
+        """Room for `capacity` tokens of each sequence, as f32, f16, bf16, i8, q8_0 or q4_0.
+
+        If that is more than the left side of the layer's window, a sequence may grow without limit.
+        """
+        code = CODES[checked_cache_type(dtype, "dtype")]
+        batch, capacity = integer(batch, "batch", 0), integer(capacity, "capacity", 0)
+        return Cache(self._native.cache(batch, capacity, code), batch, self._kernels)
+
+    def project_context(
+        self, context: Any, dtype: str = "f32", *, threads: int | None = None
+    ) -> Cache:
+        """A cross layer's keys and values for a context. Pass the result as `context` to reuse them."""
+        context = checked(context, "context", FLOATS, [2, 3])
+        *batch, length, _ = context.shape
+        cache = self.cache(batch[0] if batch else 1, length, dtype)
+        no_tokens = empty(context, (*batch, 0, self.d_model))
+        self._run(
+            no_tokens,
+            self._context_field(context, no_tokens, len(cache.lengths)),
+            cache=cache,
+            threads=threads,
+        )
+        return cache
+
+    def __call__(self, x: Array, **options: Any) -> Array:
+        """Maps [batch, length, d_model], or [length, d_model], to the same shape and type.
+
+        `x` is float32, or on the CPU also float16 or bfloat16.
+
+        The options are `causal`, `mask`, `threads`, a spec's params as for attention, and:
+            cache: the tokens are appended to it, and attend to all of it.
+            sequences: with a PagedCache, the one that each entry of the batch is appended to.
+            starts: divides [length, d_model] into a ragged batch.
+            positions: each token's, for the rotary embedding. By default they follow the cache's.
+            context: for a cross layer, [batch, length, width] or what `project_context` made. An
+                array replaces what `cache` holds, and later calls then need only the cache.
+        """
+        return self._run(x, {}, **options)
+
+    def contributions(self, x: Array, **options: Any) -> Array:
+        """Each head's part of the output, less its bias: [batch, length, heads, d_model].
+
+        The options are those of a call. An `x` without a batch gives a result without one.
+        """
+        x = checked(x, "x", FLOATS, [2, 3])
+        parts = empty(x, (*x.shape[:-1], self.heads, self.d_model), float32=True)
+        self._run(x, {"contributions": export(parts)}, **options)
+        return parts
+
+    def statistics(self, x: Any, *, keys: Any = None, **options: Any) -> Statistics:
+        """As `attention_statistics`. They are NaN for a head that is pruned, or gated to 0."""
+        x = checked(x, "x", FLOATS, [2, 3])
+        shape = (x.shape[0] if x.ndim == 3 else 1, self.heads, x.shape[-2])
+        statistics, outputs = prepare_statistics(x, shape, keys)
+        self._run(x, {"statistics": outputs}, **options)
+        return statistics
+
+    def _run(
+        self,
+        x: Array,
+        outputs: dict[str, Any],
+        /,
+        *,
+        causal: bool | None = None,
+        cache: Cache | PagedCache | None = None,
+        starts: Any = None,
+        mask: Any = None,
+        threads: int | None = None,
+        **params: Any,
+    ) -> Array:
+        x = checked(x, "x", FLOATS, [2, 3] if starts is None else [2], self._gpu)
+        if x.shape[-1] != self.d_model:
+            raise ValueError(f"x has shape {list(x.shape)}, but d_model is {self.d_model}")
+        refuse_tracer(x, "x")
+        types = self._kernels._library.params
+        options, params = split_keywords(params, types, known=_NEWER_OPTIONS)
+        sequences, context = options.get("sequences"), options.get("context")
+        if isinstance(context, Cache):
+            if cache is not None or not self._config.get("cross"):
+                raise TypeError(
+                    "a projected context is for a cross layer, and in place of its cache"
+                )
+            cache, context = context, None
+        if isinstance(cache, PagedCache) != (sequences is not None):
+            raise TypeError("a PagedCache and sequences go together, but only one is given")
+        y = empty(x, x.shape)
+        fields = {
+            "x": export(_dense(x)),
+            "y": export(y),
+            "batch": x.shape[0] if x.ndim == 3 else 1,
+            "length": x.shape[-2],
+            "starts": None,
+            **outputs,
+            "params": param_fields(params, types, self._gpu),
+        }
+        if starts is not None:
+            fields["starts"] = list_field(starts, "starts", "int32", [None], self._gpu)
+            fields["batch"] = len(starts) - 1
+        if causal is not None:
+            fields["causal"] = flag(causal, "causal")
+        if (positions := options.get("positions")) is not None:
+            fields["positions"] = _positions_field(positions, x)
+        if context is not None:
+            fields |= self._context_field(context, x, fields["batch"])
+        if mask is not None:
+            fields["mask"] = mask_field(mask, self._gpu)
+        self._dispatch(x, fields, cache, sequences, workers(x, threads)[0])
+        return y
+
+    def _context_field(self, context: Any, x: Any, batch: int) -> Fields:
+        if not self._config.get("cross"):
+            raise ValueError("a context is given, but this is not a cross layer")
+        refuse_tracer(context, "context")
+        context = checked(context, "context", [type_name(x.dtype)], [2, 3])
+        width = self._layouts["k_weight"][0][1]
+        if context.shape[-1] != width or (len(context) if context.ndim == 3 else 1) != batch:
+            raise ValueError(
+                f"context has shape {list(context.shape)}; it must be [{batch}, length, {width}]"
+            )
+        return {"context": export(_dense(context))}
+
+    def _dispatch(self, x: Any, fields: Fields, cache: Any, sequences: Any, count: int) -> None:
+        if cache is None and self._gpu is not None:
+            with current_stream(self._gpu) as stream:
+                self._native.run_on_gpu(fields, stream, workspace_beside(x))
+        elif cache is None:
+            self._native.run(fields, None, count)
+        elif isinstance(cache, Cache):
+            with cache._lock:
+                self._native.run(fields, cache._native, count)
+        elif isinstance(cache, PagedCache):
+            names = checked_sequences(sequences)
+            if len(names) != fields["batch"]:
+                raise ValueError(f"{len(names)} sequences are listed, but x has {fields['batch']}")
+            with cache._lock:
+                self._native.run_paged(fields, cache._native, names, count)
+        else:
+            raise TypeError(f"cache is a {type(cache).__name__}; make one with Layer.cache")
