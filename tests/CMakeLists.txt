@@ -53,6 +53,7 @@ add_executable(attnc_tests
   runtime/cpu/backward_test.cpp
   runtime/cpu/blocks_test.cpp
   runtime/cpu/heads_test.cpp
+  runtime/cpu/layer_kinds_test.cpp
   runtime/cpu/paged_cache_test.cpp
   runtime/cpu/sparse_test.cpp
   tools/formats_test.cpp

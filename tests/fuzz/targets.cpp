@@ -8,6 +8,7 @@
 #include "dsl/language/derivative.h"
 #include "dsl/language/parser.h"
 #include "dsl/language/spec.h"
+#include "runtime/model/model.h"
 #include "tests/fuzz/random_call.h"
 #include "tools/formats/layer_weights.h"
 #include "tools/formats/npy.h"
@@ -22,6 +23,35 @@ void expect_invariant(bool holds) {
 
 void fuzz_api(const std::string& bytes) {
   random_call({reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size()});
+}
+
+/// The lines are config.json, the index if there is one, and the header of every safetensors file.
+model::Folder folder_of(const std::string& bytes) {
+  std::istringstream lines(bytes);
+  std::string config;
+  std::string index;
+  std::string header;
+  for (std::string* line : {&config, &index, &header}) std::getline(lines, *line);
+  const uint64_t length = header.size();
+  const std::string tensors = std::string(reinterpret_cast<const char*>(&length), sizeof(length)) +
+                              header + std::string(1024, '<');
+  return {"fuzz", [=](const std::string& name) -> std::unique_ptr<std::istream> {
+            if (name == "config.json") return std::make_unique<std::istringstream>(config);
+            if (name == (index.empty() ? "model.safetensors" : "shard"))
+              return std::make_unique<std::istringstream>(tensors);
+            return name.ends_with(".json") ? std::make_unique<std::istringstream>(index) : nullptr;
+          }};
+}
+
+void fuzz_model(const std::string& bytes) try {
+  model::Model model(folder_of(bytes));
+  for (const std::string_view part : model.parts()) {
+    attnc_layer* layer = nullptr;
+    expect_invariant(attnc_layer_create(&model.read(part, 0)->config, nullptr, &layer) <=
+                     ATTNC_UNSUPPORTED);
+    attnc_layer_destroy(layer);
+  }
+} catch (const model::FormatError&) {  // NOLINT(bugprone-empty-catch)
 }
 
 void fuzz_npy(const std::string& bytes) try {
@@ -94,11 +124,9 @@ void (*chosen_target)(const std::string&) = nullptr;
 extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
   using namespace attnc::test;  // NOLINT(google-build-using-namespace)
   const std::map<std::string, void (*)(const std::string&)> targets = {
-      {"--target=api", fuzz_api},
-      {"--target=npy", fuzz_npy},
-      {"--target=safetensors", fuzz_safetensors},
-      {"--target=shape", fuzz_shape},
-      {"--target=spec", fuzz_spec},
+      {"--target=api", fuzz_api},      {"--target=model", fuzz_model},
+      {"--target=npy", fuzz_npy},      {"--target=safetensors", fuzz_safetensors},
+      {"--target=shape", fuzz_shape},  {"--target=spec", fuzz_spec},
       {"--target=tuning", fuzz_tuning}};
   if (*argc < 2 || !targets.contains((*argv)[1])) {
     std::cerr << "The first argument must be --target=NAME; see tools/fuzz.\n";

@@ -27,7 +27,7 @@ inline LayerConfig make_config(Memory& m, int64_t d_model, int64_t heads, int64_
 
 inline LayerArgs make_call(Memory& m, const LayerConfig& config, int64_t batch, int64_t length,
                            attnc_dtype type = ATTNC_F32) {
-  const Shape shape = {1, batch, length, config.qkv_weight.columns};
+  const Shape shape = {1, batch, length, config.proj_weight.rows};
   LayerArgs args;
   args.x = static_cast<float*>(m.normal(type, shape).data);
   args.y = static_cast<float*>(m.poisoned(type, shape).data);

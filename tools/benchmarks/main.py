@@ -24,6 +24,7 @@ SUITE_NAMES = [
     "serving",
     "layer",
     "bf16_layer",
+    "pretrained",
     "module",
     "heads",
     "masks",

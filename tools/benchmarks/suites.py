@@ -15,6 +15,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 import attnc
 import attnc.torch
 import peers
+from pretrained import pretrained
 from problems import (
     DECODE,
     LAYERS,
@@ -355,6 +356,7 @@ SUITES: dict[str, Callable[[], Matches]] = {
         serving,
         layer,
         bf16_layer,
+        pretrained,
         module,
         heads,
         masks,

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <complex>
+#include <span>
 #include <vector>
 
 #include "tools/reference/elements.h"
@@ -9,9 +10,10 @@
 namespace attnc::reference {
 namespace {
 
-std::vector<double> linear(const double* input, const attnc_matrix& weight,
-                           const attnc_matrix& bias) {
-  std::vector<double> output(weight.rows);
+using Vector = std::vector<double>;
+
+Vector linear(const double* input, const attnc_matrix& weight, const attnc_matrix& bias) {
+  Vector output(weight.rows);
   for (int64_t x = 0; x < weight.rows; ++x) {
     if (bias.data) output[x] = load(bias.data, bias.dtype, x * bias.column_stride);
     for (int64_t d = 0; d < weight.columns; ++d) {
@@ -23,6 +25,7 @@ std::vector<double> linear(const double* input, const attnc_matrix& weight,
 }
 
 void rotate(const attnc_layer_config& config, double* head, int64_t head_dim, int64_t position) {
+  if (config.rotary == ATTNC_ROTARY_NONE) return;
   const int64_t pairs = (config.rotary_dim == 0 ? head_dim : config.rotary_dim) / 2;
   const double base = config.rotary_base == 0 ? 10000 : config.rotary_base;
   for (int64_t i = 0; i < pairs; ++i) {
@@ -40,10 +43,114 @@ void rotate(const attnc_layer_config& config, double* head, int64_t head_dim, in
   }
 }
 
-std::vector<double> gated_heads(const attnc_layer_config& config,
-                                const attnc_attention_args& attention, const dsl::Spec& spec,
-                                int64_t b, int64_t i) {
-  std::vector<double> heads;
+void normalise(const attnc_layer_config& config, std::span<double> values, const float* gains) {
+  if (!gains) return;
+  double squares = 0;
+  for (const double value : values) squares += value * value;
+  const double epsilon = config.norm_epsilon == 0 ? 1e-6 : config.norm_epsilon;
+  const double root = std::sqrt((squares / static_cast<double>(values.size())) + epsilon);
+  for (size_t x = 0; x < values.size(); ++x) values[x] *= gains[x] / root;
+}
+
+Vector row_of(const void* data, attnc_dtype type, int64_t row, int64_t width) {
+  Vector values(width);
+  for (int64_t x = 0; x < width; ++x) values[x] = load(data, type, (row * width) + x);
+  return values;
+}
+
+/// The heads of one sequence, as [length, heads, dim].
+class Heads {
+ public:
+  explicit Heads(const attnc_layer_config& config)
+      : c_(config),
+        kv_heads_(c_.kv_heads == 0 ? c_.heads : c_.kv_heads),
+        value_dim_(c_.proj_weight.columns / c_.heads),
+        dim_(c_.kv_up_weight.data ? c_.head_dim : value_dim_) {}
+
+  /// `source` is what the keys and values come from. Either may be empty.
+  void add(const Vector& x, const Vector& source, int64_t position) {
+    if (c_.kv_up_weight.data) {
+      add_latent(x, position);
+    } else if (c_.qkv_weight.data) {
+      const Vector all = linear(x.data(), c_.qkv_weight, c_.qkv_bias);
+      const auto keys = all.begin() + (c_.heads * dim_);
+      add_heads(q_, {all.begin(), keys}, c_.q_norm, position);
+      add_heads(k_, {keys, keys + (kv_heads_ * dim_)}, c_.k_norm, position);
+      v_.insert(v_.end(), keys + (kv_heads_ * dim_), all.end());
+    } else {
+      if (!x.empty()) add_heads(q_, linear(x.data(), c_.q_weight, c_.q_bias), c_.q_norm, position);
+      if (source.empty()) return;
+      add_heads(k_, linear(source.data(), c_.k_weight, c_.k_bias), c_.k_norm, position);
+      const Vector values = linear(source.data(), c_.v_weight, c_.v_bias);
+      v_.insert(v_.end(), values.begin(), values.end());
+    }
+  }
+
+  /// Every entry of the batch is this sequence.
+  attnc_attention_args call(const attnc_layer_args& args) {
+    const auto view = [&](std::vector<float>& values, int64_t heads, int64_t dim) {
+      return attnc_tensor{values.data(),
+                          ATTNC_F32,
+                          {args.batch, heads, std::ssize(values) / (heads * dim), dim},
+                          {0, dim, heads * dim, 1}};
+    };
+    attnc_attention_args a = {
+        .q = view(q_, c_.heads, dim_),
+        .k = view(k_, kv_heads_, dim_),
+        .v = view(v_, kv_heads_, value_dim_),
+        .causal = args.causal || !(args.bidirectional || c_.bidirectional || c_.cross) ? 1 : 0,
+        .has_scale = c_.has_scale,
+        .scale = c_.scale,
+        .mask = args.mask,
+        .params = args.params,
+    };
+    a.has_window = c_.has_window;
+    a.window_left = c_.window_left;
+    a.window_right = c_.window_right;
+    a.softcap = c_.softcap;
+    a.alibi_slopes = c_.alibi_slopes;
+    a.sinks = c_.sinks;
+    return a;
+  }
+
+ private:
+  void add_heads(std::vector<float>& to, Vector heads, const float* gains, int64_t position) const {
+    for (int64_t first = 0; first < std::ssize(heads); first += dim_) {
+      normalise(c_, std::span(heads).subspan(first, dim_), gains);
+      rotate(c_, &heads[first], dim_, position);
+    }
+    to.insert(to.end(), heads.begin(), heads.end());
+  }
+
+  void add_latent(const Vector& x, int64_t position) {
+    const int64_t rank = c_.kv_up_weight.columns;
+    const int64_t shared = c_.kv_down_weight.rows - rank;
+    const int64_t own = dim_ - shared;
+    Vector low = c_.q_down_weight.data ? linear(x.data(), c_.q_down_weight, c_.q_down_bias) : x;
+    normalise(c_, low, c_.q_down_norm);
+    Vector queries = linear(low.data(), c_.q_weight, c_.q_bias);
+    Vector latent = linear(x.data(), c_.kv_down_weight, c_.kv_down_bias);
+    normalise(c_, std::span(latent).first(rank), c_.kv_down_norm);
+    rotate(c_, latent.data() + rank, shared, position);
+    const Vector both = linear(latent.data(), c_.kv_up_weight, {});
+    for (int64_t h = 0; h < c_.heads; ++h) {
+      rotate(c_, queries.data() + (h * dim_) + own, shared, position);
+      const auto key = both.begin() + (h * (own + value_dim_));
+      k_.insert(k_.end(), key, key + own);
+      k_.insert(k_.end(), latent.begin() + rank, latent.end());
+      v_.insert(v_.end(), key + own, key + own + value_dim_);
+    }
+    q_.insert(q_.end(), queries.begin(), queries.end());
+  }
+
+  const attnc_layer_config& c_;
+  int64_t kv_heads_, value_dim_, dim_;
+  std::vector<float> q_, k_, v_;
+};
+
+Vector gated_heads(const attnc_layer_config& config, const attnc_attention_args& attention,
+                   const dsl::Spec& spec, int64_t b, int64_t i) {
+  Vector heads;
   for (int64_t h = 0; h < config.heads; ++h) {
     const double gate = config.gates ? config.gates[h] : 1;
     if (gate == 0) {  // A head with a gate of 0 reads nothing, not even the mask.
@@ -60,44 +167,28 @@ std::vector<double> gated_heads(const attnc_layer_config& config,
 
 Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args& args,
                        const dsl::Spec& spec) {
-  const int64_t d_model = config.qkv_weight.columns;
-  const int64_t width = config.qkv_weight.rows;
-  const int64_t kv_heads = config.kv_heads == 0 ? config.heads : config.kv_heads;
-  const int64_t dim = config.proj_weight.columns / config.heads;
+  const int64_t d_model = config.proj_weight.rows;
   const attnc_dtype type = args.dtype == ATTNC_NONE ? attnc_dtype{ATTNC_F32} : args.dtype;
   Distance distance;
   for (int64_t b = 0; b < args.batch; ++b) {
     const int64_t first = args.starts ? args.starts[b] : b * args.length;
     const int64_t length = args.starts ? args.starts[b + 1] - first : args.length;
-    std::vector<float> qkv;
+    Heads all(config);
     for (int64_t i = 0; i < length; ++i) {
-      std::vector<double> input(d_model);
-      for (int64_t x = 0; x < d_model; ++x)
-        input[x] = load(args.x, type, ((first + i) * d_model) + x);
-      std::vector<double> row = linear(input.data(), config.qkv_weight, config.qkv_bias);
-      for (int64_t h = 0; config.rotary != ATTNC_ROTARY_NONE && h < config.heads + kv_heads; ++h)
-        rotate(config, &row[h * dim], dim, i);
-      qkv.insert(qkv.end(), row.begin(), row.end());
+      const Vector x = row_of(args.x, type, first + i, d_model);
+      all.add(x, config.cross ? Vector() : x, args.positions ? args.positions[first + i] : i);
     }
-    const auto view = [&](int64_t first_head, int64_t heads) {
-      return attnc_tensor{qkv.data() + (first_head * dim),
-                          ATTNC_F32,
-                          {args.batch, heads, length, dim},
-                          {0, dim, width, 1}};
-    };
-    const attnc_attention_args attention = {
-        .q = view(0, config.heads),
-        .k = view(config.heads, kv_heads),
-        .v = view(config.heads + kv_heads, kv_heads),
-        .causal = args.bidirectional == 0 ? 1 : 0,
-        .has_scale = config.has_scale,
-        .scale = config.scale,
-        .mask = args.mask,
-        .params = args.params,
-    };
+    for (int64_t j = 0; j < args.context_length; ++j)
+      all.add({},
+              row_of(args.context, type, (b * args.context_length) + j, config.k_weight.columns),
+              0);
+    const attnc_attention_args attention = all.call(args);
     for (int64_t i = 0; i < length; ++i) {
-      const std::vector<double> heads = gated_heads(config, attention, spec, b, i);
-      const std::vector<double> y = linear(heads.data(), config.proj_weight, config.proj_bias);
+      Vector heads = gated_heads(config, attention, spec, b, i);
+      const Vector logits = linear(row_of(args.x, type, first + i, d_model).data(),
+                                   config.gate_weight, config.gate_bias);
+      for (size_t x = 0; x < logits.size(); ++x) heads[x] /= 1 + std::exp(-logits[x]);
+      const Vector y = linear(heads.data(), config.proj_weight, config.proj_bias);
       for (int64_t x = 0; x < d_model; ++x)
         distance.add(load(args.y, type, ((first + i) * d_model) + x), y[x]);
     }

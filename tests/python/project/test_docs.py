@@ -28,6 +28,8 @@ BUILDS = {
 # The commands run as written, but for how long they take.
 SHORTER = {
     r"--budget \w+": "--budget 1s",
+    r"generate --model": "generate --target host --model",
+    r"tune --model SmolLM2( --tokens \d+)?": "tune --model SmolLM2 --tokens 32",
     r"attnc.heads openai-community/gpt2": "attnc.heads openai-community/gpt2 --tokens 4",
 }
 
@@ -91,6 +93,9 @@ def test_the_commands_specs_and_python_of_a_page(page, shell, tmp_path, download
     if re.search("model.safetensors|openai-community/gpt2", page.read_text()):
         gpt2 = Path(download("openai-community/gpt2"))
         (tmp_path / "model.safetensors").symlink_to(gpt2 / "model.safetensors")
+    if "--model SmolLM2" in page.read_text():
+        (tmp_path / "SmolLM2").symlink_to(download("HuggingFaceTB/SmolLM2-135M-Instruct"))
+        np.save(tmp_path / "tokens.npy", normal(1, 9, 576))
     for spec in blocks(page, "toml"):
         (tmp_path / f"{re.search(r'name = .([a-z]+)', spec)[1]}.toml").write_text(spec)
     for entry in blocks(page, "json"):

@@ -13,7 +13,7 @@ from ._importance import (
     pruning_curve,
     pruning_order,
 )
-from ._pruning import gated, prune
+from ._pruning import gated, load_pruned, prune
 from ._scores import (
     attention_patterns,
     duplicate_token_scores,
@@ -34,6 +34,7 @@ __all__ = [
     "gradient_importance",
     "head_statistics",
     "induction_scores",
+    "load_pruned",
     "loss",
     "previous_token_scores",
     "prune",

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from .._layers.weights import write_atomically
 from ..torch import register_transformers
 from . import _report
-from ._blocks import is_causal, require_supported
+from ._models import is_causal, require_supported
 
 _MAX_CHARACTERS = 1_000_000
 

@@ -1,16 +1,15 @@
-"""Where each architecture keeps its attention weights, and how to put smaller ones there."""
+"""One layer's attention in a model, and how to put smaller weights there."""
 
-import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._arrays import refuse_booleans
+from .. import _native
 from .._layers.weights import LayerWeights
 from ..torch._projections import parameter_like, require_no_adapter, require_own_weights
 
@@ -59,61 +58,112 @@ class _Repeat:
         return torch.unflatten(output, -1, (-1, self.head_dim))[..., self.places, :].flatten(-2)
 
 
+class _OwnHeads:
+    """The model's config, but for its count of heads. Phi-3's layers read that in every call."""
+
+    def __init__(self, config: Any, heads: int) -> None:
+        self.whole = config.whole if isinstance(config, _OwnHeads) else config
+        self.num_attention_heads = heads
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "whole" or name.startswith("__"):  # Copying asks for these before it is filled.
+            raise AttributeError(name)
+        return getattr(self.whole, name)
+
+
+def _chosen(x: Tensor, count: int, places: list[int], axis: int = 0) -> Tensor:
+    """Some of the `count` equal pieces of an axis."""
+    pieces = x.movedim(axis, 0).unflatten(0, (count, -1))
+    return torch.cat([pieces[place] for place in places]).movedim(0, axis)
+
+
 @dataclass
 class Block:
     """One layer's attention."""
 
     attention: Any
     """The module that calls the attention function."""
-    inputs: list[Any]
-    """Its projections: one for Q, K and V together, or one for each."""
+    inputs: dict[str, Any]
+    """The projections that make its heads, by what their rows hold in turn: "q", "k" and "v".
+
+    "h" is each head's q, k and v together. "l" is each head's k and v, made from a latent row.
+    """
     output: Any
     norm: Any
     """What normalises its input, and nothing else's. None where the norm comes after."""
     heads: int
     kv_heads: int
+    gain_offset: float = 0
+    """What the norm adds to its stored gain."""
 
     @property
     def kept_heads(self) -> list[int]:
         return list(getattr(self.attention, "attnc_kept_heads", range(self.heads)))
 
     def weights(self) -> LayerWeights:
-        inputs = [_read(projection, 0) for projection in self.inputs]
-        proj_weight, proj_bias = _read(self.output, 1)
-        biases = [w.new_zeros(len(w)) if bias is None else bias for w, bias in inputs]
+        if "l" in self.inputs:
+            raise ValueError(
+                "latent attention normalises between its weights, so it has no circuits"
+            )
+        rows = torch.cat([_read(projection, 0)[0] for projection in self.inputs.values()])
+        if "h" in self.inputs:
+            rows = rows.unflatten(0, (len(self.kept_heads), 3, -1)).transpose(0, 1).flatten(0, 2)
+        proj_weight, _ = _read(self.output, 1)
         return LayerWeights(
-            torch.cat([weight for weight, _ in inputs]),
-            proj_weight,
-            self.heads,
-            kv_heads=self.kv_heads,
-            qkv_bias=torch.cat(biases),
-            proj_bias=proj_bias,
-            kept_heads=self.kept_heads,
+            rows, proj_weight, self.heads, kv_heads=self.kv_heads, kept_heads=self.kept_heads
         )
 
-    def updates(self, new: LayerWeights) -> Iterator[Update]:
-        """What `install` must set for the block to have these weights. This changes nothing."""
-        width, kv_width = (len(h) * new.head_dim for h in (new.kept_heads, new.kept_kv_heads))
-        sizes = [width, kv_width, kv_width] if len(self.inputs) == 3 else [3 * width]
-        weights, biases = new.qkv_weight.split(sizes), new.qkv_bias.split(sizes)
-        for parts in zip(self.inputs, weights, biases, strict=True):
-            yield from _resized(*parts)
-        yield from _resized(self.output, new.proj_weight, None)
+    def updates(self, removed: Iterable[int]) -> Iterator[Update]:
+        """What `install` must set to remove these heads. This changes nothing."""
+        before = self.kept_heads
+        kept, _, places = _native.plan_pruning(before, list(removed), self.heads, self.kv_heads, 1)
+        readers = Counter(map(self._kv_head_of, kept))
+        group = math.gcd(*readers.values())
+        repeated = [name for name, count in readers.items() for _ in range(count // group)]
 
-        readers = list(Counter(map(new.kv_head_of, new.kept_heads)).values())
-        group = math.gcd(*readers)
-        places = [place for place, count in enumerate(readers) for _ in range(count // group)]
-        for projection in self.inputs[1:]:
+        for kinds, projection in self.inputs.items():
+            old, new = (
+                self._pieces(kinds, heads, self._kv_heads_of(heads)) for heads in (before, kept)
+            )
+            rows = [old.index(piece) for piece in new]
+            weight, bias = (
+                x if x is None else _chosen(x, len(old), rows) for x in _read(projection, 0)
+            )
+            assert weight is not None
+            yield from _resized(projection, weight, bias)
+            outputs = [new.index(piece) for piece in self._pieces(kinds, kept, repeated)]
             if hasattr(projection, "attnc_repeat"):
-                yield projection.attnc_repeat, "places", places
-            elif len(places) > len(readers):
-                yield projection, "attnc_repeat", _Repeat(places, new.head_dim)
+                yield projection.attnc_repeat, "places", outputs
+            elif len(outputs) > len(new):
+                yield projection, "attnc_repeat", _Repeat(outputs, len(weight) // len(new))
 
-        counts = dict.fromkeys(["num_heads", "num_attention_heads"], len(new.kept_heads))
-        counts |= {"split_size": width, "all_head_size": width, "num_key_value_groups": group}
+        weight = _chosen(_read(self.output, 1)[0], len(before), places, axis=1)
+        yield from _resized(self.output, weight, None)
+        if (sinks := getattr(self.attention, "sinks", None)) is not None:
+            yield (
+                self.attention,
+                "sinks",
+                parameter_like(sinks, _chosen(sinks, len(before), places)),
+            )
+
+        counts = dict.fromkeys(["num_heads", "num_attention_heads", "n_heads"], len(kept))
+        counts |= dict.fromkeys(["split_size", "all_head_size"], weight.shape[1])
+        counts |= {"num_key_value_heads": len(repeated), "num_key_value_groups": group}
         for name in counts.keys() & vars(self.attention).keys():
             yield self.attention, name, counts[name]
-        yield self.attention, "attnc_kept_heads", new.kept_heads
+        if hasattr(self.attention, "qkv_proj"):
+            yield self.attention, "config", _OwnHeads(self.attention.config, len(kept))
+        yield self.attention, "attnc_kept_heads", kept
+
+    def _kv_head_of(self, head: int) -> int:
+        return head // (self.heads // self.kv_heads)
+
+    def _kv_heads_of(self, heads: list[int]) -> list[int]:
+        return sorted(set(map(self._kv_head_of, heads)))
+
+    @staticmethod
+    def _pieces(kinds: str, heads: list[int], kv_heads: list[int]) -> list[tuple[str, int]]:
+        return [(kind, name) for kind in kinds for name in (kv_heads if kind in "kv" else heads)]
 
 
 def install(updates: list[Update]) -> None:
@@ -121,77 +171,3 @@ def install(updates: list[Update]) -> None:
         setattr(owner, name, value)
         if isinstance(value, _Repeat):
             owner.register_forward_hook(value)
-
-
-def _gpt2(base: Any) -> Iterator[tuple[Any, ...]]:
-    return ((h.attn, [h.attn.c_attn], h.attn.c_proj, h.ln_1) for h in base.h)
-
-
-def _bert(base: Any) -> Iterator[tuple[Any, ...]]:
-    for layer in base.encoder.layer:
-        a = layer.attention.self
-        yield a, [a.query, a.key, a.value], layer.attention.output.dense, None
-
-
-def _llama(base: Any) -> Iterator[tuple[Any, ...]]:
-    for layer in base.layers:
-        a = layer.self_attn
-        yield a, [a.q_proj, a.k_proj, a.v_proj], a.o_proj, layer.input_layernorm
-
-
-_ARCHITECTURES = {
-    "gpt2": _gpt2,
-    **dict.fromkeys(["bert", "roberta", "xlm-roberta"], _bert),
-    **dict.fromkeys(["llama", "mistral", "qwen2"], _llama),
-}
-
-
-def require_supported(config: Any) -> None:
-    kind = getattr(config, "model_type", None)
-    if kind not in _ARCHITECTURES:
-        known = ", ".join(_ARCHITECTURES)
-        raise ValueError(f"the architecture {kind!r} is not supported; attnc.heads knows {known}")
-
-
-def is_causal(config: Any) -> bool:
-    return _ARCHITECTURES[config.model_type] is not _bert or bool(config.is_decoder)
-
-
-def blocks_of(model: Any) -> list[Block]:
-    require_supported(config := getattr(model, "config", None))
-    heads = model.config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", heads)
-    parts = _ARCHITECTURES[model.config.model_type](model.base_model)
-    return [Block(a, inputs, output, norm, heads, kv_heads) for a, inputs, output, norm in parts]
-
-
-def checked_tokens(config: Any, tokens: Any, rank: int) -> Tensor:
-    """With `rank` axes. A missing batch of one is added, and a needless one is dropped."""
-    refuse_booleans(tokens, "the list of tokens")
-    ids: Tensor = torch.atleast_2d(torch.as_tensor(tokens))
-    if ids.dim() > 2 or (rank == 1 and len(ids) != 1):
-        raise ValueError(f"the tokens have shape {list(ids.shape)}, which is too many sequences")
-    if (unknown := ids[(ids < 0) | (ids >= config.vocab_size)]).numel() > 0:
-        raise ValueError(f"token {int(unknown[0])} is not among the model's {config.vocab_size}")
-    return ids[0] if rank == 1 else ids
-
-
-def table_of(blocks: list[Block], rows: list[Tensor]) -> Tensor:
-    """From each layer's values for its kept heads, along their first axis."""
-    table = torch.full((len(blocks), blocks[0].heads, *rows[0].shape[1:]), torch.nan)
-    for layer, (block, row) in enumerate(zip(blocks, rows, strict=True)):
-        table[layer, block.kept_heads] = row.float()
-    return table
-
-
-@contextlib.contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    """Without dropout or gradients. Each module's mode is restored."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training

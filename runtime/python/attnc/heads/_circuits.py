@@ -6,7 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ._blocks import Block, blocks_of, table_of
+from ._blocks import Block
+from ._models import blocks_of, table_of
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class FactoredMatrix:
 class Circuits:
     """Both are [layers, heads, d_model, d_model], for rows x of the residual stream.
 
-    Biases are left out, and so is any rotary embedding. A pruned head's matrices are zero.
+    Biases are left out, and so are rotary embedding and any norm after a projection.
+    A pruned head's matrices are zero.
     """
 
     qk: FactoredMatrix
@@ -84,7 +86,7 @@ def _factors(block: Block, fold: bool) -> Tensor:
     w = block.weights()
     rows = w.qkv_weight.float()
     if fold:
-        rows = rows * block.norm.weight.detach().float()
+        rows = rows * (block.norm.weight.detach().float() + block.gain_offset)
         if isinstance(block.norm, nn.LayerNorm):
             rows = rows - rows.mean(1, keepdim=True)
     stored = w.kept_kv_heads

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._scalars import integer
-from ._blocks import blocks_of, checked_tokens, evaluating, is_causal, require_supported, table_of
+from ._models import blocks_of, checked_tokens, evaluating, is_causal, require_supported, table_of
 from ._pruning import Head, by_layer, gated
 
 Progress = Callable[[Sequence[Any]], Iterable[Any]]

@@ -1,6 +1,7 @@
 """Gating a model's heads for a while, and removing them for good."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from .._arrays import stacked
 from .._scalars import integer
-from ._blocks import Block, Update, blocks_of, install
+from ._blocks import Block, Update, install
+from ._models import blocks_of, require_supported
 
 Head = tuple[int, int]
 
@@ -28,9 +30,9 @@ def by_layer(blocks: list[Block], heads: Iterable[Head]) -> dict[int, list[int]]
 
 def _require_unshared(blocks: list[Block], layer: int) -> None:
     """Shrinking a module that two layers share would prune heads that were not listed."""
-    own = {*blocks[layer].inputs, blocks[layer].output}
+    own = {*blocks[layer].inputs.values(), blocks[layer].output}
     for other, block in enumerate(blocks):
-        if other != layer and own & {*block.inputs, block.output}:
+        if other != layer and own & {*block.inputs.values(), block.output}:
             raise ValueError(f"a projection is layer {other}'s too; give each its own copy first")
 
 
@@ -42,10 +44,54 @@ def prune(model: Any, heads: Iterable[Head]) -> None:
     for layer, removed in by_layer(blocks, heads).items():
         try:
             _require_unshared(blocks, layer)
-            updates += blocks[layer].updates(blocks[layer].weights().prune(removed))
+            updates += blocks[layer].updates(removed)
         except ValueError as error:
             raise ValueError(f"in layer {layer}, {error}") from None
     install(updates)
+    if updates:  # So that `save_pretrained` records them.
+        model.config.attnc_kept_heads = [block.kept_heads for block in blocks]
+
+
+def _removed_heads(config: Any) -> list[Head]:
+    every = set(range(config.num_attention_heads))
+    kept = getattr(config, "attnc_kept_heads", [sorted(every)] * config.num_hidden_layers)
+    if not isinstance(kept, list) or len(kept) != config.num_hidden_layers:
+        raise ValueError("the config's attnc_kept_heads must have a list for each layer")
+    for layer, heads in enumerate(kept):
+        if not isinstance(heads, list) or heads != [
+            head for head in sorted(every) if head in heads
+        ]:
+            raise ValueError(
+                f"the config's attnc_kept_heads is {heads!r} for layer {layer}; it must list some heads in ascending order"
+            )
+    return [(layer, head) for layer, heads in enumerate(kept) for head in every - set(heads)]
+
+
+def load_pruned(folder: str | os.PathLike[str], **options: Any) -> Any:
+    """Loads what `save_pretrained` wrote after `prune`. The options are `from_pretrained`'s."""
+    import transformers  # noqa: PLC0415
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    require_supported(config)
+    removed = _removed_heads(config)
+    name = (config.architectures or [None])[0]
+    if not isinstance(saved := getattr(transformers, str(name), None), type):
+        raise ValueError(f"the config's architecture is {name!r}, which Transformers lacks")  # noqa: TRY004
+    original: Any = saved
+
+    # Transformers builds a model without memory and then fills it, so it is pruned in between.
+    def build(self: Any, *arguments: Any, **keywords: Any) -> None:
+        original.__init__(self, *arguments, **keywords)
+        prune(self, removed)
+
+    shrunk: Any = type(
+        original.__name__, (original,), {"__init__": build, "__module__": original.__module__}
+    )
+    model, report = shrunk.from_pretrained(folder, output_loading_info=True, **options)
+    if missing := report["missing_keys"]:
+        raise ValueError(f"{folder}: the tensor {min(missing)!r} is missing")
+    model.__class__ = original
+    return model
 
 
 def _scale(block: Block, row: Tensor, _module: Any, inputs: tuple[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _importance, _scores
-from ._blocks import is_causal
+from ._models import is_causal
 
 PATTERN_TOKENS = 40
 """Every head's pattern is in the page, so its size grows with the square of this."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._kernels import STOCK
 from .._scalars import integer
 from ..torch._transformers import ensure_registered
-from ._blocks import blocks_of, checked_tokens, evaluating, require_supported, table_of
+from ._models import blocks_of, checked_tokens, evaluating, require_supported, table_of
 
 Measure = Callable[[Tensor, Tensor, dict[str, Any]], Tensor]
 

@@ -35,7 +35,9 @@ def _is_inert(x: Tensor) -> bool:
     )
 
 
-def can_fuse(qkv: nn.Linear, proj: nn.Linear, x: Tensor, *others: Tensor | None) -> bool:
+def can_fuse(
+    qkv: nn.Linear, proj: nn.Linear, qkv_rows: int, x: Tensor, *others: Tensor | None
+) -> bool:
     """Whether `fused_layer` gives what calling the two projections around attention would."""
     if not (is_plain(qkv) and is_plain(proj)):
         return False
@@ -45,7 +47,7 @@ def can_fuse(qkv: nn.Linear, proj: nn.Linear, x: Tensor, *others: Tensor | None)
         not is_intercepted(x)
         and all(t is None or _is_inert(t) for t in tensors)
         and not torch.is_autocast_enabled(x.device.type)
-        and _fits(qkv, x, 3 * width, x.shape[-1])
+        and _fits(qkv, x, qkv_rows, x.shape[-1])
         and _fits(proj, x, x.shape[-1], width)
     )
 
@@ -71,22 +73,36 @@ def fused_layer(
     kept_heads: list[int],
     causal: bool,
     arithmetic: str | None = None,
+    kv_heads: int | None = None,
+    rotary: str | None = None,
+    rotary_base: float | None = None,
+    rotary_dim: int | None = None,
+    positions: Tensor | None = None,
 ) -> Tensor:
+    options = {
+        "arithmetic": arithmetic,
+        "rotary": rotary,
+        "rotary_base": rotary_base,
+        "rotary_dim": rotary_dim,
+    }
+
     def make() -> Layer:
         biases: dict[str, Any] = {"qkv_bias": qkv_bias, "proj_bias": proj_bias}
-        weights = LayerWeights(qkv_weight, proj_weight, heads, kept_heads=kept_heads, **biases)
-        return weights.layer(gates=gates, arithmetic=arithmetic)
+        weights = LayerWeights(
+            qkv_weight, proj_weight, heads, kv_heads=kv_heads, kept_heads=kept_heads, **biases
+        )
+        return weights.layer(gates=gates, **options)
 
     if qkv_weight.is_cuda:
         layer = make()  # It packs nothing, so there is nothing to keep.
     else:
         tensors = qkv_weight, qkv_bias, proj_weight, proj_bias, gates
-        identity = (heads, kept_heads, arithmetic, *map(_identity, tensors))
+        identity = (heads, kv_heads, kept_heads, options, *map(_identity, tensors))
         packed_identity, layer = _packed.get(qkv_weight, (None, None))
         if packed_identity != identity:
             layer = make()
             _packed[qkv_weight] = identity, layer
-    y: Tensor = layer(x.float() if x.is_cuda else x, causal=causal, mask=mask)
+    y: Tensor = layer(x.float() if x.is_cuda else x, causal=causal, mask=mask, positions=positions)
     return y.to(x.dtype)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +20,11 @@ from ._projections import (
     is_plain,
     parameter_like,
     project,
+    project_rows,
     require_no_adapter,
     require_own_weights,
 )
+from ._rotary import checked_positions, checked_rotary, rotated
 
 _TORCH_NAMES = {
     "in_proj_weight": "qkv.weight",
@@ -50,12 +52,25 @@ def _require_convertible(source: nn.MultiheadAttention) -> None:
         )
 
 
-class MultiHeadAttention(nn.Module):
-    """Self-attention with the parameters qkv.weight and proj.weight, and optional biases.
+class _Call(NamedTuple):
+    """The checked arguments, with the batch first."""
 
-    A call runs the fused layer unless it has a gradient, dropout or autocast, or something has
-    changed what `qkv` or `proj` does: a hook, an adapter, a parametrisation or another module. Such
-    a call runs those submodules around attnc's attention.
+    x: Tensor
+    causal: bool
+    gates: Tensor | None
+    mask: Tensor | None
+    context: Tensor | None
+    positions: Tensor | None
+
+
+class MultiHeadAttention(nn.Module):
+    """Attention with the parameters qkv.weight and proj.weight, and optional biases.
+
+    `kv_heads` gives grouped heads. `rotary`, `rotary_base` and `rotary_dim` are as for `attnc.Layer`.
+
+    A call runs the fused layer unless it has a gradient, dropout, autocast or a context, or
+    something has changed what `qkv` or `proj` does: a hook, an adapter, a parametrisation or another
+    module. Such a call runs those submodules around attnc's attention.
 
     The fused layer packs the weights on the first call, and again whenever they or the gates have
     changed. Noticing that takes one read of them in each call, which `attnc.Layer` does without.
@@ -63,7 +78,12 @@ class MultiHeadAttention(nn.Module):
     `arithmetic` is as for `attnc.Layer`. Submodules that are run keep to their own types.
     """
 
+    # A module that an earlier release pickled has none of these.
     arithmetic: str | None = None
+    rotary: str | None = None
+    rotary_base: float | None = None
+    rotary_dim: int | None = None
+    _group = 1
 
     def __init__(
         self,
@@ -74,6 +94,10 @@ class MultiHeadAttention(nn.Module):
         dropout: float = 0.0,
         batch_first: bool = True,
         arithmetic: str | None = None,
+        kv_heads: int | None = None,
+        rotary: Literal["halves", "interleaved"] | None = None,
+        rotary_base: float | None = None,
+        rotary_dim: int | None = None,
     ) -> None:
         super().__init__()
         self.d_model = integer(d_model, "d_model", 1)
@@ -82,17 +106,34 @@ class MultiHeadAttention(nn.Module):
             raise ValueError(f"d_model is {d_model}, which is not divisible by n_heads, {n_heads}")
         if not 0 <= real(dropout, "dropout") <= 1:
             raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
+        if kv_heads is not None:
+            self._group, rest = divmod(n_heads, integer(kv_heads, "kv_heads", 1))
+            if rest != 0:
+                raise ValueError(
+                    f"n_heads is {n_heads}, which is not a multiple of the {kv_heads} kv_heads"
+                )
+        self.rotary = rotary
+        self.rotary_base, self.rotary_dim = checked_rotary(
+            rotary, rotary_base, rotary_dim, d_model // n_heads
+        )
         self.dropout = dropout
         self.batch_first = batch_first
         self.arithmetic = None if arithmetic is None else checked_arithmetic(arithmetic)
         self.kept_heads = list(range(n_heads))
         """Heads keep their numbers when others are pruned, and `n_heads` counts them all."""
-        self.qkv = nn.Linear(d_model, 3 * d_model, bias)
+        self.qkv = nn.Linear(d_model, sum(self._widths()), bias)
         self.proj = nn.Linear(d_model, d_model, bias)
+
+    @property
+    def kv_heads(self) -> int:
+        """As before any pruning."""
+        return self.n_heads // self._group
 
     @classmethod
     def from_torch(cls, source: nn.MultiheadAttention) -> "MultiHeadAttention":
         """A copy: `copy(x, causal=False)` is `source(x, x, x)[0]`.
+
+        Likewise, `copy(x, context=c)` is `source(x, c, c)[0]`.
 
         It has the source's mode, and each parameter's type, device and `requires_grad`.
         """
@@ -108,28 +149,47 @@ class MultiHeadAttention(nn.Module):
 
     def extra_repr(self) -> str:
         pruned = f", kept_heads={self.kept_heads}" if self._is_pruned() else ""
-        return f"d_model={self.d_model}, n_heads={self.n_heads}{pruned}"
+        grouped = f", kv_heads={self.kv_heads}" if self._group > 1 else ""
+        rotary = f", rotary={self.rotary!r}" if self.rotary else ""
+        return f"d_model={self.d_model}, n_heads={self.n_heads}{grouped}{rotary}{pruned}"
 
     def forward(
-        self, x: Tensor, causal: bool = True, head_gates: Any = None, *, mask: Tensor | None = None
+        self,
+        x: Tensor,
+        causal: bool | None = None,
+        head_gates: Any = None,
+        *,
+        mask: Tensor | None = None,
+        context: Tensor | None = None,
+        positions: Any = None,
     ) -> Tensor:
         """Maps [batch, n, d_model], or [n, d_model], to the same. `mask` is as for attention.
 
-        `head_gates`, of [n_heads], multiplies each head's output.
+        `head_gates`, of [n_heads], multiplies each head's output. `context`, which is laid out as
+        `x` is, gives the keys and values. A call is causal unless it has one, or says otherwise.
+        `positions`, of [batch, n] or [n], are those that the rotary embedding takes.
         """
-        x, gates = self._checked(x, mask), self._checked_gates(head_gates)
+        call = self._checked_call(x, causal, head_gates, mask, context, positions)
         y: Tensor
-        if not self._dropout() and can_fuse(self.qkv, self.proj, x, gates, mask):
+        if self._can_fuse(call):
             weights = self.qkv.weight, self.qkv.bias, self.proj.weight, self.proj.bias
             y = fused_layer(
-                x, *weights, gates, mask, self.n_heads, self.kept_heads, causal, self.arithmetic
-            )
+                call.x, *weights, call.gates, mask, self.n_heads, self.kept_heads, call.causal,
+                self.arithmetic, self.kv_heads, self.rotary, self.rotary_base, self.rotary_dim, call.positions,
+            )  # fmt: skip
         else:
-            y = project(self.proj, self._attend(x, causal, gates, mask).flatten(-2))
+            y = project(self.proj, self._attend(call).flatten(-2))
         return y.transpose(0, 1) if y.dim() == 3 and not self.batch_first else y
 
     def head_outputs(
-        self, x: Tensor, causal: bool = True, head_gates: Any = None, *, mask: Tensor | None = None
+        self,
+        x: Tensor,
+        causal: bool | None = None,
+        head_gates: Any = None,
+        *,
+        mask: Tensor | None = None,
+        context: Tensor | None = None,
+        positions: Any = None,
     ) -> Tensor:
         """Each head's part of the output, less its bias: [batch, n_heads, n, d_model].
 
@@ -138,7 +198,7 @@ class MultiHeadAttention(nn.Module):
         A `proj` with a hook or an adapter runs once for each head, with the others at zero, and
         once with all at zero for the bias. The parts sum to the output if it is still affine.
         """
-        heads = self._attend(self._checked(x, mask), causal, self._checked_gates(head_gates), mask)
+        heads = self._attend(self._checked_call(x, causal, head_gates, mask, context, positions))
         parts = self._project_each(heads)
         if not self._is_pruned():
             return parts
@@ -163,6 +223,7 @@ class MultiHeadAttention(nn.Module):
             self.qkv.weight,
             self.proj.weight,
             self.n_heads,
+            kv_heads=self.kv_heads,
             qkv_bias=self.qkv.bias,
             kept_heads=self.kept_heads,
         ).prune(heads)
@@ -214,19 +275,73 @@ class MultiHeadAttention(nn.Module):
     def _dropout(self) -> float:
         return self.dropout if self.training else 0.0
 
-    def _checked(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        """With the batch first."""
-        require_tensors(x=x, mask=mask, weight=self.qkv.weight if is_plain(self.qkv) else None)
+    def _read_keys(self) -> list[int]:
+        """For each kept head, the place of its key head among those that are kept."""
+        names = [head // self._group for head in self.kept_heads]
+        return [len(set(names[: place + 1])) - 1 for place in range(len(names))]
+
+    def _widths(self) -> list[int]:
+        """Of the queries, keys and values in the output of `qkv`."""
+        dim, keys = (
+            self.d_model // self.n_heads,
+            len({head // self._group for head in self.kept_heads}),
+        )
+        return [len(self.kept_heads) * dim, keys * dim, keys * dim]
+
+    def _can_fuse(self, call: _Call) -> bool:
+        return (
+            not self._dropout()
+            and call.context is None
+            and not (self.rotary and call.x.is_cuda)
+            and can_fuse(
+                self.qkv,
+                self.proj,
+                sum(self._widths()),
+                call.x,
+                call.gates,
+                call.mask,
+                call.positions,
+            )
+        )
+
+    def _checked_input(self, x: Tensor, name: str) -> Tensor:
         if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise TypeError(f"x has type {x.dtype}; it must be float32, float16 or bfloat16")
+            raise TypeError(f"{name} has type {x.dtype}; it must be float32, float16 or bfloat16")
         if x.dim() not in (2, 3) or x.shape[-1] != self.d_model:
             raise ValueError(
-                f"x has shape {list(x.shape)}, but it must have 2 or 3 dimensions, "
+                f"{name} has shape {list(x.shape)}, but it must have 2 or 3 dimensions, "
                 f"and d_model is {self.d_model}"
             )
+        return x.transpose(0, 1) if x.dim() == 3 and not self.batch_first else x
+
+    def _checked_call(
+        self,
+        x: Tensor,
+        causal: bool | None,
+        head_gates: Any,
+        mask: Tensor | None,
+        context: Tensor | None,
+        positions: Any,
+    ) -> _Call:
+        weight = self.qkv.weight if is_plain(self.qkv) else None
+        require_tensors(x=x, mask=mask, context=context, weight=weight)
+        x = self._checked_input(x, "x")
+        if context is not None:
+            context = self._checked_input(context, "context")
+            if context.shape[:-2] != x.shape[:-2]:
+                raise ValueError("context must have the batch that x has")
+            if causal or self.rotary:
+                raise ValueError(
+                    "a call with a context can be neither causal nor rotary, since x has no positions in it"
+                )
+        if positions is not None:
+            if not self.rotary:
+                raise ValueError("positions is given, but the module has no rotary embedding")
+            positions = checked_positions(positions, x)
         if mask is not None and mask.dim() > 2 and mask.shape[-3] not in (1, self.n_heads):
             raise ValueError(f"mask has {mask.shape[-3]} heads; it must have 1 or {self.n_heads}")
-        return x.transpose(0, 1) if x.dim() == 3 and not self.batch_first else x
+        causal = context is None if causal is None else causal
+        return _Call(x, causal, self._checked_gates(head_gates), mask, context, positions)
 
     def _checked_gates(self, head_gates: Any) -> Tensor | None:
         if head_gates is None:
@@ -239,14 +354,40 @@ class MultiHeadAttention(nn.Module):
             )
         return gates
 
-    def _attend(self, x: Tensor, causal: bool, gates: Tensor | None, mask: Tensor | None) -> Tensor:
+    def _project_inputs(self, x: Tensor, context: Tensor | None) -> list[Tensor]:
+        """q, k and v, each as [..., heads, n, head_dim]."""
+        widths = self._widths()
+        if context is None:
+            parts = project(self.qkv, x).split(widths, -1)
+        else:
+            q = project_rows(self.qkv, x, slice(widths[0]))
+            kv = project_rows(self.qkv, context, slice(widths[0], None))
+            parts = q, *kv.split(widths[1:], -1)
+        dim = self.d_model // self.n_heads
+        return [each.unflatten(-1, (-1, dim)).transpose(-2, -3) for each in parts]
+
+    def _attend(self, call: _Call) -> Tensor:
         """[..., n, kept heads, head_dim]"""
-        packed = project(self.qkv, x).unflatten(-1, (3, len(self.kept_heads), -1))
-        q, k, v = (each.transpose(-2, -3) for each in packed.unbind(-3))
+        x, causal, gates, mask, context, positions = call
+        q, k, v = self._project_inputs(x, context)
+        if self.rotary:
+            at = torch.arange(x.shape[-2], device=x.device) if positions is None else positions
+            q, k = (
+                rotated(each, at, self.rotary, self.rotary_base, self.rotary_dim) for each in (q, k)
+            )
+        if self._group > 1 and self._is_pruned():  # The groups may no longer be of one size.
+            k, v = (each[..., self._read_keys(), :, :] for each in (k, v))
         if mask is not None and self._is_pruned():
             mask = self._for_kept_heads(mask)
         heads = scaled_dot_product_attention(
-            q, k, v, mask, self._dropout(), causal, arithmetic=self.arithmetic
+            q,
+            k,
+            v,
+            mask,
+            self._dropout(),
+            causal,
+            enable_gqa=self._group > 1,
+            arithmetic=self.arithmetic,
         ).transpose(-2, -3)
         return heads if gates is None else heads * gates[self.kept_heads, None].to(heads)
 

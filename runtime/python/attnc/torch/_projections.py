@@ -76,6 +76,14 @@ def project(projection: Any, x: Tensor) -> Any:
         return projection(x)
 
 
+def project_rows(projection: Any, x: Tensor, rows: slice) -> Any:
+    """Some of its outputs. Only a plain projection can be spared the rest."""
+    if not is_plain(projection):
+        return project(projection, x)[..., rows]
+    bias = None if projection.bias is None else projection.bias[rows]
+    return _linear_in_type_of_input(x, projection.weight[rows], bias)
+
+
 def require_own_weights(projection: nn.Module, name: str) -> None:
     """Raises unless its weight and bias are ordinary parameters, which can be read and replaced."""
     for part in ("weight", "bias"):

@@ -1,0 +1,300 @@
+"""Layers that are read from a model's folder, against the model's own attention."""
+
+import copy
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+import attnc
+from families import CONFIGS, attention_calls, inputs_for, tiny_model
+from support import BUILD, ROOT, cli, error, run
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def layer_for(folder, call):
+    return attnc.Layer.from_pretrained(folder, layer=call.layer, part=call.part)
+
+
+def token_by_token(layer, call, capacity=None):
+    if call.part == "cross":
+        options = {"context": layer.project_context(call.context)}
+    else:
+        options = {"cache": layer.cache(len(call.x), capacity or call.x.shape[1])}
+    return torch.cat([layer(token, **options) for token in call.x.split(1, 1)], 1)
+
+
+def check_every_layer(model, folder, **sizes):
+    for call in attention_calls(model, **inputs_for(model.config, **sizes)):
+        layer = layer_for(folder, call)
+        assert error(layer(call.x, context=call.context), call.y) < 1e-4, (call.part, call.layer)
+        if call.part != "encoder":
+            assert error(token_by_token(layer, call), call.y) < 1e-4, (call.part, call.layer)
+
+
+def saved(name, folder, **options):
+    model = tiny_model(name)
+    model.save_pretrained(folder, **options)
+    return model
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_family_matches_its_own_attention(name, tmp_path):
+    check_every_layer(saved(name, tmp_path, max_shard_size="30KB"), tmp_path, length=25)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        SMOL,
+        "openai-community/gpt2",
+        "google-bert/bert-base-uncased",
+        "google/vit-base-patch16-224",
+        "openai/whisper-tiny",
+    ],
+)
+def test_every_layer_of_a_real_model(download, name):
+    folder = download(name)
+    torch.manual_seed(0)
+    model = hf.AutoModel.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    check_every_layer(model, folder, batch=1, length=20)
+
+
+def test_longrope_turns_by_its_long_factors_once_a_call_passes_the_original_length(tmp_path):
+    model = saved("phi3 with longrope", tmp_path)
+    tokens, past = torch.randint(99, (1, 32)), hf.DynamicCache(config=model.config)
+    layer = attnc.Layer.from_pretrained(tmp_path, 0)
+    whole = attention_calls(model, input_ids=tokens)[0]
+    assert error(layer(whole.x), whole.y) < 1e-4
+    cache = layer.cache(1, 32)
+    for some in tokens.split([25, 2, 1, 4], 1):
+        call = attention_calls(model, input_ids=some, cache=past)[0]
+        assert error(layer(call.x, cache=cache), call.y) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3 with longrope", "deepseek_v3"])
+def test_explicit_positions(name, tmp_path):
+    model = saved(name, tmp_path)
+    positions = torch.randint(20, 200, (2, 9))
+    inputs = inputs_for(model.config, length=9) | {"attention_mask": torch.ones(2, 9)}
+    call = attention_calls(model, **inputs, position_ids=positions)[1]
+    assert error(layer_for(tmp_path, call)(call.x, positions=positions), call.y) < 1e-4
+
+
+def test_a_cache_as_large_as_the_window_serves_any_length(tmp_path):
+    model = saved("mistral", tmp_path)
+    call = attention_calls(model, **inputs_for(model.config))[0]
+    assert error(token_by_token(layer_for(tmp_path, call), call, capacity=7), call.y) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["gemma3", "gpt_oss", "deepseek_v3", "whisper"])
+def test_16_bit_weights_are_read_and_pickled_exactly(name, dtype, tmp_path):
+    tiny_model(name).to(dtype).save_pretrained(tmp_path)
+    exact = hf.AutoModel.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
+    call = attention_calls(exact, **inputs_for(exact.config))[-1]
+    layer = layer_for(tmp_path, call)
+    y = layer(call.x, context=call.context)
+    assert error(y, call.y) < 1e-4
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(call.x, context=call.context), y)
+
+
+def output_of(folder, layer=1):
+    return attnc.Layer.from_pretrained(folder, layer)(
+        np.sin(np.arange(20 * 64, dtype="float32")).reshape(20, 64)
+    )
+
+
+def test_a_config_as_people_save_it(tmp_path):
+    saved("qwen3", tmp_path)
+    expected = output_of(tmp_path)
+    path = tmp_path / "config.json"
+    config = json.loads(path.read_text())
+    older = config | {
+        "rope_parameters": None,
+        "rope_theta": 100,
+        "layer_types": None,
+        "attention_bias": None,
+    }
+    older["rope_scaling"] = {
+        "type": "yarn",
+        "factor": 4,
+        "original_max_position_embeddings": 16,
+        "beta_fast": None,
+    }
+    for text in (
+        "\ufeff" + json.dumps(config, indent=2).replace("\n", "\r\n"),
+        json.dumps(older),
+        json.dumps(
+            {"model_type": "llava", "text_config": config, "vision_config": {"alibi": True}}
+        ),
+        json.dumps(config | {"quantization_config": {"modules": ["mlp"]}, "use_mrope": False}),
+    ):
+        path.write_bytes(text.encode())
+        assert np.array_equal(output_of(tmp_path), expected)
+
+
+def test_gemma_3_as_it_was_first_published(tmp_path):
+    saved("gemma3", tmp_path)
+    expected = [output_of(tmp_path, layer) for layer in (0, 1)]
+    tensors = load_file(tmp_path / "model.safetensors")
+    renamed = {f"language_model.model.{name}": x for name, x in tensors.items()}
+    renamed["vision_tower.encoder.layers.0.self_attn.q_proj.weight"] = torch.ones(
+        2, dtype=torch.int8
+    )
+    save_file(renamed, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "gemma3", "text_config": CONFIGS["gemma3"][1]})
+    )
+    assert np.array_equal([output_of(tmp_path, layer) for layer in (0, 1)], expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "falcon"}, 'config.json: model_type is "falcon"'),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, 'rope_type is "dynamic"'),
+        ({"rope_parameters": {"mrope_section": [2, 3]}}, "mrope_section is"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_parameters says otherwise"),
+        ({"sliding_window": 8}, "sliding_window is 8"),
+        ({"clip_qkv": 8}, "clip_qkv is 8"),
+        ({"is_causal": False}, "is_causal is false"),
+        ({"num_attention_heads": "4"}, 'num_attention_heads is "4"'),
+        ({"num_hidden_layers": 1}, "the layers are 0 to 0"),
+        ({"num_key_value_heads": 4}, r"model.safetensors: '.*k_proj.weight' has shape \[48, 64\]"),
+        ({"attention_bias": False}, "the tensor 'layers.1.self_attn.k_proj.bias'"),
+        ({"attnc_kept_heads": [[0], [2, 1]]}, "ascending"),
+        ({"x": json.loads("[" * 40 + "]" * 40)}, "nests deeper than 32"),
+    ],
+)
+def test_a_setting_that_is_not_understood_is_refused_by_name(changes, message, tmp_path):
+    saved("llama", tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=message):
+        output_of(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("q_proj.weight", torch.ones(96, 64, dtype=torch.int8), "q_proj.weight' has type I8"),
+        ("q_proj.weight_scale", torch.ones(1), "weight_scale', which attnc would not use"),
+        ("o_proj.bias", None, "there is no tensor 'layers.1.self_attn.o_proj.bias'"),
+    ],
+)
+def test_only_the_layers_own_tensors_matter(name, value, message, tmp_path):
+    saved("llama", tmp_path)
+    expected = output_of(tmp_path, 0)
+    tensors = load_file(tmp_path / "model.safetensors") | {f"layers.1.self_attn.{name}": value}
+    save_file(
+        {key: x for key, x in tensors.items() if x is not None}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match=message):
+        output_of(tmp_path)
+    assert np.array_equal(output_of(tmp_path, 0), expected)
+
+
+def test_faults_of_shards(tmp_path):
+    saved("llama", tmp_path, max_shard_size="20KB")
+    path = tmp_path / "model.safetensors.index.json"
+    shards = json.loads(path.read_text())["weight_map"]
+    name = "layers.1.self_attn.q_proj.weight"
+    expected = output_of(tmp_path, 0)
+    (tmp_path / shards[name]).unlink()
+    with pytest.raises(ValueError, match=f"{shards[name]}: this shard is missing"):
+        output_of(tmp_path)
+    assert np.array_equal(output_of(tmp_path, 0), expected)
+    for outside in ("../other.safetensors", str(tmp_path.parent / "other.safetensors")):
+        path.write_text(json.dumps({"weight_map": shards | {name: outside}}))
+        with pytest.raises(ValueError, match=r"index\.json: the shard of .* is outside the folder"):
+            output_of(tmp_path)
+
+
+def test_the_command_runs_a_cross_layer(tmp_path):
+    model = saved("whisper", tmp_path / "m")
+    call = attention_calls(model, **inputs_for(model.config))[-1]
+    np.save(tmp_path / "x.npy", call.x)
+    np.save(tmp_path / "c.npy", call.context)
+    flags = ["layer", "--model", "m", "--layer", 1, "--input", "x.npy", "-o", "y.npy"]
+    assert "name one of encoder, decoder, cross" in cli(*flags, cwd=tmp_path, status=1)
+    assert "requires --context" in cli(*flags, "--part", "cross", cwd=tmp_path, status=2)
+    assert "excludes" in cli(*flags, "--weights", "w", cwd=tmp_path, status=2)
+    cli(*flags, "--part", "cross", "--context", "c.npy", cwd=tmp_path)
+    assert error(np.load(tmp_path / "y.npy"), call.y) < 1e-4
+
+
+def test_generate_tune_and_link_for_a_model(tmp_path):
+    saved("deepseek_v3", tmp_path / "m")
+    printed = cli(
+        "tune", "--model", "m", "--tokens", 32, "--budget", "1s", "-o", "t.jsonl", cwd=tmp_path
+    )
+    assert "t.jsonl covers 4 of the 4 shapes" in printed
+    flags = ["--target", "host", "--tuning", "t.jsonl", "-o", "out"]
+    assert cli("generate", "--model", "m", *flags, cwd=tmp_path) == ""
+    source = (ROOT / "examples" / "pretrained.c").read_text()
+    options = "&(attnc_options){sizeof(attnc_options), &deepseek_v3_library}"
+    (tmp_path / "app.c").write_text(
+        '#include "deepseek_v3.h"\n' + source.replace("(config, NULL", f"(config, {options}")
+    )
+    libraries = ["out/libdeepseek_v3.a", BUILD / "lib" / "libattnc.a", "-lstdc++", "-lm"]
+    run("cc", "app.c", "-Iout", f"-I{ROOT}/runtime/include", *libraries, cwd=tmp_path)
+    printed = run("./a.out", "m", 1, cwd=tmp_path)
+    assert "deepseek_v3: " in printed
+    assert "specialised" in printed
+    assert "tuned prefill" in printed
+    assert "decoded 8 tokens" in run(BUILD / "bin" / "example_pretrained", tmp_path / "m", 0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, (kind, _) in CONFIGS.items()
+        if kind not in ("vit", "whisper") and "cross" not in name and "as a" not in name
+    ],
+)
+def test_a_pruned_model_is_saved_and_loaded(name, tmp_path):
+    generates = "bert" not in name
+    model = tiny_model(name, hf.AutoModelForCausalLM if generates else hf.AutoModelForMaskedLM)
+    tokens = torch.randint(3, 99, (1, 12))
+    with attnc.heads.gated(model, [[1, 0, 1, 1], [0, 0, 1, 0]]), torch.no_grad():
+        gated = model(tokens).logits
+    attnc.heads.prune(model, [(0, 1), (1, 3)])
+    attnc.heads.prune(model, [(1, 0), (1, 1)])
+    assert error(model(tokens).logits, gated) < 1e-5
+    assert attnc.heads.head_statistics(model, tokens)["entropy"].isnan().sum() == 4
+
+    model.save_pretrained(tmp_path)
+    loaded = attnc.heads.load_pruned(tmp_path, attn_implementation="eager")
+    assert type(loaded) is type(model)
+    assert error(copy.deepcopy(loaded)(tokens).logits, gated) < 1e-5
+    if generates:
+        before, after = (
+            m.generate(tokens, max_new_tokens=6, do_sample=False) for m in (model, loaded)
+        )
+        assert torch.equal(before, after)
+    check_every_layer(loaded, tmp_path, length=12)
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "phi3", "gemma2"])
+def test_the_ov_circuit_is_what_a_head_writes_for_a_lone_token(name):
+    model = tiny_model(name)
+    for path, parameter in model.named_parameters():
+        if path.endswith("bias"):
+            parameter.data.zero_()
+    tokens = torch.tensor([[5]])
+    call = attention_calls(model, input_ids=tokens)[0]
+    stream = model.get_input_embeddings()(tokens)
+    size = stream.std(correction=0) if name == "gpt_neox" else stream.square().mean().sqrt()
+    assert error(stream / size @ attnc.heads.circuits(model).ov[0].dense().sum(0), call.y) < 1e-3

@@ -1,0 +1,307 @@
+// Self, cross and latent layers with every option, whole and through their caches.
+#include <cmath>
+
+#include "runtime/base/range.h"
+#include "runtime/call/roles.h"
+#include "tests/support/layers.h"
+#include "tools/reference/layer.h"
+
+namespace attnc::test {
+namespace {
+
+using runtime::i32;
+using testing::HasSubstr;
+
+ATTNC_ON(LayerKinds, ATTNC_CPUS);
+
+enum class LayerKind : uint8_t { self, cross, latent };
+
+const float* some_floats(Memory& m, int64_t count) {
+  return static_cast<const float*>(m.normal(ATTNC_F32, {1, 1, 1, count}).data);
+}
+
+/// A layer in which each option is on about half the time.
+struct AnyLayer {
+  AnyLayer(Memory& m, LayerKind kind) : m(m), type(m.pick({ATTNC_F32, ATTNC_F16, ATTNC_BF16})) {
+    const int64_t d_model = m.pick(9, 40);
+    const int64_t kv_heads = m.pick(1, 3);
+    c.heads = kv_heads * m.pick({1, 2, 7});
+    const int64_t value_dim =
+        kind == LayerKind::latent ? add_latent(d_model) : add_inputs(kind, d_model, kv_heads);
+    project(c.proj_weight, c.proj_bias, d_model, c.heads * value_dim);
+    if (m.chance(0.5)) project(c.gate_weight, c.gate_bias, c.heads * value_dim, d_model);
+    if (c.q_norm || c.k_norm || c.kv_down_norm) c.norm_epsilon = m.pick({0.0f, 0.1f});
+    c.softcap = m.pick({0.0f, 1.5f});
+    c.sinks = maybe_floats(c.heads);
+    for (int64_t head = 0; head < c.heads; ++head)
+      gates.push_back(head == 0 ? 0.5f : m.pick({0.0f, 1.0f, 1.0f}));
+    c.gates = gates.data();
+    if (kind == LayerKind::cross) return;
+    c.alibi_slopes = maybe_floats(c.heads);
+    c.rotary = m.pick({ATTNC_ROTARY_NONE, ATTNC_ROTARY_HALVES, ATTNC_ROTARY_INTERLEAVED});
+    if (c.rotary != ATTNC_ROTARY_NONE) c.rotary_dim = m.pick({0, 4});
+    if (m.chance(0.5)) return;
+    c.has_window = 1;
+    c.window_left = m.pick(0, 20);
+    c.window_right = -1;
+  }
+
+  const float* maybe_floats(int64_t count) const {
+    return m.chance(0.5) ? some_floats(m, count) : nullptr;
+  }
+
+  void project(attnc_matrix& weight, attnc_matrix& bias, int64_t rows, int64_t columns) const {
+    weight = matrix(m, type, rows, columns);
+    if (m.chance(0.5)) bias = matrix(m, m.pick({ATTNC_F32, ATTNC_BF16}), 1, rows);
+  }
+
+  int64_t add_inputs(LayerKind kind, int64_t d_model, int64_t kv_heads) {
+    c.kv_heads = kv_heads;
+    c.head_dim = m.pick({6, 32, 42});
+    c.cross = kind == LayerKind::cross ? 1 : 0;
+    c.q_norm = maybe_floats(c.head_dim);
+    c.k_norm = maybe_floats(c.head_dim);
+    if (!c.cross && m.chance(0.3)) {
+      project(c.qkv_weight, c.qkv_bias, (c.heads + (2 * kv_heads)) * c.head_dim, d_model);
+      return c.head_dim;
+    }
+    const int64_t source = c.cross ? m.pick(5, 50) : d_model;
+    project(c.q_weight, c.q_bias, c.heads * c.head_dim, d_model);
+    project(c.k_weight, c.k_bias, kv_heads * c.head_dim, source);
+    project(c.v_weight, c.v_bias, kv_heads * c.head_dim, source);
+    return c.head_dim;
+  }
+
+  int64_t add_latent(int64_t d_model) {
+    const int64_t own = m.pick(3, 20);
+    const int64_t shared = m.pick({4, 10});
+    const int64_t rank = m.pick(5, 40);
+    const int64_t value_dim = m.pick(3, 20);
+    const int64_t q_rank = m.pick({0, 7, 48});
+    c.head_dim = own + shared;
+    project(c.kv_down_weight, c.kv_down_bias, rank + shared, d_model);
+    c.kv_down_norm = maybe_floats(rank);
+    c.kv_up_weight = matrix(m, type, c.heads * (own + value_dim), rank);
+    project(c.q_weight, c.q_bias, c.heads * c.head_dim, q_rank > 0 ? q_rank : d_model);
+    if (q_rank == 0) return value_dim;
+    project(c.q_down_weight, c.q_down_bias, q_rank, d_model);
+    c.q_down_norm = maybe_floats(q_rank);
+    return value_dim;
+  }
+
+  LayerArgs call(int64_t batch, int64_t length, attnc_dtype x_type = ATTNC_F32) const {
+    LayerArgs args = make_call(m, c, batch, length, x_type);
+    if (!c.cross) return args;
+    args.context_length = m.pick(1, 50);
+    args.context = m.normal(x_type, {1, batch, args.context_length, c.k_weight.columns}).data;
+    return args;
+  }
+
+  std::vector<float> output_of(const LayerArgs& args) const {
+    return {args.y, args.y + ((args.starts ? 1 : args.batch) * args.length * c.proj_weight.rows)};
+  }
+
+  Memory& m;
+  attnc_dtype type;
+  LayerConfig c;
+  std::vector<float> gates;
+};
+
+LayerKind kind_for(uint32_t seed) { return static_cast<LayerKind>(seed % 3); }
+
+TEST_P(LayerKinds, MatchTheReference) {
+  for (uint32_t seed = 0; seed < 90; ++seed) {
+    memory = Memory(seed);
+    AnyLayer a(memory, kind_for(seed));
+    a.c.bidirectional = memory.pick({0, 0, 1});
+    const attnc_dtype type = memory.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16});
+    LayerArgs args = a.call(2, memory.pick({1, 4, 30}), type);
+    args.causal = a.c.cross ? 0 : memory.pick({0, 1});
+    std::vector<int32_t> positions(2 * args.length);
+    for (int32_t& position : positions) position = i32(memory.pick(0, 100000));
+    if (a.c.rotary != ATTNC_ROTARY_NONE && memory.chance(0.5)) args.positions = positions.data();
+    Layer(a.c, options).run(args);
+    ASSERT_LE(reference::compare_layer(a.c, args).relative(), type == ATTNC_F32 ? 1e-5 : 1e-3)
+        << "seed " << seed;
+  }
+}
+
+/// Runs the tokens of `whole` in ragged steps. `run` gets each step, without its cache.
+template <class RunStep>
+void run_in_steps(Memory& m, const AnyLayer& a, const LayerArgs& whole, RunStep run) {
+  const int64_t width = a.c.proj_weight.rows;
+  std::vector<int64_t> done(whole.batch);
+  for (bool first = true; std::ranges::min(done) < whole.length; first = false) {
+    std::vector<int32_t> starts = {0};
+    std::vector<float> x;
+    for (int64_t b = 0; b < whole.batch; ++b) {
+      const int64_t more = std::min<int64_t>(m.pick({0, 1, 1, 3, 25}), whole.length - done[b]);
+      const float* const from = whole.x + (((b * whole.length) + done[b]) * width);
+      x.insert(x.end(), from, from + (more * width));
+      starts.push_back(i32(starts.back() + more));
+    }
+    LayerArgs step = whole;
+    step.x = step.y = x.data();
+    step.length = starts.back();
+    step.starts = starts.data();
+    if (!first) {
+      step.context = nullptr;
+      step.context_length = 0;
+    }
+    run(step);
+    for (int64_t b = 0; b < whole.batch; ++b) {
+      std::copy(x.begin() + (starts[b] * width), x.begin() + (starts[b + 1] * width),
+                whole.y + (((b * whole.length) + done[b]) * width));
+      done[b] += starts[b + 1] - starts[b];
+    }
+  }
+}
+
+TEST_P(LayerKinds, StepsThroughABoundedCacheThatIsSavedAndReorderedMatchTheReference) {
+  for (uint32_t seed = 0; seed < 60; ++seed) {
+    memory = Memory(seed);
+    const AnyLayer a(memory, kind_for(seed));
+    const Layer layer(a.c, options);
+    const LayerArgs whole = a.call(3, 45);
+    Cache cache(layer, 3, a.c.has_window ? a.c.window_left + memory.pick({1, 2, 9}) : 50);
+    run_in_steps(memory, a, whole, [&](LayerArgs step) {
+      step.cache = cache.get();
+      layer.run(step);
+      cache.reorder({1, 2, 0});
+      std::vector<std::byte> bytes(cache.saved_size());
+      cache.save(bytes.data(), bytes.size());
+      cache = Cache(bytes.data(), bytes.size(), options);
+      cache.reorder({2, 0, 1});
+    });
+    ASSERT_EQ(cache.length(2), a.c.cross ? whole.context_length : whole.length);
+    ASSERT_LE(reference::compare_layer(a.c, whole).relative(), 1e-5) << "seed " << seed;
+  }
+}
+
+TEST_P(LayerKinds, ALatentLayerTakesAPagedCacheAndItsWindow) {
+  for (uint32_t seed = 0; seed < 10; ++seed) {
+    memory = Memory(seed);
+    const AnyLayer a(memory, LayerKind::latent);
+    LayerConfig unbounded = a.c;
+    unbounded.has_window = 0;
+    unbounded.window_left = unbounded.window_right = 0;
+    const Layer layer(unbounded, options);
+    PagedCacheConfig pages;
+    pages.pages = 40;
+    pages.page_size = 4;
+    pages.kv_heads = pages.latent = 1;
+    pages.head_dim = a.c.kv_down_weight.rows;
+    pages.value_dim = a.c.kv_up_weight.columns;
+    pages.dtype = ATTNC_F32;
+    pages.has_window = a.c.has_window;
+    pages.window_left = a.c.window_left;
+    pages.window_right = a.c.window_right;
+    PagedCache cache(pages, options);
+    const std::vector sequences = {cache.create(), cache.create(), cache.create()};
+    const LayerArgs whole = a.call(3, 45);
+    run_in_steps(memory, a, whole, [&](LayerArgs step) {
+      step.paged_cache = cache.get();
+      step.sequences = sequences.data();
+      layer.run(step);
+    });
+    ASSERT_LE(reference::compare_layer(a.c, whole).relative(), 1e-5) << "seed " << seed;
+  }
+}
+
+TEST_P(LayerKinds, PrunedAndUnpackedWeightsGiveTheSameBits) {
+  for (uint32_t seed = 0; seed < 30; ++seed) {
+    memory = Memory(seed);
+    const AnyLayer a(memory, kind_for(seed));
+    const LayerArgs args = a.call(2, 5);
+    const Layer layer(a.c, options);
+    layer.run(args);
+    const std::vector<float> expected = a.output_of(args);
+
+    std::vector<int32_t> closed;
+    for (int32_t head = 0; head < a.c.heads; ++head) {
+      if (a.gates[head] == 0) closed.push_back(head);
+    }
+    const Pruned pruned(a.c, closed);
+    UnpackedWeights weights;
+    LayerConfig unpacked = a.c;
+    for (const runtime::MatrixField& field : runtime::kMatrixFields) {
+      attnc_matrix& m = unpacked.*field.given;
+      if (!m.data) continue;
+      const attnc_tensor& t = weights.*field.unpacked = memory.poisoned(
+                                  field.is_bias ? ATTNC_F32 : m.dtype, {1, 1, m.rows, m.columns});
+      m = attnc_dense(t.data, t.dtype, m.rows, m.columns);
+    }
+    layer.read_weights(weights);
+    for (const LayerConfig& config : {pruned.config(), unpacked}) {
+      std::fill_n(args.y, expected.size(), NAN);
+      Layer(config, options).run(args);
+      ASSERT_EQ(a.output_of(args), expected) << "seed " << seed;
+    }
+  }
+}
+
+TEST(LayerKindsValidation, ASlidCacheRefusesWhatNeedsItsDroppedTokens) {
+  Memory memory;
+  LayerConfig config = make_config(memory, 16, 2, 2, 8);
+  const Layer unbounded(config);
+  config.has_window = 1;
+  config.window_left = 3;
+  const Layer layer(config);
+  Cache cache(layer, 1, 6);
+  LayerArgs args = make_call(memory, config, 1, 10);
+  args.cache = cache.get();
+  layer.run(args);
+  EXPECT_THAT(error_of(attnc_cache_truncate(cache.get(), 0, 6)), HasSubstr("the least is 7"));
+  EXPECT_THAT(error_of(attnc_layer_run(unbounded.get(), &args, nullptr, 0)),
+              HasSubstr("narrower window"));
+  args.mask = memory.normal(ATTNC_F32, {1, 1, 1, 1});
+  EXPECT_THAT(error_of(attnc_layer_run(layer.get(), &args, nullptr, 0)),
+              HasSubstr("keep its place"));
+  const int32_t source = 1;
+  EXPECT_THAT(error_of(attnc_cache_reorder(cache.get(), &source, 1)), HasSubstr("sources[0] is 1"));
+  EXPECT_EQ(cache.length(0), 10);
+  cache.truncate(0, 7);
+  cache.truncate(0, 0);
+  args.length = 6;
+  layer.run(args);
+  EXPECT_EQ(cache.length(0), 6);
+}
+
+TEST(LayerKindsValidation, AnOptionThatWouldDoNothingIsRefused) {
+  Memory memory;
+  const LayerConfig plain = make_config(memory, 16, 2, 2, 8);
+  const auto error_with = [&](auto change) {
+    LayerConfig config = plain;
+    change(config);
+    attnc_layer* layer = nullptr;
+    return error_of(attnc_layer_create(&config, nullptr, &layer));
+  };
+  EXPECT_THAT(error_with([](LayerConfig& c) { c.k_weight = c.proj_weight; }),
+              HasSubstr("k_weight is given"));
+  EXPECT_THAT(error_with([](LayerConfig& c) { c.cross = 1; }), HasSubstr("q_weight is absent"));
+  EXPECT_THAT(error_with([](LayerConfig& c) { c.norm_epsilon = 1; }),
+              HasSubstr("nothing is normalised"));
+  EXPECT_THAT(error_with([](LayerConfig& c) { c.window_left = 4; }), HasSubstr("has_window is 0"));
+  RotaryScaling scaling;
+  scaling.rope_type = ATTNC_ROPE_LINEAR;
+  scaling.factor = scaling.beta_fast = 2;
+  EXPECT_THAT(error_with([&](LayerConfig& c) {
+                c.rotary = ATTNC_ROTARY_HALVES;
+                c.rotary_scaling = &scaling;
+              }),
+              HasSubstr("does not use"));
+
+  const Layer layer(plain);
+  LayerArgs args = make_call(memory, plain, 1, 1);
+  const int32_t position = 5;
+  args.positions = &position;
+  EXPECT_THAT(error_of(attnc_layer_run(layer.get(), &args, nullptr, 0)),
+              HasSubstr("no rotary embedding"));
+  args.positions = nullptr;
+  args.context = args.x;
+  EXPECT_THAT(error_of(attnc_layer_run(layer.get(), &args, nullptr, 0)),
+              HasSubstr("not a cross layer"));
+}
+
+}  // namespace
+}  // namespace attnc::test
