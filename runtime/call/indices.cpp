@@ -35,7 +35,8 @@ void IndexChecker::check_list(const Problem& problem, const Sequence& s, int64_t
   constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
   const uint64_t size = table_size(problem.args.index_count);
   const int shift = std::countl_zero(size - 1);
-  const int64_t capacity = problem.capacity(s);
+  // A page table is as wide as its longest sequence needs, which must not matter to the others.
+  const int64_t capacity = problem.args.page_table ? kMaxExtent : problem.capacity(s);
   std::fill_n(table_, size, kNoKey);
   for (const int32_t key : std::span(problem.indices(s, head, query), problem.args.index_count)) {
     if (key == kNoKey) continue;

@@ -21,6 +21,10 @@ class Checkpoint {
   bool contains(const std::string& tensor) const { return shard_of_.contains(tensor); }
   std::vector<std::string> names_under(const std::string& prefix) const;
 
+  /// Whether the tensor is listed, and its shard is in the folder.
+  bool is_at_hand(const std::string& tensor) const {
+    return contains(tensor) && folder_.open(shard_of_.at(tensor));
+  }
   /// Returns the file that has the tensor.
   const Safetensors& file_of(const std::string& tensor);
 

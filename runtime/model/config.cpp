@@ -47,12 +47,11 @@ bool may_change_attention(const std::string& key, const Json& value) {
                                "sink",  "sinks",     "softcap", "window"};
   static const Words kAlsoThese = {"head_dim", "layer_types", "num_key_value_heads",
                                    "per_layer_config", "pruned_heads"};
-  static const Words kHarmlessSigns = {"dropout",        "flash", "fp32",
-                                       "implementation", "pdrop", "upcast"};
+  static const Words kHarmlessSigns = {"dropout", "flash",  "fp32",  "implementation",
+                                       "pdrop",   "pooler", "upcast"};
   // The tensors show whether there are biases, and Transformers reads none of the rest.
   static const Words kHarmless = {"attention_bias", "final_logit_softcapping", "full_attn_mod",
                                   "sliding_window_size"};
-  if (key == "is_causal") return value == false;
   if (value.empty() || value == false) return false;
   if (key == "position_embedding_type") return value != "absolute";
   return (has_word(key, kSigns) || kAlsoThese.contains(key)) && !key.starts_with('_') &&
@@ -61,12 +60,13 @@ bool may_change_attention(const std::string& key, const Json& value) {
 
 Json settings_of(const Fields& given) {
   // In these, null means none or says to derive the value. Elsewhere it stands for the default.
-  static const Words kNullable = {"attn_logit_softcapping", "head_dim", "num_key_value_heads",
-                                  "q_lora_rank", "sliding_window"};
+  static const Words kNullable = {"attn_logit_softcapping", "head_dim",
+                                  "num_key_value_heads",    "q_lora_rank",
+                                  "rope_interleave",        "sliding_window"};
   const Family& family = family_of(given);
   Json settings = Json::parse(family.defaults);
-  settings.emplace("model_type", nullptr);
-  settings.emplace("attnc_kept_heads", nullptr);
+  for (const char* key : {"model_type", "is_causal", "attnc_kept_heads"})
+    settings.emplace(key, nullptr);
   for (const char* key : {"rope_parameters", "rope_scaling", "partial_rotary_factor",
                           "original_max_position_embeddings"}) {
     if (settings.contains("rope_theta")) settings.emplace(key, nullptr);
@@ -78,9 +78,14 @@ Json settings_of(const Fields& given) {
       if (may_change_attention(key, value)) given.refuse(key);
       continue;
     }
+    if (std::ranges::count(family.fixed, key) > 0) continue;
     if (name != key && given.has(name) && given.has(key) && given[name] != value)
       given.reject(key, fmt::format("it must agree with {}", name));
     if (!value.is_null() || kNullable.contains(name)) settings[name] = value;
+  }
+  const Fields rope(given["rope_parameters"], given.file());
+  for (const std::string& key : family.fixed) {
+    if (given.has(key) && given[key] != settings[key] && given[key] != rope[key]) given.refuse(key);
   }
   return settings;
 }
@@ -125,10 +130,13 @@ void Fields::refuse(std::string_view key) const {
                                    key, shown((*this)[key])));
 }
 
-// A model with images or sound keeps its language model's settings apart.
+// A model with images keeps its language model's settings apart. It must be known too, since some,
+// like PaliGemma, change how that one attends.
 Fields Config::text_part(const Folder& folder) {
   Fields whole(folder.read_json("config.json"), folder.path_of("config.json"));
   if (!whole.has("text_config")) return whole;
+  const auto is_outer_type = [&](std::string_view type) { return whole["model_type"] == type; };
+  if (whole.has("model_type") && std::ranges::none_of(wrappers(), is_outer_type)) family_of(whole);
   Json text = whole["text_config"];
   if (!text.is_object()) whole.reject("text_config", "it must be an object");
   for (const char* key : {"model_type", "dtype", "torch_dtype"}) {

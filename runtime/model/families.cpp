@@ -105,6 +105,7 @@ std::vector<Family> make_families() {
            "attention_bias": true, "rope_theta": 1e4, "partial_rotary_factor": 0.25,
            "max_position_embeddings": 2048})",
        .synonyms = {{"rotary_emb_base", "rope_theta"}, {"rotary_pct", "partial_rotary_factor"}},
+       .fixed = {"rope_theta", "partial_rotary_factor"},
        .partial_rotary = true},
 
       {{"llama"}, decoder(llama),
@@ -115,7 +116,7 @@ std::vector<Family> make_families() {
       {{"mistral"}, decoder(usual("", "")),
        R"({"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32,
            "num_key_value_heads": 8, "head_dim": null, "sliding_window": 4096,
-           "rope_theta": 1e4, "max_position_embeddings": 131072})"},
+           "layer_types": null, "rope_theta": 1e4, "max_position_embeddings": 131072})"},
 
       {{"qwen2"}, decoder(usual(kAlways, "")),
        R"({"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32,
@@ -139,12 +140,14 @@ std::vector<Family> make_families() {
        .synonyms = {{"su", "longrope"}, {"yarn", "longrope"}},
        .partial_rotary = true},
 
-      {{"gemma2"}, decoder(llama),
-       R"({"hidden_size": 2304, "num_hidden_layers": 26, "num_attention_heads": 8,
+      {.types = {"gemma2"},
+       .parts = decoder(llama),
+       .defaults = R"({"hidden_size": 2304, "num_hidden_layers": 26, "num_attention_heads": 8,
            "num_key_value_heads": 4, "head_dim": 256, "attention_bias": false,
            "query_pre_attn_scalar": 256, "attn_logit_softcapping": 50, "sliding_window": 4096,
            "sliding_window_pattern": 2, "layer_types": null, "rope_theta": 1e4,
-           "max_position_embeddings": 8192})"},
+           "max_position_embeddings": 8192})",
+       .fixed = {"sliding_window_pattern"}},
 
       {.types = {"gemma3_text", "gemma3"},
        .parts = decoder(normalised),
@@ -153,6 +156,7 @@ std::vector<Family> make_families() {
            "rms_norm_eps": 1e-6, "query_pre_attn_scalar": 256, "sliding_window": 4096,
            "sliding_window_pattern": 6, "layer_types": null, "rope_theta": 1e6,
            "rope_local_base_freq": 1e4, "max_position_embeddings": 131072})",
+       .fixed = {"original_max_position_embeddings"},
        .gain_offset = 1},
 
       {.types = {"gpt_oss"},
@@ -161,6 +165,7 @@ std::vector<Family> make_families() {
            "num_key_value_heads": 8, "head_dim": 64, "attention_bias": true,
            "sliding_window": 128, "sliding_window_pattern": 2, "layer_types": null,
            "rope_theta": 1.5e5, "max_position_embeddings": 131072})",
+       .fixed = {"sliding_window_pattern"},
        .default_rope = R"({"rope_type": "yarn", "factor": 32, "truncate": false,
            "original_max_position_embeddings": 4096})"},
 
@@ -178,6 +183,12 @@ std::vector<Family> make_families() {
 
 const std::vector<Family>& families() {
   static const std::vector<Family> kAll = make_families();
+  return kAll;
+}
+
+const std::vector<std::string_view>& wrappers() {
+  static const std::vector<std::string_view> kAll = {"llava", "llava_next", "llava_onevision",
+                                                     "mistral3"};
   return kAll;
 }
 

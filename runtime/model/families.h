@@ -47,12 +47,18 @@ struct Family {
   /// The family's own word for a setting, or for a type of rotary embedding.
   std::map<std::string, std::string> synonyms;
 
+  /// Settings that the family does not read under these names, so a config may only repeat them.
+  std::vector<std::string> fixed;
+
   bool partial_rotary = false;
   std::string_view default_rope = "{}";
   float gain_offset = 0;  ///< Added to each stored gain of a normalisation.
 };
 
 const std::vector<Family>& families();
+
+/// Types of model that run the one in their `text_config` as it would run alone.
+const std::vector<std::string_view>& wrappers();
 
 /// What a checkpoint may put before a scope, since it depends on the class that saved it.
 const std::vector<std::string>& roots();

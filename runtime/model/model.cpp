@@ -32,6 +32,14 @@ float element_of(const Array& array, int64_t index) {
   return std::bit_cast<float>(array.dtype == ATTNC_BF16 ? bits << 16 : bits);
 }
 
+void require_floats(const Safetensors& file, const std::string& name) {
+  if (!file.holds_floats(name)) {
+    throw Refusal(file.file(), fmt::format("'{}' has type {}, but attnc does not read quantised "
+                                           "weights; it must be F32, F16 or BF16",
+                                           name, file.type(name)));
+  }
+}
+
 /// From each head's q, k and v in turn, to all of q, and then k, and then v.
 void sort_by_projection(Array& array, int64_t heads) {
   const size_t size = array.bytes.size() / (3 * heads);
@@ -154,11 +162,7 @@ class Model::Reader {
   Array& tensor(const std::string& short_name, const std::vector<int64_t>& shape) {
     const std::string& name = *used_.insert(prefix_ + short_name).first;
     const Safetensors& file = checkpoint_.file_of(name);
-    if (!file.holds_floats(name)) {
-      throw Refusal(file.file(), fmt::format("'{}' has type {}, but attnc does not read quantised "
-                                             "weights; it must be F32, F16 or BF16",
-                                             name, file.type(name)));
-    }
+    require_floats(file, name);
     if (file.shape(name) != shape) {
       throw FormatError(file.file(),
                         fmt::format("'{}' has shape [{}], but config.json implies [{}]", name,
@@ -255,8 +259,11 @@ attnc_dtype Model::weight_type(std::string_view part, int64_t layer) {
   if (Checkpoint::is_in(folder_)) {
     const Scope scope = find_scope(part, layer);
     const std::string name = scope.prefix + scope.names.out.name + ".weight";
-    type = checkpoint().file_of(name).type(name);
-    if (!checkpoint().file_of(name).holds_floats(name)) read(part, layer);  // This names the fault.
+    if (checkpoint().is_at_hand(name)) {
+      const Safetensors& file = checkpoint().file_of(name);
+      require_floats(file, name);
+      type = file.type(name);
+    }
   }
   if (type == "BF16" || type == "bfloat16") return ATTNC_BF16;
   return type == "F16" || type == "float16" ? ATTNC_F16 : ATTNC_F32;

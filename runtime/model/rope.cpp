@@ -25,8 +25,9 @@ Json parameters_of(const Config& config, bool slides) {
   Json all = config[key];
   if (all.contains("sliding_attention") || all.contains("full_attention")) {
     all = Json(all[slides ? "sliding_attention" : "full_attention"]);
-  } else if (slides && config.has("rope_local_base_freq")) {
-    all = nullptr;
+  } else if (config.has("rope_local_base_freq")) {
+    if (!older && !all.empty()) config.reject(key, "it must have an entry for each type of layer");
+    if (slides) all = nullptr;
   }
   if (!all.is_null() && !all.is_object()) config.reject(key, "it must be an object");
   return all.is_null() ? Json::object() : all;
@@ -92,7 +93,7 @@ void read_yarn(const Fields& given, Rope& rope) {
   attnc_rotary_scaling& s = rope.scaling;
   s.beta_fast = positive_or_zero(given, "beta_fast");
   s.beta_slow = positive_or_zero(given, "beta_slow");
-  s.no_truncate = given.flag("truncate", true) ? 0 : 1;
+  s.no_truncate = given.flag("truncate", !given.all().contains("truncate")) ? 0 : 1;
   const auto growth = [&](double weight) {
     return 1 + (0.1 * weight * std::log(std::max(s.factor, 1.0)));
   };

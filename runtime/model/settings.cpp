@@ -59,6 +59,7 @@ Settings::Settings(const Config& config, const Part& part, int64_t layer)
       window(window_of(config, layer)),
       softcap(config.positive("attn_logit_softcapping", 0)),
       epsilon(config.positive("rms_norm_eps", 0)) {
+  if (config.flag("is_causal", causal) != causal && !cross) config.refuse("is_causal");
   if (heads > runtime::kMaxHeads)
     config.reject(part.heads, fmt::format("the limit is {}", runtime::kMaxHeads));
   if (heads % kv_heads != 0)

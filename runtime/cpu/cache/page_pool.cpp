@@ -45,20 +45,19 @@ void PagePool::truncate(attnc_sequence name, int64_t length) {
   Holder& holder = find(name);
   require(length >= 0 && length <= holder.length,
           "sequence {} has {} tokens, so it cannot be cut to {}", name, holder.length, length);
-  if (unseen_pages(length) < holder.freed) {
+  if (length > 0 && unseen_pages(length) < holder.freed) {
     throw_invalid(
         "sequence {} cannot be cut to {} tokens, because the window has freed its first {}; the "
-        "least is {}",
+        "least is {}, or 0",
         name, length, holder.freed * page_size_, (holder.freed * page_size_) + window_);
   }
-  holder.length = length;
+  holder.length = std::max(length, holder.freed * page_size_);
   trim(holder);
+  if (length == 0) holder = {};
 }
 
 void PagePool::release(attnc_sequence name) {
-  Holder& holder = find(name);
-  holder.length = holder.freed * page_size_;
-  trim(holder);
+  truncate(name, 0);
   holders_.erase(name);
 }
 

@@ -16,6 +16,7 @@ class PagedCache final : public GrowingCache {
  public:
   PagedCache(const Backend& backend, const attnc_paged_cache_config& config);
 
+  bool has_window() const { return config_.has_window != 0; }
   PagePool& pool() { return pool_; }
   const PagePool& pool() const { return pool_; }
 

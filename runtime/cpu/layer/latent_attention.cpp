@@ -104,20 +104,15 @@ attnc_attention_args LatentAttention::Call::call_for(Form form) const {
   attnc_attention_args call = shape_.attention_options(run_.args, {0, shape_.heads});
   if (!call.has_scale) call.scale = static_cast<float>(1 / std::sqrt(shape_.head_dim));
   call.has_scale = 1;
-  if (run_.cache)
-    run_.cache->attach(call, {0, 1});  // It may bring a window, which both forms take.
   if (form == Form::expanded) {
     call.q = view(q_, shape_.head_dim);
     call.k = view(k_, shape_.head_dim);
     call.v = view(v_, shape_.value_dim);
     call.out = view(out_, shape_.value_dim);
-    call.k_scales = call.v_scales = {};
-    call.page_table = call.kv_lengths = nullptr;
-    call.pages_per_sequence = 0;
-    call.kv_starts = run_.args.starts;
   } else {
     call.q = view(absorbed_q_, shape_.rank + shape_.shared);
     call.out = view(latent_out_, shape_.rank);
+    run_.cache->attach(call, {0, 1});
   }
   return call;
 }

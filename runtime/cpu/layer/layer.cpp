@@ -70,6 +70,8 @@ void Layer::check(const PagedCache& cache) const {
   const CacheStorage::Sizes mine = cache_sizes();
   require(!s.latent || mine.latent,
           "the paged cache is latent, but this layer has values of its own");
+  require(!cache.has_window() || shape_.window >= 0,
+          "the paged cache has a window, but this layer sees every earlier key");
   require(s.latent || !mine.latent, "the layer is latent, but the paged cache is not");
   require(has_same_rows(s, mine),
           "the paged cache has {} key heads with dimensions {} and {}, but the layer runs {} with "

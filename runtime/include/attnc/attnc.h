@@ -98,8 +98,8 @@ typedef struct attnc_executor {
 
 /* Lets a caller stop a long call on the CPU. The threads of the call ask `should_stop` before each
  * task, perhaps several at once. Once it has returned non-zero, no further task starts, and the
- * call returns ATTNC_INTERRUPTED. Its outputs are then partly written, and a layer's cache is
- * unchanged. */
+ * call returns ATTNC_INTERRUPTED. Its outputs are then partly written, and a layer's cache has
+ * gained no token. It may have dropped those that had left its window, or an old context. */
 typedef struct attnc_interrupt {
   int32_t (*should_stop)(void* context);
   void* context;
@@ -313,8 +313,8 @@ typedef struct attnc_paged_cache_config {
   attnc_dtype dtype; /* f32, f16, bf16, i8, q8_0 or q4_0 */
   int32_t latent;    /* Not 0: a value is the start of its key, and is not stored again. */
 
-  /* Attention takes this window unless it is given a narrower one. Each append first frees the
-   * pages that lie wholly before the window of its first token. */
+  /* Attention takes this window unless it is given one, whose left side must be no wider. Each
+   * append first frees the pages that lie wholly before the window of its first token. */
   int32_t has_window;
   int64_t window_left, window_right;
 } attnc_paged_cache_config;
@@ -352,7 +352,7 @@ ATTNC_API attnc_status attnc_sequence_fork(attnc_paged_cache* cache, attnc_seque
 ATTNC_API attnc_status attnc_sequence_append(attnc_paged_cache* cache, attnc_sequence sequence,
                                              const attnc_tensor* k, const attnc_tensor* v);
 
-/* Fails if the window of the next token would reach a page that has been freed. */
+/* Unless `length` is 0, fails if the window of the next token would reach a freed page. */
 ATTNC_API attnc_status attnc_sequence_truncate(attnc_paged_cache* cache, attnc_sequence sequence,
                                                int64_t length);
 

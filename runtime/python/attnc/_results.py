@@ -27,9 +27,10 @@ def check_out(out: Any, q: Any, value_dim: int) -> None:
     if not isinstance(out, kind):
         raise TypeError(f"out is a {type(out).__name__}; it must be a {kind.__name__}, as q is")
     if out.dtype != q.dtype:
-        raise TypeError(
-            f"out has type {type_name(out.dtype)}; it must be {type_name(q.dtype)}, as q is"
-        )
+        given, wanted = (str(x.dtype).removeprefix("torch.") for x in (out, q))
+        raise TypeError(f"out has type {given}; it must be {wanted}, as q is")
+    if kind is not np.ndarray and out.device != q.device:
+        raise ValueError(f"out is on {out.device}; it must be on {q.device}, as q is")
     if tuple(out.shape) != (shape := (*q.shape[:3], value_dim)):
         raise ValueError(f"out has shape {list(out.shape)}; it must be {list(shape)}")
     if kind is np.ndarray and not out.flags.writeable:

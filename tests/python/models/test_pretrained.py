@@ -11,7 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import attnc
-from families import CONFIGS, attention_calls, inputs_for, tiny_model
+from families import CONFIGS, YARN, attention_calls, inputs_for, tiny_model
 from support import BUILD, ROOT, cli, error, run
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -186,6 +186,49 @@ def test_a_setting_that_is_not_understood_is_refused_by_name(changes, message, t
 
 
 @pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("bert", {"is_causal": True}, "is_causal is true"),
+        (
+            "gemma2",
+            {"model_type": "paligemma", "text_config": {"model_type": "gemma2"}},
+            "paligemma",
+        ),
+        ("gemma2", {"sliding_window_pattern": 1}, "sliding_window_pattern is 1"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5}}, "an entry for each type of layer"),
+        ("gemma3", {"original_max_position_embeddings": 8}, "original_max_position_embeddings"),
+        ("gpt_neox", {"rope_parameters": None, "rope_theta": 100}, "rope_theta is 100"),
+    ],
+)
+def test_a_setting_that_its_family_would_read_otherwise_is_refused(
+    name, changes, message, tmp_path
+):
+    saved(name, tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=message):
+        output_of(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("bert", {"pooler_num_attention_heads": 12, "is_causal": False}),
+        ("deepseek_v3", {"rope_interleave": None}),
+        ("qwen3", {"rope_parameters": YARN | {"truncate": None}}),
+        (
+            "gpt_neox",
+            {"rope_parameters": None, "rotary_emb_base": 100, "rope_theta": 100, "rotary_pct": 0.5},
+        ),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+    ],
+)
+def test_an_edited_config_means_what_it_does_in_transformers(name, changes, tmp_path):
+    saved(name, tmp_path)
+    edit_config(tmp_path, **changes)
+    check_every_layer(hf.AutoModel.from_pretrained(tmp_path, attn_implementation="eager"), tmp_path)
+
+
+@pytest.mark.parametrize(
     ("name", "value", "message"),
     [
         ("q_proj.weight", torch.ones(96, 64, dtype=torch.int8), "q_proj.weight' has type I8"),
@@ -212,9 +255,12 @@ def test_faults_of_shards(tmp_path):
     name = "layers.1.self_attn.q_proj.weight"
     expected = output_of(tmp_path, 0)
     (tmp_path / shards[name]).unlink()
+    (tmp_path / shards["layers.1.self_attn.o_proj.weight"]).unlink()
     with pytest.raises(ValueError, match=f"{shards[name]}: this shard is missing"):
         output_of(tmp_path)
     assert np.array_equal(output_of(tmp_path, 0), expected)
+    cli("generate", "--model", tmp_path, "--target", "x86-64", "-o", tmp_path / "out")
+    assert (tmp_path / "out" / "libllama.a").exists()
     for outside in ("../other.safetensors", str(tmp_path.parent / "other.safetensors")):
         path.write_text(json.dumps({"weight_map": shards | {name: outside}}))
         with pytest.raises(ValueError, match=r"index\.json: the shard of .* is outside the folder"):
@@ -270,13 +316,17 @@ def test_a_pruned_model_is_saved_and_loaded(name, tmp_path):
     tokens = torch.randint(3, 99, (1, 12))
     with attnc.heads.gated(model, [[1, 0, 1, 1], [0, 0, 1, 0]]), torch.no_grad():
         gated = model(tokens).logits
+    shared = model.config
     attnc.heads.prune(model, [(0, 1), (1, 3)])
+    assert not hasattr(shared, "attnc_kept_heads")
     attnc.heads.prune(model, [(1, 0), (1, 1)])
     assert error(model(tokens).logits, gated) < 1e-5
     assert attnc.heads.head_statistics(model, tokens)["entropy"].isnan().sum() == 4
 
     model.save_pretrained(tmp_path)
-    loaded = attnc.heads.load_pruned(tmp_path, attn_implementation="eager")
+    loaded = attnc.heads.load_pruned(
+        tmp_path.parent, subfolder=tmp_path.name, attn_implementation="eager"
+    )
     assert type(loaded) is type(model)
     assert error(copy.deepcopy(loaded)(tokens).logits, gated) < 1e-5
     if generates:

@@ -213,16 +213,37 @@ def test_forks_share_a_prompt_and_go_their_own_ways(kind):
 
 @pytest.mark.parametrize("window", [10, (10, 0)])
 def test_a_layer_slides_a_window_over_a_few_pages(window):
-    layer = attnc.Layer(normal(192, 64) / 8, normal(64, 64) / 8, 2, rotary="halves")
+    unbounded, layer = (
+        attnc.Layer(normal(192, 64) / 8, normal(64, 64) / 8, 2, rotary="halves", window=each)
+        for each in (None, (10, None))
+    )
     x = normal(2, 60, 64)
     cache = attnc.PagedCache(8, 4, 2, 32, window=window)
     sequences = cache.create(), cache.create()
     steps = [layer(x[:, i : i + 2], cache=cache, sequences=sequences) for i in range(0, 60, 2)]
     p, j = positions(60, 60)
-    assert error(np.concatenate(steps, 1), layer(x, mask=p - j <= 10)) < 1e-5
+    assert error(np.concatenate(steps, 1), unbounded(x, mask=p - j <= 10)) < 1e-5
+    with pytest.raises(ValueError, match="sees every earlier key"):
+        unbounded(x[:, :1], cache=cache, sequences=sequences)
     with pytest.raises(ValueError, match="the window has freed its first 48; the least is 58"):
         cache.truncate(sequences[0], 57)
     with pytest.raises(TypeError, match="go together"):
         layer(x, cache=cache)
     with pytest.raises(ValueError, match="1 sequences are listed, but x has 2"):
         layer(x, cache=cache, sequences=sequences[:1])
+
+
+def test_a_key_past_a_paged_sequence_is_hidden_whatever_else_is_in_the_batch():
+    cache = attnc.PagedCache(4, 16, 1, 32)
+    sequence, k, q = cache.create(), normal(1, 10, 32), normal(1, 1, 1, 32)
+    cache.append(sequence, k, k)
+    out = cache.attention(q, [sequence], indices=[[[[0, 10**8, 1]]]])
+    assert error(out, reference(q, k[None, :, :2], k[None, :, :2])) < 1e-5
+    with pytest.raises(ValueError, match="q_starts has 1 entries, but 1 sequences need 2"):
+        cache.attention(q, [sequence], q_starts=[0])
+
+
+def test_out_must_be_on_the_device_of_q():
+    q = torch.ones(1, 1, 1, 32)
+    with pytest.raises(ValueError, match="out is on meta"):
+        attnc.attention(q, q, q, out=q.to("meta"))

@@ -57,6 +57,15 @@ def test_an_interrupted_layer_leaves_its_cache_as_it_was(on_alarm):
     np.testing.assert_allclose(layer(x, cache=cache), layer(x), rtol=1e-5)
 
 
+def test_a_handler_that_uses_the_cache_of_its_call_gets_an_error(on_alarm):
+    layer = attnc.Layer(normal(12, 4), normal(4, 4), heads=1)
+    cache, x = layer.cache(batch=1, capacity=10**6), np.ones((1, 10**6, 4), np.float32)
+    on_alarm(lambda: cache.lengths)
+    with pytest.raises(RuntimeError, match="in use by the call"):
+        layer(x, cache=cache)
+    assert cache.lengths == [0]
+
+
 def test_a_handler_may_call_attnc(on_alarm):
     layer = attnc.Layer(normal(12, 4), normal(4, 4), heads=1)
     long, short = normal(1, 60_000, 4), normal(1, 500, 4)

@@ -178,14 +178,11 @@ TEST_P(LayerKinds, StepsThroughABoundedCacheThatIsSavedAndReorderedMatchTheRefer
   }
 }
 
-TEST_P(LayerKinds, ALatentLayerTakesAPagedCacheAndItsWindow) {
+TEST_P(LayerKinds, ALatentLayerTakesAPagedCache) {
   for (uint32_t seed = 0; seed < 10; ++seed) {
     memory = Memory(seed);
     const AnyLayer a(memory, LayerKind::latent);
-    LayerConfig unbounded = a.c;
-    unbounded.has_window = 0;
-    unbounded.window_left = unbounded.window_right = 0;
-    const Layer layer(unbounded, options);
+    const Layer layer(a.c, options);
     PagedCacheConfig pages;
     pages.pages = 40;
     pages.page_size = 4;

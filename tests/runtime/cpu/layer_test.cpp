@@ -37,7 +37,12 @@ LayerConfig random_config(Memory& m, bool rotary = true) {
 TEST_P(Layers, RandomLayersMatchTheReference) {
   for (uint32_t seed = 0; seed < seeds(40); ++seed) {
     memory = Memory(seed);
-    const LayerConfig config = random_config(memory, !on_gpu());
+    LayerConfig config = random_config(memory, !on_gpu());
+    if (seed % 5 == 1) {
+      config.bidirectional = config.has_window = 1;
+      config.window_left = config.window_right = 3;
+      config.softcap = 2;
+    }
     LayerArgs args = make_call(
         memory, config, memory.pick(1, 2), seed % 8 == 0 ? 110 : seed % 14,
         on_gpu() ? ATTNC_F32 : memory.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16, ATTNC_BF16}));

@@ -79,7 +79,7 @@ class Model {
   }
   bool truncate(Sequence name, int64_t length) {
     Held& s = held[name];
-    if (!has_keys_from(s, first_seen(length))) return false;
+    if (length > 0 && !has_keys_from(s, first_seen(length))) return false;
     s.tokens.resize(length);
     s.pages.resize(ceil_div(length, config_.page_size));
     return true;

@@ -40,7 +40,7 @@ class Cache(Locked):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            return vars(self) | {"_native": self._native.save(), "_lock": None}
+            return vars(self) | {"_native": self._native.save(), "_mutex": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

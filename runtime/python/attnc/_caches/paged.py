@@ -147,6 +147,10 @@ class PagedCache(Locked):
                 raise TypeError(f"{name} is given, but the cache has its own")
 
         def run(fields: dict[str, Any]) -> bool:
+            if (starts := fields.get("q_starts")) is not None and len(starts) != len(names) + 1:
+                raise ValueError(
+                    f"q_starts has {len(starts)} entries, but {len(names)} sequences need {len(names) + 1}"
+                )
             with self._lock:
                 return library.native.attend_paged(
                     self._native, names, fields, *workers(q, threads)

@@ -108,7 +108,7 @@ def _scaling_fields(scaling: Mapping[str, Any], pairs: int) -> Fields:
     if not isinstance(scaling, Mapping):
         raise TypeError(f"rotary_scaling is {scaling!r}; it must be a dict")
     rest = {key: value for key, value in scaling.items() if value is not None}
-    if (kind := rest.pop("rope_type", None)) not in _ROPE_TYPES:
+    if (kind := rest.pop("rope_type", rest.pop("type", None))) not in _ROPE_TYPES:
         raise ValueError(f"rope_type is {kind!r}; it must be one of {', '.join(_ROPE_TYPES)}")
     original = "original_max_position_embeddings"
     fields = {

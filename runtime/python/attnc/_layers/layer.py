@@ -81,7 +81,9 @@ class Layer:
 
     `rotary` pairs components as "halves" (Llama) or "interleaved" (GPT-J). It turns the first
     `rotary_dim` of them, by `rotary_frequencies` or else by the powers of `rotary_base` (10000).
-    `rotary_scaling` is a dict with a "rope_type" and its settings, as in a model's config.
+    `rotary_scaling` is a dict of a "rope_type" and those of these settings that the type has:
+    factor, original_max_position_embeddings, low_freq_factor, high_freq_factor, beta_fast,
+    beta_slow, truncate, attention_factor, short_factor and long_factor.
 
     Attention's output is multiplied by the sigmoid of x's projection by `gate_weight`.
 

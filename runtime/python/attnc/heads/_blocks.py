@@ -1,5 +1,6 @@
 """One layer's attention in a model, and how to put smaller weights there."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -171,3 +172,15 @@ def install(updates: list[Update]) -> None:
         setattr(owner, name, value)
         if isinstance(value, _Repeat):
             owner.register_forward_hook(value)
+
+
+def own_config(model: Any) -> Any:
+    """Gives the model a copy of its config, which other models may share, and returns that."""
+    old, new = model.config, copy.copy(model.config)
+    for module in model.modules():
+        held = vars(module).get("config")
+        if held is old:
+            module.config = new
+        elif isinstance(held, _OwnHeads):
+            held.whole = new
+    return new

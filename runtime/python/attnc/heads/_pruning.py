@@ -11,10 +11,20 @@ from torch import Tensor
 
 from .._arrays import stacked
 from .._scalars import integer
-from ._blocks import Block, Update, install
+from ._blocks import Block, Update, install, own_config
 from ._models import blocks_of, require_supported
 
 Head = tuple[int, int]
+
+_LOCATION = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
 
 
 def by_layer(blocks: list[Block], heads: Iterable[Head]) -> dict[int, list[int]]:
@@ -48,8 +58,9 @@ def prune(model: Any, heads: Iterable[Head]) -> None:
         except ValueError as error:
             raise ValueError(f"in layer {layer}, {error}") from None
     install(updates)
-    if updates:  # So that `save_pretrained` records them.
-        model.config.attnc_kept_heads = [block.kept_heads for block in blocks]
+    kept = [block.kept_heads for block in blocks]
+    if updates and kept != getattr(model.config, "attnc_kept_heads", None):
+        own_config(model).attnc_kept_heads = kept  # So that `save_pretrained` records them.
 
 
 def _removed_heads(config: Any) -> list[Head]:
@@ -62,7 +73,8 @@ def _removed_heads(config: Any) -> list[Head]:
             head for head in sorted(every) if head in heads
         ]:
             raise ValueError(
-                f"the config's attnc_kept_heads is {heads!r} for layer {layer}; it must list some heads in ascending order"
+                f"the config's attnc_kept_heads is {heads!r} for layer {layer}; it must list some "
+                "heads in ascending order"
             )
     return [(layer, head) for layer, heads in enumerate(kept) for head in every - set(heads)]
 
@@ -71,7 +83,8 @@ def load_pruned(folder: str | os.PathLike[str], **options: Any) -> Any:
     """Loads what `save_pretrained` wrote after `prune`. The options are `from_pretrained`'s."""
     import transformers  # noqa: PLC0415
 
-    config = transformers.AutoConfig.from_pretrained(folder)
+    where = {name: value for name, value in options.items() if name in _LOCATION}
+    config = transformers.AutoConfig.from_pretrained(folder, **where)
     require_supported(config)
     removed = _removed_heads(config)
     name = (config.architectures or [None])[0]
@@ -87,11 +100,11 @@ def load_pruned(folder: str | os.PathLike[str], **options: Any) -> Any:
     shrunk: Any = type(
         original.__name__, (original,), {"__init__": build, "__module__": original.__module__}
     )
-    model, report = shrunk.from_pretrained(folder, output_loading_info=True, **options)
+    model, report = shrunk.from_pretrained(folder, **options | {"output_loading_info": True})
     if missing := report["missing_keys"]:
         raise ValueError(f"{folder}: the tensor {min(missing)!r} is missing")
     model.__class__ = original
-    return model
+    return (model, report) if options.get("output_loading_info") else model
 
 
 def _scale(block: Block, row: Tensor, _module: Any, inputs: tuple[Tensor]) -> Tensor:
