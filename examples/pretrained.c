@@ -13,7 +13,8 @@ static void check(attnc_status status) {
   exit(EXIT_FAILURE); /* NOLINT(concurrency-mt-unsafe) */
 }
 
-static void run(const attnc_layer* layer, attnc_cache* cache, const float* x, float* y, int64_t tokens) {
+static void run(const attnc_layer* layer, attnc_cache* cache, const float* x, float* y,
+                int64_t tokens) {
   attnc_layer_args args = ATTNC_LAYER_ARGS_INIT;
   args.x = x;
   args.y = y;

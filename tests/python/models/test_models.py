@@ -11,7 +11,7 @@ import transformers as hf
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnc.torch
-from support import ROOT, cli, error, running_arithmetic
+from support import cli, error, running_arithmetic
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

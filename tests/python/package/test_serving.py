@@ -239,7 +239,7 @@ def test_a_key_past_a_paged_sequence_is_hidden_whatever_else_is_in_the_batch():
     cache.append(sequence, k, k)
     out = cache.attention(q, [sequence], indices=[[[[0, 10**8, 1]]]])
     assert error(out, reference(q, k[None, :, :2], k[None, :, :2])) < 1e-5
-    with pytest.raises(ValueError, match="q_starts has 1 entries, but 1 sequences need 2"):
+    with pytest.raises(ValueError, match="q_starts has 1 entries, but it needs 2"):
         cache.attention(q, [sequence], q_starts=[0])
 
 

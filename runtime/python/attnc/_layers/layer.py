@@ -249,7 +249,7 @@ class Layer:
     def project_context(
         self, context: Any, dtype: str = "f32", *, threads: int | None = None
     ) -> Cache:
-        """A cross layer's keys and values for a context. Pass the result as `context` to reuse them."""
+        """A cross layer's keys and values, which later calls take as their `context`."""
         context = checked(context, "context", FLOATS, [2, 3])
         *batch, length, _ = context.shape
         cache = self.cache(batch[0] if batch else 1, length, dtype)

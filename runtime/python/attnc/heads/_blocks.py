@@ -63,7 +63,7 @@ class _OwnHeads:
     """The model's config, but for its count of heads. Phi-3's layers read that in every call."""
 
     def __init__(self, config: Any, heads: int) -> None:
-        self.whole = config.whole if isinstance(config, _OwnHeads) else config
+        self.whole: Any = config.whole if isinstance(config, _OwnHeads) else config
         self.num_attention_heads = heads
 
     def __getattr__(self, name: str) -> Any:

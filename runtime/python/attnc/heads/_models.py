@@ -15,7 +15,7 @@ from ._blocks import Block
 
 @dataclass(frozen=True)
 class _Architecture:
-    """Paths of modules: `layers` from the base model, `inputs` from attention, the rest from a layer."""
+    """Paths: `layers` from the base model, `inputs` from attention, and the rest from a layer."""
 
     layers: str = "layers"
     attention: str = "self_attn"

@@ -89,7 +89,7 @@ def load_pruned(folder: str | os.PathLike[str], **options: Any) -> Any:
     removed = _removed_heads(config)
     name = (config.architectures or [None])[0]
     if not isinstance(saved := getattr(transformers, str(name), None), type):
-        raise ValueError(f"the config's architecture is {name!r}, which Transformers lacks")  # noqa: TRY004
+        raise ValueError(f"the config's architecture is {name!r}, which Transformers lacks")
     original: Any = saved
 
     # Transformers builds a model without memory and then fills it, so it is pruned in between.

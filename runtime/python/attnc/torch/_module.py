@@ -1,7 +1,6 @@
 """The layer as a PyTorch module."""
 
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,10 +12,10 @@ from .._layers.weights import LayerWeights
 from .._options import checked_arithmetic
 from .._scalars import integer, real
 from ._attention import scaled_dot_product_attention
+from ._conversion import copy_parameters, require_convertible
 from ._fused import can_fuse, fused_layer
 from ._operators import require_tensors
 from ._projections import (
-    has_hooks,
     is_plain,
     parameter_like,
     project,
@@ -25,31 +24,6 @@ from ._projections import (
     require_own_weights,
 )
 from ._rotary import checked_positions, checked_rotary, rotated
-
-_TORCH_NAMES = {
-    "in_proj_weight": "qkv.weight",
-    "in_proj_bias": "qkv.bias",
-    "out_proj.weight": "proj.weight",
-    "out_proj.bias": "proj.bias",
-}
-
-
-def _require_convertible(source: nn.MultiheadAttention) -> None:
-    if not isinstance(source, nn.MultiheadAttention):
-        raise TypeError(f"source is a {type(source).__name__}, not an nn.MultiheadAttention")
-    if not source._qkv_same_embed_dim or source.bias_k is not None or source.add_zero_attn:
-        raise ValueError("source has kdim, vdim, add_bias_kv or add_zero_attn; attnc does not")
-    if others := source.state_dict().keys() - _TORCH_NAMES.keys():
-        raise ValueError(
-            f"source has the tensor {min(others)}; merge adapters and remove parametrisations first"
-        )
-    if has_hooks(source):
-        raise ValueError("source has hooks, which a copy would lose; remove them first")
-    if getattr(source.forward, "__func__", None) is not nn.MultiheadAttention.forward:
-        raise ValueError(
-            "source has a forward of its own, which a copy would lose; load its state into an "
-            "nn.MultiheadAttention to convert the weights alone"
-        )
 
 
 class _Call(NamedTuple):
@@ -66,11 +40,11 @@ class _Call(NamedTuple):
 class MultiHeadAttention(nn.Module):
     """Attention with the parameters qkv.weight and proj.weight, and optional biases.
 
-    `kv_heads` gives grouped heads. `rotary`, `rotary_base` and `rotary_dim` are as for `attnc.Layer`.
+    `kv_heads` gives grouped heads. The rotary options are as for `attnc.Layer`.
 
     A call runs the fused layer unless it has a gradient, dropout, autocast or a context, or
-    something has changed what `qkv` or `proj` does: a hook, an adapter, a parametrisation or another
-    module. Such a call runs those submodules around attnc's attention.
+    something has changed what `qkv` or `proj` does: a hook, an adapter, a parametrisation or
+    another module. Such a call runs those submodules around attnc's attention.
 
     The fused layer packs the weights on the first call, and again whenever they or the gates have
     changed. Noticing that takes one read of them in each call, which `attnc.Layer` does without.
@@ -137,14 +111,11 @@ class MultiHeadAttention(nn.Module):
 
         It has the source's mode, and each parameter's type, device and `requires_grad`.
         """
-        _require_convertible(source)
+        require_convertible(source)
         sizes = source.embed_dim, source.num_heads, source.in_proj_bias is not None
         copy = cls(*sizes, dropout=source.dropout, batch_first=source.batch_first)
         copy.to(source.in_proj_weight)
-        for theirs, ours in _TORCH_NAMES.items():
-            value, (projection, part) = attrgetter(theirs)(source), ours.split(".")
-            own = None if value is None else parameter_like(value, value)
-            setattr(getattr(copy, projection), part, own)
+        copy_parameters(source, copy)
         return copy.train(source.training)
 
     def extra_repr(self) -> str:
@@ -175,7 +146,8 @@ class MultiHeadAttention(nn.Module):
             weights = self.qkv.weight, self.qkv.bias, self.proj.weight, self.proj.bias
             y = fused_layer(
                 call.x, *weights, call.gates, mask, self.n_heads, self.kept_heads, call.causal,
-                self.arithmetic, self.kv_heads, self.rotary, self.rotary_base, self.rotary_dim, call.positions,
+                self.arithmetic, self.kv_heads, self.rotary, self.rotary_base, self.rotary_dim,
+                call.positions,
             )  # fmt: skip
         else:
             y = project(self.proj, self._attend(call).flatten(-2))
@@ -332,7 +304,8 @@ class MultiHeadAttention(nn.Module):
                 raise ValueError("context must have the batch that x has")
             if causal or self.rotary:
                 raise ValueError(
-                    "a call with a context can be neither causal nor rotary, since x has no positions in it"
+                    "a call with a context can be neither causal nor rotary, since x has no "
+                    "positions in it"
                 )
         if positions is not None:
             if not self.rotary:
