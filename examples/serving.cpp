@@ -1,5 +1,4 @@
 // A server's loop: several requests share one prompt's pages, and take their steps together.
-#include <algorithm>
 #include <attnc/attnc.hpp>
 #include <cmath>
 #include <cstdlib>
@@ -67,8 +66,7 @@ int main() try {
     args.q = queries.as_batch();
     args.out = out.as_batch();
     cache.attention(running, args, options);
-    finite = finite && std::all_of(out.values.begin(), out.values.end(),
-                                   [](float x) { return std::isfinite(x); });
+    for (const float value : out.values) finite = finite && std::isfinite(value);
 
     if (step % 10 != 0) continue;
     std::cout << running.size() << " requests of " << cache.length(running.back())

@@ -70,7 +70,8 @@ add_library(attnc_models OBJECT
   model/model.cpp
   model/rope.cpp
   model/safetensors.cpp
-  model/settings.cpp)
+  model/settings.cpp
+  model/tensors.cpp)
 target_link_libraries(attnc_models PRIVATE nlohmann_json::nlohmann_json)
 target_compile_options(attnc_models PRIVATE -O1)
 

@@ -176,6 +176,16 @@ std::vector<KernelId> tensor_core_kernels(const dsl::Spec& spec, abi::Target tar
   return kernels;
 }
 
+/// The types of cache that get a decode kernel.
+std::vector<dsl::DType> read_in_place(const dsl::Spec& spec, dsl::HeadShape head,
+                                      abi::Arithmetic arithmetic) {
+  if (head.dim == dsl::HeadShape::kAny && !is_integer(arithmetic)) return {};
+  std::vector<dsl::DType> types = spec.cache_dtypes;
+  if (!head.has_whole_blocks())
+    std::erase_if(types, [](dsl::DType type) { return is_blocked(type); });
+  return types;
+}
+
 }  // namespace
 
 std::string KernelId::text() const {
@@ -218,10 +228,8 @@ std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target) {
     for (const dsl::HeadShape head : spec.heads) {
       add(Stage::prefill, head);
       if (spec.backward) add(Stage::backward, head);
-      if (head.dim == dsl::HeadShape::kAny && !is_integer(arithmetic)) continue;
-      for (const dsl::DType type : spec.cache_dtypes) {
-        if (!is_blocked(type) || head.has_whole_blocks()) add(Stage::decode, head, type);
-      }
+      for (const dsl::DType type : read_in_place(spec, head, arithmetic))
+        add(Stage::decode, head, type);
     }
     // A narrow projection reads weights that were rounded when they were packed.
     const bool narrow = arithmetic != abi::Arithmetic::f32;

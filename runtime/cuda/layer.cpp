@@ -22,7 +22,7 @@ abi::cuda::ProjectArgs product_of(const Device& device, const attnc_matrix& weig
           .width = i32(weight.rows)};
 }
 
-const attnc_layer_config& offered(const attnc_layer_config& c) {
+LayerShape offered_shape(const attnc_layer_config& c) {
   const auto refuse = [](bool wanted, std::string_view what) {
     if (wanted) unsupported("{} not offered on CUDA; use a CPU target", what);
   };
@@ -36,7 +36,7 @@ const attnc_layer_config& offered(const attnc_layer_config& c) {
   refuse(is_present(c.gate_weight), "a layer's output gate is");
   refuse(c.q_norm || c.k_norm, "a layer's normalisation is");
   refuse(c.alibi_slopes || c.sinks, "a layer's alibi_slopes and sinks are");
-  return c;
+  return LayerShape(c);
 }
 
 }  // namespace
@@ -65,7 +65,7 @@ struct Layer::Activations {
 };
 
 Layer::Layer(const Device& device, const attnc_layer_config& config)
-    : shape_(offered(config)),
+    : shape_(offered_shape(config)),
       plan_(device, {ATTNC_F32, ATTNC_F32, shape_.head_dim, shape_.head_dim}, {}),
       project_(device.load(device.kernels().project)),
       qkv_(product_of(device, config.qkv_weight, config.qkv_bias, "qkv")),

@@ -47,7 +47,8 @@ void Checkpoint::read_index() {
   for (const auto& [tensor, name] : shards.items()) {
     if (!name.is_string())
       throw FormatError(listing_, fmt::format("the shard of '{}' is not a file's name", tensor));
-    if (!stays_inside(shard_of_[tensor] = name)) {
+    shard_of_[tensor] = name;
+    if (!stays_inside(shard_of_[tensor])) {
       throw FormatError(
           listing_,
           fmt::format("the shard of '{}' is {}, which is outside the folder", tensor, name.dump()));

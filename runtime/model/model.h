@@ -4,25 +4,15 @@
 #include <attnc/attnc.h>
 
 #include <cstdint>
-#include <deque>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "runtime/model/checkpoint.h"
-#include "runtime/model/settings.h"
+#include "runtime/model/tensors.h"
 
 namespace attnc::model {
-
-/// A configuration, and all that it points to.
-struct LoadedLayer {
-  Settings settings;
-  attnc_layer_config config{};
-  std::deque<Array> matrices;
-  std::deque<std::vector<float>> lists;
-};
 
 /// Its members throw FormatError, or std::system_error. A part may be left empty if there is one.
 class Model {
@@ -43,12 +33,6 @@ class Model {
   std::unique_ptr<LoadedLayer> read(std::string_view part, int64_t layer);
 
  private:
-  struct Scope {
-    std::string prefix;
-    const Names& names;
-  };
-  class Reader;
-
   std::vector<const Part*> spellings_of(std::string_view part) const;
   Scope find_scope(std::string_view part, int64_t layer);
   Checkpoint& checkpoint();

@@ -47,7 +47,7 @@ Expr total_work(DType cache, const Expr& rows, const Expr& keys, const Expr& blo
 }
 
 /// Sums a short row of integers across the lanes.
-Func summed_in_lanes(const Func& out, dsl::Reduction sum, int lanes) {
+Func summed_in_lanes(const Func& out, const dsl::Reduction& sum, int lanes) {
   schedule_lane_reduction(out, out.args()[0], sum, lanes);
   return out;
 }

@@ -217,7 +217,7 @@ class Layer::Call {
   int64_t width_;
   RowView<float> output_;  // before it is narrowed to y
   RowView<float> logits_, heads_;
-  typename Kind::Call attention_;
+  Kind::Call attention_;
 };
 
 size_t Layer::workspace_size(const attnc_layer_args& args, GrowingCache* cache) const {

@@ -51,7 +51,7 @@ std::vector<uint8_t> block_of(const std::vector<float>& x, attnc_dtype type) {
     const volatile float scaled = value * inverse;  // It must not fuse with the sum.
     return std::min(15, static_cast<int>(scaled + 8.5f));
   };
-  for (size_t n = 0; n < (type == ATTNC_Q8_0 ? 32 : 16); ++n) {
+  for (size_t n = 0; n < (type == ATTNC_Q8_0 ? 32U : 16U); ++n) {
     bytes.push_back(type == ATTNC_Q8_0 ? std::lround(x[n] * inverse)
                                        : nibble(x[n]) | (nibble(x[n + 16]) << 4));
   }

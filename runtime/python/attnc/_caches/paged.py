@@ -149,8 +149,8 @@ class PagedCache(Locked):
         def run(fields: dict[str, Any]) -> bool:
             if (starts := fields.get("q_starts")) is not None and len(starts) != len(names) + 1:
                 raise ValueError(
-                    f"q_starts has {len(starts)} entries, but it needs {len(names) + 1}: one for each "
-                    "sequence, and the end"
+                    f"q_starts has {len(starts)} entries, but it needs {len(names) + 1}: one for "
+                    "each sequence, and the end"
                 )
             with self._lock:
                 return library.native.attend_paged(
