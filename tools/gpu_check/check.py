@@ -16,7 +16,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from kernels import HERE, PEERS, Problem, Shape, enter_gpu
+from kernels import HERE, PEERS, Problem, Shape, enter_gpu, unpacked
 
 Record = dict[str, Any]
 
@@ -38,7 +38,7 @@ def shapes_for(dim: int, rehearsal: bool) -> list[Shape]:
 
 
 def run_cases(label: str, wrapper: list[str], pattern: str, seconds: int, log: Path) -> str:
-    command = [*wrapper, str(HERE / "attnc_gpu_cases"), f"--gtest_filter={pattern}"]
+    command = [*wrapper, unpacked("attnc_gpu_cases"), f"--gtest_filter={pattern}"]
     with log.open("w") as output:
         child = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         try:

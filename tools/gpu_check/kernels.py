@@ -1,6 +1,8 @@
 """One f16 problem, as calls of attnc's kernels and of PyTorch's, and how they are timed."""
 
 import ctypes
+import functools
+import gzip
 import statistics
 import time
 from collections.abc import Callable
@@ -16,7 +18,17 @@ HERE = Path(__file__).resolve().parent
 TOLERANCE = 1e-3
 PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 
-_runtime = ctypes.CDLL(str(HERE / "libattnc_timed.so"))
+
+@functools.cache
+def unpacked(name: str) -> str:
+    """The path of one of the folder's compressed binaries, once it has been written out."""
+    draft = HERE / f"{name}.part"
+    draft.write_bytes(gzip.decompress((HERE / f"{name}.gz").read_bytes()))
+    draft.chmod(0o755)
+    return str(draft.replace(HERE / name))
+
+
+_runtime = ctypes.CDLL(unpacked("libattnc_timed.so"))
 _runtime.attnc_last_error.restype = ctypes.c_char_p
 
 

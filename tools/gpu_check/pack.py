@@ -1,6 +1,7 @@
 """Fills the folder of tools/gpu-check from a finished build."""
 
 import argparse
+import gzip
 import json
 import shutil
 import subprocess
@@ -61,7 +62,11 @@ def main() -> None:
     for script in ("check.py", "kernels.py"):
         shutil.copy(HERE / script, folder)
     for binary in (BUILD / "bin" / "attnc_gpu_cases", BUILD / "lib" / "libattnc_timed.so"):
-        subprocess.run(["strip", binary, "-o", folder / binary.name], check=True)
+        # Each holds the whole stock library, and the folder must be small enough to carry.
+        stripped = folder / binary.name
+        subprocess.run(["strip", binary, "-o", stripped], check=True)
+        (folder / f"{binary.name}.gz").write_bytes(gzip.compress(stripped.read_bytes(), 1))
+        stripped.unlink()
 
     candidates = {}
     for number, schedules in enumerate(CANDIDATES[: arguments.candidates]):

@@ -51,7 +51,8 @@ def test_wrong_usage_exits_with_2(arguments, message, tmp_path):
 
 
 def test_info_and_a_forced_target():
-    assert "head dimensions: any, 32, 64, 80, 96, 128, 256" in cli("info")
+    latent = "192 with value dimension 128, 256, 576 with value dimension 512"
+    assert f"head dimensions: any, 32, 64, 80, 96, 128, {latent}" in cli("info")
     assert "chosen target: x86-64" in cli("info", env={"ATTNC_TARGET": "x86-64"})
     assert "ATTNC_TARGET" in cli("info", env={"ATTNC_TARGET": "avx9"}, status=1)
 

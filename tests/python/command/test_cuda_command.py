@@ -30,8 +30,8 @@ def test_every_stock_kernel_assembles_whole_and_without_spills(tmp_path):
         files.append(tmp_path / (re.search(rb"\.entry (\w+)", ptx)[1].decode() + ".ptx"))
         files[-1].write_bytes(ptx)
     tiles = {file: int(d[1]) for file in files if (d := re.search(r"_tile_d(\d+)", file.name))}
-    assert sorted(tiles.values()) == sorted([32, 64, 80, 96, 128, 256] * 4)
-    assert len(files) == len(tiles) + 7 + 3
+    assert sorted(tiles.values()) == sorted([32, 64, 80, 96, 128, 192, 256] * 4)
+    assert len(files) == len(tiles) + 9 + 3
 
     jobs = [(file, target) for file in files for target in ("sm_80", "sm_90")]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -109,9 +109,6 @@ def test_example_specs_generate_and_assemble(tmp_path, spec):
 def test_the_gpu_check_runs_from_its_folder(tmp_path):
     folder, output = tmp_path / "folder", tmp_path / "output"
     run(sys.executable, ROOT / "tools" / "gpu_check" / "pack.py", folder, "--candidates", "1")
-    for binary in [folder / "attnc_gpu_cases", *folder.glob("*.so")]:
-        needed = re.findall(r"NEEDED\s+(\S+?)\.so", run("objdump", "-p", binary))
-        assert set(needed) <= {"libc", "libm", "ld-linux-x86-64"}
     sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
     assert sum(sizes.values()) + 8 * sizes["candidate0.so"] < 60e6
 
@@ -121,6 +118,9 @@ def test_the_gpu_check_runs_from_its_folder(tmp_path):
     env = EMULATED | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     check = sys.executable, folder / "check.py", "--rehearse", "-o", output
     assert "x flash" in run(*check, env=env, cwd=tmp_path)
+    for binary in [folder / "attnc_gpu_cases", *folder.glob("*.so")]:
+        needed = re.findall(r"NEEDED\s+(\S+?)\.so", run("objdump", "-p", binary))
+        assert set(needed) <= {"libc", "libm", "ld-linux-x86-64"}
     results = json.loads((output / "results.json").read_text())
     assert results["verdicts"] == dict.fromkeys(["cases", "memcheck", "racecheck"], "passed")
     assert [set(row["attnc"]) for row in results["seconds"]] == [{"default", "candidate0.so"}] * 4

@@ -54,6 +54,8 @@ EVERY_OPTION = {
     "ragged": {"q_starts": [1, 4, 8], "kv_starts": torch.tensor([0, 9, 16])},
     "paged": {"page_table": [[1, 0], [0, 0]], "kv_lengths": [20, 5]},
     "int8": {name: torch.from_numpy(normal(2, 2, 16)) / 50 for name in ("k_scales", "v_scales")},
+    "blocks": {"cache_dtype": "q4_0"},
+    "chosen": {"indices": torch.tensor([7, -1, 2]).expand(2, 1, 9, 3)},
 }
 
 
@@ -74,6 +76,8 @@ def inputs_for(case="none", gradients=False, queries=9):
     q, k, v = torch.randn(batch, 4, queries, 32), *torch.randn(2, batch, 2, 16, 32)
     if case == "int8":
         k, v = (k * 30).char(), (v * 30).char()
+    if case == "blocks":
+        k, v = attnc.quantize(k, "q4_0"), attnc.quantize(v, "q4_0")
     return tuple(x.clone().requires_grad_(gradients) for x in (q, k, v))
 
 
@@ -101,7 +105,7 @@ TRACERS = {
 
 def assert_traces(tracer, attention, case, options):
     """The traced call gives the bits of a direct call on arrays that the tracer never saw."""
-    trains = case not in ("paged", "int8")
+    trains = case not in ("paged", "int8", "blocks", "chosen")
 
     def attend(q, k, v):
         return attention.attention(q, k, v, return_lse=True, **options)
