@@ -13,6 +13,7 @@ using runtime::i32;
 using testing::HasSubstr;
 
 ATTNC_ON(LayerKinds, ATTNC_CPUS);
+ATTNC_ON(NarrowLayerKinds, ATTNC_NARROW);
 
 enum class LayerKind : uint8_t { self, cross, latent };
 
@@ -122,6 +123,17 @@ TEST_P(LayerKinds, MatchTheReference) {
     if (a.c.rotary != ATTNC_ROTARY_NONE && memory.chance(0.5)) args.positions = positions.data();
     Layer(a.c, options).run(args);
     ASSERT_LE(reference::compare_layer(a.c, args).relative(), type == ATTNC_F32 ? 1e-5 : 1e-3)
+        << "seed " << seed;
+  }
+}
+
+TEST_P(NarrowLayerKinds, MatchTheReference) {
+  for (uint32_t seed = 0; seed < 30; ++seed) {
+    memory = Memory(seed);
+    const AnyLayer a(memory, kind_for(seed));
+    const LayerArgs args = a.call(2, memory.pick({3, 30}), memory.pick({ATTNC_F32, ATTNC_BF16}));
+    Layer(a.c, options).run(args);
+    ASSERT_LE(reference::compare_layer(a.c, args).relative(), 2 * bound(args.dtype))
         << "seed " << seed;
   }
 }
