@@ -105,6 +105,10 @@ def _require_tensor(x: Any, name: str, gpu: Any = None) -> None:
     require_readable(x, name)
 
 
+def contiguous(x: Any) -> Any:
+    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x.contiguous()
+
+
 def export(x: Any) -> object:
     """What the native module takes. A tensor's own __dlpack__ is ten times slower than this."""
     if not isinstance(x, np.ndarray):

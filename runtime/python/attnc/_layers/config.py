@@ -143,10 +143,8 @@ def rotary_fields(
     }
 
 
-def latent_fields(latent: Latent, weights: Fields, stored_heads: int) -> Fields:
-    rows, q_rank = weights["q_weight"].shape
+def latent_norms(latent: Latent, weights: Fields) -> Fields:
     return {
-        "head_dim": rows // max(stored_heads, 1),
         **floats(latent.kv_down_norm, "kv_down_norm", weights["kv_up_weight"].shape[1]),
-        **floats(latent.q_down_norm, "q_down_norm", q_rank),
+        **floats(latent.q_down_norm, "q_down_norm", weights["q_weight"].shape[1]),
     }

@@ -14,6 +14,7 @@ from .._arrays import (
     FLOATS,
     Array,
     checked,
+    contiguous,
     empty,
     export,
     list_field,
@@ -37,7 +38,7 @@ from .config import (
     attention_fields,
     checked_weights,
     floats,
-    latent_fields,
+    latent_norms,
     positive,
     rotary_fields,
     size,
@@ -49,10 +50,6 @@ _NEWER_OPTIONS = frozenset(["sequences", "positions", "context"])
 def _unpacked_type(matrix: Any) -> str:
     """Biases are kept as f32. NumPy has no bfloat16, so the native module takes uint16 for it."""
     return "float32" if matrix.ndim == 1 else type_name(matrix.dtype).replace("bfloat16", "uint16")
-
-
-def _dense(x: Any) -> Any:
-    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x.contiguous()
 
 
 def _positions_field(positions: Any, x: Any) -> Any:
@@ -146,8 +143,9 @@ class Layer:
             config |= {"kept_heads": kept, "kept_count": len(kept)}
         dim = turnable = config["head_dim"] or first.shape[1] // heads
         if isinstance(qkv_weight, Latent):
-            config |= latent_fields(qkv_weight, weights, config.get("kept_count", heads))
-            dim = config["head_dim"] = size(head_dim, "head_dim") or config["head_dim"]
+            config |= latent_norms(qkv_weight, weights)
+            stored = max(config.get("kept_count", heads), 1)
+            dim = config["head_dim"] = config["head_dim"] or len(weights["q_weight"]) // stored
             turnable = first.shape[0] - weights["kv_up_weight"].shape[1]
         config |= attention_fields(scale, window, softcap) | positive(norm_epsilon, "norm_epsilon")
         config |= rotary_fields(
@@ -325,7 +323,7 @@ class Layer:
             raise TypeError("a PagedCache and sequences go together, but only one is given")
         y = empty(x, x.shape)
         fields = {
-            "x": export(_dense(x)),
+            "x": export(contiguous(x)),
             "y": export(y),
             "batch": x.shape[0] if x.ndim == 3 else 1,
             "length": x.shape[-2],
@@ -357,7 +355,7 @@ class Layer:
             raise ValueError(
                 f"context has shape {list(context.shape)}; it must be [{batch}, length, {width}]"
             )
-        return {"context": export(_dense(context))}
+        return {"context": export(contiguous(context))}
 
     def _dispatch(self, x: Any, fields: Fields, cache: Any, sequences: Any, count: int) -> None:
         if cache is None and self._gpu is not None:

@@ -7,10 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from .. import _native
-from .._arrays import FLOATS, checked
+from .._arrays import FLOATS, checked, contiguous
 from .._scalars import integer
 from .._tensors import torch_of
 from .layer import Layer
@@ -115,9 +113,7 @@ class LayerWeights:
         for name in _TENSORS:
             if (array := getattr(self, name.replace(".", "_"))) is not None:
                 array = checked(array.detach() if torch_of(array) else array, name, FLOATS, [1, 2])
-                tensors[name] = (
-                    array.contiguous() if torch_of(array) else np.ascontiguousarray(array)
-                )
+                tensors[name] = contiguous(array)
         metadata = {name: str(getattr(self, name)) for name in ("heads", "kv_heads", "head_dim")}
         metadata |= {"attnc_format": _FORMAT, "kept_heads": ",".join(map(str, self.kept_heads))}
         writer = "safetensors.torch" if torch_of(self.qkv_weight) else "safetensors.numpy"

@@ -247,17 +247,17 @@ class MultiHeadAttention(nn.Module):
     def _dropout(self) -> float:
         return self.dropout if self.training else 0.0
 
+    def _kept_kv_heads(self) -> list[int]:
+        return sorted({head // self._group for head in self.kept_heads})
+
     def _read_keys(self) -> list[int]:
         """For each kept head, the place of its key head among those that are kept."""
-        names = [head // self._group for head in self.kept_heads]
-        return [len(set(names[: place + 1])) - 1 for place in range(len(names))]
+        kept = self._kept_kv_heads()
+        return [kept.index(head // self._group) for head in self.kept_heads]
 
     def _widths(self) -> list[int]:
         """Of the queries, keys and values in the output of `qkv`."""
-        dim, keys = (
-            self.d_model // self.n_heads,
-            len({head // self._group for head in self.kept_heads}),
-        )
+        dim, keys = self.d_model // self.n_heads, len(self._kept_kv_heads())
         return [len(self.kept_heads) * dim, keys * dim, keys * dim]
 
     def _can_fuse(self, call: _Call) -> bool:
