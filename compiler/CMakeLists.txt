@@ -18,6 +18,7 @@ endif()
 
 add_library(attnc_cpu_kernels OBJECT
   cpu/builder/dot_products.cpp
+  cpu/builder/gathers.cpp
   cpu/builder/kernel_builder.cpp
   cpu/builder/operands.cpp
   cpu/builder/prefetcher.cpp

@@ -21,6 +21,7 @@ add_library(attnc_runtime OBJECT
   call/problem.cpp
   call/pruning.cpp
   call/target.cpp
+  cpu/backward/param_gradients.cpp
   cpu/backward/plan.cpp
   cpu/backward/relay.cpp
   cpu/backward/worker.cpp
@@ -36,6 +37,7 @@ add_library(attnc_runtime OBJECT
   cpu/forward/task_list.cpp
   cpu/forward/worker.cpp
   cpu/inspect/statistics.cpp
+  cpu/inspect/tile_census.cpp
   cpu/inspect/weights.cpp
   cpu/layer/cross_attention.cpp
   cpu/layer/head_steps.cpp

@@ -56,6 +56,7 @@ add_executable(attnc_tests
   runtime/cpu/layer_kinds_test.cpp
   runtime/cpu/paged_cache_test.cpp
   runtime/cpu/sparse_test.cpp
+  runtime/cpu/unordered_sum_test.cpp
   tools/formats_test.cpp
   tools/shape_test.cpp)
 target_link_libraries(attnc_tests PRIVATE attnc_cases attnc_random_calls)

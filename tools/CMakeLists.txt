@@ -44,7 +44,17 @@ target_link_libraries(attnc_tools PUBLIC attnc_compiler attnc_formats attnc_refe
 target_compile_options(attnc_tools PRIVATE -O1)
 set_source_files_properties(measure/ceilings.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")
 
-add_executable(attnc_cli cli/bench.cpp cli/info.cpp cli/layer.cpp cli/main.cpp cli/model.cpp cli/prune.cpp cli/run.cpp cli/tune.cpp)
+add_executable(attnc_cli
+  cli/bench.cpp
+  cli/explain.cpp
+  cli/info.cpp
+  cli/layer.cpp
+  cli/main.cpp
+  cli/mask_picture.cpp
+  cli/model.cpp
+  cli/prune.cpp
+  cli/run.cpp
+  cli/tune.cpp)
 set_target_properties(attnc_cli PROPERTIES OUTPUT_NAME attnc)
 target_link_libraries(attnc_cli PRIVATE attnc_command attnc_tools)
 add_executable(attnc::command ALIAS attnc_cli)

@@ -18,7 +18,7 @@ size_t param_offset(const std::vector<dsl::Param>& params, size_t index) {
     if (array) alignment = alignof(Array);
     offset = aligned(offset, array ? alignof(Array) : sizeof(int32_t));
     if (i == index) return offset;
-    offset += array ? sizeof(Array) : sizeof(int32_t);
+    offset += array ? Array::field_size(params[i].rank) : sizeof(int32_t);
   }
   return aligned(offset, alignment);
 }

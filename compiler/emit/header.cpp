@@ -44,13 +44,15 @@ std::string system_header_section(const dsl::Spec& spec) {
 
 std::string field_type(const dsl::Param& param) {
   // With "struct", C++ finds the type even after a param of the same name.
-  if (param.rank > 0)
-    return param.kind == Kind::real ? "struct attnc_f32_array" : "struct attnc_i32_array";
+  if (param.rank > 0) {
+    return fmt::format("struct attnc_{}32_array{}", param.kind == Kind::real ? 'f' : 'i',
+                       param.rank > 2 ? "4" : "");
+  }
   return param.kind == Kind::real ? "float" : "int32_t";
 }
 
 std::string initializer(const dsl::Param& param) {
-  if (param.rank > 0) return "{NULL, {0, 0}}";
+  if (param.rank > 0) return param.rank > 2 ? "{NULL, {0, 0, 0, 0}}" : "{NULL, {0, 0}}";
   if (param.kind == Kind::real)
     return fmt::format("{:.8e}f", static_cast<float>(param.default_value));
   return fmt::format("{}", static_cast<int32_t>(param.default_value));

@@ -7,6 +7,7 @@
 
 #include "compiler/base/params.h"
 #include "compiler/cpu/kernels/kernels.h"
+#include "dsl/language/derivative.h"
 
 namespace attnc::compiler {
 namespace {
@@ -230,6 +231,11 @@ class TargetPlanner {
     add(table.recompute_weights[Arithmetic::f32], "recompute_weights", cpu::recompute_weights,
         Arithmetic::f32);
     add(table.d_scores, "d_scores", cpu::d_scores);
+    const std::vector<dsl::Site> sites = dsl::sites_of(spec_.score);
+    if (!sites.empty()) add(table.param_terms, "param_terms", cpu::param_terms, std::cref(spec_));
+    table.site_count = static_cast<int32_t>(sites.size());
+    std::ranges::transform(sites, library_.table.point<int32_t>(table.sites, sites.size()).begin(),
+                           &dsl::Site::param);
     table.steps_with_derivatives = cpu::steps_with_derivatives(spec_, target_);
   }
 

@@ -1,7 +1,5 @@
 #include "dsl/algorithm/attention.h"
 
-#include "dsl/language/derivative.h"
-
 namespace attnc::dsl {
 
 using Halide::strict_float;
@@ -59,6 +57,18 @@ Attention::Attention(const BlockOptions& options) {
   result.values(x, i) = rescale(i) * prior.values(x, i) + added;
 }
 
+Point<Expr> Attention::point(const BlockOptions& o, const Expr& score) const {
+  const Expr k = o.chosen_keys.defined() ? Expr(o.chosen_keys(j)) : o.first_key + j;
+  return {score, o.batch, head(i), position(i), k, position(i) - o.q_offset, o.q_length, o.kv_length};
+}
+
+// The steps after the spec's score only add to it, so the logit has the score's derivative.
+Attention::Sensitivity Attention::sensitivity(const BlockOptions& options, Site site) const {
+  const Point<Expr> at = point(options, spec_input(j, i));
+  return {lower(differentiate(options.score, site), at, options.params),
+          lower_offset(options.score, site.node, at, options.params)};
+}
+
 void Attention::define_steps(const BlockOptions& options) {
   logits = scores;
   const auto s = [&]() -> Expr { return logits(j, i); };
@@ -75,10 +85,9 @@ void Attention::define_steps(const BlockOptions& options) {
   };
 
   const Expr q = position(i);
-  const Expr k =
-      options.chosen_keys.defined() ? Expr(options.chosen_keys(j)) : options.first_key + j;
+  const Expr k = point(options, s()).key;
   const auto of_spec = [&](const Expression& expression) {
-    return lower(expression, {s(), options.batch, head(i), q, k}, options.params);
+    return lower(expression, point(options, s()), options.params);
   };
 
   const Expr scale = options.argument_of(abi::kScale);
@@ -87,8 +96,14 @@ void Attention::define_steps(const BlockOptions& options) {
   const Expr squashed = options.tanh(strict_float(s() / cap));
   change(abi::kSoftcap, cap * squashed, 1.0f - (squashed * squashed));
   if (!options.mask.empty()) hide(abi::kMask, of_spec(options.mask));
-  if (!options.score.empty())
-    change(abi::kScore, of_spec(options.score), of_spec(differentiate(options.score)));
+  spec_input = logits;
+  if (!options.score.empty()) {
+    const Expr score = of_spec(options.score);
+    const Expr derivative = of_spec(differentiate(options.score));
+    step(abi::kScore, strict_float(s() != -kInfinity),
+         options.minus_inf_hides ? score : at_least(score, kLowest));
+    steps.back().derivative = derivative;
+  }
   change(abi::kAlibi, strict_float(s() - slope(i) * Halide::cast<float>(abs(q - k))));
   step(abi::kBias, strict_float(s() != -kInfinity && bias(j, i) != -kInfinity),
        at_least(strict_float(s() + bias(j, i)), kLowest));

@@ -12,6 +12,7 @@
 
 #include "dsl/algorithm/arithmetic.h"
 #include "dsl/algorithm/dropout.h"
+#include "dsl/language/derivative.h"
 #include "dsl/language/spec.h"
 #include "dsl/scalar/lowering.h"
 #include "dsl/scalar/math.h"
@@ -34,6 +35,7 @@ struct BlockOptions {
   Expr keys = 1;
   Expr value_dim = 1;
   Expr batch = 0;
+  Expr q_offset = 0, q_length = 1, kv_length = 1;  ///< Of the sequence.
   Expr first_key = 0;  ///< The position of key j = 0.
   Func chosen_keys;    ///< (j): if this is defined, the position of each key.
   std::function<Expr(abi::Step)> argument_of = [](abi::Step) { return 1.0f; };
@@ -43,6 +45,7 @@ struct BlockOptions {
   Expr headroom = 0;
 
   Expression score, mask;
+  bool minus_inf_hides = false;
   std::vector<ParamValue> params;
   Expr (*tanh)(const Expr&) = tanh_of;  ///< Of the softcap. A target may have a cheaper one.
   std::optional<Dropout> dropout;
@@ -51,6 +54,13 @@ struct BlockOptions {
 class Attention {
  public:
   explicit Attention(const BlockOptions& options);
+
+  /// The derivative of a logit by what a site of the spec's score reads, and where that is in its
+  /// param. Both are at (j, i).
+  struct Sensitivity {
+    Expr derivative, offset;
+  };
+  Sensitivity sensitivity(const BlockOptions& options, Site site) const;
 
   Var i{"i"}, j{"j"}, x{"x"};
 
@@ -80,6 +90,7 @@ class Attention {
   Product dot;            ///< (j, i)
   Func scores{"scores"};  ///< (j, i)
   std::vector<Step> steps;
+  Func spec_input;  ///< (j, i): what the spec's score takes as `s`
   Func logits;                            ///< (j, i): the scores after every step
   Reduction block_max;                    ///< (i)
   Func rescale{"rescale"};                ///< (i): takes the prior sums to the new maximum
@@ -93,6 +104,7 @@ class Attention {
 
  private:
   void define_steps(const BlockOptions& options);
+  Point<Expr> point(const BlockOptions& options, const Expr& score) const;
 };
 
 /// The result over two disjoint sets of keys.

@@ -2,6 +2,10 @@
 
 namespace attnc::dsl {
 
+Expr chain(const Expr& d_logit, const Expr& derivative) {
+  return Halide::strict_float(select(d_logit == 0.0f, 0.0f, d_logit * derivative));
+}
+
 Gradient::Gradient(const Extents& extents, const Dropout& dropout) {
   const Arithmetic arithmetic = extents.arithmetic;
   const RDom c(0, extents.value_dim / per_word(arithmetic), "c");
@@ -35,9 +39,8 @@ Gradient::Gradient(const Extents& extents, const Dropout& dropout) {
   d_kept.total(j, i) += dot_of_words(arithmetic, d_kept.left(c, i), d_kept.right(c, j));
   d_logits(j, i) = kept_weights(j, i) * d_kept.total(j, i) - weights(j, i) * delta(i);
 
-  // Back through the optional steps. A hidden pair's derivative may be NaN.
-  d_scores(j, i) =
-      Halide::strict_float(select(d_logits(j, i) == 0.0f, 0.0f, d_logits(j, i) * derivative(j, i)));
+  // Back through the optional steps.
+  d_scores(j, i) = chain(d_logits(j, i), derivative(j, i));
 
   // dV += P'^T dO, dK += dS^T Q, and dQ += dS K.
   accumulate(d_value, j, r, kept_weights, d_output);

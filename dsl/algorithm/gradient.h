@@ -10,6 +10,9 @@
 
 namespace attnc::dsl {
 
+/// The chain rule from a logit to what it depends on. A hidden pair's derivative may be NaN.
+Expr chain(const Expr& d_logit, const Expr& derivative);
+
 struct Gradient {
   /// The extents are in whole words of a floating arithmetic.
   struct Extents {

@@ -10,7 +10,7 @@ namespace {
 /// Appends each node's derivative to the tree, in the order of the nodes.
 class Differentiator {
  public:
-  explicit Differentiator(Expression score) : tree_(std::move(score)) {}
+  Differentiator(Expression score, std::optional<Site> by) : tree_(std::move(score)), by_(by) {}
 
   Expression run() && {
     for (int y = 0; y < zero_; ++y) derivatives_.push_back(derivative_of(y));
@@ -20,10 +20,15 @@ class Differentiator {
   }
 
  private:
+  bool is_variable(int y) const {
+    if (!by_) return tree_[y].op == Op::score;
+    return y == by_->node || (tree_[y].op == Op::param && tree_[y].param == by_->param);
+  }
+
   int derivative_of(int y) {
     using enum Op;
     const Node node = tree_[y];
-    if (node.op == score) return one_;
+    if (is_variable(y)) return one_;
     const auto is_constant = [&](int operand) { return derivatives_[operand] == zero_; };
     if (node.kind != Kind::real || std::ranges::all_of(node.operands, is_constant)) return zero_;
 
@@ -44,8 +49,16 @@ class Differentiator {
       case exp: return times(da, y);
       case exp2: return times(da, make(multiply, {y, number(std::numbers::ln2_v<float>)}));
       case log: return over(da, a);
+      case log2: return over(da, make(multiply, {a, number(std::numbers::ln2_v<float>)}));
       case tanh: return times(da, make(subtract, {one_, make(multiply, {y, y})}));
       case sqrt: return over(da, make(add, {y, y}));
+      case sigmoid: return times(da, make(multiply, {y, make(sigmoid, {make(negate, {a})})}));
+      case sin: return times(da, make(cos, {a}));
+      case cos: return times(da, make(negate, {make(sin, {a})}));
+      case pow: {
+        const int by_base = times(times(da, b), make(pow, {a, make(subtract, {b, one_})}));
+        return make(add, {by_base, times(times(db, y), make(log, {a}))});
+      }
       default: return zero_;
     }
   }
@@ -81,6 +94,7 @@ class Differentiator {
   }
 
   Expression tree_;
+  std::optional<Site> by_;
   int zero_ = number(0);  // This is the first node after the score's own.
   int one_ = number(1);
   std::vector<int> derivatives_;
@@ -88,6 +102,20 @@ class Differentiator {
 
 }  // namespace
 
-Expression differentiate(const Expression& score) { return Differentiator(score).run(); }
+std::vector<Site> sites_of(const Expression& score) {
+  std::vector<Site> sites;
+  for (int n = 0; n < std::ssize(score); ++n) {
+    const Node& node = score[n];
+    const bool new_scalar =
+        node.op == Op::param && std::ranges::count(sites, node.param, &Site::param) == 0;
+    if (node.kind == Kind::real && (new_scalar || node.op == Op::element))
+      sites.push_back({node.param, n});
+  }
+  return sites;
+}
+
+Expression differentiate(const Expression& score, std::optional<Site> by) {
+  return Differentiator(score, by).run();
+}
 
 }  // namespace attnc::dsl

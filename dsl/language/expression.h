@@ -12,7 +12,7 @@ enum class Kind : uint8_t { boolean, integer, real };
 
 /// A run-time argument of the spec: a scalar with a default, or an array.
 struct Param {
-  static constexpr int kMaxRank = 2;
+  static constexpr int kMaxRank = 4;
 
   std::string name;
   Kind kind = Kind::real;
@@ -30,6 +30,10 @@ enum class Op : uint8_t {
   less, less_equal, equal,
   logical_not, logical_and, logical_or, select,
   abs, min, max, exp, exp2, log, tanh, sqrt, floor,
+  row, q_length, kv_length,
+  size,                            // an array's extent along the axis that is the node's value
+  sigmoid, log2, pow, sin, cos,
+  bit_and, bit_or, bit_xor, shift_left, shift_right,
 };
 // clang-format on
 
@@ -38,7 +42,7 @@ struct Node {
   Kind kind = Kind::integer;
   std::vector<int> operands;  ///< These earlier nodes already have the kinds that `op` needs.
   double value = 0;           ///< A constant's value.
-  int param = -1;             ///< The index of the param that a `param` or an `element` reads.
+  int param = -1;             ///< The index of the param of a `param`, an `element` or a `size`.
 };
 
 /// Operands come before their users and the root is last, so a lowering is one loop.

@@ -7,6 +7,9 @@
 #include <cctype>
 #include <charconv>
 #include <cstdint>
+#include <limits>
+#include <map>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -15,14 +18,19 @@
 namespace attnc::dsl {
 namespace {
 
+/// The functions that are not one operation.
+enum class Form : uint8_t { operation, cast, clamp };
+
 struct Builtin {
   std::string_view name;
   Op op;
   size_t arity = 0;
   Kind kind = Kind::integer;
   double value = 0;
+  Form form = Form::operation;
 };
 
+constexpr size_t kReservedCount = 16;  // The first release had these, and a spec may reuse the rest.
 constexpr auto kBuiltins = std::to_array<Builtin>({
     {"s", Op::score, 0, Kind::real},
     {"b", Op::batch},
@@ -40,6 +48,20 @@ constexpr auto kBuiltins = std::to_array<Builtin>({
     {"tanh", Op::tanh, 1},
     {"sqrt", Op::sqrt, 1},
     {"floor", Op::floor, 1},
+    {"row", Op::row},
+    {"q_length", Op::q_length},
+    {"kv_length", Op::kv_length},
+    {"inf", Op::constant, 0, Kind::real, std::numeric_limits<double>::infinity()},
+    {"size", Op::size, 2},
+    {"sigmoid", Op::sigmoid, 1},
+    {"log2", Op::log2, 1},
+    {"pow", Op::pow, 2},
+    {"sin", Op::sin, 1},
+    {"cos", Op::cos, 1},
+    {"clamp", Op::min, 3, Kind::integer, 0, Form::clamp},
+    {"bool", Op::convert, 1, Kind::boolean, 0, Form::cast},
+    {"int", Op::convert, 1, Kind::integer, 0, Form::cast},
+    {"float", Op::convert, 1, Kind::real, 0, Form::cast},
 });
 
 struct Infix {
@@ -54,17 +76,22 @@ struct Infix {
 constexpr auto kInfixes = std::to_array<Infix>({
     {"||", 1, Op::logical_or},
     {"&&", 2, Op::logical_and},
-    {"==", 3, Op::equal},
-    {"!=", 3, Op::equal, false, true},
-    {"<=", 4, Op::less_equal},
-    {">=", 4, Op::less_equal, true},
-    {"<", 4, Op::less},
-    {">", 4, Op::less, true},
-    {"+", 5, Op::add},
-    {"-", 5, Op::subtract},
-    {"*", 6, Op::multiply},
-    {"/", 6, Op::divide},
-    {"%", 6, Op::modulo},
+    {"|", 3, Op::bit_or},
+    {"^", 4, Op::bit_xor},
+    {"&", 5, Op::bit_and},
+    {"==", 6, Op::equal},
+    {"!=", 6, Op::equal, false, true},
+    {"<<", 8, Op::shift_left},
+    {">>", 8, Op::shift_right},
+    {"<=", 7, Op::less_equal},
+    {">=", 7, Op::less_equal, true},
+    {"<", 7, Op::less},
+    {">", 7, Op::less, true},
+    {"+", 9, Op::add},
+    {"-", 9, Op::subtract},
+    {"*", 10, Op::multiply},
+    {"/", 10, Op::divide},
+    {"%", 10, Op::modulo},
 });
 
 bool is_digit(char c) { return std::isdigit(static_cast<unsigned char>(c)) != 0; }
@@ -72,15 +99,23 @@ bool is_word(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 |
 
 class Parser {
  public:
-  Parser(std::string_view text, std::span<const Param> params) : text_(text), params_(params) {}
+  Parser(std::span<const Param> params, std::span<const Definition> definitions)
+      : params_(params), definitions_(definitions) {}
 
-  Expression parse(Kind result) && {
-    const Term root = conditional(0);
-    if (!rest().empty()) fail_expecting("an operator");
+  Expression parse(std::string_view text, std::optional<Kind> result) && {
+    const Term root = whole(text, 0);
     return std::move(tree_).finish(root, result);
   }
 
  private:
+  Term whole(std::string_view text, int depth) {
+    const auto outer = std::pair(std::exchange(text_, text), std::exchange(at_, 0));
+    const Term root = conditional(depth);
+    if (!rest().empty()) fail_expecting("an operator");
+    std::tie(text_, at_) = outer;
+    return root;
+  }
+
   Term conditional(int depth) {
     const Term condition = infix(depth, 1);
     if (!accept("?")) return condition;
@@ -114,6 +149,7 @@ class Parser {
     if (accept("+")) return prefix(depth + 1);
     if (accept("-")) return tree_.apply(Op::negate, {prefix(depth + 1)}, start);
     if (accept("!")) return tree_.apply(Op::logical_not, {prefix(depth + 1)}, start);
+    if (accept("~")) return tree_.complement({prefix(depth + 1).node, start});
     if (accept("(")) {
       const Term inner = conditional(depth + 1);
       expect(")");
@@ -151,37 +187,78 @@ class Parser {
                       start);
   }
 
+  std::string_view word() {
+    const std::string_view text = rest();
+    const size_t length = std::ranges::find_if_not(text, is_word) - text.begin();
+    at_ += length;
+    return text.substr(0, length);
+  }
+
   Term name(int depth) {
     const size_t start = at_;
-    while (at_ < text_.size() && is_word(text_[at_])) ++at_;
-    const std::string_view word = text_.substr(start, at_ - start);
-    if (const auto* it = std::ranges::find(kBuiltins, word, &Builtin::name);
-        it != kBuiltins.end()) {
-      if (it->arity > 0) return call(*it, start, depth);
-      return tree_.leaf({.op = it->op, .kind = it->kind, .value = it->value}, start);
-    }
-    if (const auto it = std::ranges::find(params_, word, &Param::name); it != params_.end()) {
+    const std::string_view name = word();
+    if (const auto it = std::ranges::find(params_, name, &Param::name); it != params_.end()) {
       return param(static_cast<int>(it - params_.begin()), start, depth);
+    }
+    if (const auto it = std::ranges::find(definitions_, name, &Definition::name);
+        it != definitions_.end()) {
+      return {defined(*it, start, depth), start};
+    }
+    if (const auto* it = std::ranges::find(kBuiltins, name, &Builtin::name);
+        it != kBuiltins.end()) {
+      if (it->arity > 0) return it->op == Op::size ? size(start) : call(*it, start, depth);
+      return tree_.leaf({.op = it->op, .kind = it->kind, .value = it->value}, start);
     }
     std::string known;
     for (const Builtin& builtin : kBuiltins) known += fmt::format(" {}", builtin.name);
     for (const Param& param : params_) known += " " + param.name;
+    for (const Definition& definition : definitions_) known += " " + definition.name;
     throw ExpressionError(start, fmt::format("unknown name '{}'; declare it under [params], or "
                                              "use one of:{}",
-                                             word, known));
+                                             name, known));
+  }
+
+  /// Parses a definition at its first use. Later uses share that node.
+  int defined(const Definition& definition, size_t start, int depth) {
+    constexpr int kUnfinished = -1;
+    const auto [entry, is_new] = defined_.try_emplace(definition.name, kUnfinished);
+    if (!is_new && entry->second == kUnfinished)
+      throw ExpressionError(start, fmt::format("'{}' is defined by itself", definition.name));
+    try {
+      if (is_new) entry->second = whole(definition.text, depth + 1).node;
+    } catch (ExpressionError& error) {
+      if (error.definition.empty()) error.definition = definition.name;
+      throw;
+    }
+    return entry->second;
   }
 
   Term call(const Builtin& function, size_t start, int depth) {
     expect("(");
-    std::vector<Term> arguments = {conditional(depth + 1)};
-    while (accept(",")) arguments.push_back(conditional(depth + 1));
+    std::vector<Term> x = {conditional(depth + 1)};
+    while (accept(",")) x.push_back(conditional(depth + 1));
     expect(")");
-    if (arguments.size() != function.arity) {
-      throw ExpressionError(
-          start, fmt::format("{}() takes {} argument{}, not {}", function.name, function.arity,
-                             function.arity == 1 ? "" : "s", arguments.size()));
+    if (x.size() != function.arity) {
+      throw ExpressionError(start,
+                            fmt::format("{}() takes {} argument{}, not {}", function.name,
+                                        function.arity, function.arity == 1 ? "" : "s", x.size()));
     }
-    return tree_.apply(function.op, arguments, start);
+    if (function.form == Form::cast) return tree_.cast({x[0].node, start}, function.kind);
+    // In this order, a value that equals a limit keeps its derivative.
+    if (function.form == Form::clamp) x = {x[2], tree_.apply(Op::max, {x[1], x[0]}, start)};
+    return tree_.apply(function.op, x, start);
+  }
+
+  Term size(size_t start) {
+    expect("(");
+    const auto array = std::ranges::find(params_, word(), &Param::name);
+    const std::string_view axis = accept(",") ? word() : "";
+    if (array == params_.end() || axis.size() != 1 || axis[0] - '0' >= array->rank || !accept(")"))
+      throw ExpressionError(start, "size() takes an array param and one of its axes: size(x, 0)");
+    return tree_.leaf({.op = Op::size,
+                       .value = static_cast<double>(axis[0] - '0'),
+                       .param = static_cast<int>(array - params_.begin())},
+                      start);
   }
 
   Term param(int index, size_t start, int depth) {
@@ -192,9 +269,10 @@ class Parser {
       expect("]");
     }
     if (std::ssize(subscripts) != param.rank) {
-      constexpr std::array kUsage = {"is not an array, so it takes no index",
-                                     "is an array, and takes one index: x[i]",
-                                     "is a table, and takes two indices: x[i][j]"};
+      constexpr std::array kUsage = {
+          "is not an array, so it takes no index", "is an array, and takes one index: x[i]",
+          "is a table, and takes two indices: x[i][j]", "takes three indices: x[h][i][j]",
+          "takes four indices: x[b][h][i][j]"};
       throw ExpressionError(start, fmt::format("'{}' {}", param.name, kUsage.at(param.rank)));
     }
     if (param.rank > 0) return tree_.element(index, param, subscripts, start);
@@ -224,20 +302,23 @@ class Parser {
                                    : fmt::format("expected {}, but found '{}'", what, found));
   }
 
-  std::string_view text_;
   std::span<const Param> params_;
+  std::span<const Definition> definitions_;
+  std::map<std::string_view, int> defined_;
+  std::string_view text_;
   size_t at_ = 0;
   TreeBuilder tree_;
 };
 
 }  // namespace
 
-Expression parse_expression(std::string_view text, std::span<const Param> params, Kind result) {
-  return Parser(text, params).parse(result);
+Expression parse_expression(std::string_view text, std::span<const Param> params,
+                            std::optional<Kind> result, std::span<const Definition> definitions) {
+  return Parser(params, definitions).parse(text, result);
 }
 
-bool is_builtin(std::string_view name) {
-  return std::ranges::find(kBuiltins, name, &Builtin::name) != kBuiltins.end();
+bool is_reserved(std::string_view name) {
+  return std::ranges::count(std::span(kBuiltins).first(kReservedCount), name, &Builtin::name) > 0;
 }
 
 }  // namespace attnc::dsl

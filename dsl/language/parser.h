@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -22,14 +23,24 @@ class ExpressionError : public std::runtime_error {
   /// The byte of the expression's text that the message is about.
   size_t offset() const { return offset_; }
 
+  std::string definition;  ///< If this is not empty, the text is that of this definition.
+
  private:
   size_t offset_;
 };
 
-/// Returns a tree whose root is of kind `result`, or throws ExpressionError.
-Expression parse_expression(std::string_view text, std::span<const Param> params, Kind result);
+/// A named sub-expression.
+struct Definition {
+  std::string name, text;
+};
 
-/// Whether the language gives `name` a meaning of its own.
-bool is_builtin(std::string_view name);
+/// Returns a tree whose root is of kind `result`, if that is given. Throws ExpressionError.
+Expression parse_expression(std::string_view text, std::span<const Param> params,
+                            std::optional<Kind> result,
+                            std::span<const Definition> definitions = {});
+
+/// Whether no param or definition may have this name. They hide the language's other names, so
+/// that a new function never changes what an existing spec means.
+bool is_reserved(std::string_view name);
 
 }  // namespace attnc::dsl

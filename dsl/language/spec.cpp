@@ -15,14 +15,16 @@
 
 #include "dsl/language/identifier.h"
 #include "dsl/language/parser.h"
+#include "runtime/abi/kernel_abi.h"
 
 namespace attnc::dsl {
 namespace {
 
 constexpr auto kKeys =
     std::to_array<std::string_view>({"name", "head_dim", "value_dim", "dtype", "cache_dtype",
-                                     "arithmetic", "score", "mask", "backward", "params"});
-constexpr size_t kMaxParams = 64;
+                                     "arithmetic", "score", "mask", "minus_inf_hides", "backward", "params", "let"});
+constexpr size_t kMaxParams = abi::kMaxParams;
+constexpr size_t kMaxDefinitions = 256;
 constexpr int kMaxDots = 4096;
 
 struct DTypeName {
@@ -113,8 +115,12 @@ class SpecReader {
     spec.cache_dtypes.insert(spec.cache_dtypes.end(), spec.dtypes.begin(), spec.dtypes.end());
     sort_distinct(spec.cache_dtypes);
     spec.params = params();
-    spec.score = expression("score", spec.params, Kind::real);
-    spec.mask = expression("mask", spec.params, Kind::boolean);
+    const std::vector<Definition> named = definitions(spec.params);
+    spec.score = expression(table_.get("score"), "score", spec.params, Kind::real, named);
+    spec.mask = expression(table_.get("mask"), "mask", spec.params, Kind::boolean, named);
+    spec.minus_inf_hides = flag("minus_inf_hides");
+    if (spec.minus_inf_hides && spec.score.empty())
+      fail(*table_.get("minus_inf_hides"), "'minus_inf_hides' needs a 'score'");
     spec.backward = flag("backward");
     spec.arithmetics = arithmetics();
     return spec;
@@ -241,12 +247,17 @@ class SpecReader {
     return listed;
   }
 
-  Param param(const toml::key& key, const toml::node& node) const {
-    const std::string name(key.str());
-    if (const auto fault = identifier_fault(name)) fail(key, "a param's name {}", *fault);
-    if (is_builtin(name) || is_reserved_in_c(name)) {
+  std::string own_name(const toml::key& key, std::string_view of) const {
+    std::string name(key.str());
+    if (const auto fault = identifier_fault(name)) fail(key, "a {}'s name {}", of, *fault);
+    if (is_reserved(name) || is_reserved_in_c(name)) {
       fail(key, "'{}' is reserved; choose another name", name);
     }
+    return name;
+  }
+
+  Param param(const toml::key& key, const toml::node& node) const {
+    const std::string name = own_name(key, "param");
     if (const auto* flag = node.as_boolean())
       return {name, Kind::boolean, 0, flag->get() ? 1. : 0.};
     if (const auto* integer = node.as_integer()) {
@@ -266,7 +277,7 @@ class SpecReader {
       if (type == "i32" + brackets) return {name, Kind::integer, rank};
       if (type == "f32" + brackets) return {name, Kind::real, rank};
     }
-    fail(node, R"(a param is a number, true, false, "i32[]", "f32[]", "i32[][]" or "f32[][]")");
+    fail(node, R"(a param is a number, true, false, "i32[]" or "f32[]", with up to four "[]")");
   }
 
   std::vector<Param> params() const {
@@ -286,12 +297,34 @@ class SpecReader {
     return params;
   }
 
-  Expression expression(std::string_view key, const std::vector<Param>& params, Kind kind) const {
-    const toml::node* node = table_.get(key);
+  std::vector<Definition> definitions(const std::vector<Param>& params) const {
+    const toml::node* node = table_.get("let");
+    if (!node) return {};
+    if (!node->is_table()) fail(*node, "'let' must be a table: write [let]");
+    const toml::table& table = *node->as_table();
+    if (table.size() > kMaxDefinitions)
+      fail(table, "there are more than {} definitions", kMaxDefinitions);
+    std::vector<Definition> named;
+    for (const auto& [key, value] : table) {
+      if (std::ranges::count(kKeys, key.str()) > 0)
+        fail(key, "'{}' is inside [let] here; move it above that line", key.str());
+      if (std::ranges::count(params, key.str(), &Param::name) > 0)
+        fail(key, "'{}' is also a param", key.str());
+      named.push_back({own_name(key, "definition"), text_of(value, key.str())});
+    }
+    // One that nothing uses is checked too.
+    for (const auto& [key, value] : table) expression(&value, key.str(), params, {}, named);
+    return named;
+  }
+
+  Expression expression(const toml::node* node, std::string_view key,
+                        const std::vector<Param>& params, std::optional<Kind> kind,
+                        const std::vector<Definition>& named) const {
     if (!node) return {};
     try {
-      return parse_expression(text_of(*node, key), params, kind);
+      return parse_expression(text_of(*node, key), params, kind, named);
     } catch (const ExpressionError& error) {
+      if (!error.definition.empty()) node = table_["let"][error.definition].node();
       fail_at(offset_in_string(source_.text(), offset_of(*node), error.offset()), error.what());
     }
   }

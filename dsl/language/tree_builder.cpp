@@ -16,6 +16,7 @@ Term TreeBuilder::append(Node node, const std::vector<Term>& operands, size_t of
                                               kMaxNodes));
   }
   for (const Term operand : operands) node.operands.push_back(operand.node);
+  facts_.push_back({is_whole(node), constant_value(node)});
   nodes_.push_back(std::move(node));
   return {static_cast<int>(nodes_.size()) - 1, offset};
 }
@@ -57,22 +58,21 @@ void TreeBuilder::require_divisor(Op op, const std::vector<Term>& operands) cons
       throw ExpressionError(term.offset, "'%' needs integers, but this is a real number");
     }
   }
-  if (constant_value(operands[1].node) == 0.0) {
+  if (facts_[operands[1].node].constant == 0.0) {
     throw ExpressionError(operands[1].offset, "division by zero");
   }
 }
 
-std::optional<double> TreeBuilder::constant_value(int index) const {
-  const Node& node = nodes_[index];
+std::optional<double> TreeBuilder::constant_value(const Node& node) const {
   std::vector<double> x;
   for (const int operand : node.operands) {
-    const std::optional<double> value = constant_value(operand);
+    const std::optional<double> value = facts_[operand].constant;
     if (!value) return std::nullopt;
     x.push_back(*value);
   }
   switch (node.op) {
     case Op::constant: return node.value;
-    case Op::convert: return x[0];
+    case Op::convert: return node.kind == Kind::real ? x[0] : std::trunc(x[0]);
     case Op::negate: return -x[0];
     case Op::add: return x[0] + x[1];
     case Op::subtract: return x[0] - x[1];
@@ -88,8 +88,7 @@ std::optional<double> TreeBuilder::constant_value(int index) const {
 }
 
 // Whether a node never has a fraction, so that it may index an array even if it is real.
-bool TreeBuilder::is_whole(int index) const {
-  const Node& node = nodes_[index];
+bool TreeBuilder::is_whole(const Node& node) const {
   if (node.kind != Kind::real) return true;
   switch (node.op) {
     case Op::floor:
@@ -101,7 +100,7 @@ bool TreeBuilder::is_whole(int index) const {
     case Op::select:
     case Op::abs:
     case Op::min:
-    case Op::max: return std::ranges::all_of(node.operands, [&](int x) { return is_whole(x); });
+    case Op::max: return std::ranges::all_of(node.operands, [&](int x) { return facts_[x].is_whole; });
     default: return false;
   }
 }
@@ -109,13 +108,50 @@ bool TreeBuilder::is_whole(int index) const {
 Term TreeBuilder::element(int index, const Param& param, std::vector<Term> subscripts,
                           size_t offset) {
   for (Term& subscript : subscripts) {
-    if (kind_of(subscript) == Kind::boolean || !is_whole(subscript.node)) {
+    if (kind_of(subscript) == Kind::boolean || !facts_[subscript.node].is_whole) {
       throw ExpressionError(subscript.offset,
                             "an index must be an integer; round a real number with floor()");
     }
     subscript = convert(subscript, Kind::integer);
   }
   return append({.op = Op::element, .kind = param.kind, .param = index}, subscripts, offset);
+}
+
+Term TreeBuilder::cast(Term term, Kind kind) {
+  if (kind != Kind::boolean || kind_of(term) == kind) return convert(term, kind);
+  const Term is_zero = apply(Op::equal, {term, leaf({}, term.offset)}, term.offset);
+  return apply(Op::logical_not, {is_zero}, term.offset);
+}
+
+Term TreeBuilder::complement(Term term) {
+  if (kind_of(term) == Kind::boolean) return apply(Op::logical_not, {term}, term.offset);
+  return bitwise(Op::bit_xor, {term, leaf({.value = -1}, term.offset)}, term.offset);
+}
+
+// C reads `k & 1 == 0` as `k & (1 == 0)`. Here a condition beside a number is an error.
+Term TreeBuilder::bitwise(Op op, std::vector<Term> operands, size_t offset) {
+  const auto is_condition = [&](Term term) { return kind_of(term) == Kind::boolean; };
+  if (std::ranges::all_of(operands, is_condition) && op <= Op::bit_xor) {
+    if (op != Op::bit_xor)
+      return apply(op == Op::bit_and ? Op::logical_and : Op::logical_or, operands, offset);
+    return apply(Op::logical_not, {apply(Op::equal, operands, offset)}, offset);
+  }
+  for (const Term term : operands) {
+    if (kind_of(term) == Kind::integer) continue;
+    throw ExpressionError(term.offset, is_condition(term)
+                                           ? "a bit operation needs integers, but this is a "
+                                             "condition; write '(a & b) == c' with its brackets"
+                                           : "a bit operation needs integers, but this is real");
+  }
+  return append({.op = op}, operands, offset);
+}
+
+// Small whole powers are common, and products are faster and more exact than a logarithm.
+std::optional<Term> TreeBuilder::power_by_products(Term base, Term exponent, size_t offset) {
+  const double count = facts_[exponent.node].constant.value_or(0);
+  if (count != 2 && count != 3 && count != 4) return std::nullopt;
+  const Term square = apply(Op::multiply, {base, base}, offset);
+  return count == 2 ? square : apply(Op::multiply, {square, count == 3 ? base : square}, offset);
 }
 
 Term TreeBuilder::apply(Op op, std::vector<Term> operands, size_t offset) {
@@ -136,6 +172,19 @@ Term TreeBuilder::apply(Op op, std::vector<Term> operands, size_t offset) {
       require_condition(operands[0]);
       kind = promote(operands, 1, Kind::boolean);
       break;
+    case Op::bit_and:
+    case Op::bit_or:
+    case Op::bit_xor:
+    case Op::shift_left:
+    case Op::shift_right: return bitwise(op, operands, offset);
+    case Op::pow:
+      kind = promote(operands, 0, Kind::real);
+      if (const auto product = power_by_products(operands[0], operands[1], offset)) return *product;
+      break;
+    case Op::sigmoid:
+    case Op::log2:
+    case Op::sin:
+    case Op::cos:
     case Op::exp:
     case Op::exp2:
     case Op::log:
@@ -149,13 +198,14 @@ Term TreeBuilder::apply(Op op, std::vector<Term> operands, size_t offset) {
   return append({.op = op, .kind = kind}, operands, offset);
 }
 
-Expression TreeBuilder::finish(Term root, Kind result) && {
+Expression TreeBuilder::finish(Term root, std::optional<Kind> result) && {
+  if (!result) return std::move(nodes_);
   if (result == Kind::boolean) {
     require_condition(root);
   } else if (kind_of(root) == Kind::boolean) {
     throw ExpressionError(root.offset, "expected a number, but this is a condition");
   }
-  convert(root, result);
+  convert(root, *result);
   return std::move(nodes_);
 }
 

@@ -22,7 +22,9 @@ class TreeBuilder {
   Term leaf(Node node, size_t offset);
   Term element(int index, const Param& param, std::vector<Term> subscripts, size_t offset);
   Term apply(Op op, std::vector<Term> operands, size_t offset);
-  Expression finish(Term root, Kind result) &&;
+  Term cast(Term term, Kind kind);
+  Term complement(Term term);
+  Expression finish(Term root, std::optional<Kind> result) &&;
 
  private:
   Kind kind_of(Term term) const { return nodes_[term.node].kind; }
@@ -32,10 +34,19 @@ class TreeBuilder {
   void require_condition(Term term) const;
   void require_comparable(Op op, const std::vector<Term>& operands) const;
   void require_divisor(Op op, const std::vector<Term>& operands) const;
-  bool is_whole(int index) const;
-  std::optional<double> constant_value(int index) const;
+  Term bitwise(Op op, std::vector<Term> operands, size_t offset);
+  std::optional<Term> power_by_products(Term base, Term exponent, size_t offset);
+  bool is_whole(const Node& node) const;
+  std::optional<double> constant_value(const Node& node) const;
+
+  /// What is known of a node. Definitions share nodes, so asking again could take very long.
+  struct Facts {
+    bool is_whole;
+    std::optional<double> constant;
+  };
 
   Expression nodes_;
+  std::vector<Facts> facts_;
 };
 
 }  // namespace attnc::dsl

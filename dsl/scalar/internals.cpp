@@ -11,6 +11,7 @@ Expr always() { return ir::const_true(); }
 Expr never() { return ir::const_false(); }
 bool is_always(const Expr& condition) { return ir::is_const_one(condition); }
 Expr constant(Halide::Type type, double value) { return ir::make_const(type, value); }
+std::optional<int> exponent_of(const Expr& x) { return ir::is_const_power_of_two_integer(x); }
 std::string unique_name(const std::string& prefix) { return ir::unique_name(prefix); }
 
 Expr opaque_call(Halide::Type type, const std::string& name, const std::vector<Expr>& arguments) {

@@ -7,6 +7,7 @@
 #include <Halide.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -26,6 +27,9 @@ Expr never();
 bool is_always(const Expr& condition);
 
 Expr constant(Halide::Type type, double value);
+
+/// Returns n if `x` is the constant integer 2^n.
+std::optional<int> exponent_of(const Expr& x);
 
 /// Returns a name that starts with `prefix`, and that nothing else in this process has.
 std::string unique_name(const std::string& prefix);

@@ -1,6 +1,7 @@
 #include "dsl/scalar/interval.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <utility>
@@ -51,12 +52,21 @@ class Analysis {
   Interval bound(const Node& node, const std::vector<Interval>& x) {
     switch (node.op) {
       case Op::constant:
+      case Op::size:
       case Op::param: return point(node);
       case Op::score: return {0.0f, 0.0f, never()};
       case Op::batch: return box_.batch;
       case Op::head: return box_.head;
       case Op::query: return box_.query;
       case Op::key: return box_.key;
+      case Op::row: return box_.row;
+      case Op::q_length: return box_.q_length;
+      case Op::kv_length: return box_.kv_length;
+      case Op::sin:
+      case Op::cos: return wave(node, x[0]);
+      case Op::bit_and:
+      case Op::bit_or:
+      case Op::bit_xor: return bitwise(node.op, x[0], x[1]);
       case Op::logical_not: return {!x[0].high, !x[0].low};
       case Op::logical_and: return {x[0].low && x[1].low, x[0].high && x[1].high};
       case Op::logical_or: return {x[0].low || x[1].low, x[0].high || x[1].high};
@@ -120,13 +130,49 @@ class Analysis {
     Interval result = corners(x, [&](const auto& at) { return lower_operation(node, at); });
     if (node.op == Op::abs) result.low = select(holds_zero(x[0]), 0.0f, result.low);
     if (node.op == Op::divide) result.bounded = result.bounded && !holds_zero(x[1]);
-    if (node.op == Op::exp || node.op == Op::exp2 || node.op == Op::log || node.op == Op::tanh) {
+    if (node.op == Op::pow) result.bounded = result.bounded && strict_float(x[0].low >= 0.0f);
+    constexpr std::array kInexact = {Op::exp, Op::exp2, Op::log, Op::log2, Op::tanh, Op::sigmoid, Op::pow};
+    if (std::ranges::count(kInexact, node.op) > 0) {
       // The approximations of these functions are monotonic only to within their error.
       const auto margin = [](const Expr& end) { return (abs(end) * 1e-4f) + 1e-30f; };
       result.low = strict_float(result.low - margin(result.low));
       result.high = strict_float(result.high + margin(result.high));
     }
     return result;
+  }
+
+  /// A sine's slope is at most 1, so it strays from the mean of its ends by at most half the width.
+  Interval wave(const Node& node, const Interval& x) {
+    constexpr float kMargin = 1e-5f;
+    const Expr first = lets_.bind(lower_operation(node, {x.low}));
+    const Expr last = lets_.bind(lower_operation(node, {x.high}));
+    const Expr mean = lets_.bind(strict_float((first + last) * 0.5f));
+    const Expr reach = lets_.bind(strict_float(((x.high - x.low) * 0.5f) + kMargin));
+    return {strict_float(max(mean - reach, -1 - kMargin)), strict_float(min(mean + reach, 1 + kMargin)),
+            x.bounded};
+  }
+
+  /// The bits that are set in every value of an interval, and those that are set in some.
+  struct Bits {
+    Expr always, perhaps;
+  };
+
+  Bits bits_of(const Interval& x) {
+    Expr varying = lets_.bind(x.low ^ x.high);
+    for (int shift = 1; shift < 32; shift *= 2) varying = lets_.bind(varying | (varying >> shift));
+    return {lets_.bind(x.low & (varying ^ -1)), lets_.bind(x.low | varying)};
+  }
+
+  Interval bitwise(Op op, const Interval& x, const Interval& y) {
+    const Bits a = bits_of(x);
+    const Bits b = bits_of(y);
+    const Bits both = {a.always & b.always, a.perhaps & b.perhaps};
+    const Bits either = {a.always | b.always, a.perhaps | b.perhaps};
+    const Bits one = {either.always & (both.perhaps ^ -1), either.perhaps & (both.always ^ -1)};
+    const Bits& found = op == Op::bit_xor ? one : (op == Op::bit_or ? either : both);
+    // The sign is the one bit that lowers a value.
+    const Expr open_sign = lets_.bind((found.always ^ found.perhaps) & kMinInt);
+    return {found.always ^ open_sign, found.perhaps ^ open_sign};
   }
 
   /// Works in 64 bits. If the result could wrap in 32 bits, its interval is the whole of i32.
@@ -138,12 +184,15 @@ class Analysis {
         case Op::add: return wide(at[0]) + wide(at[1]);
         case Op::subtract: return wide(at[0]) - wide(at[1]);
         case Op::multiply: return wide(at[0]) * wide(at[1]);
+        case Op::shift_left: return wide(at[0]) * wide(lower_operation(node, {1, at[1]}));
         case Op::abs: return max(wide(at[0]), -wide(at[0]));
         default: return wide(lower_operation(node, at));
       }
     });
     if (node.op == Op::abs) result.low = select(holds_zero(x[0]), wide(0), result.low);
-    if (node.op == Op::divide) result.bounded = !holds_zero(x[1]) && x[0].low > kMinInt;
+    if (node.op == Op::divide) result.bounded = !holds_zero(x[1]) && wide(x[0].low) > wide(kMinInt);
+    if (node.op == Op::shift_left) result.bounded = x[1].low >= 0 && x[1].high < 31;
+    if (node.op == Op::shift_right) result.bounded = x[1].low >= 0;
     const Expr exact =
         lets_.bind(result.bounded && result.low >= kMinInt && result.high <= kMaxInt);
     const auto end = [&](const Expr& value, int32_t otherwise) {

@@ -16,20 +16,22 @@ Expr as_signed(const Expr& x) { return reinterpret<int32_t>(x); }
 
 // Rounds down, as Python does. Halide gives 0 for a zero divisor.
 Expr floor_divide(const Expr& a, const Expr& b) {
+  if (const auto bits = exponent_of(b)) return a >> *bits;
   const Expr differ = (a < 0) != (b < 0);
   const Expr quotient = (abs(a) + select(differ, abs(b) - 1, 0)) / abs(b);
   return as_signed(select(differ, 0 - quotient, quotient));
 }
 
 Expr floor_modulo(const Expr& a, const Expr& b) {
+  if (const auto bits = exponent_of(b)) return a & ((1 << *bits) - 1);
   const Expr multiple = as_unsigned(floor_divide(a, b)) * as_unsigned(b);
   return select(b == 0, 0, as_signed(as_unsigned(a) - multiple));
 }
 
-// Saturates, and takes NaN to the lowest value.
-Expr to_integer(const Expr& whole) {
+// Rounds towards zero. It saturates, and takes NaN to the lowest value.
+Expr to_integer(const Expr& x) {
   constexpr float kLimit = 0x1p30f;
-  return cast<int32_t>(strict_float(min(max(whole, -kLimit), kLimit)));
+  return cast<int32_t>(strict_float(min(max(x, -kLimit), kLimit)));
 }
 
 Expr integer_operation(Op op, const std::vector<Expr>& x) {
@@ -43,6 +45,13 @@ Expr integer_operation(Op op, const std::vector<Expr>& x) {
     case Op::abs: return as_signed(abs(x[0]));
     case Op::min: return min(x[0], x[1]);
     case Op::max: return max(x[0], x[1]);
+    case Op::bit_and: return x[0] & x[1];
+    case Op::bit_or: return x[0] | x[1];
+    case Op::bit_xor: return x[0] ^ x[1];
+    // As in PyTorch, a count outside 0 to 31 shifts every bit out.
+    case Op::shift_left:
+      return select(as_unsigned(x[1]) < 32, as_signed(as_unsigned(x[0]) << (as_unsigned(x[1]) & 31)), 0);
+    case Op::shift_right: return x[0] >> min(as_unsigned(x[1]), 31);
     case Op::convert: return x[0].type().is_bool() ? cast<int32_t>(x[0]) : to_integer(x[0]);
     default: throw std::logic_error("not an integer operation");
   }
@@ -65,6 +74,11 @@ Expr real_operation(Op op, const std::vector<Expr>& x) {
     case Op::exp2: return exp2_of(x[0]);
     case Op::log: return log_of(x[0]);
     case Op::tanh: return tanh_of(x[0]);
+    case Op::sigmoid: return sigmoid_of(x[0]);
+    case Op::log2: return log2_of(x[0]);
+    case Op::pow: return pow_of(x[0], x[1]);
+    case Op::sin: return sin_of(x[0]);
+    case Op::cos: return cos_of(x[0]);
     case Op::sqrt: return sqrt(x[0]);
     case Op::floor: return floor(x[0]);
     case Op::convert: return cast<float>(x[0]);
@@ -120,11 +134,27 @@ Expr lower(const Expression& expression, const Point<Expr>& at,
         case Op::head: return at.head;
         case Op::query: return at.query;
         case Op::key: return at.key;
+        case Op::row: return at.row;
+        case Op::q_length: return at.q_length;
+        case Op::kv_length: return at.kv_length;
+        case Op::size: return params[node.param].shape.at(static_cast<size_t>(node.value));
         default: return lower_operation(node, operands);
       }
     }()));
   }
   return lets.around(values.back());
+}
+
+Expr lower_offset(const Expression& expression, int node, const Point<Expr>& at,
+                  const std::vector<ParamValue>& params) {
+  const ParamValue& param = params[expression[node].param];
+  Expr offset = 0;
+  for (size_t axis = 0; axis < param.shape.size(); ++axis) {
+    const auto end = expression.begin() + expression[node].operands[axis] + 1;
+    const Expr subscript = lower({expression.begin(), end}, at, params);
+    offset = (offset * param.shape[axis]) + clamp(subscript, 0, param.shape[axis] - 1);
+  }
+  return offset;
 }
 
 }  // namespace attnc::dsl

@@ -16,10 +16,10 @@ struct ParamValue {
   std::vector<Expr> shape;  ///< In the order of the subscripts.
 };
 
-/// The values of the language's variables s, b, h, q and k, or intervals of them.
+/// The values of the language's variables, or intervals of them.
 template <class T>
 struct Point {
-  T score, batch, head, query, key;
+  T score, batch, head, query, key, row, q_length, kv_length;
 };
 
 Halide::Type type_of(Kind kind);
@@ -29,5 +29,9 @@ Expr lower_operation(const Node& node, const std::vector<Expr>& x);
 
 Expr lower(const Expression& expression, const Point<Expr>& at,
            const std::vector<ParamValue>& params);
+
+/// Lowers the place, in its flattened array, of what the `element` at `node` reads.
+Expr lower_offset(const Expression& expression, int node, const Point<Expr>& at,
+                  const std::vector<ParamValue>& params);
 
 }  // namespace attnc::dsl

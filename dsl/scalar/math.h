@@ -35,6 +35,13 @@ Expr at_most(const Expr& x, const Expr& ceiling);
 Expr exp_of(const Expr& x);
 Expr exp2_of(const Expr& x);
 Expr log_of(const Expr& x);
+Expr log2_of(const Expr& x);  ///< It is exact for a power of two.
 Expr tanh_of(const Expr& x);
+Expr sigmoid_of(const Expr& x);
+Expr pow_of(const Expr& x, const Expr& y);
+
+/// The error of these is under 3e-7, however large `x` is.
+Expr sin_of(const Expr& x);
+Expr cos_of(const Expr& x);
 
 }  // namespace attnc::dsl

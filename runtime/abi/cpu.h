@@ -140,17 +140,24 @@ struct ScoreArgs {
   DecodeScratch scratch;
 };
 
+/// What a spec's expressions know of a sequence.
+struct SequenceFacts {
+  int32_t index, q_offset, q_length, kv_length;
+};
+
 /// Changes a tile of scores in place. The four tables and `slopes` have an entry for each row.
 struct AdjustArgs {
   float* scores;
   float* derivatives;  ///< Of each result by its score. Only the backward pass's kernel writes it.
+  float* inputs;  ///< What the spec's score took as `s`. That kernel writes it if `keeps_inputs`.
   const int32_t *positions, *heads, *band_begins, *band_ends;
   const float* slopes;
   const float* bias;
   const void* params;
   const int32_t* keys;  ///< The position of each key. Only the kernel for chosen keys reads it.
   Steps steps;
-  int32_t bias_stride, rows, vectors, batch, first_key;
+  SequenceFacts sequence;
+  int32_t bias_stride, rows, vectors, first_key, keeps_inputs;
 };
 
 enum Visibility : uint8_t { kHidden, kMixed, kVisible };
@@ -159,7 +166,8 @@ enum Visibility : uint8_t { kHidden, kMixed, kVisible };
 struct ClassifyArgs {
   const void* params;
   int32_t* visibility;
-  int32_t batch, first_head, last_head, first_query, last_query, first_key, last_key;
+  SequenceFacts sequence;
+  int32_t first_head, last_head, first_query, last_query, first_key, last_key, first_row, last_row;
 };
 
 enum MaskFlag : uint8_t { kSomeVisible = 1, kSomeNonZero = 2 };
@@ -299,6 +307,16 @@ struct ChainArgs {
   float* d_logits;
   const float* derivatives;
   int32_t rows, vectors;
+};
+
+/// Writes what each pair of a tile adds to the gradient of the param that a site reads, and to
+/// which of its elements. `at` is as the tile was adjusted, with its inputs kept.
+struct ParamTermsArgs {
+  AdjustArgs at;
+  const float* d_logits;
+  float* terms;
+  int32_t* offsets;
+  int32_t site;
 };
 
 /// total += tile * staged for the queries' gradient, and tile^T * staged for the others. Words run

@@ -17,7 +17,7 @@ using Address = uint64_t;
 inline constexpr int kCopyBytes = 16;
 
 /// The most that a spec's params struct can take.
-inline constexpr int kMaxParamBytes = 1024;
+inline constexpr int kMaxParamBytes = 1536;
 
 /// The most blocks that share the keys of one tile.
 inline constexpr int kMaxSplits = 128;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
 #include "runtime/abi/cpu.h"
@@ -50,6 +51,9 @@ struct BackwardSteps {
   Kernel<RestoreArgs> restore;
   ByArithmetic<Kernel<RecomputeWeightsArgs>> recompute_weights;
   Kernel<ChainArgs> d_scores;
+  Kernel<ParamTermsArgs> param_terms;  ///< Null if there are no sites.
+  const int32_t* sites;  ///< The param of each place where the spec's score reads a real one.
+  int32_t site_count;
   int32_t steps_with_derivatives;  ///< The Step bits whose derivative is not 1.
 };
 
@@ -108,12 +112,17 @@ struct TargetKernels {
   const HeadKernels* heads;  ///< In the order of the library's.
 };
 
+inline constexpr int kMaxParams = 64;
+
 /// A field of the params struct: 4 bytes for a scalar, an Array otherwise.
 struct Param {
   enum Kind : int32_t { kBoolean, kInteger, kReal };  // NOLINT(performance-enum-size)
   struct Array {
+    /// The field of an array with one or two dimensions has room for only two extents.
+    static constexpr size_t field_size(int rank) { return rank <= 2 ? 16 : sizeof(Array); }
+
     const void* data;
-    std::array<int32_t, 2> shape;
+    std::array<int32_t, 4> shape;
   };
 
   const char* name;

@@ -75,14 +75,24 @@ attnc_status attnc_attention_backward(const attnc_attention_args* args,
     refuse_cuda(options, "the backward pass");
     const Problem problem(checked_struct(args, "args"));
     const BackwardPlan plan(Plan(Backend(options), problem));
-    plan.check_and_run(problem, checked_struct(gradients, "gradients"),
-                       allocate(plan.workspace_size()).get(), plan.workspace_size());
+    const attnc_gradient_args wanted = checked_struct(gradients, "gradients");
+    const size_t size = plan.workspace_size(problem, wanted);
+    plan.check_and_run(problem, wanted, allocate(size).get(), size);
   });
 }
 
 attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size) {
   return guarded(
       [&] { non_null(size, "size") = non_null(plan, "plan").backward().workspace_size(); });
+}
+
+attnc_status attnc_plan_gradients_workspace_size(const attnc_plan* plan,
+                                                 const attnc_attention_args* args,
+                                                 const attnc_gradient_args* gradients, size_t* size) {
+  return guarded([&] {
+    non_null(size, "size") = non_null(plan, "plan").backward().workspace_size(
+        Problem(checked_struct(args, "args")), checked_struct(gradients, "gradients"));
+  });
 }
 
 attnc_status attnc_plan_run_backward(const attnc_plan* plan, const attnc_attention_args* args,

@@ -12,6 +12,22 @@
 
 namespace attnc::runtime {
 
+/// Reads an array from a params struct. The extents past its rank are 1, as are all of a scalar's.
+inline abi::Param::Array array_in(const void* params, const abi::Param& param) {
+  abi::Param::Array array{};
+  if (param.rank > 0) {
+    std::memcpy(&array, static_cast<const std::byte*>(params) + param.offset,
+                abi::Param::Array::field_size(param.rank));
+  }
+  std::ranges::fill(std::span(array.shape).subspan(param.rank), 1);
+  return array;
+}
+
+/// The array must have been checked.
+inline int64_t elements_in(const abi::Param::Array& array) {
+  return int64_t{array.shape[0]} * array.shape[1] * array.shape[2] * array.shape[3];
+}
+
 class ParamBlock {
  public:
   /// Starts from the spec's defaults.
@@ -28,10 +44,11 @@ class ParamBlock {
     return it == params_.end() ? nullptr : &*it;
   }
 
-  /// `value` is an int32_t, a float or an abi::Param::Array, as `param` says.
+  /// `value` is an int32_t, a float or an array's struct, as `param` says.
   template <class T>
   void set(const abi::Param& param, const T& value) {
-    std::memcpy(&bytes_.at(param.offset), &value, sizeof(T));
+    std::memcpy(&bytes_.at(param.offset), &value,
+                std::min(sizeof(T), abi::Param::Array::field_size(param.rank)));
   }
 
   template <class Args>

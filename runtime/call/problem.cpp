@@ -1,5 +1,7 @@
 #include "runtime/call/problem.h"
 
+#include <fmt/format.h>
+
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -24,24 +26,6 @@ void check_scales(const attnc_tensor& scales, std::string_view name, const attnc
   check_type(scales, name, ATTNC_F32);
   check_layout(scales, name);
   check_shape(scales, name, shape_like(cache, 1));
-}
-
-void check_params(const Problem& problem, const attnc_library& library) {
-  const attnc_attention_args& args = problem.args;
-  require(!args.params || std::cmp_equal(args.params_size, library.params_size),
-          "params_size is {0}, but the params of library '{1}' have {2} bytes; pass its own struct "
-          "with ATTNC_SET_PARAMS",
-          args.params_size, library.name, library.params_size);
-  for (const abi::Param& param : std::span(library.params, library.param_count)) {
-    if (param.rank == 0) continue;
-    const abi::Param::Array array = problem.array(library, param);
-    require(array.data != nullptr, "the array param '{}' of library '{}' is not set", param.name,
-            library.name);
-    const int64_t columns = param.rank == 2 ? array.shape[1] : 1;
-    require(array.shape[0] > 0 && columns > 0 && array.shape[0] * columns <= kMaxExtent,
-            "the array param '{}' has {} x {} elements; it must have from 1 to {}", param.name,
-            array.shape[0], columns, kMaxExtent);
-  }
 }
 
 }  // namespace
@@ -261,6 +245,24 @@ void Problem::check_mask_is_unambiguous() const {
   }
 }
 
+void Problem::check_params(const attnc_library& library) const {
+  require(!args.params || std::cmp_equal(args.params_size, library.params_size),
+          "params_size is {0}, but the params of library '{1}' have {2} bytes; pass its own struct "
+          "with ATTNC_SET_PARAMS",
+          args.params_size, library.name, library.params_size);
+  for (const abi::Param& param : std::span(library.params, library.param_count)) {
+    if (param.rank == 0) continue;
+    const auto [data, shape] = array(library, param);
+    require(data != nullptr, "the array param '{}' of library '{}' is not set", param.name,
+            library.name);
+    int64_t count = 1;
+    for (const int32_t extent : shape) count = std::clamp<int64_t>(count * extent, 0, kMaxExtent + 1);
+    if (count > 0 && count <= kMaxExtent) continue;
+    throw_invalid("the array param '{}' has {} elements; it must have from 1 to {}", param.name,
+            fmt::format("{}", fmt::join(std::span(shape).first(param.rank), " x ")), kMaxExtent);
+  }
+}
+
 void Problem::check_pointers(const attnc_library& library) const {
   check_data(args.q, "q");
   check_data(args.k, "k");
@@ -276,7 +278,7 @@ void Problem::check_pointers(const attnc_library& library) const {
                 (args.out.data != args.k.data && args.out.data != args.v.data),
             "out is the same memory as k or v, which are read while it is written");
   }
-  check_params(*this, library);
+  check_params(library);
 }
 
 void Problem::check_contents(const attnc_library& library) const {
@@ -334,12 +336,6 @@ void Problem::check_within(const Signature& planned, const Extents& largest) con
   require(e.index_count <= largest.index_count,
           "the plan is for at most {} chosen keys, but the call has {}; plan for the largest",
           largest.index_count, e.index_count);
-}
-
-abi::Param::Array Problem::array(const attnc_library& library, const abi::Param& param) const {
-  abi::Param::Array array{};
-  std::memcpy(&array, static_cast<const char*>(params(library)) + param.offset, sizeof(array));
-  return array;
 }
 
 abi::Steps Problem::steps(const attnc_library& library, float folded_scale) const {

@@ -11,6 +11,7 @@
 #include "runtime/base/range.h"
 #include "runtime/base/tensor.h"
 #include "runtime/call/library.h"
+#include "runtime/call/param_block.h"
 
 namespace attnc::runtime {
 
@@ -29,6 +30,10 @@ struct Sequence {
   int64_t q_batch, q_start, q_length;
   int64_t kv_batch, kv_start, kv_length;
   int64_t q_offset;
+
+  abi::SequenceFacts facts() const {
+    return {i32(index), i32(q_offset), i32(q_length), i32(kv_length)};
+  }
 };
 
 /// Attention shares these checks with the layer and the caches.
@@ -53,6 +58,8 @@ class Problem {
   explicit Problem(const attnc_attention_args& args, Wants wants = Wants::output,
                    HeadNames names = {});
 
+  /// Checks the params struct, without reading its arrays.
+  void check_params(const attnc_library& library) const;
   /// Checks the pointers and the params, without reading any tensor or list.
   void check_pointers(const attnc_library& library) const;
   /// Calls check_pointers, and then checks the lengths, pages, slopes and sinks.
@@ -105,7 +112,9 @@ class Problem {
   /// none of another, so nothing overflows unless the scaled score does.
   float query_factor() const { return std::abs(scale) <= 1 ? scale : 1; }
 
-  abi::Param::Array array(const attnc_library& library, const abi::Param& param) const;
+  abi::Param::Array array(const attnc_library& library, const abi::Param& param) const {
+    return array_in(params(library), param);
+  }
 
   /// How far before and after its position causality and the window let a query see.
   struct Reach {

@@ -39,7 +39,7 @@ abi::Visibility classify(const attnc_library& library, const void* params, runti
                          runtime::Range k) {
   using runtime::i32;
   int32_t visibility = -1;
-  runtime::call(library.targets->classify, {params, &visibility, 0, 0, 0, i32(q.begin),
+  runtime::call(library.targets->classify, {params, &visibility, {}, 0, 0, i32(q.begin),
                                             i32(q.last()), i32(k.begin), i32(k.last())});
   return static_cast<abi::Visibility>(visibility);
 }
@@ -156,6 +156,74 @@ TEST_P(Expressions, FunctionsAreAccurateAndKeepTheirSpecialValues) {
                                  static_cast<float>(tolerance)))
           << "function " << f << " of " << inputs[i];
     }
+  }
+}
+
+TEST_P(Expressions, WavesAndPowersAreAccurateEverywhere) {
+  const auto library = compile(
+      "score = 'f == 0 ? sin(s) : f == 1 ? cos(s) : f == 2 ? sigmoid(s) : f == 3 ? log2(s) : pow(s, y)'\n"
+      "minus_inf_hides = true\n[params]\nf = 0\ny = 0.0",
+      generating());
+  std::vector<float> inputs = {0, -0.0f, 1, -1, 8192, NAN, INFINITY, FLT_MAX, -FLT_MAX};
+  while (inputs.size() < 4096) {
+    inputs.push_back(std::ldexp(static_cast<float>(memory.pick(-9999999, 9999999)) / 1e7f,
+                                runtime::i32(memory.pick(-12, inputs.size() % 2 == 0 ? 6 : 127))));
+  }
+  struct Params {
+    int32_t f;
+    float y;
+  };
+  for (const Params params : {Params{0}, {1}, {2}, {3}, {4, 0}, {4, 0.3f}, {4, -1}, {4, 6}, {4, INFINITY}}) {
+    std::vector<float> scores = inputs;
+    const int32_t zero = 0;
+    runtime::call(library.table().targets->adjust, {.scores = scores.data(),
+                                                    .positions = &zero,
+                                                    .heads = &zero,
+                                                    .params = &params,
+                                                    .steps = {abi::kScore},
+                                                    .rows = 1,
+                                                    .vectors = 4096 / library.table().targets->lanes});
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const auto exact = static_cast<float>(
+          reference::evaluate(library.spec().score, library.spec(), &params, {.score = inputs[i]}));
+      // A power's relative error grows with its logarithm.
+      const float size = std::isnormal(exact) ? std::abs(exact) : 0;
+      const float tolerance = params.f < 4 ? 3e-7f * std::max(size, 1.0f)
+                                           : (2e-7f * size * (2 + std::abs(std::log(size + FLT_MIN)))) + FLT_MIN;
+      ASSERT_THAT(scores[i], testing::NanSensitiveFloatNear(exact, tolerance))
+          << "function " << params.f << " of " << inputs[i] << " and " << params.y;
+    }
+  }
+}
+
+TEST_P(Expressions, ParamsHaveGradients) {
+  const auto library = compile(
+      "score = 'pow(1 + sigmoid(gain * s), cube[b][h][d]) * cos(gain) + log2(2 + sin(s * slope[h])) + "
+      "(row + 9 < q_length || k != kv_length - 3 ? block[b][h][row][k % size(block, 3)] : -inf) + slope[0]'\n"
+      "mask = '(row ^ k) % 5 != 0'\nminus_inf_hides = true\nbackward = true\n[let]\nd = 'clamp(q - k, 0, 2)'\n"
+      "[params]\ngain = 0.7\nslope = 'f32[]'\ncube = 'f32[][][]'\nblock = 'f32[][][][]'\nunused = 1.0",
+      generating());
+  options.library = &library.table();
+  const auto normal = [&](int64_t count) {
+    return static_cast<float*>(memory.normal(ATTNC_F32, {1, 1, 1, count}).data);
+  };
+  runtime::ParamBlock params(library.table());
+  params.set(*params.find("slope"), attnc_f32_array{normal(2), {2}});
+  params.set(*params.find("cube"), attnc_f32_array4{normal(12), {2, 2, 3}});
+  params.set(*params.find("block"), attnc_f32_array4{normal(24), {2, 1, 3, 4}});
+  AttentionArgs args = make_args(memory, {.batch = 2, .heads = 2, .kv_heads = 1, .q = 20, .kv = 37, .dim = 8});
+  args.softcap = 3;
+  params.attach(args);
+  GradientArgs gradients = make_gradients(memory, args);
+  std::vector<attnc_param_gradient> wanted = {
+      {"block", normal(24)}, {"gain", normal(1)}, {"unused", normal(1)}, {"cube", normal(12)}, {"slope", normal(2)}};
+  gradients.d_params = wanted.data();
+  gradients.d_param_count = std::ssize(wanted);
+  EXPECT_TRUE(matches_reference(args, gradients, library.spec()));
+
+  for (const auto& [name, message] : {std::pair{"gain", "twice"}, {"spam", "lacks"}}) {
+    wanted.back().name = name;
+    EXPECT_THAT(error_of(attnc_attention_backward(&args, &gradients, &options)), testing::HasSubstr(message));
   }
 }
 

@@ -177,5 +177,39 @@ TEST(Expression, PrecedenceAndArithmetic) {
   EXPECT_EQ(value_of("2147483647 + q < 0 ? 1 : 0"), 1);
 }
 
+TEST(Expression, BitsCastsAndFunctions) {
+  EXPECT_EQ(value_of("1 | 6 ^ 12 & 7 << 1 + 0"), 11);
+  EXPECT_EQ(value_of("(-9 >> 1) * 100 + (~5 << 32) + (-9 >> -1)"), -501);
+  EXPECT_EQ(value_of("(k < q) ^ (q < k) & on ? 1 : 0"), 1);
+  EXPECT_EQ(value_of("int(-2.7) * 10 + float(7) / 2 + bool(0.1)"), -15.5);
+  EXPECT_EQ(value_of("clamp(9, 1, 4) * 10 + clamp(-1.5, 0, 4) + pow(-2, 5) + log2(8192)"), 21);
+  EXPECT_THAT(error_in_mask("k & 1 == 0"), HasSubstr("(a & b) == c"));
+  EXPECT_THAT(error_in_mask("(x | 1) == 0"), HasSubstr("this is real"));
+  EXPECT_THAT(error_in_mask("size(doc, 1) > 0"), HasSubstr("one of its axes"));
+  EXPECT_THAT(error_in_mask("size(n, 0) > 0"), HasSubstr("an array param"));
+  EXPECT_THAT(error_in_mask("q / int(0.5) > 0"), HasSubstr("division by zero"));
+}
+
+TEST(Expression, AParamHidesAFunctionThatCameLater) {
+  const Spec spec = parse("name = 'a'\nhead_dim = 8\nscore = 'row * pow + inf'\n[params]\nrow = 2\npow = 3\ninf = 4");
+  EXPECT_EQ(reference::evaluate(spec.score, spec, nullptr, {}), 10);
+}
+
+TEST(Expression, Definitions) {
+  const std::string start = "name = 'a'\nhead_dim = 8\nscore = 'd30'\n[let]\n";
+  std::string doubling = "d0 = 'float(q - k)'\n";
+  for (int n = 30; n > 0; --n)
+    doubling += "d" + std::to_string(n) + " = 'd" + std::to_string(n - 1) + " + d" + std::to_string(n - 1) + "'\n";
+  const Spec spec = parse(start + doubling);
+  EXPECT_EQ(spec.score.size(), 34);
+  EXPECT_EQ(reference::evaluate(spec.score, spec, nullptr, {.query = 3, .key = 2}), 1 << 30);
+  EXPECT_THAT(error_in(start + "d30 = '1 + e'\ne = 'd30'"), HasSubstr("is defined by itself"));
+  EXPECT_THAT(error_in(start + "d30 = 'e'\ne = '1 + z'"), StartsWith("a.toml:6:10: error: unknown name"));
+  EXPECT_THAT(error_in(start + "d30 = '1'\nunused = '1 +'"), StartsWith("a.toml:6:"));
+  EXPECT_THAT(error_in(start + "mask = 'k < q'"), HasSubstr("move it above"));
+  EXPECT_THAT(error_in(start + "d30 = '1'\n[params]\nd30 = 1"), HasSubstr("is also a param"));
+  EXPECT_THAT(error_in(with("minus_inf_hides = true")), HasSubstr("needs a 'score'"));
+}
+
 }  // namespace
 }  // namespace attnc::dsl

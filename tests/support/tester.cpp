@@ -156,7 +156,7 @@ GradientArgs make_gradients(Memory& m, const AttentionArgs& args, Layout layout)
 
 void run(const AttentionArgs& args, const GradientArgs& gradients, const Options& options) {
   const Plan plan(args, options);
-  const size_t size = plan.backward_workspace_size();
+  const size_t size = plan.backward_workspace_size(args, gradients);
   plan.run_backward(args, gradients, Memory().bytes(size), size);
 }
 

@@ -27,7 +27,7 @@ SUITE_NAMES = [
     "pretrained",
     "module",
     "heads",
-    "masks",
+    "flex",
     "options",
     "scaling",
     "avx2",

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 import attnc
 import attnc.torch
 import peers
+from flex import flex
 from pretrained import pretrained
 from problems import (
     DECODE,
@@ -221,53 +221,21 @@ def heads() -> Matches:
             yield Match(f"6 heads {name}, {length} tokens", contenders)
 
 
-def _masks() -> Iterator[tuple[str, Problem, Contender, Callable[..., Tensor]]]:
+def _masks() -> Iterator[tuple[str, Problem, Contender]]:
     problem = Problem.of(square(1, 4, 4096, 64))
     doc = torch.arange(4096, dtype=torch.int32) // 512
-    rules: dict[str, tuple[str, dict[str, Any], Callable[..., Tensor]]] = {
-        "Window of 512": (
-            "sliding_window",
-            {"keep": 0},
-            lambda _b, _h, q, k: (k <= q) & (q - k < 512),
-        ),
-        "8 documents": (
-            "documents",
-            {"doc": doc},
-            lambda _b, _h, q, k: (k <= q) & (doc[q] == doc[k]),
-        ),
+    rules: dict[str, tuple[str, dict[str, Any]]] = {
+        "Window of 512": ("sliding_window", {"keep": 0}),
+        "8 documents": ("documents", {"doc": doc}),
     }
-    for name, (spec, params, rule) in rules.items():
+    for name, (spec, params) in rules.items():
         attend = attnc.compile(SPECS / f"{spec}.toml").attention
-        yield (
-            name,
-            problem,
-            Contender(partial(attend, problem.q, *problem.caches[0], **params)),
-            rule,
-        )
-
-
-def masks() -> Matches:
-    for name, problem, contender, rule in _masks():
-        blocks = create_block_mask(rule, None, None, 4096, 4096, device="cpu")
-        flex = partial(
-            torch.compile(flex_attention, dynamic=False),
-            problem.q,
-            *problem.caches[0],
-            block_mask=blocks,
-        )
-        visible = rule(0, 0, torch.arange(4096)[:, None], torch.arange(4096))
-        flop = problem.shape.flop * visible.double().mean().item()
-        yield Match(
-            name,
-            {OURS: contender, "FlexAttention": Contender(flex)},
-            problem.expected(attn_mask=visible),
-            flop=flop,
-        )
+        yield name, problem, Contender(partial(attend, problem.q, *problem.caches[0], **params))
 
 
 def options() -> Matches:
     """attnc with a feature against attnc without it."""
-    for name, problem, contender, _ in _masks():
+    for name, problem, contender in _masks():
         causal = ours(replace(problem, shape=replace(problem.shape, causal=True)))
         yield Match(name, {OURS: contender, "causal, 4096": causal})
 
@@ -359,7 +327,7 @@ SUITES: dict[str, Callable[[], Matches]] = {
         pretrained,
         module,
         heads,
-        masks,
+        flex,
         options,
         scaling,
         avx2,

@@ -26,6 +26,7 @@ ModelNeeds needs_of_model(const std::string& folder);
 void add_generate(CLI::App& app, decltype(&needs_of_model) read_model);
 void add_tune(CLI::App& app);
 void add_bench(CLI::App& app);
+void add_explain(CLI::App& app);
 void add_run(CLI::App& app);
 void add_layer(CLI::App& app);
 void add_prune(CLI::App& app);

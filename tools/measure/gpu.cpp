@@ -67,17 +67,14 @@ GpuProblem::GpuProblem(const AttentionArgs& host, const attnc_library& library, 
   args_.page_table = upload(host.page_table, list * host.pages_per_sequence);
 
   for (const abi::Param& param : params_.params()) {
-    const auto read = [&](auto value) {
-      std::memcpy(&value, static_cast<const char*>(host.params) + param.offset, sizeof(value));
-      return value;
-    };
     if (param.rank == 0) {
-      params_.set(param, read(int32_t{}));
+      int32_t bits = 0;
+      std::memcpy(&bits, static_cast<const char*>(host.params) + param.offset, sizeof(bits));
+      params_.set(param, bits);
       continue;
     }
-    abi::Param::Array array = read(abi::Param::Array{});
-    array.data = upload(array.data,
-                        sizeof(int32_t) * array.shape[0] * (param.rank == 2 ? array.shape[1] : 1));
+    abi::Param::Array array = runtime::array_in(host.params, param);
+    array.data = upload(array.data, sizeof(int32_t) * runtime::elements_in(array));
     params_.set(param, array);
   }
   params_.attach(args_);

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <stdexcept>
 
+#include "runtime/base/range.h"
 #include "tools/formats/npy.h"
 
 namespace attnc::tools {
@@ -60,9 +61,9 @@ void ParamValues::set_array(const abi::Param& param, const std::string& path) {
     throw FormatError(path, fmt::format("the param {} needs an array of {} with {} dimension(s)",
                                         param.name, real ? "float32" : "int32", param.rank));
   }
-  block_.set(param, abi::Param::Array{array.bytes.data(),
-                                      {static_cast<int32_t>(array.shape.front()),
-                                       static_cast<int32_t>(array.shape.back())}});
+  abi::Param::Array field = {array.bytes.data()};
+  std::ranges::transform(array.shape, field.shape.begin(), runtime::i32<int64_t>);
+  block_.set(param, field);
 }
 
 }  // namespace attnc::tools

@@ -57,7 +57,7 @@ double visible_pairs(const Shape& s, const dsl::Spec& spec, const void* params) 
     for (int64_t j = 0; !spec.mask.empty() && j < keys; ++j) {
       pairs +=
           reference::evaluate(spec.mask, spec, params,
-                              {0, row / s.q_length / s.heads, row / s.q_length % s.heads, p, j});
+                              {0, row / s.q_length / s.heads, row / s.q_length % s.heads, p, j, row % s.q_length, s.q_length, s.kv_length});
     }
   }
   const double share =

@@ -36,8 +36,12 @@ double dropout_factor(const attnc_attention_args& a, int64_t b, int64_t h, int64
   return draw < std::floor(a.dropout * 0x1p31) ? 0 : 1 / (1 - a.dropout);
 }
 
+struct Logit : Dual {
+  Position at;
+};
+
 /// Returns each key's logit and its derivative with respect to q.k, or nothing for a hidden key.
-std::vector<std::optional<Dual>> scores_of(const attnc_attention_args& a, const dsl::Spec& spec,
+std::vector<std::optional<Logit>> scores_of(const attnc_attention_args& a, const dsl::Spec& spec,
                                            int64_t b, int64_t h, int64_t i) {
   const Head head(a, b, h);
   const int64_t p = head.position(i);
@@ -46,7 +50,7 @@ std::vector<std::optional<Dual>> scores_of(const attnc_attention_args& a, const 
   std::vector<double> key;
   for (int64_t d = 0; d < a.q.shape[3]; ++d) query[d] = head.by_query(a.q, i, d);
 
-  std::vector<std::optional<Dual>> scores(head.kv_length());
+  std::vector<std::optional<Logit>> scores(head.kv_length());
   const std::vector<bool> chosen = head.chosen(i);
   for (int64_t j = 0; j < head.kv_length(); ++j) {
     if (!chosen[j] || !in_band(a, p, j) || head.bias(i, j) == -kInfinity) continue;
@@ -57,14 +61,16 @@ std::vector<std::optional<Dual>> scores_of(const attnc_attention_args& a, const 
       slope /= std::pow(std::cosh(s / a.softcap), 2);
       s = a.softcap * std::tanh(s / a.softcap);
     }
-    if (!spec.mask.empty() && evaluate(spec.mask, spec, a.params, {s, b, h, p, j}) == 0) continue;
+    const Position at = {s, b, h, p, j, i, head.q_length(), head.kv_length()};
+    if (!spec.mask.empty() && evaluate(spec.mask, spec, a.params, at) == 0) continue;
     if (!spec.score.empty()) {
-      const Dual changed = evaluate_dual(spec.score, spec, a.params, {s, b, h, p, j});
+      const Dual changed = evaluate_dual(spec.score, spec, a.params, at);
+      if (spec.minus_inf_hides && changed.value == -kInfinity) continue;
       s = changed.value;
       slope *= changed.slope;
     }
     if (a.alibi_slopes) s -= a.alibi_slopes[h] * static_cast<double>(std::abs(p - j));
-    scores[j] = {s + head.bias(i, j), slope};
+    scores[j] = {{s + head.bias(i, j), slope}, at};
   }
   return scores;
 }
@@ -77,8 +83,9 @@ Row attend(const attnc_attention_args& a, const dsl::Spec& spec, int64_t b, int6
   const std::vector<double> zeros(scores.size());
   Row row = {zeros, std::vector<double>(a.v.shape[3]), sink, zeros,
              zeros, sink > -kInfinity ? 1. : 0};
-  if (std::ranges::none_of(scores, &std::optional<Dual>::has_value)) return row;
+  if (std::ranges::none_of(scores, &std::optional<Logit>::has_value)) return row;
 
+  if (!spec.score.empty()) row.positions.resize(scores.size());
   double peak = sink;
   for (const auto& score : scores) peak = score ? std::max(peak, score->value) : peak;
   double sum = std::exp(sink - peak);
@@ -88,9 +95,10 @@ Row attend(const attnc_attention_args& a, const dsl::Spec& spec, int64_t b, int6
 
   std::vector<double> value;
   for (int64_t j = 0; j < std::ssize(scores); ++j) {
-    const std::optional<Dual> score = scores[j];
+    const std::optional<Logit>& score = scores[j];
     if (!score) continue;
     row.slopes[j] = score->slope;
+    if (!spec.score.empty()) row.positions[j] = score->at;
     row.softmax[j] = std::exp(score->value - peak) / sum;
     row.weights[j] = row.softmax[j] * dropout_factor(a, b, h, Head(a, b, h).position(i), j);
     if (row.output.empty()) continue;

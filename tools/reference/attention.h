@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "dsl/language/spec.h"
+#include "tools/reference/evaluate.h"
 
 namespace attnc::reference {
 
@@ -17,6 +18,7 @@ struct Row {
   std::vector<double> softmax;  ///< The weights before dropout.
   std::vector<double> slopes;   ///< The derivative of each logit with respect to q.k.
   double sink_weight;
+  std::vector<Position> positions;  ///< What the spec's score took, if there is one.
 };
 
 /// Computes query `i` of sequence `b` and head `h`. `args` must be valid, and `spec` must be the

@@ -1,6 +1,8 @@
 #include "tools/reference/gradient.h"
 
+#include <algorithm>
 #include <numeric>
+#include <span>
 
 #include "tools/reference/head.h"
 
@@ -51,6 +53,7 @@ struct Totals {
       const double d_weight = std::inner_product(d_out.begin(), d_out.end(), stored.begin(), 0.0);
       const double d_logit = (row.weights[j] * d_weight) + (row.softmax[j] * shared);
       mask.add(head.pair(i, j), d_logit);
+      if (!spec.score.empty()) add_to_params(row.positions[j], d_logit);
       for (int64_t x = 0; x < std::ssize(d_out); ++x)
         v.add(head.key(j, x), row.weights[j] * d_out[x]);
       head.by_key(a.k, {}, j, stored);
@@ -61,11 +64,25 @@ struct Totals {
     }
   }
 
+  void add_to_params(const Position& at, double d_logit) {
+    for (auto& [param, elements, expected] : params) {
+      for (int64_t n = 0; n < elements; ++n)
+        expected.add({0, 0, 0, n}, d_logit * slope_by_param(spec, a.params, at, param, n));
+    }
+  }
+
+  struct OfParam {
+    int param;
+    int64_t elements;
+    Expected expected;
+  };
+
   const attnc_attention_args& a;
   const attnc_gradient_args& g;
   const dsl::Spec& spec;
   Expected q{g.d_q}, k{g.d_k}, v{g.d_v}, mask{g.d_mask};
   Expected sinks{attnc_bhsd(g.d_sinks, ATTNC_F32, 1, 1, 1, g.d_sinks ? a.q.shape[1] : 0)};
+  std::vector<OfParam> params;
 };
 
 }  // namespace
@@ -73,6 +90,11 @@ struct Totals {
 Distance compare_gradients(const attnc_attention_args& args, const attnc_gradient_args& gradients,
                            const dsl::Spec& spec) {
   Totals totals = {args, gradients, spec};
+  for (const auto [name, data] : std::span(gradients.d_params, gradients.d_param_count)) {
+    const auto param = static_cast<int>(std::ranges::find(spec.params, name, &dsl::Param::name) - spec.params.begin());
+    const int64_t elements = elements_of(spec, args.params, param);
+    totals.params.push_back({param, elements, Expected(attnc_bhsd(data, ATTNC_F32, 1, 1, 1, elements))});
+  }
   for (int64_t b = 0; b < sequence_count(args); ++b) {
     for (int64_t h = 0; h < args.q.shape[1]; ++h) {
       for (int64_t i = 0; i < Head(args, b, h).q_length(); ++i) totals.add_row(b, h, i);
@@ -81,6 +103,7 @@ Distance compare_gradients(const attnc_attention_args& args, const attnc_gradien
   Distance distance;
   for (const Expected* each : {&totals.q, &totals.k, &totals.v, &totals.mask, &totals.sinks})
     each->compare(distance);
+  for (const auto& each : totals.params) each.expected.compare(distance);
   return distance;
 }
 

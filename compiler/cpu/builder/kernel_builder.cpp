@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "compiler/cpu/builder/dot_products.h"
+#include "compiler/cpu/builder/gathers.h"
 #include "compiler/cpu/builder/shuffles.h"
 
 namespace attnc::compiler::cpu {
@@ -62,6 +63,10 @@ void KernelBuilder::look_ahead(const abi::Lookahead& ahead, const Expr& total_wo
 
 void KernelBuilder::pace(const std::string& loop, int work) {
   if (prefetcher_) body_.back() = prefetcher_->pace(body_.back(), loop, work);
+}
+
+void KernelBuilder::shortcut_gathers() {
+  for (ir::Stmt& stage : body_) stage = cpu::shortcut_gathers(stage);
 }
 
 void KernelBuilder::compute(const Func& f, const Memory& destination, const Region& region,

@@ -64,6 +64,9 @@ class KernelBuilder {
   /// In what was last computed, each iteration over `loop` is `work` of that total.
   void pace(const std::string& loop, int work);
 
+  /// Applies cpu::shortcut_gathers to all that has been computed.
+  void shortcut_gathers();
+
   /// From here on, `f` is read from `source` instead of being computed.
   void given(const Func& f, const Func& source) { cutter_.given(f, source); }
   /// Stores a region of `f`, if `condition` holds at run time. `f` is then given.

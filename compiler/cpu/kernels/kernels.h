@@ -47,6 +47,7 @@ void d_scores(Kernel<abi::ChainArgs>& k);
 enum class Adjusting : uint8_t { forward, with_derivatives, chosen_keys };
 void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind);
 int32_t steps_with_derivatives(const dsl::Spec& spec, const CpuTarget& target);
+void param_terms(Kernel<abi::ParamTermsArgs>& k, const dsl::Spec& spec);
 void classify(Kernel<abi::ClassifyArgs>& k, const dsl::Spec& spec);
 void scan_mask(Kernel<abi::ScanMaskArgs>& k);
 

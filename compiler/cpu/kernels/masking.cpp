@@ -1,8 +1,12 @@
 // The kernels that decide which keys a row sees, and that change their scores.
+#include <functional>
+#include <numeric>
+
 #include "compiler/base/params.h"
 #include "compiler/cpu/builder/operands.h"
 #include "compiler/cpu/kernels/kernels.h"
 #include "dsl/algorithm/attention.h"
+#include "dsl/algorithm/gradient.h"
 #include "dsl/scalar/interval.h"
 
 namespace attnc::compiler::cpu {
@@ -24,7 +28,9 @@ std::vector<dsl::ParamValue> read_params(KernelBuilder& k, const void* const& me
           k.scalar(at(offsetof(abi::Param::Array, shape) + (d * sizeof(int32_t))), Int(32)));
     }
     if (params[p].rank > 0) {
-      value.array = k.tile(at(0), {value.shape.begin() + 1, value.shape.end()}, type);
+      std::vector<Expr> strides(params[p].rank - 1);
+      std::partial_sum(value.shape.rbegin(), value.shape.rend() - 1, strides.begin(), std::multiplies());
+      value.array = k.tile(at(0), strides, type);
     } else {
       value.scalar = type.is_bool() ? k.scalar(at(0), Int(32)) != 0 : k.scalar(at(0), type);
     }
@@ -32,20 +38,39 @@ std::vector<dsl::ParamValue> read_params(KernelBuilder& k, const void* const& me
   return values;
 }
 
-dsl::Attention algorithm_of(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec,
-                            bool chosen = false) {
-  return dsl::Attention({
-      .batch = k.scalar(k.args.batch),
-      .first_key = k.scalar(k.args.first_key),
-      .chosen_keys = chosen ? k.tile(k.args.keys) : Func(),
+dsl::BlockOptions options_of(KernelBuilder& k, const abi::AdjustArgs& args, const dsl::Spec& spec,
+                             bool chosen = false) {
+  return {
+      .batch = k.scalar(args.sequence.index),
+      .q_offset = k.scalar(args.sequence.q_offset),
+      .q_length = k.scalar(args.sequence.q_length),
+      .kv_length = k.scalar(args.sequence.kv_length),
+      .first_key = k.scalar(args.first_key),
+      .chosen_keys = chosen ? k.tile(args.keys) : Func(),
       .argument_of =
           [&](abi::Step step) {
-            return k.scalar(k.args.steps.arguments.at(abi::Steps::index_of(step)));
+            return k.scalar(args.steps.arguments.at(abi::Steps::index_of(step)));
           },
       .score = spec.score,
       .mask = spec.mask,
-      .params = read_params(k, k.args.params, spec.params),
-  });
+      .minus_inf_hides = spec.minus_inf_hides,
+      .params = read_params(k, args.params, spec.params),
+  };
+}
+
+dsl::Attention algorithm_of(KernelBuilder& k, const abi::AdjustArgs& args,
+                            const dsl::BlockOptions& options) {
+  dsl::Attention a(options);
+  k.given(a.position, k.tile(args.positions));
+  k.given(a.head, k.tile(args.heads));
+  return a;
+}
+
+/// A pass over a tile that gives each pair this value.
+Func pass_of(const KernelBuilder& k, const dsl::Attention& a, const Expr& value) {
+  const Func pass("pass");
+  pass(a.j, a.i) = value;
+  return vectorized(pass, k.lanes());
 }
 
 }  // namespace
@@ -53,7 +78,7 @@ dsl::Attention algorithm_of(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec,
 int32_t steps_with_derivatives(const dsl::Spec& spec, const CpuTarget& target) {
   Kernel<abi::AdjustArgs> k(target);
   int32_t bits = 0;
-  for (const dsl::Attention::Step& step : algorithm_of(k, spec).steps)
+  for (const dsl::Attention::Step& step : dsl::Attention(options_of(k, k.args, spec)).steps)
     bits |= step.derivative.defined() ? step.kind : 0;
   return bits;
 }
@@ -62,9 +87,7 @@ int32_t steps_with_derivatives(const dsl::Spec& spec, const CpuTarget& target) {
 // an unused one costs nothing, and no combination of options needs a kernel of its own.
 void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind) {
   const bool with_derivatives = kind == Adjusting::with_derivatives;
-  const dsl::Attention a = algorithm_of(k, spec, kind == Adjusting::chosen_keys);
-  k.given(a.position, k.tile(k.args.positions));
-  k.given(a.head, k.tile(k.args.heads));
+  const dsl::Attention a = algorithm_of(k, k.args, options_of(k, k.args, spec, kind == Adjusting::chosen_keys));
   k.given(a.band_begin, k.tile(k.args.band_begins));
   k.given(a.band_end, k.tile(k.args.band_ends));
   k.given(a.slope, k.tile(k.args.slopes));
@@ -75,14 +98,16 @@ void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind) {
   const Memory derivatives = score_tile(k, k.args.derivatives);
   const Region tile = whole_tile(k, k.args.rows, k.args.vectors);
   const auto set_derivatives = [&](const Expr& value, const Expr& condition) {
-    const Func chained("chained");
-    chained(a.j, a.i) = value;
-    k.compute(vectorized(chained, k.lanes()), derivatives, tile, condition);
+    k.compute(pass_of(k, a, value), derivatives, tile, condition);
   };
   k.given(a.scores, scores);
   if (with_derivatives) set_derivatives(1.0f, dsl::always());
   for (const dsl::Attention::Step& step : a.steps) {
     const Expr applies = (steps & int{step.kind}) != 0;
+    if (with_derivatives && step.kind == abi::kScore) {
+      k.compute(pass_of(k, a, a.spec_input(a.j, a.i)), score_tile(k, k.args.inputs), tile,
+                k.scalar(k.args.keeps_inputs) != 0);
+    }
     if (with_derivatives && step.derivative.defined())
       set_derivatives(derivatives.read(a.j, a.i) * step.derivative, applies);
     Func pass = vectorized(step.after, k.lanes());
@@ -90,17 +115,40 @@ void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind) {
     if (step.kind == abi::kMask) pass.reorder(a.i, a.j);
     k.compute(pass, scores, tile, applies);
   }
+  k.shortcut_gathers();
+}
+
+void param_terms(Kernel<abi::ParamTermsArgs>& k, const dsl::Spec& spec) {
+  const abi::AdjustArgs& at = k.args.at;
+  const dsl::BlockOptions options = options_of(k, at, spec);
+  const dsl::Attention a = algorithm_of(k, at, options);
+  k.given(a.spec_input, score_tile(k, at.inputs));
+  const Expr d_logit = score_tile(k, k.args.d_logits).read(a.j, a.i);
+  const Memory terms = score_tile(k, k.args.terms);
+  const Memory offsets = k.tile(k.args.offsets, {abi::kScoreStride});
+  const Region tile = whole_tile(k, at.rows, at.vectors);
+  const Expr wanted = k.scalar(k.args.site);
+  for (int n = 0; const dsl::Site site : dsl::sites_of(spec.score)) {
+    const auto [derivative, offset] = a.sensitivity(options, site);
+    k.compute(pass_of(k, a, dsl::chain(d_logit, derivative)), terms, tile, wanted == n);
+    k.compute(pass_of(k, a, offset), offsets, tile, wanted == n++);
+  }
+  k.shortcut_gathers();
 }
 
 void classify(Kernel<abi::ClassifyArgs>& k, const dsl::Spec& spec) {
   const auto range = [&](const int32_t& first, const int32_t& last) {
     return dsl::Interval{k.scalar(first), k.scalar(last)};
   };
+  const abi::SequenceFacts& s = k.args.sequence;
   const dsl::Point<dsl::Interval> box = {
-      .batch = range(k.args.batch, k.args.batch),
+      .batch = range(s.index, s.index),
       .head = range(k.args.first_head, k.args.last_head),
       .query = range(k.args.first_query, k.args.last_query),
       .key = range(k.args.first_key, k.args.last_key),
+      .row = range(k.args.first_row, k.args.last_row),
+      .q_length = range(s.q_length, s.q_length),
+      .kv_length = range(s.kv_length, s.kv_length),
   };
   const dsl::MaskBounds bounds =
       dsl::bound_mask(spec.mask, box, read_params(k, k.args.params, spec.params));

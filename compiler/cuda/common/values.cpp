@@ -60,7 +60,8 @@ std::vector<dsl::ParamValue> Values::read_params(const std::vector<dsl::Param>& 
       value.shape.push_back(
           field(Halide::Int(32), at + offsetof(abi::Param::Array, shape) + (d * sizeof(int32_t))));
     }
-    const Expr flat = index.size() == 1 ? Expr(index[0]) : index[0] + (index[1] * value.shape[1]);
+    Expr flat = index.back();
+    for (size_t d = 1; d < index.size(); ++d) flat = index.rbegin()[static_cast<int>(d)] + (flat * value.shape[d]);
     value.array(index) = load(type, advance(field(Halide::UInt(64), at), flat, type.bytes()));
   }
   return values;

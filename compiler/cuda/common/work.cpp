@@ -55,18 +55,18 @@ void Work::locate(const Expr& tile_rows) {
     const Expr address = record + static_cast<int>(offset);
     return bind(select(listed, load(Halide::Int(32), address, listed), otherwise));
   };
-  const Expr q_length = entry(offsetof(Sequence, q_length), ARG(q_length));
+  q_length_ = entry(offsetof(Sequence, q_length), ARG(q_length));
   q_start_ = entry(offsetof(Sequence, q_start), 0);
   kv_start_ = entry(offsetof(Sequence, kv_start), 0);
   kv_length_ = entry(offsetof(Sequence, kv_length), ARG(kv_length));
   q_offset_ = entry(offsetof(Sequence, q_offset),
-                    select(ARG(has_q_offset) != 0, ARG(q_offset), kv_length_ - q_length));
+                    select(ARG(has_q_offset) != 0, ARG(q_offset), kv_length_ - q_length_));
   sound_ = entry(offsetof(Sequence, sound), 1);
 
   const Expr first_tile =
       select(ragged, entry(offsetof(Sequence, first_tile), 0), batch_ * tiles_each);
   first_row_ = bind((tile - first_tile) * tile_rows);
-  row_count_ = bind(select(first_row_ < 0, 0, min((q_length * group_) - first_row_, tile_rows)));
+  row_count_ = bind(select(first_row_ < 0, 0, min((q_length_ * group_) - first_row_, tile_rows)));
 }
 
 Expr Work::head(const Expr& i) const { return ((kv_head_ - query(i)) * group_) + row(i); }
@@ -143,6 +143,9 @@ dsl::BlockOptions Work::options(const dsl::Spec& spec, const std::vector<dsl::Pa
                                 const Expr& first, int count) const {
   return {.keys = count,
           .batch = batch_,
+          .q_offset = q_offset_,
+          .q_length = q_length_,
+          .kv_length = kv_length_,
           .first_key = first,
           .argument_of =
               [this](abi::Step step) {
@@ -153,6 +156,7 @@ dsl::BlockOptions Work::options(const dsl::Spec& spec, const std::vector<dsl::Pa
           .headroom = ARG(headroom),
           .score = spec.score,
           .mask = spec.mask,
+          .minus_inf_hides = spec.minus_inf_hides,
           .params = params};
 }
 
@@ -174,7 +178,10 @@ Work::TileClass Work::classify(const dsl::Spec& spec, const std::vector<dsl::Par
       .batch = {batch_, batch_},
       .head = {kv_head_ * group_, ((kv_head_ + 1) * group_) - 1},
       .query = {values_.bind(position(0)), values_.bind(position(row_count_ - 1))},
-      .key = {first, first + count - 1}};
+      .key = {first, first + count - 1},
+      .row = {values_.bind(query(0)), values_.bind(query(row_count_ - 1))},
+      .q_length = {q_length_, q_length_},
+      .kv_length = {kv_length_, kv_length_}};
   const dsl::MaskBounds bounds = dsl::bound_mask(spec.mask, box, params, dsl::Arrays::unknown);
   return {bounds.perhaps_visible, bounds.always_visible};
 }

@@ -78,7 +78,7 @@ class Work {
 
   Values& values_;
   Expr group_, batch_, kv_head_, first_row_, row_count_;
-  Expr q_start_, kv_start_, kv_length_, q_offset_, sound_;
+  Expr q_start_, q_length_, kv_start_, kv_length_, q_offset_, sound_;
 };
 
 }  // namespace attnc::compiler::cuda

@@ -100,6 +100,12 @@ BackwardPlan::BackwardPlan(const Plan& forward)
       worker_size_(size_of<BackwardWorker>(selection_, max_rows_, largest_.kv_length)),
       workspace_size_(size_of<Scratch>(*this)) {}
 
+size_t BackwardPlan::workspace_size(const Problem& problem,
+                                    const attnc_gradient_args& gradients) const {
+  return workspace_size_ +
+         size_of<ParamGradients>(*selection_.backend.library, problem, gradients) - kCacheLine;
+}
+
 void BackwardPlan::check_and_run(const Problem& problem, const attnc_gradient_args& gradients,
                                  void* workspace, size_t size) const {
   problem.check_within(selection_.signature, largest_);
@@ -107,7 +113,7 @@ void BackwardPlan::check_and_run(const Problem& problem, const attnc_gradient_ar
   check_gradient_inputs(problem.args, gradients);
   check_gradient_outputs(problem.args, gradients);
   problem.check_contents(*selection_.backend.library);
-  require_workspace(workspace, size, workspace_size_);
+  require_workspace(workspace, size, workspace_size(problem, gradients));
   run(problem, gradients, workspace);
 }
 
@@ -117,13 +123,15 @@ void BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradie
   const attnc_tensor& d_mask = gradients.d_mask;
   Arena arena(workspace);
   Scratch scratch(arena, *this);
+  ParamGradients d_params(arena, *selection_.backend.library, problem, gradients);
+  d_params.clear();
   zero_the_rest(problem, gradients);
   std::fill_n(scratch.d_sinks, e.sequences * e.heads, 0.0);
 
   const auto is_shared = [&](Axis a) { return is_present(d_mask) && d_mask.shape[a] == 1; };
   const Executor executor =
       scratch.relay.start(problem, {is_shared(kBatch), is_shared(kHead)}, executor_);
-  const BackwardWorker::Job job = {problem, gradients, scratch.d_sinks};
+  const BackwardWorker::Job job = {problem, gradients, scratch.d_sinks, d_params};
   executor.share(executor.threads, [&](int64_t thread, Executor::Queue& queue) {
     Arena own(scratch.per_thread + (thread * worker_size_));
     BackwardWorker worker(own, selection_, max_rows_, largest_.kv_length, &job);
@@ -137,6 +145,7 @@ void BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradie
     }
   });
 
+  d_params.write();
   for (int64_t h = 0; gradients.d_sinks && h < e.heads; ++h) {
     double total = 0;
     for (int64_t b = 0; b < e.sequences; ++b) total += scratch.d_sinks[(b * e.heads) + h];

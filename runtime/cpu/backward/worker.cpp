@@ -14,6 +14,12 @@ float* take_tile(Arena& arena, const Selection& selection) {
   return arena.take<float>(selection.largest(&abi::Blocking::tile_rows), abi::kScoreStride);
 }
 
+template <class T>
+T* take_for_params(Arena& arena, const Selection& selection) {
+  const bool needed = selection.backend.kernels->backward.site_count > 0;
+  return arena.take<T>(needed ? selection.largest(&abi::Blocking::tile_rows) : 0, abi::kScoreStride);
+}
+
 Staged take_interleaved(Arena& arena, const Selection& selection, int64_t rows, int64_t width) {
   const bool needed = selection.backward->arithmetic != Arithmetic::f32;
   return {arena, selection.backend, Staged::kInterleaved, needed ? rows : 0, width};
@@ -44,7 +50,13 @@ BackwardWorker::BackwardWorker(Arena& arena, const Selection& selection, int64_t
       // A narrow forward pass had other scores, whose log-sum-exp would not normalise these.
       recomputes_(selection.signature.query_type != ATTNC_F32 ||
                   selection.prefill->arithmetic != Arithmetic::f32),
-      saved_(arena, recomputes_ ? max_rows : 0, max_keys, products_.blocking.key_block) {}
+      saved_(arena, recomputes_ ? max_rows : 0, max_keys, products_.blocking.key_block),
+      inputs_(take_for_params<float>(arena, selection)),
+      terms_(take_for_params<float>(arena, selection)),
+      offsets_(take_for_params<int32_t>(arena, selection)),
+      d_params_(arena, kernels_.backward.site_count > 0, job ? &job->d_params : nullptr) {
+  if (job && job->d_params.is_wanted() && kernels_.backward.site_count > 0) spec_inputs_ = inputs_;
+}
 
 void BackwardWorker::run(const Relay::Leg& leg) {
   const attnc_gradient_args& wanted = job_->gradients;
@@ -68,6 +80,7 @@ void BackwardWorker::run(const Relay::Leg& leg) {
                     leg.enter(Range{0, keys}.piece(tile.keys.begin / block, block));
                     propagate(tile, leg.sums);
                   });
+    d_params_.flush();
     if (is_present(wanted.d_q)) {
       std::fill_n(d_queries_.sum, rows.count, query_factor_ == 0 ? 0 : 1 / query_factor_);
       d_queries_.normalize(kernels_, locate(wanted.d_q).rows, wanted.d_q.dtype, rows.count,
@@ -227,6 +240,7 @@ void BackwardWorker::propagate(const Tile& tile, const KeySums& sums) {
                    sums.d_values, value_dim);
   }
   if (is_present(wanted.d_mask) && wanted.d_mask.shape[kColumn] > 1) add_to_mask(tile);
+  if (spec_inputs_) add_to_params(tile);
   if (has_derivative()) call(kernels_.backward.d_scores, {d_logits_, derivatives_, count, vectors});
   if (is_present(wanted.d_k)) {
     add_transposed(products_.d_key, tile, d_logits_, narrow ? interleaved_queries_ : queries_,
@@ -244,6 +258,17 @@ void BackwardWorker::add_to_mask(const Tile& tile) {
   for (int64_t r = tile.rows.begin; r < tile.rows.end; ++r, d_logits += abi::kScoreStride) {
     float* const total = &rows.mask_element(job_->gradients.d_mask, r) + tile.keys.begin;
     std::transform(total, total + tile.keys.size(), d_logits, total, std::plus());
+  }
+}
+
+void BackwardWorker::add_to_params(const Tile& tile) {
+  const abi::BackwardSteps& steps = kernels_.backward;
+  for (int32_t site = 0; site < steps.site_count; ++site) {
+    const int64_t first = job_->d_params.first_element(steps.sites[site]);
+    if (first == ParamGradients::kUnwanted) continue;
+    call(steps.param_terms, {adjust_args(tile, tile.keys, 0), d_logits_, terms_, offsets_, site});
+    for (int64_t at = 0; at < tile.rows.size() * abi::kScoreStride; at += abi::kScoreStride)
+      d_params_.add(first, offsets_ + at, std::span(terms_ + at, tile.keys.size()));
   }
 }
 

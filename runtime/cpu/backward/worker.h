@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "runtime/cpu/backward/param_gradients.h"
 #include "runtime/cpu/backward/relay.h"
 #include "runtime/cpu/backward/saved_tiles.h"
 #include "runtime/cpu/tiles/scorer.h"
@@ -16,6 +17,7 @@ class BackwardWorker : Scorer {
     const Problem& problem;
     const attnc_gradient_args& gradients;
     double* d_sinks;  ///< [sequences][heads], which are summed at the end.
+    ParamGradients& d_params;
   };
 
   BackwardWorker(Arena& arena, const Selection& selection, int64_t max_rows, int64_t max_keys,
@@ -44,6 +46,7 @@ class BackwardWorker : Scorer {
                       const float* weights, const Staged& item_rows, float* total, int64_t width);
   void propagate(const Tile& tile, const KeySums& sums);
   void add_to_mask(const Tile& tile);
+  void add_to_params(const Tile& tile);
   void add_what_misses_the_keys();
   void write_keys(const Relay::Leg& leg, const attnc_tensor& tensor, const float* sums,
                   float divisor);
@@ -61,6 +64,9 @@ class BackwardWorker : Scorer {
   float* divisors_;
   bool recomputes_;  // whether D and the normaliser come from a pass over the keys
   SavedTiles saved_;
+  float *inputs_, *terms_;
+  int32_t* offsets_;
+  ParamCache d_params_;
 };
 
 }  // namespace attnc::runtime

@@ -205,28 +205,34 @@ void Scorer::score(const Tile& tile, float* derivatives) {
   }
 }
 
-void Scorer::adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives) {
+abi::AdjustArgs Scorer::adjust_args(const Tile& tile, Range keys, int32_t steps) const {
   const int64_t first = tile.rows.begin;
+  return {.scores = scores_ + (keys.begin - tile.keys.begin),
+          .inputs = spec_inputs_,
+          .positions = rows.positions + first,
+          .heads = rows.head_names + first,
+          .band_begins = rows.band_begins + first,
+          .band_ends = rows.band_ends + first,
+          .slopes = rows.slopes + first,
+          .bias = tile.bias,
+          .params = problem_->params(*selection_.backend.library),
+          .keys = tile.key_positions,
+          .steps = {steps, steps_.arguments},
+          .sequence = rows.sequence.facts(),
+          .bias_stride = tile.bias_stride,
+          .rows = i32(tile.rows.size()),
+          .vectors = i32(ceil_div(keys.size(), kernels_.lanes)),
+          .first_key = i32(keys.begin),
+          .keeps_inputs = spec_inputs_ ? 1 : 0};
+}
+
+void Scorer::adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives) {
   // The band of chosen keys is of places in their block, so it takes the plain kernel.
   const bool chosen = tile.key_positions && steps != abi::kBand;
   const auto forward = chosen ? kernels_.adjust_chosen : kernels_.adjust;
-  call(derivatives ? kernels_.backward.adjust : forward,
-       {.scores = scores_ + (keys.begin - tile.keys.begin),
-        .derivatives = derivatives,
-        .positions = rows.positions + first,
-        .heads = rows.head_names + first,
-        .band_begins = rows.band_begins + first,
-        .band_ends = rows.band_ends + first,
-        .slopes = rows.slopes + first,
-        .bias = tile.bias,
-        .params = problem_->params(*selection_.backend.library),
-        .keys = tile.key_positions,
-        .steps = {steps, steps_.arguments},
-        .bias_stride = tile.bias_stride,
-        .rows = i32(tile.rows.size()),
-        .vectors = i32(ceil_div(keys.size(), kernels_.lanes)),
-        .batch = i32(rows.sequence.index),
-        .first_key = i32(keys.begin)});
+  abi::AdjustArgs args = adjust_args(tile, keys, steps);
+  args.derivatives = derivatives;
+  call(derivatives ? kernels_.backward.adjust : forward, args);
 }
 
 void Scorer::softmax(const Tile& tile, const Partial& partial) {

@@ -43,7 +43,8 @@ class Scorer {
 
   /// Leaves the logits in `scores_`, and if asked, their derivatives by the scores.
   void score(const Tile& tile, float* derivatives = nullptr);
-  /// Turns those into weights, and adds them to the maximum and the sum.
+  abi::AdjustArgs adjust_args(const Tile& tile, Range keys, int32_t steps) const;
+  /// Turns a tile's logits into weights, and adds them to the maximum and the sum.
   void softmax(const Tile& tile, const Partial& partial);
   /// Each row's maximum and sum, over all its keys.
   void find_max_and_sum(const Partial& partial, KeyBlock::Use use);
@@ -78,6 +79,7 @@ class Scorer {
   const void** pointers_;
   Staged queries_;
   float *scores_, *rescale_;
+  float* spec_inputs_ = nullptr;  ///< If set, derivatives come with what the spec took as `s`.
   float* weight_scales_;  ///< Those of the last `as_words`.
   abi::DecodeScratch decode_scratch_;
   Arithmetic arithmetic_ = Arithmetic::f32;  ///< Of what is staged.

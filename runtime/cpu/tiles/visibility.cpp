@@ -34,13 +34,15 @@ abi::Visibility Visibility::classify_by_spec(Range rows, Range keys) const {
     if (problem_->has_indices()) return abi::kMixed;
     call(kernels_.classify, {.params = problem_->params(library_),
                              .visibility = &visibility,
-                             .batch = i32(rows_.sequence.index),
+                             .sequence = rows_.sequence.facts(),
                              .first_head = problem_->name_of(rows_.head_range.begin),
                              .last_head = problem_->name_of(rows_.head_range.last()),
                              .first_query = rows_.positions[rows.begin],
                              .last_query = rows_.positions[rows.last()],
                              .first_key = i32(keys.begin),
-                             .last_key = i32(keys.last())});
+                             .last_key = i32(keys.last()),
+.first_row = rows_.queries[rows.begin],
+.last_row = rows_.queries[rows.last()]});
   }
   return static_cast<abi::Visibility>(visibility);
 }

@@ -82,6 +82,16 @@ typedef struct attnc_f32_array {
   int32_t shape[2];
 } attnc_f32_array;
 
+/* Likewise, with three or four dimensions. */
+typedef struct attnc_i32_array4 {
+  const int32_t* data;
+  int32_t shape[4];
+} attnc_i32_array4;
+typedef struct attnc_f32_array4 {
+  const float* data;
+  int32_t shape[4];
+} attnc_f32_array4;
+
 /* ---- Kernels and threads --------------------------------------------------------------------- */
 
 /* The kernels generated from one spec. Its header declares `<name>_library`. */
@@ -222,6 +232,12 @@ ATTNC_API const char* attnc_plan_describe(const attnc_plan* plan);
 ATTNC_API attnc_status attnc_plan_run(const attnc_plan* plan, const attnc_attention_args* args,
                                       void* workspace, size_t workspace_size);
 
+/* Where the gradient of one of a spec's real params goes: a float for each of its elements. */
+typedef struct attnc_param_gradient {
+  const char* name;
+  float* data;
+} attnc_param_gradient;
+
 /* Gradients of a loss. d_x has the shape and type of x. Each output is optional, is overwritten
  * completely, and must overlap no other argument. */
 typedef struct attnc_gradient_args {
@@ -231,6 +247,8 @@ typedef struct attnc_gradient_args {
   attnc_tensor d_q, d_k, d_v;
   attnc_tensor d_mask; /* Only an additive mask has one. It is always f32. */
   float* d_sinks;      /* [heads] */
+  const attnc_param_gradient* d_params; /* [d_param_count] */
+  int64_t d_param_count;
 } attnc_gradient_args;
 #define ATTNC_GRADIENT_ARGS_INIT ATTNC_INIT_(attnc_gradient_args)
 
@@ -244,6 +262,12 @@ ATTNC_API attnc_status attnc_attention_backward(const attnc_attention_args* args
 /* The backward pass on a plan needs a larger workspace than the forward one, and does not allocate.
  */
 ATTNC_API attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size);
+/* The same with d_params, each of whose elements takes 24 bytes more. Of what the arguments point
+ * to, it reads only the params struct and the names. */
+ATTNC_API attnc_status attnc_plan_gradients_workspace_size(const attnc_plan* plan,
+                                                           const attnc_attention_args* args,
+                                                           const attnc_gradient_args* gradients,
+                                                           size_t* size);
 ATTNC_API attnc_status attnc_plan_run_backward(const attnc_plan* plan,
                                                const attnc_attention_args* args,
                                                const attnc_gradient_args* gradients,

@@ -109,6 +109,12 @@ class Plan {
     check(attnc_plan_backward_workspace_size(get(), &size));
     return size;
   }
+  /// With room for the `d_params` of these gradients.
+  size_t backward_workspace_size(const AttentionArgs& args, const GradientArgs& gradients) const {
+    size_t size = 0;
+    check(attnc_plan_gradients_workspace_size(get(), &args, &gradients, &size));
+    return size;
+  }
   Workspace backward_workspace() const { return Workspace(backward_workspace_size()); }
   void run_backward(const AttentionArgs& args, const GradientArgs& gradients,
                     Workspace& workspace) const {

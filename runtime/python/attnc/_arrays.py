@@ -217,6 +217,18 @@ def list_field(
     return value.detach().to(wanted).contiguous()
 
 
+def array_param(value: Any, name: str, dtype: str, rank: int, gpu: Any) -> Any:
+    """A kernel clamps its indices into a param, so a tensor of the right type needs no copy."""
+    torch = torch_of(value)
+    if torch is None or gpu is not None or value.dim() != rank or (dtype == "int32") == value.is_floating_point():
+        return list_field(value, name, dtype, [None] * rank, gpu, booleans=True)
+    _require_tensor(value, name)
+    dense = value.to(getattr(torch, dtype)).contiguous()
+    if dtype == "int32" and value.itemsize >= 4 and dense is not value and not torch.equal(dense.to(value.dtype), value):
+        raise ValueError(f"{name} has a value that does not fit in 32 bits")
+    return export(dense if is_usable(dense, dense.stride()) else _dense_copy(dense))
+
+
 def small_array(value: Any, name: str, dtype: str, shape: Shape, *, booleans: bool = False) -> Any:
     """A dense int32 or float32 copy of a list or an array. `booleans` lets those be 0 and 1."""
     if torch_of(value) is not None:

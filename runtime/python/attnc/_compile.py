@@ -92,16 +92,27 @@ def _intact_library(entry: Path) -> Path | None:
 
 
 def compile(  # noqa: A001
-    spec: str | os.PathLike[str],
+    spec: str | os.PathLike[str] | None = None,
     *,
+    text: str | None = None,
     tuning: str | os.PathLike[str] | None = None,
     cuda: bool = False,
 ) -> Kernels:
-    """The kernels of a spec file, generated for this CPU, and with `cuda` for GPUs too.
+    """The kernels of a spec's file or `text`, generated for this CPU, and with `cuda` for GPUs too.
 
     They are cached under $ATTNC_CACHE_DIR, or else ~/.cache/attnc, which processes may share.
     Linking them needs `cc`. An error in the spec raises ValueError, with its line and column.
     """
+    if (spec is None) == (text is None):
+        raise TypeError("compile takes either the path of a spec, or its text as text=")
+    if text is not None:
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "spec.toml")
+            file.write_text(text, encoding="utf-8")
+            try:
+                return compile(file, tuning=tuning, cuda=cuda)
+            except ValueError as error:
+                raise ValueError(str(error).replace(str(file), "<text>")) from None
     inputs = [Path(path).absolute() for path in (spec, tuning) if path is not None]
     target = _native.running_target() + (",sm_80,sm_90" if cuda else "")
     source = _Source(_contents(inputs), bool(cuda))

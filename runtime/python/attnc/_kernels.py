@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Literal, overload
 
 from ._arrays import Array
-from ._gradients import Gradients
+from ._gradients import Gradients, gathered
 from ._library import STOCK_LIBRARY, Library
 from ._options import split_keywords
 from ._results import check_out
@@ -18,7 +18,7 @@ from ._tensors import (
     without_gradients,
 )
 
-_KEYWORDS = frozenset("causal threads return_lse heads rows keys wrt d_lse cache starts".split())  # noqa: SIM905
+KEYWORDS = frozenset("causal threads return_lse heads rows keys wrt d_lse cache starts".split())  # noqa: SIM905
 
 
 def _needs_operator(torch: Any, q: Any, k: Any, v: Any, *others: Any) -> bool:
@@ -42,7 +42,7 @@ class Kernels:
 
     def __init__(self, library: Library) -> None:
         self._library = library
-        if taken := _KEYWORDS.intersection(library.params):
+        if taken := KEYWORDS.intersection(library.params):
             raise ValueError(
                 f"the spec has a param named {min(taken)!r}, which is a keyword of attnc's own in "
                 "Python; rename it"
@@ -88,7 +88,7 @@ class Kernels:
         with `return_lse` the float32 log-sum-exp too: [batch, heads, q_length].
 
         CUDA tensors run on PyTorch's current stream. On the CPU, autograd reaches q, k, v, an
-        additive mask and the sinks, from both results. On tensors this is a PyTorch operator, so
+        additive mask, the sinks and real params, from both results. On tensors this is a PyTorch operator, so
         torch.compile, torch.export and torch.func take it.
 
         Options, all None by default:
@@ -153,14 +153,15 @@ class Kernels:
     ) -> Gradients:
         """The gradients of a loss, from those of `attention`'s results, `out` and `lse`.
 
-        The options must be those of that call. `wrt` may also name "mask" and "sinks".
+        The options must be those of that call. `wrt` may also name "mask", "sinks" and a spec's real
+        params, as "bias" or as "params.bias".
         """
         refuse_tracer(q, "q")
         settings = self._split(options, causal, threads)
         gradients = self._library.attend_backward(
             q, k, v, *settings, results=(out, lse), d_results=(d_out, d_lse), wrt=wrt
         )
-        return Gradients(**gradients)
+        return gathered(gradients)
 
     def attention_weights(
         self,

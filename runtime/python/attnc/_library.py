@@ -122,7 +122,7 @@ class Library:
         given = {"d_out": export(checked(d_out, "d_out", FLOATS, _RANK))}
         if d_lse is not None:
             given["d_lse"] = export(checked(d_lse, "d_lse", ["float32"], [3])[..., None])
-        gradients = empty_gradients({**options, "q": q, "k": k, "v": v}, wrt)
+        gradients = empty_gradients({**options, "q": q, "k": k, "v": v}, {**dict.fromkeys(self.params), **params}, wrt)
         given |= {f"d_{name}": export(each) for name, each in gradients.items()}
         self.native.attend_backward(fields, given, *workers(q, options.get("threads")))
         return gradients

@@ -76,9 +76,10 @@ inline runtime::ParamBlock fill_params(const Library& library, nb::handle values
     if (!param) throw nb::key_error(nb::cast<const char*>(name));
     if (param->rank > 0) {
       const Array& array = views.hold(value);
-      block.set(*param, abi::Param::Array{array.data(),
-                                          {runtime::i32(array.shape(0)),
-                                           runtime::i32(array.shape(param->rank - 1))}});
+      abi::Param::Array field = {array.data()};
+      for (int axis = 0; axis < param->rank; ++axis)
+        field.shape.at(axis) = runtime::i32(std::min<size_t>(array.shape(axis), INT32_MAX));
+      block.set(*param, field);
     } else if (param->kind == abi::Param::kReal) {
       block.set(*param, nb::cast<float>(value));
     } else {

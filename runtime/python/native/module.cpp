@@ -76,9 +76,18 @@ void attend_backward(const Library& library, const nb::dict& fields, const nb::d
   g.d_v = tensor("d_v");
   g.d_mask = tensor("d_mask");
   g.d_sinks = static_cast<float*>(tensor("d_sinks").data);
+  std::vector<attnc_param_gradient> d_params;
+  for (const auto [key, value] : gradients) {
+    constexpr std::string_view kPrefix = "d_params.";
+    if (!nb::cast<std::string_view>(key).starts_with(kPrefix)) continue;
+    d_params.push_back({nb::cast<const char*>(key) + kPrefix.size(),
+                        static_cast<float*>(call.views.tensor(value).data)});
+  }
+  g.d_params = d_params.data();
+  g.d_param_count = std::ssize(d_params);
   const nb::gil_scoped_release unlocked;
   const Plan plan(call.args, options_for(library, threads, in_torch, call.arithmetic));
-  with_workspace(plan.backward_workspace_size(), [&](void* workspace, size_t size) {
+  with_workspace(plan.backward_workspace_size(call.args, g), [&](void* workspace, size_t size) {
     plan.run_backward(call.args, g, workspace, size);
   });
 }

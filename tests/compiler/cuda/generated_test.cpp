@@ -136,5 +136,18 @@ TEST_P(GeneratedForCuda, EveryFunctionOfAScore) {
   }
 }
 
+TEST_P(GeneratedForCuda, WavesPowersAndArraysOfFourDimensions) {
+  const tools::LoadedLibrary library = compile(
+      "score = 'row == 3 ? -inf : sin(s) + cos(k * 1000) + pow(sigmoid(s), 1.5) + log2(q_length) + "
+      "x[b][h][row % size(x, 2)][k & 3]'\nminus_inf_hides = true\n[params]\nx = 'f32[][][][]'");
+  options.library = &library.table();
+  const attnc_f32_array4 x = {static_cast<float*>(memory.normal(ATTNC_F32, {2, 2, 3, 4}).data), {2, 2, 3, 4}};
+  for (const attnc_dtype stored : {ATTNC_F32, ATTNC_F16}) {
+    AttentionArgs args = make_args(memory, {.batch = 2, .heads = 2, .q = 20, .kv = 40, .dim = 16, .type = stored});
+    ATTNC_SET_PARAMS(&args, &x);
+    EXPECT_TRUE(matches_reference(args, library.spec()));
+  }
+}
+
 }  // namespace
 }  // namespace attnc::test

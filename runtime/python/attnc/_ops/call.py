@@ -80,10 +80,18 @@ def call_of(library: Library, q: Any, k: Any, v: Any, options: Values, params: V
         if value is not None or name == "causal":
             field, converted = _field(name, value)
             fields[field] = converted
-    if params:
-        fields["param_names"] = " ".join(params)
-        fields["params"] = [_param(x, name, *library.params[name]) for name, x in params.items()]
-    return Call(_dense(q, "q"), _dense(k, "k"), _dense(v, "v"), library=library.key, **fields)
+    return Call(_dense(q, "q"), _dense(k, "k"), _dense(v, "v"), **library_fields(library, params), **fields)
+
+
+def library_fields(library: Library, params: Values) -> dict[str, Any]:
+    """The fields of a `Call` that name its kernels and hold their params."""
+    if not params:
+        return {"library": library.key}
+    for name in params:
+        if name not in library.params:
+            raise TypeError(f"params has {name!r}, which is not a param of the kernels")
+    values = [_param(x, name, *library.params[name]) for name, x in params.items()]
+    return {"library": library.key, "param_names": " ".join(params), "params": values}
 
 
 def _field(name: str, value: Any) -> tuple[str, Any]:
@@ -162,6 +170,8 @@ def _listed(value: Any, name: str, dtype: str, booleans: bool = False) -> Tensor
 
 
 def _param(value: Any, name: str, dtype: str, rank: int) -> Tensor:
+    if dtype == "float32" and isinstance(value, Tensor):
+        return _dense(value, name).clone()  # Its gradient passes through the copy.
     if rank > 0 or isinstance(value, Tensor):
         return _listed(value, name, dtype, booleans=True)
     if dtype == "float32":

@@ -12,7 +12,7 @@ from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.function import _SingleLevelFunction
 
-from .._gradients import DIFFERENTIABLE
+from .._gradients import DIFFERENTIABLE, PARAM
 from .._library import Library, Values
 from .._tensors import is_differentiated, needs_dispatcher
 from . import batching, passes
@@ -48,6 +48,11 @@ def _declarations() -> Call:
     return Call(*texts)
 
 
+def _with_lists(arguments: Sequence[Any]) -> Sequence[Any]:
+    lists = filter(list.__instancecheck__, arguments)
+    return *arguments, *itertools.chain.from_iterable(lists)
+
+
 class _Operator:
     """As torch.library.custom_op, whose wrappers would add a fifth to a step on 128 tokens."""
 
@@ -73,13 +78,13 @@ class _Operator:
 
     def __call__(self, *arguments: Any) -> Any:
         """Skips the dispatcher when it has nothing to add."""
-        if needs_dispatcher(torch, arguments):
+        if needs_dispatcher(torch, _with_lists(arguments)):
             return self.overload(*arguments)
         return self._recorded(self._kernel, arguments)
 
     def _recorded(self, run: Kernel, arguments: Sequence[Any]) -> Any:
         if is_differentiated(torch, arguments):
-            return self._node.apply(run, *arguments)
+            return self._node.apply(run, *self._node.inputs(arguments))
         return run(*arguments)
 
     def _below_autograd(self, *arguments: Any) -> Any:
@@ -117,15 +122,25 @@ class _Node(_SingleLevelFunction):
     """Unlike an autograd.Function, it may run inside the dispatcher under torch.func."""
 
     @staticmethod
+    def inputs(arguments: Sequence[Any]) -> Sequence[Any]:
+        return arguments
+
+    @staticmethod
     def jvp(*_: Any) -> NoReturn:
         raise NotImplementedError("an argument has a tangent, but attnc has no forward-mode AD")
 
 
 class _Attention(_Node):
     @staticmethod
-    def forward(ctx: Any, run: Kernel, *arguments: Any) -> Any:
-        results = run(*arguments)
+    def inputs(arguments: Sequence[Any]) -> Sequence[Any]:
+        """Autograd does not look inside a list, so the params follow the whole call."""
         call = Call(*arguments)
+        return *call, *(call.params or ())
+
+    @staticmethod
+    def forward(ctx: Any, run: Kernel, *arguments: Any) -> Any:
+        call = Call(*arguments[: len(Call._fields)])
+        results = run(*call)
         ctx.save_for_backward(*results, *_tensors_in(call), *(call.params or ()))
         ctx.others = _others_in(call)
         ctx.set_materialize_grads(False)
@@ -134,8 +149,8 @@ class _Attention(_Node):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
         needed = ctx.needs_input_grad[1:]
-        if any(needed[len(DIFFERENTIABLE) :]):
-            raise NotImplementedError(f"attnc has gradients only for {', '.join(DIFFERENTIABLE)}")
+        if any(needed[len(DIFFERENTIABLE) : len(Call._fields)]):
+            raise NotImplementedError(f"attnc has gradients only for {', '.join(DIFFERENTIABLE)} and params")
         if not any(needed) or (d_out is None and d_lse is None):
             return (None,) * len(ctx.needs_input_grad)
         out, lse, *tensors = ctx.saved_tensors
@@ -143,7 +158,8 @@ class _Attention(_Node):
             *_in_order((*tensors[: len(_TENSORS)], *ctx.others, tensors[len(_TENSORS) :] or None))
         )
         d_out = torch.zeros_like(out) if d_out is None else d_out
-        wrt = " ".join(itertools.compress(DIFFERENTIABLE, needed))
+        names = *Call._fields, *(PARAM + name for name in call.param_names.split())
+        wrt = " ".join(itertools.compress(names, needed))
         gradients = iter(_backward(*flattened(Backward(d_out, out, lse, call, wrt, d_lse))))
         return None, *(next(gradients) if wanted else None for wanted in needed)
 

@@ -69,7 +69,7 @@ def fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def fake_backward(*arguments: Any) -> list[Tensor]:
     b = backward_of(*arguments)
-    return list(empty_gradients(b.call._asdict(), b.wrt.split()).values())
+    return list(empty_gradients(b.call._asdict(), keywords_of(b.call)[1], b.wrt.split()).values())
 
 
 def _check_shapes(call: Call) -> None:

@@ -37,14 +37,14 @@ def scaled_dot_product_attention(
     if getattr(query, "is_nested", False):
         if attn_mask is not None:
             raise ValueError("attn_mask is given, but nested tensors take none, as in PyTorch")
-        attend = functools.partial(_attend, mask=None, enable_gqa=enable_gqa, **fields)
+        attend = functools.partial(attend_dense, mask=None, enable_gqa=enable_gqa, **fields)
         return attend_nested(attend, query, key, value)
     if attn_mask is not None and is_causal_bias(attn_mask):
         if is_causal:
             raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
         fields |= {"causal": True, "q_offset": _offset_of(attn_mask, query, key)}
         attn_mask = None
-    return _attend(query, key, value, attn_mask, enable_gqa, **fields)
+    return attend_dense(query, key, value, attn_mask, enable_gqa, **fields)
 
 
 def _offset_of(bias: Any, query: Tensor, key: Tensor) -> int:
@@ -60,7 +60,7 @@ def _offset_of(bias: Any, query: Tensor, key: Tensor) -> int:
     return offset
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast(x: Tensor) -> Tensor:
     """As PyTorch's, which leaves float64 and integers alone."""
     if x.is_meta or not x.is_floating_point() or x.dtype == torch.float64:
         return x
@@ -97,13 +97,13 @@ def _common_shape(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(f"the {name} of the arguments do not broadcast: {shapes}") from None
 
 
-def _attend(
+def attend_dense(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool, **fields: Any
 ) -> Tensor:
     """Attention on dense tensors of any rank, with further `fields` of the operator's call."""
     require_tensors(query=query, key=key, value=value, attn_mask=mask)
     if torch._C._is_any_autocast_enabled():
-        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+        query, key, value = autocast(query), autocast(key), autocast(value)
     _check(query, key, value, mask)
 
     rank = max(query.dim(), key.dim(), value.dim())
@@ -130,7 +130,7 @@ def _attend_batches(
     """The tensors have the same batch axes, though the mask may have none."""
     batch = q.shape[:-3]
     if len(batch) == 1:
-        trains = q.requires_grad or k.requires_grad or v.requires_grad or needs_gradient(mask)
+        trains = q.requires_grad or k.requires_grad or v.requires_grad or needs_gradient(mask) or any(map(needs_gradient, fields.get("params", ())))
         seed = draw_seed(fields["dropout"], trains=trains)
         # As in PyTorch, the result is stored as the query is.
         call = Call(q, k, v, mask, seed=seed, heads_inside=has_heads_inside(q), **fields)

@@ -1,6 +1,6 @@
 """The layer as a PyTorch module."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -8,13 +8,15 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._arrays import compact, stacked
+from .._kernels import STOCK, Kernels
 from .._layers.weights import LayerWeights
+from .._ops.call import library_fields
 from .._options import checked_arithmetic
 from .._scalars import integer, real
-from ._attention import scaled_dot_product_attention
+from ._attention import attend_dense
 from ._conversion import copy_parameters, require_convertible
 from ._fused import can_fuse, fused_layer
-from ._operators import require_tensors
+from ._operators import checked_kernels, require_tensors
 from ._projections import (
     is_plain,
     parameter_like,
@@ -35,6 +37,7 @@ class _Call(NamedTuple):
     mask: Tensor | None
     context: Tensor | None
     positions: Tensor | None
+    params: Mapping[str, Any]
 
 
 class MultiHeadAttention(nn.Module):
@@ -50,6 +53,9 @@ class MultiHeadAttention(nn.Module):
     changed. Noticing that takes one read of them in each call, which `attnc.Layer` does without.
 
     `arithmetic` is as for `attnc.Layer`. Submodules that are run keep to their own types.
+
+    `kernels` are from `attnc.compile`, and a call passes them its `params`. The submodules then run
+    around their attention.
     """
 
     # A module that an earlier release pickled has none of these.
@@ -57,6 +63,7 @@ class MultiHeadAttention(nn.Module):
     rotary: str | None = None
     rotary_base: float | None = None
     rotary_dim: int | None = None
+    kernels: Kernels = STOCK
     _group = 1
 
     def __init__(
@@ -72,6 +79,7 @@ class MultiHeadAttention(nn.Module):
         rotary: Literal["halves", "interleaved"] | None = None,
         rotary_base: float | None = None,
         rotary_dim: int | None = None,
+        kernels: Kernels | None = None,
     ) -> None:
         super().__init__()
         self.d_model = integer(d_model, "d_model", 1)
@@ -90,6 +98,8 @@ class MultiHeadAttention(nn.Module):
         self.rotary_base, self.rotary_dim = checked_rotary(
             rotary, rotary_base, rotary_dim, d_model // n_heads
         )
+        if kernels is not None:
+            self.kernels = checked_kernels(kernels)
         self.dropout = dropout
         self.batch_first = batch_first
         self.arithmetic = None if arithmetic is None else checked_arithmetic(arithmetic)
@@ -133,6 +143,7 @@ class MultiHeadAttention(nn.Module):
         mask: Tensor | None = None,
         context: Tensor | None = None,
         positions: Any = None,
+        params: Mapping[str, Any] | None = None,
     ) -> Tensor:
         """Maps [batch, n, d_model], or [n, d_model], to the same. `mask` is as for attention.
 
@@ -140,7 +151,7 @@ class MultiHeadAttention(nn.Module):
         `x` is, gives the keys and values. A call is causal unless it has one, or says otherwise.
         `positions`, of [batch, n] or [n], are those that the rotary embedding takes.
         """
-        call = self._checked_call(x, causal, head_gates, mask, context, positions)
+        call = self._checked_call(x, causal, head_gates, mask, context, positions, params)
         y: Tensor
         if self._can_fuse(call):
             weights = self.qkv.weight, self.qkv.bias, self.proj.weight, self.proj.bias
@@ -162,6 +173,7 @@ class MultiHeadAttention(nn.Module):
         mask: Tensor | None = None,
         context: Tensor | None = None,
         positions: Any = None,
+        params: Mapping[str, Any] | None = None,
     ) -> Tensor:
         """Each head's part of the output, less its bias: [batch, n_heads, n, d_model].
 
@@ -170,7 +182,7 @@ class MultiHeadAttention(nn.Module):
         A `proj` with a hook or an adapter runs once for each head, with the others at zero, and
         once with all at zero for the bias. The parts sum to the output if it is still affine.
         """
-        heads = self._attend(self._checked_call(x, causal, head_gates, mask, context, positions))
+        heads = self._attend(self._checked_call(x, causal, head_gates, mask, context, positions, params))
         parts = self._project_each(heads)
         if not self._is_pruned():
             return parts
@@ -263,6 +275,8 @@ class MultiHeadAttention(nn.Module):
     def _can_fuse(self, call: _Call) -> bool:
         return (
             not self._dropout()
+            and self.kernels is STOCK
+            and not call.params
             and call.context is None
             and not (self.rotary and call.x.is_cuda)
             and can_fuse(
@@ -294,6 +308,7 @@ class MultiHeadAttention(nn.Module):
         mask: Tensor | None,
         context: Tensor | None,
         positions: Any,
+        params: Mapping[str, Any] | None,
     ) -> _Call:
         weight = self.qkv.weight if is_plain(self.qkv) else None
         require_tensors(x=x, mask=mask, context=context, weight=weight)
@@ -314,7 +329,7 @@ class MultiHeadAttention(nn.Module):
         if mask is not None and mask.dim() > 2 and mask.shape[-3] not in (1, self.n_heads):
             raise ValueError(f"mask has {mask.shape[-3]} heads; it must have 1 or {self.n_heads}")
         causal = context is None if causal is None else causal
-        return _Call(x, causal, self._checked_gates(head_gates), mask, context, positions)
+        return _Call(x, causal, self._checked_gates(head_gates), mask, context, positions, params or {})
 
     def _checked_gates(self, head_gates: Any) -> Tensor | None:
         if head_gates is None:
@@ -341,7 +356,7 @@ class MultiHeadAttention(nn.Module):
 
     def _attend(self, call: _Call) -> Tensor:
         """[..., n, kept heads, head_dim]"""
-        x, causal, gates, mask, context, positions = call
+        x, causal, gates, mask, context, positions, params = call
         q, k, v = self._project_inputs(x, context)
         if self.rotary:
             at = torch.arange(x.shape[-2], device=x.device) if positions is None else positions
@@ -350,19 +365,22 @@ class MultiHeadAttention(nn.Module):
             )
         if self._group > 1 and self._is_pruned():  # The groups may no longer be of one size.
             k, v = (each[..., self._read_keys(), :, :] for each in (k, v))
-        if mask is not None and self._is_pruned():
+        if mask is not None and self._is_pruned() and self.kernels is STOCK:
             mask = self._for_kept_heads(mask)
-        heads = scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            mask,
-            self._dropout(),
-            causal,
-            enable_gqa=self._group > 1,
-            arithmetic=self.arithmetic,
-        ).transpose(-2, -3)
+        fields = library_fields(self.kernels._library, params)
+        fields |= {"causal": causal, "dropout": self._dropout(), "arithmetic": self.arithmetic}
+        if self.kernels is STOCK or not self._is_pruned():
+            heads = attend_dense(q, k, v, mask, self._group > 1, **fields)
+        else:
+            heads = self._attend_by_number(q, k, v, mask, fields)
+        heads = heads.transpose(-2, -3)
         return heads if gates is None else heads * gates[self.kept_heads, None].to(heads)
+
+    def _attend_by_number(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, fields: dict[str, Any]) -> Tensor:
+        """A spec's `h` is a head's number from before pruning, so a neighbour fills each gap."""
+        places = [min(sum(kept < head for kept in self.kept_heads), len(self.kept_heads) - 1) for head in range(self.n_heads)]
+        q, k, v = (each[..., places, :, :] for each in (q, k, v))
+        return attend_dense(q, k, v, mask, False, **fields)[..., self.kept_heads, :, :]
 
     def _for_kept_heads(self, mask: Tensor) -> Tensor:
         """What is broadcast stays so, unless each entry needs its own gradient."""

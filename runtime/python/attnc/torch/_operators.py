@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from .._kernels import Kernels
 from .._ops.operators import attention
 from .._ops.seeds import draw_seed
 from .._tensors import require_dense
 
-__all__ = ["attention", "draw_seed", "options_of", "require_tensors"]
+__all__ = ["attention", "checked_kernels", "draw_seed", "options_of", "require_tensors"]
 
 
 def require_tensors(**tensors: Tensor | None) -> None:
@@ -22,6 +23,12 @@ def require_tensors(**tensors: Tensor | None) -> None:
                 f"{name} is on the device '{tensor.device}'; attnc runs on the CPU and on CUDA"
             )
         require_dense(tensor, name)
+
+
+def checked_kernels(kernels: Any) -> Kernels:
+    if not isinstance(kernels, Kernels):
+        raise TypeError(f"kernels is a {type(kernels).__name__}; it must come from attnc.compile")
+    return kernels
 
 
 def options_of(

@@ -1,26 +1,35 @@
 """The attention function that a model's layers call."""
 
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._kernels import STOCK
-from ..._ops.call import Call
+from ..._kernels import STOCK, Kernels
+from ..._library import library_named
+from ..._ops.call import Call, keywords_of, library_fields
 from ..._tensors import needs_gradient
 from .._operators import attention, draw_seed, options_of, require_tensors
 from . import batching, sparse
 from .arguments import check_arguments, refusal
-from .masks import causal_mask, implied_mask
+from .masks import causal_mask, first_position, implied_mask
+
+
+class Settings(NamedTuple):
+    arithmetic: str | None
+    kernels: Kernels
+    params: Mapping[str, Any]
 
 
 class _Weights(torch.autograd.Function):
     """Weights that may be looked at during training, but that refuse to be part of the loss."""
 
     @staticmethod
-    def forward(_ctx: Any, options: dict[str, Any], query: Tensor, key: Tensor) -> Tensor:
-        return STOCK.attention_weights(query, key, **options)
+    def forward(_ctx: Any, call: Call, query: Tensor, key: Tensor) -> Tensor:
+        library = library_named(call.library)
+        return library.weights(query, key, *keywords_of(call), heads=None, rows=None)
 
     @staticmethod
     def backward(*_: Any) -> NoReturn:
@@ -74,7 +83,7 @@ def _with_sink_key(
 
 
 def forward(
-    arithmetic: str | None,
+    chosen: Settings,
     /,
     module: torch.nn.Module,
     query: Tensor,
@@ -91,12 +100,17 @@ def forward(
     if dropout and not getattr(module, "training", True):  # Eager attention checks this too.
         dropout = 0.0
     mask, causal = attention_mask, False
-    fields: dict[str, Any] = {"heads_inside": True, "arithmetic": arithmetic}
+    fields: dict[str, Any] = {"heads_inside": True, "arithmetic": chosen.arithmetic}
+    has_spec = chosen.kernels is not STOCK
     if batching.is_batched(extras):
         _refuse_in_batch(module, {"attention_mask": mask, **extras})
         fields |= batching.ragged_fields(module, extras)
     elif mask is None:
         mask, causal = implied_mask(module, query, key, is_causal)
+    if has_spec:
+        fields |= library_fields(chosen.kernels._library, chosen.params)
+        if not causal and not batching.is_batched(extras):
+            fields |= first_position(module, query, key, mask, is_causal)
     mask = _with_bias(mask, extras.get("position_bias"))
     if key.dtype != value.dtype:  # as under autocast, after a rotation in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
@@ -104,10 +118,12 @@ def forward(
     sinks, keys = _sinks_of(module, extras), key.shape[2]
     observer = getattr(module, "attnc_observer", None)  # attnc.heads sets one
     has_sink_key = sinks is not None and sinks.dim() == 4
+    if has_spec and (has_sink_key or observer):
+        raise refusal(module, "a spec's kernels with attnc.heads or with a sink for each query")
     if (indices := extras.get("indices")) is not None:
         indices = sparse.cleaned(indices, key)
         needs_more = dropout or has_sink_key or observer or extras.get("output_attentions")
-        trained = any(map(needs_gradient, (query, key, value, mask, sinks)))
+        trained = any(map(needs_gradient, (query, key, value, mask, sinks, *chosen.params.values())))
         if (
             query.is_cpu
             and not (needs_more or trained)
@@ -121,14 +137,15 @@ def forward(
             mask = _with_bias(causal_mask(query, key, 0), mask)
         key, value, mask = _with_sink_key(query, key, value, mask, sinks)
         sinks, causal = None, False
-    trains = bool(dropout) and any(map(needs_gradient, (query, key, value, mask, sinks)))
+    trains = bool(dropout) and any(map(needs_gradient, (query, key, value, mask, sinks, *chosen.params.values())))
     seed = draw_seed(dropout, trains=trains)
     settings = mask, sinks, seed, causal, scaling, extras.get("softcap"), dropout
-    out, _ = attention(*Call(query, key, value, *settings)._replace(**fields))
+    call = Call(query, key, value, *settings)._replace(**fields)
+    out, _ = attention(*call)
 
     weights = None
     if observer:
         observer(query, key, options_of(*settings))
     elif extras.get("output_attentions"):
-        weights = _Weights.apply(options_of(*settings), query, key)[..., :keys]
+        weights = _Weights.apply(call, query, key)[..., :keys]
     return out.transpose(1, 2), weights

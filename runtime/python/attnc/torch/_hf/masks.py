@@ -115,3 +115,23 @@ def implied_mask(
     if is_causal and query.shape[2] < key.shape[2] and _drops_queries(config):
         return causal_mask(query, key, key.shape[2] - query.shape[2]), False
     return None, bool(is_causal)
+
+
+def first_position(
+    layer: torch.nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool | None
+) -> dict[str, Any]:
+    """The field of a `Call` that says where the queries are among the keys, for a spec's `q`.
+
+    A static cache has room after the last query. There a causal layer's mask shows the place, since
+    a query that is not padding sees its own key and no later one.
+    """
+    rows, keys = query.shape[2], key.shape[2]
+    if is_causal is None:
+        is_causal = getattr(layer, "is_causal", True) and type(layer).__name__ not in _NEVER_CAUSAL
+    if not is_causal or rows >= keys:
+        return {"q_offset": 0}
+    if mask is None:
+        return {"q_offset": keys - rows}
+    visible = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
+    ahead = torch.arange(keys, device=mask.device) - torch.arange(rows, device=mask.device)[:, None]
+    return {"q_offsets": (ahead * visible).amax().clamp(0, keys - rows).expand(key.shape[0])}

@@ -1,0 +1,1 @@
+"""FlexAttention's functions become a tape, then ATen's operators, then terms, and then a spec."""

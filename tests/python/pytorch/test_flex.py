@@ -1,0 +1,290 @@
+"""FlexAttention's programs, against PyTorch's eager version and an f64 reference."""
+
+import functools
+import inspect
+import math
+import random
+import sys
+
+import pytest
+import torch
+from torch.nn.attention import flex_attention as theirs
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_block_mask, or_masks
+
+import attnc
+from attnc.torch import flex_attention, to_spec
+from support import BUILD, error, qkv, run
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+
+BATCH, HEADS, TOKENS, SIDE = 2, 4, 324, 18
+SEEDED = {"generator": torch.Generator().manual_seed(0)}
+doc = torch.arange(TOKENS) // torch.tensor([[70], [110]])
+prefix = torch.tensor([40, 290])
+slopes = (2.0 ** -torch.arange(1.0, HEADS + 1)).requires_grad_()
+bias = torch.randn(HEADS, 2 * TOKENS, **SEEDED).requires_grad_()
+cap = torch.tensor(3.0, requires_grad=True)
+buckets = torch.nn.Embedding.from_pretrained(torch.randn(32, HEADS, **SEEDED), freeze=False)
+LEARNT = slopes, bias, cap, buckets.weight
+
+
+def causal(b, h, q, k):
+    return q >= k
+
+
+def documents(b, h, q, k):
+    return doc[b, q] == doc[b][k]
+
+
+def dilated(b, h, q, k):
+    return ((q - k).abs() <= 50) & ((q - k) % 3 == 0)
+
+
+def neighbours(b, h, q, k):
+    x, y = (each.clamp(2, SIDE - 3) for each in (q // SIDE, q % SIDE))
+    return ((x - k // SIDE).abs() <= 2) & (torch.abs(y - k % SIDE) <= 2)
+
+
+def t5(s, b, h, q, k):
+    distance = (k - q).abs()
+    far = 8 + (torch.log(distance.float() / 8) / math.log(128 / 8) * 8).to(torch.long)
+    bucket = (k > q).long() * 16 + torch.where(distance < 8, distance, far.clamp(max=15))
+    return s + buckets.weight[bucket, h]
+
+
+VARIANTS = {
+    "window and ALiBi": (
+        lambda s, b, h, q, k: s + slopes[h] * (k - q),
+        and_masks(causal, lambda b, h, q, k: q - k < 100),
+    ),
+    "prefix LM and softcap": (
+        lambda s, b, h, q, k: cap * torch.tanh(s / cap),
+        or_masks(causal, lambda b, h, q, k: k < prefix[b]),
+    ),
+    "documents and a bias from the end": (lambda s, b, h, q, k: s + bias[h][q - k], and_masks(causal, documents)),
+    "neighbours or dilated, and T5": (t5, or_masks(neighbours, dilated)),
+}
+
+
+def tensors(queries=TOKENS, keys=TOKENS, gradients=False):
+    arrays = qkv(BATCH, HEADS, 2, queries, keys, 16)
+    return [torch.from_numpy(x).requires_grad_(gradients) for x in arrays]
+
+
+def logits(q, k, score_mod=None, mask_mod=None):
+    scores = q.double() @ k.double().repeat_interleave(2, 1).mT / 4
+    grid = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
+    if score_mod:
+        scores = score_mod(scores, *grid)
+    return scores.masked_fill(~mask_mod(*grid), -math.inf) if mask_mod else scores
+
+
+def dense(q, k, v, score_mod=None, mask_mod=None):
+    weights = torch._safe_softmax(logits(q, k, score_mod, mask_mod), -1)
+    return weights @ v.double().repeat_interleave(2, 1)
+
+
+def grid_documents(b, h, q, k):
+    return (doc[b, q] == doc[b, k]) & (q >= k)
+
+
+attend = functools.partial(flex_attention, enable_gqa=True)
+
+
+def test_the_signature_is_pytorchs():
+    own = list(inspect.signature(flex_attention).parameters.values())
+    expected = inspect.signature(theirs.flex_attention).parameters.values()
+    assert [(p.name, p.kind, p.default) for p in own[:-1]] == [(p.name, p.kind, p.default) for p in expected]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_both_passes(name):
+    score_mod, mask_mod = VARIANTS[name]
+    inputs = tensors(gradients=True)
+    blocks = create_block_mask(mask_mod, BATCH, None, TOKENS, TOKENS, "cpu")
+    out, aux = attend(*inputs, score_mod, blocks, return_aux=AuxRequest(lse=True))
+    with torch.no_grad():
+        plain = [x.detach() for x in inputs]
+        eager = theirs.flex_attention(*plain, score_mod, blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
+    assert error(out, eager[0]) < 2e-6
+    assert error(aux.lse, eager[1].lse) < 1e-6
+    assert aux.max_scores is None
+
+    if "documents" in name:  # A grid of indices cannot take one axis at a time.
+        score_mod, mask_mod = (lambda s, b, h, q, k: s + bias[h, q - k]), grid_documents
+    d_out = torch.randn(out.shape, **SEEDED)
+    wrt = [*inputs, *LEARNT]
+    found = torch.autograd.grad(out, wrt, d_out, allow_unused=True)
+    expected = torch.autograd.grad(dense(*inputs, score_mod, mask_mod), wrt, d_out.double(), allow_unused=True)
+    assert sum(each is not None for each in found) == 4
+    for actual, wanted in zip(found, expected, strict=True):
+        assert actual is wanted is None or error(actual, wanted) < 2e-5
+
+
+def test_values_that_change_are_seen_and_compile_nothing(monkeypatch):
+    q, k, v = tensors(40, 90)
+    state = {"offset": 50, "table": torch.zeros(90)}
+
+    def score_mod(s, b, h, i, j):
+        return s + state["table"][j]
+
+    def mask_mod(b, h, i, j):
+        return i + state["offset"] >= j
+
+    attend(q, k, v, score_mod, mask_mod=mask_mod)
+    monkeypatch.setattr(attnc._compile, "_generate", None)
+    state |= {"offset": 3, "table": torch.randn(200, **SEEDED)}
+    assert error(attend(q, k, v, score_mod, mask_mod=mask_mod), dense(q, k, v, score_mod, mask_mod)) < 2e-6
+    state["table"][:2] = -math.inf
+    state["offset"] = 0
+    out, lse = attend(q, k, v, score_mod, return_lse=True, mask_mod=mask_mod)
+    assert error(out, dense(q, k, v, score_mod, mask_mod)) < 2e-6
+    assert not out[:, :, :2].any()
+    assert (lse[:, :, :2] == -math.inf).all()
+
+    state["table"] = torch.zeros(89)
+    with pytest.raises(IndexError, match="index 89 is out of bounds"):
+        attend(q, k, v, score_mod, mask_mod=mask_mod)
+
+
+def test_a_new_process_compiles_nothing():
+    q, k, v = tensors(8, 8)
+    attend(q, k, v, mask_mod=causal)
+    program = """import attnc, torch
+attnc._compile._generate = None
+attnc.torch.flex_attention(*torch.ones(3, 1, 1, 5, 16), mask_mod=lambda b, h, q, k: q >= k)"""
+    run(sys.executable, "-c", program, env={"PYTHONPATH": str(BUILD / "python")})
+
+
+def test_blocks_that_were_listed_by_hand_count():
+    q, k, v = tensors(128, 128)
+    counts, indices = torch.ones(1, 1, 2).int(), torch.tensor([[[[0, 1], [1, 0]]]]).int()
+    blocks = BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=64, mask_mod=causal)
+    expected = dense(q, k, v, None, lambda b, h, i, j: (i >= j) & (i // 64 == j // 64))
+    assert error(attend(q, k, v, None, blocks), expected) < 2e-6
+
+
+def test_the_largest_scores():
+    q, k, v = tensors(30, 50)
+    _, aux = attend(q, k, v, return_aux=AuxRequest(max_scores=True), mask_mod=causal)
+    assert error(aux.max_scores, logits(q, k, None, causal).amax(-1)) < 1e-6
+
+
+def test_torch_compile_takes_it_whole():
+    inputs = tensors(gradients=True)
+    score_mod, mask_mod = VARIANTS["window and ALiBi"]
+    blocks = create_block_mask(mask_mod, None, None, TOKENS, TOKENS, "cpu")
+    compiled = torch.compile(flex_attention, fullgraph=True, backend="aot_eager")
+    outs = [f(*inputs, score_mod, blocks, enable_gqa=True) for f in (compiled, flex_attention)]
+    assert error(*outs) < 1e-6
+    assert error(*(torch.autograd.grad(out.square().sum(), slopes)[0] for out in outs)) < 1e-5
+
+
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.round())
+    backward = staticmethod(lambda _, d: d)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"score_mod": lambda s, *_: torch.erf(s)}, NotImplementedError, "'erf'"),
+        ({"score_mod": lambda s, *_: s.detach()}, NotImplementedError, "'detach'"),
+        ({"score_mod": lambda s, *_: s if s > 0 else -s}, NotImplementedError, "torch.where"),
+        ({"score_mod": lambda s, *_: math.exp(s)}, NotImplementedError, "float"),
+        ({"score_mod": lambda s, *_: Rounded.apply(s)}, NotImplementedError, "autograd.Function"),
+        ({"score_mod": lambda s, *_: s + slopes}, ValueError, "one value"),
+        ({"mask_mod": lambda b, h, q, k: q - k}, TypeError, "boolean"),
+        ({"mask_mod": lambda b, h, q, k: q * 2**30 > k}, OverflowError, "32 bits"),
+        ({"mask_mod": lambda b, h, q, k: q < 2**40}, OverflowError, "32 bits"),
+        ({"kernel_options": {"BLOCK_X": 64}}, ValueError, "BLOCK_X"),
+        ({"block_mask": causal}, TypeError, "mask_mod"),
+        ({"enable_gqa": False}, ValueError, "enable_gqa"),
+    ],
+)
+def test_refusals(options, kind, message):
+    with pytest.raises(kind, match=message):
+        attend(*tensors(8, 8), **options)
+
+
+def test_a_spec_is_readable_and_means_the_same():
+    size = torch.tensor(30)
+
+    def score_mod(s, b, h, q, k):
+        return torch.where(q - k < size, s + (-slopes)[h] * (q - k) * torch.tensor(0.5), -math.inf)
+
+    text = to_spec("local", 16, score_mod, grid_documents)
+    assert text == """name = "local"
+head_dim = 16
+dtype = "f32"
+minus_inf_hides = true
+score = "s + -slopes[h] * t1 * 0.5"
+mask = "doc[b][row] == doc[b][k] && row >= k && t1 < size_"
+
+[let]
+t1 = "row - k"
+
+[params]
+size_ = 30
+slopes = "f32[]"
+doc = "i32[][]"
+"""
+    q, k, v = tensors(200)
+    out = attnc.compile(text=text).attention(q, k, v, slopes=slopes.detach(), doc=doc)
+    assert error(out, dense(q, k, v, score_mod, grid_documents)) < 2e-6
+    with pytest.raises(ValueError, match="<text>:1:1"):
+        attnc.compile(text="")
+
+
+class RandomFunction:
+    """Python's text for a function of s, b, h, q and k. Conditions are exact, so never in doubt."""
+
+    INTEGERS = """{i} + {i}; {i} - {i}; {i} * 3; -{i}; abs({i}); {i} // 7; {i} // -3; {i} % 5; {i} % -4
+    {i} // (k + 1); {i} & {i}; {i} | 9; {i} ^ {i}; ~{i}; {i} << h; {i} >> 2; 2 ** h; ({i} % 9) ** 2
+    torch.fmod({i}, 6); torch.div({i}, -5, rounding_mode='trunc'); torch.minimum({i}, {i})
+    {i}.clamp(-4, 11); {i}.clamp(min=q); torch.where({c}, {i}, 4); {c}.long(); {i}.sign(); ({i} / 4).int()
+    ({i} / 2).round().long(); ({i} / 8).ceil().long(); ints[{i} % 20 - 10]; {i}.to(torch.int8).long()
+    (points[q] - points[k]).abs().sum(); points[k].amax(); (small[k % 10] + 200).long()
+    torch.log2({i}.abs() + 1.0).long()"""
+    CONDITIONS = """{i} < {i}; {i} >= 3; {i} == {i}; {i} != {i}; {i} > 2.5; {c} & {c}; {c} | {c}; {c} ^ {c}
+    ~{c}; torch.logical_or({c}, {i}); {i}.bool(); flags[b, h, q, k]; (points[q] == points[k]).all()"""
+    REALS = """{r} + {r}; {r} - 0.5; 2 - {r}; {r} * {r}.tanh(); {r} / 3; 1 / (1 + {r}.square()); {r}.sigmoid()
+    torch.sin({r}); ({i} * 100.0).cos(); {r}.clamp(-1, 1).exp(); {r}.abs().log1p(); ({r}.abs() + 1).rsqrt()
+    ({r}.abs() + 1) ** -0.7; {r}.cos() ** 3; 1.5 ** {r}.sin(); torch.relu({r}); torch.maximum({r}, {r})
+    torch.nn.functional.softplus({r}); torch.nn.functional.silu({r}); {r}.masked_fill({c}, 1); {r} * {c}
+    torch.where({c}, {r}, {r}); {i} / 50; ({i} / 4) % 1.5; reals[h, -1, k]; reals[h][b][q].to(s.dtype)"""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+
+    def text(self, kind, depth):
+        rules, leaves = {"i": (self.INTEGERS, "qkqkbh"), "c": (self.CONDITIONS, ["(q > k)"]), "r": (self.REALS, "s")}[kind]
+        if depth == 0:
+            return self.random.choice(leaves)
+        text = self.random.choice(rules.replace("\n", ";").split(";")).strip()
+        while "{" in text:
+            before, _, after = text.partition("{")
+            text = before + self.text(after[0], depth - 1) + after[2:]
+        return f"({text})"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_functions_agree_with_pytorch(seed):
+    seeded = {"generator": torch.Generator().manual_seed(seed)}
+    names = {
+        "torch": torch,
+        "ints": torch.randint(-50, 50, (10,), **seeded),
+        "small": torch.randint(256, (10,), dtype=torch.uint8, **seeded),
+        "points": torch.randint(3, (40, 2), **seeded),
+        "flags": torch.rand(BATCH, HEADS, 30, 40, **seeded) < 0.5,
+        "reals": torch.randn(HEADS, BATCH, 40, **seeded),
+    }
+    make = RandomFunction(seed).text
+    terms = [make("r", 3) for _ in range(5)] + [f"{make('i', 2)} % 7 / 4" for _ in range(8)]
+    score, mask = " + ".join(terms), " ^ ".join(make("c", 3) for _ in range(4))
+    score_mod = eval(f"lambda s, b, h, q, k: {score}", names)
+    mask_mod = eval(f"lambda b, h, q, k: {mask}", names)
+    q, k, v = tensors(30, 40)
+    blocks = create_block_mask(mask_mod, BATCH, HEADS, 30, 40, "cpu")
+    expected = theirs.flex_attention(q, k, v, score_mod, blocks, enable_gqa=True)
+    assert error(attend(q, k, v, score_mod, blocks), expected) < 1e-5, (score, mask)
