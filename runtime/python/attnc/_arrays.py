@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -11,6 +11,7 @@ from ._gpu import on_gpu
 from ._tensors import (
     is_watched,
     may_have_tangents,
+    needs_gradient,
     refuse_gradient,
     require_readable,
     torch_of,
@@ -133,6 +134,16 @@ def are_plain(q: Any, k: Any, v: Any, out: Any) -> bool:
     return not (q.is_neg() or k.is_neg() or v.is_neg())
 
 
+def are_plain_params(q: Any, values: Iterable[Any]) -> bool:
+    """Likewise. Each must be a number, or a tensor if `q` is one."""
+    torch = torch_of(q)
+    return all(
+        type(x) in (int, float)
+        or (torch and type(x) in (torch.Tensor, torch.nn.Parameter) and not (needs_gradient(x) or x.is_neg()))
+        for x in values
+    )
+
+
 def empty(like: Array, shape: Sequence[int], *, float32: bool = False) -> Array:
     if isinstance(like, np.ndarray):
         return np.empty(shape, np.float32 if float32 else like.dtype)  # type: ignore[return-value]
@@ -215,18 +226,6 @@ def list_field(
             raise TypeError(f"{name} has type {type_name(value.dtype)}; it must hold integers")
         value = value.long().clamp(-(2**31), 2**31 - 1)  # Wrapping could make a bad index good.
     return value.detach().to(wanted).contiguous()
-
-
-def array_param(value: Any, name: str, dtype: str, rank: int, gpu: Any) -> Any:
-    """A kernel clamps its indices into a param, so a tensor of the right type needs no copy."""
-    torch = torch_of(value)
-    if torch is None or gpu is not None or value.dim() != rank or (dtype == "int32") == value.is_floating_point():
-        return list_field(value, name, dtype, [None] * rank, gpu, booleans=True)
-    _require_tensor(value, name)
-    dense = value.to(getattr(torch, dtype)).contiguous()
-    if dtype == "int32" and value.itemsize >= 4 and dense is not value and not torch.equal(dense.to(value.dtype), value):
-        raise ValueError(f"{name} has a value that does not fit in 32 bits")
-    return export(dense if is_usable(dense, dense.stride()) else _dense_copy(dense))
 
 
 def small_array(value: Any, name: str, dtype: str, shape: Shape, *, booleans: bool = False) -> Any:

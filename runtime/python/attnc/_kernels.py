@@ -115,10 +115,8 @@ class Kernels:
         """
         library = self._library
         given = library.take_out(options) if options else None
-        scale = options.get("scale")
-        only_scale = len(options) == 1 and type(scale) is float and not library.params
-        if (only_scale or not options) and not return_lse:
-            out = library.try_attend(q, k, v, given, causal=causal, scale=scale, threads=threads)
+        if not return_lse:
+            out = library.try_attend(q, k, v, given, causal=causal, keywords=options, threads=threads)
             if out is not None:
                 return out  # type: ignore[no-any-return]
         settings = self._split(options, causal, threads)

@@ -8,6 +8,7 @@ from ._arrays import (
     FLOATS,
     Array,
     are_plain,
+    are_plain_params,
     checked,
     empty,
     empty_like,
@@ -50,15 +51,21 @@ class Library:
         given: Any,
         *,
         causal: bool,
-        scale: float | None,
+        keywords: dict[str, Any],
         threads: int | None,
     ) -> Any:
         """The common call, checked by native code alone. The long way explains or mends a None."""
+        scale, params = None, keywords
+        if "scale" in keywords and "scale" not in self.params:
+            params = dict(keywords)
+            scale = params.pop("scale")
+        if not (scale is None or type(scale) is float) or not params.keys() <= self.params.keys():
+            return None
         try:
-            if not are_plain(q, k, v, given):
+            if not are_plain(q, k, v, given) or (params and not are_plain_params(q, params.values())):
                 return None
             out = empty_like(q) if given is None else given
-            if not self.native.try_attend(q, k, v, out, causal, scale, *workers(q, threads)):
+            if not self.native.try_attend(q, k, v, out, causal, scale, params, *workers(q, threads)):
                 return None
         except (BufferError, IndexError, RuntimeError, TypeError):
             return None

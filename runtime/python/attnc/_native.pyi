@@ -38,6 +38,7 @@ class Library:
         out: object,
         causal: bool,
         scale: float | None,
+        params: dict[str, Any],
         threads: int,
         in_torch: bool,
         /,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import array_param, broadcast, checked, checked_mask, compact, export, list_field, type_name
+from ._arrays import broadcast, checked, checked_mask, compact, export, list_field, type_name
 from ._cache_types import BLOCK_BYTES, CODES, checked_cache_type
 from ._scalars import flag, integer, real
 from ._tensors import torch_of
@@ -109,10 +109,8 @@ def param_fields(values: Mapping[str, Any], types: ParamTypes, gpu: Any) -> dict
     fields: dict[str, Any] = {}
     for name, value in values.items():
         dtype, rank = types[name]
-        if type(value) is int and dtype == "int32" and rank == 0:
-            fields[name] = integer(value, name)
-        elif rank > 0:
-            fields[name] = array_param(value, name, dtype, rank, gpu)
+        if rank > 0:
+            fields[name] = list_field(value, name, dtype, [None] * rank, gpu, booleans=True)
         elif dtype == "float32":
             fields[name] = float(np.float32(real(value, name)))
         else:

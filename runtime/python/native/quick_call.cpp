@@ -1,6 +1,8 @@
 #include "runtime/python/native/quick_call.h"
 
 #include <array>
+#include <span>
+#include <vector>
 
 #include "runtime/python/native/call.h"
 
@@ -57,6 +59,8 @@ class PlainViews {
     return true;
   }
 
+  const ExchangeApi* api() const { return api_; }
+
  private:
   static attnc_dtype float_type(nb::dlpack::dtype type) {
     using Code = nb::dlpack::dtype_code;
@@ -72,16 +76,85 @@ class PlainViews {
   size_t count_ = 0;
 };
 
+/// Takes a spec's params, if they are Python's own numbers or dense tensors of the usual types.
+class PlainParams {
+ public:
+  PlainParams(const Library& library, const ExchangeApi* api) : block_(*library.table), api_(api) {}
+
+  bool set(nb::handle name, nb::handle value) {
+    const abi::Param* const param = block_.find(nb::cast<std::string_view>(name));
+    if (!param) return false;
+    if (!PyLong_Check(value.ptr()) && !PyFloat_Check(value.ptr())) return set_tensor(*param, value);
+    if (param->rank > 0) return false;
+    if (param->kind == abi::Param::kReal) return set_number<float>(*param, value);
+    return param->kind == abi::Param::kInteger && set_number<int32_t>(*param, value);
+  }
+
+  void attach(AttentionArgs& args) const { block_.attach(args); }
+
+ private:
+  template <class T>
+  bool set_number(const abi::Param& param, nb::handle value) {
+    T number = 0;
+    if (!nb::try_cast(value, number, std::is_same_v<T, float>)) return false;
+    block_.set(param, number);
+    return true;
+  }
+
+  bool set_tensor(const abi::Param& param, nb::handle value) {
+    nb::dlpack::dltensor t;
+    if (!api_) return false;
+    if (api_->describe(value.ptr(), &t) != 0) throw nb::python_error();
+    if (t.device.device_type != nb::device::cpu::value || t.ndim != param.rank || !t.data) return false;
+    abi::Param::Array array = {static_cast<char*>(t.data) + t.byte_offset};
+    int64_t count = 1;
+    for (int axis = t.ndim; axis-- > 0; count *= t.shape[axis]) {
+      if (!t.strides || t.strides[axis] != count || t.shape[axis] > runtime::kMaxExtent) return false;
+      array.shape.at(axis) = runtime::i32(t.shape[axis]);
+    }
+    if (param.kind == abi::Param::kInteger && t.dtype == nb::dtype<int64_t>()) {
+      array.data = narrowed({static_cast<const int64_t*>(array.data), static_cast<size_t>(count)});
+    } else if (param.kind == abi::Param::kBoolean ||
+               t.dtype != (param.kind == abi::Param::kReal ? nb::dtype<float>() : nb::dtype<int32_t>())) {
+      return false;
+    }
+    if (!array.data) return false;
+    if (param.rank > 0) {
+      block_.set(param, array);
+    } else {
+      block_.set(param, *static_cast<const std::array<std::byte, 4>*>(array.data));
+    }
+    return true;
+  }
+
+  /// Returns null if a value does not fit.
+  const int32_t* narrowed(std::span<const int64_t> values) {
+    std::vector<int32_t>& copy = copies_.emplace_back(values.begin(), values.end());
+    uint64_t high = 0;
+    for (const int64_t value : values) high |= static_cast<uint64_t>(value) + 0x80000000;
+    return high >> 32 == 0 ? copy.data() : nullptr;
+  }
+
+  runtime::ParamBlock block_;
+  const ExchangeApi* api_;
+  std::vector<std::vector<int32_t>> copies_;
+};
+
 }  // namespace
 
 bool try_attend(const Library& library, nb::handle q, nb::handle k, nb::handle v, nb::handle out,
-                bool causal, std::optional<double> scale, int64_t threads, bool in_torch) {
+                bool causal, std::optional<double> scale, const nb::dict& params, int64_t threads, bool in_torch) {
   PlainViews views(q.type());
   AttentionArgs args;
   if (!views.view(q, args.q) || !views.view(k, args.k) || !views.view(v, args.v) ||
       !views.view(out, args.out) || may_overwrite_input(args)) {
     return false;
   }
+  PlainParams values(library, views.api());
+  for (const auto [name, value] : params) {
+    if (!values.set(name, value)) return false;
+  }
+  if (params.size() > 0) values.attach(args);
   args.causal = causal ? 1 : 0;
   args.has_scale = scale ? 1 : 0;
   args.scale = static_cast<float>(scale.value_or(0));

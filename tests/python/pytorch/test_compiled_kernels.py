@@ -58,6 +58,18 @@ def test_gradients_of_params_have_the_same_bits_on_any_threads(kernels, bias):
         kernels.attention_backward(q, q, k, v, out, lse, wrt=["count"], **options)
 
 
+def test_params_of_any_layout_and_type_give_the_same_bits(kernels, bias):
+    q, k, v = map(torch.from_numpy, qkv(dim=16))
+    table = bias.detach()
+    expected, _ = kernels.attention(q, k, v, bias=table, gain=2.0, scale=0.3, return_lse=True)
+    for given in (table, table.double(), table.T.contiguous().T, table.tolist(), torch._neg_view(-table)):
+        for gain in (2, torch.tensor(2.0), torch.tensor(2)):
+            assert torch.equal(kernels.attention(q, k, v, bias=given, gain=gain, scale=0.3), expected)
+    for count in (2**31, torch.tensor(-(2**31) - 1)):
+        with pytest.raises(ValueError, match="count is"):
+            kernels.attention(q, k, v, bias=table, count=count)
+
+
 def test_a_param_trains_under_torch_compile_and_torch_func(kernels, bias):
     q, k, v = map(torch.from_numpy, qkv(dim=16))
 
