@@ -75,6 +75,7 @@ Problem::Problem(const attnc_attention_args& args, Wants wants, HeadNames names)
   if (wants == Wants::output) check_values();
   check_options();
   if (is_present(args.mask)) check_mask();
+  require(!args.mask_slopes || is_float(args.mask.dtype), "mask_slopes needs an additive mask");
   if (args.indices || args.index_heads != 0 || args.index_count != 0) check_indices();
 }
 
@@ -288,6 +289,12 @@ void Problem::check_contents(const attnc_library& library) const {
   for (int64_t b = 0; b < extents.sequences; ++b) check_sequence(b);
   check_mask_is_unambiguous();
   check_slopes_and_sinks(args.alibi_slopes, args.sinks, extents.heads);
+  // A larger slope could take a finite entry to -infinity, and a denormal one makes NaN of that.
+  for (int64_t h = 0; args.mask_slopes && h < extents.heads; ++h) {
+    const float slope = args.mask_slopes[h];
+    require(std::isnormal(slope) && slope > 0 && slope <= 1,
+            "mask_slopes[{}] is {}; it must be above 0 and at most 1", h, slope);
+  }
 }
 
 void Problem::check_sequence(int64_t b) const {

@@ -82,6 +82,7 @@ void Plan::check_options(const Problem& problem) const {
   const attnc_attention_args& a = problem.args;
   if (a.dropout != 0) unsupported("dropout is not offered on CUDA; use a CPU target");
   if (problem.has_indices()) unsupported("indices are not offered on CUDA; use a CPU target");
+  if (a.mask_slopes) unsupported("mask_slopes are not offered on CUDA; use a CPU target");
   device_.require_current();
   problem.check_pointers(library);
   // The CPU accepts a packed mask after reading it, but here the host cannot read the mask.

@@ -121,6 +121,39 @@ TEST_P(Expressions, TilesThatADenseMaskHidesAreSkipped) {
   EXPECT_TRUE(matches_reference(args));
 }
 
+TEST_P(Expressions, AMaskThatHeadsShareGivesTheBitsOfOneForEach) {
+  for (const attnc_dtype type : {ATTNC_BOOL, ATTNC_F32, ATTNC_F16, ATTNC_BF16}) {
+    AttentionArgs args = make_args(memory, {.batch = 2, .heads = 4, .kv_heads = 2, .q = 131, .kv = 700, .dim = 8});
+    std::vector<std::vector<double>> results;
+    for (const int64_t heads : {1, 4}) {
+      args.mask = memory.poisoned(type, {2, heads, 131, 700});
+      fill(args.mask, [&](int64_t b, int64_t, int64_t i, int64_t j) {
+        const bool visible = j >= 260 * b && j <= 500 + i && (i != 77 || j != 300);
+        return type == ATTNC_BOOL ? (visible ? 1 : 0) : (visible ? (i == 9 && j == 319 ? 2 : 0) : -kInfinity);
+      });
+      EXPECT_TRUE(matches_reference(args));
+      results.push_back(values_of(args.out));
+    }
+    EXPECT_EQ(results[0], results[1]);
+  }
+}
+
+TEST_P(Expressions, EachHeadMayHaveItsOwnSlopeForTheMask) {
+  for (const int64_t rows : {1, 40}) {
+    AttentionArgs args = make_args(memory, {.heads = 4, .kv_heads = 2, .q = 40, .kv = 90, .dim = 8});
+    args.mask_slopes = memory.copy<float>({1, 0.5, 0.3, 0.01});
+    EXPECT_THAT(error_of(attnc_attention(&args, &options)), testing::HasSubstr("an additive mask"));
+    args.mask = memory.normal(ATTNC_F16, {1, 1, rows, 90});
+    fill(slice(args.mask, 3, 0, 20), -kInfinity);
+    GradientArgs gradients = make_gradients(memory, args);
+    EXPECT_THAT(error_of(attnc_attention_backward(&args, &gradients, &options), ATTNC_UNSUPPORTED), testing::HasSubstr("mask_slopes"));
+    gradients.d_mask = {};
+    EXPECT_TRUE(matches_reference(args, gradients));
+    args.mask_slopes = memory.copy<float>({1, 0, 1, 1});
+    EXPECT_THAT(error_of(attnc_attention(&args, &options)), testing::HasSubstr("mask_slopes[1] is 0"));
+  }
+}
+
 TEST_P(Expressions, FunctionsAreAccurateAndKeepTheirSpecialValues) {
   const auto library = compile(
       "score = 'f == 0 ? exp(s) : f == 1 ? exp2(s) : f == 2 ? log(s) : f == 3 ? tanh(s) : "

@@ -86,7 +86,7 @@ class Head {
     const attnc_tensor& m = a_.mask;
     if (m.dtype == ATTNC_NONE) return 0;
     const double value = at(m, pair(i, j));
-    if (m.dtype != ATTNC_BOOL) return value;
+    if (m.dtype != ATTNC_BOOL) return value * (a_.mask_slopes ? a_.mask_slopes[h_] : 1);
     return value != 0 ? 0 : -kInfinity;
   }
 

@@ -24,6 +24,8 @@ void check_gradient_inputs(const attnc_attention_args& args, const attnc_gradien
           "the backward pass needs lse; ask the forward pass for it, and pass it with out");
   check_input(g.d_out, "d_out", args.out.dtype, shape_of(args.out));
   if (is_present(g.d_lse)) check_input(g.d_lse, "d_lse", ATTNC_F32, shape_of(args.lse));
+  if (args.mask_slopes && is_present(g.d_mask))
+    unsupported("a mask with mask_slopes has no gradient; multiply it by them first");
   require(!g.d_sinks || args.sinks, "d_sinks is given, but there are no sinks");
   require(!is_present(g.d_mask) || is_float(args.mask.dtype),
           "d_mask is given, but the mask is {}; only an additive one has a gradient",

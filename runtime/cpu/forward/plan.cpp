@@ -50,11 +50,13 @@ void run_task(const Problem& problem, const abi::TargetKernels& kernels, const T
 struct Plan::Scratch {
   Scratch(Arena& arena, const Plan& plan)
       : indices(arena, plan.largest_.index_count),
+        mask(arena, plan.largest_),
         tasks(arena, plan.selection_, plan.largest_, plan.executor_.threads),
         per_thread(arena.take<std::byte>(plan.executor_.threads,
                                          static_cast<int64_t>(plan.worker_size_))) {}
 
   IndexChecker indices;
+  MaskSummary mask;
   TaskList tasks;
   std::byte* per_thread;
 };
@@ -89,9 +91,11 @@ void Plan::run(const Problem& problem, void* workspace) const {
   Arena arena(workspace);
   Scratch scratch(arena, *this);
   const Executor executor = scratch.tasks.divide(problem, executor_);
+  const MaskSummary* const summary = scratch.mask.start(problem) ? &scratch.mask : nullptr;
   executor.share(scratch.tasks.task_count(), [&](int64_t thread, Executor::Queue& queue) {
     Arena own(scratch.per_thread + (thread * worker_size_));
     ForwardWorker worker(own, selection_, max_rows_, &problem);
+    worker.use(summary);
     queue.drain([&](int64_t index) {
       const TaskList& tasks = scratch.tasks;
       run_task(problem, *selection_.backend.kernels, tasks.task(problem, index),

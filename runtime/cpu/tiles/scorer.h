@@ -29,6 +29,8 @@ class Scorer {
   /// Starts `partial` with no keys, and with the sinks if it is the first part of its rows.
   void reset(const Partial& partial, bool first) const;
 
+  void use(const MaskSummary* summary) { visibility_.use(summary); }
+
   QueryRows rows;
 
  protected:

@@ -98,8 +98,9 @@ const void* Visibility::gather_mask(const void* row, const Tile& tile, int64_t r
 int64_t Visibility::load_dense_mask(const Tile& tile) {
   const attnc_tensor mask = broadcast(problem_->args.mask);
   const void* const* const rows = rows_.mask_rows + tile.rows.begin;
-  const bool one_row =
-      mask.strides[kRow] == 0 && (mask.strides[kHead] == 0 || rows_.head_range.size() == 1);
+  const float* const slopes = problem_->args.mask_slopes;
+  const bool by_head = (mask.strides[kHead] != 0 || slopes) && rows_.head_range.size() > 1;
+  const bool one_row = mask.strides[kRow] == 0 && !by_head;
   const bool one_column = mask.strides[kColumn] == 0;
   const int64_t count = one_row ? 1 : tile.rows.size();
   const int64_t skip = tile.keys.begin * mask.strides[kColumn] * element_size(mask.dtype);
@@ -108,12 +109,16 @@ int64_t Visibility::load_dense_mask(const Tile& tile) {
                        ? gather_mask(rows[r], tile, r)
                        : static_cast<const std::byte*>(rows[r]) + skip;
   }
-  call(kernels_.widen[kernel_type(mask.dtype)], {.rows = pointers_,
-                                                 .tile = bias_,
-                                                 .factor = 1,
-                                                 .stride = i32(stride_),
-                                                 .count = i32(count),
-                                                 .width = one_column ? 1 : i32(tile.keys.size())});
+  // Each row may have a slope of its own.
+  Range{0, count}.for_pieces(slopes ? 1 : count, [&](Range part) {
+    call(kernels_.widen[kernel_type(mask.dtype)],
+         {.rows = pointers_ + part.begin,
+          .tile = bias_ + (part.begin * stride_),
+          .factor = slopes ? slopes[rows_.heads[tile.rows.begin + part.begin]] : 1,
+          .stride = i32(stride_),
+          .count = i32(part.size()),
+          .width = one_column ? 1 : i32(tile.keys.size())});
+  });
   for (int64_t r = 0; one_column && r < count; ++r) {
     float* const row = bias_ + (r * stride_);
     std::fill_n(row + 1, round_up(tile.keys.size(), kernels_.lanes) - 1, *row);
@@ -122,6 +127,12 @@ int64_t Visibility::load_dense_mask(const Tile& tile) {
 }
 
 void Visibility::trim_by_dense_mask(Tile& tile) {
+  if (summary_) {
+    const Range queries = {rows_.queries[tile.rows.begin], rows_.queries[tile.rows.last()] + 1};
+    const int32_t flags = summary_->flags(rows_.sequence.index, queries, tile.keys);
+    if (flags == abi::kSomeNonZero) tile.keys.end = tile.keys.begin;
+    if (flags != (abi::kSomeVisible | abi::kSomeNonZero)) return;
+  }
   const int64_t distinct_rows = load_dense_mask(tile);
   call(kernels_.scan_mask, {.bias = bias_,
                             .flags = flags_,

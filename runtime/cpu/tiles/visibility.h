@@ -7,6 +7,7 @@
 #include "runtime/call/problem.h"
 #include "runtime/cpu/dispatch.h"
 #include "runtime/cpu/tiles/key_block.h"
+#include "runtime/cpu/tiles/mask_summary.h"
 #include "runtime/cpu/tiles/query_rows.h"
 
 namespace attnc::runtime {
@@ -24,6 +25,9 @@ class Visibility {
  public:
   Visibility(Arena& arena, const Selection& selection, const Problem* problem,
              const QueryRows& rows);
+
+  /// Lets it spare the tiles that the dense mask wholly hides or leaves as they are.
+  void use(const MaskSummary* summary) { summary_ = summary; }
 
   /// Makes a block of the chosen keys among `entries`, which it numbers on from the first entry.
   Range choose(const KeySource& source, Range entries);
@@ -48,6 +52,7 @@ class Visibility {
   const attnc_library& library_;
   const Problem* problem_;
   const QueryRows& rows_;
+  const MaskSummary* summary_ = nullptr;
   int64_t stride_;
   const void** pointers_;
   float *bias_, *gathered_;

@@ -203,6 +203,10 @@ typedef struct attnc_attention_args {
    * Only the forward pass on the CPU takes them, and without dropout. */
   const int32_t* indices;
   int64_t index_heads, index_count;
+
+  /* [heads], each above 0 and at most 1. A head's additive mask is multiplied by its slope, so one
+   * mask of distances gives ALiBi for keys in any order. Only the CPU takes them, without d_mask. */
+  const float* mask_slopes;
 } attnc_attention_args;
 #define ATTNC_ATTENTION_ARGS_INIT ATTNC_INIT_(attnc_attention_args)
 #define ATTNC_SET_PARAMS(args, pointer) \

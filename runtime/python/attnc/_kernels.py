@@ -99,6 +99,7 @@ class Kernels:
             kv_lengths: [batch]. Keys past these are never read.
             mask: boolean (True is visible) or additive, broadcast to
                 [batch, heads, q_length, kv_length].
+            mask_slopes: [heads], each in (0, 1]. They multiply an additive mask.
             softcap: scores become softcap * tanh(score / softcap).
             alibi_slopes, sinks: [heads].
             q_starts, kv_starts: [batch + 1], the cumulative lengths of a ragged batch. The arrays

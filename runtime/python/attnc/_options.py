@@ -61,7 +61,7 @@ A new one also needs a field in `_ops.call.Call`, and a case in the native modul
 
 LISTS = {
     **dict.fromkeys(["kv_lengths", "q_starts", "kv_starts", "page_table", "indices"], "int32"),
-    **dict.fromkeys(["alibi_slopes", "sinks"], "float32"),
+    **dict.fromkeys(["alibi_slopes", "mask_slopes", "sinks"], "float32"),
 }
 OPTIONS = frozenset([*SCALARS, *LISTS, "q_offset", "mask", "k_scales", "v_scales"])
 """A spec's param of the same name replaces any of these."""
@@ -143,7 +143,7 @@ def add_options(
                 raise ValueError("indices has 0 heads, but it must have 1, or those of k")
         elif name == "mask":
             fields[name] = mask_field(value, gpu)
-        elif name in ("alibi_slopes", "sinks"):
+        elif name in ("alibi_slopes", "mask_slopes", "sinks"):
             fields[name] = list_field(value, name, "float32", [heads], gpu)
         elif name in ("k_scales", "v_scales"):
             fields[name] = export(checked(value, name, ["float32"], [3], gpu)[..., None])

@@ -100,6 +100,8 @@ struct Call {
       args.q_offset = nb::cast<int64_t>(value);
     } else if (name == "alibi_slopes" || name == "sinks") {
       (name == "sinks" ? args.sinks : args.alibi_slopes) = views.data<float>(value);
+    } else if (name == "mask_slopes") {
+      args.mask_slopes = views.data<float>(value);
     } else if (name == "sequences" || name == "pages_per_sequence") {
       (name == "sequences" ? args.sequences : args.pages_per_sequence) = nb::cast<int64_t>(value);
     } else {

@@ -46,6 +46,7 @@ EVERY_OPTION = {
         "kv_lengths": torch.tensor([9, 16]),
         "alibi_slopes": torch.from_numpy(normal(4)),
         "mask": torch.from_numpy(normal(9, 16)),
+        "mask_slopes": torch.tensor([1, 0.5, 0.25, 0.1]),
         "softcap": 3,
     },
     "narrow": {"arithmetic": "i8"},

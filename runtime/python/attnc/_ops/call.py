@@ -51,6 +51,7 @@ class Call(NamedTuple):
     arithmetic: str | None = None
     indices: Tensor | None = None
     cache_dtype: str | None = None
+    mask_slopes: Tensor | None = None
 
 
 _OPTIONS = [name for name in Call._fields if name in (*OPTIONS, "causal", "threads")]

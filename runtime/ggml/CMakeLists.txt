@@ -1,0 +1,19 @@
+# The back end for llama.cpp. It needs only ggml's headers, since the program that loads it has ggml.
+set(ggml ${ATTNC_LLAMA_SOURCE}/ggml)
+if(NOT EXISTS ${ggml}/src/ggml-backend-impl.h)
+  message(FATAL_ERROR "ATTNC_LLAMA_SOURCE is ${ATTNC_LLAMA_SOURCE}, which is not a llama.cpp source tree")
+endif()
+file(STRINGS ${ggml}/src/ggml-backend-impl.h version REGEX "define GGML_BACKEND_API_VERSION")
+string(REGEX MATCH "[0-9]+" version "${version}")
+if(NOT version EQUAL 3)
+  message(FATAL_ERROR "The ggml in ${ATTNC_LLAMA_SOURCE} has version ${version} of the back end interface, "
+                      "but attnc is written for version 3. `tools/setup ggml` fetches a tree that has it.")
+endif()
+
+add_library(ggml-attnc MODULE backend.cpp node.cpp runner.cpp threads.cpp)
+target_include_directories(ggml-attnc SYSTEM PRIVATE ${ggml}/include ${ggml}/src)
+target_link_libraries(ggml-attnc PRIVATE attnc::attnc ${CMAKE_DL_LIBS})
+target_link_options(ggml-attnc PRIVATE LINKER:--exclude-libs,ALL)
+# A pool of attnc's own may still have threads when ggml closes the library.
+target_link_options(ggml-attnc PRIVATE LINKER:-z,nodelete)
+install(TARGETS ggml-attnc LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

@@ -1,0 +1,83 @@
+"""Checks llama.cpp's results with attnc's back end, which is too slow to build for tools/test."""
+
+import json
+import re
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from llama import ACTIVE, MODEL, PROGRAMS, ROOT, THREADS, environment, run
+
+TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0"}
+
+
+def report(passed: bool, text: str) -> bool:
+    print("ok  " if passed else "FAIL", text, flush=True)
+    return passed
+
+
+def ggml_tests() -> bool:
+    output, _ = run("test-backend-ops", "test", "-b", "attnc", "-o", "FLASH_ATTN_EXT", with_attnc=True)
+    cases = [
+        line
+        for line in output.splitlines()
+        if "FLASH_ATTN_EXT(" in line and set(re.findall(r"type_[KV]+=(\w+)", line)) <= TYPES
+    ]
+    passed = sum("OK" in line for line in cases)
+    declined = sum("not supported" in line for line in cases)
+    text = f"test-backend-ops: of {len(cases)} cases in attnc's types, {passed} pass and {declined} are declined"
+    return report(passed + declined == len(cases) and passed >= 0.9 * len(cases) > 0, text)
+
+
+def perplexity() -> bool:
+    def measure(*, with_attnc: bool, **variables: str) -> float:
+        text = ROOT / "docs" / "architecture.md"
+        flags = "-m", MODEL, "-t", THREADS, "-f", text, "-c", 1024, "--chunks", 4
+        outputs = run("llama-perplexity", *flags, with_attnc=with_attnc, **variables)
+        return float(re.findall(r"PPL = ([\d.]+)", "".join(outputs))[-1])
+
+    own, results = measure(with_attnc=False), []
+    for arithmetic, bound in (("f32", 0.001), ("i8", 0.005)):
+        found = measure(with_attnc=True, ATTNC_ARITHMETIC=arithmetic)
+        text = f"perplexity with {arithmetic} permitted: {found} against {own}, {found / own - 1:+.3%}"
+        results.append(report(abs(found / own - 1) <= bound, text))
+    return all(results)
+
+
+def _complete(port: int, prompt: str) -> str:
+    body = json.dumps({"prompt": prompt, "n_predict": 48, "temperature": 0}).encode()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}/completion", body, timeout=120) as response:
+        return str(json.load(response)["content"])
+
+
+def server() -> bool:
+    """Two requests at once must each continue their own sequence."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    answers = {"The cat sat on the mat. " * 70 + "The cat": " sat on the mat.", "one two three " * 150 + "one": " two three one"}
+    flags = "-m", MODEL, "-t", THREADS, "-c", 4096, "-np", 2, "--kv-unified", "--host", "127.0.0.1", "--port", port
+    with tempfile.NamedTemporaryFile() as file:
+        command, log = [str(word) for word in (PROGRAMS / "llama-server", *flags)], Path(file.name)
+        with subprocess.Popen(command, env=environment(True), stdout=file, stderr=file) as process:
+            try:
+                deadline = time.monotonic() + 60
+                while b"listening on" not in log.read_bytes():
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        return report(False, f"llama-server did not start:\n{log.read_text()}")
+                    time.sleep(0.1)
+                with ThreadPoolExecutor(2) as pool:
+                    texts = list(pool.map(_complete, [port] * 2, answers))
+            finally:
+                process.terminate()
+        right = all(map(str.startswith, texts, answers.values())) and ACTIVE.encode() in log.read_bytes()
+    return report(right, f"llama-server, two requests at once: {[text[:30] for text in texts]}")
+
+
+if __name__ == "__main__":
+    results = [check() for check in (perplexity, server, ggml_tests)]
+    raise SystemExit(0 if all(results) else 1)
