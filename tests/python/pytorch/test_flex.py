@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import flex_attention as theirs
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_block_mask, or_masks
 
@@ -168,6 +169,29 @@ def test_the_largest_scores():
     q, k, v = tensors(30, 50)
     _, aux = attend(q, k, v, return_aux=AuxRequest(max_scores=True), mask_mod=causal)
     assert error(aux.max_scores, logits(q, k, None, causal).amax(-1)) < 1e-6
+    lowest = torch.finfo(torch.float32).min
+    _, aux = attend(q, k, v, lambda s, *_: torch.full_like(s, lowest), return_aux=AuxRequest(max_scores=True))
+    assert (aux.max_scores / lowest - 1).abs().max() < 1e-6
+
+
+def test_gradients_at_ties_and_digits_near_zero():
+    gates = torch.zeros(6, 50, requires_grad=True)
+    tiny = torch.linspace(-20, -2, 50)
+
+    def score_mod(s, b, h, q, k):
+        z = [gates[n, k] for n in range(6)]
+        ties = F.logsigmoid(z[0]) + z[1].clamp(min=0) + z[2].clamp(-1, 0) + z[3].maximum(z[4]) + z[5].relu()
+        small = tiny[k].exp()
+        return s + ties + (F.softplus(tiny[k]) / small.expm1() * small.sinh() / small).log10()
+
+    inputs = tensors(30, 50)
+    outs = [f(*inputs, score_mod) for f in (attend, dense)]
+    assert error(*outs) < 2e-6
+    assert error(*(torch.autograd.grad(out.square().sum(), gates)[0] for out in outs)) < 1e-5
+
+
+def test_a_traced_value_knows_its_shape():
+    assert "+ 324]" in to_spec("x", 16, lambda s, b, h, q, k: s + bias[h][q + bias[h].shape[0] // 2])
 
 
 def test_torch_compile_takes_it_whole():
@@ -178,6 +202,15 @@ def test_torch_compile_takes_it_whole():
     outs = [f(*inputs, score_mod, blocks, enable_gqa=True) for f in (compiled, flex_attention)]
     assert error(*outs) < 1e-6
     assert error(*(torch.autograd.grad(out.square().sum(), slopes)[0] for out in outs)) < 1e-5
+
+
+def test_torch_compile_with_symbolic_constants():
+    def chunked(q, k, v, size, limit):
+        return attend(q, k, v, lambda s, *_: s.clamp(-limit, limit), mask_mod=lambda b, h, i, j: i // size == j // size)
+
+    compiled = torch.compile(chunked, fullgraph=True, dynamic=True, backend="aot_eager")
+    for arguments in ((*tensors(30, 30), 5, 0.5), (*tensors(40, 40), 7, 1.5)):
+        assert error(compiled(*arguments), chunked(*arguments)) < 1e-6
 
 
 class Rounded(torch.autograd.Function):
@@ -244,7 +277,7 @@ class RandomFunction:
     torch.fmod({i}, 6); torch.div({i}, -5, rounding_mode='trunc'); torch.minimum({i}, {i})
     {i}.clamp(-4, 11); {i}.clamp(min=q); torch.where({c}, {i}, 4); {c}.long(); {i}.sign(); ({i} / 4).int()
     ({i} / 2).round().long(); ({i} / 8).ceil().long(); ints[{i} % 20 - 10]; {i}.to(torch.int8).long()
-    (points[q] - points[k]).abs().sum(); points[k].amax(); (small[k % 10] + 200).long()
+    (points[q] - points[k]).abs().sum(); points[k].amax() + points[q].min(); (small[k % 10] + 200).long()
     torch.log2({i}.abs() + 1.0).long()"""
     CONDITIONS = """{i} < {i}; {i} >= 3; {i} == {i}; {i} != {i}; {i} > 2.5; {c} & {c}; {c} | {c}; {c} ^ {c}
     ~{c}; torch.logical_or({c}, {i}); {i}.bool(); flags[b, h, q, k]; (points[q] == points[k]).all()"""

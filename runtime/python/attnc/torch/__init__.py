@@ -1,11 +1,16 @@
 """PyTorch and Transformers on attnc's kernels."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ._attention import scaled_dot_product_attention
 from ._distributed import ShardedLayer, attention_over_shards
-from ._flex.attention import flex_attention
-from ._flex.export import to_spec
 from ._module import MultiHeadAttention
 from ._transformers import register_transformers
+
+if TYPE_CHECKING:
+    from ._flex.attention import flex_attention
+    from ._flex.export import to_spec
 
 __all__ = [
     "MultiHeadAttention",
@@ -16,3 +21,13 @@ __all__ = [
     "scaled_dot_product_attention",
     "to_spec",
 ]
+
+# These import Dynamo, which takes as long again as PyTorch does.
+_ON_FIRST_USE = {"flex_attention": "._flex.attention", "to_spec": "._flex.export"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_ON_FIRST_USE[name], __name__), name)
+    return globals()[name]

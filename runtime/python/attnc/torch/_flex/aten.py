@@ -137,9 +137,13 @@ def _reader(name: str, args: Any, kwargs: Any, result: Tensor) -> Reader:
     if name in _REDUCTIONS:
         return _reduced(name, result.dtype, *args)
     match name:
+        case "max" | "min" if len(args) == 1:
+            return _reduced(f"a{name}", result.dtype, x)
         case "index":
             return _indexed(x, args[1])
-        case "embedding" if len(args) == 2:
+        case "embedding":
+            if len(args) > 2:
+                raise untraceable("an embedding with options, such as padding_idx,", "index its weight")
             return _indexed(x, [args[1]])
         case "select":
             chosen = _Array((), torch.int64, lambda _: literal(args[2]))

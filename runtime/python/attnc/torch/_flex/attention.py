@@ -148,4 +148,6 @@ def flex_attention(
     if return_aux.max_scores:
         with torch.no_grad():
             peaks = _attend(q, k, v, sharpened, mask_mod, scale, True)[1] / _SHARPNESS
+            # Where that overflows, the two are equal already.
+            peaks = torch.where(peaks.isfinite(), peaks, lse)
     return out, flex.AuxOutput(lse if return_aux.lse else None, peaks)

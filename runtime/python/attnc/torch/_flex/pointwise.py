@@ -57,10 +57,30 @@ def _power(x: Term, y: Term) -> Term:
     return functools.reduce(_plain("*"), [x] * y.value) if y.value else literal(1)
 
 
+def _extreme(op: str, x: Term, y: Term) -> Term:
+    """At a tie the language gives the gradient to `y`, and PyTorch gives half to each."""
+    chosen = make(op, x, y)
+    return where(make("==", x, y), x * 0.5 + y * 0.5, chosen) if x.kind == Kind.FLOAT else chosen
+
+
 def _clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
-    if low is None or high is None:
-        return make("min", high, x) if low is None else make("max", low, x)
-    return make("clamp", x, low, high)
+    if x.kind != Kind.FLOAT and low is not None and high is not None:
+        return make("clamp", x, low, high)
+    for op, limit in (("max", low), ("min", high)):
+        if limit is not None:
+            x = make(op, x, limit) if literal(limit).op == "literal" else _extreme(op, x, limit)
+    return x
+
+
+def _near_zero(x: Term, coefficients: list[float], elsewhere: Term) -> Term:
+    """Uses a series in x, x^2 and so on where `elsewhere` would lose its digits to a 1."""
+    *rest, last = coefficients
+    series = functools.reduce(lambda tail, c: (tail + c) * x, reversed(rest), x * last)
+    return where(make("abs", x) < 1 / 16, series, elsewhere)
+
+
+def _expm1(x: Term) -> Term:
+    return _near_zero(x, [1, 1 / 2, 1 / 6, 1 / 24], make("exp", x) - 1)
 
 
 def _scaled(x: Term, alpha: Any) -> Term:
@@ -102,18 +122,19 @@ OPERATORS: dict[str, Callable[..., Term]] = {
     "reciprocal": lambda x: make("/", 1.0, x),
     "rsqrt": lambda x: make("/", 1.0, make("sqrt", x)),
     "pow": _power,
-    "expm1": lambda x: make("exp", x) - 1,
-    "log1p": lambda x: make("log", x + 1),
+    "expm1": _expm1,
+    "log1p": lambda x: _near_zero(x, [1, -1 / 2, 1 / 3, -1 / 4, 1 / 5], make("log", x + 1)),
+    "log10": lambda x: make("log2", x) * math.log10(2),
     "tan": lambda x: make("sin", x) / make("cos", x),
-    "sinh": lambda x: (make("exp", x) - make("exp", -x)) * 0.5,
+    "sinh": lambda x: (_expm1(x) - _expm1(-x)) * 0.5,
     "cosh": lambda x: (make("exp", x) + make("exp", -x)) * 0.5,
     "floor": _floor,
     "ceil": _ceil,
     "trunc": _trunc,
     "round": _round,
     "sign": lambda x: cast(x > 0, Kind.INT) - (x < 0),
-    "minimum": _plain("min"),
-    "maximum": _plain("max"),
+    "minimum": functools.partial(_extreme, "min"),
+    "maximum": functools.partial(_extreme, "max"),
     "clamp": _clamp,
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
     "relu": lambda x: make("max", x, 0),

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.overrides import TorchFunctionMode
 
 Step = tuple[Any, ...]
@@ -83,7 +84,8 @@ class Tape:
             return self.call(slice, (x.start, x.stop, x.step)).number
         if getattr(x, "ndim", 0) > 0:
             raise untraceable(f"a {type(x).__name__}", "make it a tensor")
-        return self._append((CONSTANT, type(x), x))
+        # Under torch.compile a number may be symbolic, but a kernel needs its value.
+        return self._append((CONSTANT, type(x), guard_scalar(x) if type(x) in (int, float) else x))
 
     def operand_beside(self, x: Any, other: int) -> int:
         is_real = isinstance(x, float)
@@ -94,6 +96,13 @@ class Tape:
         self.captured.append(x)
         number = self._append((INPUT, torch.float32 if is_real else torch.int64, ()))
         return self._append((_beside, (number, other), ()))
+
+    def example(self, number: int) -> Any:
+        """A step's value, with its type and its true shape but no data."""
+        steps = list(self.steps)
+        for x, place in self._tensors:
+            steps[place] = (INPUT, x.dtype, tuple([operator.index(n) for n in x.shape]))
+        return _example(tuple(steps[: number + 1]))
 
     def _tensor(self, x: Tensor) -> int:
         for known, number in self._tensors:
@@ -126,17 +135,22 @@ class Symbol:
         if name == "device":
             return self.tape.device
         if name in ("dtype", "shape", "ndim", "dim", "size", "numel", "is_floating_point"):
-            return getattr(_example(tuple(self.tape.steps[: self.number + 1])), name)
+            return getattr(self.tape.example(self.number), name)
         if name in ("item", "tolist", "numpy"):
             self._refuse_value(f"{name}()")
         if not callable(getattr(Tensor, name, None)) or name.startswith("__"):
             raise AttributeError(f"attnc cannot trace .{name} in a score_mod or a mask_mod")
+        if name.endswith("_"):
+            raise untraceable(f"{name}(), which works in place,")
         return lambda *args, **kwargs: self.tape.call(name, (self, *args), kwargs)
 
     def __iter__(self) -> Iterator["Symbol"]:
         if self.ndim == 0 or self.shape[0] > LONGEST:
             raise untraceable("a loop over this tensor")
         return (self.tape.call("__getitem__", (self, n)) for n in range(self.shape[0]))
+
+    def __len__(self) -> NoReturn:
+        raise untraceable("len(), torch.tensor() or as_tensor() of a traced value", "use .shape or .to()")
 
     def _refuse_value(self, how: str) -> NoReturn:
         raise untraceable(
@@ -238,5 +252,4 @@ def _function(target: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _example(steps: tuple[Step, ...]) -> Any:
-    """The last step's value, with its type and shape but no data."""
     return replay(steps, inputs_of(steps, "meta"))[-1]
