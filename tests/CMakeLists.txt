@@ -76,6 +76,8 @@ if(NOT ATTNC_GENERATOR)
 endif()
 if(ATTNC_HAS_CUDA)
   add_subdirectory(compiler/cuda)
+endif()
+if(ATTNC_HAS_CUDA OR sm_90a IN_LIST ATTNC_STOCK_TARGETS)
   add_subdirectory(runtime/cuda)
 endif()
 

@@ -63,8 +63,4 @@ if(ATTNC_BUILD_TESTS)
   find_package(benchmark REQUIRED)
   add_executable(attnc_microbenchmarks benchmarks/kernels.cpp)
   target_link_libraries(attnc_microbenchmarks PRIVATE attnc::attnc attnc_fmt benchmark::benchmark_main)
-
-  add_library(attnc_timed MODULE gpu_check/timed.cpp)
-  target_link_libraries(attnc_timed PRIVATE attnc::attnc attnc_fmt)
-  target_link_options(attnc_timed PRIVATE -static-libstdc++ -static-libgcc)
 endif()

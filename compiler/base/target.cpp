@@ -70,7 +70,7 @@ std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names) {
     wanted.push_back(name == "host" ? abi::name_of(host_target()) : name);
     if (std::ranges::find(known, wanted.back()) == known.end()) {
       throw std::invalid_argument(
-          fmt::format("unknown target '{}'; the targets are {}, host, sm_80 and sm_90", name,
+          fmt::format("unknown target '{}'; the targets are {}, host, sm_80, sm_90 and sm_90a", name,
                       fmt::join(known, ", ")));
     }
   }
@@ -86,7 +86,7 @@ std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names) {
 
 std::vector<abi::Target> take_cuda_targets(std::vector<std::string>& names) {
   std::vector<abi::Target> targets;
-  for (const abi::Target id : {abi::Target::sm_80, abi::Target::sm_90}) {
+  for (const abi::Target id : {abi::Target::sm_80, abi::Target::sm_90, abi::Target::sm_90a}) {
     if (std::erase(names, abi::name_of(id)) > 0) targets.push_back(id);
   }
   return targets;

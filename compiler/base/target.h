@@ -1,6 +1,7 @@
 // The machines that kernels are generated for.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -40,8 +41,8 @@ std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names);
 
 constexpr bool is_cuda(abi::Target id) { return id >= abi::Target::sm_80; }
 
-/// Returns a CUDA target's compute capability: 80 or 90.
-constexpr int capability_of(abi::Target id) { return id == abi::Target::sm_80 ? 80 : 90; }
+/// sm_90a adds kernels on warp groups to those of sm_90.
+constexpr abi::Target provider_of_warp_kernels(abi::Target id) { return std::min(id, abi::Target::sm_90); }
 
 /// Removes the names of CUDA targets from the list, and returns those targets in order.
 std::vector<abi::Target> take_cuda_targets(std::vector<std::string>& names);

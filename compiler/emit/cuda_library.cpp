@@ -33,10 +33,10 @@ class TargetPlanner {
  public:
   TargetPlanner(const dsl::Spec& spec, const GenerateOptions& options, abi::Target target,
                 Units& units, DataObject& data)
-      : spec_(spec), options_(options), target_(target), units_(units), data_(data) {}
+      : spec_(spec), options_(options), own_target_(target), target_(provider_of_warp_kernels(target)), units_(units), data_(data) {}
 
   void plan(abi::cuda::TargetKernels& table, std::span<abi::cuda::HeadKernels> heads) {
-    table.capability = capability_of(target_);
+    table.target = own_target_;
     add(table.resolve, "resolve", resolve);
     add(table.merge, "merge", merge);
     add(table.project, "project", project);
@@ -44,12 +44,13 @@ class TargetPlanner {
   }
 
  private:
-  void add(abi::cuda::Kernel& entry, const std::string& name, const Compile& compile) {
-    const InstructionSet& instructions = instruction_set_of(target_);
+  void add(abi::cuda::Kernel& entry, const std::string& name, const Compile& compile, bool on_groups = false) {
+    const abi::Target target = on_groups ? own_target_ : target_;
+    const InstructionSet& instructions = instruction_set_of(target);
     std::string full = fmt::format("{}_{}", spec_.name, name);
     if (instructions.name != kSm80.name) full += fmt::format("_{}", instructions.name);
     Unit& unit = units_.try_emplace(full, Unit{instructions, compile}).first->second;
-    unit.entries.emplace(target_, &entry);
+    unit.entries.emplace(target, &entry);
   }
 
   void plan_head(dsl::HeadShape head, abi::cuda::HeadKernels& table) {
@@ -61,7 +62,18 @@ class TargetPlanner {
       const auto slot = static_cast<size_t>(type);
       add_tiled(table.prefill.at(slot), {target_, Stage::prefill, head}, type);
       add_tiled(table.decode.at(slot), {target_, Stage::decode, head, type}, type);
+      if (own_target_ != target_ && suits_warp_groups(head))
+        add_groups(table.groups.at(slot), {own_target_, Stage::prefill, head}, type);
     }
+  }
+
+  void add_groups(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type) {
+    entry.tuned = options_.tuned.contains(id) ? 1 : 0;
+    const auto s = std::get<GroupSchedule>(entry.tuned ? options_.tuned.at(id) : default_schedule(id));
+    const auto compile = [=, &spec = spec_, keep = options_.emit_mlir](const Symbol& symbol) {
+      return tile_attention(symbol, spec, id.head, type, s, keep);
+    };
+    add(entry, fmt::format("groups_{}_{}_g{}k{}s{}o{}t{}", label_of(id.head), name_of(type), s.groups, s.keys, s.stages, s.overlap, s.turns), compile, true);
   }
 
   void add_tiled(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type) {
@@ -85,7 +97,8 @@ class TargetPlanner {
 
   const dsl::Spec& spec_;
   const GenerateOptions& options_;
-  abi::Target target_;
+  abi::Target own_target_;
+  abi::Target target_;  ///< Of every kernel but those on warp groups.
   Units& units_;
   DataObject& data_;
 };
@@ -111,8 +124,8 @@ void build(const std::string& name, const Unit& unit, const GenerateOptions& opt
       write_atomically(listings / (name + extension), {text});
   }
   if (!options.cubins || !is_on_path("ptxas")) return;
-  for (const abi::Target target : options.cuda_targets) {
-    if (!unit.entries.contains(target)) continue;
+  for (const auto& [target, entry] : unit.entries) {
+    if (fs::exists(files.cubin(target))) continue;
     run_program({"ptxas", "--gpu-name", std::string(abi::name_of(target)), files.ptx(), "-o",
                  files.cubin(target)});
   }
@@ -121,11 +134,13 @@ void build(const std::string& name, const Unit& unit, const GenerateOptions& opt
 void embed(const std::string& name, const Unit& unit, const Files& files, DataObject& data) {
   const std::string ptx = read_file(files.ptx());
   const std::string_view stored_ptx = data.store(ptx);
+  std::map<abi::Target, const char*> cubins;
   for (const auto& [target, entry] : unit.entries) {
     data.point(entry->name, name);
     data.point_at(entry->ptx, stored_ptx.data());
-    if (fs::exists(files.cubin(target)))
-      data.point_at(entry->cubin, data.store(read_file(files.cubin(target))).data());
+    if (!cubins.contains(target) && fs::exists(files.cubin(target)))
+      cubins[target] = data.store(read_file(files.cubin(target))).data();
+    if (cubins.contains(target)) data.point_at(entry->cubin, cubins[target]);
     entry->hash = hash_of(ptx);
     std::istringstream(read_file(files.sizes())) >> entry->threads >> entry->shared_bytes >>
         entry->rows >> entry->columns;

@@ -18,6 +18,16 @@ struct TileSchedule {
   int stages;  ///< Blocks of keys and values in shared memory: one in use, and the rest arriving.
 };
 
+/// On Hopper's warp groups, each of which has 64 rows.
+struct GroupSchedule {
+  int groups;
+  int keys, stages;  ///< As in a TileSchedule.
+  int overlap;       ///< Whether a group's second product runs under its next softmax.
+  int turns;         ///< Whether the groups start their products in turn.
+
+  TileSchedule tiles() const { return {64 * groups, keys, 4 * groups, stages}; }
+};
+
 /// Of the Halide kernel, which works in f32.
 struct PlainSchedule {
   int rows, keys, threads;
@@ -26,12 +36,15 @@ struct PlainSchedule {
 /// Whether such a head is made of whole products, and its sums fit the registers.
 bool suits_tensor_cores(dsl::HeadShape head);
 bool suits_tensor_cores(dsl::DType type);
+/// Whether its rows are also whole boxes of TMA.
+bool suits_warp_groups(dsl::HeadShape head);
 
 /// What the smallest supported GPUs give a block. Every default fits.
 inline constexpr int kLeastSharedBytes = 99 * 1024;
 
 TileSchedule default_prefill(dsl::HeadShape head);
 TileSchedule default_decode(dsl::HeadShape head);
+GroupSchedule default_groups(dsl::HeadShape head);
 PlainSchedule default_plain(dsl::HeadShape head);
 
 int shared_bytes(const TileSchedule& schedule, dsl::HeadShape head);

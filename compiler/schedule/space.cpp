@@ -17,6 +17,7 @@ using cpu::DecodeSchedule;
 using cpu::PrefillSchedule;
 using cpu::ProjectionSchedule;
 using cpu::RegisterTile;
+using cuda::GroupSchedule;
 using cuda::TileSchedule;
 
 constexpr int kMaxTileSide = 16;
@@ -72,6 +73,20 @@ std::vector<Knob> knobs(TileSchedule& s) {
           {"stages", &s.stages, 1, 4, {1, 2, 3, 4}}};
 }
 
+std::vector<Knob> knobs(GroupSchedule& s) {
+  return {{"groups", &s.groups, 1, 3, {1, 2, 3}, true},
+          {"keys", &s.keys, cuda::kMmaSide, 256, {64, 80, 96, 128, 144, 160, 176, 192, 256}},
+          {"stages", &s.stages, 1, 4, {2, 3, 4}},
+          {"overlap", &s.overlap, 0, 1, {0, 1}},
+          {"turns", &s.turns, 0, 1, {0, 1}}};
+}
+
+/// The registers that a consumer has left beside its sums, its scores and any weights that it owes.
+int spare_registers(const GroupSchedule& s, dsl::HeadShape head) {
+  constexpr std::array kRegisters = {255, 232, 160};
+  return kRegisters.at(s.groups - 1) - accumulators(s.tiles(), head) - (s.overlap * s.keys / 4);
+}
+
 /// Keeps the first rule that is broken.
 struct Rules {
   void require(bool holds, std::string_view rule) {
@@ -112,6 +127,13 @@ struct Rules {
     multiple("keys", s.keys, "a product's depth", cuda::kMmaSide);
     require(accumulators(s, kernel.head) <= 256, "a warp has too many rows for its registers");
     require(shared_bytes(s, kernel.head) <= room, "the tiles do not fit in shared memory");
+  }
+  void operator()(const GroupSchedule& s) {
+    require(cuda::suits_warp_groups(kernel.head), "this head has no kernel on warp groups");
+    require(spare_registers(s, kernel.head) >= 16, "a group has too many keys for its registers");
+    // The barriers take the first kilobyte.
+    require(shared_bytes(s.tiles(), kernel.head) <= 226 * 1024, "the tiles do not fit in shared memory");
+    multiple("keys", s.keys, "a product's depth", cuda::kMmaSide);
   }
 
   KernelId kernel;
@@ -157,6 +179,7 @@ struct Promise {
   }
   // Fragments and addresses take a quarter of a thread's 255 registers.
   bool operator()(const TileSchedule& s) const { return accumulators(s, head) <= 192; }
+  bool operator()(const GroupSchedule& s) const { return spare_registers(s, head) >= 32; }
 
   CpuTarget target;
   dsl::HeadShape head;
@@ -170,8 +193,10 @@ std::vector<KernelId> tensor_core_kernels(const dsl::Spec& spec, abi::Target tar
   std::vector<KernelId> kernels;
   for (const dsl::HeadShape head : spec.heads) {
     if (types.empty() || !cuda::suits_tensor_cores(head)) continue;
-    kernels.push_back({target, Stage::prefill, head});
-    for (const dsl::DType type : types) kernels.push_back({target, Stage::decode, head, type});
+    const abi::Target provider = provider_of_warp_kernels(target);
+    kernels.push_back({provider, Stage::prefill, head});
+    for (const dsl::DType type : types) kernels.push_back({provider, Stage::decode, head, type});
+    if (target != provider && cuda::suits_warp_groups(head)) kernels.push_back({target, Stage::prefill, head});
   }
   return kernels;
 }
@@ -240,6 +265,7 @@ std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target) {
 }
 
 Schedule default_schedule(const KernelId& kernel) {
+  if (kernel.target == abi::Target::sm_90a) return cuda::default_groups(kernel.head);
   if (is_cuda(kernel.target)) {
     return kernel.stage == Stage::prefill ? cuda::default_prefill(kernel.head)
                                           : cuda::default_decode(kernel.head);
@@ -266,7 +292,7 @@ void set_knob(Schedule& schedule, std::string_view name, int64_t value) {
     std::vector<std::string_view> names(all.size());
     std::ranges::transform(all, names.begin(), &Knob::name);
     throw std::invalid_argument(fmt::format("a {} schedule has no '{}'; it has {}",
-                                            std::holds_alternative<TileSchedule>(schedule)
+                                            schedule.index() >= kStageNames.size()
                                                 ? "tensor-core"
                                                 : kStageNames.at(schedule.index()),
                                             name, fmt::join(names, ", ")));

@@ -17,9 +17,9 @@
 namespace attnc::compiler {
 
 using Schedule = std::variant<cpu::PrefillSchedule, cpu::DecodeSchedule, cpu::ProjectionSchedule,
-                              cpu::BackwardSchedule, cuda::TileSchedule>;
+                              cpu::BackwardSchedule, cuda::TileSchedule, cuda::GroupSchedule>;
 
-/// In the order of Schedule's alternatives for the CPU. On CUDA the first two have a TileSchedule.
+/// In the order of Schedule's alternatives for the CPU. CUDA has the first two.
 enum class Stage : uint8_t { prefill, decode, projection, backward };
 inline constexpr std::array<std::string_view, 4> kStageNames = {"prefill", "decode", "projection",
                                                                 "backward"};

@@ -113,6 +113,8 @@ class EntryReader {
                    static_cast<Stage>(one_of("kernel", kStageNames))};
     expect(!is_cuda(id.target) || id.stage <= Stage::decode,
            "only prefill and decode have schedules on CUDA");
+    expect(id.target != abi::Target::sm_90a || id.stage == Stage::prefill,
+           "only prefill has a schedule on sm_90a, which decodes as sm_90 does");
     if (id.has_head()) {
       id.head.dim = dimension("head_dim");
       id.head.value_dim = rest_.contains("value_dim") ? dimension("value_dim") : id.head.dim;

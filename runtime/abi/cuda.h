@@ -1,13 +1,14 @@
 // The CUDA half of the kernel ABI. Include runtime/abi/kernel_abi.h, whose version covers this too.
 //
 // A kernel's parameters are the 64-bit words of its argument struct, and then those of the spec's
-// params. Every address is on the device, and every stride counts bytes.
+// params. One on warp groups first takes tensor maps of k and v. Every address is on the device, and every stride counts bytes.
 #pragma once
 
 #include <array>
 #include <cstdint>
 
 #include "runtime/abi/steps.h"
+#include "runtime/abi/target.h"
 
 namespace attnc::abi::cuda {
 
@@ -24,6 +25,13 @@ inline constexpr int kMaxSplits = 128;
 
 /// The decode kernel takes sequences whose rows fit in this many of its tiles.
 inline constexpr int kDecodeTiles = 2;
+
+/// Its axes are the columns, rows, heads and batch. An axis of stride 0 has one entry. A box is
+/// kBoxColumns of one block of keys, swizzled in 128 bytes.
+struct alignas(128) TensorMap {
+  std::array<uint64_t, 16> opaque;
+};
+inline constexpr int kBoxColumns = 64;
 
 struct View {
   Address data;  ///< 0 if absent.
@@ -89,10 +97,11 @@ struct Kernel {
 struct HeadKernels {
   Kernel plain;                           ///< From Halide, in f32, for any types and alignment.
   std::array<Kernel, 3> prefill, decode;  ///< On tensor cores, by abi::Type.
+  std::array<Kernel, 3> groups;  ///< Likewise, prefill on the warp groups of sm_90a.
 };
 
 struct TargetKernels {
-  int32_t capability;  ///< Such as 80. The PTX also runs on every later one.
+  Target target;  ///< Except for sm_90a, the PTX also runs on every later capability.
   Kernel resolve, merge, project;
   const HeadKernels* heads;  ///< In the order of the library's.
 };

@@ -10,13 +10,16 @@ namespace attnc::abi {
 /// Ordered so that a later x86 target is preferred. The two after avx512 run its f32 kernels, and
 /// each adds kernels of narrower arithmetic to those of the one before.
 // NOLINTNEXTLINE(performance-enum-size)
-enum class Target : int32_t { x86_64, avx2, avx512, avx512_vnni, avx512_bf16, arm64, sm_80, sm_90 };
+enum class Target : int32_t { x86_64, avx2, avx512, avx512_vnni, avx512_bf16, arm64, sm_80, sm_90, sm_90a };
 inline constexpr std::array kTargetNames = {"x86-64",      "avx2",  "avx512", "avx512-vnni",
-                                            "avx512-bf16", "arm64", "sm_80",  "sm_90"};
+                                            "avx512-bf16", "arm64", "sm_80",  "sm_90", "sm_90a"};
 
 constexpr std::string_view name_of(Target target) {
   return kTargetNames.at(static_cast<size_t>(target));
 }
+
+/// Returns a CUDA target's compute capability: 80 or 90.
+constexpr int capability_of(Target target) { return target == Target::sm_80 ? 80 : 90; }
 
 /// Whether this CPU has a target's instructions, and the system saves its registers.
 inline bool can_run(Target target) {

@@ -109,7 +109,7 @@ std::string describe(const attnc_library& library, const Signature& signature) {
 std::string list_targets(const attnc_library& library) {
   return list_of(
       std::span(library.cuda_targets, library.cuda_target_count),
-      [](const auto& gpu) { return fmt::format("sm_{}", gpu.capability); },
+      [](const auto& gpu) { return abi::name_of(gpu.target); },
       list_of(std::span(library.targets, library.target_count),
               [](const auto& cpu) { return abi::name_of(cpu.target); }));
 }

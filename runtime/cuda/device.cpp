@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -36,13 +37,21 @@ int current_device() {
   return device;
 }
 
-/// Returns the target that `wanted` names. For "cuda", that is the newest one that the GPU runs.
+bool can_run(abi::Target target, const Gpu& gpu) {
+  const int needed = abi::capability_of(target);
+  return target == abi::Target::sm_90a ? gpu.capability == needed : gpu.capability >= needed;
+}
+
+/// Returns the target that `wanted` names. For "cuda", that is ATTNC_CUDA_TARGET's, or else the
+/// newest one that the GPU runs. sm_90a must be named, since no GPU has run it.
 const abi::cuda::TargetKernels& choose_target(const attnc_library& library, const Gpu& gpu,
                                               std::string_view wanted) {
+  const char* const forced = std::getenv("ATTNC_CUDA_TARGET");  // NOLINT(concurrency-mt-unsafe)
+  if (wanted == "cuda" && forced && *forced) wanted = forced;
   const abi::cuda::TargetKernels* best = nullptr;
   for (const auto& each : std::span(library.cuda_targets, library.cuda_target_count)) {
-    const bool named = wanted == "cuda" || wanted == fmt::format("sm_{}", each.capability);
-    if (named && each.capability <= gpu.capability) best = &each;
+    const bool named = wanted == "cuda" ? each.target != abi::Target::sm_90a : wanted == abi::name_of(each.target);
+    if (named && can_run(each.target, gpu)) best = &each;
   }
   if (best) return *best;
   unsupported(
@@ -105,13 +114,14 @@ void enter_gpu(int ordinal) {
 }
 
 void Function::enqueue(GridSize grid, Handle stream, std::span<const std::byte> args,
-                       std::span<const std::byte> params) const {
+                       std::span<const std::byte> params, std::span<abi::cuda::TensorMap> maps) const {
   constexpr size_t kWords = (kMaxArgsBytes + abi::cuda::kMaxParamBytes) / sizeof(uint64_t);
   std::array<uint64_t, kWords> words{};
   std::ranges::copy(params,
                     std::ranges::copy(args, std::as_writable_bytes(std::span(words)).begin()).out);
-  std::array<void*, kWords> pointers{};
-  for (size_t i = 0; i < kWords; ++i) pointers[i] = &words[i];
+  std::array<void*, 2 + kWords> pointers{};
+  const auto address = [](auto& each) -> void* { return &each; };
+  std::ranges::transform(words, std::ranges::transform(maps, pointers.begin(), address).out, address);
   driver().launch(handle, grid.x, grid.y, 1, kernel->threads, 1, 1, kernel->shared_bytes, stream,
                   pointers.data(), nullptr);
 }
@@ -128,10 +138,10 @@ Function Device::load(const abi::cuda::Kernel& kernel) const {
   if (!kernel.name) return {};
   if (kernel.smaller && kernel.shared_bytes > gpu_.shared_bytes) return load(*kernel.smaller);
   // The key is the kernel's hash, since a new library may be loaded at an unloaded one's address.
-  static std::map<std::tuple<uint64_t, int, uint64_t>, Handle> loaded;
+  static std::map<std::tuple<uint64_t, abi::Target, uint64_t>, Handle> loaded;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  Handle& function = loaded[{context_, kernels_->capability, kernel.hash}];
+  Handle& function = loaded[{context_, kernels_->target, kernel.hash}];
   if (!function) function = load_function(kernel);
   return {&kernel, function};
 }
@@ -158,6 +168,31 @@ void require_on_device(const void* pointer, std::string_view name, Handle stream
           "the workspace are all device pointers",
           name);
   check(result, "cuPointerGetAttribute");
+  require(mapped == address_of(pointer),
+          "{} is host memory that the GPU sees at another address; pass what cudaHostGetDevicePointer gives", name);
+}
+
+// The default pool gives its memory back at every synchronisation, and is the application's to tune.
+Handle memory_pool() {
+  static std::map<uint64_t, Handle> pools;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  Handle& pool = pools[current_context()];
+  if (pool) return pool;
+
+  constexpr uint64_t kKeptBytes = uint64_t{256} << 20;
+  const PoolProperties properties = {.device = current_device()};
+  // A capture in progress would otherwise forbid this.
+  int mode = kRelaxedCapture;
+  driver().exchange_capture_mode(&mode);
+  Handle made = nullptr;
+  const int created = driver().create_pool.attempt(&made, &properties);
+  const int set = created == 0 ? driver().set_pool_attribute.attempt(made, kReleaseThreshold, &kKeptBytes) : 0;
+  if (set != 0) driver().destroy_pool.attempt(made);
+  driver().exchange_capture_mode(&mode);
+  check(created, "cuMemPoolCreate");
+  check(set, "cuMemPoolSetAttribute");
+  return pool = made;
 }
 
 }  // namespace attnc::runtime::cuda

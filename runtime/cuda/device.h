@@ -43,9 +43,9 @@ struct Function {
   /// it.
   template <class Args>
   void launch(GridSize grid, Handle stream, const Args& args,
-              std::span<const std::byte> params = {}) const {
+              std::span<const std::byte> params = {}, std::span<abi::cuda::TensorMap> maps = {}) const {
     static_assert(sizeof(Args) % sizeof(uint64_t) == 0 && sizeof(Args) <= kMaxArgsBytes);
-    enqueue(grid, stream, std::as_bytes(std::span(&args, 1)), params);
+    enqueue(grid, stream, std::as_bytes(std::span(&args, 1)), params, maps);
   }
 
   const abi::cuda::Kernel* kernel = nullptr;
@@ -55,7 +55,7 @@ struct Function {
   static constexpr size_t kMaxArgsBytes = 512;
 
   void enqueue(GridSize grid, Handle stream, std::span<const std::byte> args,
-               std::span<const std::byte> params) const;
+               std::span<const std::byte> params, std::span<abi::cuda::TensorMap> maps) const;
 };
 
 /// The library, GPU and kernels that the options select in the calling thread's current context.
@@ -86,11 +86,14 @@ inline Address address_of(const void* pointer) { return reinterpret_cast<Address
 /// A null pointer passes.
 void require_on_device(const void* pointer, std::string_view name, Handle stream = nullptr);
 
+/// Returns attnc's memory pool on the current context's GPU.
+Handle memory_pool();
+
 /// Calls `use` with memory that is allocated and freed in the order of the stream.
 template <class Use>
 void with_workspace(size_t size, Handle stream, Use use) {
   Address memory = 0;
-  driver().allocate_on_stream(&memory, size, stream);
+  driver().allocate_on_stream(&memory, size, memory_pool(), stream);
   try {
     use(reinterpret_cast<void*>(memory));  // NOLINT(performance-no-int-to-ptr)
   } catch (...) {

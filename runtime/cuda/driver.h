@@ -1,6 +1,7 @@
 // The CUDA driver, which is loaded on first use so that one binary runs with or without a GPU.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -18,6 +19,14 @@ inline constexpr int kInvalidValue = 1, kOutOfMemory = 2;
 inline constexpr int kMultiprocessors = 16, kMajor = 75, kMinor = 76, kSharedOptIn = 97;
 inline constexpr int kMaxDynamicShared = 8;
 inline constexpr int kDevicePointer = 3;
+inline constexpr int kReleaseThreshold = 4, kRelaxedCapture = 2;
+inline constexpr int kUint16 = 1, kSwizzle128 = 3, kPromote128 = 2;
+
+/// CUmemPoolProps, for pinned memory on one device that no other process shares.
+struct PoolProperties {
+  int allocation_type = 1, handle_types = 0, location_type = 1, device;
+  std::array<uint64_t, 9> unused{};
+};
 
 /// Fails, naming the call and the driver's error, unless `result` is 0.
 void check(int result, const char* call);
@@ -59,10 +68,15 @@ struct Driver {
   Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
         void**, void**>
       launch{"cuLaunchKernel"};
-  Entry<Address*, size_t, Handle> allocate_on_stream{"cuMemAllocAsync"};
+  Entry<Handle*, const PoolProperties*> create_pool{"cuMemPoolCreate"};
+  Entry<Handle, int, const uint64_t*> set_pool_attribute{"cuMemPoolSetAttribute"};
+  Entry<Handle> destroy_pool{"cuMemPoolDestroy"};
+  Entry<Address*, size_t, Handle, Handle> allocate_on_stream{"cuMemAllocFromPoolAsync"};
   Entry<Address, Handle> free_on_stream{"cuMemFreeAsync"};
   Entry<Handle, int*> is_capturing{"cuStreamIsCapturing"};
   Entry<void*, int, Address> pointer_attribute{"cuPointerGetAttribute"};
+  Entry<abi::cuda::TensorMap*, int, uint32_t, Address, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int> encode_tensor_map{"cuTensorMapEncodeTiled"};
+  Entry<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
 };
 
 /// Loads and initialises the driver once. Fails with ATTNC_UNSUPPORTED without a driver or a GPU.

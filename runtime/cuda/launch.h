@@ -1,7 +1,9 @@
 // Turns an attention call into a grid of blocks and the arguments of its kernels.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <optional>
 
 #include "runtime/base/arena.h"
 #include "runtime/call/problem.h"
@@ -35,6 +37,11 @@ struct Scratch {
 
   Address sequences, owners, partials;  ///< Each is 0 if the call does not need it.
 };
+
+using TensorMaps = std::array<abi::cuda::TensorMap, 2>;
+
+/// Returns those of k and v, if TMA can address them.
+std::optional<TensorMaps> tensor_maps_of(const Problem& problem, const abi::cuda::Kernel& kernel);
 
 /// A tensor-core kernel folds the scale into its exponentials, unless the spec reads the scores.
 abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, const Scratch& scratch,

@@ -35,6 +35,7 @@ Plan::Plan(const Device& device, const Signature& signature, const Extents& larg
   if (signature.cache_type != signature.query_type) return;
   prefill_ = device.load(head.prefill.at(kernel_type(signature.query_type)));
   decode_ = device.load(head.decode.at(kernel_type(signature.query_type)));
+  groups_ = device.load(head.groups.at(kernel_type(signature.query_type)));
 }
 
 std::string Plan::describe() const {
@@ -45,26 +46,29 @@ std::string Plan::describe() const {
                      "decode schedule",
                      abi::cuda::kCopyBytes, origin(prefill_), origin(decode_))
                : "no tensor cores";
-  return fmt::format("{}: sm_{} {}, {}", device_.library().name, device_.kernels().capability,
-                     runtime::describe(device_.library(), signature_), cores);
+  return fmt::format("{}: {} {}, {}{}", device_.library().name, abi::name_of(device_.kernels().target),
+                     runtime::describe(device_.library(), signature_), cores,
+                     groups_ ? fmt::format(", {} schedule on warp groups", origin(groups_)) : "");
 }
 
 size_t Plan::workspace_size(const Extents& largest) const {
   Needs needs;
-  for (const Function& f : {plain_, prefill_, decode_}) {
+  for (const Function& f : {plain_, prefill_, decode_, groups_}) {
     if (f) needs.include(Needs::at_most(*f.kernel, device_.gpu(), largest, signature_.value_dim));
   }
   return size_of<Scratch>(needs);
 }
 
-const Function& Plan::kernel_for(const Problem& problem) const {
+const Function& Plan::kernel_for(const Problem& problem, std::optional<TensorMaps>& maps) const {
   const attnc_attention_args& a = problem.args;
   if (!prefill_ || !is_aligned(a.q) || !is_aligned(a.k) || !is_aligned(a.v) || !is_aligned(a.out))
     return plain_;
   // Both kernels are correct for any lengths. For a ragged batch the host knows only the mean.
   const Extents& e = problem.extents;
   const int64_t rows = e.q_length * e.group() / (a.q_starts ? e.sequences : 1);
-  return rows <= abi::cuda::kDecodeTiles * int64_t{decode_.kernel->rows} ? decode_ : prefill_;
+  if (rows <= abi::cuda::kDecodeTiles * int64_t{decode_.kernel->rows}) return decode_;
+  if (groups_) maps = tensor_maps_of(problem, *groups_.kernel);
+  return maps ? groups_ : prefill_;
 }
 
 void Plan::check(const Problem& problem) const {
@@ -107,7 +111,8 @@ void Plan::check_options(const Problem& problem) const {
 void Plan::run(const Problem& problem, void* workspace, bool covers_all) const {
   if (!has_work(problem)) return;
   const attnc_library& library = device_.library();
-  const Function& attend = kernel_for(problem);
+  std::optional<TensorMaps> maps;
+  const Function& attend = kernel_for(problem, maps);
   const Grid grid(*attend.kernel, device_.gpu(), problem);
   Arena arena(workspace);
   const Scratch scratch(arena, Needs::exactly(problem, grid));
@@ -118,7 +123,7 @@ void Plan::run(const Problem& problem, void* workspace, bool covers_all) const {
   if (args.sequences != 0) resolve_.launch({args.batch}, stream, args);
   attend.launch({grid.blocks, grid.splits}, stream, args,
                 {static_cast<const std::byte*>(problem.params(library)),
-                 static_cast<size_t>(library.params_size)});
+                 static_cast<size_t>(library.params_size)}, maps ? *maps : std::span<abi::cuda::TensorMap>());
   if (grid.splits > 1) merge_.launch({grid.blocks, grid.tile_rows}, stream, args);
 }
 
@@ -133,8 +138,9 @@ void Plan::check_and_run(const Problem& problem, void* workspace, size_t size) c
 void Plan::run_once(const Problem& problem) const {
   check(problem);
   if (!has_work(problem)) return;
+  std::optional<TensorMaps> maps;
   const Needs needs =
-      Needs::exactly(problem, {*kernel_for(problem).kernel, device_.gpu(), problem});
+      Needs::exactly(problem, {*kernel_for(problem, maps).kernel, device_.gpu(), problem});
   const auto use = [&](void* workspace) { run(problem, workspace); };
   needs.any() ? with_workspace(size_of<Scratch>(needs), problem.args.stream, use) : use(nullptr);
 }

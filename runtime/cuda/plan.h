@@ -19,7 +19,7 @@ class Plan {
   size_t workspace_size(const Extents& largest) const;
 
   void check_and_run(const Problem& problem, void* workspace, size_t size) const;
-  /// Checks and runs a problem. Any workspace comes from the stream's memory pool.
+  /// Checks and runs a problem. Any workspace comes from attnc's memory pool.
   void run_once(const Problem& problem) const;
 
   /// Checks every argument but q, k, v and out. The `resolve` kernel checks the contents of lists
@@ -30,12 +30,13 @@ class Plan {
 
  private:
   void check(const Problem& problem) const;
-  const Function& kernel_for(const Problem& problem) const;
+  /// Sets `maps` if the kernel takes them.
+  const Function& kernel_for(const Problem& problem, std::optional<TensorMaps>& maps) const;
 
   Device device_;
   Signature signature_;
   Extents largest_;
-  Function resolve_, merge_, plain_, prefill_, decode_;
+  Function resolve_, merge_, plain_, prefill_, decode_, groups_;
 };
 
 }  // namespace attnc::runtime::cuda

@@ -34,7 +34,7 @@ thread_local bool may_be_probed = false;
 
 bool is_probe(const ggml_tensor& node) {
   constexpr int64_t kMostSequences = 256;
-  if (node.src[0]->ne[1] > kMostSequences) may_be_probed = false;
+  if (node.src[0]->ne[1] * node.src[0]->ne[3] > kMostSequences) may_be_probed = false;
   return may_be_probed && std::string_view(node.src[1]->name).starts_with("cache_");
 }
 

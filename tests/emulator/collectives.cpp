@@ -8,12 +8,18 @@
 namespace attnc::emulator {
 namespace {
 
+template <bool Butterfly>
 void exchange(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
   if (warp.operand(i, 3)[0] != kLanes - 1 || static_cast<Lanes>(warp.operand(i, 4)[0]) != kAllLanes)
     throw Fault("only shuffles of a whole warp are emulated");
   const Row from = warp.operand(i, 1);
   for (int lane = 0; lane < kLanes; ++lane)
-    warp.operand(i, 0)[lane] = from[(lane ^ warp.operand(i, 2)[lane]) % kLanes];
+    warp.operand(i, 0)[lane] = from[((Butterfly ? lane : 0) ^ warp.operand(i, 2)[lane]) % kLanes];
+}
+
+void elect(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
+  warp.operand(i, 0).fill(0);
+  warp.operand(i, 1) = {1};
 }
 
 // Lanes 8m to 8m + 7 point at the rows of matrix m. Lane l gets elements 2 (l % 4) and the next of
@@ -26,10 +32,10 @@ void load_matrices(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
     for (int row = 0; row < 8; ++row) {
       const int lane = (8 * m) + row;
       std::memcpy(&matrix[row],
-                  warp.shared.read(addresses[lane] + i.offsets[0], 16, warp.first_thread + lane),
+                  warp.block.shared.read(addresses[lane] + i.offsets[0], 16, warp.lane(lane)),
                   16);
     }
-    warp.counters.bank_conflicts += count_conflicts(addresses, 8 * m);
+    warp.block.counters.bank_conflicts += count_conflicts(addresses, 8 * m);
     for (int lane = 0; lane < kLanes; ++lane) {
       const auto element = [&](int n) -> uint64_t {
         return Transposed ? matrix[(2 * (lane % 4)) + n][lane / 4]
@@ -72,7 +78,7 @@ void multiply(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
       warp.operand(i, n)[lane] =
           to_f32(sum[(lane / 4) + (8 * (n / 2))][(2 * (lane % 4)) + (n % 2)]);
   }
-  ++warp.counters.products;
+  ++warp.block.counters.products;
 }
 
 // Each thread has groups of its own on a GPU. One list serves the warp here, because no kernel
@@ -83,8 +89,7 @@ void commit(Warp& warp, const Instruction& /*i*/, Lanes /*lanes*/) { warp.groups
 void wait(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
   for (; warp.groups.size() - 1 > warp.operand(i, 0)[0]; warp.groups.pop_front()) {
     for (const Copy& copy : warp.groups.front())
-      std::memcpy(warp.shared.finish_copy(copy.address, copy.size, copy.thread), copy.data.data(),
-                  copy.size);
+      std::memcpy(warp.block.shared.finish_copy(copy.address, 16, {copy.thread, warp.clock}, Proxy::generic), copy.data.data(), 16);
   }
 }
 
@@ -92,7 +97,10 @@ void wait(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
 
 Action collective_action(const std::string& mnemonic) {
   static const std::map<std::string, Action> table = {
-      {"shfl.sync.bfly.b32", exchange},
+      {"shfl.sync.bfly.b32", exchange<true>},
+      {"shfl.sync.idx.b32", exchange<false>},
+      {"elect.sync", elect},
+      {"bar.warp.sync", [](Warp& warp, const Instruction&, Lanes) { warp.release_to(warp.clock); }},
       {"ldmatrix.sync.aligned.m8n8.x4.shared.b16", load_matrices<false>},
       {"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", load_matrices<true>},
       {"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", multiply<from_f16>},

@@ -20,7 +20,7 @@ void load(Warp& warp, const Instruction& i, Lanes lanes) {
   for_each_lane(lanes, [&](int lane) {
     const uint64_t address = addresses[lane] + i.offsets[0];
     const std::byte* const from =
-        Shared ? warp.shared.read(address, size, warp.first_thread + lane) : global(address, size);
+        Shared ? warp.block.shared.read(address, size, warp.lane(lane)) : global(address, size);
     for (int n = 0; n < count; ++n) {
       Element element = 0;
       std::memcpy(&element, from + (n * sizeof(Element)), sizeof(Element));
@@ -35,7 +35,7 @@ void store(Warp& warp, const Instruction& i, Lanes lanes) {
   for_each_lane(lanes, [&](int lane) {
     const uint64_t address = warp.operand(i, 0)[lane] + i.offsets[0];
     std::byte* const to =
-        Shared ? warp.shared.write(address, size, warp.first_thread + lane) : global(address, size);
+        Shared ? warp.block.shared.write(address, size, warp.lane(lane)) : global(address, size);
     for (int n = 0; n < i.second_vector; ++n)
       std::memcpy(to + (n * sizeof(Element)), &warp.operand(i, 1 + n)[lane], sizeof(Element));
   });
@@ -62,17 +62,16 @@ void start_copy(Warp& warp, const Instruction& i, Lanes lanes) {
     const auto operand = [&](int n) { return warp.operand(i, n)[lane]; };
     Copy copy = {warp.first_thread + lane,
                  static_cast<uint32_t>(operand(0) + i.offsets[0]),
-                 static_cast<int>(operand(2)),
                  {}};
     const auto filled = static_cast<uint32_t>(operand(i.operand_count - 1));
-    if (copy.size != 16 || filled > 16) throw Fault("a copy has a wrong size");
-    const std::byte* const from = global(operand(1) + i.offsets[1], copy.size);
+    if (operand(2) != 16 || filled > 16) throw Fault("a copy has a wrong size");
+    const std::byte* const from = global(operand(1) + i.offsets[1], 16);
     if (filled > 0) std::memcpy(copy.data.data(), from, filled);
-    warp.shared.start_copy(copy.address, copy.size, copy.thread);
+    warp.block.shared.start_copy(copy.address, 16, warp.lane(lane));
     warp.groups.back().push_back(copy);
   });
   for (int lane = 0; lane < kLanes && lanes == kAllLanes; lane += 8)
-    warp.counters.bank_conflicts += count_conflicts(warp.operand(i, 0), lane);
+    warp.block.counters.bank_conflicts += count_conflicts(warp.operand(i, 0), lane);
 }
 
 }  // namespace

@@ -43,6 +43,7 @@ class Tokens {
   explicit Tokens(std::string_view text) : rest_(text) { take(); }
 
   std::string_view peek() const { return next_; }
+  bool is_label() const { return rest_.starts_with(':'); }
   int line() const { return line_; }
 
   std::string_view take() {
@@ -51,7 +52,9 @@ class Tokens {
       return std::isalnum(c) != 0 ||
              std::string_view("_$%.-").find(static_cast<char>(c)) != std::string_view::npos;
     };
-    const size_t word = std::ranges::find_if_not(rest_, in_word) - rest_.begin();
+    size_t word = 0;
+    while (word < rest_.size() && (in_word(rest_[word]) || rest_.substr(word, 2) == "::"))
+      word += rest_[word] == ':' ? 2 : 1;
     const std::string_view token = rest_.substr(0, std::max<size_t>(word, 1));
     rest_.remove_prefix(token.size());
     return std::exchange(next_, token);
@@ -113,7 +116,10 @@ class Parser {
     while (!in_.accept(".entry")) {
       const std::string_view word = in_.take();
       if (word.empty()) throw Fault("there is no kernel");
-      if (word == ".target") program_.capability = static_cast<int>(number(in_.take().substr(3)));
+      if (word == ".target") {
+        program_.is_specific = in_.peek().ends_with('a');
+        program_.capability = static_cast<int>(number(in_.take().substr(3)));
+      }
       if (word == ".func" || word == ".shared") throw Fault(std::string(word) + " is not emulated");
       if (word == ".extern" && in_.accept(".shared")) {
         in_.skip_past(".b8");
@@ -122,9 +128,13 @@ class Parser {
     }
     program_.name = in_.take();
     for (in_.skip_past("("); in_.accept(".param"); in_.take()) {
-      const int bytes = type_named(in_.take().substr(1)).value_or(Type{}).bits / 8;
+      int bytes = type_named(in_.take().substr(1)).value_or(Type{}).bits / 8;
       std::string_view name;
-      while (in_.peek() != "," && in_.peek() != ")") name = in_.take();
+      while (in_.peek() != "," && in_.peek() != ")" && in_.peek() != "[") name = in_.take();
+      if (in_.accept("[")) {
+        bytes = static_cast<int>(number(in_.take()));
+        in_.skip_past("]");
+      }
       program_.parameters.push_back({rows_[name] = program_.rows++, bytes});
     }
     if (in_.accept(".reqntid")) program_.required_threads = static_cast<int>(number(in_.take()));
@@ -145,7 +155,7 @@ class Parser {
         in_.take();
         rows_.try_emplace(in_.take(), program_.rows++);
         in_.skip_past(";");
-      } else if (in_.peek().starts_with('$')) {
+      } else if (in_.is_label()) {
         labels_[in_.take()] = static_cast<int>(program_.instructions.size());
         in_.skip_past(":");
       } else {
@@ -163,7 +173,12 @@ class Parser {
     const std::string mnemonic(in_.take());
     if (mnemonic == "bra" || mnemonic == "bra.uni") {
       made.flow = Flow::branch;
-      jumps_.emplace_back(program_.instructions.size(), in_.take());
+      // Inline assembly reuses its labels, and jumps back to the nearest.
+      if (const auto known = labels_.find(in_.peek()); known != labels_.end()) {
+        made.target = known->second;
+      } else {
+        jumps_.emplace_back(program_.instructions.size(), in_.peek());
+      }
       in_.skip_past(";");
       return made;
     }
@@ -175,24 +190,35 @@ class Parser {
   void operands(Instruction& made) {
     for (int position = 0, addresses = 0; !in_.accept(";"); in_.accept(","), ++position) {
       const int before = made.operand_count;
-      const auto add = [&] { made.operands.at(made.operand_count++) = row_of(in_.take()); };
-      if (in_.accept("{")) {
+      const auto add = [&] {
+        made.operands.push_back(row_of(in_.take()));
+        ++made.operand_count;
+      };
+      const auto add_vector = [&] {
         for (; !in_.accept("}"); in_.accept(",")) add();
+      };
+      if (in_.accept("{")) {
+        add_vector();
       } else if (in_.accept("[")) {
         add();
         made.offsets.at(addresses++) =
             in_.accept("+") ? static_cast<int64_t>(number(in_.take())) : 0;
+        if (in_.accept(",") && in_.accept("{")) add_vector();
         in_.skip_past("]");
       } else {
         add();
+        if (in_.accept("|")) add();
       }
       if (position < 2)
         (position == 0 ? made.first_vector : made.second_vector) = made.operand_count - before;
     }
+    // An action may read four operands, whatever its instruction has.
+    made.operands.resize(std::max(made.operand_count, 4), Program::kDiscard);
   }
 
-  static bool decode(std::string name, Instruction& made) {
-    if (name == "ret" || name == "bar.sync") {
+  bool decode(std::string name, Instruction& made) {
+    made.action = barrier_action(name);
+    if (name == "ret" || made.action) {
       made.flow = name == "ret" ? Flow::exit : Flow::barrier;
       return true;
     }
@@ -202,8 +228,11 @@ class Parser {
       made.type = *type;
       name.erase(name.rfind('.'));
     }
-    made.action = collective_action(whole);
+    made.action = product_action(whole, made);
+    program_.has_products = program_.has_products || made.action;
+    if (!made.action) made.action = collective_action(whole);
     if (made.action) made.flow = Flow::collective;
+    if (!made.action && program_.capability >= 90) made.action = hopper_action(name);
     if (!made.action) made.action = memory_action(name, made);
     if (!made.action) made.action = arithmetic_action(name, made);
     return made.action != nullptr;

@@ -46,10 +46,10 @@ struct Instruction {
   int target = 0;
 
   /// Each operand is a row of the register file. They are in PTX's order, with vectors flattened.
-  std::array<int, 14> operands{};
+  std::vector<int> operands;
   int operand_count = 0;
   int first_vector = 0, second_vector = 0;  ///< The lengths of the first two operands.
-  std::array<int64_t, 2> offsets{};         ///< The constant offsets of its addresses.
+  std::array<int64_t, 3> offsets{};         ///< The constant offsets of its addresses.
 
   Type type, source;  ///< The first and last type suffixes.
   int line = 0;
@@ -70,6 +70,8 @@ struct Program {
 
   std::string name;
   int capability = 0;
+  bool is_specific = false;  ///< Whether it runs on that capability alone, as sm_90a does.
+  bool has_products = false;  ///< Whether it uses `wgmma`.
   int required_threads = 0;  ///< 0 if any number will do.
   int rows = kFirstFree;
   std::vector<std::pair<int, uint64_t>> constants;
@@ -80,6 +82,9 @@ struct Program {
 // Each returns null for an instruction of another kind. `name` is the mnemonic without its types.
 Action arithmetic_action(const std::string& name, const Instruction& instruction);
 Action memory_action(const std::string& name, const Instruction& instruction);
+Action barrier_action(const std::string& name);
+Action hopper_action(const std::string& name);
 Action collective_action(const std::string& mnemonic);
+Action product_action(const std::string& mnemonic, const Instruction& instruction);
 
 }  // namespace attnc::emulator

@@ -26,6 +26,11 @@ enum Result : int16_t {
   kNotCapturable = 900,
 };
 
+constexpr int kMapBytes = 128;
+static_assert(sizeof(emulator::TensorMap) <= kMapBytes);
+
+using Graph = std::vector<std::function<void()>>;
+
 struct Refusal {
   Result result;
   std::string reason;
@@ -91,9 +96,18 @@ Module* load(const char* image) {
   try {
     auto module = std::make_unique<Module>(emulator::Program(image), &context());
     require(module->program.capability <= context().capability, kInvalidPtx, "the PTX is too new");
+    require(!module->program.is_specific || module->program.capability == context().capability, kInvalidPtx, "the PTX is for one older GPU");
     return module.release();
   } catch (const emulator::Fault& fault) {
     throw Refusal{kInvalidPtx, fault.what()};
+  }
+}
+
+void run_now(const std::function<void()>& kernel) {
+  try {
+    kernel();
+  } catch (const emulator::Fault& fault) {
+    throw Refusal{kLaunchFailed, fault.what()};
   }
 }
 
@@ -107,19 +121,21 @@ void enqueue(const Module& module, emulator::Launch launch, void** parameters, v
               (program.required_threads == 0 || program.required_threads == launch.threads),
           kInvalidValue, "the block has a wrong size");
   require(launch.shared_bytes <= module.shared_limit, kInvalidValue, "too much shared memory");
-  for (const auto& parameter : program.parameters)
-    std::memcpy(&launch.arguments.emplace_back(), *parameters++, parameter.bytes);
+  for (const auto& parameter : program.parameters) {
+    if (parameter.bytes == kMapBytes) {
+      launch.arguments.push_back(launch.maps.size());
+      std::memcpy(&launch.maps.emplace_back(), *parameters++, sizeof(emulator::TensorMap));
+    } else {
+      std::memcpy(&launch.arguments.emplace_back(), *parameters++, parameter.bytes);
+    }
+  }
 
   controls().launches.push_back({program.name, stream});
   const auto run = [&program, launch] { emulator::run(program, launch, controls().counters); };
-  try {
-    if (controls().capturing) {
-      controls().graph.emplace_back(run);
-    } else {
-      run();
-    }
-  } catch (const emulator::Fault& fault) {
-    throw Refusal{kLaunchFailed, fault.what()};
+  if (controls().capturing) {
+    controls().graph.emplace_back(run);
+  } else {
+    run_now(run);
   }
 }
 
@@ -130,6 +146,15 @@ int attribute(int which, const Gpu& of) {
                                      {97, of.shared_bytes}};
   require(values.contains(which), kInvalidValue, "that attribute is not emulated");
   return values.at(which);
+}
+
+void allocate(char** memory, size_t size) {
+    require(size > 0, kInvalidValue, "the size is 0");
+    *memory = static_cast<char*>(std::aligned_alloc(256, (size + 255) / 256 * 256));
+    require(*memory != nullptr, kOutOfMemory, "out of memory");
+    std::memset(*memory, 0xFF, size);
+    reachable()[*memory + size] = size;
+    ++controls().live_allocations;
 }
 
 auto block_of(const char* address) {
@@ -235,19 +260,104 @@ int cuLaunchKernel(const Module* function, unsigned x, unsigned y, unsigned z, i
   return call(__func__, [&] {
     require(height == 1 && depth == 1 && !extra, kInvalidValue, "that launch is not emulated");
     enqueue(*function,
-            {{x, y, z}, threads, context().capability >= 90 ? 1024 : 0, shared_bytes, {}},
+            {{x, y, z}, threads, context().capability >= 90 ? 1024 : 0, shared_bytes},
             parameters, stream);
   });
 }
 
-int cuMemAllocAsync(char** memory, size_t size, void* /*stream*/) {
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  return call(__func__, [&] { std::swap(*mode, controls().capture_mode); });
+}
+
+int cuMemPoolCreate(void** pool, const std::array<int, 4>* properties) {
   return call(__func__, [&] {
-    require(size > 0, kInvalidValue, "the size is 0");
-    *memory = static_cast<char*>(std::aligned_alloc(256, (size + 255) / 256 * 256));
-    require(*memory != nullptr, kOutOfMemory, "out of memory");
-    std::memset(*memory, 0xFF, size);
-    reachable()[*memory + size] = size;
-    ++controls().live_allocations;
+    if (controls().capture_mode != 2) require_no_capture();
+    const auto [type, handles, kind, device] = *properties;
+    require(type == 1 && handles == 0 && kind == 1, kInvalidValue, "that pool is not emulated");
+    *pool = const_cast<Gpu*>(&gpu(device));
+  });
+}
+
+int cuMemPoolSetAttribute(void* /*pool*/, int which, const uint64_t* value) {
+  return call(__func__, [&] {
+    require(which == 4, kInvalidValue, "that attribute is not emulated");
+    controls().release_threshold = *value;
+  });
+}
+
+int cuMemPoolDestroy(void* /*pool*/) {
+  return call(__func__, [] {});
+}
+
+int cuMemAllocFromPoolAsync(char** memory, size_t size, void* pool, void* /*stream*/) {
+  return call(__func__, [&] {
+    require(pool == &context(), kInvalidValue, "the pool is another GPU's");
+    allocate(memory, size);
+  });
+}
+
+int cuStreamCreate(void** stream, unsigned /*flags*/) {
+  return call(__func__, [&] { *stream = new char; });
+}
+
+int cuStreamDestroy_v2(char* stream) {
+  return call(__func__, [&] { delete stream; });
+}
+
+int cuStreamSynchronize(void* /*stream*/) { return call(__func__, require_no_capture); }
+
+int cuStreamBeginCapture_v2(void* stream, int /*mode*/) {
+  return call(__func__, [&] {
+    require(stream != nullptr, kNotCapturable, "the default stream cannot be captured");
+    controls().graph.clear();
+    controls().capturing = true;
+  });
+}
+
+int cuStreamEndCapture(void* /*stream*/, Graph** graph) {
+  return call(__func__, [&] {
+    require(std::exchange(controls().capturing, false), kInvalidValue, "nothing is being captured");
+    *graph = new Graph(std::exchange(controls().graph, {}));
+  });
+}
+
+int cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph, unsigned long long /*flags*/) {
+  return call(__func__, [&] { *executable = new Graph(*graph); });
+}
+
+int cuGraphLaunch(const Graph* executable, void* /*stream*/) {
+  return call(__func__, [&] {
+    for (const auto& node : *executable) run_now(node);
+  });
+}
+
+int cuGraphDestroy(Graph* graph) {
+  return call(__func__, [&] { delete graph; });
+}
+
+int cuGraphExecDestroy(Graph* executable) {
+  return call(__func__, [&] { delete executable; });
+}
+
+/// This checks the limits that the driver documents, for the maps that are emulated.
+int cuTensorMapEncodeTiled(emulator::TensorMap* map, int type, uint32_t rank, const std::byte* data,
+                           const uint64_t* extents, const uint64_t* strides, const uint32_t* box,
+                           const uint32_t* steps, int interleave, int swizzle, int /*promotion*/, int fill) {
+  return call(__func__, [&] {
+    const auto valid = [](bool holds, const char* reason) { require(holds, kInvalidValue, reason); };
+    valid((type == 1 || type == 6 || type == 9) && rank >= 1 && rank <= 5 && interleave == 0 && swizzle >= 1 &&
+              swizzle <= 3 && fill == 0 && 2 * box[0] == 16U << swizzle,
+          "that tensor map is not emulated");
+    valid(reinterpret_cast<uintptr_t>(map) % 64 == 0 && reinterpret_cast<uintptr_t>(data) % 16 == 0, "a tensor map or its data is misaligned");
+    *map = {emulator::TensorMap::kMark, static_cast<uint16_t>(rank), static_cast<uint16_t>(16 << swizzle), data, {}, {2}};
+    for (uint32_t axis = 0; axis < rank; ++axis) {
+      valid(extents[axis] > 0 && extents[axis] <= uint64_t{1} << 32 && box[axis] > 0 && box[axis] <= 256 && steps[axis] == 1, "a tensor map's extent or box is out of range");
+      map->extents.at(axis) = extents[axis];
+      map->box.at(axis) = box[axis];
+      if (axis == 0) continue;
+      valid(strides[axis - 1] % 16 == 0 && strides[axis - 1] < uint64_t{1} << 40, "a tensor map's stride is out of range");
+      map->strides.at(axis) = strides[axis - 1];
+    }
   });
 }
 
@@ -284,7 +394,7 @@ int cuPointerGetAttribute(const char** value, int which, const char* address) {
     static const bool shares_all =
         std::getenv("STAND_IN_SHARES_ALL_MEMORY") != nullptr;  // NOLINT(concurrency-mt-unsafe)
     if (!shares_all) block_of(address);
-    *value = address;
+    *value = address + controls().mapping_offset;
   });
 }
 

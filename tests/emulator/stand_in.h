@@ -30,9 +30,12 @@ struct Controls {
   std::vector<Launch> launches;
   emulator::Counters counters;
   int live_allocations = 0;
+  uint64_t release_threshold = 0;  ///< Of the last pool that was given one.
+  int mapping_offset = 0;          ///< From the host's address of some memory to the GPU's.
 
   /// As in a graph capture: launches go to `graph`, and calls that cannot be captured fail.
   bool capturing = false;
+  int capture_mode = 0;
   std::vector<std::function<void()>> graph;
 };
 

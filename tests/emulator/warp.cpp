@@ -12,24 +12,38 @@ bool needs_all_lanes(const Instruction& instruction) {
 
 void run_block(const Program& program, const Launch& launch, std::span<Row> registers,
                const std::array<unsigned, 3>& block, Counters& counters) {
-  SharedMemory shared(launch.shared_base, launch.shared_bytes);
+  Block shared = {launch, counters, SharedMemory(launch.shared_base, launch.shared_bytes, launch.threads / kLanes)};
   std::vector<Warp> warps;
   for (int first = 0; first < launch.threads; first += kLanes) {
     const std::span<Row> own = registers.subspan(warps.size() * program.rows, program.rows);
     std::iota(own[Program::kThread].begin(), own[Program::kThread].end(), first);
     for (int axis = 0; axis < 3; ++axis) own[Program::kBlockX + axis].fill(block.at(axis));
     own[Program::kSharedBase].fill(launch.shared_base);
-    warps.emplace_back(program, own, first, shared, counters);
+    warps.emplace_back(program, own, first, shared);
   }
-  for (int stop = 0; stop != Warp::kEnded; shared.pass_barrier()) {
-    stop = warps.front().run();
-    for (Warp& warp : std::span(warps).subspan(1)) {
-      if (warp.run() != stop) throw Fault("the warps of a block do not meet at the same barrier");
-    }
+  for (bool progress = true; std::exchange(progress, false);) {
+    for (Warp& warp : warps) progress = warp.run() || progress;
+  }
+  std::string waiting;
+  for (const Warp& warp : warps) {
+    if (!warp.has_ended()) waiting += " " + std::to_string(warp.line());
+  }
+  if (!waiting.empty()) throw Fault(program.name + " has a deadlock, with warps at lines" + waiting);
+  for (const auto& [address, barrier] : shared.barriers) {
+    if (!barrier.copies.empty()) throw Fault(program.name + " ends while a copy is in flight");
   }
 }
 
 }  // namespace
+
+// ptxas gives a kernel that uses `setmaxnreg` all the registers that its block can start with.
+Warp::Warp(const Program& program, std::span<Row> registers, int first_thread, Block& block)
+    : first_thread(first_thread),
+      block(block),
+      products(program),
+      registers_held(65536 / block.launch.threads / 8 * 8),
+      program_(program),
+      registers_(registers) {}
 
 // The path that is earliest in the program runs first, so that diverged lanes soon meet again.
 Warp::Path Warp::take_path() {
@@ -60,8 +74,7 @@ Lanes Warp::enabled(const Instruction& instruction, Lanes lanes) const {
   return lanes & (instruction.negated ? ~set : set);
 }
 
-/// Runs one instruction. Returns whether it was a barrier.
-bool Warp::follow(Path& path) {
+void Warp::follow(Path& path) {
   const Instruction& instruction = program_.instructions.at(path.next++);
   const Lanes lanes = enabled(instruction, path.lanes);
   switch (instruction.flow) {
@@ -74,33 +87,40 @@ bool Warp::follow(Path& path) {
       }
       break;
     case Flow::exit:
+      if (products.are_in_flight()) throw Fault("a warp ends while a wgmma is in flight");
       alive_ &= ~lanes;
       path.lanes &= ~lanes;
       break;
     case Flow::collective:
-      if (lanes != kAllLanes) throw Fault("a collective instruction lacks some lanes");
+    case Flow::barrier:
+      if (lanes != (instruction.flow == Flow::barrier ? alive_ : kAllLanes))
+        throw Fault("a collective instruction lacks some lanes");
       [[fallthrough]];
-    case Flow::alone: instruction.action(*this, instruction, lanes); break;
-    case Flow::barrier: return true;
+    case Flow::alone:
+      if (program_.has_products) products.observe(instruction);
+      instruction.action(*this, instruction, lanes);
   }
-  return false;
+  if (must_wait) {
+    --path.next;
+  } else {
+    ++steps_;
+  }
 }
 
-int Warp::run() {
-  while (alive_ != 0) {
+bool Warp::run() {
+  const auto before = std::pair(steps_, awaited_generation);
+  for (must_wait = false; alive_ != 0 && !must_wait;) {
     Path path = take_path();
-    bool at_barrier = false;
     try {
-      at_barrier = follow(path);
-      while (!at_barrier && paths_.empty() && path.lanes != 0) at_barrier = follow(path);
+      follow(path);
+      while (!must_wait && paths_.empty() && path.lanes != 0) follow(path);
     } catch (const Fault& fault) {
       throw Fault(program_.name + ", line " +
                   std::to_string(program_.instructions[path.next - 1].line) + ": " + fault.what());
     }
     add_path(path);
-    if (at_barrier) return path.next;
   }
-  return kEnded;
+  return before != std::pair(steps_, awaited_generation);
 }
 
 void run(const Program& program, const Launch& launch, Counters& counters) {

@@ -3,56 +3,51 @@
 
 #include <bit>
 #include <deque>
+#include <optional>
 #include <span>
 
-#include "tests/emulator/program.h"
-#include "tests/emulator/shared_memory.h"
+#include "tests/emulator/block.h"
+#include "tests/emulator/products.h"
 
 namespace attnc::emulator {
 
-inline constexpr int kLanes = 32;
 inline constexpr Lanes kAllLanes = ~Lanes{0};
 
 /// One register of every lane. Bits above an instruction's type may hold anything.
 using Row = std::array<uint64_t, kLanes>;
 
-struct Counters {
-  int64_t products = 0;        ///< How many times a warp has run `mma.sync`.
-  int64_t bank_conflicts = 0;  ///< Only `ldmatrix` and `cp.async` are counted.
-};
-
-/// A `cp.async` that has not been waited for.
-struct Copy {
-  int thread;
-  uint32_t address;
-  int size;
-  std::array<std::byte, 16> data;
-};
-
 class Warp {
  public:
-  Warp(const Program& program, std::span<Row> registers, int first_thread, SharedMemory& shared,
-       Counters& counters)
-      : first_thread(first_thread),
-        shared(shared),
-        counters(counters),
-        program_(program),
-        registers_(registers) {}
+  Warp(const Program& program, std::span<Row> registers, int first_thread, Block& block);
 
-  /// Runs this warp alone to the next barrier. That order is the likeliest to expose a missing one.
-  /// Returns the barrier's place in the program, or kEnded.
-  int run();
-  static constexpr int kEnded = -1;
+  /// Runs this warp alone until it must wait. That order is the likeliest to expose a missing
+  /// barrier. Returns whether it made any progress.
+  bool run();
+  bool has_ended() const { return alive_ == 0; }
+  /// The line that it waits at.
+  int line() const { return program_.instructions.at(paths_.front().next).line; }
 
   Row& operand(const Instruction& instruction, int n) {
     return registers_[instruction.operands[n]];
   }
+  Accessor lane(int lane) const { return {first_thread + lane, clock}; }
+
+  /// Puts all that this warp has done before whoever joins `other` later.
+  void release_to(Clock& other) {
+    ++clock.after[first_thread / kLanes];
+    other.join(clock);
+  }
 
   int first_thread;
-  SharedMemory& shared;
-  Counters& counters;
+  Block& block;
+  Clock clock;
   /// The groups of copies that are in flight. The last has not been committed yet.
   std::deque<std::vector<Copy>> groups{1};
+  Products products;
+  int registers_held;
+  /// An action sets this to be run again later, in place of the next instruction.
+  bool must_wait = false;
+  std::optional<int> awaited_generation;  ///< Of the named barrier that it has arrived at.
 
  private:
   struct Path {
@@ -63,19 +58,13 @@ class Warp {
   Path take_path();
   void add_path(Path path);
   Lanes enabled(const Instruction& instruction, Lanes lanes) const;
-  bool follow(Path& path);
+  void follow(Path& path);
 
   const Program& program_;
   std::span<Row> registers_;
   std::vector<Path> paths_ = {{0, kAllLanes}};  ///< In the order of the program.
   Lanes alive_ = kAllLanes;
-};
-
-struct Launch {
-  std::array<unsigned, 3> grid;
-  int threads;
-  int shared_base, shared_bytes;  ///< From sm_90 on, the first addresses are reserved.
-  std::vector<uint64_t> arguments;
+  int64_t steps_ = 0;
 };
 
 /// Global memory is the process's own.

@@ -1,5 +1,6 @@
 #include "tests/support/gpu.h"
 
+#include <algorithm>
 #include <attnc/attnc.hpp>
 
 #include "runtime/base/error.h"
@@ -25,6 +26,15 @@ GpuScope::GpuScope(int ordinal) {
 }
 
 GpuScope::~GpuScope() { --scopes; }
+
+std::optional<int> ordinal_of_capability(int capability) {
+  std::vector<runtime::cuda::Gpu> gpus;
+  checked([&] { gpus = runtime::cuda::all_gpus(); });
+  const auto found = std::ranges::find(gpus, capability, &runtime::cuda::Gpu::capability);
+  return found == gpus.end() ? std::nullopt : std::optional<int>(found - gpus.begin());
+}
+
+bool gpu_is_emulated() { return runtime::cuda::all_gpus().front().name().starts_with("Emulated"); }
 
 std::shared_ptr<void> share_with_gpu(void* pages, size_t size) {
   constexpr unsigned kPortableAndMapped = 3;

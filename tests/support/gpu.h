@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 
 namespace attnc::test {
 
@@ -14,6 +15,9 @@ class GpuScope {
   GpuScope& operator=(const GpuScope&) = delete;
   ~GpuScope();
 };
+
+std::optional<int> ordinal_of_capability(int capability);
+bool gpu_is_emulated();
 
 // These do nothing outside a scope.
 

@@ -184,9 +184,13 @@ double OnTarget::bound(attnc_dtype result) const {
 void OnTarget::SetUp() {
   if (const std::string_view name = GetParam(); name.starts_with("cuda")) {
     if (runtime::stock_library().cuda_target_count == 0) GTEST_SKIP() << "built without CUDA";
-    options.target = "cuda";
-    if (name != "cuda") type = name == "cuda_f16" ? ATTNC_F16 : ATTNC_BF16;
-    gpu.emplace();
+    const bool on_groups = name.starts_with("cuda_90a");
+    options.target = on_groups ? "sm_90a" : "cuda";
+    if (name != "cuda") type = name.ends_with("_f16") ? ATTNC_F16 : ATTNC_BF16;
+    smallest_dim_ = on_groups ? 64 : 32;
+    const std::optional<int> ordinal = on_groups ? ordinal_of_capability(90) : 0;
+    if (!ordinal) GTEST_SKIP() << "no GPU has capability 9.0";
+    gpu.emplace(*ordinal);
     return;
   }
   const std::string_view parameter = GetParam();
@@ -214,7 +218,7 @@ compiler::GenerateOptions OnTarget::generating() const {
 
 AttentionArgs OnTarget::make(Sizes s) {
   if (on_tensor_cores() && s.type == ATTNC_F32) s.type = s.cache = type;
-  if (on_tensor_cores() && s.dim == s.value_dim && s.dim < 32) s.dim = s.value_dim = 32;
+  if (on_tensor_cores() && s.dim == s.value_dim && s.dim < smallest_dim_) s.dim = s.value_dim = smallest_dim_;
   return make_args(memory, s);
 }
 

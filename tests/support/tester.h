@@ -55,7 +55,7 @@ void run(const AttentionArgs& args, const GradientArgs& gradients, const Options
 std::string error_of(attnc_status actual, attnc_status expected = ATTNC_INVALID_ARGUMENT);
 
 /// Runs each test on a target, if this CPU has it. "cuda" is the Halide kernel of a GPU, and
-/// "cuda_f16" and "cuda_bf16" are its tensor cores. "avx2_i16" is that target with that arithmetic.
+/// "cuda_f16" and "cuda_bf16" are its tensor cores, and with "_90a" those of sm_90a. "avx2_i16" is that target with that arithmetic.
 /// A CPU without the instructions of bf16 or i8 runs their kernels as compiled for AVX2.
 class OnTarget : public testing::TestWithParam<const char*> {
  protected:
@@ -90,6 +90,9 @@ class OnTarget : public testing::TestWithParam<const char*> {
   Options options;
   /// The CPU target whose kernels run. `options.target` names the instructions that they are in.
   std::string target;
+
+ private:
+  int64_t smallest_dim_ = 0;
 };
 
 std::string test_name_of(std::string parameter);
@@ -108,7 +111,7 @@ std::string test_name_of(std::string parameter);
 #define ATTNC_CPUS "arm64"
 #define ATTNC_NARROW "avx2_i16"  // which is skipped
 #endif
-#define ATTNC_GPUS "cuda", "cuda_f16", "cuda_bf16"
+#define ATTNC_GPUS "cuda", "cuda_f16", "cuda_bf16", "cuda_90a_f16", "cuda_90a_bf16"
 // NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace attnc::test

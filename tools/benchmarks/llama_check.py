@@ -14,6 +14,9 @@ from llama import ACTIVE, MODEL, PROGRAMS, ROOT, THREADS, environment, run
 
 TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0"}
 
+# These programs read GGML_BACKEND_PATH only for a flag that names a device. This one matches no tensor.
+LOADING = "-m", MODEL, "-t", THREADS, "-ot", "attnc=CPU"
+
 
 def report(passed: bool, text: str) -> bool:
     print("ok  " if passed else "FAIL", text, flush=True)
@@ -36,7 +39,7 @@ def ggml_tests() -> bool:
 def perplexity() -> bool:
     def measure(*, with_attnc: bool, **variables: str) -> float:
         text = ROOT / "docs" / "architecture.md"
-        flags = "-m", MODEL, "-t", THREADS, "-f", text, "-c", 1024, "--chunks", 4
+        flags = *LOADING, "-f", text, "-c", 1024, "--chunks", 4
         outputs = run("llama-perplexity", *flags, with_attnc=with_attnc, **variables)
         return float(re.findall(r"PPL = ([\d.]+)", "".join(outputs))[-1])
 
@@ -60,7 +63,7 @@ def server() -> bool:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     answers = {"The cat sat on the mat. " * 70 + "The cat": " sat on the mat.", "one two three " * 150 + "one": " two three one"}
-    flags = "-m", MODEL, "-t", THREADS, "-c", 4096, "-np", 2, "--kv-unified", "--host", "127.0.0.1", "--port", port
+    flags = *LOADING, "-c", 4096, "-np", 2, "--kv-unified", "--host", "127.0.0.1", "--port", port
     with tempfile.NamedTemporaryFile() as file:
         command, log = [str(word) for word in (PROGRAMS / "llama-server", *flags)], Path(file.name)
         with subprocess.Popen(command, env=environment(True), stdout=file, stderr=file) as process:

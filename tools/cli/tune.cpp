@@ -30,6 +30,7 @@ struct TuneFlags {
   double budget = 60;
   int threads = 0;
   bool cuda = false;
+  std::string gpu_target;
   Search::Scope scope;
 };
 
@@ -74,9 +75,10 @@ struct Subject {
 Subject subject_of(const TuneFlags& a) {
   if (!a.cuda) return {running_target().id, compiler::this_machine().name};
   const GpuFacts gpu = probe_gpus().front();
-  return {gpu.capability >= compiler::capability_of(abi::Target::sm_90) ? abi::Target::sm_90
-                                                                        : abi::Target::sm_80,
-          gpu.name};
+  if (a.gpu_target.empty())
+    return {gpu.capability >= abi::capability_of(abi::Target::sm_90) ? abi::Target::sm_90 : abi::Target::sm_80, gpu.name};
+  std::vector names = {a.gpu_target};
+  return {compiler::take_cuda_targets(names).front(), gpu.name};
 }
 
 compiler::Schedules saved_schedules(const TuneFlags& a, const dsl::Spec& spec,
@@ -234,6 +236,9 @@ void add_tune(CLI::App& app) {
   add_threads_option(command, a->threads);
   command.add_flag("--cuda", a->cuda, "Tune the tensor-core kernels, on the first visible GPU")
       ->excludes(model);
+  command.add_option("--target", a->gpu_target, "With --cuda, another target than the GPU's default")
+      ->check(CLI::IsMember({"sm_80", "sm_90", "sm_90a"}))
+      ->needs("--cuda");
   command.add_option("--start", a->start, "Search from the default with these changes: NAME=N,...")
       ->type_name(kMayBeEmpty);
   command.add_option("--hold", a->scope.held, "Knobs that keep their starting value: NAME,...")

@@ -1,34 +1,22 @@
 """One f16 problem, as calls of attnc's kernels and of PyTorch's, and how they are timed."""
 
 import ctypes
-import functools
-import gzip
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
+from files import BINARIES
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-HERE = Path(__file__).resolve().parent
 TOLERANCE = 1e-3
 PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 
 
-@functools.cache
-def unpacked(name: str) -> str:
-    """The path of one of the folder's compressed binaries, once it has been written out."""
-    draft = HERE / f"{name}.part"
-    draft.write_bytes(gzip.decompress((HERE / f"{name}.gz").read_bytes()))
-    draft.chmod(0o755)
-    return str(draft.replace(HERE / name))
-
-
-_runtime = ctypes.CDLL(unpacked("libattnc_timed.so"))
+_runtime = ctypes.CDLL(str(BINARIES / "libattnc_timed.so"))
 _runtime.attnc_last_error.restype = ctypes.c_char_p
 
 
@@ -37,11 +25,8 @@ def _check(status: int) -> None:
         raise RuntimeError(_runtime.attnc_last_error().decode())
 
 
-def enter_gpu() -> tuple[str, int]:
-    """The first GPU's name and capability."""
-    name, capability = ctypes.create_string_buffer(256), ctypes.c_int()
-    _check(_runtime.timed_enter_gpu(name, ctypes.c_size_t(len(name)), ctypes.byref(capability)))
-    return name.value.decode(), capability.value
+def enter_gpu() -> None:
+    _check(_runtime.timed_enter_gpu(None, ctypes.c_size_t(0), ctypes.byref(ctypes.c_int())))
 
 
 @dataclass(frozen=True)
@@ -79,13 +64,13 @@ class Problem:
         self.k, self.v = (normal(shape.kv_heads, shape.keys) for _ in range(2))
         self.out = torch.empty_like(self.q)
 
-    def attnc(self, candidate: str | None = None) -> Callable[[], object]:
+    def attnc(self, target: str, candidate: str | None = None) -> Callable[[], object]:
         """Of the stock library, or of a candidate's. Raises RuntimeError if it is wrong."""
-        table = candidate and ctypes.CDLL(str(HERE / candidate)).candidate_library
+        table = candidate and ctypes.CDLL(str(BINARIES / candidate)).candidate_library
         data = (ctypes.c_void_p * 4)(*(t.data_ptr() for t in (self.q, self.k, self.v, self.out)))
         sizes = (ctypes.c_int64 * 7)(*astuple(self.shape))
         plan, size = ctypes.c_void_p(), ctypes.c_size_t()
-        _check(_runtime.timed_plan(table, data, sizes, ctypes.byref(plan), ctypes.byref(size)))
+        _check(_runtime.timed_plan(table, target.encode(), data, sizes, ctypes.byref(plan), ctypes.byref(size)))
         workspace = self.q.new_empty(size.value, dtype=torch.uint8)
 
         def run() -> None:

@@ -1,4 +1,4 @@
-// What check.py calls through ctypes, so that it needs no extension module for its Python.
+// What kernels.py calls through ctypes, so that the timings work with any Python and any library.
 #include <array>
 #include <attnc/attnc.hpp>
 #include <cstdio>
@@ -31,7 +31,7 @@ int timed_enter_gpu(char* name, size_t size, int* capability) {
 }
 
 /// Of dense f16 q, k, v and out. A null library is the stock one. `*made` is never freed.
-int timed_plan(const attnc_library* library, const std::array<void*, 4>& data,
+int timed_plan(const attnc_library* library, const char* target, const std::array<void*, 4>& data,
                const std::array<int64_t, 7>& shape, Timed** made, size_t* workspace_size) {
   const auto [batch, heads, kv_heads, queries, keys, dim, causal] = shape;
   Timed& timed = *(*made = new Timed);
@@ -42,7 +42,7 @@ int timed_plan(const attnc_library* library, const std::array<void*, 4>& data,
   timed.args.causal = static_cast<int>(causal);
   attnc::Options options;
   options.library = library;
-  options.target = "cuda";
+  options.target = target;
   const attnc_status status = attnc_plan_create(&timed.args, &options, &timed.plan);
   *workspace_size = attnc_plan_workspace_size(timed.plan);
   return status;

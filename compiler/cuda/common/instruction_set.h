@@ -10,7 +10,7 @@ namespace attnc::compiler::cuda {
 
 /// GPUs whose tensor cores are programmed in the same way. Each family's lowering has a folder in
 /// compiler/cuda/tile.
-enum class Family : uint8_t { sm80 };
+enum class Family : uint8_t { sm80, sm90 };
 
 struct InstructionSet {
   std::string_view name;    ///< The PTX target, such as "sm_80".
@@ -21,6 +21,7 @@ struct InstructionSet {
 
 /// Every supported GPU runs these instructions.
 inline constexpr InstructionSet kSm80 = {"sm_80", "cuda_capability_80", "+ptx78", Family::sm80};
+inline constexpr InstructionSet kSm90a = {"sm_90a", "", "+ptx80", Family::sm90};
 
 /// Targets that have the same instruction set share the kernels whose schedules agree.
 const InstructionSet& instruction_set_of(abi::Target target);

@@ -30,8 +30,10 @@ Compiled resolve(const Symbol& symbol);
 Compiled merge(const Symbol& symbol);
 Compiled project(const Symbol& symbol);
 
-// MLIR compiles this one. Printing its IR takes time, so that is done only with `keep_stages`.
+// MLIR compiles these. Printing their IR takes time, so that is done only with `keep_stages`.
 Compiled tile_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
                         dsl::DType type, const TileSchedule& schedule, bool keep_stages);
+Compiled tile_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
+                        dsl::DType type, const GroupSchedule& schedule, bool keep_stages);
 
 }  // namespace attnc::compiler::cuda

@@ -107,6 +107,13 @@ Expr Work::key_address(const View& tensor, const Expr& k) const {
   return advance(advance(origin, page, tensor.batch), key & within, tensor.row);
 }
 
+// TMA reads zeros past the end of the tensor, but not past the end of a shorter sequence.
+std::vector<Expr> Work::key_box(const View& tensor, const Expr& first, int count) const {
+  const auto along = [&](const Expr& stride, const Expr& index) { return values_.bind(select(is_set(stride), index, 0)); };
+  return {first + count <= kv_length_ || values_.bind(kv_start_ + kv_length_ == ARG(kv_length)),
+          kv_start_ + first, along(tensor.head, kv_head_), along(tensor.batch, batch_)};
+}
+
 Expr Work::partial_address(const Expr& split, const Expr& i) const {
   const Expr index = (((values_.block_x() * ARG(splits)) + split) * ARG(tile_rows)) + i;
   return advance(ARG(partials), index, 4 * (ARG(value_dim) + 2));

@@ -45,6 +45,8 @@ class Work {
 
   Expr row_address(const View& tensor, const Expr& i) const;
   Expr key_address(const View& tensor, const Expr& k) const;
+  /// Whether TMA gives those `count` keys, then their row, head and batch in a tensor map.
+  std::vector<Expr> key_box(const View& tensor, const Expr& first, int count) const;
   /// Returns where a split stores a row's partial result: the values, the maximum and the sum.
   Expr partial_address(const Expr& split, const Expr& i) const;
 

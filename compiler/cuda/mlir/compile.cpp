@@ -18,6 +18,7 @@
 
 #include "compiler/cuda/mlir/ptx.h"
 #include "compiler/cuda/tile/sm80/passes.h"
+#include "compiler/cuda/tile/sm90/passes.h"
 
 namespace attnc::tile {
 namespace {
@@ -26,7 +27,7 @@ using compiler::cuda::Family;
 
 /// The passes that lower a kernel for each family, in the order that they run.
 const std::map<Family, std::span<const Step>>& lowerings() {
-  static const std::map<Family, std::span<const Step>> all = {{Family::sm80, sm80::kSteps}};
+  static const std::map<Family, std::span<const Step>> all = {{Family::sm80, sm80::kSteps}, {Family::sm90, sm90::kSteps}};
   return all;
 }
 
@@ -97,7 +98,7 @@ Program compile(mlir::ModuleOp module, const compiler::cuda::InstructionSet& ins
     return static_cast<int>(mlir::cast<mlir::IntegerAttr>(kernel->removeAttr(name)).getInt());
   };
   program.shared_bytes = take(kSharedBytes);
-  const int threads = 32 * take(kWarps);
+  program.threads = kLanes * take(kWarps);
   const std::string name = kernel.getName().str();
 
   run(mlir::createSCFToControlFlowPass());
@@ -109,7 +110,7 @@ Program compile(mlir::ModuleOp module, const compiler::cuda::InstructionSet& ins
   const std::unique_ptr<llvm::Module> lowered =
       mlir::translateModuleToLLVMIR(module, llvm_context, name);
   require(lowered != nullptr);
-  program.ptx = to_ptx(*lowered, name, threads, instructions);
+  program.ptx = to_ptx(*lowered, name, program.threads, instructions);
   return program;
 }
 

@@ -11,7 +11,7 @@ namespace attnc::tile {
 
 struct Program {
   std::string ptx;
-  int shared_bytes = 0;
+  int threads = 0, shared_bytes = 0;
   /// With `keep_stages`, the IR after each pass, by file extension.
   std::map<std::string, std::string> stages;
 };

@@ -5,6 +5,8 @@
 #include <llvm-c/Target.h>
 #include <llvm-c/TargetMachine.h>
 #include <llvm-c/Transforms/PassBuilder.h>
+#include <llvm/IR/InstIterator.h>
+#include <llvm/IR/InstrTypes.h>
 #include <llvm/IR/Module.h>
 
 #include <memory>
@@ -51,6 +53,15 @@ std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads,
   function.addFnAttr("nvvm.reqntid", std::to_string(threads));
   // Without this, ptxas spills registers to fit more blocks at once.
   function.addFnAttr("nvvm.minctasm", "1");
+  // TMA needs a tensor map's own address, and not that of a copy.
+  for (llvm::Argument& argument : function.args()) {
+    if (argument.hasByValAttr()) argument.addAttr(llvm::Attribute::get(module.getContext(), "nvvm.grid_constant"));
+  }
+  // A whole warp must run these together, so they may not be copied into the arms of a branch.
+  for (llvm::Instruction& each : llvm::instructions(function)) {
+    auto* const call = llvm::dyn_cast<llvm::CallBase>(&each);
+    if (call && call->isInlineAsm()) call->setConvergent();
+  }
 
   const auto options = owned(LLVMCreatePassBuilderOptions(), LLVMDisposePassBuilderOptions);
   LLVMPassBuilderOptionsSetLoopUnrolling(options.get(), 0);

@@ -33,11 +33,14 @@ class TileAttention {
         head_(head),
         half_(type == DType::f16 ? Halide::Float(16) : Halide::BFloat(16)),
         s_(schedule),
+        has_boxes_(symbol.instructions.family == Family::sm90),
         params_(values_.read_params(spec.params)),
         work_(values_, s_.rows),
         first_key_(values_.variable()),
         a_(algorithm()),
-        t_(symbol, values_, s_.warps, work_.row_count() > 0) {}
+        t_(symbol, values_, s_.warps, work_.row_count() > 0, has_boxes_ ? 2 : 0) {}
+
+  void ask_for(llvm::StringRef pass) { t_.ask_for(pass); }
 
   Compiled build(bool keep_stages) {
     const Tile queries =
@@ -47,8 +50,8 @@ class TileAttention {
                          t_.fill(s_.rows, head_.value_dim, 0.0f)};
     const auto [begin, end] = work_.keys(s_.keys);
     finish(t_.loop(first_key_, begin, end, s_.keys, s_.stages, empty, [&](const Tiles& prior) {
-      const Tile keys = load_cache(work_.k, head_.dim);
-      const Tile values = load_cache(work_.v, head_.value_dim);
+      const Tile keys = load_cache(0, work_.k, head_.dim);
+      const Tile values = load_cache(1, work_.v, head_.value_dim);
       const auto [perhaps, always] = work_.classify(spec_, params_, first_key_, s_.keys);
       return t_.when(perhaps, prior, [&] {
         const Tile scores = t_.dot(queries, keys, t_.fill(s_.rows, s_.keys, 0.0f), true);
@@ -70,9 +73,10 @@ class TileAttention {
 
   Expr has_row() const { return t_.i < work_.row_count(); }
 
-  Tile load_cache(const View& tensor, int width) {
+  Tile load_cache(int map, const View& tensor, int width) {
     const Expr key = first_key_ + t_.i;
-    return t_.load(s_.keys, width, half_, work_.key_address(tensor, key), work_.has_key(key));
+    return t_.load(s_.keys, width, half_, work_.key_address(tensor, key), work_.has_key(key), map,
+ has_boxes_ ? work_.key_box(tensor, first_key_, s_.keys) : std::vector<Expr>());
   }
 
   /// Each step is behind a branch that the whole block takes or skips, so an unused one is free.
@@ -161,6 +165,7 @@ class TileAttention {
   dsl::HeadShape head_;
   Halide::Type half_;
   TileSchedule s_;
+  bool has_boxes_;
   Values values_{sizeof(abi::cuda::AttendArgs)};
   std::vector<dsl::ParamValue> params_;
   Work work_;
@@ -174,6 +179,14 @@ class TileAttention {
 Compiled tile_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
                         DType type, const TileSchedule& schedule, bool keep_stages) {
   return TileAttention(symbol, spec, head, type, schedule).build(keep_stages);
+}
+
+Compiled tile_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
+                        DType type, const GroupSchedule& schedule, bool keep_stages) {
+  TileAttention attention(symbol, spec, head, type, schedule.tiles());
+  if (schedule.overlap) attention.ask_for(tile::kOverlap);
+  if (schedule.turns && schedule.groups > 1) attention.ask_for(tile::kTurns);
+  return attention.build(keep_stages);
 }
 
 #undef ARG

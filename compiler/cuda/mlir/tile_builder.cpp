@@ -8,7 +8,7 @@ namespace scf = mlir::scf;
 using Tile = TileBuilder::Tile;
 using Tiles = TileBuilder::Tiles;
 
-TileBuilder::TileBuilder(const Symbol& symbol, Values& values, int warps, const Expr& active)
+TileBuilder::TileBuilder(const Symbol& symbol, Values& values, int warps, const Expr& active, int maps)
     : i(values.variable()),
       j(values.variable()),
       x(values.variable(Halide::Float(32))),
@@ -16,17 +16,19 @@ TileBuilder::TileBuilder(const Symbol& symbol, Values& values, int warps, const 
       z(values.variable(Halide::Float(32))),
       module_(mlir::ModuleOp::create(b_.getLoc())),
       scalars_(values, b_),
-      instructions_(symbol.instructions),
-      warps_(warps) {
+      instructions_(symbol.instructions) {
   context_.loadAllAvailableDialects();
   b_.setInsertionPointToStart(module_->getBody());
-  const llvm::SmallVector<mlir::Type> words(values.words().size(), b_.getI64Type());
-  auto kernel = mlir::LLVM::LLVMFuncOp::create(
-      b_, symbol.name,
-      mlir::LLVM::LLVMFunctionType::get(mlir::LLVM::LLVMVoidType::get(&context_), words));
-  kernel->setAttr(tile::kWarps, b_.getI32IntegerAttr(warps));
-  b_.setInsertionPointToStart(kernel.addEntryBlock(b_));
-  for (const auto [word, argument] : llvm::zip(values.words(), kernel.getArguments()))
+  llvm::SmallVector<mlir::Type> parameters(maps, mlir::LLVM::LLVMPointerType::get(&context_));
+  parameters.append(values.words().size(), b_.getI64Type());
+  kernel_ = mlir::LLVM::LLVMFuncOp::create(b_, symbol.name, mlir::LLVM::LLVMFunctionType::get(mlir::LLVM::LLVMVoidType::get(&context_), parameters));
+  for (int n = 0; n < maps; ++n) {
+    kernel_.setArgAttr(n, "llvm.byval", mlir::TypeAttr::get(mlir::LLVM::LLVMArrayType::get(b_.getI8Type(), sizeof(abi::cuda::TensorMap))));
+    kernel_.setArgAttr(n, "llvm.align", b_.getI64IntegerAttr(64));
+  }
+  kernel_->setAttr(tile::kWarps, b_.getI32IntegerAttr(warps));
+  b_.setInsertionPointToStart(kernel_.addEntryBlock(b_));
+  for (const auto [word, argument] : llvm::zip(values.words(), kernel_.getArguments().drop_front(maps)))
     scalars_.define(word, argument);
   scalars_.define(values.block_x(),
                   tile::intrinsic(b_, "nvvm.read.ptx.sreg.ctaid.x", b_.getI32Type()));
@@ -51,9 +53,12 @@ void TileBuilder::define(mlir::Region& region, const std::vector<Expr>& takes,
 }
 
 Tile TileBuilder::load(int rows, int columns, Halide::Type type, const Expr& address,
-                       const Expr& exists) {
+                       const Expr& exists, int map, const std::vector<Expr>& box) {
+  llvm::SmallVector<mlir::Value> operands;
+  if (!box.empty()) operands.push_back(kernel_.getArgument(map));
+  for (const Expr& each : box) operands.push_back(scalars_.emit(each));
   auto op = tile::LoadOp::create(
-      b_, mlir::RankedTensorType::get({rows, columns}, scalars_.type_of(type)));
+      b_, mlir::RankedTensorType::get({rows, columns}, scalars_.type_of(type)), operands);
   define(op.getRows(), {i}, {address, exists});
   return op.getResult();
 }
@@ -83,7 +88,7 @@ Tile TileBuilder::reduce(Tile input, const Expr& join) {
 }
 
 Tile TileBuilder::dot(Tile left, Tile right, Tile sum, bool transposed) {
-  return tile::DotOp::create(b_, sum.getType(), left, right, sum, transposed).getResult();
+  return tile::DotOp::create(b_, sum.getType(), left, right, sum, transposed, /*async=*/false).getResult();
 }
 
 void TileBuilder::yield_in(mlir::Block& block, const std::function<Tiles()>& body) {
@@ -116,7 +121,7 @@ Tiles TileBuilder::loop(const Expr& index, const Expr& begin, const Expr& end, i
 Compiled TileBuilder::finish(bool keep_stages) {
   tile::Program program = tile::compile(*module_, instructions_, keep_stages);
   return {.ptx = std::move(program.ptx),
-          .threads = warps_ * kWarp,
+          .threads = program.threads,
           .shared_bytes = program.shared_bytes,
           .stages = std::move(program.stages)};
 }

@@ -16,7 +16,11 @@ class TileBuilder {
   using Tiles = llvm::SmallVector<Tile>;
 
   /// All of the kernel's arguments must already be in `values`. Only blocks that are `active` run.
-  TileBuilder(const Symbol& symbol, Values& values, int warps, const Expr& active);
+  /// The kernel's first parameters are `maps` tensor maps.
+  TileBuilder(const Symbol& symbol, Values& values, int warps, const Expr& active, int maps);
+
+  /// Sets one of the attributes by which a kernel asks for a pass.
+  void ask_for(llvm::StringRef pass) { kernel_->setAttr(pass, b_.getUnitAttr()); }
 
   Scalars& scalars() { return scalars_; }
 
@@ -24,8 +28,9 @@ class TileBuilder {
   /// a map's operands.
   const Expr i, j, x, y, z;
 
-  /// `address` and `exists` are expressions in the row `i`.
-  Tile load(int rows, int columns, Halide::Type type, const Expr& address, const Expr& exists);
+  /// `address` and `exists` are expressions in the row `i`. A `box` is what follows the tensor map in
+  /// that of `tile.load`.
+  Tile load(int rows, int columns, Halide::Type type, const Expr& address, const Expr& exists, int map = 0, const std::vector<Expr>& box = {});
   void store(Tile tile, const Expr& address, const Expr& exists);
 
   Tile fill(int rows, int columns, const Expr& element) { return map(rows, columns, {}, element); }
@@ -52,9 +57,9 @@ class TileBuilder {
   mlir::MLIRContext context_{tile::all_dialects(), mlir::MLIRContext::Threading::DISABLED};
   tile::Builder b_{mlir::UnknownLoc::get(&context_), &context_};
   mlir::OwningOpRef<mlir::ModuleOp> module_;
+  mlir::LLVM::LLVMFuncOp kernel_;
   Scalars scalars_;
   InstructionSet instructions_;
-  int warps_;
 };
 
 }  // namespace attnc::compiler::cuda

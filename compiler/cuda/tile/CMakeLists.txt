@@ -19,11 +19,18 @@ add_library(attnc_tile STATIC
   ../mlir/compile.cpp
   ../mlir/ptx.cpp
   dialect.cpp
+  layouts.cpp
+  lowering.cpp
   pipeline.cpp
-  sm80/layouts.cpp
+  shared.cpp
+  thread.cpp
   sm80/lowering.cpp
-  sm80/shared.cpp
-  sm80/thread.cpp)
+  sm90/lowering.cpp
+  sm90/overlap.cpp
+  sm90/products.cpp
+  sm90/ring.cpp
+  sm90/specialize.cpp
+  sm90/wgmma.cpp)
 add_dependencies(attnc_tile attnc_tile_headers)
 target_include_directories(attnc_tile SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS} ${CMAKE_CURRENT_BINARY_DIR}/..)
 target_link_libraries(attnc_tile PUBLIC MLIR LLVM)

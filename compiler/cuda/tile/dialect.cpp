@@ -32,6 +32,15 @@ LogicalResult locates_rows(mlir::Operation* op) {
   return has_signature(op, {b.getI32Type()}, {b.getI64Type(), b.getI1Type()});
 }
 
+LogicalResult is_box(mlir::Operation* op, mlir::ValueRange box) {
+  const auto is_coordinate = [](Value value) { return value.getType().isInteger(32); };
+  if (box.size() > 2 && mlir::isa<LLVM::LLVMPointerType>(box[0].getType()) &&
+      box[1].getType().isInteger(1) && llvm::all_of(box.drop_front(2), is_coordinate)) {
+    return locates_rows(op);
+  }
+  return op->emitOpError("needs a box of a pointer, an i1 and some i32");
+}
+
 }  // namespace
 
 void TileDialect::initialize() {
@@ -42,7 +51,8 @@ void TileDialect::initialize() {
       >();
 }
 
-LogicalResult LoadOp::verifyRegions() { return locates_rows(*this); }
+LogicalResult LoadOp::verifyRegions() { return getBox().empty() ? locates_rows(*this) : is_box(*this, getBox()); }
+LogicalResult FillOp::verifyRegions() { return is_box(*this, getBox()); }
 LogicalResult StoreOp::verifyRegions() { return locates_rows(*this); }
 LogicalResult CopyOp::verifyRegions() { return locates_rows(*this); }
 
@@ -86,6 +96,23 @@ Value intrinsic(Builder& b, const llvm::Twine& name, mlir::Type result, mlir::Va
   if (result) return LLVM::CallIntrinsicOp::create(b, result, callee, operands).getResult(0);
   LLVM::CallIntrinsicOp::create(b, callee, operands);
   return {};
+}
+
+Value assembly(Builder& b, const std::string& text, const std::string& constraints,
+               mlir::ValueRange operands, mlir::Type result) {
+  return LLVM::InlineAsmOp::create(b, result, operands, text, constraints, /*has_side_effects=*/true,
+                                   /*is_align_stack=*/false, LLVM::TailCallKind::None, {}, {})
+      .getRes();
+}
+
+void when(Builder& b, Value condition, llvm::function_ref<void()> then, llvm::function_ref<void()> otherwise) {
+  auto branch = scf::IfOp::create(b, condition, /*withElseRegion=*/static_cast<bool>(otherwise));
+  const mlir::OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(branch.thenBlock());
+  then();
+  if (!otherwise) return;
+  b.setInsertionPointToStart(branch.elseBlock());
+  otherwise();
 }
 
 Value pointer_to(Builder& b, Value address) {

@@ -31,6 +31,11 @@ using mlir::Value;
 inline constexpr llvm::StringLiteral kWarps = "tile.warps";
 inline constexpr llvm::StringLiteral kStages = "tile.stages";
 inline constexpr llvm::StringLiteral kSharedBytes = "tile.shared_bytes";
+// A kernel has these if it asks for the passes of the same names.
+inline constexpr llvm::StringLiteral kOverlap = "tile.overlap";
+inline constexpr llvm::StringLiteral kTurns = "tile.take_turns";
+
+inline constexpr int kLanes = 32;
 
 /// Copies and swizzles move chunks of eight 16-bit elements.
 inline constexpr int kChunkBytes = 16;
@@ -38,6 +43,7 @@ inline constexpr int kChunkBytes = 16;
 inline mlir::RankedTensorType type_of(Value tile) {
   return mlir::cast<mlir::RankedTensorType>(tile.getType());
 }
+inline bool is_tile(Value value) { return mlir::isa<mlir::RankedTensorType>(value.getType()); }
 inline int rows_of(Value tile) { return static_cast<int>(type_of(tile).getDimSize(0)); }
 inline int columns_of(Value tile) { return static_cast<int>(type_of(tile).getDimSize(1)); }
 
@@ -47,6 +53,12 @@ Value constant(Builder& b, int value);
 /// Calls one of LLVM's intrinsics. Pass a null `result` type if it returns nothing.
 Value intrinsic(Builder& b, const llvm::Twine& name, mlir::Type result,
                 mlir::ValueRange operands = {});
+
+/// Inserts PTX that LLVM neither moves nor drops.
+Value assembly(Builder& b, const std::string& text, const std::string& constraints,
+               mlir::ValueRange operands = {}, mlir::Type result = {});
+
+void when(Builder& b, Value condition, llvm::function_ref<void()> then, llvm::function_ref<void()> otherwise = {});
 
 /// Converts an integer address to a pointer to global memory.
 Value pointer_to(Builder& b, Value address);

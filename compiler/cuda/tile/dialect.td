@@ -34,9 +34,10 @@ def Tile_MmaLayout : Tile_Layout<"Mma", "mma"> {
 def Tile_SharedLayout : Tile_Layout<"Shared", "shared"> {
   let summary = "In shared memory, row by row";
   let description = [{
-    Chunk `c`, of 16 bytes, of row `r` is stored as chunk `c ^ (r / period % phases)`.
+    Chunk `c`, of 16 bytes, of row `r` is stored as chunk `c ^ (r / period % phases)`. With
+    `panels`, each group of `phases` chunks is stored for all rows before the next group is.
   }];
-  let parameters = (ins "int":$period, "int":$phases);
+  let parameters = (ins "int":$period, "int":$phases, DefaultValuedParameter<"bool", "false">:$panels);
 }
 
 // ---- Computing ----------------------------------------------------------------------------------
@@ -45,11 +46,12 @@ class Tile_Op<string mnemonic, list<Trait> traits = []> : Op<Tile_Dialect, mnemo
 
 def Tile : 2DTensorOf<[F16, BF16, F32]>;
 def HalfTile : 2DTensorOf<[F16, BF16]>;
+def HalfTiles : 3DTensorOf<[F16, BF16]>;
 def SumTile : 2DTensorOf<[F32]>;
 
 def Tile_YieldOp : Tile_Op<"yield", [Pure, Terminator]> {
   let arguments = (ins Variadic<AnyType>:$values);
-  let assemblyFormat = "$values attr-dict `:` type($values)";
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
 
 def Tile_LoadOp : Tile_Op<"load"> {
@@ -57,10 +59,14 @@ def Tile_LoadOp : Tile_Op<"load"> {
   let description = [{
     The region maps a row's number to its address, a multiple of 16, and to whether the row exists.
     A row that does not exist reads as zeros.
+
+    A box names the same rows for TMA. It is a tensor map, whether the box may be used, and the
+    first row's coordinates on the map's outer axes.
   }];
+  let arguments = (ins Variadic<AnyType>:$box);
   let results = (outs HalfTile:$result);
   let regions = (region SizedRegion<1>:$rows);
-  let assemblyFormat = "$rows attr-dict `:` type($result)";
+  let assemblyFormat = "(`box` `(` $box^ `:` type($box) `)`)? $rows attr-dict `:` type($result)";
   let hasRegionVerifier = 1;
 }
 
@@ -75,10 +81,12 @@ def Tile_StoreOp : Tile_Op<"store"> {
 
 def Tile_DotOp : Tile_Op<"dot", [AllTypesMatch<["sum", "result"]>]> {
   let summary = "sum + left * right, or with `transposed`, sum + left * right^T";
-  let arguments = (ins HalfTile:$left, HalfTile:$right, SumTile:$sum, UnitAttr:$transposed);
+  let description = "An `async` product only starts, and `tile.await` must take its result.";
+  let arguments = (ins HalfTile:$left, HalfTile:$right, SumTile:$sum, UnitAttr:$transposed,
+                       UnitAttr:$async);
   let results = (outs SumTile:$result);
   let assemblyFormat = [{
-    $left `,` (`transposed` $transposed^)? $right `,` $sum attr-dict
+    (`async` $async^)? $left `,` (`transposed` $transposed^)? $right `,` $sum attr-dict
     `:` type($left) `,` type($right) `,` type($sum)
   }];
   let hasVerifier = 1;
@@ -111,13 +119,13 @@ def Tile_ReduceOp : Tile_Op<"reduce", [RecursiveMemoryEffects]> {
 
 def Tile_AllocOp : Tile_Op<"alloc"> {
   let summary = "Room in shared memory for several tiles, for as long as the block runs";
-  let results = (outs 3DTensorOf<[F16, BF16]>:$result);
+  let results = (outs HalfTiles:$result);
   let assemblyFormat = "attr-dict `:` type($result)";
 }
 
 def Tile_SlotOp : Tile_Op<"slot", [Pure]> {
   let summary = "One of the tiles of an allocation";
-  let arguments = (ins 3DTensorOf<[F16, BF16]>:$buffer, I32:$index);
+  let arguments = (ins HalfTiles:$buffer, I32:$index);
   let results = (outs HalfTile:$result);
   let assemblyFormat = "$buffer `[` $index `]` attr-dict `:` type($buffer) `->` type($result)";
 }
@@ -143,6 +151,59 @@ def Tile_WaitOp : Tile_Op<"wait"> {
 }
 
 def Tile_BarrierOp : Tile_Op<"barrier"> {
-  let summary = "Waits for every thread of the block";
+  let summary = "Waits for every thread of the block that holds tiles";
+  let assemblyFormat = "attr-dict";
+}
+
+// ---- Warps with different roles -----------------------------------------------------------------
+
+def Tile_SpecializeOp : Tile_Op<"specialize"> {
+  let summary = "Runs one region on an added warp, and the other on those that hold the tiles";
+  let regions = (region SizedRegion<1>:$producer, SizedRegion<1>:$consumers);
+  let assemblyFormat = "`producer` $producer `consumers` $consumers attr-dict";
+}
+
+def Tile_RingOp : Tile_Op<"ring"> {
+  let summary = "A queue of tiles in shared memory, from the producer to the consumers";
+  let results = (outs HalfTiles:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+}
+
+def Tile_FillOp : Tile_Op<"fill"> {
+  let summary = "Waits for room in a ring, and starts to copy a tile there";
+  let description = "The box and the region are as for `tile.load`.";
+  let arguments = (ins HalfTiles:$ring, Variadic<AnyType>:$box);
+  let regions = (region SizedRegion<1>:$rows);
+  let assemblyFormat = "$ring `box` `(` $box `:` type($box) `)` $rows attr-dict `:` type($ring)";
+  let hasRegionVerifier = 1;
+}
+
+def Tile_AcquireOp : Tile_Op<"acquire"> {
+  let summary = "Waits for a ring's next tile";
+  let arguments = (ins HalfTiles:$ring);
+  let results = (outs HalfTile:$result);
+  let assemblyFormat = "$ring attr-dict `:` type($ring) `->` type($result)";
+}
+
+def Tile_ReleaseOp : Tile_Op<"release"> {
+  let summary = "Gives back the tile that was acquired, which comes before the next is";
+  let arguments = (ins HalfTiles:$ring);
+  let assemblyFormat = "$ring attr-dict `:` type($ring)";
+}
+
+def Tile_AwaitOp : Tile_Op<"await", [AllTypesMatch<["product", "result"]>]> {
+  let summary = "Waits for a product, while the `pending` that started after it go on";
+  let arguments = (ins SumTile:$product, I32Attr:$pending);
+  let results = (outs SumTile:$result);
+  let assemblyFormat = "$product `pending` $pending attr-dict `:` type($product)";
+}
+
+def Tile_TakeTurnOp : Tile_Op<"take_turn"> {
+  let summary = "Waits until the warp group before this one has passed its turn";
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_PassTurnOp : Tile_Op<"pass_turn"> {
+  let summary = "Lets the next warp group take its turn";
   let assemblyFormat = "attr-dict";
 }

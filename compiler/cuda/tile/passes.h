@@ -11,6 +11,12 @@ struct Step {
   mlir::LogicalResult (*run)(LLVM::LLVMFuncOp);
 };
 
+/// Gives every tile an encoding: shared memory for what is loaded, and registers for the rest.
+mlir::LogicalResult assign_layouts(LLVM::LLVMFuncOp kernel);
+
+/// Turns each run of loads into copies to shared memory, and a wait for them.
+void allocate_shared(LLVM::LLVMFuncOp kernel, llvm::function_ref<SharedAttr(Value)> layout_for);
+
 /// In each loop that asks for n stages, starts an iteration's copies n - 1 iterations early.
 mlir::LogicalResult pipeline(LLVM::LLVMFuncOp kernel);
 

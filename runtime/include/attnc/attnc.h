@@ -118,7 +118,7 @@ typedef struct attnc_interrupt {
 /* Null options mean all defaults. The library and the callbacks' contexts must outlive any plan or
  * layer that is created with them.
  *
- * The target "cuda" (or "sm_80", or "sm_90") runs in the calling thread's current CUDA context.
+ * The target "cuda" (or "sm_80", "sm_90" or "sm_90a") runs in the calling thread's current CUDA context.
  * Tensors, lists, array params, weights and the workspace are then all device memory, and a run
  * only enqueues on its `stream`. docs/cuda.md has the rest. */
 typedef struct attnc_options {

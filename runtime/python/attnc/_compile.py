@@ -115,6 +115,8 @@ def compile(  # noqa: A001
                 raise ValueError(str(error).replace(str(file), "<text>")) from None
     inputs = [Path(path).absolute() for path in (spec, tuning) if path is not None]
     target = _native.running_target() + (",sm_80,sm_90" if cuda else "")
+    if cuda and os.environ.get("ATTNC_CUDA_TARGET") == "sm_90a":
+        target += ",sm_90a"
     source = _Source(_contents(inputs), bool(cuda))
     entry = _cache_root().absolute() / _key(source.contents, target)
     if (library := _intact_library(entry)) is None:

@@ -6,7 +6,8 @@ set_target_properties(attnc_tile_opt PROPERTIES CXX_VISIBILITY_PRESET default)
 target_compile_options(attnc_tile_opt PRIVATE -O0 -fPIC)
 
 find_program(ATTNC_FILECHECK FileCheck HINTS ${LLVM_TOOLS_BINARY_DIR} REQUIRED)
-foreach(pass assign-layouts allocate-shared pipeline lower-to-threads)
+foreach(pass assign-layouts allocate-shared pipeline lower-to-threads specialize-warps allocate-panels
+             start-products overlap take-turns lower-to-warp-groups)
   set(file ${CMAKE_CURRENT_SOURCE_DIR}/passes/${pass}.mlir)
   add_test(NAME TilePass.${pass} COMMAND bash -o pipefail -c
     [["$0" --tile-$3 --split-input-file --verify-diagnostics "$2" | "$1" "$2"]]

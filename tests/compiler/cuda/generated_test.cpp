@@ -20,7 +20,7 @@ TEST(CudaInstructions, ReachBothBackEnds) {
                                {"sm_86", "cuda_capability_86", "+ptx80", cuda::Family::sm80}};
   const dsl::Spec spec = dsl::parse_spec({"test", "name = 'test'\nhead_dim = 16"});
   const auto tiled = [&] {
-    return cuda::tile_attention(symbol, spec, spec.heads[0], dsl::DType::f16, {16, 16, 1, 1}, false)
+    return cuda::tile_attention(symbol, spec, spec.heads[0], dsl::DType::f16, TileSchedule{16, 16, 1, 1}, false)
         .ptx;
   };
   EXPECT_THAT(compiler::Child(tiled).wait(), testing::HasSubstr(".version 8.0\n.target sm_86\n"));
@@ -65,6 +65,26 @@ TEST_P(GeneratedForCuda, OtherSchedulesGiveTheSameAnswers) {
   const AttentionArgs args = make_args(memory, {.q = 70, .dim = 128, .type = type});
   EXPECT_TRUE(matches_reference(args));
   EXPECT_THAT(Plan(args, options).describe(), testing::HasSubstr("default prefill schedule"));
+}
+
+ATTNC_ON(GeneratedForWarpGroups, "cuda_90a_f16");
+
+// Between them: every count of groups, odd counts of stages and keys, and each pass on and off. The
+// mask skips blocks, before the first that counts and between others.
+TEST_P(GeneratedForWarpGroups, OtherSchedulesGiveTheSameAnswers) {
+  using compiler::cuda::GroupSchedule;
+  const dsl::Spec spec = dsl::parse_spec({"test", "name = 'test'\nhead_dim = 64\ndtype = 'f16'\nmask = 'k >= 100 && k < 230 || k >= 400'"});
+  for (const GroupSchedule schedule : {GroupSchedule{1, 48, 1, 1, 1}, {2, 176, 2, 0, 0}, {3, 64, 3, 0, 1}, {3, 32, 4, 1, 1}}) {
+    const tools::LoadedLibrary library(spec, {.cuda_targets = {abi::Target::sm_90a},
+                                              .tuned = {{{abi::Target::sm_90a, Stage::prefill, spec.heads[0]}, schedule}},
+                                              .cubins = false});
+    options.library = &library.table();
+    AttentionArgs args = make({.batch = 2, .q = 200, .kv = 500});
+    args.kv_lengths = memory.copy<int32_t>({500, 441});
+    fill(slice(slice(args.v, 0, 1, 1), 2, 441, 59), kNaN);
+    EXPECT_TRUE(matches_reference(args, spec)) << schedule.keys;
+    EXPECT_THAT(Plan(args, options).describe(), testing::HasSubstr("tuned schedule on warp groups"));
+  }
 }
 
 TEST_P(GeneratedForCuda, BlocksThatASpecsMaskHidesCostNoProducts) {

@@ -16,9 +16,9 @@ using testing::IsNan;
 using testing::Not;
 
 ATTNC_ON(EdgeCase, ATTNC_CPUS, ATTNC_NARROW, ATTNC_GPUS);
-ATTNC_ON(BeyondF16, ATTNC_CPUS, ATTNC_NARROW, "cuda", "cuda_bf16");
+ATTNC_ON(BeyondF16, ATTNC_CPUS, ATTNC_NARROW, "cuda", "cuda_bf16", "cuda_90a_bf16");
 ATTNC_ON(InF32, ATTNC_CPUS, ATTNC_NARROW, "cuda");
-ATTNC_ON(TooSlowToEmulate, ATTNC_CPUS);
+ATTNC_ON(TooSlowToEmulate, ATTNC_CPUS, "cuda_bf16");
 
 // One size for the decode schedule and one for prefill.
 constexpr std::array<int64_t, 2> kRowCounts = {3, 50};
@@ -195,6 +195,7 @@ TEST_P(BeyondF16, OffsetsBeyond32Bits) {
 }
 
 TEST_P(TooSlowToEmulate, ALargeGrid) {
+  if (on_gpu() && gpu_is_emulated()) GTEST_SKIP() << "this needs a real GPU";
   // Batches repeat through a stride of 0, which spares the memory and not the work.
   AttentionArgs args = make({.heads = 8, .q = 4, .type = ATTNC_BF16});
   for (attnc_tensor* t : {&args.q, &args.k, &args.v}) {

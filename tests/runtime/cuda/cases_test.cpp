@@ -3,7 +3,10 @@
 
 #include "custom.h"
 #include "custom_text.h"
+#include "runtime/call/library.h"
+#include "runtime/cuda/driver.h"
 #include "tests/support/tester.h"
+#include "tools/reference/attention.h"
 
 namespace attnc::test {
 namespace {
@@ -25,7 +28,7 @@ TEST_P(OnGpu, ASpecsScoreMaskAndParams) {
   for (const int64_t rows : {2, 500}) {
     for (const int local : {0, 1}) {
       AttentionArgs args =
-          make({.heads = 2, .kv_heads = 1, .q = rows, .kv = 700, .dim = 48, .value_dim = 16});
+          make({.heads = 2, .kv_heads = 1, .q = rows, .kv = 700, .dim = 128, .value_dim = 64});
       params.local = local;
       ATTNC_SET_PARAMS(&args, &params);
       EXPECT_TRUE(matches_reference(args, spec)) << rows << " " << local;
@@ -89,7 +92,62 @@ TEST_P(OnGpu, ABadSlopeOrSinkMakesItsHeadNaN) {
   }
 }
 
-ATTNC_ON(OnTensorCores, "cuda_bf16");
+ATTNC_ON(WithDriver, "cuda_f16", "cuda_90a_f16");
+
+TEST_P(WithDriver, ASideStreamAndItsGraph) {
+  using runtime::cuda::Entry;
+  using runtime::cuda::Handle;
+  // The keys are split and there is a list, so the call takes a workspace from the pool.
+  AttentionArgs args = make({.q = 40, .kv = 600});
+  int32_t* const length = memory.copy<int32_t>({590});
+  args.kv_lengths = length;
+  Entry<Handle*, unsigned>("cuStreamCreate")(&args.stream, 1);
+  const auto expect_right = [&] {
+    Entry<Handle>("cuStreamSynchronize")(args.stream);
+    EXPECT_LE(reference::compare(args).output.relative(), bound(type)) << *length;
+    fill(args.out, kNaN);
+  };
+
+  // The capture comes first, so that the pool is made during it.
+  Handle graph = nullptr;
+  Handle executable = nullptr;
+  const Plan loaded(args, options);
+  Entry<Handle, int>("cuStreamBeginCapture_v2")(args.stream, 0);
+  check(attnc_attention(&args, &options));
+  Entry<Handle, Handle*>("cuStreamEndCapture")(args.stream, &graph);
+  EXPECT_THAT(values_of(args.out), Each(IsNan()));
+  Entry<Handle*, Handle, unsigned long long>("cuGraphInstantiateWithFlags")(&executable, graph, 0);
+  for (const int32_t each : {3, 600}) {
+    *length = each;
+    Entry<Handle, Handle>("cuGraphLaunch")(executable, args.stream);
+    expect_right();
+  }
+  check(attnc_attention(&args, &options));
+  expect_right();
+  Entry<Handle>("cuGraphExecDestroy")(executable);
+  Entry<Handle>("cuGraphDestroy")(graph);
+  Entry<Handle>("cuStreamDestroy_v2")(args.stream);
+}
+
+TEST_P(WithDriver, PtxStandsInForACubinThatDoesNotLoad) {
+  attnc_library library = runtime::stock_library();
+  std::vector targets(library.cuda_targets, library.cuda_targets + library.cuda_target_count);
+  std::vector<std::vector<abi::cuda::HeadKernels>> heads;
+  for (abi::cuda::TargetKernels& each : targets) {
+    for (abi::cuda::HeadKernels& head : heads.emplace_back(each.heads, each.heads + library.head_count)) {
+      for (abi::cuda::Kernel* kernel : {&head.prefill[abi::kF16], &head.groups[abi::kF16]}) {
+        kernel->cubin = "This is no cubin.";
+        ++kernel->hash;
+      }
+    }
+    each.heads = heads.back().data();
+  }
+  library.cuda_targets = targets.data();
+  options.library = &library;
+  EXPECT_TRUE(matches_reference(make({.q = 70})));
+}
+
+ATTNC_ON(OnTensorCores, "cuda_bf16", "cuda_90a_bf16");
 
 TEST_P(OnTensorCores, HugeValuesStayFiniteButAnOverflowingProductIsNaN) {
   const AttentionArgs args = make({.q = 50, .kv = 2100});

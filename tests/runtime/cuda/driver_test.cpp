@@ -48,14 +48,14 @@ class Cuda : public OnTarget {
   stand_in::Controls& driver = stand_in::controls();
 };
 
-/// The stock library, with the PTX of its f16 prefill kernel for d = 64 edited.
+/// The stock library, with the PTX of a target's f16 prefill kernel for d = 64 edited.
 struct Planted {
-  Planted(const std::string& pattern, const std::string& replacement)
+  Planted(const std::string& pattern, const std::string& replacement, bool on_groups = false)
       : library(runtime::stock_library()),
-        target(*library.cuda_targets),
+        target(library.cuda_targets[on_groups ? library.cuda_target_count - 1 : 0]),
         heads(target.heads, target.heads + library.head_count) {
-    abi::cuda::Kernel& kernel =
-        heads[runtime::choose_head(library, {ATTNC_F16, ATTNC_F16, 64, 64})].prefill[abi::kF16];
+    abi::cuda::HeadKernels& head = heads[runtime::choose_head(library, {ATTNC_F16, ATTNC_F16, 64, 64})];
+    abi::cuda::Kernel& kernel = (on_groups ? head.groups : head.prefill)[abi::kF16];
     ptx = std::regex_replace(kernel.ptx, std::regex(pattern), replacement);
     EXPECT_TRUE(ptx != kernel.ptx || pattern == replacement) << "nothing matches " << pattern;
     static uint64_t copies = 0;
@@ -84,7 +84,40 @@ TEST_F(Cuda, PlantedRacesAreCaught) {
   EXPECT_THAT(error_with(R"(wait_group\s+0;)", "wait_group 1;"), HasSubstr("in flight"));
   // The barrier comes too early to say that the other threads' copies have arrived.
   EXPECT_THAT(error_with(R"((cp\.async\.wait_group\s+0;)\s+(bar\.sync\s+0;))", "$2 $1"),
-              HasSubstr("no barrier"));
+              HasSubstr("in flight"));
+}
+
+TEST_F(Cuda, PlantedFaultsOnWarpGroupsAreCaught) {
+  gpu.emplace(kSm90);
+  options.target = "sm_90a";
+  const AttentionArgs args = make({.q = 128, .kv = 500});
+  const auto error_with = [&](const std::string& pattern, const std::string& replacement) {
+    const Planted planted(pattern, replacement, true);
+    options.library = &planted.library;
+    if (attnc_attention(&args, &options) != ATTNC_OK) return std::string(attnc_last_error());
+    return std::string(reference::compare(args).output.relative() <= bound(type) ? "" : "wrong");
+  };
+  EXPECT_EQ(error_with("ret;", "ret;"), "");
+  EXPECT_EQ(error_with(R"((add\.s64 left, \S+) 2;)", "$1 4;"), "wrong");
+  EXPECT_THAT(error_with("aligned 1;", "aligned 2;"), HasSubstr("in flight"));
+  EXPECT_THAT(error_with("wgmma.fence.sync.aligned;", ""), HasSubstr("no wgmma.fence"));
+  EXPECT_THAT(error_with("fence.proxy.async.shared::cta;", ""), HasSubstr("no proxy fence"));
+  EXPECT_THAT(error_with(R"((done, \S+) \S+;)", "$1 0;"), HasSubstr("deadlock"));
+}
+
+TEST_F(Cuda, WarpGroupsAreAskedForByNameAndLeaveWhatTmaCannotAddress) {
+  using testing::ElementsAre;
+  AttentionArgs args = make({.heads = 2, .q = 70, .layout = Layout::bshd});
+  options.target = "sm_90a";
+  EXPECT_THAT(error_of(attnc_attention(&args, &options), ATTNC_UNSUPPORTED), HasSubstr("capability 8.0"));
+  gpu.emplace(kSm90);
+  EXPECT_THAT(kernels_run_by(args), ElementsAre(HasSubstr("groups_d64v64_f16")));
+  EXPECT_EQ(driver.counters.boxes, 4);
+  EXPECT_THAT(kernels_run_by(make({.kv = 70})), ElementsAre(HasSubstr("f16_r16")));
+  EXPECT_THAT(kernels_run_by(make({.q = 70, .dim = 96})), ElementsAre(HasSubstr("tile_d96")));
+  EXPECT_THAT(kernels_run_by(make({.heads = 2, .q = 70, .layout = Layout::reversed})), ElementsAre(HasSubstr("tile_d64")));
+  options.target = "cuda";
+  EXPECT_THAT(kernels_run_by(args), ElementsAre(HasSubstr("tile_d64")));
 }
 
 TEST_F(Cuda, EachProblemGetsItsKernels) {
@@ -134,7 +167,7 @@ TEST_F(Cuda, ARunOnlyEnqueuesOnTheCallersStream) {
   check(attnc_plan_run(plan.get(), &args, workspace.data(), size));
   driver.capturing = false;
   EXPECT_THAT(driver.launches, Each(testing::Field(&stand_in::Launch::stream, args.stream)));
-  EXPECT_FALSE(driver.calls.contains("cuMemAllocAsync"));
+  EXPECT_FALSE(driver.calls.contains("cuMemAllocFromPoolAsync"));
   EXPECT_THAT(values_of(args.out), Each(IsNan()));
 
   // The graph follows a length that changes between replays.
@@ -177,6 +210,7 @@ TEST_F(Cuda, EveryDriverFailureIsReportedAndLeaksNothing) {
     return attnc_attention(&args, &options);
   };
   ASSERT_EQ(attempt(""), ATTNC_OK);
+  ASSERT_EQ(attempt(""), ATTNC_OK);  // Only the first call makes the pool.
   const std::map<std::string, int> calls = driver.calls;
   EXPECT_GE(calls.size(), 10);
   for (const auto& [name, count] : calls) {
@@ -184,6 +218,18 @@ TEST_F(Cuda, EveryDriverFailureIsReportedAndLeaksNothing) {
     EXPECT_EQ(driver.live_allocations, name == "cuMemFreeAsync" ? 1 : 0) << name;
   }
   driver = {};
+}
+
+TEST_F(Cuda, ThePoolKeepsItsMemory) {
+  gpu.emplace(kSm86);  // No other test makes its pool.
+  const AttentionArgs args = long_decode();
+  for (const std::string failing : {"cuMemPoolCreate", "cuMemPoolSetAttribute"}) {
+    driver.failing = failing;
+    EXPECT_THAT(error_of(attnc_attention(&args, &options), ATTNC_OUT_OF_MEMORY), HasSubstr(failing));
+  }
+  driver.failing.clear();
+  check(attnc_attention(&args, &options));
+  EXPECT_GE(driver.release_threshold, 1 << 20);
 }
 
 TEST_F(Cuda, WhatCannotRunIsRefusedByName) {
@@ -226,6 +272,10 @@ TEST_F(Cuda, HostPointersAndMissingContextsAreErrors) {
   args.kv_lengths = &length;
   EXPECT_THAT(error_of(attnc_attention(&args, &options)),
               HasSubstr("kv_lengths is not in this GPU's memory"));
+  args.kv_lengths = nullptr;
+  driver.mapping_offset = 4096;
+  EXPECT_THAT(error_of(attnc_attention(&args, &options)), HasSubstr("at another address"));
+  driver.mapping_offset = 0;
   EXPECT_THAT(driver.launches, testing::IsEmpty());
 }
 

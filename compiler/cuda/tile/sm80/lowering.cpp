@@ -1,217 +1,117 @@
-// This pass builds a new body beside the old one, one operation at a time. A tile in registers
-// becomes a list of scalars, and a tile in shared memory becomes its byte offset.
-#include <llvm/ADT/TypeSwitch.h>
+#include "compiler/cuda/tile/lowering.h"
+
+#include <numeric>
 
 #include "compiler/cuda/tile/sm80/passes.h"
-#include "compiler/cuda/tile/sm80/thread.h"
 
 namespace attnc::tile::sm80 {
 namespace {
 
-constexpr llvm::StringLiteral kSharedSymbol = "shared_memory";
-constexpr int kSharedSpace = 3;
+using Registers = std::array<Value, 4>;
 
-using Values = llvm::SmallVector<Value>;
-
-bool is_tile(Value value) { return mlir::isa<mlir::RankedTensorType>(value.getType()); }
-int bytes_of(Value tile) { return 2 * static_cast<int>(type_of(tile).getNumElements()); }
-
-/// PTX declares dynamic shared memory as an external array with no size.
-Value shared_memory(Builder& b, LLVM::LLVMFuncOp kernel) {
-  auto global =
-      kernel->getParentOfType<mlir::ModuleOp>().lookupSymbol<LLVM::GlobalOp>(kSharedSymbol);
-  if (!global) {
-    Builder outside(kernel.getLoc(), kernel);
-    global = LLVM::GlobalOp::create(outside, LLVM::LLVMArrayType::get(b.getI8Type(), 0), false,
-                                    LLVM::Linkage::External, kSharedSymbol, mlir::Attribute(), 128,
-                                    kSharedSpace);
-  }
-  return LLVM::AddressOfOp::create(b, global).getResult();
+/// `ldmatrix` reads the same chunk of eight rows, and the banks hold eight chunks side by side.
+/// Rows that are `period` apart would share banks, so the swizzle moves each to its next phase.
+SharedAttr swizzle_for(Value tile) {
+  const int phases = std::gcd(columns_of(tile) / 8, 8);
+  return SharedAttr::get(tile.getContext(), 8 / phases, phases, false);
 }
 
-class Lowering {
+class WarpLowering : public Lowering {
  public:
-  Lowering(LLVM::LLVMFuncOp kernel, mlir::Block* into, int warps)
-      : b_(Builder::atBlockEnd(kernel.getLoc(), into)),
-        thread_(b_, warps, shared_memory(b_, kernel)) {}
-
-  /// Lowers `block` at the insertion point, and returns the operands of its terminator.
-  Values expand(mlir::Block& block, mlir::ValueRange arguments) {
-    bind(block.getArguments(), arguments);
-    for (mlir::Operation& op : block.without_terminator()) {
-      llvm::TypeSwitch<mlir::Operation*>(&op)
-          .Case<MapOp, ReduceOp, DotOp, StoreOp, AllocOp, SlotOp, CopyOp, CommitOp, WaitOp,
-                BarrierOp, scf::ForOp, scf::IfOp>([&](auto known) { lower(known); })
-          .Default([&](mlir::Operation* scalar) { b_.clone(*scalar, scalars_); });
-    }
-    return flatten(block.getTerminator()->getOperands());
-  }
-
-  int shared_bytes() const { return shared_bytes_; }
+  explicit WarpLowering(LLVM::LLVMFuncOp kernel) : Lowering(kernel, 128) {}
 
  private:
-  Fragment& fragment(Value tile) { return fragments_.find(tile)->second; }
-  SharedTile shared(Value tile) { return {tile, scalars_.lookup(tile)}; }
-  void define(Value tile, const Fragment& value) { fragments_.insert_or_assign(tile, value); }
-
-  Values flatten(mlir::ValueRange old) {
-    Values flat;
-    for (const Value value : old) {
-      is_tile(value) ? llvm::append_range(flat, fragment(value).values())
-                     : flat.push_back(scalars_.lookup(value));
+  bool lower_own(mlir::Operation* op) override {
+    if (auto dot = mlir::dyn_cast<DotOp>(op); dot && !dot.getAsync()) {
+      Fragment sum = fragment(dot.getSum());
+      multiply(sum, dot.getLeft(), shared(dot.getRight()), dot.getTransposed());
+      define(dot, sum);
+      return true;
     }
-    return flat;
-  }
-
-  void bind(mlir::ValueRange old, mlir::ValueRange flat) {
-    auto next = flat.begin();
-    for (const Value value : old) {
-      if (is_tile(value)) {
-        define(value, Fragment(value));
-        for (Value& element : fragment(value).values()) element = *next++;
-      } else {
-        scalars_.map(value, *next++);
-      }
-    }
-  }
-
-  RowLocator locator(mlir::Region& rows) {
-    return [this, &rows](Value row) {
-      const Values found = expand(rows.front(), row);
-      return std::pair(found[0], found[1]);
-    };
-  }
-
-  void lower(MapOp op) {
-    const auto place = op.getElement().getArguments();
-    Thread thread = place[0].use_empty() && place[1].use_empty() ? thread_ : thread_.afresh();
-    Fragment result(op);
-    for (int r = 0; r < result.rows(); ++r) {
-      const Value row = thread.row(result, r);
-      for (int c = 0; c < result.columns(); ++c) {
-        Values arguments = {row, thread.column(result, c)};
-        for (const Value input : op.getInputs()) arguments.push_back(fragment(input).at(r, c));
-        result.at(r, c) = expand(op.getElement().front(), arguments).front();
-      }
-    }
-    define(op, result);
-  }
-
-  // Each thread reduces its elements as a tree, and then the four lanes of a row shuffle their
-  // results.
-  void lower(ReduceOp op) {
-    const auto join = [&](Value a, Value b) {
-      return expand(op.getJoin().front(), {a, b}).front();
-    };
-    Fragment parts = fragment(op.getInput());
-    Fragment result(op);
-    for (int r = 0; r < result.rows(); ++r) {
-      for (int gap = 1; gap < parts.columns(); gap *= 2) {
-        for (int c = 0; c + gap < parts.columns(); c += 2 * gap)
-          parts.at(r, c) = join(parts.at(r, c), parts.at(r, c + gap));
-      }
-      Value total = parts.at(r, 0);
-      for (int mask = 1; mask < 4 && parts.columns() > 1; mask *= 2)
-        total = join(total, thread_.exchange(total, mask));
-      result.at(r, 0) = total;
-    }
-    define(op, result);
-  }
-
-  void lower(DotOp op) {
-    Fragment sum = fragment(op.getSum());
-    if (fragments_.contains(op.getLeft())) {
-      thread_.multiply(sum, fragment(op.getLeft()), shared(op.getRight()), op.getTransposed());
-    } else {
-      thread_.multiply(sum, shared(op.getLeft()), shared(op.getRight()), op.getTransposed());
-    }
-    define(op, sum);
-  }
-
-  void lower(StoreOp op) { thread_.afresh().store(fragment(op.getValue()), locator(op.getRows())); }
-  void lower(CopyOp op) { thread_.copy(shared(op.getSlot()), locator(op.getRows())); }
-
-  void lower(AllocOp op) {
-    scalars_.map(op.getResult(), constant(b_, shared_bytes_));
-    shared_bytes_ += bytes_of(op);
-  }
-
-  void lower(SlotOp op) {
-    const Value skipped =
-        arith::MulIOp::create(b_, scalars_.lookup(op.getIndex()), constant(b_, bytes_of(op)));
-    scalars_.map(op.getResult(),
-                 arith::AddIOp::create(b_, scalars_.lookup(op.getBuffer()), skipped).getResult());
-  }
-
-  void lower(CommitOp /*op*/) { intrinsic(b_, "nvvm.cp.async.commit.group", {}); }
-  void lower(WaitOp op) {
-    intrinsic(b_, "nvvm.cp.async.wait.group", {}, constant(b_, static_cast<int>(op.getPending())));
-  }
-  void lower(BarrierOp /*op*/) {
+    if (!mlir::isa<BarrierOp>(op)) return false;
     intrinsic(b_, "nvvm.barrier.cta.sync.aligned.all", {}, constant(b_, 0));
+    return true;
   }
 
-  void fill(mlir::Block& block, mlir::Block& from) {
-    const mlir::OpBuilder::InsertionGuard guard(b_);
-    block.clear();
-    b_.setInsertionPointToEnd(&block);
-    scf::YieldOp::create(b_, expand(from, block.getArguments()));
-  }
+  Value digit(int divisor, int modulus) { return thread_.digit(thread_.index(), divisor, modulus); }
 
-  void lower(scf::ForOp op) {
-    const Values bounds = flatten({op.getLowerBound(), op.getUpperBound(), op.getStep()});
-    auto loop = scf::ForOp::create(b_, bounds[0], bounds[1], bounds[2], flatten(op.getInitArgs()));
-    fill(*loop.getBody(), *op.getBody());
-    bind(op.getResults(), loop.getResults());
-  }
-
-  void lower(scf::IfOp op) {
-    llvm::SmallVector<mlir::Type> types;
-    for (const Value result : op.getResults()) {
-      is_tile(result)
-          ? types.append(Fragment(result).values().size(), type_of(result).getElementType())
-          : types.push_back(result.getType());
-    }
-    auto branch =
-        scf::IfOp::create(b_, types, scalars_.lookup(op.getCondition()), op.elseBlock() != nullptr);
-    fill(*branch.thenBlock(), *op.thenBlock());
-    if (op.elseBlock()) fill(*branch.elseBlock(), *op.elseBlock());
-    bind(op.getResults(), branch.getResults());
-  }
-
-  Builder b_;
-  Thread thread_;
-  mlir::IRMapping scalars_;
-  llvm::DenseMap<Value, Fragment> fragments_;
-  int shared_bytes_ = 0;
-};
-
-mlir::WalkResult check_ready(mlir::Operation* op) {
-  const auto lacks_layout = [](Value value) {
-    return is_tile(value) && !type_of(value).getEncoding();
-  };
-  if (mlir::isa<LoadOp>(op) || llvm::any_of(op->getResults(), lacks_layout))
-    return op->emitOpError("needs a layout, and shared memory if it loads, before it is lowered");
-  return mlir::success();
+// Each group of eight lanes supplies the row addresses of one 8 x 8 matrix. Every lane receives two
+// elements from each of the four matrices.
+Registers load_matrices(Value address, bool transposed) {
+  const auto type = LLVM::LLVMStructType::getLiteral(
+      b_.getContext(), llvm::SmallVector<mlir::Type>(4, b_.getI32Type()));
+  const Value all = intrinsic(
+      b_, llvm::Twine("nvvm.ldmatrix.sync.aligned.m8n8.x4") + (transposed ? ".trans.b16" : ".b16"),
+      type, address);
+  Registers registers;
+  for (int i = 0; i < 4; ++i) registers.at(i) = LLVM::ExtractValueOp::create(b_, all, i);
+  return registers;
 }
+
+Registers left_factor(const SharedTile& left, const Fragment& sum, int m, int k) {
+  const Value row = thread_.add(thread_.times(thread_.warp(), 8 * sum.rows()), digit( 1, 16));
+  return load_matrices(thread_.address(left, 16 * m, row, 2 * k, digit( 16, 2)), false);
+}
+
+// Loads 16 steps of the reduction for eight columns, and then for the next eight. `mma.sync` wants
+// the reduction's axis contiguous, so `ldmatrix` transposes an operand that is not stored
+// transposed.
+Registers right_factor(const SharedTile& right, bool transposed, int n, int k) {
+  if (!transposed) {
+    return load_matrices(thread_.address(right, 16 * k, digit( 1, 16), 2 * n, digit( 16, 2)),
+                         true);
+  }
+  const Value row = thread_.add(digit( 1, 8), thread_.times(digit( 16, 2), 8));
+  return load_matrices(thread_.address(right, 16 * n, row, 2 * k, digit( 8, 2)), false);
+}
+
+void mma(Fragment& sum, int m, int n, const Registers& left, mlir::ValueRange right,
+                 bool half) {
+  llvm::SmallVector<Value> operands(left.begin(), left.end());
+  llvm::append_range(operands, right);
+  for (Value& operand : operands) {
+    if (half)
+      operand = LLVM::BitcastOp::create(b_, mlir::VectorType::get(2, b_.getF16Type()), operand);
+  }
+  const auto element = [&](int i) -> Value& {
+    return sum.at((2 * m) + (i / 2), (2 * n) + (i % 2));
+  };
+  for (int i = 0; i < 4; ++i) operands.push_back(element(i));
+  const auto type = LLVM::LLVMStructType::getLiteral(
+      b_.getContext(), llvm::SmallVector<mlir::Type>(4, b_.getF32Type()));
+  const Value all = intrinsic(
+      b_, llvm::Twine("nvvm.mma.m16n8k16.row.col.") + (half ? "f32.f32" : "bf16"), type, operands);
+  for (int i = 0; i < 4; ++i) element(i) = LLVM::ExtractValueOp::create(b_, all, i);
+}
+
+void multiply(Fragment& sum, Value left, const SharedTile& right, bool transposed) {
+  const bool half = right.type.getElementType().isF16();
+  const int depth = transposed ? right.columns() : right.rows();
+  for (int k = 0; k < depth / 16; ++k) {
+    llvm::SmallVector<Registers> lefts;
+    for (int m = 0; m < sum.rows() / 2; ++m) lefts.push_back(in_registers(left) ? thread_.left_factor(fragment(left), m, k) : left_factor(shared(left), sum, m, k));
+    for (int n = 0; n < sum.columns() / 4; ++n) {
+      const Registers rights = right_factor(right, transposed, n, k);
+      for (int m = 0; m < sum.rows() / 2; ++m) {
+        mma(sum, m, 2 * n, lefts[m], {rights[0], rights[1]}, half);
+        mma(sum, m, (2 * n) + 1, lefts[m], {rights[2], rights[3]}, half);
+      }
+    }
+  }
+}
+
+};
 
 }  // namespace
 
-mlir::LogicalResult lower_to_threads(LLVM::LLVMFuncOp kernel) {
-  const auto warps = kernel->getAttrOfType<mlir::IntegerAttr>(kWarps);
-  if (!warps) return kernel.emitOpError("needs the attribute ") << kWarps;
-  if (kernel.walk(check_ready).wasInterrupted()) return mlir::failure();
+mlir::LogicalResult allocate_swizzled(LLVM::LLVMFuncOp kernel) {
+  allocate_shared(kernel, swizzle_for);
+  return mlir::success();
+}
 
-  Builder b(kernel.getLoc(), kernel);
-  mlir::Block& old = kernel.front();
-  mlir::Block* const body =
-      b.createBlock(&old, old.getArgumentTypes(),
-                    llvm::SmallVector<mlir::Location>(old.getNumArguments(), b.getLoc()));
-  Lowering lowering(kernel, body, static_cast<int>(warps.getInt()));
-  LLVM::ReturnOp::create(b, lowering.expand(old, body->getArguments()));
-  old.dropAllReferences();
-  old.erase();
-  kernel->setAttr(kSharedBytes, b.getI32IntegerAttr(lowering.shared_bytes()));
+mlir::LogicalResult lower_to_threads(LLVM::LLVMFuncOp kernel) {
+  if (mlir::failed(check_ready(kernel))) return mlir::failure();
+  WarpLowering(kernel).run();
   return mlir::success();
 }
 

@@ -1,11 +1,11 @@
-// One thread's share of a tile, and the instructions that move and multiply it.
+// One thread's share of a tile, and the instructions that move it.
 #pragma once
 
 #include <functional>
 
 #include "compiler/cuda/tile/dialect.h"
 
-namespace attnc::tile::sm80 {
+namespace attnc::tile {
 
 /// A thread's elements of a tile in registers.
 class Fragment {
@@ -29,7 +29,10 @@ class Fragment {
 
 /// A tile in shared memory.
 struct SharedTile {
-  Value tile;    ///< Only its type is used.
+  int rows() const { return static_cast<int>(type.getDimSize(0)); }
+  int columns() const { return static_cast<int>(type.getDimSize(1)); }
+
+  mlir::RankedTensorType type;
   Value offset;  ///< In bytes.
 };
 
@@ -50,17 +53,22 @@ class Thread {
   Value column(const Fragment& fragment, int c);
 
   void copy(const SharedTile& to, const RowLocator& locate);
+  /// Does the same in a loop, which takes more time and less code.
+  void copy_in_loop(const SharedTile& to, const RowLocator& locate);
   void store(const Fragment& fragment, const RowLocator& locate);
-
-  /// Adds a product to `sum`. The left factor is a Fragment or a SharedTile.
-  template <class Left>
-  void multiply(Fragment& sum, const Left& left, const SharedTile& right, bool transposed);
 
   /// Returns `value` from the lane whose index is this lane's XOR `mask`.
   Value exchange(Value value, int mask);
 
- private:
-  using Registers = std::array<Value, 4>;
+  /// Returns the four registers of the 16 x 16 block (m, k) of a left factor.
+  std::array<Value, 4> left_factor(const Fragment& left, int m, int k);
+
+  /// Returns the address of chunk `first_chunk + chunk` in row `first_row + row`. `first_row` must
+  /// be a multiple of 8.
+  Value address(const SharedTile& tile, int first_row, Value row, int first_chunk, Value chunk);
+
+  Value index() const { return index_; }
+  Value warp() { return digit(index_, kLanes, warps_); }
 
   Value add(Value a, Value b) { return b_.createOrFold<arith::AddIOp>(a, b); }
   Value add(Value a, int n) { return add(a, constant(b_, n)); }
@@ -68,20 +76,13 @@ class Thread {
   /// Returns `a / divisor % modulus`.
   Value digit(Value a, int divisor, int modulus);
   Value pair(Value low, Value high);
-  void when(Value condition, llvm::function_ref<void()> body);
 
-  /// Returns the address of chunk `first_chunk + chunk` in row `first_row + row`. `first_row` must
-  /// be a multiple of 8.
-  Value address(const SharedTile& tile, int first_row, Value row, int first_chunk, Value chunk);
-  Registers load_matrices(Value address, bool transposed);
-  Registers left_factor(const Fragment& left, const Fragment& sum, int m, int k);
-  Registers left_factor(const SharedTile& left, const Fragment& sum, int m, int k);
-  Registers right_factor(const SharedTile& right, bool transposed, int n, int k);
-  void mma(Fragment& sum, int m, int n, const Registers& left, mlir::ValueRange right, bool half);
+ private:
+  void copy_row(const SharedTile& to, const RowLocator& locate, int first_row, Value row);
 
   Builder& b_;
   int warps_;
   Value shared_memory_, index_;
 };
 
-}  // namespace attnc::tile::sm80
+}  // namespace attnc::tile

@@ -1,20 +1,11 @@
-#include <numeric>
+#include "compiler/cuda/tile/passes.h"
 
-#include "compiler/cuda/tile/sm80/passes.h"
-
-namespace attnc::tile::sm80 {
+namespace attnc::tile {
 namespace {
 
-/// `ldmatrix` reads the same chunk of eight rows, and the banks hold eight chunks side by side.
-/// Rows that are `period` apart would share banks, so the swizzle moves each to its next phase.
-SharedAttr swizzle_for(Value tile) {
-  const int phases = std::gcd(columns_of(tile) / 8, 8);
-  return SharedAttr::get(tile.getContext(), 8 / phases, phases);
-}
-
-void replace(LoadOp load, Builder& at_entry) {
+void replace(LoadOp load, SharedAttr layout, Builder& at_entry) {
   Builder b(load.getLoc(), load);
-  const mlir::RankedTensorType type = load.getType().cloneWithEncoding(swizzle_for(load));
+  const mlir::RankedTensorType type = load.getType().cloneWithEncoding(layout);
   const Value buffer =
       AllocOp::create(at_entry, type.clone({1, type.getDimSize(0), type.getDimSize(1)}));
   const Value slot = SlotOp::create(b, type, buffer, constant(b, 0));
@@ -25,7 +16,7 @@ void replace(LoadOp load, Builder& at_entry) {
 
 }  // namespace
 
-mlir::LogicalResult allocate_shared(LLVM::LLVMFuncOp kernel) {
+void allocate_shared(LLVM::LLVMFuncOp kernel, llvm::function_ref<SharedAttr(Value)> layout_for) {
   llvm::SmallVector<LoadOp> loads;
   kernel.walk([&](LoadOp load) { loads.push_back(load); });
   for (LoadOp load : loads) {
@@ -39,11 +30,10 @@ mlir::LogicalResult allocate_shared(LLVM::LLVMFuncOp kernel) {
     WaitOp::create(b, 0);
     BarrierOp::create(b);
   }
-  for (const LoadOp load : loads) {
+  for (LoadOp load : loads) {
     Builder at_entry = Builder::atBlockBegin(kernel.getLoc(), &kernel.front());
-    replace(load, at_entry);
+    replace(load, layout_for(load), at_entry);
   }
-  return mlir::success();
 }
 
-}  // namespace attnc::tile::sm80
+}  // namespace attnc::tile

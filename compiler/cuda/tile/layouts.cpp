@@ -1,6 +1,6 @@
-#include "compiler/cuda/tile/sm80/passes.h"
+#include "compiler/cuda/tile/passes.h"
 
-namespace attnc::tile::sm80 {
+namespace attnc::tile {
 namespace {
 
 void set_layout(Value tile, mlir::Attribute layout) {
@@ -35,7 +35,7 @@ mlir::LogicalResult assign_layouts(LLVM::LLVMFuncOp kernel) {
     for (const Value tile : tiles) {
       if (!mlir::isa<mlir::RankedTensorType>(tile.getType())) continue;
       if (mlir::isa<LoadOp>(op)) {
-        set_layout(tile, SharedAttr::get(op->getContext(), 1, 1));
+        set_layout(tile, SharedAttr::get(op->getContext(), 1, 1, false));
       } else if (rows_of(tile) % (16 * warps) == 0 &&
                  (columns_of(tile) == 1 || columns_of(tile) % 8 == 0)) {
         set_layout(tile, MmaAttr::get(op->getContext(), warps));
@@ -48,4 +48,4 @@ mlir::LogicalResult assign_layouts(LLVM::LLVMFuncOp kernel) {
   return mlir::failure(kernel.walk(assign).wasInterrupted());
 }
 
-}  // namespace attnc::tile::sm80
+}  // namespace attnc::tile

@@ -1,0 +1,58 @@
+"""One part of the check: times one target and head dimension beside PyTorch, a line for each shape."""
+
+import argparse
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from files import BINARIES
+from kernels import PEERS, Problem, Shape, enter_gpu
+
+
+def shapes_for(dim: int, rehearsal: bool) -> list[Shape]:
+    if rehearsal:
+        return [Shape(1, 1, 1, 70, 70, dim, causal=True), Shape(1, 2, 1, 1, 520, dim)]
+    # As the FlashAttention papers measure: 16k tokens in all, and a model width of 2048.
+    heads = 2048 // dim
+    prefill = [
+        Shape(16384 // n, heads, heads, n, n, dim, causal)
+        for n in (4096, 16384)
+        for causal in (False, True)
+    ]
+    return [*prefill, Shape(32, 32, 8, 1, 8192, dim), Shape(1, 32, 8, 1, 131072, dim)]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", type=Path, help="the file to append to")
+    parser.add_argument("target")
+    parser.add_argument("dim", type=int)
+    parser.add_argument("--tune", action="store_true", help="time the other schedules too")
+    parser.add_argument("--rehearse", action="store_true")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", UserWarning)  # These are PyTorch's reasons for refusing a back end.
+    enter_gpu()
+    candidates = list(json.loads((BINARIES / "candidates.json").read_text())) if arguments.tune else []
+    failed = False
+    for shape in shapes_for(arguments.dim, arguments.rehearse):
+        if (arguments.target, shape.kernel) == ("sm_90a", "decode"):
+            continue
+        problem = Problem(shape, "cpu" if arguments.rehearse else "cuda")
+        row: dict[str, Any] = {"shape": str(shape), "target": arguments.target, "kernel": shape.kernel, "dim": shape.dim}
+        row |= {"flop": shape.flop} | {name: problem.peer_seconds(name) for name in PEERS}
+        row["attnc"] = {"default": problem.seconds(problem.attnc(arguments.target))}
+        for candidate in candidates:
+            try:
+                row["attnc"][candidate] = problem.seconds(problem.attnc(arguments.target, candidate))
+            except RuntimeError as error:
+                print(f"FAILED: {candidate}: {error}", flush=True)
+                failed = True
+        with arguments.rows.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
