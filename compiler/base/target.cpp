@@ -70,8 +70,8 @@ std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names) {
     wanted.push_back(name == "host" ? abi::name_of(host_target()) : name);
     if (std::ranges::find(known, wanted.back()) == known.end()) {
       throw std::invalid_argument(
-          fmt::format("unknown target '{}'; the targets are {}, host, sm_80, sm_90 and sm_90a", name,
-                      fmt::join(known, ", ")));
+          fmt::format("unknown target '{}'; the targets are {}, host, sm_80, sm_90 and sm_90a",
+                      name, fmt::join(known, ", ")));
     }
   }
   std::vector<CpuTarget> targets;

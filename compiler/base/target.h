@@ -42,7 +42,9 @@ std::vector<CpuTarget> parse_targets(const std::vector<std::string>& names);
 constexpr bool is_cuda(abi::Target id) { return id >= abi::Target::sm_80; }
 
 /// sm_90a adds kernels on warp groups to those of sm_90.
-constexpr abi::Target provider_of_warp_kernels(abi::Target id) { return std::min(id, abi::Target::sm_90); }
+constexpr abi::Target provider_of_warp_kernels(abi::Target id) {
+  return std::min(id, abi::Target::sm_90);
+}
 
 /// Removes the names of CUDA targets from the list, and returns those targets in order.
 std::vector<abi::Target> take_cuda_targets(std::vector<std::string>& names);

@@ -33,7 +33,12 @@ class TargetPlanner {
  public:
   TargetPlanner(const dsl::Spec& spec, const GenerateOptions& options, abi::Target target,
                 Units& units, DataObject& data)
-      : spec_(spec), options_(options), own_target_(target), target_(provider_of_warp_kernels(target)), units_(units), data_(data) {}
+      : spec_(spec),
+        options_(options),
+        own_target_(target),
+        target_(provider_of_warp_kernels(target)),
+        units_(units),
+        data_(data) {}
 
   void plan(abi::cuda::TargetKernels& table, std::span<abi::cuda::HeadKernels> heads) {
     table.target = own_target_;
@@ -44,7 +49,8 @@ class TargetPlanner {
   }
 
  private:
-  void add(abi::cuda::Kernel& entry, const std::string& name, const Compile& compile, bool on_groups = false) {
+  void add(abi::cuda::Kernel& entry, const std::string& name, const Compile& compile,
+           bool on_groups = false) {
     const abi::Target target = on_groups ? own_target_ : target_;
     const InstructionSet& instructions = instruction_set_of(target);
     std::string full = fmt::format("{}_{}", spec_.name, name);
@@ -69,11 +75,15 @@ class TargetPlanner {
 
   void add_groups(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type) {
     entry.tuned = options_.tuned.contains(id) ? 1 : 0;
-    const auto s = std::get<GroupSchedule>(entry.tuned ? options_.tuned.at(id) : default_schedule(id));
+    const auto s =
+        std::get<GroupSchedule>(entry.tuned ? options_.tuned.at(id) : default_schedule(id));
     const auto compile = [=, &spec = spec_, keep = options_.emit_mlir](const Symbol& symbol) {
       return tile_attention(symbol, spec, id.head, type, s, keep);
     };
-    add(entry, fmt::format("groups_{}_{}_g{}k{}s{}o{}t{}", label_of(id.head), name_of(type), s.groups, s.keys, s.stages, s.overlap, s.turns), compile, true);
+    add(entry,
+        fmt::format("groups_{}_{}_g{}k{}s{}o{}t{}", label_of(id.head), name_of(type), s.groups,
+                    s.keys, s.stages, s.overlap, s.turns),
+        compile, true);
   }
 
   void add_tiled(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type) {

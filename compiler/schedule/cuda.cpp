@@ -23,9 +23,10 @@ bool suits_warp_groups(dsl::HeadShape head) {
   return suits_tensor_cores(head) && head.dim % 64 == 0 && head.value_dim % 64 == 0;
 }
 
-// Wider heads give up keys, so that the sums, the scores and the last weights fit 232 registers.
+// Wider heads give up keys, so that the sums, the scores and the last weights fit 240 registers.
 GroupSchedule default_groups(dsl::HeadShape head) {
-  return {.groups = 2, .keys = widest(head) <= 128 ? 128 : 64, .stages = 2, .overlap = 1, .turns = 1};
+  return {
+      .groups = 2, .keys = widest(head) <= 128 ? 128 : 64, .stages = 2, .overlap = 1, .turns = 1};
 }
 
 // With 32 rows a warp, each fragment of keys that is read from shared memory feeds two products.

@@ -83,7 +83,7 @@ std::vector<Knob> knobs(GroupSchedule& s) {
 
 /// The registers that a consumer has left beside its sums, its scores and any weights that it owes.
 int spare_registers(const GroupSchedule& s, dsl::HeadShape head) {
-  constexpr std::array kRegisters = {255, 232, 160};
+  constexpr std::array kRegisters = {255, 240, 160};
   return kRegisters.at(s.groups - 1) - accumulators(s.tiles(), head) - (s.overlap * s.keys / 4);
 }
 
@@ -132,7 +132,8 @@ struct Rules {
     require(cuda::suits_warp_groups(kernel.head), "this head has no kernel on warp groups");
     require(spare_registers(s, kernel.head) >= 16, "a group has too many keys for its registers");
     // The barriers take the first kilobyte.
-    require(shared_bytes(s.tiles(), kernel.head) <= 226 * 1024, "the tiles do not fit in shared memory");
+    require(shared_bytes(s.tiles(), kernel.head) <= 226 * 1024,
+            "the tiles do not fit in shared memory");
     multiple("keys", s.keys, "a product's depth", cuda::kMmaSide);
   }
 
@@ -196,7 +197,8 @@ std::vector<KernelId> tensor_core_kernels(const dsl::Spec& spec, abi::Target tar
     const abi::Target provider = provider_of_warp_kernels(target);
     kernels.push_back({provider, Stage::prefill, head});
     for (const dsl::DType type : types) kernels.push_back({provider, Stage::decode, head, type});
-    if (target != provider && cuda::suits_warp_groups(head)) kernels.push_back({target, Stage::prefill, head});
+    if (target != provider && cuda::suits_warp_groups(head))
+      kernels.push_back({target, Stage::prefill, head});
   }
   return kernels;
 }
@@ -291,11 +293,10 @@ void set_knob(Schedule& schedule, std::string_view name, int64_t value) {
   if (knob == all.end()) {
     std::vector<std::string_view> names(all.size());
     std::ranges::transform(all, names.begin(), &Knob::name);
-    throw std::invalid_argument(fmt::format("a {} schedule has no '{}'; it has {}",
-                                            schedule.index() >= kStageNames.size()
-                                                ? "tensor-core"
-                                                : kStageNames.at(schedule.index()),
-                                            name, fmt::join(names, ", ")));
+    throw std::invalid_argument(fmt::format(
+        "a {} schedule has no '{}'; it has {}",
+        schedule.index() >= kStageNames.size() ? "tensor-core" : kStageNames.at(schedule.index()),
+        name, fmt::join(names, ", ")));
   }
   if (value < knob->least || value > knob->most) {
     throw std::invalid_argument(

@@ -59,7 +59,8 @@ Attention::Attention(const BlockOptions& options) {
 
 Point<Expr> Attention::point(const BlockOptions& o, const Expr& score) const {
   const Expr k = o.chosen_keys.defined() ? Expr(o.chosen_keys(j)) : o.first_key + j;
-  return {score, o.batch, head(i), position(i), k, position(i) - o.q_offset, o.q_length, o.kv_length};
+  return {score,      o.batch,    head(i), position(i), k, position(i) - o.q_offset,
+          o.q_length, o.kv_length};
 }
 
 // The steps after the spec's score only add to it, so the logit has the score's derivative.

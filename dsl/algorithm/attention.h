@@ -36,8 +36,8 @@ struct BlockOptions {
   Expr value_dim = 1;
   Expr batch = 0;
   Expr q_offset = 0, q_length = 1, kv_length = 1;  ///< Of the sequence.
-  Expr first_key = 0;  ///< The position of key j = 0.
-  Func chosen_keys;    ///< (j): if this is defined, the position of each key.
+  Expr first_key = 0;                              ///< The position of key j = 0.
+  Func chosen_keys;  ///< (j): if this is defined, the position of each key.
   std::function<Expr(abi::Step)> argument_of = [](abi::Step) { return 1.0f; };
 
   /// Weights are divided by 2^headroom, which cancels in the end. With 2^headroom above the number
@@ -90,7 +90,7 @@ class Attention {
   Product dot;            ///< (j, i)
   Func scores{"scores"};  ///< (j, i)
   std::vector<Step> steps;
-  Func spec_input;  ///< (j, i): what the spec's score takes as `s`
+  Func spec_input;                        ///< (j, i): what the spec's score takes as `s`
   Func logits;                            ///< (j, i): the scores after every step
   Reduction block_max;                    ///< (i)
   Func rescale{"rescale"};                ///< (i): takes the prior sums to the new maximum

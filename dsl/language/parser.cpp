@@ -30,7 +30,8 @@ struct Builtin {
   Form form = Form::operation;
 };
 
-constexpr size_t kReservedCount = 16;  // The first release had these, and a spec may reuse the rest.
+constexpr size_t kReservedCount =
+    16;  // The first release had these, and a spec may reuse the rest.
 constexpr auto kBuiltins = std::to_array<Builtin>({
     {"s", Op::score, 0, Kind::real},
     {"b", Op::batch},
@@ -239,9 +240,9 @@ class Parser {
     while (accept(",")) x.push_back(conditional(depth + 1));
     expect(")");
     if (x.size() != function.arity) {
-      throw ExpressionError(start,
-                            fmt::format("{}() takes {} argument{}, not {}", function.name,
-                                        function.arity, function.arity == 1 ? "" : "s", x.size()));
+      throw ExpressionError(
+          start, fmt::format("{}() takes {} argument{}, not {}", function.name, function.arity,
+                             function.arity == 1 ? "" : "s", x.size()));
     }
     if (function.form == Form::cast) return tree_.cast({x[0].node, start}, function.kind);
     // In this order, a value that equals a limit keeps its derivative.

@@ -20,9 +20,9 @@
 namespace attnc::dsl {
 namespace {
 
-constexpr auto kKeys =
-    std::to_array<std::string_view>({"name", "head_dim", "value_dim", "dtype", "cache_dtype",
-                                     "arithmetic", "score", "mask", "minus_inf_hides", "backward", "params", "let"});
+constexpr auto kKeys = std::to_array<std::string_view>(
+    {"name", "head_dim", "value_dim", "dtype", "cache_dtype", "arithmetic", "score", "mask",
+     "minus_inf_hides", "backward", "params", "let"});
 constexpr size_t kMaxParams = abi::kMaxParams;
 constexpr size_t kMaxDefinitions = 256;
 constexpr int kMaxDots = 4096;

@@ -58,7 +58,7 @@ struct Spec {
   std::vector<Param> params;        ///< In the order of the file.
   Expression score;                 ///< This and `mask` are empty if the spec has none.
   Expression mask;
-  bool minus_inf_hides = false;  ///< Whether a `score` of -infinity hides its key.
+  bool minus_inf_hides = false;              ///< Whether a `score` of -infinity hides its key.
   bool backward = false;                     ///< Whether the CPU targets get a backward pass.
   std::vector<abi::Arithmetic> arithmetics;  ///< As listed, so empty if the spec has no such key.
 

@@ -100,7 +100,8 @@ bool TreeBuilder::is_whole(const Node& node) const {
     case Op::select:
     case Op::abs:
     case Op::min:
-    case Op::max: return std::ranges::all_of(node.operands, [&](int x) { return facts_[x].is_whole; });
+    case Op::max:
+      return std::ranges::all_of(node.operands, [&](int x) { return facts_[x].is_whole; });
     default: return false;
   }
 }

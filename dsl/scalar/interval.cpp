@@ -131,7 +131,8 @@ class Analysis {
     if (node.op == Op::abs) result.low = select(holds_zero(x[0]), 0.0f, result.low);
     if (node.op == Op::divide) result.bounded = result.bounded && !holds_zero(x[1]);
     if (node.op == Op::pow) result.bounded = result.bounded && strict_float(x[0].low >= 0.0f);
-    constexpr std::array kInexact = {Op::exp, Op::exp2, Op::log, Op::log2, Op::tanh, Op::sigmoid, Op::pow};
+    constexpr std::array kInexact = {Op::exp,  Op::exp2,    Op::log, Op::log2,
+                                     Op::tanh, Op::sigmoid, Op::pow};
     if (std::ranges::count(kInexact, node.op) > 0) {
       // The approximations of these functions are monotonic only to within their error.
       const auto margin = [](const Expr& end) { return (abs(end) * 1e-4f) + 1e-30f; };
@@ -148,8 +149,8 @@ class Analysis {
     const Expr last = lets_.bind(lower_operation(node, {x.high}));
     const Expr mean = lets_.bind(strict_float((first + last) * 0.5f));
     const Expr reach = lets_.bind(strict_float(((x.high - x.low) * 0.5f) + kMargin));
-    return {strict_float(max(mean - reach, -1 - kMargin)), strict_float(min(mean + reach, 1 + kMargin)),
-            x.bounded};
+    return {strict_float(max(mean - reach, -1 - kMargin)),
+            strict_float(min(mean + reach, 1 + kMargin)), x.bounded};
   }
 
   /// The bits that are set in every value of an interval, and those that are set in some.

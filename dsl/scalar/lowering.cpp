@@ -50,7 +50,8 @@ Expr integer_operation(Op op, const std::vector<Expr>& x) {
     case Op::bit_xor: return x[0] ^ x[1];
     // As in PyTorch, a count outside 0 to 31 shifts every bit out.
     case Op::shift_left:
-      return select(as_unsigned(x[1]) < 32, as_signed(as_unsigned(x[0]) << (as_unsigned(x[1]) & 31)), 0);
+      return select(as_unsigned(x[1]) < 32,
+                    as_signed(as_unsigned(x[0]) << (as_unsigned(x[1]) & 31)), 0);
     case Op::shift_right: return x[0] >> min(as_unsigned(x[1]), 31);
     case Op::convert: return x[0].type().is_bool() ? cast<int32_t>(x[0]) : to_integer(x[0]);
     default: throw std::logic_error("not an integer operation");

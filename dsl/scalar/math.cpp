@@ -97,7 +97,9 @@ Expr logarithm(const Expr& x, bool binary) {
 
 constexpr uint32_t kSignBit = uint32_t{1} << 31;
 
-Expr magnitude_of(const Expr& x) { return reinterpret<float>(reinterpret<uint32_t>(x) & Expr(~kSignBit)); }
+Expr magnitude_of(const Expr& x) {
+  return reinterpret<float>(reinterpret<uint32_t>(x) & Expr(~kSignBit));
+}
 
 // The fraction of x / 2 pi in units of 2^-32, for x >= 1. As in Payne and Hanek's method, the
 // exponent picks the 64 bits of 1 / 2 pi that matter: earlier ones give only whole turns.
@@ -125,21 +127,24 @@ Expr turn_of(const Expr& x, Lets& lets) {
 // sin(x + quarters * pi / 2) for x >= 0.
 Expr sine(const Expr& angle, uint32_t quarters) {
   constexpr auto kUnit = static_cast<float>(std::numbers::pi / 0x1p31);
-  constexpr std::array kTaylor = {1.0f / 6227020800.0f, -1.0f / 39916800.0f, 1.0f / 362880, -1.0f / 5040,
-                                  1.0f / 120,           -1.0f / 6,           1.0f};
+  constexpr std::array kTaylor = {
+      1.0f / 6227020800.0f, -1.0f / 39916800.0f, 1.0f / 362880, -1.0f / 5040,
+      1.0f / 120,           -1.0f / 6,           1.0f};
   Lets lets;
   const Expr x = lets.bind(angle);
   const Expr small = lets.bind(strict_float(x < 1.0f));
   const Expr near = Halide::cast<int32_t>(strict_float(select(small, x, 0.0f) * (1 / kUnit)));
   const Expr far = turn_of(x, lets);
-  const Expr turn = lets.bind(select(small, reinterpret<uint32_t>(near), far) + Expr(quarters << 30));
+  const Expr turn =
+      lets.bind(select(small, reinterpret<uint32_t>(near), far) + Expr(quarters << 30));
   // Half a turn only changes the sign.
   const Expr rest = lets.bind(reinterpret<int32_t>(turn << 1) >> 1);
   const Expr sign = (turn - reinterpret<uint32_t>(rest)) & Expr(kSignBit);
   const Expr reduced = Halide::cast<float>(rest) * kUnit;
   const Expr r = lets.bind(quarters == 0 ? select(small, x, reduced) : reduced);
   const Expr value = lets.bind(reinterpret<uint32_t>(r * polynomial(r * r, kTaylor)) ^ sign);
-  return lets.around(reinterpret<float>(select(strict_float(x < kInfinity), value, Expr(kNaNBits))));
+  return lets.around(
+      reinterpret<float>(select(strict_float(x < kInfinity), value, Expr(kNaNBits))));
 }
 
 }  // namespace

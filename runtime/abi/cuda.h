@@ -1,7 +1,8 @@
 // The CUDA half of the kernel ABI. Include runtime/abi/kernel_abi.h, whose version covers this too.
 //
 // A kernel's parameters are the 64-bit words of its argument struct, and then those of the spec's
-// params. One on warp groups first takes tensor maps of k and v. Every address is on the device, and every stride counts bytes.
+// params. One on warp groups first takes tensor maps of k and v. Every address is on the device,
+// and every stride counts bytes.
 #pragma once
 
 #include <array>
@@ -97,7 +98,7 @@ struct Kernel {
 struct HeadKernels {
   Kernel plain;                           ///< From Halide, in f32, for any types and alignment.
   std::array<Kernel, 3> prefill, decode;  ///< On tensor cores, by abi::Type.
-  std::array<Kernel, 3> groups;  ///< Likewise, prefill on the warp groups of sm_90a.
+  std::array<Kernel, 3> groups;           ///< Likewise, prefill on the warp groups of sm_90a.
 };
 
 struct TargetKernels {

@@ -10,9 +10,19 @@ namespace attnc::abi {
 /// Ordered so that a later x86 target is preferred. The two after avx512 run its f32 kernels, and
 /// each adds kernels of narrower arithmetic to those of the one before.
 // NOLINTNEXTLINE(performance-enum-size)
-enum class Target : int32_t { x86_64, avx2, avx512, avx512_vnni, avx512_bf16, arm64, sm_80, sm_90, sm_90a };
-inline constexpr std::array kTargetNames = {"x86-64",      "avx2",  "avx512", "avx512-vnni",
-                                            "avx512-bf16", "arm64", "sm_80",  "sm_90", "sm_90a"};
+enum class Target : int32_t {
+  x86_64,
+  avx2,
+  avx512,
+  avx512_vnni,
+  avx512_bf16,
+  arm64,
+  sm_80,
+  sm_90,
+  sm_90a
+};
+inline constexpr std::array kTargetNames = {
+    "x86-64", "avx2", "avx512", "avx512-vnni", "avx512-bf16", "arm64", "sm_80", "sm_90", "sm_90a"};
 
 constexpr std::string_view name_of(Target target) {
   return kTargetNames.at(static_cast<size_t>(target));

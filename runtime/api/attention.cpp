@@ -88,10 +88,13 @@ attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* 
 
 attnc_status attnc_plan_gradients_workspace_size(const attnc_plan* plan,
                                                  const attnc_attention_args* args,
-                                                 const attnc_gradient_args* gradients, size_t* size) {
+                                                 const attnc_gradient_args* gradients,
+                                                 size_t* size) {
   return guarded([&] {
-    non_null(size, "size") = non_null(plan, "plan").backward().workspace_size(
-        Problem(checked_struct(args, "args")), checked_struct(gradients, "gradients"));
+    non_null(size, "size") = non_null(plan, "plan")
+                                 .backward()
+                                 .workspace_size(Problem(checked_struct(args, "args")),
+                                                 checked_struct(gradients, "gradients"));
   });
 }
 

@@ -257,10 +257,12 @@ void Problem::check_params(const attnc_library& library) const {
     require(data != nullptr, "the array param '{}' of library '{}' is not set", param.name,
             library.name);
     int64_t count = 1;
-    for (const int32_t extent : shape) count = std::clamp<int64_t>(count * extent, 0, kMaxExtent + 1);
+    for (const int32_t extent : shape)
+      count = std::clamp<int64_t>(count * extent, 0, kMaxExtent + 1);
     if (count > 0 && count <= kMaxExtent) continue;
     throw_invalid("the array param '{}' has {} elements; it must have from 1 to {}", param.name,
-            fmt::format("{}", fmt::join(std::span(shape).first(param.rank), " x ")), kMaxExtent);
+                  fmt::format("{}", fmt::join(std::span(shape).first(param.rank), " x ")),
+                  kMaxExtent);
   }
 }
 

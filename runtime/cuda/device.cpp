@@ -50,7 +50,8 @@ const abi::cuda::TargetKernels& choose_target(const attnc_library& library, cons
   if (wanted == "cuda" && forced && *forced) wanted = forced;
   const abi::cuda::TargetKernels* best = nullptr;
   for (const auto& each : std::span(library.cuda_targets, library.cuda_target_count)) {
-    const bool named = wanted == "cuda" ? each.target != abi::Target::sm_90a : wanted == abi::name_of(each.target);
+    const bool named =
+        wanted == "cuda" ? each.target != abi::Target::sm_90a : wanted == abi::name_of(each.target);
     if (named && can_run(each.target, gpu)) best = &each;
   }
   if (best) return *best;
@@ -114,14 +115,16 @@ void enter_gpu(int ordinal) {
 }
 
 void Function::enqueue(GridSize grid, Handle stream, std::span<const std::byte> args,
-                       std::span<const std::byte> params, std::span<abi::cuda::TensorMap> maps) const {
+                       std::span<const std::byte> params,
+                       std::span<abi::cuda::TensorMap> maps) const {
   constexpr size_t kWords = (kMaxArgsBytes + abi::cuda::kMaxParamBytes) / sizeof(uint64_t);
   std::array<uint64_t, kWords> words{};
   std::ranges::copy(params,
                     std::ranges::copy(args, std::as_writable_bytes(std::span(words)).begin()).out);
   std::array<void*, 2 + kWords> pointers{};
   const auto address = [](auto& each) -> void* { return &each; };
-  std::ranges::transform(words, std::ranges::transform(maps, pointers.begin(), address).out, address);
+  std::ranges::transform(words, std::ranges::transform(maps, pointers.begin(), address).out,
+                         address);
   driver().launch(handle, grid.x, grid.y, 1, kernel->threads, 1, 1, kernel->shared_bytes, stream,
                   pointers.data(), nullptr);
 }
@@ -169,10 +172,13 @@ void require_on_device(const void* pointer, std::string_view name, Handle stream
           name);
   check(result, "cuPointerGetAttribute");
   require(mapped == address_of(pointer),
-          "{} is host memory that the GPU sees at another address; pass what cudaHostGetDevicePointer gives", name);
+          "{} is host memory that the GPU sees at another address; pass what "
+          "cudaHostGetDevicePointer gives",
+          name);
 }
 
-// The default pool gives its memory back at every synchronisation, and is the application's to tune.
+// The default pool gives its memory back at every synchronisation, and is the application's to
+// tune.
 Handle memory_pool() {
   static std::map<uint64_t, Handle> pools;
   static std::mutex mutex;
@@ -187,7 +193,8 @@ Handle memory_pool() {
   driver().exchange_capture_mode(&mode);
   Handle made = nullptr;
   const int created = driver().create_pool.attempt(&made, &properties);
-  const int set = created == 0 ? driver().set_pool_attribute.attempt(made, kReleaseThreshold, &kKeptBytes) : 0;
+  const int set =
+      created == 0 ? driver().set_pool_attribute.attempt(made, kReleaseThreshold, &kKeptBytes) : 0;
   if (set != 0) driver().destroy_pool.attempt(made);
   driver().exchange_capture_mode(&mode);
   check(created, "cuMemPoolCreate");

@@ -43,7 +43,8 @@ struct Function {
   /// it.
   template <class Args>
   void launch(GridSize grid, Handle stream, const Args& args,
-              std::span<const std::byte> params = {}, std::span<abi::cuda::TensorMap> maps = {}) const {
+              std::span<const std::byte> params = {},
+              std::span<abi::cuda::TensorMap> maps = {}) const {
     static_assert(sizeof(Args) % sizeof(uint64_t) == 0 && sizeof(Args) <= kMaxArgsBytes);
     enqueue(grid, stream, std::as_bytes(std::span(&args, 1)), params, maps);
   }

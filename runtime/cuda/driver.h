@@ -75,7 +75,9 @@ struct Driver {
   Entry<Address, Handle> free_on_stream{"cuMemFreeAsync"};
   Entry<Handle, int*> is_capturing{"cuStreamIsCapturing"};
   Entry<void*, int, Address> pointer_attribute{"cuPointerGetAttribute"};
-  Entry<abi::cuda::TensorMap*, int, uint32_t, Address, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int> encode_tensor_map{"cuTensorMapEncodeTiled"};
+  Entry<abi::cuda::TensorMap*, int, uint32_t, Address, const uint64_t*, const uint64_t*,
+        const uint32_t*, const uint32_t*, int, int, int, int>
+      encode_tensor_map{"cuTensorMapEncodeTiled"};
   Entry<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
 };
 

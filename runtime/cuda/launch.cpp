@@ -50,14 +50,18 @@ void describe_mask(const attnc_tensor& mask, abi::cuda::AttendArgs& a) {
 bool encode(abi::cuda::TensorMap& map, const attnc_tensor& t, int keys) {
   const abi::cuda::View view = view_of(t);
   if (view.row <= 0 || view.head < 0 || view.batch < 0) return false;
-  const auto extent = [&](int axis, int64_t stride) -> uint64_t { return stride == 0 ? 1 : t.shape[axis]; };
+  const auto extent = [&](int axis, int64_t stride) -> uint64_t {
+    return stride == 0 ? 1 : t.shape[axis];
+  };
   const auto pitch = [&](int64_t stride) -> uint64_t { return stride == 0 ? view.row : stride; };
-  const std::array extents = {extent(kColumn, 1), extent(kRow, 1), extent(kHead, view.head), extent(kBatch, view.batch)};
+  const std::array extents = {extent(kColumn, 1), extent(kRow, 1), extent(kHead, view.head),
+                              extent(kBatch, view.batch)};
   const std::array strides = {pitch(view.row), pitch(view.head), pitch(view.batch)};
   const std::array<uint32_t, 4> box = {abi::cuda::kBoxColumns, static_cast<uint32_t>(keys), 1, 1};
   const std::array<uint32_t, 4> steps = {1, 1, 1, 1};
-  const int result = driver().encode_tensor_map.attempt(&map, kUint16, box.size(), view.data, extents.data(), strides.data(),
-      box.data(), steps.data(), /*interleave=*/0, kSwizzle128, kPromote128, /*fill=*/0);
+  const int result = driver().encode_tensor_map.attempt(
+      &map, kUint16, box.size(), view.data, extents.data(), strides.data(), box.data(),
+      steps.data(), /*interleave=*/0, kSwizzle128, kPromote128, /*fill=*/0);
   if (result != kInvalidValue) check(result, "cuTensorMapEncodeTiled");
   return result == 0;
 }
@@ -67,7 +71,9 @@ bool encode(abi::cuda::TensorMap& map, const attnc_tensor& t, int keys) {
 std::optional<TensorMaps> tensor_maps_of(const Problem& problem, const abi::cuda::Kernel& kernel) {
   const attnc_attention_args& a = problem.args;
   TensorMaps maps{};
-  if (a.page_table || !encode(maps[0], a.k, kernel.columns) || !encode(maps[1], a.v, kernel.columns)) return std::nullopt;
+  if (a.page_table || !encode(maps[0], a.k, kernel.columns) ||
+      !encode(maps[1], a.v, kernel.columns))
+    return std::nullopt;
   return maps;
 }
 

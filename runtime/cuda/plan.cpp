@@ -46,7 +46,8 @@ std::string Plan::describe() const {
                      "decode schedule",
                      abi::cuda::kCopyBytes, origin(prefill_), origin(decode_))
                : "no tensor cores";
-  return fmt::format("{}: {} {}, {}{}", device_.library().name, abi::name_of(device_.kernels().target),
+  return fmt::format("{}: {} {}, {}{}", device_.library().name,
+                     abi::name_of(device_.kernels().target),
                      runtime::describe(device_.library(), signature_), cores,
                      groups_ ? fmt::format(", {} schedule on warp groups", origin(groups_)) : "");
 }
@@ -123,7 +124,8 @@ void Plan::run(const Problem& problem, void* workspace, bool covers_all) const {
   if (args.sequences != 0) resolve_.launch({args.batch}, stream, args);
   attend.launch({grid.blocks, grid.splits}, stream, args,
                 {static_cast<const std::byte*>(problem.params(library)),
-                 static_cast<size_t>(library.params_size)}, maps ? *maps : std::span<abi::cuda::TensorMap>());
+                 static_cast<size_t>(library.params_size)},
+                maps ? *maps : std::span<abi::cuda::TensorMap>());
   if (grid.splits > 1) merge_.launch({grid.blocks, grid.tile_rows}, stream, args);
 }
 

@@ -27,9 +27,9 @@ const char* arithmetic() {
   return chosen.empty() ? nullptr : chosen.c_str();
 }
 
-// With `-fa auto`, a new llama.cpp context first lays out graphs of one token for each sequence, and
-// turns fused attention off if that lands on another device than the CPU. So this thread declines
-// attention on llama.cpp's cache until it sees a longer batch, or is told to compute.
+// With `-fa auto`, a new llama.cpp context first lays out graphs of one token for each sequence,
+// and turns fused attention off if that lands on another device than the CPU. So this thread
+// declines attention on llama.cpp's cache until it sees a longer batch, or is told to compute.
 thread_local bool may_be_probed = false;
 
 bool is_probe(const ggml_tensor& node) {
@@ -57,12 +57,16 @@ void set_threads(ggml_backend_t backend, int threads) {
 ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) try {
   for (int n = 0; n < ggml_graph_n_nodes(graph); ++n) {
     const ggml_tensor& node = *ggml_graph_node(graph, n);
-    if (computes_nothing(node) || ggml_is_empty(&node) || (node.flags & GGML_TENSOR_FLAG_COMPUTE) == 0) continue;
-    if (!is_expressible(node)) throw std::runtime_error(std::string("cannot compute ") + ggml_op_desc(&node));
+    if (computes_nothing(node) || ggml_is_empty(&node) ||
+        (node.flags & GGML_TENSOR_FLAG_COMPUTE) == 0)
+      continue;
+    if (!is_expressible(node))
+      throw std::runtime_error(std::string("cannot compute ") + ggml_op_desc(&node));
     const Plan& plan = runner_of(backend).run(node);
     static std::atomic_flag announced;
     if (!announced.test_and_set())
-      say(std::string("version ") + attnc_version() + " is running attention on " + plan.describe());
+      say(std::string("version ") + attnc_version() + " is running attention on " +
+          plan.describe());
   }
   return GGML_STATUS_SUCCESS;
 } catch (const std::bad_alloc&) {
@@ -96,22 +100,30 @@ ggml_backend_dev_t device_of(ggml_backend_reg_t registry, size_t /*index*/) {
        .get_type = [](ggml_backend_dev_t) { return kType; },
        .get_props =
            [](ggml_backend_dev_t, ggml_backend_dev_props* props) {
-             *props = {.name = kName, .description = kDescription, .type = kType, .caps = {.mmap_support = true}};
+             *props = {.name = kName,
+                       .description = kDescription,
+                       .type = kType,
+                       .caps = {.mmap_support = true}};
            },
        .init_backend = create_backend,
        .get_buffer_type = [](ggml_backend_dev_t) { return ggml_backend_cpu_buffer_type(); },
        .supports_op = supports,
-       .supports_buft = [](ggml_backend_dev_t, ggml_backend_buffer_type_t type) { return ggml_backend_buft_is_host(type); }},
+       .supports_buft =
+           [](ggml_backend_dev_t, ggml_backend_buffer_type_t type) {
+             return ggml_backend_buft_is_host(type);
+           }},
       registry};
   return &device;
 }
 
 void* find_function(ggml_backend_reg_t /*registry*/, const char* name) {
-  return std::string_view(name) == "ggml_backend_set_n_threads" ? reinterpret_cast<void*>(set_threads) : nullptr;
+  return std::string_view(name) == "ggml_backend_set_n_threads"
+             ? reinterpret_cast<void*>(set_threads)
+             : nullptr;
 }
 
-/// ggml checks the interface's version itself. But it also renumbers its operations, and adds to its
-/// tensors, without changing that.
+/// ggml checks the interface's version itself. But it also renumbers its operations, and adds to
+/// its tensors, without changing that.
 bool matches_the_headers() {
   constexpr size_t kObjectBytes = 32;
   return ggml_tensor_overhead() == kObjectBytes + sizeof(ggml_tensor) &&
@@ -133,13 +145,15 @@ void check_environment() {
 extern "C" __attribute__((visibility("default"))) ggml_backend_reg_t ggml_backend_init() try {
   using namespace attnc::ggml;  // NOLINT(google-build-using-namespace)
   if (!matches_the_headers())
-    throw std::runtime_error("it was built for another version of ggml; build it again from this program's source");
+    throw std::runtime_error(
+        "it was built for another version of ggml; build it again from this program's source");
   check_environment();
-  static ggml_backend_reg registry = {GGML_BACKEND_API_VERSION,
-                                      {.get_name = [](ggml_backend_reg_t) { return kName; },
-                                       .get_device_count = [](ggml_backend_reg_t) { return size_t{1}; },
-                                       .get_device = device_of,
-                                       .get_proc_address = find_function}};
+  static ggml_backend_reg registry = {
+      GGML_BACKEND_API_VERSION,
+      {.get_name = [](ggml_backend_reg_t) { return kName; },
+       .get_device_count = [](ggml_backend_reg_t) { return size_t{1}; },
+       .get_device = device_of,
+       .get_proc_address = find_function}};
   return &registry;
 } catch (const std::exception& error) {
   attnc::ggml::say(std::string("error: the back end is not used: ") + error.what());

@@ -35,7 +35,9 @@ attnc_dtype type_of(const ggml_tensor& t) {
 }
 
 /// What attnc's strides count.
-size_t unit_of(const ggml_tensor& t) { return ggml_is_quantized(t.type) ? 1 : ggml_type_size(t.type); }
+size_t unit_of(const ggml_tensor& t) {
+  return ggml_is_quantized(t.type) ? 1 : ggml_type_size(t.type);
+}
 
 bool has_view(const ggml_tensor& t) {
   return type_of(t) != ATTNC_NONE && t.nb[0] == ggml_type_size(t.type) &&
@@ -45,7 +47,10 @@ bool has_view(const ggml_tensor& t) {
 /// ggml lists its axes from the innermost, and attnc from the outermost.
 attnc_tensor view_of(const ggml_tensor& t) {
   const auto stride = [&](int axis) { return static_cast<int64_t>(t.nb[axis] / unit_of(t)); };
-  return {t.data, type_of(t), {t.ne[3], t.ne[2], t.ne[1], t.ne[0]}, {stride(3), stride(2), stride(1), 1}};
+  return {t.data,
+          type_of(t),
+          {t.ne[3], t.ne[2], t.ne[1], t.ne[0]},
+          {stride(3), stride(2), stride(1), 1}};
 }
 
 void swap_axes(attnc_tensor& t, int a, int b) {
@@ -68,14 +73,16 @@ bool is_expressible(const ggml_tensor& node) {
   const ggml_tensor& v = *node.src[kValues];
   const ggml_tensor* const mask = node.src[kMask];
   // ggml repeats a mask along an axis that is too short, and attnc only broadcasts one.
-  const auto broadcasts = [&](int axis) { return mask->ne[axis] == 1 || mask->ne[axis] == q.ne[axis]; };
+  const auto broadcasts = [&](int axis) {
+    return mask->ne[axis] == 1 || mask->ne[axis] == q.ne[axis];
+  };
   const Settings s(node);
   return q.type == GGML_TYPE_F32 && k.type == v.type && has_view(q) && has_view(k) && has_view(v) &&
          has_view(node) && std::max(k.ne[0], v.ne[0]) <= kMaxHeadDim && k.ne[1] == v.ne[1] &&
          k.ne[2] == v.ne[2] && std::isfinite(s.scale) && s.max_bias <= 100 &&
          (s.softcap == 0 || (std::isnormal(s.softcap) && s.softcap <= 1e30f)) &&
-         (!mask || (mask->type == GGML_TYPE_F16 && broadcasts(2) && broadcasts(3) && mask->ne[1] >= q.ne[1] &&
-                    (node.src[kRows] || mask->ne[0] >= k.ne[1])));
+         (!mask || (mask->type == GGML_TYPE_F16 && broadcasts(2) && broadcasts(3) &&
+                    mask->ne[1] >= q.ne[1] && (node.src[kRows] || mask->ne[0] >= k.ne[1])));
 }
 
 const AttentionArgs& Arguments::of(const ggml_tensor& node) {
@@ -89,7 +96,8 @@ const AttentionArgs& Arguments::of(const ggml_tensor& node) {
   args_.has_scale = 1;
   args_.scale = settings.scale;
   args_.softcap = settings.softcap;
-  if (const ggml_tensor* sinks = node.src[kSinks]) args_.sinks = static_cast<const float*>(sinks->data);
+  if (const ggml_tensor* sinks = node.src[kSinks])
+    args_.sinks = static_cast<const float*>(sinks->data);
   if (const ggml_tensor* mask = node.src[kMask]) {
     args_.mask = view_of(*mask);
     args_.mask.shape[2] = args_.q.shape[2];
@@ -106,7 +114,8 @@ void Arguments::set_slopes(float max_bias) {
   slopes_.resize(args_.q.shape[1]);
   const size_t power = std::bit_floor(slopes_.size());
   for (size_t h = 0; h < slopes_.size(); ++h) {
-    const float place = h < power ? static_cast<float>(h + 1) : static_cast<float>(h - power) + 0.5f;
+    const float place =
+        h < power ? static_cast<float>(h + 1) : static_cast<float>(h - power) + 0.5f;
     slopes_[h] = std::exp2(-max_bias * place / static_cast<float>(power));
   }
   args_.mask_slopes = slopes_.data();

@@ -19,7 +19,8 @@ const Plan& Runner::run(const ggml_tensor& node) {
   return plan;
 }
 
-// A context grows token by token, so a plan that is too small is replaced by one with room to spare.
+// A context grows token by token, so a plan that is too small is replaced by one with room to
+// spare.
 const Plan& Runner::plan_for(const AttentionArgs& args) {
   Entry& entry = plans_[{threads_, args.k.dtype, args.q.shape[1], args.k.shape[1], args.k.shape[3],
                          args.v.shape[3]}];

@@ -39,8 +39,9 @@ abi::Visibility classify(const attnc_library& library, const void* params, runti
                          runtime::Range k) {
   using runtime::i32;
   int32_t visibility = -1;
-  runtime::call(library.targets->classify, {params, &visibility, {}, 0, 0, i32(q.begin),
-                                            i32(q.last()), i32(k.begin), i32(k.last())});
+  runtime::call(
+      library.targets->classify,
+      {params, &visibility, {}, 0, 0, i32(q.begin), i32(q.last()), i32(k.begin), i32(k.last())});
   return static_cast<abi::Visibility>(visibility);
 }
 
@@ -123,13 +124,15 @@ TEST_P(Expressions, TilesThatADenseMaskHidesAreSkipped) {
 
 TEST_P(Expressions, AMaskThatHeadsShareGivesTheBitsOfOneForEach) {
   for (const attnc_dtype type : {ATTNC_BOOL, ATTNC_F32, ATTNC_F16, ATTNC_BF16}) {
-    AttentionArgs args = make_args(memory, {.batch = 2, .heads = 4, .kv_heads = 2, .q = 131, .kv = 700, .dim = 8});
+    AttentionArgs args =
+        make_args(memory, {.batch = 2, .heads = 4, .kv_heads = 2, .q = 131, .kv = 700, .dim = 8});
     std::vector<std::vector<double>> results;
     for (const int64_t heads : {1, 4}) {
       args.mask = memory.poisoned(type, {2, heads, 131, 700});
       fill(args.mask, [&](int64_t b, int64_t, int64_t i, int64_t j) {
         const bool visible = j >= 260 * b && j <= 500 + i && (i != 77 || j != 300);
-        return type == ATTNC_BOOL ? (visible ? 1 : 0) : (visible ? (i == 9 && j == 319 ? 2 : 0) : -kInfinity);
+        return type == ATTNC_BOOL ? (visible ? 1 : 0)
+                                  : (visible ? (i == 9 && j == 319 ? 2 : 0) : -kInfinity);
       });
       EXPECT_TRUE(matches_reference(args));
       results.push_back(values_of(args.out));
@@ -140,17 +143,20 @@ TEST_P(Expressions, AMaskThatHeadsShareGivesTheBitsOfOneForEach) {
 
 TEST_P(Expressions, EachHeadMayHaveItsOwnSlopeForTheMask) {
   for (const int64_t rows : {1, 40}) {
-    AttentionArgs args = make_args(memory, {.heads = 4, .kv_heads = 2, .q = 40, .kv = 90, .dim = 8});
+    AttentionArgs args =
+        make_args(memory, {.heads = 4, .kv_heads = 2, .q = 40, .kv = 90, .dim = 8});
     args.mask_slopes = memory.copy<float>({1, 0.5, 0.3, 0.01});
     EXPECT_THAT(error_of(attnc_attention(&args, &options)), testing::HasSubstr("an additive mask"));
     args.mask = memory.normal(ATTNC_F16, {1, 1, rows, 90});
     fill(slice(args.mask, 3, 0, 20), -kInfinity);
     GradientArgs gradients = make_gradients(memory, args);
-    EXPECT_THAT(error_of(attnc_attention_backward(&args, &gradients, &options), ATTNC_UNSUPPORTED), testing::HasSubstr("mask_slopes"));
+    EXPECT_THAT(error_of(attnc_attention_backward(&args, &gradients, &options), ATTNC_UNSUPPORTED),
+                testing::HasSubstr("mask_slopes"));
     gradients.d_mask = {};
     EXPECT_TRUE(matches_reference(args, gradients));
     args.mask_slopes = memory.copy<float>({1, 0, 1, 1});
-    EXPECT_THAT(error_of(attnc_attention(&args, &options)), testing::HasSubstr("mask_slopes[1] is 0"));
+    EXPECT_THAT(error_of(attnc_attention(&args, &options)),
+                testing::HasSubstr("mask_slopes[1] is 0"));
   }
 }
 
@@ -194,7 +200,8 @@ TEST_P(Expressions, FunctionsAreAccurateAndKeepTheirSpecialValues) {
 
 TEST_P(Expressions, WavesAndPowersAreAccurateEverywhere) {
   const auto library = compile(
-      "score = 'f == 0 ? sin(s) : f == 1 ? cos(s) : f == 2 ? sigmoid(s) : f == 3 ? log2(s) : pow(s, y)'\n"
+      "score = 'f == 0 ? sin(s) : f == 1 ? cos(s) : f == 2 ? sigmoid(s) : f == 3 ? log2(s) : "
+      "pow(s, y)'\n"
       "minus_inf_hides = true\n[params]\nf = 0\ny = 0.0",
       generating());
   std::vector<float> inputs = {0, -0.0f, 1, -1, 8192, NAN, INFINITY, FLT_MAX, -FLT_MAX};
@@ -206,23 +213,26 @@ TEST_P(Expressions, WavesAndPowersAreAccurateEverywhere) {
     int32_t f;
     float y;
   };
-  for (const Params params : {Params{0}, {1}, {2}, {3}, {4, 0}, {4, 0.3f}, {4, -1}, {4, 6}, {4, INFINITY}}) {
+  for (const Params params :
+       {Params{0}, {1}, {2}, {3}, {4, 0}, {4, 0.3f}, {4, -1}, {4, 6}, {4, INFINITY}}) {
     std::vector<float> scores = inputs;
     const int32_t zero = 0;
-    runtime::call(library.table().targets->adjust, {.scores = scores.data(),
-                                                    .positions = &zero,
-                                                    .heads = &zero,
-                                                    .params = &params,
-                                                    .steps = {abi::kScore},
-                                                    .rows = 1,
-                                                    .vectors = 4096 / library.table().targets->lanes});
+    runtime::call(library.table().targets->adjust,
+                  {.scores = scores.data(),
+                   .positions = &zero,
+                   .heads = &zero,
+                   .params = &params,
+                   .steps = {abi::kScore},
+                   .rows = 1,
+                   .vectors = 4096 / library.table().targets->lanes});
     for (size_t i = 0; i < inputs.size(); ++i) {
       const auto exact = static_cast<float>(
           reference::evaluate(library.spec().score, library.spec(), &params, {.score = inputs[i]}));
       // A power's relative error grows with its logarithm.
       const float size = std::isnormal(exact) ? std::abs(exact) : 0;
-      const float tolerance = params.f < 4 ? 3e-7f * std::max(size, 1.0f)
-                                           : (2e-7f * size * (2 + std::abs(std::log(size + FLT_MIN)))) + FLT_MIN;
+      const float tolerance =
+          params.f < 4 ? 3e-7f * std::max(size, 1.0f)
+                       : (2e-7f * size * (2 + std::abs(std::log(size + FLT_MIN)))) + FLT_MIN;
       ASSERT_THAT(scores[i], testing::NanSensitiveFloatNear(exact, tolerance))
           << "function " << params.f << " of " << inputs[i] << " and " << params.y;
     }
@@ -231,10 +241,14 @@ TEST_P(Expressions, WavesAndPowersAreAccurateEverywhere) {
 
 TEST_P(Expressions, ParamsHaveGradients) {
   const auto library = compile(
-      "score = 'pow(1 + sigmoid(gain * s), cube[b][h][d]) * cos(gain) + log2(2 + sin(s * slope[h])) + "
-      "(row + 9 < q_length || k != kv_length - 3 ? block[b][h][row][k % size(block, 3)] : -inf) + slope[0]'\n"
-      "mask = '(row ^ k) % 5 != 0'\nminus_inf_hides = true\nbackward = true\n[let]\nd = 'clamp(q - k, 0, 2)'\n"
-      "[params]\ngain = 0.7\nslope = 'f32[]'\ncube = 'f32[][][]'\nblock = 'f32[][][][]'\nunused = 1.0",
+      "score = 'pow(1 + sigmoid(gain * s), cube[b][h][d]) * cos(gain) + log2(2 + sin(s * "
+      "slope[h])) + "
+      "(row + 9 < q_length || k != kv_length - 3 ? block[b][h][row][k % size(block, 3)] : -inf) + "
+      "slope[0]'\n"
+      "mask = '(row ^ k) % 5 != 0'\nminus_inf_hides = true\nbackward = true\n[let]\nd = 'clamp(q - "
+      "k, 0, 2)'\n"
+      "[params]\ngain = 0.7\nslope = 'f32[]'\ncube = 'f32[][][]'\nblock = 'f32[][][][]'\nunused = "
+      "1.0",
       generating());
   options.library = &library.table();
   const auto normal = [&](int64_t count) {
@@ -244,19 +258,24 @@ TEST_P(Expressions, ParamsHaveGradients) {
   params.set(*params.find("slope"), attnc_f32_array{normal(2), {2}});
   params.set(*params.find("cube"), attnc_f32_array4{normal(12), {2, 2, 3}});
   params.set(*params.find("block"), attnc_f32_array4{normal(24), {2, 1, 3, 4}});
-  AttentionArgs args = make_args(memory, {.batch = 2, .heads = 2, .kv_heads = 1, .q = 20, .kv = 37, .dim = 8});
+  AttentionArgs args =
+      make_args(memory, {.batch = 2, .heads = 2, .kv_heads = 1, .q = 20, .kv = 37, .dim = 8});
   args.softcap = 3;
   params.attach(args);
   GradientArgs gradients = make_gradients(memory, args);
-  std::vector<attnc_param_gradient> wanted = {
-      {"block", normal(24)}, {"gain", normal(1)}, {"unused", normal(1)}, {"cube", normal(12)}, {"slope", normal(2)}};
+  std::vector<attnc_param_gradient> wanted = {{"block", normal(24)},
+                                              {"gain", normal(1)},
+                                              {"unused", normal(1)},
+                                              {"cube", normal(12)},
+                                              {"slope", normal(2)}};
   gradients.d_params = wanted.data();
   gradients.d_param_count = std::ssize(wanted);
   EXPECT_TRUE(matches_reference(args, gradients, library.spec()));
 
   for (const auto& [name, message] : {std::pair{"gain", "twice"}, {"spam", "lacks"}}) {
     wanted.back().name = name;
-    EXPECT_THAT(error_of(attnc_attention_backward(&args, &gradients, &options)), testing::HasSubstr(message));
+    EXPECT_THAT(error_of(attnc_attention_backward(&args, &gradients, &options)),
+                testing::HasSubstr(message));
   }
 }
 

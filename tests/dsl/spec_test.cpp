@@ -191,7 +191,8 @@ TEST(Expression, BitsCastsAndFunctions) {
 }
 
 TEST(Expression, AParamHidesAFunctionThatCameLater) {
-  const Spec spec = parse("name = 'a'\nhead_dim = 8\nscore = 'row * pow + inf'\n[params]\nrow = 2\npow = 3\ninf = 4");
+  const Spec spec = parse(
+      "name = 'a'\nhead_dim = 8\nscore = 'row * pow + inf'\n[params]\nrow = 2\npow = 3\ninf = 4");
   EXPECT_EQ(reference::evaluate(spec.score, spec, nullptr, {}), 10);
 }
 
@@ -199,12 +200,14 @@ TEST(Expression, Definitions) {
   const std::string start = "name = 'a'\nhead_dim = 8\nscore = 'd30'\n[let]\n";
   std::string doubling = "d0 = 'float(q - k)'\n";
   for (int n = 30; n > 0; --n)
-    doubling += "d" + std::to_string(n) + " = 'd" + std::to_string(n - 1) + " + d" + std::to_string(n - 1) + "'\n";
+    doubling += "d" + std::to_string(n) + " = 'd" + std::to_string(n - 1) + " + d" +
+                std::to_string(n - 1) + "'\n";
   const Spec spec = parse(start + doubling);
   EXPECT_EQ(spec.score.size(), 34);
   EXPECT_EQ(reference::evaluate(spec.score, spec, nullptr, {.query = 3, .key = 2}), 1 << 30);
   EXPECT_THAT(error_in(start + "d30 = '1 + e'\ne = 'd30'"), HasSubstr("is defined by itself"));
-  EXPECT_THAT(error_in(start + "d30 = 'e'\ne = '1 + z'"), StartsWith("a.toml:6:10: error: unknown name"));
+  EXPECT_THAT(error_in(start + "d30 = 'e'\ne = '1 + z'"),
+              StartsWith("a.toml:6:10: error: unknown name"));
   EXPECT_THAT(error_in(start + "d30 = '1'\nunused = '1 +'"), StartsWith("a.toml:6:"));
   EXPECT_THAT(error_in(start + "mask = 'k < q'"), HasSubstr("move it above"));
   EXPECT_THAT(error_in(start + "d30 = '1'\n[params]\nd30 = 1"), HasSubstr("is also a param"));

@@ -121,6 +121,10 @@ const Table& integer_actions() {
        integers([](const Type& t, Bits a, Bits b, Bits) { return t.rank(a) < t.rank(b) ? a : b; })},
       {"max",
        integers([](const Type& t, Bits a, Bits b, Bits) { return t.rank(a) < t.rank(b) ? b : a; })},
+      {"min.relu", integers([](const Type& t, Bits a, Bits b, Bits) {
+         const Bits least = t.rank(a) < t.rank(b) ? a : b;
+         return t.rank(least) < t.rank(0) ? 0 : least;
+       })},
       {"and", integers(std::bit_and())},
       {"or", integers(std::bit_or())},
       {"xor", integers(std::bit_xor())},

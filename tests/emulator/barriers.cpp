@@ -11,7 +11,8 @@ namespace {
 int arrive(Warp& warp, const Instruction& i) {
   NamedBarrier& barrier = warp.block.named.at(warp.operand(i, 0)[0]);
   const bool whole_block = i.operand_count == 1;
-  const int expected = whole_block ? warp.block.launch.threads : static_cast<int>(warp.operand(i, 1)[0]);
+  const int expected =
+      whole_block ? warp.block.launch.threads : static_cast<int>(warp.operand(i, 1)[0]);
   const Instruction* const place = whole_block ? &i : nullptr;
   if (barrier.arrived > 0 && (barrier.expected != expected || barrier.place != place))
     throw Fault("the warps of a block do not meet at the same barrier");
@@ -81,7 +82,8 @@ void initialise(Warp& warp, const Instruction& i, Lanes lanes) {
 void invalidate(Warp& warp, const Instruction& i, Lanes lanes) {
   for_each_lane(lanes, [&](int lane) {
     const uint32_t address = address_in(warp, i, 0, lane);
-    if (!barrier_at(warp, address, lane).copies.empty()) throw Fault("an mbarrier ends while a copy is in flight");
+    if (!barrier_at(warp, address, lane).copies.empty())
+      throw Fault("an mbarrier ends while a copy is in flight");
     warp.block.barriers.erase(address);
   });
 }
@@ -103,10 +105,14 @@ void wait_for_phase(Warp& warp, const Instruction& i, Lanes lanes) {
   if (lanes == 0) return;
   const int lane = std::countr_zero(lanes);
   MemoryBarrier& barrier = barrier_at(warp, address_in(warp, i, 1, lane), lane);
-  const auto is_current = [&] { return barrier.phase == static_cast<int>(warp.operand(i, 2)[lane] & 1); };
+  const auto is_current = [&] {
+    return barrier.phase == static_cast<int>(warp.operand(i, 2)[lane] & 1);
+  };
   if (is_current() && barrier.pending == 0 && !barrier.copies.empty()) {
     for (const Copy& copy : std::exchange(barrier.copies, {})) {
-      std::memcpy(warp.block.shared.finish_copy(copy.address, 16, warp.lane(lane), Proxy::asynchronous), copy.data.data(), 16);
+      std::memcpy(
+          warp.block.shared.finish_copy(copy.address, 16, warp.lane(lane), Proxy::asynchronous),
+          copy.data.data(), 16);
       barrier.bytes -= 16;
     }
     if (barrier.bytes < 0) throw Fault("more bytes land than an mbarrier expects");
@@ -120,7 +126,8 @@ void wait_for_phase(Warp& warp, const Instruction& i, Lanes lanes) {
 }
 
 /// Returns the 16 bytes that start at an element of a box. Those outside the tensor are zeros.
-std::array<std::byte, 16> chunk_of(const TensorMap& map, std::span<const int32_t> corner, uint32_t element) {
+std::array<std::byte, 16> chunk_of(const TensorMap& map, std::span<const int32_t> corner,
+                                   uint32_t element) {
   std::array<std::byte, 16> chunk{};
   uint64_t offset = 0;
   uint64_t size = chunk.size();
@@ -139,7 +146,8 @@ void copy_box(Warp& warp, const Instruction& i, Lanes lanes) {
   for_each_lane(lanes, [&](int lane) {
     const TensorMap& map = warp.block.launch.maps.at(warp.operand(i, 1)[lane]);
     const uint32_t start = address_in(warp, i, 0, lane);
-    if (map.mark != TensorMap::kMark || map.rank != i.operand_count - 3) throw Fault("a tensor map does not suit its copy");
+    if (map.mark != TensorMap::kMark || map.rank != i.operand_count - 3)
+      throw Fault("a tensor map does not suit its copy");
     std::vector<int32_t> corner(map.rank);
     uint32_t elements = 1;
     for (int axis = 0; axis < map.rank; ++axis) {
@@ -147,7 +155,8 @@ void copy_box(Warp& warp, const Instruction& i, Lanes lanes) {
       elements *= map.box[axis];
     }
     if (start % 128 != 0 || corner[0] % 8 != 0) throw Fault("a box is misaligned");
-    MemoryBarrier& barrier = barrier_at(warp, address_in(warp, i, i.operand_count - 1, lane, 2), lane);
+    MemoryBarrier& barrier =
+        barrier_at(warp, address_in(warp, i, i.operand_count - 1, lane, 2), lane);
     for (uint32_t element = 0; element < elements; element += 8) {
       const uint32_t address = swizzled(start + (2 * element), map.span);
       warp.block.shared.start_copy(address, 16, warp.lane(lane));
@@ -176,7 +185,8 @@ Action hopper_action(const std::string& name) {
       {"mbarrier.try_wait.parity.shared::cta", wait_for_phase},
   };
   if (const auto found = table.find(name); found != table.end()) return found->second;
-  const bool loads_box = name.starts_with("cp.async.bulk.tensor.") && name.find("d.shared::c") != std::string::npos &&
+  const bool loads_box = name.starts_with("cp.async.bulk.tensor.") &&
+                         name.find("d.shared::c") != std::string::npos &&
                          name.ends_with(".global.mbarrier::complete_tx::bytes");
   return loads_box ? copy_box : nullptr;
 }

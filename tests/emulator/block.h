@@ -28,7 +28,7 @@ struct TensorMap {
 struct Launch {
   std::array<unsigned, 3> grid;
   int threads;
-  int shared_base, shared_bytes;  ///< From sm_90 on, the first addresses are reserved.
+  int shared_base, shared_bytes;    ///< From sm_90 on, the first addresses are reserved.
   std::vector<uint64_t> arguments;  ///< A tensor map's is its place in `maps`.
   std::vector<TensorMap> maps;
 };

@@ -32,8 +32,7 @@ void load_matrices(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
     for (int row = 0; row < 8; ++row) {
       const int lane = (8 * m) + row;
       std::memcpy(&matrix[row],
-                  warp.block.shared.read(addresses[lane] + i.offsets[0], 16, warp.lane(lane)),
-                  16);
+                  warp.block.shared.read(addresses[lane] + i.offsets[0], 16, warp.lane(lane)), 16);
     }
     warp.block.counters.bank_conflicts += count_conflicts(addresses, 8 * m);
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -89,7 +88,9 @@ void commit(Warp& warp, const Instruction& /*i*/, Lanes /*lanes*/) { warp.groups
 void wait(Warp& warp, const Instruction& i, Lanes /*lanes*/) {
   for (; warp.groups.size() - 1 > warp.operand(i, 0)[0]; warp.groups.pop_front()) {
     for (const Copy& copy : warp.groups.front())
-      std::memcpy(warp.block.shared.finish_copy(copy.address, 16, {copy.thread, warp.clock}, Proxy::generic), copy.data.data(), 16);
+      std::memcpy(warp.block.shared.finish_copy(copy.address, 16, {copy.thread, warp.clock},
+                                                Proxy::generic),
+                  copy.data.data(), 16);
   }
 }
 

@@ -60,9 +60,7 @@ void load_parameter(Warp& warp, const Instruction& i, Lanes lanes) {
 void start_copy(Warp& warp, const Instruction& i, Lanes lanes) {
   for_each_lane(lanes, [&](int lane) {
     const auto operand = [&](int n) { return warp.operand(i, n)[lane]; };
-    Copy copy = {warp.first_thread + lane,
-                 static_cast<uint32_t>(operand(0) + i.offsets[0]),
-                 {}};
+    Copy copy = {warp.first_thread + lane, static_cast<uint32_t>(operand(0) + i.offsets[0]), {}};
     const auto filled = static_cast<uint32_t>(operand(i.operand_count - 1));
     if (operand(2) != 16 || filled > 16) throw Fault("a copy has a wrong size");
     const std::byte* const from = global(operand(1) + i.offsets[1], 16);

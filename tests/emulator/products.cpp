@@ -11,7 +11,8 @@ constexpr int kDepth = 16;
 constexpr int kWarpRows = 16;
 
 /// Where things are among an instruction's operands: the sums, the left factor in four registers or
-/// as a descriptor, the right one, whether to add, two signs, and whether each factor is transposed.
+/// as a descriptor, the right one, whether to add, two signs, and whether each factor is
+/// transposed.
 struct Operands {
   explicit Operands(const Instruction& i)
       : columns(2 * i.first_vector),
@@ -29,7 +30,9 @@ struct Operands {
 /// along its other axis. A chunk runs along k, or along that axis if the factor is transposed.
 template <class Visit>
 void for_each_chunk(uint64_t descriptor, bool transposed, int first, int count, Visit visit) {
-  const auto field = [&](int bit) { return static_cast<uint32_t>(descriptor >> bit & 0x3FFF) << 4; };
+  const auto field = [&](int bit) {
+    return static_cast<uint32_t>(descriptor >> bit & 0x3FFF) << 4;
+  };
   if (descriptor >> 62 == 0 || (descriptor >> 49 & 7) != 0)
     throw Fault("a descriptor without a swizzle, or with a base offset, is not emulated");
   const uint32_t span = 256 >> (descriptor >> 62);
@@ -37,8 +40,9 @@ void for_each_chunk(uint64_t descriptor, bool transposed, int first, int count, 
   const uint32_t stride = field(32);
   for (int n = first; n < first + count; n += transposed ? 8 : 1) {
     for (int k = 0; k < kDepth; k += transposed ? 1 : 8) {
-      const uint32_t offset = transposed ? (2 * n / span * leading) + (2 * n % span) + (k / 8 * stride) + (k % 8 * span)
-                                         : (n / 8 * stride) + (n % 8 * span) + (2 * k);
+      const uint32_t offset =
+          transposed ? (2 * n / span * leading) + (2 * n % span) + (k / 8 * stride) + (k % 8 * span)
+                     : (n / 8 * stride) + (n % 8 * span) + (2 * k);
       visit(swizzled(field(0) + offset, span), n - first, k);
     }
   }
@@ -50,10 +54,12 @@ void for_each_factor(Warp& warp, const Instruction& i, uint64_t left, uint64_t r
   const Operands o(i);
   const auto walk = [&](bool is_left, uint64_t descriptor, int flag, int first, int count) {
     const bool transposed = warp.operand(i, flag)[0] != 0;
-    for_each_chunk(descriptor, transposed, first, count,
-                   [&](uint32_t address, int n, int k) { visit(is_left, transposed, address, n, k); });
+    for_each_chunk(descriptor, transposed, first, count, [&](uint32_t address, int n, int k) {
+      visit(is_left, transposed, address, n, k);
+    });
   };
-  if (o.left_is_shared) walk(true, left, o.right_transposed - 1, warp.first_thread / kLanes % 4 * kWarpRows, kWarpRows);
+  if (o.left_is_shared)
+    walk(true, left, o.right_transposed - 1, warp.first_thread / kLanes % 4 * kWarpRows, kWarpRows);
   walk(false, right, o.right_transposed, 0, o.columns);
 }
 
@@ -81,20 +87,26 @@ void Products::use_registers(const Instruction& instruction, int change) {
   const Operands o(instruction);
   for (int n = 0; n < (o.left_is_shared ? o.left : o.right); ++n) {
     Register& row = rows_[instruction.operands[n]];
-    if (change > 0 && row.written == fences_) throw Fault("a wgmma uses a register with no wgmma.fence since it was written");
-    if (change > 0 && n >= o.left && row.accumulating > 0) throw Fault("a factor is a sum that is in flight");
+    if (change > 0 && row.written == fences_)
+      throw Fault("a wgmma uses a register with no wgmma.fence since it was written");
+    if (change > 0 && n >= o.left && row.accumulating > 0)
+      throw Fault("a factor is a sum that is in flight");
     (n < o.left ? row.accumulating : row.multiplying) += change;
   }
 }
 
 void Products::start(Warp& warp, const Instruction& i) {
   const Operands o(i);
-  if (warp.operand(i, o.right + 2)[0] != 1 || warp.operand(i, o.right + 3)[0] != 1) throw Fault("a negated factor is not emulated");
+  if (warp.operand(i, o.right + 2)[0] != 1 || warp.operand(i, o.right + 3)[0] != 1)
+    throw Fault("a negated factor is not emulated");
   use_registers(i, 1);
-  const Product product = {&i, o.left_is_shared ? uniform(warp.operand(i, o.left)) : 0, uniform(warp.operand(i, o.right)),
+  const Product product = {&i, o.left_is_shared ? uniform(warp.operand(i, o.left)) : 0,
+                           uniform(warp.operand(i, o.right)),
                            (warp.operand(i, o.right + 1)[0] & 1) != 0};
   for_each_factor(warp, i, product.left, product.right,
-                  [&](bool, bool, uint32_t address, int, int) { warp.block.shared.start_product(address, warp.lane(0)); });
+                  [&](bool, bool, uint32_t address, int, int) {
+                    warp.block.shared.start_product(address, warp.lane(0));
+                  });
   groups_.back().push_back(product);
   ++warp.block.counters.products;
 }
@@ -112,17 +124,22 @@ void Products::wait(Warp& warp, size_t pending) {
 void Products::finish(Warp& warp, const Product& product) {
   const Instruction& i = *product.instruction;
   const Operands o(i);
-  const auto widen = [bf16 = i.source.name == "bf16"](uint64_t x) { return bf16 ? from_bf16(x) : from_f16(x); };
+  const auto widen = [bf16 = i.source.name == "bf16"](uint64_t x) {
+    return bf16 ? from_bf16(x) : from_f16(x);
+  };
   std::array<std::array<double, kWarpRows>, kDepth> a;
   std::array<std::array<double, 256>, kDepth> b;
-  for_each_factor(warp, i, product.left, product.right, [&](bool is_left, bool transposed, uint32_t address, int n, int k) {
-    std::array<uint16_t, 8> chunk{};
-    std::memcpy(chunk.data(), warp.block.shared.finish_product(address, warp.lane(0)), sizeof(chunk));
-    for (const uint16_t element : chunk) {
-      (is_left ? a[k][n] : b[k][n]) = widen(element);
-      ++(transposed ? n : k);
-    }
-  });
+  for_each_factor(warp, i, product.left, product.right,
+                  [&](bool is_left, bool transposed, uint32_t address, int n, int k) {
+                    std::array<uint16_t, 8> chunk{};
+                    std::memcpy(chunk.data(),
+                                warp.block.shared.finish_product(address, warp.lane(0)),
+                                sizeof(chunk));
+                    for (const uint16_t element : chunk) {
+                      (is_left ? a[k][n] : b[k][n]) = widen(element);
+                      ++(transposed ? n : k);
+                    }
+                  });
   for (int lane = 0; lane < kLanes && !o.left_is_shared; ++lane) {
     for (int n = 0; n < 8; ++n) {
       a[(2 * (lane % 4)) + (n % 2) + (8 * (n / 4))][(lane / 4) + (8 * (n / 2 % 2))] =
@@ -135,7 +152,8 @@ void Products::finish(Warp& warp, const Product& product) {
       for (int column = 0; column < o.columns; ++column) total[column] += a[k][row] * b[k][column];
     }
     for (int column = 0; column < o.columns; ++column) {
-      uint64_t& sum = warp.operand(i, (column / 8 * 4) + (row / 8 * 2) + (column % 2))[(row % 8 * 4) + (column % 8 / 2)];
+      uint64_t& sum = warp.operand(
+          i, (column / 8 * 4) + (row / 8 * 2) + (column % 2))[(row % 8 * 4) + (column % 8 / 2)];
       sum = to_f32(static_cast<float>(total[column] + (product.adds ? from_f32(sum) : 0)));
     }
   }
@@ -143,11 +161,16 @@ void Products::finish(Warp& warp, const Product& product) {
 
 Action product_action(const std::string& mnemonic, const Instruction& instruction) {
   if (!mnemonic.starts_with("wgmma.")) return nullptr;
-  if (mnemonic == "wgmma.fence.sync.aligned") return [](Warp& warp, const Instruction&, Lanes) { warp.products.fence(); };
-  if (mnemonic == "wgmma.commit_group.sync.aligned") return [](Warp& warp, const Instruction&, Lanes) { warp.products.commit(); };
+  if (mnemonic == "wgmma.fence.sync.aligned")
+    return [](Warp& warp, const Instruction&, Lanes) { warp.products.fence(); };
+  if (mnemonic == "wgmma.commit_group.sync.aligned")
+    return [](Warp& warp, const Instruction&, Lanes) { warp.products.commit(); };
   if (mnemonic == "wgmma.wait_group.sync.aligned")
-    return [](Warp& warp, const Instruction& i, Lanes) { warp.products.wait(warp, warp.operand(i, 0)[0]); };
-  const std::string shape = "wgmma.mma_async.sync.aligned.m64n" + std::to_string(Operands(instruction).columns) + "k16.f32";
+    return [](Warp& warp, const Instruction& i, Lanes) {
+      warp.products.wait(warp, warp.operand(i, 0)[0]);
+    };
+  const std::string shape = "wgmma.mma_async.sync.aligned.m64n" +
+                            std::to_string(Operands(instruction).columns) + "k16.f32";
   return mnemonic == shape + ".f16.f16" || mnemonic == shape + ".bf16.bf16" ? start : nullptr;
 }
 

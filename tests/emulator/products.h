@@ -8,7 +8,8 @@
 
 namespace attnc::emulator {
 
-/// A product is computed only at its wait. Until then its registers and its shared memory are in use.
+/// A product is computed only at its wait. Until then its registers and its shared memory are in
+/// use.
 class Products {
  public:
   explicit Products(const Program& program) : rows_(program.has_products ? program.rows : 0) {}

@@ -70,9 +70,9 @@ struct Program {
 
   std::string name;
   int capability = 0;
-  bool is_specific = false;  ///< Whether it runs on that capability alone, as sm_90a does.
+  bool is_specific = false;   ///< Whether it runs on that capability alone, as sm_90a does.
   bool has_products = false;  ///< Whether it uses `wgmma`.
-  int required_threads = 0;  ///< 0 if any number will do.
+  int required_threads = 0;   ///< 0 if any number will do.
   int rows = kFirstFree;
   std::vector<std::pair<int, uint64_t>> constants;
   std::vector<Parameter> parameters;

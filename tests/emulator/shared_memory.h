@@ -80,7 +80,9 @@ class SharedMemory {
       const auto warp = static_cast<int16_t>(by.thread / kLanes);
       return {by.clock.after[warp], warp, static_cast<int16_t>(by.thread)};
     }
-    bool clashes(const Accessor& by) const { return time >= by.clock.after[warp] && thread != by.thread; }
+    bool clashes(const Accessor& by) const {
+      return time >= by.clock.after[warp] && thread != by.thread;
+    }
     void note(const Accessor& by) {
       const bool shared = clashes(by);
       *this = of(by);
@@ -106,7 +108,8 @@ class SharedMemory {
     if (address < base_ || size_t{address} + size > data_.size())
       throw Fault("an access is outside shared memory");
     if ((address & (size - 1)) != 0) throw Fault("an access to shared memory is misaligned");
-    if (words_[address / 4].arriving) throw Fault("shared memory is used while a copy to it is in flight");
+    if (words_[address / 4].arriving)
+      throw Fault("shared memory is used while a copy to it is in flight");
     return address / 4;
   }
 

@@ -96,7 +96,8 @@ Module* load(const char* image) {
   try {
     auto module = std::make_unique<Module>(emulator::Program(image), &context());
     require(module->program.capability <= context().capability, kInvalidPtx, "the PTX is too new");
-    require(!module->program.is_specific || module->program.capability == context().capability, kInvalidPtx, "the PTX is for one older GPU");
+    require(!module->program.is_specific || module->program.capability == context().capability,
+            kInvalidPtx, "the PTX is for one older GPU");
     return module.release();
   } catch (const emulator::Fault& fault) {
     throw Refusal{kInvalidPtx, fault.what()};
@@ -149,12 +150,12 @@ int attribute(int which, const Gpu& of) {
 }
 
 void allocate(char** memory, size_t size) {
-    require(size > 0, kInvalidValue, "the size is 0");
-    *memory = static_cast<char*>(std::aligned_alloc(256, (size + 255) / 256 * 256));
-    require(*memory != nullptr, kOutOfMemory, "out of memory");
-    std::memset(*memory, 0xFF, size);
-    reachable()[*memory + size] = size;
-    ++controls().live_allocations;
+  require(size > 0, kInvalidValue, "the size is 0");
+  *memory = static_cast<char*>(std::aligned_alloc(256, (size + 255) / 256 * 256));
+  require(*memory != nullptr, kOutOfMemory, "out of memory");
+  std::memset(*memory, 0xFF, size);
+  reachable()[*memory + size] = size;
+  ++controls().live_allocations;
 }
 
 auto block_of(const char* address) {
@@ -189,6 +190,9 @@ int cuDeviceGetCount(int* count) {
 }
 
 int cuDeviceGet(int* device, int ordinal) {
+  // A test's child process can so be given another first GPU.
+  const char* const first = std::getenv("STAND_IN_FIRST_GPU");  // NOLINT(concurrency-mt-unsafe)
+  if (first && ordinal == 0) ordinal = std::stoi(first);
   return call(__func__, [&] { *device = static_cast<int>(&gpu(ordinal) - kGpus.data()); });
 }
 
@@ -259,8 +263,7 @@ int cuLaunchKernel(const Module* function, unsigned x, unsigned y, unsigned z, i
                    void** extra) {
   return call(__func__, [&] {
     require(height == 1 && depth == 1 && !extra, kInvalidValue, "that launch is not emulated");
-    enqueue(*function,
-            {{x, y, z}, threads, context().capability >= 90 ? 1024 : 0, shared_bytes},
+    enqueue(*function, {{x, y, z}, threads, context().capability >= 90 ? 1024 : 0, shared_bytes},
             parameters, stream);
   });
 }
@@ -321,7 +324,8 @@ int cuStreamEndCapture(void* /*stream*/, Graph** graph) {
   });
 }
 
-int cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph, unsigned long long /*flags*/) {
+int cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph,
+                                unsigned long long /*flags*/) {
   return call(__func__, [&] { *executable = new Graph(*graph); });
 }
 
@@ -342,20 +346,32 @@ int cuGraphExecDestroy(Graph* executable) {
 /// This checks the limits that the driver documents, for the maps that are emulated.
 int cuTensorMapEncodeTiled(emulator::TensorMap* map, int type, uint32_t rank, const std::byte* data,
                            const uint64_t* extents, const uint64_t* strides, const uint32_t* box,
-                           const uint32_t* steps, int interleave, int swizzle, int /*promotion*/, int fill) {
+                           const uint32_t* steps, int interleave, int swizzle, int /*promotion*/,
+                           int fill) {
   return call(__func__, [&] {
-    const auto valid = [](bool holds, const char* reason) { require(holds, kInvalidValue, reason); };
-    valid((type == 1 || type == 6 || type == 9) && rank >= 1 && rank <= 5 && interleave == 0 && swizzle >= 1 &&
-              swizzle <= 3 && fill == 0 && 2 * box[0] == 16U << swizzle,
+    const auto valid = [](bool holds, const char* reason) {
+      require(holds, kInvalidValue, reason);
+    };
+    valid((type == 1 || type == 6 || type == 9) && rank >= 1 && rank <= 5 && interleave == 0 &&
+              swizzle >= 1 && swizzle <= 3 && fill == 0 && 2 * box[0] == 16U << swizzle,
           "that tensor map is not emulated");
-    valid(reinterpret_cast<uintptr_t>(map) % 64 == 0 && reinterpret_cast<uintptr_t>(data) % 16 == 0, "a tensor map or its data is misaligned");
-    *map = {emulator::TensorMap::kMark, static_cast<uint16_t>(rank), static_cast<uint16_t>(16 << swizzle), data, {}, {2}};
+    valid(reinterpret_cast<uintptr_t>(map) % 64 == 0 && reinterpret_cast<uintptr_t>(data) % 16 == 0,
+          "a tensor map or its data is misaligned");
+    *map = {emulator::TensorMap::kMark,
+            static_cast<uint16_t>(rank),
+            static_cast<uint16_t>(16 << swizzle),
+            data,
+            {},
+            {2}};
     for (uint32_t axis = 0; axis < rank; ++axis) {
-      valid(extents[axis] > 0 && extents[axis] <= uint64_t{1} << 32 && box[axis] > 0 && box[axis] <= 256 && steps[axis] == 1, "a tensor map's extent or box is out of range");
+      valid(extents[axis] > 0 && extents[axis] <= uint64_t{1} << 32 && box[axis] > 0 &&
+                box[axis] <= 256 && steps[axis] == 1,
+            "a tensor map's extent or box is out of range");
       map->extents.at(axis) = extents[axis];
       map->box.at(axis) = box[axis];
       if (axis == 0) continue;
-      valid(strides[axis - 1] % 16 == 0 && strides[axis - 1] < uint64_t{1} << 40, "a tensor map's stride is out of range");
+      valid(strides[axis - 1] % 16 == 0 && strides[axis - 1] < uint64_t{1} << 40,
+            "a tensor map's stride is out of range");
       map->strides.at(axis) = strides[axis - 1];
     }
   });

@@ -12,7 +12,8 @@ bool needs_all_lanes(const Instruction& instruction) {
 
 void run_block(const Program& program, const Launch& launch, std::span<Row> registers,
                const std::array<unsigned, 3>& block, Counters& counters) {
-  Block shared = {launch, counters, SharedMemory(launch.shared_base, launch.shared_bytes, launch.threads / kLanes)};
+  Block shared = {launch, counters,
+                  SharedMemory(launch.shared_base, launch.shared_bytes, launch.threads / kLanes)};
   std::vector<Warp> warps;
   for (int first = 0; first < launch.threads; first += kLanes) {
     const std::span<Row> own = registers.subspan(warps.size() * program.rows, program.rows);
@@ -28,7 +29,8 @@ void run_block(const Program& program, const Launch& launch, std::span<Row> regi
   for (const Warp& warp : warps) {
     if (!warp.has_ended()) waiting += " " + std::to_string(warp.line());
   }
-  if (!waiting.empty()) throw Fault(program.name + " has a deadlock, with warps at lines" + waiting);
+  if (!waiting.empty())
+    throw Fault(program.name + " has a deadlock, with warps at lines" + waiting);
   for (const auto& [address, barrier] : shared.barriers) {
     if (!barrier.copies.empty()) throw Fault(program.name + " ends while a copy is in flight");
   }

@@ -34,7 +34,8 @@ class RandomExpression {
 
   std::string integer(int depth) {
     if (depth == 0 || m_.chance(0.2))
-      return m_.pick({"q", "q", "k", "k", "k", "h", "b", "n", "37", "doc[q]", "doc[k]", "big", "row", "kv_length"});
+      return m_.pick({"q", "q", "k", "k", "k", "h", "b", "n", "37", "doc[q]", "doc[k]", "big",
+                      "row", "kv_length"});
     const std::string x = integer(depth - 1);
     switch (m_.pick(0, 9)) {
       case 0: return fmt::format("{}({})", m_.pick({"abs", "-", "~"}), x);
@@ -44,7 +45,10 @@ class RandomExpression {
                            m_.pick({"/ 50", "% 90", "/ n", "% n", "/ -70", "% -110", "/ zero",
                                     "% (k - 99)", "/ (q - 120)"}));
       case 3: return fmt::format("({} < 150 ? {} : 37)", m_.pick({"q", "k"}), x);
-      case 4: return fmt::format("({} {})", x, m_.pick({">> 5", "<< 3", "& -64", "/ 32", "% 128", "<< k / 9", ">> q / 8"}));
+      case 4:
+        return fmt::format(
+            "({} {})", x,
+            m_.pick({">> 5", "<< 3", "& -64", "/ 32", "% 128", "<< k / 9", ">> q / 8"}));
       case 5: return join(&RandomExpression::integer, depth, {"&", "|", "^"});
       default: return join(&RandomExpression::integer, depth, {"+", "-", "-", "*", "min", "max"});
     }
@@ -56,8 +60,10 @@ class RandomExpression {
     if (m_.chance(0.5))
       return join(&RandomExpression::real, depth, {"+", "-", "*", "/", "min", "max"});
     const char* function =
-        inexact_ ? m_.pick({"exp", "exp2", "log", "log2", "tanh", "sigmoid", "sin", "cos"}) : m_.pick({"abs", "sqrt", "floor", "-", "int"});
-    if (inexact_ && m_.chance(0.2)) return fmt::format("pow({}, {})", real(depth - 1), m_.pick({"x", "-1", "(q * x)"}));
+        inexact_ ? m_.pick({"exp", "exp2", "log", "log2", "tanh", "sigmoid", "sin", "cos"})
+                 : m_.pick({"abs", "sqrt", "floor", "-", "int"});
+    if (inexact_ && m_.chance(0.2))
+      return fmt::format("pow({}, {})", real(depth - 1), m_.pick({"x", "-1", "(q * x)"}));
     return fmt::format("{}({})", function, real(depth - 1));
   }
 

@@ -218,7 +218,8 @@ compiler::GenerateOptions OnTarget::generating() const {
 
 AttentionArgs OnTarget::make(Sizes s) {
   if (on_tensor_cores() && s.type == ATTNC_F32) s.type = s.cache = type;
-  if (on_tensor_cores() && s.dim == s.value_dim && s.dim < smallest_dim_) s.dim = s.value_dim = smallest_dim_;
+  if (on_tensor_cores() && s.dim == s.value_dim && s.dim < smallest_dim_)
+    s.dim = s.value_dim = smallest_dim_;
   return make_args(memory, s);
 }
 

@@ -55,8 +55,9 @@ void run(const AttentionArgs& args, const GradientArgs& gradients, const Options
 std::string error_of(attnc_status actual, attnc_status expected = ATTNC_INVALID_ARGUMENT);
 
 /// Runs each test on a target, if this CPU has it. "cuda" is the Halide kernel of a GPU, and
-/// "cuda_f16" and "cuda_bf16" are its tensor cores, and with "_90a" those of sm_90a. "avx2_i16" is that target with that arithmetic.
-/// A CPU without the instructions of bf16 or i8 runs their kernels as compiled for AVX2.
+/// "cuda_f16" and "cuda_bf16" are its tensor cores, and with "_90a" those of sm_90a. "avx2_i16" is
+/// that target with that arithmetic. A CPU without the instructions of bf16 or i8 runs their
+/// kernels as compiled for AVX2.
 class OnTarget : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override;

@@ -48,7 +48,12 @@ def _variants() -> dict[str, tuple[Function | None, Function | None]]:
 def flex() -> Matches:
     problem = Problem.of(square(1, HEADS, TOKENS, 64))
     tensors = problem.q, *problem.caches[0]
-    pairs = 0, torch.arange(HEADS)[:, None, None], torch.arange(TOKENS)[:, None], torch.arange(TOKENS)
+    pairs = (
+        0,
+        torch.arange(HEADS)[:, None, None],
+        torch.arange(TOKENS)[:, None],
+        torch.arange(TOKENS),
+    )
     for name, (score_mod, mask_mod) in _variants().items():
         torch.compiler.reset()  # After eight variants, Dynamo would stop compiling.
         blocks = mask_mod and create_block_mask(mask_mod, None, None, TOKENS, TOKENS, device="cpu")

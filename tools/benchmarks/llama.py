@@ -23,24 +23,45 @@ def environment(with_attnc: bool) -> dict[str, str]:
 def run(program: str, *arguments: object, with_attnc: bool, **variables: str) -> tuple[str, str]:
     """Returns the program's two outputs. It fails unless attnc ran exactly when it was asked to."""
     command = [str(word) for word in (PROGRAMS / program, *arguments)]
-    done = subprocess.run(command, env=environment(with_attnc) | variables, capture_output=True, text=True, errors="replace", check=False)
+    done = subprocess.run(
+        command,
+        env=environment(with_attnc) | variables,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
     if done.returncode != 0 or (ACTIVE in done.stderr) != with_attnc:
-        raise SystemExit(f"{done.stdout[-2000:]}{done.stderr[-2000:]}{program} failed, or did not use attnc as it should")
+        raise SystemExit(
+            f"{done.stdout[-2000:]}{done.stderr[-2000:]}{program} failed, or did not use attnc as it should"
+        )
     return done.stdout, done.stderr
 
 
 def speeds(options: argparse.Namespace, depth: int, fused: str, *, with_attnc: bool) -> list[float]:
     """Tokens a second, of a prompt and of generation."""
-    flags = {"m": options.model, "t": options.threads, "fa": fused, "d": depth, "p": 512, "n": 64, "r": 2}
+    flags = {
+        "m": options.model,
+        "t": options.threads,
+        "fa": fused,
+        "d": depth,
+        "p": 512,
+        "n": 64,
+        "r": 2,
+    }
     flags |= {"ctk": options.cache, "ctv": options.cache, "o": "json"}
     words = [word for name, value in flags.items() for word in (f"-{name}", value)]
-    return [test["avg_ts"] for test in json.loads(run("llama-bench", *words, with_attnc=with_attnc)[0])]
+    return [
+        test["avg_ts"] for test in json.loads(run("llama-bench", *words, with_attnc=with_attnc)[0])
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, default=MODEL)
-    parser.add_argument("--depths", type=int, nargs="+", default=[0, 4096], help="tokens of context")
+    parser.add_argument(
+        "--depths", type=int, nargs="+", default=[0, 4096], help="tokens of context"
+    )
     parser.add_argument("--cache", default="f16", choices=["f32", "f16", "bf16", "q8_0", "q4_0"])
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--threads", type=int, default=THREADS)
@@ -48,12 +69,17 @@ def main() -> None:
     # llama.cpp reads quantised values only in fused attention.
     peers = ["on"] if options.cache.startswith("q") else ["off", "on"]
     arithmetic = os.environ.get("ATTNC_ARITHMETIC") or "f32"
-    print(f"\nTokens a second, on {options.threads} thread(s), with a {options.cache} cache and {arithmetic} arithmetic\n")
+    print(
+        f"\nTokens a second, on {options.threads} thread(s), with a {options.cache} cache and {arithmetic} arithmetic\n"
+    )
     print("| | Context |", *(f"`-fa {each}` |" for each in peers), "attnc | Speedup |")
     print("|---|--:|" + "--:|" * (len(peers) + 2), flush=True)
     for depth in options.depths:
         rounds = [
-            [*(speeds(options, depth, each, with_attnc=False) for each in peers), speeds(options, depth, "on", with_attnc=True)]
+            [
+                *(speeds(options, depth, each, with_attnc=False) for each in peers),
+                speeds(options, depth, "on", with_attnc=True),
+            ]
             for _ in range(options.rounds)
         ]
         for test, name in enumerate(("A prompt of 512", "Generation")):

@@ -24,7 +24,9 @@ def report(passed: bool, text: str) -> bool:
 
 
 def ggml_tests() -> bool:
-    output, _ = run("test-backend-ops", "test", "-b", "attnc", "-o", "FLASH_ATTN_EXT", with_attnc=True)
+    output, _ = run(
+        "test-backend-ops", "test", "-b", "attnc", "-o", "FLASH_ATTN_EXT", with_attnc=True
+    )
     cases = [
         line
         for line in output.splitlines()
@@ -46,7 +48,9 @@ def perplexity() -> bool:
     own, results = measure(with_attnc=False), []
     for arithmetic, bound in (("f32", 0.001), ("i8", 0.005)):
         found = measure(with_attnc=True, ATTNC_ARITHMETIC=arithmetic)
-        text = f"perplexity with {arithmetic} permitted: {found} against {own}, {found / own - 1:+.3%}"
+        text = (
+            f"perplexity with {arithmetic} permitted: {found} against {own}, {found / own - 1:+.3%}"
+        )
         results.append(report(abs(found / own - 1) <= bound, text))
     return all(results)
 
@@ -62,7 +66,10 @@ def server() -> bool:
     """Two requests at once must each continue their own sequence."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    answers = {"The cat sat on the mat. " * 70 + "The cat": " sat on the mat.", "one two three " * 150 + "one": " two three one"}
+    answers = {
+        "The cat sat on the mat. " * 70 + "The cat": " sat on the mat.",
+        "one two three " * 150 + "one": " two three one",
+    }
     flags = *LOADING, "-c", 4096, "-np", 2, "--kv-unified", "--host", "127.0.0.1", "--port", port
     with tempfile.NamedTemporaryFile() as file:
         command, log = [str(word) for word in (PROGRAMS / "llama-server", *flags)], Path(file.name)
@@ -77,7 +84,10 @@ def server() -> bool:
                     texts = list(pool.map(_complete, [port] * 2, answers))
             finally:
                 process.terminate()
-        right = all(map(str.startswith, texts, answers.values())) and ACTIVE.encode() in log.read_bytes()
+        right = (
+            all(map(str.startswith, texts, answers.values()))
+            and ACTIVE.encode() in log.read_bytes()
+        )
     return report(right, f"llama-server, two requests at once: {[text[:30] for text in texts]}")
 
 

@@ -69,15 +69,18 @@ struct Explanation {
 void count_tiles(TileCensus& census, const Shape& s, Explanation& result) {
   constexpr int64_t kMostPairs = int64_t{1} << 30;
   constexpr int64_t kFewestStrips = 512;
-  const int64_t most = std::max(kMostPairs / census.blocking().tile_rows / s.kv_length, kFewestStrips);
+  const int64_t most =
+      std::max(kMostPairs / census.blocking().tile_rows / s.kv_length, kFewestStrips);
   const int64_t strips = census.strips();
-  const auto sample = [&](int64_t count, const std::function<void(const TileCensus::Entry&)>& visit) {
+  const auto sample = [&](int64_t count,
+                          const std::function<void(const TileCensus::Entry&)>& visit) {
     const int64_t step = (count - 1) / most | 1;
     for (int64_t n = step / 2; n < count; n += step)
       census.visit(n / strips / s.kv_heads, n / strips % s.kv_heads, n % strips, visit);
     return step > 1;
   };
-  result.sampled = sample(s.batch * s.kv_heads * strips, [&](const auto& tile) { result.counts.add(tile); });
+  result.sampled =
+      sample(s.batch * s.kv_heads * strips, [&](const auto& tile) { result.counts.add(tile); });
   sample(strips, [&](const auto& tile) {
     result.small.add(tile);
     result.large.add(tile);
@@ -85,7 +88,8 @@ void count_tiles(TileCensus& census, const Shape& s, Explanation& result) {
 }
 
 Explanation analyse(const Shape& s, const LoadedLibrary& library, const ParamValues& params) {
-  Explanation result = {.small = {s.q_length, s.kv_length, 32, 64}, .large = {s.q_length, s.kv_length, 256, 256}};
+  Explanation result = {.small = {s.q_length, s.kv_length, 32, 64},
+                        .large = {s.q_length, s.kv_length, 256, 256}};
   const AttentionArgs args = args_of(s, params);
   const Options options = library.options(1, s.arithmetic);
   result.kernel = Plan(args, options).describe();
@@ -108,15 +112,20 @@ std::vector<std::string> notes_on(const Explanation& e, const dsl::Spec& spec) {
   std::vector<std::string> notes;
   const Counts& c = e.counts;
   if (reads_score(spec.mask)) {
-    notes.emplace_back("The mask reads s, and the analysis cannot skip what that hides. These figures are for s = 0.");
+    notes.emplace_back(
+        "The mask reads s, and the analysis cannot skip what that hides. These figures are for s = "
+        "0.");
   }
   if (c.missed > 0) {
     notes.push_back(fmt::format(
         "The analysis cannot skip {:.1f}% of the tiles, although they are wholly hidden. It bounds "
-        "each operation of the mask alone, so write the mask in terms that change slowly with q and k{}.",
-        100 * c.missed / c.tiles, spec.minus_inf_hides ? ", and hide keys there, not in the score" : ""));
+        "each operation of the mask alone, so write the mask in terms that change slowly with q "
+        "and k{}.",
+        100 * c.missed / c.tiles,
+        spec.minus_inf_hides ? ", and hide keys there, not in the score" : ""));
   } else if (c.computed > 1.5 * c.visible && c.computed > 0.1 * c.pairs) {
-    notes.emplace_back("The analysis cannot skip much of what is hidden, because it lies among visible keys.");
+    notes.emplace_back(
+        "The analysis cannot skip much of what is hidden, because it lies among visible keys.");
   }
   if (e.sampled) notes.emplace_back("The figures come from a sample of the rows.");
   return notes;
@@ -137,9 +146,11 @@ void explain(const ExplainFlags& a) {
   const auto share = [&](abi::Visibility kind) { return c.by_visibility.at(kind) / c.tiles; };
   if (!a.output.empty()) {
     // A library's name is an identifier, so it needs no escaping.
-    compiler::write_atomically(a.output, {e.large.svg(fmt::format(
-        "{}: {:.1f}% of pairs are visible, and {:.1f}% of tiles are skipped", library.table().name,
-        100 * c.visible / c.pairs, 100 * share(abi::kHidden)))});
+    compiler::write_atomically(
+        a.output,
+        {e.large.svg(fmt::format(
+            "{}: {:.1f}% of pairs are visible, and {:.1f}% of tiles are skipped",
+            library.table().name, 100 * c.visible / c.pairs, 100 * share(abi::kHidden)))});
   }
   if (a.json) {
     const nlohmann::ordered_json report = {{"shape", shape.text()},
@@ -155,12 +166,13 @@ void explain(const ExplainFlags& a) {
     fmt::print("{}\n", report.dump(2));
     return;
   }
-  fmt::print("shape   {}\nkernel  {}\npairs   {:.1f}% visible, {:.1f}% computed\n", shape.text(), e.kernel,
-             100 * c.visible / c.pairs, 100 * c.computed / c.pairs);
+  fmt::print("shape   {}\nkernel  {}\npairs   {:.1f}% visible, {:.1f}% computed\n", shape.text(),
+             e.kernel, 100 * c.visible / c.pairs, 100 * c.computed / c.pairs);
   fmt::print("tiles   {:.1f}% skipped, {:.1f}% whole, {:.1f}% mixed, of {} rows by {} keys\n",
              100 * share(abi::kHidden), 100 * share(abi::kVisible), 100 * share(abi::kMixed),
              e.blocking.tile_rows, e.blocking.key_block);
-  fmt::print("\nThe first head of the first sequence, with queries down and keys across:\n{}", e.small.text());
+  fmt::print("\nThe first head of the first sequence, with queries down and keys across:\n{}",
+             e.small.text());
   for (const std::string& note : notes) fmt::print("\n{}\n", note);
 }
 
@@ -168,9 +180,13 @@ void explain(const ExplainFlags& a) {
 
 void add_explain(CLI::App& app) {
   const auto a = std::make_shared<ExplainFlags>();
-  CLI::App& command = *app.add_subcommand("explain", "Show what a spec hides on a shape, and what is skipped");
+  CLI::App& command =
+      *app.add_subcommand("explain", "Show what a spec hides on a shape, and what is skipped");
   add_spec_options(command, a->spec, a->params);
-  add_shape_option(command, a->shapes)->required()->allow_extra_args(false)->description("The shape");
+  add_shape_option(command, a->shapes)
+      ->required()
+      ->allow_extra_args(false)
+      ->description("The shape");
   command.add_flag("--json", a->json, "Print one object");
   command.add_option("-o,--output", a->output, "Also draw the mask in this SVG file");
   command.callback([a] { explain(*a); });

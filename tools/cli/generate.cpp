@@ -98,7 +98,8 @@ void generate(const GenerateFlags& a) {
       a.spec.empty() ? spec_from_flags(a) : dsl::parse_spec(dsl::Source::read(a.spec));
   std::vector<compiler::TuningEntry> entries = read_tunings(a.tunings);
   std::vector<abi::Target> targets = options.cuda_targets;
-  for (const abi::Target target : options.cuda_targets) targets.push_back(compiler::provider_of_warp_kernels(target));
+  for (const abi::Target target : options.cuda_targets)
+    targets.push_back(compiler::provider_of_warp_kernels(target));
   for (const compiler::CpuTarget& target : options.targets) targets.push_back(target.id);
   if (a.this_machine_only) {
     std::erase_if(entries, [&, here = compiler::this_machine().name](const auto& e) {
@@ -160,7 +161,8 @@ void add_generate(CLI::App& app, decltype(&needs_of_model) read_model) {
   command.add_flag("--backward", a->backward, "Also the backward pass, on CPU targets")
       ->excludes(spec);
   list("--target", a->targets,
-       "avx512-bf16, avx512-vnni, avx512, avx2, x86-64, arm64, host, sm_80, sm_90 or sm_90a; by default "
+       "avx512-bf16, avx512-vnni, avx512, avx2, x86-64, arm64, host, sm_80, sm_90 or sm_90a; by "
+       "default "
        "the first five");
   auto* tuning =
       command.add_option("--tuning", a->tunings, "A file from `attnc tune`; may be repeated")

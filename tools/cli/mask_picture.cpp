@@ -22,9 +22,11 @@ MaskPicture::MaskPicture(int64_t queries, int64_t keys, int64_t max_rows, int64_
       cells_(rows_ * columns_) {}
 
 void MaskPicture::add(const runtime::TileCensus::Entry& tile) {
-  for (int64_t column = tile.keys.begin * columns_ / keys_; column <= tile.keys.last() * columns_ / keys_; ++column) {
-    const runtime::Range keys = tile.keys & runtime::Range{ceil_div(column * keys_, columns_),
-                                                           ceil_div((column + 1) * keys_, columns_)};
+  for (int64_t column = tile.keys.begin * columns_ / keys_;
+       column <= tile.keys.last() * columns_ / keys_; ++column) {
+    const runtime::Range keys =
+        tile.keys & runtime::Range{ceil_div(column * keys_, columns_),
+                                   ceil_div((column + 1) * keys_, columns_)};
     for (int64_t r = 0; r < tile.rows.count; ++r) {
       if (tile.rows.heads[r] != 0) continue;
       Cell& cell = cells_[(tile.rows.queries[r] * rows_ / queries_ * columns_) + column];

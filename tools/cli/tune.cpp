@@ -76,7 +76,9 @@ Subject subject_of(const TuneFlags& a) {
   if (!a.cuda) return {running_target().id, compiler::this_machine().name};
   const GpuFacts gpu = probe_gpus().front();
   if (a.gpu_target.empty())
-    return {gpu.capability >= abi::capability_of(abi::Target::sm_90) ? abi::Target::sm_90 : abi::Target::sm_80, gpu.name};
+    return {gpu.capability >= abi::capability_of(abi::Target::sm_90) ? abi::Target::sm_90
+                                                                     : abi::Target::sm_80,
+            gpu.name};
   std::vector names = {a.gpu_target};
   return {compiler::take_cuda_targets(names).front(), gpu.name};
 }
@@ -236,7 +238,8 @@ void add_tune(CLI::App& app) {
   add_threads_option(command, a->threads);
   command.add_flag("--cuda", a->cuda, "Tune the tensor-core kernels, on the first visible GPU")
       ->excludes(model);
-  command.add_option("--target", a->gpu_target, "With --cuda, another target than the GPU's default")
+  command
+      .add_option("--target", a->gpu_target, "With --cuda, another target than the GPU's default")
       ->check(CLI::IsMember({"sm_80", "sm_90", "sm_90a"}))
       ->needs("--cuda");
   command.add_option("--start", a->start, "Search from the default with these changes: NAME=N,...")

@@ -7,8 +7,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from files import BINARIES
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from files import BINARIES
 
 sys.path.insert(0, str(BINARIES))
 import attnc
@@ -20,7 +21,7 @@ class Pretending(torch.Tensor):
     is_cuda, is_cpu = True, False
 
     def get_device(self) -> int:
-        return 1
+        return 0
 
 
 def check(inputs: list[Any], out: Any) -> None:
@@ -47,7 +48,9 @@ def main(rehearsal: bool) -> None:
     torch.manual_seed(0)
     if rehearsal:
         stream = types.SimpleNamespace(cuda_stream=1)
-        mock.patch.multiple(torch.cuda, device=contextlib.nullcontext, current_stream=lambda: stream).start()
+        mock.patch.multiple(
+            torch.cuda, device=contextlib.nullcontext, current_stream=lambda: stream
+        ).start()
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         drawn = [torch.randn(1, 1, 70 if rehearsal else 1100, 64).to(dtype) for _ in range(3)]
         inputs = [x.as_subclass(Pretending) if rehearsal else x.cuda() for x in drawn]

@@ -72,13 +72,19 @@ def parts_for(capability: int, rows: Path, rehearsal: bool) -> Iterator[Part]:
         for tool in ("memcheck", "racecheck"):
             # The runtime tries a cubin before PTX, so a failed driver call is no fault.
             flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-            yield Part(tool, 60, [sanitizer, *flags, BINARIES / "attnc_gpu_cases", f"--gtest_filter={sanitized}"])
+            yield Part(
+                tool,
+                60,
+                [sanitizer, *flags, BINARIES / "attnc_gpu_cases", f"--gtest_filter={sanitized}"],
+            )
 
 
 def run(part: Part, seconds: float, log: Path) -> str:
     environment = os.environ | {"ATTNC_CUDA_TARGET": part.target}
     with log.open("w") as output:
-        child = subprocess.Popen(part.command, stdout=output, stderr=output, env=environment, start_new_session=True)
+        child = subprocess.Popen(
+            part.command, stdout=output, stderr=output, env=environment, start_new_session=True
+        )
         try:
             status = child.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -97,9 +103,15 @@ def main() -> int:
     start = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path(), help="where to write")
-    parser.add_argument("--budget", type=float, default=540, metavar="SECONDS", help="by default 540")
-    parser.add_argument("--parts", nargs="+", metavar="NAME", help="run only these, with no limit but the budget")
-    parser.add_argument("--rehearse", action="store_true", help="few cases and tiny CPU tensors, for the emulator")
+    parser.add_argument(
+        "--budget", type=float, default=540, metavar="SECONDS", help="by default 540"
+    )
+    parser.add_argument(
+        "--parts", nargs="+", metavar="NAME", help="run only these, with no limit but the budget"
+    )
+    parser.add_argument(
+        "--rehearse", action="store_true", help="few cases and tiny CPU tensors, for the emulator"
+    )
     arguments = parser.parse_args()
     output: Path = arguments.output
     output.mkdir(parents=True, exist_ok=True)
@@ -116,12 +128,24 @@ def main() -> int:
     candidates = json.loads((BINARIES / "candidates.json").read_text())
     for name in verdicts:
         if (left := start + arguments.budget - time.monotonic()) > 0:
-            verdicts[name] = run(parts[name], left if arguments.parts else min(left, parts[name].seconds), output / f"{name}.log")
+            verdicts[name] = run(
+                parts[name],
+                left if arguments.parts else min(left, parts[name].seconds),
+                output / f"{name}.log",
+            )
         print(f"{name}: {verdicts[name]}", flush=True)
         # A shape's later row has the other schedules too.
-        rows = list({(row["target"], row["shape"]): row for row in map(json.loads, timings.read_text().splitlines())}.values())
+        rows = list(
+            {
+                (row["target"], row["shape"]): row
+                for row in map(json.loads, timings.read_text().splitlines())
+            }.values()
+        )
         write(output / "tuning.jsonl", tune(rows, candidates, gpu))
-        write(output / "results.json", json.dumps({"gpu": gpu, "verdicts": verdicts, "seconds": rows}, indent=1))
+        write(
+            output / "results.json",
+            json.dumps({"gpu": gpu, "verdicts": verdicts, "seconds": rows}, indent=1),
+        )
     print_table(rows)
     return 1 if "FAILED" in verdicts.values() else 0 if set(verdicts.values()) == {"passed"} else 2
 

@@ -8,9 +8,10 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
-from files import BINARIES
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from files import BINARIES
 
 TOLERANCE = 1e-3
 PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -70,7 +71,11 @@ class Problem:
         data = (ctypes.c_void_p * 4)(*(t.data_ptr() for t in (self.q, self.k, self.v, self.out)))
         sizes = (ctypes.c_int64 * 7)(*astuple(self.shape))
         plan, size = ctypes.c_void_p(), ctypes.c_size_t()
-        _check(_runtime.timed_plan(table, target.encode(), data, sizes, ctypes.byref(plan), ctypes.byref(size)))
+        _check(
+            _runtime.timed_plan(
+                table, target.encode(), data, sizes, ctypes.byref(plan), ctypes.byref(size)
+            )
+        )
         workspace = self.q.new_empty(size.value, dtype=torch.uint8)
 
         def run() -> None:

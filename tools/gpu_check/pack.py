@@ -31,13 +31,18 @@ CANDIDATES = [
 ]
 
 
-def entries_of(prefill: tuple[int, ...], decode: tuple[int, ...], groups: tuple[int, ...]) -> list[dict[str, Any]]:
+def entries_of(
+    prefill: tuple[int, ...], decode: tuple[int, ...], groups: tuple[int, ...]
+) -> list[dict[str, Any]]:
     """The lines of a tuning file, which the check completes for those that win."""
     kernels = [({"target": "sm_90a", "kernel": "prefill"}, zip(GROUP_KNOBS, groups, strict=True))]
     for target in TARGETS[:2]:
         kernels += [
             ({"target": target, "kernel": "prefill"}, zip(KNOBS, prefill, strict=True)),
-            ({"target": target, "kernel": "decode", "dtype": "f16"}, zip(KNOBS, decode, strict=True)),
+            (
+                {"target": target, "kernel": "decode", "dtype": "f16"},
+                zip(KNOBS, decode, strict=True),
+            ),
         ]
     common = {"format": 1, "machine": "", "spec": "candidate", "spec_hash": "plain"}
     lines = [common | kernel | {"schedule": dict(knobs)} for kernel, knobs in kernels]
@@ -59,7 +64,9 @@ def gather(build: Path, count: int | None, into: Path) -> None:
     shutil.copytree(build / "python" / "attnc", into / "attnc", ignore=ignored)
     for binary in (build / "bin" / "attnc_gpu_cases", build / "lib" / "libattnc_timed.so"):
         subprocess.run(["strip", binary, "-o", into / binary.name], check=True)
-    candidates = {f"candidate{n}.so": entries_of(*each) for n, each in enumerate(CANDIDATES[:count])}
+    candidates = {
+        f"candidate{n}.so": entries_of(*each) for n, each in enumerate(CANDIDATES[:count])
+    }
     for name, entries in candidates.items():
         generate(entries, into / name)
     (into / "candidates.json").write_text(json.dumps(candidates))
@@ -75,14 +82,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         binaries, packed = Path(scratch, "binaries"), Path(scratch, "packed")
         gather(arguments.build, arguments.candidates, binaries)
-        shutil.copytree(HERE, packed, ignore=shutil.ignore_patterns("pack.py", "*.cpp", "__pycache__"))
+        shutil.copytree(
+            HERE, packed, ignore=shutil.ignore_patterns("pack.py", "*.cpp", "__pycache__")
+        )
         with tarfile.open(packed / "binaries.tar.gz", "w:gz", compresslevel=3) as archive:
             archive.add(binaries, ".")
         size = sum(file.stat().st_size for file in packed.iterdir()) / 2**20
         if size > arguments.limit:
-            sys.exit(f"pack.py: error: the folder would take {size:.1f} MiB, and the limit is {arguments.limit:g}")
+            sys.exit(
+                f"pack.py: error: the folder would take {size:.1f} MiB, and the limit is {arguments.limit:g}"
+            )
         shutil.copytree(packed, arguments.folder, dirs_exist_ok=True)
-    print(f"Packed {size:.0f} MiB. On the GPU's machine, run: python3 {arguments.folder.name}/check.py")
+    print(
+        f"Packed {size:.0f} MiB. On the GPU's machine, run: python3 {arguments.folder.name}/check.py"
+    )
 
 
 if __name__ == "__main__":

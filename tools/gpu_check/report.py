@@ -35,13 +35,23 @@ def tune(rows: list[Record], candidates: dict[str, list[Record]], gpu: str) -> s
 
 
 def print_table(rows: list[Record]) -> None:
-    titles = ["default ms", "tuned ms", *(f"{name} ms" for name in PEERS), "TFLOP/s", "x flash", "x cudnn"]
+    titles = [
+        "default ms",
+        "tuned ms",
+        *(f"{name} ms" for name in PEERS),
+        "TFLOP/s",
+        "x flash",
+        "x cudnn",
+    ]
     print("".join(f"{title:>11}" for title in titles), " shape")
     for row in rows:
         best = row["attnc"][row["best"]]
         times = [row["attnc"]["default"], best, *(row[name] for name in PEERS)]
         cells = [t and t * 1e3 for t in times]
         cells += [row["flop"] / best / 1e12, *(row[name] and row[name] / best for name in PEERS)]
-        print("".join(f"{x:11.3f}" if x else f"{'-':>11}" for x in cells), "", row["target"], row["shape"])
-
-
+        print(
+            "".join(f"{x:11.3f}" if x else f"{'-':>11}" for x in cells),
+            "",
+            row["target"],
+            row["shape"],
+        )

@@ -32,20 +32,31 @@ def main() -> int:
     parser.add_argument("--tune", action="store_true", help="time the other schedules too")
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore", UserWarning)  # These are PyTorch's reasons for refusing a back end.
+    warnings.simplefilter(
+        "ignore", UserWarning
+    )  # These are PyTorch's reasons for refusing a back end.
     enter_gpu()
-    candidates = list(json.loads((BINARIES / "candidates.json").read_text())) if arguments.tune else []
+    candidates = (
+        list(json.loads((BINARIES / "candidates.json").read_text())) if arguments.tune else []
+    )
     failed = False
     for shape in shapes_for(arguments.dim, arguments.rehearse):
         if (arguments.target, shape.kernel) == ("sm_90a", "decode"):
             continue
         problem = Problem(shape, "cpu" if arguments.rehearse else "cuda")
-        row: dict[str, Any] = {"shape": str(shape), "target": arguments.target, "kernel": shape.kernel, "dim": shape.dim}
+        row: dict[str, Any] = {
+            "shape": str(shape),
+            "target": arguments.target,
+            "kernel": shape.kernel,
+            "dim": shape.dim,
+        }
         row |= {"flop": shape.flop} | {name: problem.peer_seconds(name) for name in PEERS}
         row["attnc"] = {"default": problem.seconds(problem.attnc(arguments.target))}
         for candidate in candidates:
             try:
-                row["attnc"][candidate] = problem.seconds(problem.attnc(arguments.target, candidate))
+                row["attnc"][candidate] = problem.seconds(
+                    problem.attnc(arguments.target, candidate)
+                )
             except RuntimeError as error:
                 print(f"FAILED: {candidate}: {error}", flush=True)
                 failed = True

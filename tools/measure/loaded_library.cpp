@@ -60,7 +60,8 @@ Options LoadedLibrary::options(int threads, std::optional<abi::Arithmetic> arith
     options.arithmetic =
         name_of(*arithmetic)
             .data();  // NOLINT(bugprone-suspicious-stringview-data-usage): a literal
-  if (is_for_gpu()) options.target = abi::kTargetNames.at(static_cast<size_t>(table_->cuda_targets->target));
+  if (is_for_gpu())
+    options.target = abi::kTargetNames.at(static_cast<size_t>(table_->cuda_targets->target));
   return options;
 }
 

@@ -55,9 +55,9 @@ double visible_pairs(const Shape& s, const dsl::Spec& spec, const void* params) 
     const int64_t keys = s.causal ? std::max<int64_t>(p + 1, 0) : s.kv_length;
     if (spec.mask.empty()) pairs += static_cast<double>(keys);
     for (int64_t j = 0; !spec.mask.empty() && j < keys; ++j) {
-      pairs +=
-          reference::evaluate(spec.mask, spec, params,
-                              {0, row / s.q_length / s.heads, row / s.q_length % s.heads, p, j, row % s.q_length, s.q_length, s.kv_length});
+      pairs += reference::evaluate(spec.mask, spec, params,
+                                   {0, row / s.q_length / s.heads, row / s.q_length % s.heads, p, j,
+                                    row % s.q_length, s.q_length, s.kv_length});
     }
   }
   const double share =

@@ -42,7 +42,7 @@ struct Logit : Dual {
 
 /// Returns each key's logit and its derivative with respect to q.k, or nothing for a hidden key.
 std::vector<std::optional<Logit>> scores_of(const attnc_attention_args& a, const dsl::Spec& spec,
-                                           int64_t b, int64_t h, int64_t i) {
+                                            int64_t b, int64_t h, int64_t i) {
   const Head head(a, b, h);
   const int64_t p = head.position(i);
   const double scale = scale_of(a);

@@ -33,7 +33,8 @@ int32_t extent_of(const dsl::Spec& spec, const void* params, int index, int axis
   return reinterpret_cast<const int32_t*>(shape)[axis];
 }
 
-int64_t element_at(const dsl::Spec& spec, const void* params, int index, const Operands& subscripts) {
+int64_t element_at(const dsl::Spec& spec, const void* params, int index,
+                   const Operands& subscripts) {
   int64_t element = 0;
   for (int d = 0; d < spec.params[index].rank; ++d) {
     const int32_t extent = extent_of(spec, params, index, d);
@@ -54,7 +55,8 @@ double read_param(const dsl::Spec& spec, const void* params, int index, int64_t 
 }
 
 double integer_operation(Op op, double x, double y) {
-  if (op == Op::convert) return std::isnan(x) ? -0x1p30 : std::trunc(std::clamp(x, -0x1p30, 0x1p30));
+  if (op == Op::convert)
+    return std::isnan(x) ? -0x1p30 : std::trunc(std::clamp(x, -0x1p30, 0x1p30));
   const auto a = static_cast<int64_t>(x);
   const auto b = static_cast<int64_t>(y);
   const int64_t quotient = b == 0 ? 0 : (a / b) - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
@@ -148,7 +150,8 @@ Dual interpret(const dsl::Expression& expression, const dsl::Spec& spec, const v
     switch (node.op) {
       case Op::constant: return node.value;
       case Op::param:
-      case Op::element: return read_param(spec, params, node.param, element_at(spec, params, node.param, x));
+      case Op::element:
+        return read_param(spec, params, node.param, element_at(spec, params, node.param, x));
       case Op::size: return extent_of(spec, params, node.param, static_cast<int>(node.value));
       case Op::score: return at.score;
       case Op::batch: return static_cast<double>(at.batch);

@@ -91,9 +91,11 @@ Distance compare_gradients(const attnc_attention_args& args, const attnc_gradien
                            const dsl::Spec& spec) {
   Totals totals = {args, gradients, spec};
   for (const auto [name, data] : std::span(gradients.d_params, gradients.d_param_count)) {
-    const auto param = static_cast<int>(std::ranges::find(spec.params, name, &dsl::Param::name) - spec.params.begin());
+    const auto param = static_cast<int>(std::ranges::find(spec.params, name, &dsl::Param::name) -
+                                        spec.params.begin());
     const int64_t elements = elements_of(spec, args.params, param);
-    totals.params.push_back({param, elements, Expected(attnc_bhsd(data, ATTNC_F32, 1, 1, 1, elements))});
+    totals.params.push_back(
+        {param, elements, Expected(attnc_bhsd(data, ATTNC_F32, 1, 1, 1, elements))});
   }
   for (int64_t b = 0; b < sequence_count(args); ++b) {
     for (int64_t h = 0; h < args.q.shape[1]; ++h) {

@@ -35,7 +35,8 @@ compiler::KernelId tensor_core_kernel(const Shape& shape, dsl::HeadShape head, a
   }
   const bool few_rows = shape.q_length * (shape.heads / shape.kv_heads) <=
                         int64_t{abi::cuda::kDecodeTiles} * cuda::default_decode(head).rows;
-  if (few_rows || shape.page_size != 0 || !cuda::suits_warp_groups(head)) target = compiler::provider_of_warp_kernels(target);
+  if (few_rows || shape.page_size != 0 || !cuda::suits_warp_groups(head))
+    target = compiler::provider_of_warp_kernels(target);
   return few_rows ? compiler::KernelId{target, compiler::Stage::decode, head, shape.dtype}
                   : compiler::KernelId{target, compiler::Stage::prefill, head};
 }

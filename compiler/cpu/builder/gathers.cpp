@@ -18,7 +18,9 @@ class ShortcutGathers : public Hoister {
     const int lanes = op->type.lanes();
     if (lanes == 1 || op->index.as<Ramp>() || !is_const_one(op->predicate))
       return IRMutator::visit(op);
-    const auto named = [&](const Expr& value) { return Variable::make(value.type(), hoist(value)); };
+    const auto named = [&](const Expr& value) {
+      return Variable::make(value.type(), hoist(value));
+    };
     const auto load = [&](const Expr& index) {
       const int count = index.type().lanes();
       return Load::make(op->type.with_lanes(count), op->name, index, {}, op->param,
@@ -38,7 +40,8 @@ class ShortcutGathers : public Hoister {
     Expr value = load(index);
     for (const auto& [pattern, shortcut] : shortcuts) {
       const Expr applies = VectorReduce::make(VectorReduce::And, distances == pattern, 1);
-      value = Call::make(op->type, Call::if_then_else, {applies, shortcut, value}, Call::PureIntrinsic);
+      value =
+          Call::make(op->type, Call::if_then_else, {applies, shortcut, value}, Call::PureIntrinsic);
     }
     return named(value);
   }

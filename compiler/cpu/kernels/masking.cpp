@@ -29,7 +29,8 @@ std::vector<dsl::ParamValue> read_params(KernelBuilder& k, const void* const& me
     }
     if (params[p].rank > 0) {
       std::vector<Expr> strides(params[p].rank - 1);
-      std::partial_sum(value.shape.rbegin(), value.shape.rend() - 1, strides.begin(), std::multiplies());
+      std::partial_sum(value.shape.rbegin(), value.shape.rend() - 1, strides.begin(),
+                       std::multiplies());
       value.array = k.tile(at(0), strides, type);
     } else {
       value.scalar = type.is_bool() ? k.scalar(at(0), Int(32)) != 0 : k.scalar(at(0), type);
@@ -87,7 +88,8 @@ int32_t steps_with_derivatives(const dsl::Spec& spec, const CpuTarget& target) {
 // an unused one costs nothing, and no combination of options needs a kernel of its own.
 void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind) {
   const bool with_derivatives = kind == Adjusting::with_derivatives;
-  const dsl::Attention a = algorithm_of(k, k.args, options_of(k, k.args, spec, kind == Adjusting::chosen_keys));
+  const dsl::Attention a =
+      algorithm_of(k, k.args, options_of(k, k.args, spec, kind == Adjusting::chosen_keys));
   k.given(a.band_begin, k.tile(k.args.band_begins));
   k.given(a.band_end, k.tile(k.args.band_ends));
   k.given(a.slope, k.tile(k.args.slopes));

@@ -61,7 +61,8 @@ std::vector<dsl::ParamValue> Values::read_params(const std::vector<dsl::Param>& 
           field(Halide::Int(32), at + offsetof(abi::Param::Array, shape) + (d * sizeof(int32_t))));
     }
     Expr flat = index.back();
-    for (size_t d = 1; d < index.size(); ++d) flat = index.rbegin()[static_cast<int>(d)] + (flat * value.shape[d]);
+    for (size_t d = 1; d < index.size(); ++d)
+      flat = index.rbegin()[static_cast<int>(d)] + (flat * value.shape[d]);
     value.array(index) = load(type, advance(field(Halide::UInt(64), at), flat, type.bytes()));
   }
   return values;

@@ -109,7 +109,9 @@ Expr Work::key_address(const View& tensor, const Expr& k) const {
 
 // TMA reads zeros past the end of the tensor, but not past the end of a shorter sequence.
 std::vector<Expr> Work::key_box(const View& tensor, const Expr& first, int count) const {
-  const auto along = [&](const Expr& stride, const Expr& index) { return values_.bind(select(is_set(stride), index, 0)); };
+  const auto along = [&](const Expr& stride, const Expr& index) {
+    return values_.bind(select(is_set(stride), index, 0));
+  };
   return {first + count <= kv_length_ || values_.bind(kv_start_ + kv_length_ == ARG(kv_length)),
           kv_start_ + first, along(tensor.head, kv_head_), along(tensor.batch, batch_)};
 }

@@ -27,7 +27,8 @@ using compiler::cuda::Family;
 
 /// The passes that lower a kernel for each family, in the order that they run.
 const std::map<Family, std::span<const Step>>& lowerings() {
-  static const std::map<Family, std::span<const Step>> all = {{Family::sm80, sm80::kSteps}, {Family::sm90, sm90::kSteps}};
+  static const std::map<Family, std::span<const Step>> all = {{Family::sm80, sm80::kSteps},
+                                                              {Family::sm90, sm90::kSteps}};
   return all;
 }
 

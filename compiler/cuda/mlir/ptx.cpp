@@ -55,7 +55,8 @@ std::string to_ptx(llvm::Module& module, const std::string& kernel, int threads,
   function.addFnAttr("nvvm.minctasm", "1");
   // TMA needs a tensor map's own address, and not that of a copy.
   for (llvm::Argument& argument : function.args()) {
-    if (argument.hasByValAttr()) argument.addAttr(llvm::Attribute::get(module.getContext(), "nvvm.grid_constant"));
+    if (argument.hasByValAttr())
+      argument.addAttr(llvm::Attribute::get(module.getContext(), "nvvm.grid_constant"));
   }
   // A whole warp must run these together, so they may not be copied into the arms of a branch.
   for (llvm::Instruction& each : llvm::instructions(function)) {

@@ -76,7 +76,7 @@ class TileAttention {
   Tile load_cache(int map, const View& tensor, int width) {
     const Expr key = first_key_ + t_.i;
     return t_.load(s_.keys, width, half_, work_.key_address(tensor, key), work_.has_key(key), map,
- has_boxes_ ? work_.key_box(tensor, first_key_, s_.keys) : std::vector<Expr>());
+                   has_boxes_ ? work_.key_box(tensor, first_key_, s_.keys) : std::vector<Expr>());
   }
 
   /// Each step is behind a branch that the whole block takes or skips, so an unused one is free.
@@ -91,24 +91,35 @@ class TileAttention {
     // Products of f16 cannot overflow.
     if (half_.is_bfloat()) scores = t_.map({scores}, dsl::at_least(t_.x, dsl::kLowest));
     for (const dsl::Attention::Step& step : a_.steps) {
-      const auto apply_if = [&](const Expr& condition) {
-        scores = t_.when(condition, {scores}, [&]() -> Tiles {
-                     return {t_.map({scores}, step.after(t_.j, t_.i))};
-                   }).front();
-      };
       const Expr needed = work_.needs(step.kind, first_key_, s_.keys);
       scalars.given(step.before, func_of([&](const Expr&, const Expr&) { return t_.x; }));
       scalars.use_fast_division(step.kind == abi::kSoftcap);
       if (step.kind != abi::kBias) {
-        apply_if(step.kind == abi::kMask ? !always_visible : needed);
+        scores = apply(step, scores, step.kind == abi::kMask ? !always_visible : needed);
         continue;
       }
       for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::boolean}) {
         scalars.given(a_.bias, func_of([&](const Expr& j, const Expr& i) {
                         return work_.bias(i, first_key_ + j, {type});
                       }));
-        apply_if(needed && ARG(mask_type) == static_cast<int>(type));
+        scores = apply(step, scores, needed && ARG(mask_type) == static_cast<int>(type));
       }
+    }
+    return scores;
+  }
+
+  /// The costliest steps take a branch for each panel, or ptxas would interleave all and spill. A
+  /// panel without keys can be skipped, since the band hides it.
+  Tile apply(const dsl::Attention::Step& step, Tile scores, const Expr& condition) {
+    const Expr after = step.after(t_.j, t_.i);
+    if (step.kind != abi::kBias && step.kind != abi::kAlibi)
+      return t_.when(condition, {scores}, [&]() -> Tiles { return {t_.map({scores}, after)}; })
+          .front();
+    for (int first = 0; first < s_.keys; first += tile::kPanelColumns) {
+      const Expr wanted = first == 0 ? condition : condition && work_.has_key(first_key_ + first);
+      scores = t_.when(wanted, {scores}, [&]() -> Tiles {
+                   return {t_.map_panel(scores, first / tile::kPanelColumns, after)};
+                 }).front();
     }
     return scores;
   }

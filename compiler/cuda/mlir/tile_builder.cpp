@@ -8,7 +8,8 @@ namespace scf = mlir::scf;
 using Tile = TileBuilder::Tile;
 using Tiles = TileBuilder::Tiles;
 
-TileBuilder::TileBuilder(const Symbol& symbol, Values& values, int warps, const Expr& active, int maps)
+TileBuilder::TileBuilder(const Symbol& symbol, Values& values, int warps, const Expr& active,
+                         int maps)
     : i(values.variable()),
       j(values.variable()),
       x(values.variable(Halide::Float(32))),
@@ -21,14 +22,19 @@ TileBuilder::TileBuilder(const Symbol& symbol, Values& values, int warps, const 
   b_.setInsertionPointToStart(module_->getBody());
   llvm::SmallVector<mlir::Type> parameters(maps, mlir::LLVM::LLVMPointerType::get(&context_));
   parameters.append(values.words().size(), b_.getI64Type());
-  kernel_ = mlir::LLVM::LLVMFuncOp::create(b_, symbol.name, mlir::LLVM::LLVMFunctionType::get(mlir::LLVM::LLVMVoidType::get(&context_), parameters));
+  kernel_ = mlir::LLVM::LLVMFuncOp::create(
+      b_, symbol.name,
+      mlir::LLVM::LLVMFunctionType::get(mlir::LLVM::LLVMVoidType::get(&context_), parameters));
   for (int n = 0; n < maps; ++n) {
-    kernel_.setArgAttr(n, "llvm.byval", mlir::TypeAttr::get(mlir::LLVM::LLVMArrayType::get(b_.getI8Type(), sizeof(abi::cuda::TensorMap))));
+    kernel_.setArgAttr(n, "llvm.byval",
+                       mlir::TypeAttr::get(mlir::LLVM::LLVMArrayType::get(
+                           b_.getI8Type(), sizeof(abi::cuda::TensorMap))));
     kernel_.setArgAttr(n, "llvm.align", b_.getI64IntegerAttr(64));
   }
   kernel_->setAttr(tile::kWarps, b_.getI32IntegerAttr(warps));
   b_.setInsertionPointToStart(kernel_.addEntryBlock(b_));
-  for (const auto [word, argument] : llvm::zip(values.words(), kernel_.getArguments().drop_front(maps)))
+  for (const auto [word, argument] :
+       llvm::zip(values.words(), kernel_.getArguments().drop_front(maps)))
     scalars_.define(word, argument);
   scalars_.define(values.block_x(),
                   tile::intrinsic(b_, "nvvm.read.ptx.sreg.ctaid.x", b_.getI32Type()));
@@ -69,7 +75,8 @@ void TileBuilder::store(Tile tile, const Expr& address, const Expr& exists) {
 
 Tile TileBuilder::map(int rows, int columns, const Tiles& inputs, const Expr& element) {
   auto op = tile::MapOp::create(
-      b_, mlir::RankedTensorType::get({rows, columns}, scalars_.type_of(element.type())), inputs);
+      b_, mlir::RankedTensorType::get({rows, columns}, scalars_.type_of(element.type())), inputs,
+      mlir::IntegerAttr());
   std::vector takes = {i, j, x, y, z};
   takes.resize(2 + inputs.size());
   define(op.getElement(), takes, {element});
@@ -80,6 +87,12 @@ Tile TileBuilder::map(const Tiles& inputs, const Expr& element) {
   return map(tile::rows_of(inputs.front()), tile::columns_of(inputs.front()), inputs, element);
 }
 
+Tile TileBuilder::map_panel(Tile input, int panel, const Expr& element) {
+  const Tile result = map({input}, element);
+  result.getDefiningOp<tile::MapOp>().setPanel(panel);
+  return result;
+}
+
 Tile TileBuilder::reduce(Tile input, const Expr& join) {
   auto op =
       tile::ReduceOp::create(b_, tile::type_of(input).clone({tile::rows_of(input), 1}), input);
@@ -88,7 +101,8 @@ Tile TileBuilder::reduce(Tile input, const Expr& join) {
 }
 
 Tile TileBuilder::dot(Tile left, Tile right, Tile sum, bool transposed) {
-  return tile::DotOp::create(b_, sum.getType(), left, right, sum, transposed, /*async=*/false).getResult();
+  return tile::DotOp::create(b_, sum.getType(), left, right, sum, transposed, /*async=*/false)
+      .getResult();
 }
 
 void TileBuilder::yield_in(mlir::Block& block, const std::function<Tiles()>& body) {

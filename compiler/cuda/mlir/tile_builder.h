@@ -28,14 +28,17 @@ class TileBuilder {
   /// a map's operands.
   const Expr i, j, x, y, z;
 
-  /// `address` and `exists` are expressions in the row `i`. A `box` is what follows the tensor map in
-  /// that of `tile.load`.
-  Tile load(int rows, int columns, Halide::Type type, const Expr& address, const Expr& exists, int map = 0, const std::vector<Expr>& box = {});
+  /// `address` and `exists` are expressions in the row `i`. A `box` is what follows the tensor map
+  /// in that of `tile.load`.
+  Tile load(int rows, int columns, Halide::Type type, const Expr& address, const Expr& exists,
+            int map = 0, const std::vector<Expr>& box = {});
   void store(Tile tile, const Expr& address, const Expr& exists);
 
   Tile fill(int rows, int columns, const Expr& element) { return map(rows, columns, {}, element); }
   /// Computes each element from those of `inputs`. The result has the first input's shape.
   Tile map(const Tiles& inputs, const Expr& element);
+  /// Changes only one run of tile::kPanelColumns columns.
+  Tile map_panel(Tile input, int panel, const Expr& element);
   /// Reduces each row with `join`, which is an expression in `x` and `y`.
   Tile reduce(Tile input, const Expr& join);
   Tile dot(Tile left, Tile right, Tile sum, bool transposed = false);

@@ -51,7 +51,9 @@ void TileDialect::initialize() {
       >();
 }
 
-LogicalResult LoadOp::verifyRegions() { return getBox().empty() ? locates_rows(*this) : is_box(*this, getBox()); }
+LogicalResult LoadOp::verifyRegions() {
+  return getBox().empty() ? locates_rows(*this) : is_box(*this, getBox());
+}
 LogicalResult FillOp::verifyRegions() { return is_box(*this, getBox()); }
 LogicalResult StoreOp::verifyRegions() { return locates_rows(*this); }
 LogicalResult CopyOp::verifyRegions() { return locates_rows(*this); }
@@ -79,6 +81,8 @@ LogicalResult MapOp::verifyRegions() {
     }
     takes.push_back(type_of(input).getElementType());
   }
+  if (getPanel() && (getInputs().empty() || getInputs().front().getType() != getType()))
+    return emitOpError("computes one panel, so its first operand must have its result's type");
   return has_signature(*this, takes, {getType().getElementType()});
 }
 
@@ -100,12 +104,14 @@ Value intrinsic(Builder& b, const llvm::Twine& name, mlir::Type result, mlir::Va
 
 Value assembly(Builder& b, const std::string& text, const std::string& constraints,
                mlir::ValueRange operands, mlir::Type result) {
-  return LLVM::InlineAsmOp::create(b, result, operands, text, constraints, /*has_side_effects=*/true,
+  return LLVM::InlineAsmOp::create(b, result, operands, text, constraints,
+                                   /*has_side_effects=*/true,
                                    /*is_align_stack=*/false, LLVM::TailCallKind::None, {}, {})
       .getRes();
 }
 
-void when(Builder& b, Value condition, llvm::function_ref<void()> then, llvm::function_ref<void()> otherwise) {
+void when(Builder& b, Value condition, llvm::function_ref<void()> then,
+          llvm::function_ref<void()> otherwise) {
   auto branch = scf::IfOp::create(b, condition, /*withElseRegion=*/static_cast<bool>(otherwise));
   const mlir::OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(branch.thenBlock());

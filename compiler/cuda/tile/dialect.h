@@ -36,6 +36,7 @@ inline constexpr llvm::StringLiteral kOverlap = "tile.overlap";
 inline constexpr llvm::StringLiteral kTurns = "tile.take_turns";
 
 inline constexpr int kLanes = 32;
+inline constexpr int kPanelColumns = 64;
 
 /// Copies and swizzles move chunks of eight 16-bit elements.
 inline constexpr int kChunkBytes = 16;
@@ -58,7 +59,8 @@ Value intrinsic(Builder& b, const llvm::Twine& name, mlir::Type result,
 Value assembly(Builder& b, const std::string& text, const std::string& constraints,
                mlir::ValueRange operands = {}, mlir::Type result = {});
 
-void when(Builder& b, Value condition, llvm::function_ref<void()> then, llvm::function_ref<void()> otherwise = {});
+void when(Builder& b, Value condition, llvm::function_ref<void()> then,
+          llvm::function_ref<void()> otherwise = {});
 
 /// Converts an integer address to a pointer to global memory.
 Value pointer_to(Builder& b, Value address);

@@ -96,9 +96,10 @@ def Tile_MapOp : Tile_Op<"map", [RecursiveMemoryEffects]> {
   let summary = "Computes each element alone";
   let description = [{
     The region takes the row, the column, and that element of each operand. An operand of one column
-    is broadcast.
+    is broadcast. With `panel`, only that run of 64 columns is computed, and the rest are the first
+    operand's.
   }];
-  let arguments = (ins Variadic<Tile>:$inputs);
+  let arguments = (ins Variadic<Tile>:$inputs, OptionalAttr<I32Attr>:$panel);
   let results = (outs Tile:$result);
   let regions = (region SizedRegion<1>:$element);
   let assemblyFormat = "$inputs $element attr-dict `:` functional-type($inputs, $result)";
@@ -179,14 +180,14 @@ def Tile_FillOp : Tile_Op<"fill"> {
 }
 
 def Tile_AcquireOp : Tile_Op<"acquire"> {
-  let summary = "Waits for a ring's next tile";
+  let summary = "Waits for the oldest tile of a ring that has not been released";
   let arguments = (ins HalfTiles:$ring);
   let results = (outs HalfTile:$result);
   let assemblyFormat = "$ring attr-dict `:` type($ring) `->` type($result)";
 }
 
 def Tile_ReleaseOp : Tile_Op<"release"> {
-  let summary = "Gives back the tile that was acquired, which comes before the next is";
+  let summary = "Gives that tile's room back to the producer";
   let arguments = (ins HalfTiles:$ring);
   let assemblyFormat = "$ring attr-dict `:` type($ring)";
 }

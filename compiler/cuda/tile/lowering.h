@@ -1,5 +1,6 @@
 // The last pass of every family. It builds a new body beside the old one, one operation at a time.
-// A tile in registers becomes a list of scalars, and a tile in shared memory becomes its byte offset.
+// A tile in registers becomes a list of scalars, and a tile in shared memory becomes its byte
+// offset.
 #pragma once
 
 #include "compiler/cuda/tile/thread.h"

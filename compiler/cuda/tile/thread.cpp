@@ -68,9 +68,8 @@ Value Thread::address(const SharedTile& tile, int first_row, Value row, int firs
     return LLVM::GEPOp::create(b_, base.getType(), b_.getI8Type(), base, mlir::ValueRange{bytes},
                                LLVM::GEPNoWrapFlags::inbounds);
   };
-  return offset_by(
-      offset_by(shared_memory_, varying),
-      constant(b_, (first_row * pitch) + (first_chunk / phases * group_pitch)));
+  return offset_by(offset_by(shared_memory_, varying),
+                   constant(b_, (first_row * pitch) + (first_chunk / phases * group_pitch)));
 }
 
 // A group of lanes copies one row, up to 128 bytes at a time, so it locates that row only once.
@@ -78,12 +77,15 @@ void Thread::copy_row(const SharedTile& to, const RowLocator& locate, int first_
   const int lanes = layout_of(to).getPhases();
   const Value own_chunk = digit(index_, 1, lanes);
   const auto [start, exists] = locate(add(row, first_row));
-  const Value size = arith::SelectOp::create(b_, exists, constant(b_, kChunkBytes), constant(b_, 0));
+  const Value size =
+      arith::SelectOp::create(b_, exists, constant(b_, kChunkBytes), constant(b_, 0));
   const Value skipped = arith::ExtUIOp::create(b_, b_.getI64Type(), times(own_chunk, kChunkBytes));
   for (int chunk = 0; chunk < to.columns() / 8; chunk += lanes) {
-    const Value source = add(add(start, skipped), arith::ConstantIntOp::create(b_, int64_t{chunk} * kChunkBytes, 64));
+    const Value source = add(add(start, skipped),
+                             arith::ConstantIntOp::create(b_, int64_t{chunk} * kChunkBytes, 64));
     intrinsic(b_, "nvvm.cp.async.cg.shared.global.16.s", {},
-              {address(to, first_row / 8 * 8, add(row, first_row % 8), chunk, own_chunk), pointer_to(b_, source), size});
+              {address(to, first_row / 8 * 8, add(row, first_row % 8), chunk, own_chunk),
+               pointer_to(b_, source), size});
   }
 }
 
@@ -92,7 +94,9 @@ void Thread::copy(const SharedTile& to, const RowLocator& locate) {
   const int rows_at_once = warps_ * kLanes / lanes;
   const Value own_row = digit(index_, lanes, rows_at_once);
   for (int first = 0; first < to.rows(); first += rows_at_once) {
-    when(b_, b_.createOrFold<arith::CmpIOp>(arith::CmpIPredicate::ult, own_row, constant(b_, to.rows() - first)),
+    when(b_,
+         b_.createOrFold<arith::CmpIOp>(arith::CmpIPredicate::ult, own_row,
+                                        constant(b_, to.rows() - first)),
          [&] { copy_row(to, locate, first, own_row); });
   }
 }

@@ -30,8 +30,10 @@ ParamGradients::ParamGradients(Arena& arena, const attnc_library& library, const
     require(wanted_[n].name != nullptr, "d_params[{}] has no name", n);
     const std::string_view name = wanted_[n].name;
     const auto param = std::ranges::find(params, name, &abi::Param::name);
-    require(param != params.end(), "d_params names '{}', which library '{}' lacks", name, library.name);
-    require(param->kind == abi::Param::kReal, "the param '{}' is not real, so it has no gradient", name);
+    require(param != params.end(), "d_params names '{}', which library '{}' lacks", name,
+            library.name);
+    require(param->kind == abi::Param::kReal, "the param '{}' is not real, so it has no gradient",
+            name);
     require(std::exchange(first_.at(param - params.begin()), bounds_.at(n)) == kUnwanted,
             "d_params names '{}' twice", name);
     bounds_.at(n + 1) = bounds_.at(n) + elements_in(problem.array(library, *param));

@@ -40,7 +40,7 @@ class ParamGradients {
 
  private:
   std::span<const attnc_param_gradient> wanted_;
-  std::array<int64_t, abi::kMaxParams> first_{};     // by param
+  std::array<int64_t, abi::kMaxParams> first_{};       // by param
   std::array<int64_t, abi::kMaxParams + 1> bounds_{};  // by entry of wanted_
   UnorderedSum* sums_;
   std::mutex mutex_;

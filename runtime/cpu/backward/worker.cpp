@@ -17,7 +17,8 @@ float* take_tile(Arena& arena, const Selection& selection) {
 template <class T>
 T* take_for_params(Arena& arena, const Selection& selection) {
   const bool needed = selection.backend.kernels->backward.site_count > 0;
-  return arena.take<T>(needed ? selection.largest(&abi::Blocking::tile_rows) : 0, abi::kScoreStride);
+  return arena.take<T>(needed ? selection.largest(&abi::Blocking::tile_rows) : 0,
+                       abi::kScoreStride);
 }
 
 Staged take_interleaved(Arena& arena, const Selection& selection, int64_t rows, int64_t width) {

@@ -30,10 +30,10 @@ uint8_t flags_of(const std::byte* row, Range columns) {
 }  // namespace
 
 MaskSummary::MaskSummary(Arena& arena, const Extents& largest)
-    : capacity_(static_cast<int64_t>(std::min(
-          static_cast<double>(largest.sequences * ceil_div(largest.q_length, kRows)) *
-              static_cast<double>(ceil_div(largest.kv_length, kColumns)),
-          kMostCells))),
+    : capacity_(static_cast<int64_t>(
+          std::min(static_cast<double>(largest.sequences * ceil_div(largest.q_length, kRows)) *
+                       static_cast<double>(ceil_div(largest.kv_length, kColumns)),
+                   kMostCells))),
       cells_(arena.take<uint8_t>(capacity_)) {}
 
 bool MaskSummary::start(const Problem& problem) {

@@ -82,7 +82,7 @@ class Scorer {
   Staged queries_;
   float *scores_, *rescale_;
   float* spec_inputs_ = nullptr;  ///< If set, derivatives come with what the spec took as `s`.
-  float* weight_scales_;  ///< Those of the last `as_words`.
+  float* weight_scales_;          ///< Those of the last `as_words`.
   abi::DecodeScratch decode_scratch_;
   Arithmetic arithmetic_ = Arithmetic::f32;  ///< Of what is staged.
   float query_factor_ = 1;                   ///< The part of the scale that `queries_` includes.

@@ -41,8 +41,8 @@ abi::Visibility Visibility::classify_by_spec(Range rows, Range keys) const {
                              .last_query = rows_.positions[rows.last()],
                              .first_key = i32(keys.begin),
                              .last_key = i32(keys.last()),
-.first_row = rows_.queries[rows.begin],
-.last_row = rows_.queries[rows.last()]});
+                             .first_row = rows_.queries[rows.begin],
+                             .last_row = rows_.queries[rows.last()]});
   }
   return static_cast<abi::Visibility>(visibility);
 }

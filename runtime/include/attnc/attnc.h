@@ -118,9 +118,9 @@ typedef struct attnc_interrupt {
 /* Null options mean all defaults. The library and the callbacks' contexts must outlive any plan or
  * layer that is created with them.
  *
- * The target "cuda" (or "sm_80", "sm_90" or "sm_90a") runs in the calling thread's current CUDA context.
- * Tensors, lists, array params, weights and the workspace are then all device memory, and a run
- * only enqueues on its `stream`. docs/cuda.md has the rest. */
+ * The target "cuda" (or "sm_80", "sm_90" or "sm_90a") runs in the calling thread's current CUDA
+ * context. Tensors, lists, array params, weights and the workspace are then all device memory, and
+ * a run only enqueues on its `stream`. docs/cuda.md has the rest. */
 typedef struct attnc_options {
   size_t struct_size;
   const attnc_library* library; /* Null: the stock library. */
@@ -205,7 +205,8 @@ typedef struct attnc_attention_args {
   int64_t index_heads, index_count;
 
   /* [heads], each above 0 and at most 1. A head's additive mask is multiplied by its slope, so one
-   * mask of distances gives ALiBi for keys in any order. Only the CPU takes them, without d_mask. */
+   * mask of distances gives ALiBi for keys in any order. Only the CPU takes them, without d_mask.
+   */
   const float* mask_slopes;
 } attnc_attention_args;
 #define ATTNC_ATTENTION_ARGS_INIT ATTNC_INIT_(attnc_attention_args)
@@ -249,8 +250,8 @@ typedef struct attnc_gradient_args {
   attnc_tensor d_out; /* Input. */
   attnc_tensor d_lse; /* Optional input, for a loss that uses the log-sum-exp. */
   attnc_tensor d_q, d_k, d_v;
-  attnc_tensor d_mask; /* Only an additive mask has one. It is always f32. */
-  float* d_sinks;      /* [heads] */
+  attnc_tensor d_mask;                  /* Only an additive mask has one. It is always f32. */
+  float* d_sinks;                       /* [heads] */
   const attnc_param_gradient* d_params; /* [d_param_count] */
   int64_t d_param_count;
 } attnc_gradient_args;

@@ -139,7 +139,11 @@ def are_plain_params(q: Any, values: Iterable[Any]) -> bool:
     torch = torch_of(q)
     return all(
         type(x) in (int, float)
-        or (torch and type(x) in (torch.Tensor, torch.nn.Parameter) and not (needs_gradient(x) or x.is_neg()))
+        or (
+            torch
+            and type(x) in (torch.Tensor, torch.nn.Parameter)
+            and not (needs_gradient(x) or x.is_neg())
+        )
         for x in values
     )
 

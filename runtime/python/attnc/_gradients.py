@@ -30,7 +30,9 @@ class Gradients:
 
 def gathered(gradients: Mapping[str, Any]) -> Gradients:
     params = {key.removeprefix(PARAM): x for key, x in gradients.items() if key.startswith(PARAM)}
-    return Gradients(**{key: x for key, x in gradients.items() if key in DIFFERENTIABLE}, params=params)
+    return Gradients(
+        **{key: x for key, x in gradients.items() if key in DIFFERENTIABLE}, params=params
+    )
 
 
 def empty_gradients(
@@ -41,9 +43,13 @@ def empty_gradients(
     for name in [wanted] if isinstance(wanted, str) else wanted:
         if name not in DIFFERENTIABLE:
             if (param := name.removeprefix(PARAM)) not in params:
-                raise ValueError(f"wrt has {name!r}; it may have {', '.join([*DIFFERENTIABLE, *params])}")
+                raise ValueError(
+                    f"wrt has {name!r}; it may have {', '.join([*DIFFERENTIABLE, *params])}"
+                )
             x = params[param]
-            results[PARAM + param] = empty(q, x.shape if hasattr(x, "shape") else np.shape(x), float32=True)
+            results[PARAM + param] = empty(
+                q, x.shape if hasattr(x, "shape") else np.shape(x), float32=True
+            )
         elif (x := arguments.get(name)) is None:
             raise ValueError(f"wrt has {name!r}, but there is no such argument")
         elif name in ("mask", "sinks"):

@@ -117,7 +117,9 @@ class Kernels:
         library = self._library
         given = library.take_out(options) if options else None
         if not return_lse:
-            out = library.try_attend(q, k, v, given, causal=causal, keywords=options, threads=threads)
+            out = library.try_attend(
+                q, k, v, given, causal=causal, keywords=options, threads=threads
+            )
             if out is not None:
                 return out  # type: ignore[no-any-return]
         settings = self._split(options, causal, threads)

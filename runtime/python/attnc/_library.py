@@ -62,10 +62,14 @@ class Library:
         if not (scale is None or type(scale) is float) or not params.keys() <= self.params.keys():
             return None
         try:
-            if not are_plain(q, k, v, given) or (params and not are_plain_params(q, params.values())):
+            if not are_plain(q, k, v, given) or (
+                params and not are_plain_params(q, params.values())
+            ):
                 return None
             out = empty_like(q) if given is None else given
-            if not self.native.try_attend(q, k, v, out, causal, scale, params, *workers(q, threads)):
+            if not self.native.try_attend(
+                q, k, v, out, causal, scale, params, *workers(q, threads)
+            ):
                 return None
         except (BufferError, IndexError, RuntimeError, TypeError):
             return None
@@ -129,7 +133,9 @@ class Library:
         given = {"d_out": export(checked(d_out, "d_out", FLOATS, _RANK))}
         if d_lse is not None:
             given["d_lse"] = export(checked(d_lse, "d_lse", ["float32"], [3])[..., None])
-        gradients = empty_gradients({**options, "q": q, "k": k, "v": v}, {**dict.fromkeys(self.params), **params}, wrt)
+        gradients = empty_gradients(
+            {**options, "q": q, "k": k, "v": v}, {**dict.fromkeys(self.params), **params}, wrt
+        )
         given |= {f"d_{name}": export(each) for name, each in gradients.items()}
         self.native.attend_backward(fields, given, *workers(q, options.get("threads")))
         return gradients

@@ -105,17 +105,20 @@ class PlainParams {
     nb::dlpack::dltensor t;
     if (!api_) return false;
     if (api_->describe(value.ptr(), &t) != 0) throw nb::python_error();
-    if (t.device.device_type != nb::device::cpu::value || t.ndim != param.rank || !t.data) return false;
+    if (t.device.device_type != nb::device::cpu::value || t.ndim != param.rank || !t.data)
+      return false;
     abi::Param::Array array = {static_cast<char*>(t.data) + t.byte_offset};
     int64_t count = 1;
     for (int axis = t.ndim; axis-- > 0; count *= t.shape[axis]) {
-      if (!t.strides || t.strides[axis] != count || t.shape[axis] > runtime::kMaxExtent) return false;
+      if (!t.strides || t.strides[axis] != count || t.shape[axis] > runtime::kMaxExtent)
+        return false;
       array.shape.at(axis) = runtime::i32(t.shape[axis]);
     }
     if (param.kind == abi::Param::kInteger && t.dtype == nb::dtype<int64_t>()) {
       array.data = narrowed({static_cast<const int64_t*>(array.data), static_cast<size_t>(count)});
     } else if (param.kind == abi::Param::kBoolean ||
-               t.dtype != (param.kind == abi::Param::kReal ? nb::dtype<float>() : nb::dtype<int32_t>())) {
+               t.dtype !=
+                   (param.kind == abi::Param::kReal ? nb::dtype<float>() : nb::dtype<int32_t>())) {
       return false;
     }
     if (!array.data) return false;
@@ -143,7 +146,8 @@ class PlainParams {
 }  // namespace
 
 bool try_attend(const Library& library, nb::handle q, nb::handle k, nb::handle v, nb::handle out,
-                bool causal, std::optional<double> scale, const nb::dict& params, int64_t threads, bool in_torch) {
+                bool causal, std::optional<double> scale, const nb::dict& params, int64_t threads,
+                bool in_torch) {
   PlainViews views(q.type());
   AttentionArgs args;
   if (!views.view(q, args.q) || !views.view(k, args.k) || !views.view(v, args.v) ||

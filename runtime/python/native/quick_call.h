@@ -9,6 +9,7 @@ namespace attnc::python {
 
 /// Returns false, having written nothing, unless the call is plainly valid.
 bool try_attend(const Library& library, nb::handle q, nb::handle k, nb::handle v, nb::handle out,
-                bool causal, std::optional<double> scale, const nb::dict& params, int64_t threads, bool in_torch);
+                bool causal, std::optional<double> scale, const nb::dict& params, int64_t threads,
+                bool in_torch);
 
 }  // namespace attnc::python

@@ -20,7 +20,8 @@ TEST(CudaInstructions, ReachBothBackEnds) {
                                {"sm_86", "cuda_capability_86", "+ptx80", cuda::Family::sm80}};
   const dsl::Spec spec = dsl::parse_spec({"test", "name = 'test'\nhead_dim = 16"});
   const auto tiled = [&] {
-    return cuda::tile_attention(symbol, spec, spec.heads[0], dsl::DType::f16, TileSchedule{16, 16, 1, 1}, false)
+    return cuda::tile_attention(symbol, spec, spec.heads[0], dsl::DType::f16,
+                                TileSchedule{16, 16, 1, 1}, false)
         .ptx;
   };
   EXPECT_THAT(compiler::Child(tiled).wait(), testing::HasSubstr(".version 8.0\n.target sm_86\n"));
@@ -73,17 +74,22 @@ ATTNC_ON(GeneratedForWarpGroups, "cuda_90a_f16");
 // mask skips blocks, before the first that counts and between others.
 TEST_P(GeneratedForWarpGroups, OtherSchedulesGiveTheSameAnswers) {
   using compiler::cuda::GroupSchedule;
-  const dsl::Spec spec = dsl::parse_spec({"test", "name = 'test'\nhead_dim = 64\ndtype = 'f16'\nmask = 'k >= 100 && k < 230 || k >= 400'"});
-  for (const GroupSchedule schedule : {GroupSchedule{1, 48, 1, 1, 1}, {2, 176, 2, 0, 0}, {3, 64, 3, 0, 1}, {3, 32, 4, 1, 1}}) {
-    const tools::LoadedLibrary library(spec, {.cuda_targets = {abi::Target::sm_90a},
-                                              .tuned = {{{abi::Target::sm_90a, Stage::prefill, spec.heads[0]}, schedule}},
-                                              .cubins = false});
+  const dsl::Spec spec = dsl::parse_spec(
+      {"test",
+       "name = 'test'\nhead_dim = 64\ndtype = 'f16'\nmask = 'k >= 100 && k < 230 || k >= 400'"});
+  for (const GroupSchedule schedule :
+       {GroupSchedule{1, 48, 1, 1, 1}, {2, 176, 2, 0, 0}, {3, 64, 3, 0, 1}, {3, 32, 4, 1, 1}}) {
+    const tools::LoadedLibrary library(
+        spec, {.cuda_targets = {abi::Target::sm_90a},
+               .tuned = {{{abi::Target::sm_90a, Stage::prefill, spec.heads[0]}, schedule}},
+               .cubins = false});
     options.library = &library.table();
     AttentionArgs args = make({.batch = 2, .q = 200, .kv = 500});
     args.kv_lengths = memory.copy<int32_t>({500, 441});
     fill(slice(slice(args.v, 0, 1, 1), 2, 441, 59), kNaN);
     EXPECT_TRUE(matches_reference(args, spec)) << schedule.keys;
-    EXPECT_THAT(Plan(args, options).describe(), testing::HasSubstr("tuned schedule on warp groups"));
+    EXPECT_THAT(Plan(args, options).describe(),
+                testing::HasSubstr("tuned schedule on warp groups"));
   }
 }
 
@@ -161,9 +167,11 @@ TEST_P(GeneratedForCuda, WavesPowersAndArraysOfFourDimensions) {
       "score = 'row == 3 ? -inf : sin(s) + cos(k * 1000) + pow(sigmoid(s), 1.5) + log2(q_length) + "
       "x[b][h][row % size(x, 2)][k & 3]'\nminus_inf_hides = true\n[params]\nx = 'f32[][][][]'");
   options.library = &library.table();
-  const attnc_f32_array4 x = {static_cast<float*>(memory.normal(ATTNC_F32, {2, 2, 3, 4}).data), {2, 2, 3, 4}};
+  const attnc_f32_array4 x = {static_cast<float*>(memory.normal(ATTNC_F32, {2, 2, 3, 4}).data),
+                              {2, 2, 3, 4}};
   for (const attnc_dtype stored : {ATTNC_F32, ATTNC_F16}) {
-    AttentionArgs args = make_args(memory, {.batch = 2, .heads = 2, .q = 20, .kv = 40, .dim = 16, .type = stored});
+    AttentionArgs args =
+        make_args(memory, {.batch = 2, .heads = 2, .q = 20, .kv = 40, .dim = 16, .type = stored});
     ATTNC_SET_PARAMS(&args, &x);
     EXPECT_TRUE(matches_reference(args, library.spec()));
   }

@@ -23,7 +23,9 @@ def arrays(tmp_path):
     return folder, [*flags, "-o", folder / "out.npy"]
 
 
-@pytest.mark.parametrize("command", ["generate", "tune", "bench", "explain", "run", "layer", "info"])
+@pytest.mark.parametrize(
+    "command", ["generate", "tune", "bench", "explain", "run", "layer", "info"]
+)
 def test_help(command):
     assert command in cli("--help")
     assert "--help" in cli(command, "--help")

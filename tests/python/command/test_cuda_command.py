@@ -41,6 +41,23 @@ def test_every_stock_kernel_assembles_whole_and_without_spills(tmp_path):
                 assert " 0 bytes spill stores, 0 bytes spill loads" in report
 
 
+def test_the_kernels_on_warp_groups_neither_spill_nor_serialise(tmp_path):
+    embedded = (BUILD / "generated" / "attnc_stock.o").read_bytes()
+    files = []
+    for number, ptx in enumerate(
+        re.findall(rb"\.version \d\.\d\n\.target sm_90a\n[^\0]*", embedded)
+    ):
+        files.append(tmp_path / f"{number}.ptx")
+        files[-1].write_bytes(ptx)
+    assert len(files) == 2 * len([64, 128, 192, 256])
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for report in pool.map(lambda file: assemble(file, "sm_90a"), files):
+            assert not re.search("warning|Performance Loss|ignored", report)
+            assert " 0 bytes spill stores, 0 bytes spill loads" in report
+            # `setmaxnreg` hands these out again, and would wait for ever if there were fewer.
+            assert "Used 168 registers" in report
+
+
 def test_the_stages_are_emitted_and_the_bytes_repeat(tmp_path):
     with_ptxas = {"PATH": f"{PTXAS.parent}:{os.environ['PATH']}"}
     flags = *DEMO, "--target", "sm_80,sm_90"
@@ -95,6 +112,23 @@ def test_tuning_writes_what_generate_reads(tmp_path):
     )
 
 
+def test_warp_groups_have_their_own_knobs(tmp_path):
+    file = tmp_path / "t.jsonl"
+    tune = "tune", "--cuda", "--target", "sm_90a", "-o", file, "--shape", "h=1,q=40,d=64,dtype=f16"
+    flags = "--budget", "10m", "--hold", "groups,keys,stages,overlap", "--start", "keys=16"
+    printed = cli(*tune, *flags, env=EMULATED | {"STAND_IN_FIRST_GPU": "1"})
+    assert re.search(r"sm_90a prefill d=64, [23] tried", printed)
+    assert "dropped" not in printed
+    assert set(json.loads(file.read_text())["schedule"]) == {
+        "groups",
+        "keys",
+        "stages",
+        "overlap",
+        "turns",
+    }
+    assert "too many keys" in cli(*tune, "--start", "groups=3,keys=256", env=EMULATED, status=2)
+
+
 @pytest.mark.parametrize("spec", ["t5_bias", "chunked"])
 def test_example_specs_generate_and_assemble(tmp_path, spec):
     narrow = tmp_path / "spec.toml"
@@ -108,41 +142,58 @@ def test_example_specs_generate_and_assemble(tmp_path, spec):
 
 def test_the_gpu_check_runs_from_its_folder(tmp_path):
     folder, output = tmp_path / "folder", tmp_path / "output"
-    run(sys.executable, ROOT / "tools" / "gpu_check" / "pack.py", folder, "--candidates", "1")
-    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-    assert sum(sizes.values()) + 8 * sizes["candidate0.so"] < 60e6
+    pack = sys.executable, ROOT / "tools" / "gpu_check" / "pack.py", folder, "--candidates"
+    assert "the limit is 1" in run(*pack, "0", "--limit", "1", status=1)
+    assert not folder.exists()
+    run(*pack, "1")
 
     sanitizer = tmp_path / "compute-sanitizer"
-    sanitizer.write_text('#!/bin/sh\n[ "$2" != "$FAULTY" ] || exit 1\nshift 6\nexec "$@"\n')
+    sanitizer.write_text('#!/bin/sh\n[ "$2" != "$FAULTY" ] || kill -SEGV $$\nshift 6\nexec "$@"\n')
     sanitizer.chmod(0o755)
-    env = EMULATED | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    check = sys.executable, folder / "check.py", "--rehearse", "-o", output
-    assert "x flash" in run(*check, env=env, cwd=tmp_path)
-    for binary in [folder / "attnc_gpu_cases", *folder.glob("*.so")]:
+    env = EMULATED | {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "STAND_IN_FIRST_GPU": "1",
+        "PYTHONPATH": "",
+    }
+
+    def check(*flags, status=0, **variables):
+        printed = run(
+            sys.executable,
+            folder / "check.py",
+            "--rehearse",
+            "-o",
+            output,
+            *flags,
+            env=env | variables,
+            cwd=tmp_path,
+            status=status,
+        )
+        assert "x cudnn" in printed
+        return json.loads((output / "results.json").read_text())
+
+    results = check()
+    assert set(results["verdicts"].values()) == {"passed"}
+    assert len(results["verdicts"]) == 13
+    assert [set(row["attnc"]) for row in results["seconds"]] == [{"default", "candidate0.so"}] * 6
+    assert "warp groups" in (output / "python-sm_90a.log").read_text()
+    for binary in [folder / "binaries" / "attnc_gpu_cases", *folder.glob("binaries/*.so")]:
         needed = re.findall(r"NEEDED\s+(\S+?)\.so", run("objdump", "-p", binary))
         assert set(needed) <= {"libc", "libm", "ld-linux-x86-64"}
-    results = json.loads((output / "results.json").read_text())
-    assert results["verdicts"] == dict.fromkeys(["cases", "memcheck", "racecheck"], "passed")
-    assert [set(row["attnc"]) for row in results["seconds"]] == [{"default", "candidate0.so"}] * 4
-    assert "racecheck: FAILED" in run(*check, env=env | {"FAULTY": "racecheck"}, status=1)
+    after_a_crash = check("--parts", "memcheck", "racecheck", status=1, FAULTY="memcheck")
+    assert after_a_crash["verdicts"] == {"memcheck": "FAILED", "racecheck": "passed"}
+    assert set(check("--budget", "0", status=2)["verdicts"].values()) == {"not run"}
 
     # Timings in the emulator mean nothing, so a winner is planted.
     code = """if True:
-        import check, json
-        rows = [{"kernel": "decode", "dim": 64, "attnc": {"default": 2, "candidate0.so": 1}}]
-        print(check.tune(rows, json.load(open("candidates.json")), "A GPU", "sm_90"), end="")"""
+        import json, report
+        times = {"attnc": {"default": 2, "candidate0.so": 1}, "dim": 64}
+        rows = [times | {"target": "sm_90", "kernel": "decode"}, times | {"target": "sm_90a", "kernel": "prefill"}]
+        print(report.tune(rows, json.load(open("binaries/candidates.json")), "A GPU"), end="")"""
     (output / "tuning.jsonl").write_text(run(sys.executable, "-c", code, cwd=folder))
-    flags = (
-        "--name",
-        "demo",
-        "--head-dim",
-        "64",
-        "--dtype",
-        "f16",
-        "--target",
-        "sm_90",
-        "--emit",
-        "ptx",
+    flags = "--name", "demo", "--head-dim", "64", "--dtype", "f16", "--target", "sm_90a"
+    assert (
+        cli("generate", *flags, "--emit", "ptx", "--tuning", output / "tuning.jsonl", "-o", output)
+        == ""
     )
-    assert cli("generate", *flags, "--tuning", output / "tuning.jsonl", "-o", output) == ""
     assert (output / "demo_tile_d64v64_f16_r16k32w1s2.ptx").exists()
+    assert (output / "demo_groups_d64v64_f16_g2k176s2o1t1_sm_90a.ptx").exists()

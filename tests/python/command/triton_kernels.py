@@ -96,10 +96,21 @@ def build(function, types, aligned, capability=80, warps=4, **constants):
     """The first `aligned` arguments are promised to be multiples of 16."""
     signature = dict(zip(function.arg_names, types.split(), strict=False))
     signature |= dict.fromkeys(constants, "constexpr")
-    promises = {(i,): [["tt.divisibility", 16]] for i in range(aligned) if "tensordesc" not in types.split()[i]}
+    promises = {
+        (i,): [["tt.divisibility", 16]]
+        for i in range(aligned)
+        if "tensordesc" not in types.split()[i]
+    }
     compiled = triton.compile(
         ASTSource(function, signature, constants, promises),
         target=GPUTarget("cuda", capability, 32),
         options={"num_warps": warps, "num_stages": 3, "enable_fp_fusion": True},
     )
-    return Kernel(compiled.name, compiled.asm["ptx"], warps * 32, compiled.metadata.shared, capability, compiled.metadata.tensordesc_meta)
+    return Kernel(
+        compiled.name,
+        compiled.asm["ptx"],
+        warps * 32,
+        compiled.metadata.shared,
+        capability,
+        compiled.metadata.tensordesc_meta,
+    )

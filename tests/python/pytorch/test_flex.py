@@ -10,7 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import flex_attention as theirs
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_block_mask, or_masks
+from torch.nn.attention.flex_attention import (
+    AuxRequest,
+    BlockMask,
+    and_masks,
+    create_block_mask,
+    or_masks,
+)
 
 import attnc
 from attnc.torch import flex_attention, to_spec
@@ -62,7 +68,10 @@ VARIANTS = {
         lambda s, b, h, q, k: cap * torch.tanh(s / cap),
         or_masks(causal, lambda b, h, q, k: k < prefix[b]),
     ),
-    "documents and a bias from the end": (lambda s, b, h, q, k: s + bias[h][q - k], and_masks(causal, documents)),
+    "documents and a bias from the end": (
+        lambda s, b, h, q, k: s + bias[h][q - k],
+        and_masks(causal, documents),
+    ),
     "neighbours or dilated, and T5": (t5, or_masks(neighbours, dilated)),
 }
 
@@ -95,7 +104,9 @@ attend = functools.partial(flex_attention, enable_gqa=True)
 def test_the_signature_is_pytorchs():
     own = list(inspect.signature(flex_attention).parameters.values())
     expected = inspect.signature(theirs.flex_attention).parameters.values()
-    assert [(p.name, p.kind, p.default) for p in own[:-1]] == [(p.name, p.kind, p.default) for p in expected]
+    assert [(p.name, p.kind, p.default) for p in own[:-1]] == [
+        (p.name, p.kind, p.default) for p in expected
+    ]
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -106,7 +117,9 @@ def test_both_passes(name):
     out, aux = attend(*inputs, score_mod, blocks, return_aux=AuxRequest(lse=True))
     with torch.no_grad():
         plain = [x.detach() for x in inputs]
-        eager = theirs.flex_attention(*plain, score_mod, blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        eager = theirs.flex_attention(
+            *plain, score_mod, blocks, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        )
     assert error(out, eager[0]) < 2e-6
     assert error(aux.lse, eager[1].lse) < 1e-6
     assert aux.max_scores is None
@@ -116,7 +129,9 @@ def test_both_passes(name):
     d_out = torch.randn(out.shape, **SEEDED)
     wrt = [*inputs, *LEARNT]
     found = torch.autograd.grad(out, wrt, d_out, allow_unused=True)
-    expected = torch.autograd.grad(dense(*inputs, score_mod, mask_mod), wrt, d_out.double(), allow_unused=True)
+    expected = torch.autograd.grad(
+        dense(*inputs, score_mod, mask_mod), wrt, d_out.double(), allow_unused=True
+    )
     assert sum(each is not None for each in found) == 4
     for actual, wanted in zip(found, expected, strict=True):
         assert actual is wanted is None or error(actual, wanted) < 2e-5
@@ -135,7 +150,10 @@ def test_values_that_change_are_seen_and_compile_nothing(monkeypatch):
     attend(q, k, v, score_mod, mask_mod=mask_mod)
     monkeypatch.setattr(attnc._compile, "_generate", None)
     state |= {"offset": 3, "table": torch.randn(200, **SEEDED)}
-    assert error(attend(q, k, v, score_mod, mask_mod=mask_mod), dense(q, k, v, score_mod, mask_mod)) < 2e-6
+    assert (
+        error(attend(q, k, v, score_mod, mask_mod=mask_mod), dense(q, k, v, score_mod, mask_mod))
+        < 2e-6
+    )
     state["table"][:2] = -math.inf
     state["offset"] = 0
     out, lse = attend(q, k, v, score_mod, return_lse=True, mask_mod=mask_mod)
@@ -170,7 +188,9 @@ def test_the_largest_scores():
     _, aux = attend(q, k, v, return_aux=AuxRequest(max_scores=True), mask_mod=causal)
     assert error(aux.max_scores, logits(q, k, None, causal).amax(-1)) < 1e-6
     lowest = torch.finfo(torch.float32).min
-    _, aux = attend(q, k, v, lambda s, *_: torch.full_like(s, lowest), return_aux=AuxRequest(max_scores=True))
+    _, aux = attend(
+        q, k, v, lambda s, *_: torch.full_like(s, lowest), return_aux=AuxRequest(max_scores=True)
+    )
     assert (aux.max_scores / lowest - 1).abs().max() < 1e-6
 
 
@@ -180,7 +200,13 @@ def test_gradients_at_ties_and_digits_near_zero():
 
     def score_mod(s, b, h, q, k):
         z = [gates[n, k] for n in range(6)]
-        ties = F.logsigmoid(z[0]) + z[1].clamp(min=0) + z[2].clamp(-1, 0) + z[3].maximum(z[4]) + z[5].relu()
+        ties = (
+            F.logsigmoid(z[0])
+            + z[1].clamp(min=0)
+            + z[2].clamp(-1, 0)
+            + z[3].maximum(z[4])
+            + z[5].relu()
+        )
         small = tiny[k].exp()
         return s + ties + (F.softplus(tiny[k]) / small.expm1() * small.sinh() / small).log10()
 
@@ -191,7 +217,9 @@ def test_gradients_at_ties_and_digits_near_zero():
 
 
 def test_a_traced_value_knows_its_shape():
-    assert "+ 324]" in to_spec("x", 16, lambda s, b, h, q, k: s + bias[h][q + bias[h].shape[0] // 2])
+    assert "+ 324]" in to_spec(
+        "x", 16, lambda s, b, h, q, k: s + bias[h][q + bias[h].shape[0] // 2]
+    )
 
 
 def test_torch_compile_takes_it_whole():
@@ -206,7 +234,13 @@ def test_torch_compile_takes_it_whole():
 
 def test_torch_compile_with_symbolic_constants():
     def chunked(q, k, v, size, limit):
-        return attend(q, k, v, lambda s, *_: s.clamp(-limit, limit), mask_mod=lambda b, h, i, j: i // size == j // size)
+        return attend(
+            q,
+            k,
+            v,
+            lambda s, *_: s.clamp(-limit, limit),
+            mask_mod=lambda b, h, i, j: i // size == j // size,
+        )
 
     compiled = torch.compile(chunked, fullgraph=True, dynamic=True, backend="aot_eager")
     for arguments in ((*tensors(30, 30), 5, 0.5), (*tensors(40, 40), 7, 1.5)):
@@ -247,7 +281,9 @@ def test_a_spec_is_readable_and_means_the_same():
         return torch.where(q - k < size, s + (-slopes)[h] * (q - k) * torch.tensor(0.5), -math.inf)
 
     text = to_spec("local", 16, score_mod, grid_documents)
-    assert text == """name = "local"
+    assert (
+        text
+        == """name = "local"
 head_dim = 16
 dtype = "f32"
 minus_inf_hides = true
@@ -262,6 +298,7 @@ size_ = 30
 slopes = "f32[]"
 doc = "i32[][]"
 """
+    )
     q, k, v = tensors(200)
     out = attnc.compile(text=text).attention(q, k, v, slopes=slopes.detach(), doc=doc)
     assert error(out, dense(q, k, v, score_mod, grid_documents)) < 2e-6
@@ -291,7 +328,11 @@ class RandomFunction:
         self.random = random.Random(seed)
 
     def text(self, kind, depth):
-        rules, leaves = {"i": (self.INTEGERS, "qkqkbh"), "c": (self.CONDITIONS, ["(q > k)"]), "r": (self.REALS, "s")}[kind]
+        rules, leaves = {
+            "i": (self.INTEGERS, "qkqkbh"),
+            "c": (self.CONDITIONS, ["(q > k)"]),
+            "r": (self.REALS, "s"),
+        }[kind]
         if depth == 0:
             return self.random.choice(leaves)
         text = self.random.choice(rules.replace("\n", ";").split(";")).strip()

@@ -134,7 +134,8 @@ TEST_P(WithDriver, PtxStandsInForACubinThatDoesNotLoad) {
   std::vector targets(library.cuda_targets, library.cuda_targets + library.cuda_target_count);
   std::vector<std::vector<abi::cuda::HeadKernels>> heads;
   for (abi::cuda::TargetKernels& each : targets) {
-    for (abi::cuda::HeadKernels& head : heads.emplace_back(each.heads, each.heads + library.head_count)) {
+    for (abi::cuda::HeadKernels& head :
+         heads.emplace_back(each.heads, each.heads + library.head_count)) {
       for (abi::cuda::Kernel* kernel : {&head.prefill[abi::kF16], &head.groups[abi::kF16]}) {
         kernel->cubin = "This is no cubin.";
         ++kernel->hash;

@@ -54,7 +54,8 @@ struct Planted {
       : library(runtime::stock_library()),
         target(library.cuda_targets[on_groups ? library.cuda_target_count - 1 : 0]),
         heads(target.heads, target.heads + library.head_count) {
-    abi::cuda::HeadKernels& head = heads[runtime::choose_head(library, {ATTNC_F16, ATTNC_F16, 64, 64})];
+    abi::cuda::HeadKernels& head =
+        heads[runtime::choose_head(library, {ATTNC_F16, ATTNC_F16, 64, 64})];
     abi::cuda::Kernel& kernel = (on_groups ? head.groups : head.prefill)[abi::kF16];
     ptx = std::regex_replace(kernel.ptx, std::regex(pattern), replacement);
     EXPECT_TRUE(ptx != kernel.ptx || pattern == replacement) << "nothing matches " << pattern;
@@ -109,13 +110,15 @@ TEST_F(Cuda, WarpGroupsAreAskedForByNameAndLeaveWhatTmaCannotAddress) {
   using testing::ElementsAre;
   AttentionArgs args = make({.heads = 2, .q = 70, .layout = Layout::bshd});
   options.target = "sm_90a";
-  EXPECT_THAT(error_of(attnc_attention(&args, &options), ATTNC_UNSUPPORTED), HasSubstr("capability 8.0"));
+  EXPECT_THAT(error_of(attnc_attention(&args, &options), ATTNC_UNSUPPORTED),
+              HasSubstr("capability 8.0"));
   gpu.emplace(kSm90);
   EXPECT_THAT(kernels_run_by(args), ElementsAre(HasSubstr("groups_d64v64_f16")));
   EXPECT_EQ(driver.counters.boxes, 4);
   EXPECT_THAT(kernels_run_by(make({.kv = 70})), ElementsAre(HasSubstr("f16_r16")));
   EXPECT_THAT(kernels_run_by(make({.q = 70, .dim = 96})), ElementsAre(HasSubstr("tile_d96")));
-  EXPECT_THAT(kernels_run_by(make({.heads = 2, .q = 70, .layout = Layout::reversed})), ElementsAre(HasSubstr("tile_d64")));
+  EXPECT_THAT(kernels_run_by(make({.heads = 2, .q = 70, .layout = Layout::reversed})),
+              ElementsAre(HasSubstr("tile_d64")));
   options.target = "cuda";
   EXPECT_THAT(kernels_run_by(args), ElementsAre(HasSubstr("tile_d64")));
 }
@@ -225,7 +228,8 @@ TEST_F(Cuda, ThePoolKeepsItsMemory) {
   const AttentionArgs args = long_decode();
   for (const std::string failing : {"cuMemPoolCreate", "cuMemPoolSetAttribute"}) {
     driver.failing = failing;
-    EXPECT_THAT(error_of(attnc_attention(&args, &options), ATTNC_OUT_OF_MEMORY), HasSubstr(failing));
+    EXPECT_THAT(error_of(attnc_attention(&args, &options), ATTNC_OUT_OF_MEMORY),
+                HasSubstr(failing));
   }
   driver.failing.clear();
   check(attnc_attention(&args, &options));

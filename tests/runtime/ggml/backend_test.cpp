@@ -38,9 +38,10 @@ class Ggml : public testing::Test {
   }
 
   void set_threads(int count) const {
-    ggml_backend_reg* const registry = ggml_backend_dev_backend_reg(ggml_backend_get_device(attnc.get()));
-    reinterpret_cast<ggml_backend_set_n_threads_t>(
-        ggml_backend_reg_get_proc_address(registry, "ggml_backend_set_n_threads"))(attnc.get(), count);
+    ggml_backend_reg* const registry =
+        ggml_backend_dev_backend_reg(ggml_backend_get_device(attnc.get()));
+    reinterpret_cast<ggml_backend_set_n_threads_t>(ggml_backend_reg_get_proc_address(
+        registry, "ggml_backend_set_n_threads"))(attnc.get(), count);
   }
 
   ggml_tensor* normal(ggml_type type, std::array<int64_t, 4> ne) {
@@ -51,10 +52,12 @@ class Ggml : public testing::Test {
     return t;
   }
 
-  /// Each sequence is causal, ends short of the padded cache, and has a hole as a shared cache does.
+  /// Each sequence is causal, ends short of the padded cache, and has a hole as a shared cache
+  /// does.
   ggml_tensor* mask_of(const Case& c) {
     const int64_t rows = c.queries + 3;
-    ggml_tensor* const mask = ggml_new_tensor_4d(context.get(), GGML_TYPE_F16, c.keys, rows, c.mask_heads, c.sequences);
+    ggml_tensor* const mask =
+        ggml_new_tensor_4d(context.get(), GGML_TYPE_F16, c.keys, rows, c.mask_heads, c.sequences);
     for (int64_t n = 0; n < ggml_nelements(mask); ++n) {
       const int64_t key = n % c.keys;
       const int64_t position = c.keys - rows - (7 * (n / c.keys / rows)) + (n / c.keys % rows);
@@ -73,15 +76,18 @@ class Ggml : public testing::Test {
     const int64_t stored = c.rows ? 3 * c.keys : c.keys;
     const int64_t caches = c.rows ? 1 : c.sequences;
     ggml_tensor* const q = by_head(normal(GGML_TYPE_F32, {c.dim, c.heads, c.queries, c.sequences}));
-    ggml_tensor* const k = ggml_set_name(by_head(normal(c.type, {c.dim, c.kv_heads, stored, caches})), c.cache_name);
+    ggml_tensor* const k =
+        ggml_set_name(by_head(normal(c.type, {c.dim, c.kv_heads, stored, caches})), c.cache_name);
     ggml_tensor* const v =
-        c.latent ? ggml_view_4d(ctx, k, c.value_dim, stored, c.kv_heads, caches, k->nb[1], k->nb[2], k->nb[3], 0)
+        c.latent ? ggml_view_4d(ctx, k, c.value_dim, stored, c.kv_heads, caches, k->nb[1], k->nb[2],
+                                k->nb[3], 0)
                  : by_head(normal(c.value_type, {c.value_dim, c.kv_heads, stored, caches}));
     ggml_tensor* const mask = c.mask_heads > 0 ? mask_of(c) : nullptr;
     ggml_tensor* node = nullptr;
     if (c.rows) {
       ggml_tensor* const rows = ggml_new_tensor_2d(ctx, GGML_TYPE_I32, c.keys, c.sequences);
-      for (int n = 0; int32_t& row : std::span(static_cast<int32_t*>(rows->data), ggml_nelements(rows)))
+      for (int n = 0;
+           int32_t& row : std::span(static_cast<int32_t*>(rows->data), ggml_nelements(rows)))
         row = n++ % c.keys == 30 ? -1 : static_cast<int32_t>(random() % stored);
       node = ggml_flash_attn_ext_rows(ctx, q, k, v, mask, rows, 0.1f, c.max_bias, c.softcap);
     } else {
@@ -109,10 +115,12 @@ class Ggml : public testing::Test {
     const std::vector<float> expected = result_of(node, cpu.get());
     set_threads(1);
     const std::vector<float> actual = result_of(node, attnc.get());
-    const double error = std::transform_reduce(actual.begin(), actual.end(), expected.begin(), 0.0, std::plus(),
-                                               [](float a, float b) { return (a - b) * (a - b); });
+    const double error =
+        std::transform_reduce(actual.begin(), actual.end(), expected.begin(), 0.0, std::plus(),
+                              [](float a, float b) { return (a - b) * (a - b); });
     const double norm = std::inner_product(expected.begin(), expected.end(), expected.begin(), 0.0);
-    EXPECT_LT(std::sqrt(error / norm), c.type == GGML_TYPE_F32 ? 1e-5 : (c.type == GGML_TYPE_F16 ? 1e-3 : 1e-2))
+    EXPECT_LT(std::sqrt(error / norm),
+              c.type == GGML_TYPE_F32 ? 1e-5 : (c.type == GGML_TYPE_F16 ? 1e-3 : 1e-2))
         << ggml_type_name(c.type) << " with " << c.queries << " queries";
     set_threads(3);
     EXPECT_EQ(result_of(node, attnc.get()), actual);
@@ -125,7 +133,8 @@ class Ggml : public testing::Test {
 
 TEST_F(Ggml, EveryTypeOfCacheAsTheContextGrows) {
   load();
-  for (const ggml_type type : {GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
+  for (const ggml_type type :
+       {GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
     expect_agreement({.type = type, .queries = 40});
     expect_agreement({.type = type, .keys = 2304});
     expect_agreement({.type = type, .sequences = 3, .queries = 2});
@@ -189,7 +198,8 @@ class GgmlDeathTest : public Ggml {
 };
 
 TEST_F(GgmlDeathTest, ItSaysWhatRunsOrWhyNothingDoes) {
-  EXPECT_EXIT(try_loading(""), testing::ExitedWithCode(0), "is running attention on .*arithmetic=f32");
+  EXPECT_EXIT(try_loading(""), testing::ExitedWithCode(0),
+              "is running attention on .*arithmetic=f32");
   EXPECT_EXIT(try_loading("i7"), testing::ExitedWithCode(3), HasSubstr("'i7'"));
   extra_overhead = 16;
   EXPECT_EXIT(try_loading(""), testing::ExitedWithCode(3), HasSubstr("another version of ggml"));
@@ -200,5 +210,6 @@ TEST_F(GgmlDeathTest, ItSaysWhatRunsOrWhyNothingDoes) {
 
 // This takes the place of ggml's own, so that a test can pose as a version with larger tensors.
 size_t ggml_tensor_overhead() {
-  return reinterpret_cast<size_t (*)()>(dlsym(RTLD_NEXT, "ggml_tensor_overhead"))() + extra_overhead;
+  return reinterpret_cast<size_t (*)()>(dlsym(RTLD_NEXT, "ggml_tensor_overhead"))() +
+         extra_overhead;
 }

@@ -10,7 +10,6 @@ namespace attnc::tile::sm90 {
 inline constexpr int kGroupWarps = 4;
 
 /// TMA and `wgmma` swizzle rows of 128 bytes, so wider tiles are stored as panels of that width.
-inline constexpr int kPanelColumns = 64;
 inline SharedAttr in_panels(Value tile) { return SharedAttr::get(tile.getContext(), 1, 8, true); }
 
 /// Gives the loads that have a box to a producer, which passes their tiles on through rings.
@@ -31,12 +30,13 @@ mlir::LogicalResult take_turns(LLVM::LLVMFuncOp kernel);
 /// Replaces each tile by one thread's fragment of it, and each operation by instructions.
 mlir::LogicalResult lower_to_warp_groups(LLVM::LLVMFuncOp kernel);
 
-inline constexpr std::array<Step, 7> kSteps = {{{"tile-assign-layouts", assign_layouts},
-                                                {"tile-specialize-warps", specialize_warps},
-                                                {"tile-allocate-panels", allocate_panels},
-                                                {"tile-start-products", start_products},
-                                                {"tile-overlap", overlap},
-                                                {"tile-take-turns", take_turns},
-                                                {"tile-lower-to-warp-groups", lower_to_warp_groups}}};
+inline constexpr std::array<Step, 7> kSteps = {
+    {{"tile-assign-layouts", assign_layouts},
+     {"tile-specialize-warps", specialize_warps},
+     {"tile-allocate-panels", allocate_panels},
+     {"tile-start-products", start_products},
+     {"tile-overlap", overlap},
+     {"tile-take-turns", take_turns},
+     {"tile-lower-to-warp-groups", lower_to_warp_groups}}};
 
 }  // namespace attnc::tile::sm90

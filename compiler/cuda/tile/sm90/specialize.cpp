@@ -14,9 +14,11 @@ class Specializer {
     for (LoadOp load : loads_) {
       // A tile that a branch skips is then never fetched.
       load->moveBefore(*load->user_begin());
-      const auto stages = load->getParentOfType<scf::ForOp>()->getAttrOfType<mlir::IntegerAttr>(kStages);
-      const auto type = mlir::RankedTensorType::get({stages ? stages.getInt() : 1, rows_of(load), columns_of(load)},
-                                                    load.getType().getElementType(), in_panels(load));
+      const auto stages =
+          load->getParentOfType<scf::ForOp>()->getAttrOfType<mlir::IntegerAttr>(kStages);
+      const auto type = mlir::RankedTensorType::get(
+          {stages ? stages.getInt() : 1, rows_of(load), columns_of(load)},
+          load.getType().getElementType(), in_panels(load));
       rings_[load] = RingOp::create(b_, type);
     }
     auto roles = SpecializeOp::create(b_);
@@ -34,7 +36,8 @@ class Specializer {
  private:
   static bool is_scalar(mlir::Operation& op) {
     const auto check = [](mlir::Operation* each) {
-      return mlir::WalkResult(mlir::failure(mlir::isa<TileDialect>(each->getDialect()) || llvm::any_of(each->getResults(), is_tile)));
+      return mlir::WalkResult(mlir::failure(mlir::isa<TileDialect>(each->getDialect()) ||
+                                            llvm::any_of(each->getResults(), is_tile)));
     };
     return !op.walk(check).wasInterrupted();
   }
@@ -59,8 +62,11 @@ class Specializer {
       b_.setInsertionPointToStart(copy.getBody());
       produce(*loop.getBody());
     } else if (auto branch = mlir::dyn_cast<scf::IfOp>(op)) {
-      when(b_, operands[0], [&] { produce(*branch.thenBlock()); },
-           [&] { if (branch.elseBlock()) produce(*branch.elseBlock()); });
+      when(
+          b_, operands[0], [&] { produce(*branch.thenBlock()); },
+          [&] {
+            if (branch.elseBlock()) produce(*branch.elseBlock());
+          });
     } else {
       op.getRegion(0).cloneInto(&FillOp::create(b_, rings_[&op], operands).getRows(), copies_);
     }
@@ -71,7 +77,8 @@ class Specializer {
     b_.setInsertionPointAfter(*load->user_begin());
     ReleaseOp::create(b_, ring);
     b_.setInsertionPoint(load);
-    load.getResult().replaceAllUsesWith(AcquireOp::create(b_, load.getType().cloneWithEncoding(in_panels(load)), ring));
+    load.getResult().replaceAllUsesWith(
+        AcquireOp::create(b_, load.getType().cloneWithEncoding(in_panels(load)), ring));
     load.erase();
   }
 

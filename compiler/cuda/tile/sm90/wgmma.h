@@ -1,5 +1,5 @@
-// A warp group's asynchronous product. It is inline PTX, because MLIR's `wgmma` takes no left factor
-// from registers.
+// A warp group's asynchronous product. It is inline PTX, because MLIR's `wgmma` takes no left
+// factor from registers.
 #pragma once
 
 #include "compiler/cuda/tile/thread.h"
@@ -17,7 +17,8 @@ struct Factor {
 };
 
 /// Starts `sum += left * right`, after which only `await_product` may use the sum.
-void start_product(Builder& b, Fragment& sum, const Factor& left, const Factor& right, mlir::Type element);
+void start_product(Builder& b, Fragment& sum, const Factor& left, const Factor& right,
+                   mlir::Type element);
 
 /// Waits until only `pending` later products are in flight.
 void await_product(Builder& b, Fragment& sum, const Factor& left, int pending);

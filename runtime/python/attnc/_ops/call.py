@@ -81,7 +81,9 @@ def call_of(library: Library, q: Any, k: Any, v: Any, options: Values, params: V
         if value is not None or name == "causal":
             field, converted = _field(name, value)
             fields[field] = converted
-    return Call(_dense(q, "q"), _dense(k, "k"), _dense(v, "v"), **library_fields(library, params), **fields)
+    return Call(
+        _dense(q, "q"), _dense(k, "k"), _dense(v, "v"), **library_fields(library, params), **fields
+    )
 
 
 def library_fields(library: Library, params: Values) -> dict[str, Any]:

@@ -150,7 +150,9 @@ class _Attention(_Node):
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
         needed = ctx.needs_input_grad[1:]
         if any(needed[len(DIFFERENTIABLE) : len(Call._fields)]):
-            raise NotImplementedError(f"attnc has gradients only for {', '.join(DIFFERENTIABLE)} and params")
+            raise NotImplementedError(
+                f"attnc has gradients only for {', '.join(DIFFERENTIABLE)} and params"
+            )
         if not any(needed) or (d_out is None and d_lse is None):
             return (None,) * len(ctx.needs_input_grad)
         out, lse, *tensors = ctx.saved_tensors

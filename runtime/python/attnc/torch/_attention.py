@@ -130,7 +130,13 @@ def _attend_batches(
     """The tensors have the same batch axes, though the mask may have none."""
     batch = q.shape[:-3]
     if len(batch) == 1:
-        trains = q.requires_grad or k.requires_grad or v.requires_grad or needs_gradient(mask) or any(map(needs_gradient, fields.get("params", ())))
+        trains = (
+            q.requires_grad
+            or k.requires_grad
+            or v.requires_grad
+            or needs_gradient(mask)
+            or any(map(needs_gradient, fields.get("params", ())))
+        )
         seed = draw_seed(fields["dropout"], trains=trains)
         # As in PyTorch, the result is stored as the query is.
         call = Call(q, k, v, mask, seed=seed, heads_inside=has_heads_inside(q), **fields)

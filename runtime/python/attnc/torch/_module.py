@@ -182,7 +182,9 @@ class MultiHeadAttention(nn.Module):
         A `proj` with a hook or an adapter runs once for each head, with the others at zero, and
         once with all at zero for the bias. The parts sum to the output if it is still affine.
         """
-        heads = self._attend(self._checked_call(x, causal, head_gates, mask, context, positions, params))
+        heads = self._attend(
+            self._checked_call(x, causal, head_gates, mask, context, positions, params)
+        )
         parts = self._project_each(heads)
         if not self._is_pruned():
             return parts
@@ -329,7 +331,9 @@ class MultiHeadAttention(nn.Module):
         if mask is not None and mask.dim() > 2 and mask.shape[-3] not in (1, self.n_heads):
             raise ValueError(f"mask has {mask.shape[-3]} heads; it must have 1 or {self.n_heads}")
         causal = context is None if causal is None else causal
-        return _Call(x, causal, self._checked_gates(head_gates), mask, context, positions, params or {})
+        return _Call(
+            x, causal, self._checked_gates(head_gates), mask, context, positions, params or {}
+        )
 
     def _checked_gates(self, head_gates: Any) -> Tensor | None:
         if head_gates is None:
@@ -376,9 +380,14 @@ class MultiHeadAttention(nn.Module):
         heads = heads.transpose(-2, -3)
         return heads if gates is None else heads * gates[self.kept_heads, None].to(heads)
 
-    def _attend_by_number(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, fields: dict[str, Any]) -> Tensor:
+    def _attend_by_number(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, fields: dict[str, Any]
+    ) -> Tensor:
         """A spec's `h` is a head's number from before pruning, so a neighbour fills each gap."""
-        places = [min(sum(kept < head for kept in self.kept_heads), len(self.kept_heads) - 1) for head in range(self.n_heads)]
+        places = [
+            min(sum(kept < head for kept in self.kept_heads), len(self.kept_heads) - 1)
+            for head in range(self.n_heads)
+        ]
         q, k, v = (each[..., places, :, :] for each in (q, k, v))
         return attend_dense(q, k, v, mask, False, **fields)[..., self.kept_heads, :, :]
 

@@ -10,7 +10,13 @@ from .._options import checked_arithmetic
 from ._operators import checked_kernels
 
 
-def register_transformers(name: str = "attnc", arithmetic: str | None = None, kernels: Kernels | None = None, *, params: Mapping[str, Any] | None = None) -> None:
+def register_transformers(
+    name: str = "attnc",
+    arithmetic: str | None = None,
+    kernels: Kernels | None = None,
+    *,
+    params: Mapping[str, Any] | None = None,
+) -> None:
     """Lets Transformers models be loaded with attn_implementation=`name`.
 
     `arithmetic` is as for `attnc.attention`. `kernels` are from `attnc.compile`, and every layer
@@ -22,7 +28,11 @@ def register_transformers(name: str = "attnc", arithmetic: str | None = None, ke
 
     if arithmetic is not None:
         checked_arithmetic(arithmetic)
-    settings = attention.Settings(arithmetic, STOCK if kernels is None else checked_kernels(kernels), {} if params is None else params)
+    settings = attention.Settings(
+        arithmetic,
+        STOCK if kernels is None else checked_kernels(kernels),
+        {} if params is None else params,
+    )
     library_fields(settings.kernels._library, settings.params)
     loading.add_name(name)
     AttentionInterface.register(name, functools.partial(attention.forward, settings))

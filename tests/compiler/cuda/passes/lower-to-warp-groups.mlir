@@ -11,7 +11,7 @@
 // CHECK: bar.sync $0, 384;
 
 // A tile is two boxes.
-// CHECK: setmaxnreg.dec.sync.aligned.u32 40;
+// CHECK: setmaxnreg.dec.sync.aligned.u32 24;
 // CHECK: mbarrier.try_wait.parity
 // CHECK: mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], 8192;
 // CHECK-COUNT-2: cp.async.bulk.tensor.2d
@@ -19,7 +19,7 @@
 // CHECK: fence.proxy.async
 
 // The second step reads 16 rows further on. Only the first ignores the sum, which is zero.
-// CHECK: setmaxnreg.inc.sync.aligned.u32 232;
+// CHECK: setmaxnreg.inc.sync.aligned.u32 240;
 // CHECK: mbarrier.try_wait.parity
 // CHECK: wgmma.fence{{.*}}m64n128k16.f32.bf16.bf16 {{.*}}, right, 0, 1, 1, 1;
 // CHECK-SAME: add.s64 right, $64, 128;{{.*}}, right, 1, 1, 1, 1;{{.*}}wgmma.commit_group

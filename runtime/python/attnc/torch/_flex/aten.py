@@ -34,7 +34,9 @@ class _Array(NamedTuple):
 
     def broadcast_at(self, index: Index) -> Term:
         own = index[len(index) - len(self.shape) :]
-        return self.at(tuple(literal(0) if n == 1 else i for n, i in zip(self.shape, own, strict=True)))
+        return self.at(
+            tuple(literal(0) if n == 1 else i for n, i in zip(self.shape, own, strict=True))
+        )
 
 
 def kind_of(dtype: torch.dtype) -> Kind:
@@ -108,7 +110,9 @@ def _reshaped(x: _Array, shape: Sequence[int], name: str) -> Reader:
     return at
 
 
-def _reduced(name: str, dtype: torch.dtype, x: _Array, dims: Any = None, keepdim: bool = False) -> Reader:
+def _reduced(
+    name: str, dtype: torch.dtype, x: _Array, dims: Any = None, keepdim: bool = False
+) -> Reader:
     rank = len(x.shape)
     listed = [dims] if isinstance(dims, int) else dims or range(rank)
     axes = sorted(axis % rank for axis in listed) if rank else []
@@ -118,7 +122,9 @@ def _reduced(name: str, dtype: torch.dtype, x: _Array, dims: Any = None, keepdim
     def at(index: Index) -> Term:
         free = iter(index)
         choices = [
-            [literal(n) for n in range(extent)] if axis in axes else [index[axis] if keepdim else next(free)]
+            [literal(n) for n in range(extent)]
+            if axis in axes
+            else [index[axis] if keepdim else next(free)]
             for axis, extent in enumerate(x.shape)
         ]
         elements = (cast(x.at(each), kind_of(dtype)) for each in itertools.product(*choices))
@@ -143,7 +149,9 @@ def _reader(name: str, args: Any, kwargs: Any, result: Tensor) -> Reader:
             return _indexed(x, args[1])
         case "embedding":
             if len(args) > 2:
-                raise untraceable("an embedding with options, such as padding_idx,", "index its weight")
+                raise untraceable(
+                    "an embedding with options, such as padding_idx,", "index its weight"
+                )
             return _indexed(x, [args[1]])
         case "select":
             chosen = _Array((), torch.int64, lambda _: literal(args[2]))
@@ -167,7 +175,9 @@ def _decompositions() -> dict[Any, Any]:
     return {op: table[op] for op in list(table) if op.overloadpacket.__name__ not in kept}
 
 
-def _translate(steps: Sequence[Step], results: Sequence[int], constants: Mapping[int, Any]) -> list[Term]:
+def _translate(
+    steps: Sequence[Step], results: Sequence[int], constants: Mapping[int, Any]
+) -> list[Term]:
     from torch.fx.experimental.proxy_tensor import make_fx  # noqa: PLC0415
 
     def program(*inputs: Tensor) -> list[Tensor]:
@@ -192,7 +202,9 @@ def _translate(steps: Sequence[Step], results: Sequence[int], constants: Mapping
     return [each.at((literal(0),) * len(each.shape)) for each in found]
 
 
-def translate(steps: Sequence[Step], results: Sequence[int], constants: Mapping[int, Any]) -> list[Term]:
+def translate(
+    steps: Sequence[Step], results: Sequence[int], constants: Mapping[int, Any]
+) -> list[Term]:
     """Returns the terms of the steps that `results` numbers."""
     # A new thread has none of the caller's modes, such as autocast or another tracer.
     with ThreadPoolExecutor(1) as thread:

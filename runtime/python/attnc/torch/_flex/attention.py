@@ -31,7 +31,9 @@ _SHARPNESS = 2.0**30
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernels_for(variant: Variant, dim: int, value_dim: int, dtype: torch.dtype, trains: bool, cuda: bool) -> Kernels:
+def _kernels_for(
+    variant: Variant, dim: int, value_dim: int, dtype: torch.dtype, trains: bool, cuda: bool
+) -> Kernels:
     if not variant.roots:
         return STOCK
     keys = {
@@ -57,7 +59,15 @@ def _as_tensor(x: Any) -> Tensor:
     return torch.scalar_tensor(x, dtype=torch.float32 if isinstance(x, float) else torch.int64)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, mask_mod: Any, scale: float | None, with_lse: bool) -> Any:
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Any,
+    mask_mod: Any,
+    scale: float | None,
+    with_lse: bool,
+) -> Any:
     tape = Tape(q.device, lifts=True)
     is_compiling = torch.compiler.is_compiling()
     if is_compiling:
@@ -72,7 +82,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, mask_mod: Any, scal
         library, used = _library_for(recording, *signature)
         names = " ".join([f"p{n}" for n in used])
         values = [_as_tensor(tape.captured[n]) for n in used] or None
-        results = attention(*Call(q, k, v, scale=scale, library=library, param_names=names, params=values))
+        results = attention(
+            *Call(q, k, v, scale=scale, library=library, param_names=names, params=values)
+        )
         return results if with_lse else results[0]
     variant = variant_of(recording)
     variant.check((*q.shape[:3], k.shape[2]), tape.captured)
@@ -90,7 +102,9 @@ def _check_hints(options: Mapping[str, Any]) -> None:
         raise ValueError(f"kernel_options has the unknown BACKEND {backend!r}")
 
 
-def _checked(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _checked(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     require_tensors(query=query, key=key, value=value)
     if torch._C._is_any_autocast_enabled():
         query, key, value = autocast(query), autocast(key), autocast(value)
@@ -102,7 +116,9 @@ def _checked(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tup
             "they must all be float32, float16 or bfloat16"
         )
     if query.shape[1] != key.shape[1] and not enable_gqa:
-        raise ValueError(f"query has {query.shape[1]} heads and key has {key.shape[1]}; pass enable_gqa=True")
+        raise ValueError(
+            f"query has {query.shape[1]} heads and key has {key.shape[1]}; pass enable_gqa=True"
+        )
     if key.shape[0] == value.shape[0] == 1 != query.shape[0]:
         key, value = (x.expand(query.shape[0], -1, -1, -1) for x in (key, value))
     return query, key, value

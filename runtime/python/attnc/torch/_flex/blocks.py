@@ -28,7 +28,9 @@ def _table(blocks: Any) -> Tensor:
     ):
         if counts is not None:
             listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-            table = table.scatter(-1, indices.long().where(listed, columns).clamp(max=columns), kind)
+            table = table.scatter(
+                -1, indices.long().where(listed, columns).clamp(max=columns), kind
+            )
     return table[(None,) * (4 - table.dim())][..., :columns].contiguous()  # type: ignore[no-any-return]
 
 
@@ -40,11 +42,15 @@ def _agrees(table: Tensor, blocks: Any) -> bool:
     """
     generator = torch.Generator().manual_seed(0)
     positions, owners = [], []
-    for count, size, length in zip(table.shape[2:], blocks.BLOCK_SIZE, blocks.seq_lengths, strict=True):
+    for count, size, length in zip(
+        table.shape[2:], blocks.BLOCK_SIZE, blocks.seq_lengths, strict=True
+    ):
         offsets = torch.randint(size, (count, _SAMPLES), generator=generator, device="cpu")
         offsets[:, 0], offsets[:, -1] = 0, size - 1
         starts = size * torch.arange(count, device="cpu")
-        positions.append((starts[:, None] + offsets).flatten().clamp(max=length - 1).to(table.device))
+        positions.append(
+            (starts[:, None] + offsets).flatten().clamp(max=length - 1).to(table.device)
+        )
         owners.append(positions[-1] // size)
     b, h = (torch.arange(count, device=table.device) for count in table.shape[:2])
     with torch.no_grad(), TransformGetItemToIndex():
@@ -56,7 +62,12 @@ def _agrees(table: Tensor, blocks: Any) -> bool:
 def _table_if_needed(blocks: Any) -> Tensor | None:
     if torch.compiler.is_compiling():
         return _table(blocks)  # As for PyTorch's own, the blocks then always count.
-    lists = blocks.kv_num_blocks, blocks.kv_indices, blocks.full_kv_num_blocks, blocks.full_kv_indices
+    lists = (
+        blocks.kv_num_blocks,
+        blocks.kv_indices,
+        blocks.full_kv_num_blocks,
+        blocks.full_kv_indices,
+    )
     state = blocks.mask_mod, [x is None or (id(x), x.is_inference() or x._version) for x in lists]
     if (known := _tables.get(blocks)) is None or known[0] != state:
         table = _table(blocks)
@@ -81,7 +92,9 @@ def mask_of(blocks: Any, query: Tensor, key: Tensor) -> Any:
     rows, columns = blocks.BLOCK_SIZE
 
     def mask_mod(b: Any, h: Any, q: Any, k: Any) -> Any:
-        kind = table[b if table.shape[0] > 1 else 0, h if table.shape[1] > 1 else 0, q // rows, k // columns]
+        kind = table[
+            b if table.shape[0] > 1 else 0, h if table.shape[1] > 1 else 0, q // rows, k // columns
+        ]
         return (kind == _FULL) | ((kind == _PARTIAL) & blocks.mask_mod(b, h, q, k))
 
     return mask_mod

@@ -39,11 +39,16 @@ def _names_in(code: CodeType) -> Iterator[str]:
 def _members(name: str, x: Any) -> dict[str, Any]:
     """What `x` may read, by name."""
     if isinstance(x, functools.partial):
-        return {name: x.func, **inspect.signature(x.func).bind_partial(*x.args, **x.keywords).arguments}
+        return {
+            name: x.func,
+            **inspect.signature(x.func).bind_partial(*x.args, **x.keywords).arguments,
+        }
     if inspect.ismethod(x):
         return {name: x.__func__, "": x.__self__}
     if inspect.isfunction(x):
-        used = {each: x.__globals__[each] for each in _names_in(x.__code__) if each in x.__globals__}
+        used = {
+            each: x.__globals__[each] for each in _names_in(x.__code__) if each in x.__globals__
+        }
         defaults = {each.name: each.default for each in inspect.signature(x).parameters.values()}
         return used | defaults | dict(inspect.getclosurevars(x).nonlocals)
     items: dict[Any, Any] = {}
@@ -54,7 +59,9 @@ def _members(name: str, x: Any) -> dict[str, Any]:
     elif not inspect.ismodule(x) and not inspect.isclass(x):
         items = getattr(x, "__dict__", {})
     prefix = "" if name in ("", "self") else f"{name}_"
-    call = {"call": type(x).__call__} if callable(x) and inspect.isfunction(type(x).__call__) else {}
+    call = (
+        {"call": type(x).__call__} if callable(x) and inspect.isfunction(type(x).__call__) else {}
+    )
     return call | {f"{prefix}{key}": value for key, value in items.items()}
 
 
@@ -89,7 +96,9 @@ class _RecordVariables(TorchFunctionMode):
         super().__init__()
         self._tape, self._names = tape, names
 
-    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         leaves = tree_leaves((args, kwargs))
         if any(type(each) is Symbol for each in leaves):
             return self._tape.call(function, args, kwargs)
@@ -122,7 +131,10 @@ def to_spec(
     defaults = {}
     for n, x in enumerate(tape.captured):
         if n in unnamed and n in variant.used:
-            raise untraceable(f"a tensor of shape {list(x.shape)} that has no name", "make it outside the function")
+            raise untraceable(
+                f"a tensor of shape {list(x.shape)} that has no name",
+                "make it outside the function",
+            )
         names.append(_identifier(variables.get(id(x), ""), names))
         if x.dim() == 0 and x.isfinite():
             defaults[n] = x.item()
@@ -130,5 +142,7 @@ def to_spec(
             raise ValueError(f"{names[-1]} is {x.item()}, but a param's default must be finite")
     if isinstance(dtype, torch.dtype):
         dtype = str(dtype).removeprefix("torch.")
-    given = {"name": name, "head_dim": head_dim, "dtype": dtype} | ({"backward": True} if backward else {})
+    given = {"name": name, "head_dim": head_dim, "dtype": dtype} | (
+        {"backward": True} if backward else {}
+    )
     return variant.text({key: json.dumps(value) for key, value in given.items()}, names, defaults)

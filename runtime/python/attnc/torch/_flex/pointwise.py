@@ -38,7 +38,9 @@ def _round(x: Term, *, decimals: int = 0) -> Term:
 def _divide(x: Term, y: Term, *, rounding_mode: str | None = None) -> Term:
     if rounding_mode != "trunc":
         return x / y if rounding_mode is None else _floor(x / y)
-    return _trunc(x / y) if x.kind == Kind.FLOAT else where(make("!=", x < 0, y < 0), -(-x / y), x / y)
+    return (
+        _trunc(x / y) if x.kind == Kind.FLOAT else where(make("!=", x < 0, y < 0), -(-x / y), x / y)
+    )
 
 
 def _remainder(x: Term, y: Term) -> Term:
@@ -96,7 +98,17 @@ def _same(x: Term, **_: Any) -> Term:
 
 
 COMPARING: dict[str, Callable[..., Term]] = {
-    **{name: _plain(op) for name, op in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items()},
+    **{
+        name: _plain(op)
+        for name, op in {
+            "lt": "<",
+            "le": "<=",
+            "gt": ">",
+            "ge": ">=",
+            "eq": "==",
+            "ne": "!=",
+        }.items()
+    },
     "isnan": lambda x: make("!=", x, x),
     "isinf": lambda x: make("==", make("abs", x), math.inf),
 }
@@ -104,12 +116,29 @@ COMPARING: dict[str, Callable[..., Term]] = {
 
 OPERATORS: dict[str, Callable[..., Term]] = {
     **COMPARING,
-    **{name: _plain(name) for name in ("abs", "exp", "exp2", "log", "log2", "tanh", "sqrt", "sigmoid", "sin", "cos", "neg")},
+    **{
+        name: _plain(name)
+        for name in (
+            "abs",
+            "exp",
+            "exp2",
+            "log",
+            "log2",
+            "tanh",
+            "sqrt",
+            "sigmoid",
+            "sin",
+            "cos",
+            "neg",
+        )
+    },
     **dict.fromkeys(["_to_copy", "clone", "alias", "lift_fresh_copy", "lift_fresh"], _same),
     **dict.fromkeys(["bitwise_and", "logical_and"], _bitwise("&", "&&")),
     **dict.fromkeys(["bitwise_or", "logical_or"], _bitwise("|", "||")),
     **dict.fromkeys(["bitwise_xor", "logical_xor"], _bitwise("^", "!=")),
-    **dict.fromkeys(["bitwise_not", "logical_not"], lambda x: ~x if x.kind == Kind.BOOL else make("~", x)),
+    **dict.fromkeys(
+        ["bitwise_not", "logical_not"], lambda x: ~x if x.kind == Kind.BOOL else make("~", x)
+    ),
     **dict.fromkeys(["bitwise_left_shift", "__lshift__"], _plain("<<")),
     **dict.fromkeys(["bitwise_right_shift", "__rshift__"], _plain(">>")),
     "add": lambda x, y, *, alpha=1: x + _scaled(y, alpha),

@@ -25,7 +25,21 @@ LONGEST = 64
 
 _FIRST_STEPS = ((INPUT, torch.float32, ()), *[(INPUT, torch.int64, ())] * 4)
 _MOST_NUMBERS = 32
-_LIFTED = ("add", "sub", "mul", "truediv", "radd", "rsub", "rmul", "lt", "le", "gt", "ge", "eq", "ne")
+_LIFTED = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "radd",
+    "rsub",
+    "rmul",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+)
 _OTHERS = ("floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift", "matmul")
 
 
@@ -128,7 +142,9 @@ class Symbol:
         self.number = number
 
     @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return _tape_among((*args, *(kwargs or {}).values())).call(function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -150,7 +166,9 @@ class Symbol:
         return (self.tape.call("__getitem__", (self, n)) for n in range(self.shape[0]))
 
     def __len__(self) -> NoReturn:
-        raise untraceable("len(), torch.tensor() or as_tensor() of a traced value", "use .shape or .to()")
+        raise untraceable(
+            "len(), torch.tensor() or as_tensor() of a traced value", "use .shape or .to()"
+        )
 
     def _refuse_value(self, how: str) -> NoReturn:
         raise untraceable(
@@ -178,7 +196,9 @@ def _tape_among(values: Sequence[Any]) -> Any:
 class FindSymbols(TorchFunctionMode):
     """Without a mode, Dynamo does not notice a Symbol in a tuple, as in `table[h, k]`."""
 
-    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         tape = _tape_among((*args, *(kwargs or {}).values()))
         return tape.call(function, args, kwargs) if tape else function(*args, **(kwargs or {}))
 
@@ -200,7 +220,16 @@ def _lifting_operator(name: str) -> Callable[..., Symbol]:
 
 for _name in _LIFTED:
     setattr(Symbol, f"__{_name}__", _lifting_operator(f"__{_name}__"))
-for _name in (*_OTHERS, *(f"r{each}" for each in _OTHERS), "rtruediv", "neg", "pos", "abs", "invert", "getitem"):
+for _name in (
+    *_OTHERS,
+    *(f"r{each}" for each in _OTHERS),
+    "rtruediv",
+    "neg",
+    "pos",
+    "abs",
+    "invert",
+    "getitem",
+):
     setattr(Symbol, f"__{_name}__", _operator(f"__{_name}__"))
 
 
@@ -215,7 +244,11 @@ def _element(x: Any, index: Any) -> Any:
     for item in items:
         if type(item) is int:
             indices.append(torch.full((), item))
-        elif isinstance(item, Tensor) and item.dim() == 0 and item.dtype not in (torch.bool, torch.uint8):
+        elif (
+            isinstance(item, Tensor)
+            and item.dim() == 0
+            and item.dtype not in (torch.bool, torch.uint8)
+        ):
             indices.append(item)
         elif isinstance(item, slice) and item == slice(None):
             indices.append(None)
@@ -240,7 +273,9 @@ def replay(steps: Sequence[Step], inputs: Sequence[Tensor]) -> list[Any]:
         else:
             given = [values[n] for n in operands]
             count = len(given) - len(rest)
-            values.append(_function(target)(*given[:count], **dict(zip(rest, given[count:], strict=True))))
+            values.append(
+                _function(target)(*given[:count], **dict(zip(rest, given[count:], strict=True)))
+            )
     return values
 
 

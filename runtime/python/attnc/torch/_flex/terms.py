@@ -16,7 +16,19 @@ class Kind(enum.IntEnum):
 
 CASTS = ("bool", "int", "float")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-REAL_FUNCTIONS = ("exp", "exp2", "log", "log2", "tanh", "sqrt", "floor", "sigmoid", "sin", "cos", "pow")
+REAL_FUNCTIONS = (
+    "exp",
+    "exp2",
+    "log",
+    "log2",
+    "tanh",
+    "sqrt",
+    "floor",
+    "sigmoid",
+    "sin",
+    "cos",
+    "pow",
+)
 
 
 def _infix(op: str, *, reflected: bool = False) -> Any:
@@ -34,7 +46,9 @@ class Term:
     """A literal's value, the number of the input that is read, or that and an axis for a size."""
 
     __add__, __sub__, __mul__, __truediv__, __mod__ = map(_infix, "+-*/%")
-    __lt__, __le__, __gt__, __ge__, __and__, __or__ = map(_infix, ("<", "<=", ">", ">=", "&&", "||"))
+    __lt__, __le__, __gt__, __ge__, __and__, __or__ = map(
+        _infix, ("<", "<=", ">", ">=", "&&", "||")
+    )
 
     def __neg__(self) -> "Term":
         return literal(-self.value) if self.op == "literal" else make("neg", self)
@@ -57,7 +71,9 @@ def term(op: str, kind: Kind, operands: Iterable[Term] = (), value: Any = None) 
 def literal(value: Any) -> Term:
     if isinstance(value, Term):
         return value
-    kind = Kind.BOOL if isinstance(value, bool) else Kind.INT if isinstance(value, int) else Kind.FLOAT
+    kind = (
+        Kind.BOOL if isinstance(value, bool) else Kind.INT if isinstance(value, int) else Kind.FLOAT
+    )
     return term("literal", kind, value=value)
 
 

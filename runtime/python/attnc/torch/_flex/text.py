@@ -11,7 +11,17 @@ import numpy as np
 from .tape import untraceable
 from .terms import REAL_FUNCTIONS, Kind, Term, walk
 
-_LEVELS = (["?"], ["||"], ["&&"], ["|", "^", "&"], ["==", "!="], ["<", "<=", ">", ">="], ["<<", ">>"], ["+", "-"], ["*", "/", "%"])
+_LEVELS = (
+    ["?"],
+    ["||"],
+    ["&&"],
+    ["|", "^", "&"],
+    ["==", "!="],
+    ["<", "<=", ">", ">="],
+    ["<<", ">>"],
+    ["+", "-"],
+    ["*", "/", "%"],
+)
 _PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops}
 _PREFIX, _ATOM = len(_LEVELS), len(_LEVELS) + 1
 
@@ -67,7 +77,10 @@ def _text(x: Term, operands: list[Text], inputs: Sequence[str]) -> Text:
 
 
 def spec_text(
-    keys: Mapping[str, str], roots: Mapping[str, Term], inputs: Sequence[str], params: Mapping[str, str]
+    keys: Mapping[str, str],
+    roots: Mapping[str, Term],
+    inputs: Sequence[str],
+    params: Mapping[str, str],
 ) -> str:
     """`keys` and `params` hold TOML's text. A term that is used twice gets a name under [let]."""
     order = list(walk(*roots.values()))

@@ -75,7 +75,9 @@ class Variant:
         ]
         self._checked: object = None
 
-    def text(self, keys: Mapping[str, str], names: Sequence[str], defaults: Mapping[int, Any]) -> str:
+    def text(
+        self, keys: Mapping[str, str], names: Sequence[str], defaults: Mapping[int, Any]
+    ) -> str:
         """`names` has one for all that the tape captured. A scalar without a default gets 0."""
         params = {}
         for n in self.used:

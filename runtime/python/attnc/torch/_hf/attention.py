@@ -123,7 +123,9 @@ def forward(
     if (indices := extras.get("indices")) is not None:
         indices = sparse.cleaned(indices, key)
         needs_more = dropout or has_sink_key or observer or extras.get("output_attentions")
-        trained = any(map(needs_gradient, (query, key, value, mask, sinks, *chosen.params.values())))
+        trained = any(
+            map(needs_gradient, (query, key, value, mask, sinks, *chosen.params.values()))
+        )
         if (
             query.is_cpu
             and not (needs_more or trained)
@@ -137,7 +139,9 @@ def forward(
             mask = _with_bias(causal_mask(query, key, 0), mask)
         key, value, mask = _with_sink_key(query, key, value, mask, sinks)
         sinks, causal = None, False
-    trains = bool(dropout) and any(map(needs_gradient, (query, key, value, mask, sinks, *chosen.params.values())))
+    trains = bool(dropout) and any(
+        map(needs_gradient, (query, key, value, mask, sinks, *chosen.params.values()))
+    )
     seed = draw_seed(dropout, trains=trains)
     settings = mask, sinks, seed, causal, scaling, extras.get("softcap"), dropout
     call = Call(query, key, value, *settings)._replace(**fields)
