@@ -32,10 +32,21 @@ const char* arithmetic() {
 // declines attention on llama.cpp's cache until it sees a longer batch, or is told to compute.
 thread_local bool may_be_probed = false;
 
+bool reads_the_cache(const ggml_tensor& node) {
+  return std::string_view(node.src[1]->name).starts_with("cache_");
+}
+
 bool is_probe(const ggml_tensor& node) {
   constexpr int64_t kMostSequences = 256;
   if (node.src[0]->ne[1] * node.src[0]->ne[3] > kMostSequences) may_be_probed = false;
-  return may_be_probed && std::string_view(node.src[1]->name).starts_with("cache_");
+  return may_be_probed && reads_the_cache(node);
+}
+
+/// llama.cpp pads its cache to 256 keys. For one token on so few, leaving ggml's graph costs more
+/// than attnc saves.
+bool is_too_small(const ggml_tensor& node) {
+  return node.src[0]->ne[1] * node.src[0]->ne[3] == 1 && node.src[1]->ne[1] <= 256 &&
+         !node.src[5] && reads_the_cache(node);
 }
 
 bool computes_nothing(const ggml_tensor& node) {
@@ -44,7 +55,8 @@ bool computes_nothing(const ggml_tensor& node) {
 }
 
 bool supports(ggml_backend_dev_t /*device*/, const ggml_tensor* node) {
-  return computes_nothing(*node) || (is_expressible(*node) && !is_probe(*node));
+  return computes_nothing(*node) ||
+         (is_expressible(*node) && !is_probe(*node) && !is_too_small(*node));
 }
 
 Runner& runner_of(ggml_backend_t backend) { return *static_cast<Runner*>(backend->context); }

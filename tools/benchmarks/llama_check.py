@@ -62,33 +62,37 @@ def _complete(port: int, prompt: str) -> str:
         return str(json.load(response)["content"])
 
 
-def server() -> bool:
-    """Two requests at once must each continue their own sequence."""
+def _serve(prompts: list[str], *, with_attnc: bool) -> list[str]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    answers = {
-        "The cat sat on the mat. " * 70 + "The cat": " sat on the mat.",
-        "one two three " * 150 + "one": " two three one",
-    }
     flags = *LOADING, "-c", 4096, "-np", 2, "--kv-unified", "--host", "127.0.0.1", "--port", port
     with tempfile.NamedTemporaryFile() as file:
         command, log = [str(word) for word in (PROGRAMS / "llama-server", *flags)], Path(file.name)
-        with subprocess.Popen(command, env=environment(True), stdout=file, stderr=file) as process:
+        with subprocess.Popen(
+            command, env=environment(with_attnc), stdout=file, stderr=file
+        ) as process:
             try:
                 deadline = time.monotonic() + 60
                 while b"listening on" not in log.read_bytes():
                     if process.poll() is not None or time.monotonic() > deadline:
-                        return report(False, f"llama-server did not start:\n{log.read_text()}")
+                        raise SystemExit(f"llama-server did not start:\n{log.read_text()}")
                     time.sleep(0.1)
-                with ThreadPoolExecutor(2) as pool:
-                    texts = list(pool.map(_complete, [port] * 2, answers))
+                with ThreadPoolExecutor(len(prompts)) as pool:
+                    texts = list(pool.map(_complete, [port] * len(prompts), prompts))
             finally:
                 process.terminate()
-        right = (
-            all(map(str.startswith, texts, answers.values()))
-            and ACTIVE.encode() in log.read_bytes()
-        )
-    return report(right, f"llama-server, two requests at once: {[text[:30] for text in texts]}")
+        if (ACTIVE.encode() in log.read_bytes()) != with_attnc:
+            raise SystemExit("llama-server did not use attnc as it should")
+    return texts
+
+
+def server() -> bool:
+    """Two requests at once must each continue as they do without attnc."""
+    prompts = ["The cat sat on the mat. " * 70 + "The cat", ", ".join(map(str, range(150)))]
+    ours, theirs = (_serve(prompts, with_attnc=each) for each in (True, False))
+    return report(
+        ours == theirs, f"llama-server, two requests at once: {[text[:30] for text in ours]}"
+    )
 
 
 if __name__ == "__main__":

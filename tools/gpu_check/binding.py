@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import sysconfig
 import types
 from typing import Any
 from unittest import mock
@@ -11,8 +12,10 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from files import BINARIES
 
+if not (BINARIES / "attnc" / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
+    sys.exit(f"FAILED: the folder was packed for another Python than {sys.version}; set PYTHON")
 sys.path.insert(0, str(BINARIES))
-import attnc
+import attnc  # noqa: E402
 
 
 class Pretending(torch.Tensor):

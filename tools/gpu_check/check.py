@@ -24,6 +24,9 @@ from report import print_table, tune
 # Between them: every kernel, ragged batches, pages, split keys and the layer.
 SANITIZED = "Caches.Ragged*/cuda:Caches.Ragged*/cuda*_f16:OnGpu.*/cuda*_bf16:Layers.*/cuda"
 
+# A wrong barrier hangs. If this one small call does, the other parts of sm_90a would waste the budget.
+SMOKE = "smoke-sm_90a"
+
 
 class Part(NamedTuple):
     name: str
@@ -55,17 +58,20 @@ def parts_for(capability: int, rows: Path, rehearsal: bool) -> Iterator[Part]:
     shared = "EdgeCase.BroadcastStrides" if rehearsal else "*"
     yield Part("cases", 120, cases(shared, "cuda", "cuda_f16", "cuda_bf16"))
     if capability == 90:
-        yield Part("cases-sm_90a", 90, cases(shared, "cuda_90a*"))
-    yield Part("headline", 60, script("timing.py", rows, targets[0], "128"))
-    # These are streams, graphs, the memory pool and the fallback to PTX.
-    yield Part("driver", 60, cases("WithDriver.*", "cuda*"))
+        yield Part(SMOKE, 20, cases("WithDriver.Tma*", "cuda_90a_f16"))
+        yield Part("cases-sm_90a", 90, cases(shared, "cuda_90a*"), "sm_90a")
+    yield Part("headline", 60, script("timing.py", rows, targets[0], "128"), targets[0])
     for target in targets:
+        variant = "cuda_90a_f16" if target == "sm_90a" else "cuda_f16"
+        yield Part(f"driver-{target}", 45, cases("WithDriver.*", variant), target)
         yield Part(f"python-{target}", 45, script("binding.py"), target)
     grid = "EdgeCase.BroadcastStrides/cuda_bf16" if rehearsal else "TooSlowToEmulate.*/cuda*"
     yield Part("large-grid", 60, [BINARIES / "attnc_gpu_cases", f"--gtest_filter={grid}"])
     for target in targets:
         for dim in ("128", "64"):
-            yield Part(f"tune-{target}-{dim}", 90, script("timing.py", rows, target, dim, "--tune"))
+            yield Part(
+                f"tune-{target}-{dim}", 90, script("timing.py", rows, target, dim, "--tune"), target
+            )
     path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
     if sanitizer := shutil.which("compute-sanitizer", path=path):
         sanitized = "OnGpu.ABadSlope*/cuda" if rehearsal else SANITIZED
@@ -94,7 +100,13 @@ def run(part: Part, seconds: float, log: Path) -> str:
                 os.killpg(child.pid, signal.SIGKILL)
                 child.wait()
     text = log.read_text(errors="replace")
-    if status is None and not re.search(r"FAILED|={9} (?!COMPUTE-SANITIZER)", text):
+    if "Device not supported" in text:  # The sanitizer says so in some containers.
+        return "not run"
+    if (
+        status is None
+        and part.name != SMOKE
+        and not re.search(r"FAILED|={9} (?!COMPUTE-SANITIZER)", text)
+    ):
         return "out of time"
     return "passed" if status == 0 and "[  PASSED  ] 0 tests" not in text else "FAILED"
 
@@ -127,7 +139,8 @@ def main() -> int:
     timings.write_text("")
     candidates = json.loads((BINARIES / "candidates.json").read_text())
     for name in verdicts:
-        if (left := start + arguments.budget - time.monotonic()) > 0:
+        is_hopeless = parts[name].target == "sm_90a" and verdicts.get(SMOKE) == "FAILED"
+        if (left := start + arguments.budget - time.monotonic()) > 0 and not is_hopeless:
             verdicts[name] = run(
                 parts[name],
                 left if arguments.parts else min(left, parts[name].seconds),

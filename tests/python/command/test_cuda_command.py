@@ -173,7 +173,7 @@ def test_the_gpu_check_runs_from_its_folder(tmp_path):
 
     results = check()
     assert set(results["verdicts"].values()) == {"passed"}
-    assert len(results["verdicts"]) == 13
+    assert len(results["verdicts"]) == 15
     assert [set(row["attnc"]) for row in results["seconds"]] == [{"default", "candidate0.so"}] * 6
     assert "warp groups" in (output / "python-sm_90a.log").read_text()
     for binary in [folder / "binaries" / "attnc_gpu_cases", *folder.glob("binaries/*.so")]:

@@ -22,6 +22,7 @@ BUILDS = {
     "cmake --preset arm64": "test_install.py",
     "pip install": "test_install.py",
     "tools/llama": "nothing, since llama.cpp takes too long to build; the Ggml tests run the back end",
+    "ATTNC_ARITHMETIC=i8 tools/llama": "nothing, likewise",
     "export GGML_BACKEND_PATH": "the Ggml tests",
     "llama-": "tools/llama --check",
     "tools/gpu-check": "test_cuda_command.py",

@@ -4,7 +4,7 @@
 #include "custom.h"
 #include "custom_text.h"
 #include "runtime/call/library.h"
-#include "runtime/cuda/driver.h"
+#include "runtime/cuda/launch.h"
 #include "tests/support/tester.h"
 #include "tools/reference/attention.h"
 
@@ -127,6 +127,20 @@ TEST_P(WithDriver, ASideStreamAndItsGraph) {
   Entry<Handle>("cuGraphExecDestroy")(executable);
   Entry<Handle>("cuGraphDestroy")(graph);
   Entry<Handle>("cuStreamDestroy_v2")(args.stream);
+}
+
+// If the driver refused these, every other test would pass on the older kernel.
+TEST_P(WithDriver, TmaAddressesTheUsualLayouts) {
+  for (const Layout layout : {Layout::bhsd, Layout::bshd}) {
+    for (const int64_t keys : {20, 300}) {
+      AttentionArgs args = make({.batch = 2, .heads = 2, .q = 40, .kv = keys, .layout = layout});
+      args.v.strides[1] = 0;
+      const bool on_groups = std::string_view(options.target) == "sm_90a";
+      EXPECT_TRUE(!on_groups ||
+                  runtime::cuda::tensor_maps_of(runtime::Problem(args), {.columns = 128}));
+      EXPECT_TRUE(matches_reference(args));
+    }
+  }
 }
 
 TEST_P(WithDriver, PtxStandsInForACubinThatDoesNotLoad) {

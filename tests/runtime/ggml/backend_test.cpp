@@ -177,6 +177,7 @@ TEST_F(Ggml, ItStaysOutOfTheProbeOfAutomaticFusion) {
   EXPECT_FALSE(takes(token));
   EXPECT_TRUE(takes({.queries = 512, .keys = 1024, .cache_name = token.cache_name}));
   EXPECT_TRUE(takes(token));
+  EXPECT_FALSE(takes({.keys = 256, .cache_name = token.cache_name}));
   attnc.reset(ggml_backend_init_by_name("attnc", nullptr));
   EXPECT_FALSE(takes(token));
   set_threads(2);
