@@ -170,7 +170,8 @@ class Analysis {
     const Bits both = {a.always & b.always, a.perhaps & b.perhaps};
     const Bits either = {a.always | b.always, a.perhaps | b.perhaps};
     const Bits one = {either.always & (both.perhaps ^ -1), either.perhaps & (both.always ^ -1)};
-    const Bits& found = op == Op::bit_xor ? one : (op == Op::bit_or ? either : both);
+    const Bits& joined = op == Op::bit_or ? either : both;
+    const Bits& found = op == Op::bit_xor ? one : joined;
     // The sign is the one bit that lowers a value.
     const Expr open_sign = lets_.bind((found.always ^ found.perhaps) & kMinInt);
     return {found.always ^ open_sign, found.perhaps ^ open_sign};

@@ -122,6 +122,14 @@ TEST_P(Expressions, TilesThatADenseMaskHidesAreSkipped) {
   EXPECT_TRUE(matches_reference(args));
 }
 
+/// One hidden pair and one biased pair lie in tiles that are otherwise plain.
+double band_with_flaws(attnc_dtype type, int64_t b, int64_t i, int64_t j) {
+  const bool visible = j >= 260 * b && j <= 500 + i && (i != 77 || j != 300);
+  if (type == ATTNC_BOOL) return visible ? 1 : 0;
+  if (!visible) return -kInfinity;
+  return i == 9 && j == 319 ? 2 : 0;
+}
+
 TEST_P(Expressions, AMaskThatHeadsShareGivesTheBitsOfOneForEach) {
   for (const attnc_dtype type : {ATTNC_BOOL, ATTNC_F32, ATTNC_F16, ATTNC_BF16}) {
     AttentionArgs args =
@@ -130,9 +138,7 @@ TEST_P(Expressions, AMaskThatHeadsShareGivesTheBitsOfOneForEach) {
     for (const int64_t heads : {1, 4}) {
       args.mask = memory.poisoned(type, {2, heads, 131, 700});
       fill(args.mask, [&](int64_t b, int64_t, int64_t i, int64_t j) {
-        const bool visible = j >= 260 * b && j <= 500 + i && (i != 77 || j != 300);
-        return type == ATTNC_BOOL ? (visible ? 1 : 0)
-                                  : (visible ? (i == 9 && j == 319 ? 2 : 0) : -kInfinity);
+        return band_with_flaws(type, b, i, j);
       });
       EXPECT_TRUE(matches_reference(args));
       results.push_back(values_of(args.out));
@@ -160,6 +166,21 @@ TEST_P(Expressions, EachHeadMayHaveItsOwnSlopeForTheMask) {
   }
 }
 
+/// Applies the library's score to one row of 4,096.
+std::vector<float> adjusted(const tools::LoadedLibrary& library, std::vector<float> scores,
+                            const void* params) {
+  const int32_t zero = 0;
+  runtime::call(library.table().targets->adjust,
+                {.scores = scores.data(),
+                 .positions = &zero,
+                 .heads = &zero,
+                 .params = params,
+                 .steps = {abi::kScore},
+                 .rows = 1,
+                 .vectors = 4096 / library.table().targets->lanes});
+  return scores;
+}
+
 TEST_P(Expressions, FunctionsAreAccurateAndKeepTheirSpecialValues) {
   const auto library = compile(
       "score = 'f == 0 ? exp(s) : f == 1 ? exp2(s) : f == 2 ? log(s) : f == 3 ? tanh(s) : "
@@ -172,16 +193,7 @@ TEST_P(Expressions, FunctionsAreAccurateAndKeepTheirSpecialValues) {
     inputs.push_back(std::ldexp(static_cast<float>(memory.pick(-9999, 9999)) / 1e4f,
                                 runtime::i32(memory.pick(-20, 6))));
   for (int32_t f = 0; f < 8; ++f) {
-    std::vector<float> scores = inputs;
-    const int32_t zero = 0;
-    runtime::call(library.table().targets->adjust,
-                  {.scores = scores.data(),
-                   .positions = &zero,
-                   .heads = &zero,
-                   .params = &f,
-                   .steps = {abi::kScore},
-                   .rows = 1,
-                   .vectors = 4096 / library.table().targets->lanes});
+    const std::vector<float> scores = adjusted(library, inputs, &f);
     for (size_t i = 0; i < inputs.size(); ++i) {
       const double exact =
           reference::evaluate(library.spec().score, library.spec(), &f, {.score = inputs[i]});
@@ -215,16 +227,7 @@ TEST_P(Expressions, WavesAndPowersAreAccurateEverywhere) {
   };
   for (const Params params :
        {Params{0}, {1}, {2}, {3}, {4, 0}, {4, 0.3f}, {4, -1}, {4, 6}, {4, INFINITY}}) {
-    std::vector<float> scores = inputs;
-    const int32_t zero = 0;
-    runtime::call(library.table().targets->adjust,
-                  {.scores = scores.data(),
-                   .positions = &zero,
-                   .heads = &zero,
-                   .params = &params,
-                   .steps = {abi::kScore},
-                   .rows = 1,
-                   .vectors = 4096 / library.table().targets->lanes});
+    const std::vector<float> scores = adjusted(library, inputs, &params);
     for (size_t i = 0; i < inputs.size(); ++i) {
       const auto exact = static_cast<float>(
           reference::evaluate(library.spec().score, library.spec(), &params, {.score = inputs[i]}));

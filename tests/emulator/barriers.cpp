@@ -1,6 +1,7 @@
 // The instructions by which warps wait for each other, and for TMA.
 #include <cstring>
 #include <map>
+#include <utility>
 
 #include "tests/emulator/warp.h"
 
@@ -106,7 +107,7 @@ void wait_for_phase(Warp& warp, const Instruction& i, Lanes lanes) {
   const int lane = std::countr_zero(lanes);
   MemoryBarrier& barrier = barrier_at(warp, address_in(warp, i, 1, lane), lane);
   const auto is_current = [&] {
-    return barrier.phase == static_cast<int>(warp.operand(i, 2)[lane] & 1);
+    return std::cmp_equal(barrier.phase, warp.operand(i, 2)[lane] & 1);
   };
   if (is_current() && barrier.pending == 0 && !barrier.copies.empty()) {
     for (const Copy& copy : std::exchange(barrier.copies, {})) {
@@ -131,7 +132,7 @@ std::array<std::byte, 16> chunk_of(const TensorMap& map, std::span<const int32_t
   std::array<std::byte, 16> chunk{};
   uint64_t offset = 0;
   uint64_t size = chunk.size();
-  for (int axis = 0; axis < map.rank; element /= map.box[axis++]) {
+  for (int axis = 0; std::cmp_less(axis, map.rank); element /= map.box[axis++]) {
     const auto at = static_cast<uint64_t>(int64_t{corner[axis]} + (element % map.box[axis]));
     if (at >= map.extents[axis]) return chunk;
     if (axis == 0) size = std::min(size, 2 * (map.extents[0] - at));
@@ -150,7 +151,7 @@ void copy_box(Warp& warp, const Instruction& i, Lanes lanes) {
       throw Fault("a tensor map does not suit its copy");
     std::vector<int32_t> corner(map.rank);
     uint32_t elements = 1;
-    for (int axis = 0; axis < map.rank; ++axis) {
+    for (int axis = 0; std::cmp_less(axis, map.rank); ++axis) {
       corner[axis] = static_cast<int32_t>(warp.operand(i, 2 + axis)[lane]);
       elements *= map.box[axis];
     }

@@ -268,6 +268,10 @@ int cuLaunchKernel(const Module* function, unsigned x, unsigned y, unsigned z, i
   });
 }
 
+int cuMemAllocAsync(char** memory, size_t size, void* /*stream*/) {
+  return call(__func__, [&] { allocate(memory, size); });
+}
+
 int cuThreadExchangeStreamCaptureMode(int* mode) {
   return call(__func__, [&] { std::swap(*mode, controls().capture_mode); });
 }
@@ -303,7 +307,7 @@ int cuStreamCreate(void** stream, unsigned /*flags*/) {
   return call(__func__, [&] { *stream = new char; });
 }
 
-int cuStreamDestroy_v2(char* stream) {
+int cuStreamDestroy_v2(const char* stream) {
   return call(__func__, [&] { delete stream; });
 }
 

@@ -33,7 +33,8 @@ def run(program: str, *arguments: object, with_attnc: bool, **variables: str) ->
     )
     if done.returncode != 0 or (ACTIVE in done.stderr) != with_attnc:
         raise SystemExit(
-            f"{done.stdout[-2000:]}{done.stderr[-2000:]}{program} failed, or did not use attnc as it should"
+            f"{done.stdout[-2000:]}{done.stderr[-2000:]}"
+            f"{program} failed, or did not use attnc as it should"
         )
     return done.stdout, done.stderr
 
@@ -70,7 +71,8 @@ def main() -> None:
     peers = ["on"] if options.cache.startswith("q") else ["off", "on"]
     arithmetic = os.environ.get("ATTNC_ARITHMETIC") or "f32"
     print(
-        f"\nTokens a second, on {options.threads} thread(s), with a {options.cache} cache and {arithmetic} arithmetic\n"
+        f"\nTokens a second, on {options.threads} thread(s), "
+        f"with a {options.cache} cache and {arithmetic} arithmetic\n"
     )
     print("| | Context |", *(f"`-fa {each}` |" for each in peers), "attnc | Speedup |")
     print("|---|--:|" + "--:|" * (len(peers) + 2), flush=True)

@@ -14,7 +14,7 @@ from llama import ACTIVE, MODEL, PROGRAMS, ROOT, THREADS, environment, run
 
 TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0"}
 
-# These programs read GGML_BACKEND_PATH only for a flag that names a device. This one matches no tensor.
+# These programs read GGML_BACKEND_PATH only for a flag that names a device, as -ot does.
 LOADING = "-m", MODEL, "-t", THREADS, "-ot", "attnc=CPU"
 
 
@@ -34,7 +34,7 @@ def ggml_tests() -> bool:
     ]
     passed = sum("OK" in line for line in cases)
     declined = sum("not supported" in line for line in cases)
-    text = f"test-backend-ops: of {len(cases)} cases in attnc's types, {passed} pass and {declined} are declined"
+    text = f"test-backend-ops: of {len(cases)} cases, {passed} pass and {declined} are declined"
     return report(passed + declined == len(cases) and passed >= 0.9 * len(cases) > 0, text)
 
 

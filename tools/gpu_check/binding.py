@@ -15,11 +15,11 @@ from files import BINARIES
 if not (BINARIES / "attnc" / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
     sys.exit(f"FAILED: the folder was packed for another Python than {sys.version}; set PYTHON")
 sys.path.insert(0, str(BINARIES))
-import attnc  # noqa: E402
+import attnc
 
 
 class Pretending(torch.Tensor):
-    """PyTorch cannot use the emulator, so in a rehearsal its tensors only claim to be on the GPU."""
+    """PyTorch cannot use the emulator, so in a rehearsal its tensors only claim to be CUDA's."""
 
     is_cuda, is_cpu = True, False
 
@@ -28,7 +28,8 @@ class Pretending(torch.Tensor):
 
 
 def check(inputs: list[Any], out: Any) -> None:
-    exact = sdpa(*(x.as_subclass(torch.Tensor).double() for x in inputs), is_causal=True)
+    q, k, v = (x.as_subclass(torch.Tensor).double() for x in inputs)
+    exact = sdpa(q, k, v, is_causal=True)
     error = float((out.as_subclass(torch.Tensor) - exact).norm() / exact.norm())
     print(f"{attnc.describe(*inputs)}: off by {error:.1e}", flush=True)
     if not error <= {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}[out.dtype]:

@@ -19,12 +19,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from files import BINARIES, HERE, unpack, write
-from report import print_table, tune
+from winners import print_table, tune
 
 # Between them: every kernel, ragged batches, pages, split keys and the layer.
 SANITIZED = "Caches.Ragged*/cuda:Caches.Ragged*/cuda*_f16:OnGpu.*/cuda*_bf16:Layers.*/cuda"
 
-# A wrong barrier hangs. If this one small call does, the other parts of sm_90a would waste the budget.
+# A wrong barrier hangs. If this small part does, the rest of sm_90a would waste the budget.
 SMOKE = "smoke-sm_90a"
 
 
@@ -60,7 +60,7 @@ def parts_for(capability: int, rows: Path, rehearsal: bool) -> Iterator[Part]:
     if capability == 90:
         yield Part(SMOKE, 20, cases("WithDriver.Tma*", "cuda_90a_f16"))
         yield Part("cases-sm_90a", 90, cases(shared, "cuda_90a*"), "sm_90a")
-    yield Part("headline", 60, script("timing.py", rows, targets[0], "128"), targets[0])
+    yield Part("headline", 60, script("race.py", rows, targets[0], "128"), targets[0])
     for target in targets:
         variant = "cuda_90a_f16" if target == "sm_90a" else "cuda_f16"
         yield Part(f"driver-{target}", 45, cases("WithDriver.*", variant), target)
@@ -70,7 +70,7 @@ def parts_for(capability: int, rows: Path, rehearsal: bool) -> Iterator[Part]:
     for target in targets:
         for dim in ("128", "64"):
             yield Part(
-                f"tune-{target}-{dim}", 90, script("timing.py", rows, target, dim, "--tune"), target
+                f"tune-{target}-{dim}", 90, script("race.py", rows, target, dim, "--tune"), target
             )
     path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
     if sanitizer := shutil.which("compute-sanitizer", path=path):

@@ -90,12 +90,10 @@ def main() -> None:
         size = sum(file.stat().st_size for file in packed.iterdir()) / 2**20
         if size > arguments.limit:
             sys.exit(
-                f"pack.py: error: the folder would take {size:.1f} MiB, and the limit is {arguments.limit:g}"
+                f"pack.py: error: it takes {size:.1f} MiB, and the limit is {arguments.limit:g}"
             )
         shutil.copytree(packed, arguments.folder, dirs_exist_ok=True)
-    print(
-        f"Packed {size:.0f} MiB. On the GPU's machine, run: python3 {arguments.folder.name}/check.py"
-    )
+    print(f"Packed {size:.0f} MiB. Beside the GPU, run: python3 {arguments.folder.name}/check.py")
 
 
 if __name__ == "__main__":

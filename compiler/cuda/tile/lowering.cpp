@@ -130,7 +130,8 @@ void Lowering::lower(MapOp op) {
   // Columns are outermost, so that what the rows share of a column is soon dead.
   for (int c = 0; c < result.columns(); ++c) {
     for (int r = 0; r < result.rows(); ++r) {
-      if (op.getPanel() && c * 4 / kPanelColumns != static_cast<int>(*op.getPanel())) {
+      if (const auto panel = op.getPanel();
+          panel && std::cmp_not_equal(c * 4 / kPanelColumns, *panel)) {
         result.at(r, c) = fragment(op.getInputs().front()).at(r, c);
         continue;
       }

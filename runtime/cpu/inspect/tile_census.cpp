@@ -40,7 +40,10 @@ void TileCensus::visit(int64_t sequence, int64_t kv_head, int64_t strip,
   const int32_t score = selection_.backend.library->has_score ? abi::kScore : 0;
   Range{0, s.kv_length}.for_pieces(blocking_.key_block, [&](Range keys) {
     Entry entry = {rows, keys, scratch_.visibility.classify(rows.all(), keys)};
-    if (entry.visibility == abi::kHidden) return visitor(entry);
+    if (entry.visibility == abi::kHidden) {
+      visitor(entry);
+      return;
+    }
     rows.all().for_pieces(entry.visibility == abi::kMixed ? blocking_.edge_rows : rows.count,
                           [&](Range low) {
                             const Tile tile = scratch_.visibility.trim(low, keys);

@@ -54,7 +54,7 @@ bool MaskSummary::start(const Problem& problem) {
 int32_t MaskSummary::flags(int64_t sequence, Range queries, Range keys) const {
   const int64_t batch = mask_.shape[kBatch] == 1 ? 0 : sequence;
   if (mask_.shape[kRow] == 1) queries = {0, 1};
-  int32_t all = 0;
+  uint8_t all = 0;
   for (int64_t row = queries.begin / kRows; row * kRows < queries.end; ++row) {
     for (int64_t column = keys.begin / kColumns; column * kColumns < keys.end; ++column) {
       const std::atomic_ref cell(cells_[(((batch * rows_) + row) * columns_) + column]);

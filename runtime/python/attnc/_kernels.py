@@ -88,8 +88,8 @@ class Kernels:
         with `return_lse` the float32 log-sum-exp too: [batch, heads, q_length].
 
         CUDA tensors run on PyTorch's current stream. On the CPU, autograd reaches q, k, v, an
-        additive mask, the sinks and real params, from both results. On tensors this is a PyTorch operator, so
-        torch.compile, torch.export and torch.func take it.
+        additive mask, the sinks and real params, from both results. On tensors this is a PyTorch
+        operator, so torch.compile, torch.export and torch.func take it.
 
         Options, all None by default:
             scale: by default 1 / sqrt(dim).
@@ -154,8 +154,8 @@ class Kernels:
     ) -> Gradients:
         """The gradients of a loss, from those of `attention`'s results, `out` and `lse`.
 
-        The options must be those of that call. `wrt` may also name "mask", "sinks" and a spec's real
-        params, as "bias" or as "params.bias".
+        The options must be those of that call. `wrt` may also name "mask", "sinks" and a spec's
+        real params, as "bias" or as "params.bias".
         """
         refuse_tracer(q, "q")
         settings = self._split(options, causal, threads)

@@ -158,7 +158,7 @@ bool try_attend(const Library& library, nb::handle q, nb::handle k, nb::handle v
   for (const auto [name, value] : params) {
     if (!values.set(name, value)) return false;
   }
-  if (params.size() > 0) values.attach(args);
+  if (!params.empty()) values.attach(args);
   args.causal = causal ? 1 : 0;
   args.has_scale = scale ? 1 : 0;
   args.scale = static_cast<float>(scale.value_or(0));

@@ -117,7 +117,7 @@ def test_warp_groups_have_their_own_knobs(tmp_path):
     tune = "tune", "--cuda", "--target", "sm_90a", "-o", file, "--shape", "h=1,q=40,d=64,dtype=f16"
     flags = "--budget", "10m", "--hold", "groups,keys,stages,overlap", "--start", "keys=16"
     printed = cli(*tune, *flags, env=EMULATED | {"STAND_IN_FIRST_GPU": "1"})
-    assert re.search(r"sm_90a prefill d=64, [23] tried", printed)
+    assert "sm_90a prefill d=64, 1 tried" in printed
     assert "dropped" not in printed
     assert set(json.loads(file.read_text())["schedule"]) == {
         "groups",
@@ -185,10 +185,11 @@ def test_the_gpu_check_runs_from_its_folder(tmp_path):
 
     # Timings in the emulator mean nothing, so a winner is planted.
     code = """if True:
-        import json, report
+        import json, winners
         times = {"attnc": {"default": 2, "candidate0.so": 1}, "dim": 64}
-        rows = [times | {"target": "sm_90", "kernel": "decode"}, times | {"target": "sm_90a", "kernel": "prefill"}]
-        print(report.tune(rows, json.load(open("binaries/candidates.json")), "A GPU"), end="")"""
+        kernels = {"sm_90": "decode", "sm_90a": "prefill"}
+        rows = [times | {"target": target, "kernel": kernels[target]} for target in kernels]
+        print(winners.tune(rows, json.load(open("binaries/candidates.json")), "A GPU"), end="")"""
     (output / "tuning.jsonl").write_text(run(sys.executable, "-c", code, cwd=folder))
     flags = "--name", "demo", "--head-dim", "64", "--dtype", "f16", "--target", "sm_90a"
     assert (

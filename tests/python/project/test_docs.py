@@ -21,7 +21,7 @@ BUILDS = {
     "tools/setup": "this run; the qemu preset is the arm64 one with tests",
     "cmake --preset arm64": "test_install.py",
     "pip install": "test_install.py",
-    "tools/llama": "nothing, since llama.cpp takes too long to build; the Ggml tests run the back end",
+    "tools/llama": "nothing, since llama.cpp takes too long to build",
     "ATTNC_ARITHMETIC=i8 tools/llama": "nothing, likewise",
     "export GGML_BACKEND_PATH": "the Ggml tests",
     "llama-": "tools/llama --check",

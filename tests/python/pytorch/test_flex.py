@@ -309,20 +309,24 @@ doc = "i32[][]"
 class RandomFunction:
     """Python's text for a function of s, b, h, q and k. Conditions are exact, so never in doubt."""
 
-    INTEGERS = """{i} + {i}; {i} - {i}; {i} * 3; -{i}; abs({i}); {i} // 7; {i} // -3; {i} % 5; {i} % -4
-    {i} // (k + 1); {i} & {i}; {i} | 9; {i} ^ {i}; ~{i}; {i} << h; {i} >> 2; 2 ** h; ({i} % 9) ** 2
-    torch.fmod({i}, 6); torch.div({i}, -5, rounding_mode='trunc'); torch.minimum({i}, {i})
-    {i}.clamp(-4, 11); {i}.clamp(min=q); torch.where({c}, {i}, 4); {c}.long(); {i}.sign(); ({i} / 4).int()
-    ({i} / 2).round().long(); ({i} / 8).ceil().long(); ints[{i} % 20 - 10]; {i}.to(torch.int8).long()
-    (points[q] - points[k]).abs().sum(); points[k].amax() + points[q].min(); (small[k % 10] + 200).long()
+    INTEGERS = """{i} + {i}; {i} - {i}; {i} * 3; -{i}; abs({i}); {i} // 7; {i} // -3; {i} % 5
+    {i} % -4; {i} // (k + 1); {i} & {i}; {i} | 9; {i} ^ {i}; ~{i}; {i} << h; {i} >> 2; 2 ** h
+    ({i} % 9) ** 2; torch.fmod({i}, 6); torch.div({i}, -5, rounding_mode='trunc')
+    torch.minimum({i}, {i}); {i}.clamp(-4, 11); {i}.clamp(min=q); torch.where({c}, {i}, 4)
+    {c}.long(); {i}.sign(); ({i} / 4).int(); ({i} / 2).round().long(); ({i} / 8).ceil().long()
+    ints[{i} % 20 - 10]; {i}.to(torch.int8).long(); (points[q] - points[k]).abs().sum()
+    points[k].amax() + points[q].min(); (small[k % 10] + 200).long()
     torch.log2({i}.abs() + 1.0).long()"""
-    CONDITIONS = """{i} < {i}; {i} >= 3; {i} == {i}; {i} != {i}; {i} > 2.5; {c} & {c}; {c} | {c}; {c} ^ {c}
-    ~{c}; torch.logical_or({c}, {i}); {i}.bool(); flags[b, h, q, k]; (points[q] == points[k]).all()"""
-    REALS = """{r} + {r}; {r} - 0.5; 2 - {r}; {r} * {r}.tanh(); {r} / 3; 1 / (1 + {r}.square()); {r}.sigmoid()
-    torch.sin({r}); ({i} * 100.0).cos(); {r}.clamp(-1, 1).exp(); {r}.abs().log1p(); ({r}.abs() + 1).rsqrt()
-    ({r}.abs() + 1) ** -0.7; {r}.cos() ** 3; 1.5 ** {r}.sin(); torch.relu({r}); torch.maximum({r}, {r})
-    torch.nn.functional.softplus({r}); torch.nn.functional.silu({r}); {r}.masked_fill({c}, 1); {r} * {c}
-    torch.where({c}, {r}, {r}); {i} / 50; ({i} / 4) % 1.5; reals[h, -1, k]; reals[h][b][q].to(s.dtype)"""
+    CONDITIONS = """{i} < {i}; {i} >= 3; {i} == {i}; {i} != {i}; {i} > 2.5; {c} & {c}; {c} | {c}
+    {c} ^ {c}; ~{c}; torch.logical_or({c}, {i}); {i}.bool(); flags[b, h, q, k]
+    (points[q] == points[k]).all()"""
+    REALS = """{r} + {r}; {r} - 0.5; 2 - {r}; {r} * {r}.tanh(); {r} / 3
+    1 / (1 + {r}.square()); {r}.sigmoid(); torch.sin({r}); ({i} * 100.0).cos()
+    {r}.clamp(-1, 1).exp(); {r}.abs().log1p(); ({r}.abs() + 1).rsqrt(); ({r}.abs() + 1) ** -0.7
+    {r}.cos() ** 3; 1.5 ** {r}.sin(); torch.relu({r}); torch.maximum({r}, {r})
+    torch.nn.functional.softplus({r}); torch.nn.functional.silu({r}); {r}.masked_fill({c}, 1)
+    {r} * {c}; torch.where({c}, {r}, {r}); {i} / 50; ({i} / 4) % 1.5; reals[h, -1, k]
+    reals[h][b][q].to(s.dtype)"""
 
     def __init__(self, seed):
         self.random = random.Random(seed)

@@ -99,7 +99,7 @@ TEST_P(WithDriver, ASideStreamAndItsGraph) {
   using runtime::cuda::Handle;
   // The keys are split and there is a list, so the call takes a workspace from the pool.
   AttentionArgs args = make({.q = 40, .kv = 600});
-  int32_t* const length = memory.copy<int32_t>({590});
+  auto* const length = memory.copy<int32_t>({590});
   args.kv_lengths = length;
   Entry<Handle*, unsigned>("cuStreamCreate")(&args.stream, 1);
   const auto expect_right = [&] {

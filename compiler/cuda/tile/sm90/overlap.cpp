@@ -74,7 +74,7 @@ class Overlapper {
     YieldOp::create(
         b_,
         arith::ConstantOp::create(b_, b_.getZeroAttr(type_of(tile).getElementType())).getResult());
-    return map;
+    return map.getResult();
   }
 
   void yield_in(mlir::Block& block, llvm::function_ref<Values()> body) {
@@ -95,7 +95,8 @@ class Overlapper {
   Value start(mlir::ValueRange state) {
     const Value right = b_.clone(*acquire_)->getResult(0);
     return DotOp::create(b_, last_.getType(), state.drop_back().back(), right, state[carried_],
-                         last_.getTransposed(), true);
+                         last_.getTransposed(), /*async=*/true)
+        .getResult();
   }
 
   Value finish(Value product) {

@@ -170,7 +170,7 @@ def _reader(name: str, args: Any, kwargs: Any, result: Tensor) -> Reader:
 def _decompositions() -> dict[Any, Any]:
     from torch._decomp import core_aten_decompositions  # noqa: PLC0415
 
-    table = core_aten_decompositions()
+    table: Any = core_aten_decompositions()
     kept = (*OPERATORS, *_FILLS, "detach")
     return {op: table[op] for op in list(table) if op.overloadpacket.__name__ not in kept}
 

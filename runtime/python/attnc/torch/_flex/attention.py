@@ -47,7 +47,7 @@ def _kernels_for(
     return compile_spec(text=variant.text(keys, names, {}), cuda=cuda)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _library_for(recording: Recording, *signature: Any) -> tuple[str, tuple[int, ...]]:
     variant = variant_of(recording)
     return _kernels_for(variant, *signature)._library.key, tuple(variant.used)

@@ -22,10 +22,10 @@ _DEEPEST = 8
 
 # The language's names, the keys that [params] refuses, and the words of C that Python allows.
 _TAKEN = KEYWORDS | set(
-    """s b h q k v true false abs min max exp exp2 log tanh sqrt floor row q_length kv_length inf size
-    sigmoid log2 pow sin cos clamp score mask backward params auto bool case char const default delete do
-    double enum export float int long new operator private public register short signed static
-    struct switch template this union unsigned""".split()  # noqa: SIM905
+    """s b h q k v true false abs min max exp exp2 log tanh sqrt floor row q_length kv_length
+    inf size sigmoid log2 pow sin cos clamp score mask backward params auto bool case
+    char const default delete do double enum export float int long new operator private
+    public register short signed static struct switch template this union unsigned""".split()  # noqa: SIM905
 )
 
 

@@ -1,4 +1,4 @@
-"""ATen's pointwise operators as terms. Operands arrive in the kind that the operator computes in."""
+"""ATen's pointwise operators as terms. Operands arrive in the kind that each computes in."""
 
 import functools
 import math
@@ -44,7 +44,7 @@ def _divide(x: Term, y: Term, *, rounding_mode: str | None = None) -> Term:
 
 
 def _remainder(x: Term, y: Term) -> Term:
-    return x - _floor(x / y) * y if x.kind == Kind.FLOAT else x % y
+    return make("-", x, _floor(x / y) * y) if x.kind == Kind.FLOAT else make("%", x, y)
 
 
 def _power(x: Term, y: Term) -> Term:

@@ -49,6 +49,12 @@ def untraceable(operation: str, advice: str = "") -> NotImplementedError:
     )
 
 
+def _unknown(how: str) -> NotImplementedError:
+    return untraceable(
+        how, "a traced value is not known to Python, so use torch.where, & and |, and tensors"
+    )
+
+
 def _tuple(*items: Any) -> tuple[Any, ...]:
     return items
 
@@ -153,7 +159,7 @@ class Symbol:
         if name in ("dtype", "shape", "ndim", "dim", "size", "numel", "is_floating_point"):
             return getattr(self.tape.example(self.number), name)
         if name in ("item", "tolist", "numpy"):
-            self._refuse_value(f"{name}()")
+            raise _unknown(f"{name}()")
         if not callable(getattr(Tensor, name, None)) or name.startswith("__"):
             raise AttributeError(f"attnc cannot trace .{name} in a score_mod or a mask_mod")
         if name.endswith("_"):
@@ -170,19 +176,14 @@ class Symbol:
             "len(), torch.tensor() or as_tensor() of a traced value", "use .shape or .to()"
         )
 
-    def _refuse_value(self, how: str) -> NoReturn:
-        raise untraceable(
-            how, "a traced value is not known to Python, so use torch.where, & and |, and tensors"
-        )
-
     def __bool__(self) -> NoReturn:
-        self._refuse_value("bool(), as in `if`, `and`, `or`, `min` or `max`,")
+        raise _unknown("bool(), as in `if`, `and`, `or`, `min` or `max`,")
 
     def __float__(self) -> NoReturn:
-        self._refuse_value("float(), as in the module math,")
+        raise _unknown("float(), as in the module math,")
 
     def __index__(self) -> NoReturn:
-        self._refuse_value("int(), as in an index into a list,")
+        raise _unknown("int(), as in an index into a list,")
 
 
 def _tape_among(values: Sequence[Any]) -> Any:

@@ -51,8 +51,8 @@ def _shown_operands(x: Term) -> Sequence[Term]:
     has_real = any(each.kind == Kind.FLOAT and each.op != "float" for each in x.operands)
     if not has_real and x.op not in REAL_FUNCTIONS:
         return x.operands
-    is_implied = lambda each: each.op == "float" and each.operands[0].kind == Kind.INT  # noqa: E731
-    return [each.operands[0] if is_implied(each) else each for each in x.operands]
+    implied = {y for y in x.operands if y.op == "float" and y.operands[0].kind == Kind.INT}
+    return [each.operands[0] if each in implied else each for each in x.operands]
 
 
 def _text(x: Term, operands: list[Text], inputs: Sequence[str]) -> Text:

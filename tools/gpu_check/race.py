@@ -1,4 +1,4 @@
-"""One part of the check: times one target and head dimension beside PyTorch, a line for each shape."""
+"""One part of the check: times one target and head dimension beside PyTorch."""
 
 import argparse
 import json
