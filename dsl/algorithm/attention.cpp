@@ -59,8 +59,10 @@ Attention::Attention(const BlockOptions& options) {
 
 Point<Expr> Attention::point(const BlockOptions& o, const Expr& score) const {
   const Expr k = o.chosen_keys.defined() ? Expr(o.chosen_keys(j)) : o.first_key + j;
-  return {score,      o.batch,    head(i), position(i), k, position(i) - o.q_offset,
-          o.q_length, o.kv_length};
+  // Halide would move a signed offset to the other side of a comparison, where it can overflow.
+  const Expr row = Halide::reinterpret<int32_t>(Halide::reinterpret<uint32_t>(position(i)) -
+                                                Halide::reinterpret<uint32_t>(o.q_offset));
+  return {score, o.batch, head(i), position(i), k, row, o.q_length, o.kv_length};
 }
 
 // The steps after the spec's score only add to it, so the logit has the score's derivative.

@@ -133,6 +133,9 @@ const Table& integer_actions() {
       {"shr", integers([](const Type& t, Bits a, Bits b, Bits) {
          return shift_right(t, a, b & UINT32_MAX);
        })},
+      {"shf.l.wrap", integers([](const Type&, Bits low, Bits high, Bits count) {
+         return (((high << 32) | low) << (count & 31)) >> 32;
+       })},
       {"bfe", integers([](const Type& t, Bits a, Bits b, Bits c) {
          return extract_field(t, a, b & 0xFF, c & 0xFF);
        })},
@@ -227,6 +230,10 @@ const Table& conversions() {
        })},
       {"cvt.rn.bf16x2.f32", lanewise([](I, Bits a, Bits b, Bits) {
          return (to_bf16(from_f32(a)) << 16) | to_bf16(from_f32(b));
+       })},
+      {"cvt.rzi.u32.f32", lanewise([](I, Bits a, Bits, Bits) -> Bits {
+         const double x = from_f32(a);
+         return std::isnan(x) ? 0 : static_cast<Bits>(std::clamp<double>(x, 0, UINT32_MAX));
        })},
       {"cvt.rzi.s32.f32", lanewise([](I, Bits a, Bits, Bits) -> Bits {
          const double x = from_f32(a);
