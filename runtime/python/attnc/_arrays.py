@@ -236,7 +236,7 @@ def small_array(value: Any, name: str, dtype: str, shape: Shape, *, booleans: bo
     """A dense int32 or float32 copy of a list or an array. `booleans` lets those be 0 and 1."""
     if torch_of(value) is not None:
         _require_tensor(value, name)
-        value = (value.float() if value.is_floating_point() else value).detach().numpy()
+        value = (value.float() if value.is_floating_point() else value).numpy(force=True)
     elif isinstance(value, np.ndarray) and type(value) is not np.ndarray:
         _refuse_masked(value, name)
     refuse_gradient(value, name)

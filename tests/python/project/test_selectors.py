@@ -69,7 +69,7 @@ def test_wrong_usage_runs_nothing(commands, arguments):
 def test_ccache_is_used_if_it_is_there(commands, tmp_path):
     def launcher():
         (configure,) = (line for line in commands("cpp") if line.startswith("cmake --preset"))
-        return configure.split("-DCMAKE_CXX_COMPILER_LAUNCHER=")[1]
+        return configure.split("-DCMAKE_CXX_COMPILER_LAUNCHER=")[1].split(" ")[0]
 
     assert launcher() == ""
     (tmp_path / "bin" / "ccache").touch(0o755)

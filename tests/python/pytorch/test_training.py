@@ -152,17 +152,14 @@ def test_a_spec_is_differentiated(tmp_path):
         "name = 'bent'\nhead_dim = 16\nscore = 'gain * s / sqrt(1 + s * s) + abs(s)'\n"
         "mask = 'k <= q'\nbackward = true\n[params]\ngain = 1.0"
     )
-    inputs = leaves(*[(2, 2, 150, 16)] * 3)
+    inputs = [*leaves(*[(2, 2, 150, 16)] * 3), torch.tensor(3.0, requires_grad=True)]
     wide = list(map(widened, inputs))
     exact = plain_attention(
-        *wide, causal=True, score=lambda s: 3 * s / (1 + s * s).sqrt() + s.abs()
+        *wide[:3], causal=True, score=lambda s: wide[3] * s / (1 + s * s).sqrt() + s.abs()
     )
     kernels = attnc.compile(spec)
-    assert_close(
-        gradients([kernels.attention(*inputs, gain=3)], inputs), gradients(exact[:1], wide)
-    )
-    with pytest.raises(ValueError, match="gain requires a gradient"):
-        kernels.attention(*inputs, gain=torch.ones((), requires_grad=True))
+    out = kernels.attention(*inputs[:3], gain=inputs[3])
+    assert_close(gradients([out], inputs), gradients(exact[:1], wide))
     forward_only = attnc.compile(SPECS / "sliding_window.toml")
     with pytest.raises(ValueError, match="generated without a backward pass"):
         forward_only.attention(*leaves(*[(1, 1, 4, 64)] * 3)).sum().backward()
