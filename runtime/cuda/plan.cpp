@@ -60,16 +60,16 @@ size_t Plan::workspace_size(const Extents& largest) const {
   return size_of<Scratch>(needs);
 }
 
-const Function& Plan::kernel_for(const Problem& problem, std::optional<TensorMaps>& maps) const {
+Plan::Choice Plan::kernel_for(const Problem& problem) const {
   const attnc_attention_args& a = problem.args;
   if (!prefill_ || !is_aligned(a.q) || !is_aligned(a.k) || !is_aligned(a.v) || !is_aligned(a.out))
-    return plain_;
+    return {plain_};
   // Both kernels are correct for any lengths. For a ragged batch the host knows only the mean.
   const Extents& e = problem.extents;
   const int64_t rows = e.q_length * e.group() / (a.q_starts ? e.sequences : 1);
-  if (rows <= abi::cuda::kDecodeTiles * int64_t{decode_.kernel->rows}) return decode_;
-  if (groups_) maps = tensor_maps_of(problem, *groups_.kernel);
-  return maps ? groups_ : prefill_;
+  if (rows <= abi::cuda::kDecodeTiles * int64_t{decode_.kernel->rows}) return {decode_};
+  const auto maps = groups_ ? tensor_maps_of(problem, *groups_.kernel) : std::nullopt;
+  return {maps ? groups_ : prefill_, maps};
 }
 
 void Plan::check(const Problem& problem) const {
@@ -111,9 +111,13 @@ void Plan::check_options(const Problem& problem) const {
 
 void Plan::run(const Problem& problem, void* workspace, bool covers_all) const {
   if (!has_work(problem)) return;
+  Choice choice = kernel_for(problem);
+  launch(problem, choice, workspace, covers_all);
+}
+
+void Plan::launch(const Problem& problem, Choice& choice, void* workspace, bool covers_all) const {
   const attnc_library& library = device_.library();
-  std::optional<TensorMaps> maps;
-  const Function& attend = kernel_for(problem, maps);
+  const Function& attend = choice.attend;
   const Grid grid(*attend.kernel, device_.gpu(), problem);
   Arena arena(workspace);
   const Scratch scratch(arena, Needs::exactly(problem, grid));
@@ -125,7 +129,7 @@ void Plan::run(const Problem& problem, void* workspace, bool covers_all) const {
   attend.launch({grid.blocks, grid.splits}, stream, args,
                 {static_cast<const std::byte*>(problem.params(library)),
                  static_cast<size_t>(library.params_size)},
-                maps ? *maps : std::span<abi::cuda::TensorMap>());
+                choice.maps ? *choice.maps : std::span<abi::cuda::TensorMap>());
   if (grid.splits > 1) merge_.launch({grid.blocks, grid.tile_rows}, stream, args);
 }
 
@@ -140,10 +144,9 @@ void Plan::check_and_run(const Problem& problem, void* workspace, size_t size) c
 void Plan::run_once(const Problem& problem) const {
   check(problem);
   if (!has_work(problem)) return;
-  std::optional<TensorMaps> maps;
-  const Needs needs =
-      Needs::exactly(problem, {*kernel_for(problem, maps).kernel, device_.gpu(), problem});
-  const auto use = [&](void* workspace) { run(problem, workspace); };
+  Choice choice = kernel_for(problem);
+  const Needs needs = Needs::exactly(problem, {*choice.attend.kernel, device_.gpu(), problem});
+  const auto use = [&](void* workspace) { launch(problem, choice, workspace, false); };
   needs.any() ? with_workspace(size_of<Scratch>(needs), problem.args.stream, use) : use(nullptr);
 }
 

@@ -29,9 +29,14 @@ class Plan {
   void run(const Problem& problem, void* workspace, bool covers_all = false) const;
 
  private:
+  struct Choice {
+    const Function& attend;
+    std::optional<TensorMaps> maps;  ///< If the kernel takes them.
+  };
+
   void check(const Problem& problem) const;
-  /// Sets `maps` if the kernel takes them.
-  const Function& kernel_for(const Problem& problem, std::optional<TensorMaps>& maps) const;
+  Choice kernel_for(const Problem& problem) const;
+  void launch(const Problem& problem, Choice& choice, void* workspace, bool covers_all) const;
 
   Device device_;
   Signature signature_;

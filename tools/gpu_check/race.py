@@ -32,9 +32,8 @@ def main() -> int:
     parser.add_argument("--tune", action="store_true", help="time the other schedules too")
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
-    warnings.simplefilter(
-        "ignore", UserWarning
-    )  # These are PyTorch's reasons for refusing a back end.
+    # These are PyTorch's reasons for refusing a back end.
+    warnings.simplefilter("ignore", UserWarning)
     enter_gpu()
     candidates = (
         list(json.loads((BINARIES / "candidates.json").read_text())) if arguments.tune else []

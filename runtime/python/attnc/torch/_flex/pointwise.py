@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .tape import untraceable
-from .terms import Kind, Term, cast, literal, make, where
+from .terms import REAL_FUNCTIONS, Kind, Term, cast, literal, make, where
 
 
 def _plain(op: str) -> Callable[..., Term]:
@@ -116,22 +116,8 @@ COMPARING: dict[str, Callable[..., Term]] = {
 
 OPERATORS: dict[str, Callable[..., Term]] = {
     **COMPARING,
-    **{
-        name: _plain(name)
-        for name in (
-            "abs",
-            "exp",
-            "exp2",
-            "log",
-            "log2",
-            "tanh",
-            "sqrt",
-            "sigmoid",
-            "sin",
-            "cos",
-            "neg",
-        )
-    },
+    # Later entries replace pow and floor, which also take integers.
+    **{name: _plain(name) for name in ("abs", "neg", *REAL_FUNCTIONS)},
     **dict.fromkeys(["_to_copy", "clone", "alias", "lift_fresh_copy", "lift_fresh"], _same),
     **dict.fromkeys(["bitwise_and", "logical_and"], _bitwise("&", "&&")),
     **dict.fromkeys(["bitwise_or", "logical_or"], _bitwise("|", "||")),
