@@ -13,13 +13,15 @@ add_library(attnc_runtime OBJECT
   base/structs.cpp
   base/tensor.cpp
   call/arithmetic.cpp
-  call/frequencies.cpp
-  call/head_map.cpp
+  call/layer/cache_checks.cpp
+  call/layer/frequencies.cpp
+  call/layer/head_map.cpp
   call/indices.cpp
-  call/layer_shape.cpp
+  call/layer/layer_shape.cpp
   call/library.cpp
   call/problem.cpp
-  call/pruning.cpp
+  call/layer/pruning.cpp
+  call/results.cpp
   call/target.cpp
   cpu/backward/param_gradients.cpp
   cpu/backward/plan.cpp
@@ -54,10 +56,16 @@ add_library(attnc_runtime OBJECT
   cpu/tiles/scorer.cpp
   cpu/tiles/staged.cpp
   cpu/tiles/visibility.cpp
+  cuda/backward.cpp
   cuda/device.cpp
   cuda/driver.cpp
   cuda/launch.cpp
-  cuda/layer.cpp
+  cuda/layer/cache.cpp
+  cuda/layer/call.cpp
+  cuda/layer/layer.cpp
+  cuda/layer/linear.cpp
+  cuda/layer/memory.cpp
+  cuda/merge.cpp
   cuda/plan.cpp
   threads/cores.cpp
   threads/pool.cpp)

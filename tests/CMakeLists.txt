@@ -35,8 +35,10 @@ target_link_libraries(attnc_thread_tests PRIVATE attnc_test_support)
 # The cases that tools/gpu-check also takes to a real GPU.
 add_library(attnc_cases OBJECT
   runtime/cpu/attention_test.cpp
+  runtime/cpu/backward_test.cpp
   runtime/cpu/caches_test.cpp
   runtime/cpu/edge_cases_test.cpp
+  runtime/cpu/layer_kinds_test.cpp
   runtime/cpu/layer_test.cpp
   support/allocations.cpp)
 target_link_libraries(attnc_cases PUBLIC attnc_test_support)
@@ -50,10 +52,8 @@ add_executable(attnc_tests
   runtime/api/saving_test.cpp
   runtime/call/validation_test.cpp
   runtime/cpu/arithmetic_test.cpp
-  runtime/cpu/backward_test.cpp
   runtime/cpu/blocks_test.cpp
   runtime/cpu/heads_test.cpp
-  runtime/cpu/layer_kinds_test.cpp
   runtime/cpu/paged_cache_test.cpp
   runtime/cpu/sparse_test.cpp
   runtime/cpu/unordered_sum_test.cpp

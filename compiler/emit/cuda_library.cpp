@@ -43,8 +43,14 @@ class TargetPlanner {
   void plan(abi::cuda::TargetKernels& table, std::span<abi::cuda::HeadKernels> heads) {
     table.target = own_target_;
     add(table.resolve, "resolve", resolve);
+    add(table.scan_mask, "scan_mask", scan_mask);
     add(table.merge, "merge", merge);
-    add(table.project, "project", project);
+    add(table.merge_results, "merge_results", merge_results);
+    if (spec_.backward) {
+      add(table.d_sinks, "d_sinks", d_sinks);
+      add(table.write_sums, "write_sums", write_sums);
+    }
+    plan_layer(table);
     for (size_t i = 0; i < heads.size(); ++i) plan_head(spec_.heads[i], heads[i]);
   }
 
@@ -59,15 +65,55 @@ class TargetPlanner {
     unit.entries.emplace(target, &entry);
   }
 
+  void plan_layer(abi::cuda::TargetKernels& table) {
+    add(table.project, "project", project);
+    add(table.append, "append", append);
+    add(table.place, "place", place);
+    add(table.gate, "gate", gate);
+    for (const dsl::DType type : spec_.dtypes) {
+      if (!suits_tensor_cores(type)) continue;
+      const auto add_product = [&](auto& entries, const ProductSchedule& s) {
+        add(entries.at(static_cast<size_t>(type)),
+            fmt::format("project_{}_r{}c{}", name_of(type), s.rows, s.columns),
+            [=, keep = options_.emit_mlir](const Symbol& symbol) {
+              return tile_projection(symbol, type, s, keep);
+            });
+      };
+      add_product(table.project_many, kManyRows);
+      add_product(table.project_few, kFewRows);
+    }
+  }
+
+  void add_gradient(abi::cuda::GradientKernels& table, const std::string& label, bool together,
+                    const std::function<Compiled(const Symbol&, Pass)>& compile) {
+    if (!spec_.backward) return;
+    const auto add_pass = [&](abi::cuda::Kernel& entry, const std::string& name, Pass pass) {
+      add(entry, name + label, [=](const Symbol& symbol) { return compile(symbol, pass); });
+    };
+    add_pass(table.d_rows, "d_rows_", Pass::rows);
+    add_pass(table.d_queries, "d_queries_", Pass::queries);
+    add_pass(table.d_keys, "d_keys_", together ? Pass::keys_and_values : Pass::keys);
+    if (!together) add_pass(table.d_values, "d_values_", Pass::values);
+  }
+
   void plan_head(dsl::HeadShape head, abi::cuda::HeadKernels& table) {
     add(table.plain, "plain_" + label_of(head), [&spec = spec_, head](const Symbol& symbol) {
       return plain_attention(symbol, spec, head);
     });
+    add_gradient(table.plain_gradient, "plain_" + label_of(head), true,
+                 [&spec = spec_, head](const Symbol& symbol, Pass pass) {
+                   return plain_gradient(symbol, spec, head, pass);
+                 });
     for (const dsl::DType type : spec_.dtypes) {
       if (!suits_tensor_cores(head) || !suits_tensor_cores(type)) continue;
       const auto slot = static_cast<size_t>(type);
       add_tiled(table.prefill.at(slot), {target_, Stage::prefill, head}, type);
       add_tiled(table.decode.at(slot), {target_, Stage::decode, head, type}, type);
+      add_gradient(table.gradient.at(slot), fmt::format("tile_{}_{}", label_of(head), name_of(type)),
+                   holds_both_gradients(head),
+                   [=, &spec = spec_, keep = options_.emit_mlir](const Symbol& symbol, Pass pass) {
+                     return tile_gradient(symbol, spec, head, type, pass, keep);
+                   });
       if (own_target_ != target_ && suits_warp_groups(head))
         add_groups(table.groups.at(slot), {own_target_, Stage::prefill, head}, type);
     }

@@ -49,6 +49,22 @@ PlainSchedule default_plain(dsl::HeadShape head) {
   return {.rows = 8, .keys = 16, .threads = 128};
 }
 
+PlainSchedule default_plain_gradient(dsl::HeadShape head) {
+  if (widest(head) <= 64) return {.rows = 32, .keys = 32, .threads = 128};
+  if (widest(head) <= 128) return {.rows = 32, .keys = 16, .threads = 128};
+  if (widest(head) <= 256) return {.rows = 16, .keys = 12, .threads = 128};
+  return {.rows = 8, .keys = 4, .threads = 128};
+}
+
+// A step holds the logits, their gradient and their derivative, so it is shorter than prefill's.
+TileSchedule default_gradient(dsl::HeadShape head, Pass pass) {
+  const int step = widest(head) <= 64 ? 64 : (widest(head) <= 128 ? 32 : 16);
+  if (keeps_rows(pass)) return {.rows = 64, .keys = step, .warps = 4, .stages = 2};
+  return {.rows = step, .keys = 64, .warps = 4, .stages = 2};
+}
+
+bool holds_both_gradients(dsl::HeadShape head) { return head.dim + head.value_dim <= 320; }
+
 int shared_bytes(const TileSchedule& s, dsl::HeadShape head) {
   return 2 * ((s.rows * head.dim) + (s.stages * s.keys * (head.dim + head.value_dim)));
 }

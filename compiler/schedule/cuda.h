@@ -33,6 +33,20 @@ struct PlainSchedule {
   int rows, keys, threads;
 };
 
+/// Of a layer's product on tensor cores. Each warp has rows of its own.
+struct ProductSchedule {
+  int rows, columns, depth, warps, stages;
+};
+
+/// Many rows are bound by arithmetic. Few are bound by the weights' memory, so they take narrow
+/// blocks, each with 28 KB of weights on their way.
+inline constexpr ProductSchedule kManyRows = {128, 128, 32, 4, 4}, kFewRows = {16, 32, 64, 1, 8};
+
+/// The kernels of the backward pass, by what they compute.
+enum class Pass : uint8_t { rows, queries, keys_and_values, keys, values };
+
+inline bool keeps_rows(Pass pass) { return pass == Pass::rows || pass == Pass::queries; }
+
 /// Whether such a head is made of whole products, and its sums fit the registers.
 bool suits_tensor_cores(dsl::HeadShape head);
 bool suits_tensor_cores(dsl::DType type);
@@ -46,6 +60,11 @@ TileSchedule default_prefill(dsl::HeadShape head);
 TileSchedule default_decode(dsl::HeadShape head);
 GroupSchedule default_groups(dsl::HeadShape head);
 PlainSchedule default_plain(dsl::HeadShape head);
+PlainSchedule default_plain_gradient(dsl::HeadShape head);
+/// In a pass that keeps keys, each warp has keys of its own and all share the rows.
+TileSchedule default_gradient(dsl::HeadShape head, Pass pass);
+/// Whether the gradients of a warp's keys and values fit its registers together.
+bool holds_both_gradients(dsl::HeadShape head);
 
 int shared_bytes(const TileSchedule& schedule, dsl::HeadShape head);
 

@@ -32,4 +32,22 @@ Func Dropout::operator()(const Func& weights) const {
   return kept;
 }
 
+// This is SplitMix64's step and finaliser, once for each coordinate.
+Expr stream_of(const Expr& seed, const Expr& sequence, const Expr& head, const Expr& position) {
+  Lets lets;
+  const auto fold = [&](const Expr& value, int shift) {
+    const Expr named = lets.bind(value);
+    return named ^ (named >> shift);
+  };
+  Expr z = seed;
+  for (const Expr& coordinate : {Expr(0), sequence, head, position}) {
+    z += Halide::cast<uint64_t>(Halide::cast<int64_t>(coordinate) + 1) *
+         Expr(uint64_t{0x9E3779B97F4A7C15});
+    z = fold(z, 30) * Expr(uint64_t{0xBF58476D1CE4E5B9});
+    z = fold(z, 27) * Expr(uint64_t{0x94D049BB133111EB});
+    z = fold(z, 31);
+  }
+  return lets.around(z);
+}
+
 }  // namespace attnc::dsl

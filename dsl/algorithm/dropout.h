@@ -17,4 +17,7 @@ struct Dropout {
   Func stream = placeholder("stream", 2, Halide::UInt(32));  ///< (word, i): two words a row
 };
 
+/// A row's two words, as one of 64 bits. The CPU's runtime computes the same for itself.
+Expr stream_of(const Expr& seed, const Expr& sequence, const Expr& head, const Expr& position);
+
 }  // namespace attnc::dsl

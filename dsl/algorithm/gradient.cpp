@@ -54,6 +54,14 @@ RunningDelta::RunningDelta(const Expr& keys) : block{Func("block_delta"), RDom(0
   result(i) = rescale(i) * prior(i) + block.total(i);
 }
 
+// A sink is a key without a value, so its gradient is -P D.
+RowGradient::RowGradient(const Epilogue& row, const Expr& total, const Expr& d_lse,
+                         const Expr& sink) {
+  const Expr is_empty = Halide::strict_float(row.log_sum_exp == -kInfinity);
+  delta = select(is_empty, 0.0f, chain(row.factor, total) - d_lse);
+  d_sink = select(is_empty, 0.0f, 0.0f - (exp_below(sink, row.log_sum_exp) * delta));
+}
+
 RestoredTile::RestoredTile(const Expr& headroom) {
   const Var i("i");
   const Var j("j");

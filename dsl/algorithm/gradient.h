@@ -69,6 +69,13 @@ struct RunningDelta {
   Func result{"running_delta"};              ///< (i)
 };
 
+/// How RunningDelta's result over all of a row's keys makes D, and the gradient of its sink.
+struct RowGradient {
+  RowGradient(const Epilogue& row, const Expr& total, const Expr& d_lse, const Expr& sink);
+
+  Expr delta, d_sink;
+};
+
 /// Gradient's `weights` and `d_logits`, from what the pass for RunningDelta made of the same tile.
 struct RestoredTile {
   explicit RestoredTile(const Expr& headroom);

@@ -29,10 +29,12 @@ Normalisation::Normalisation(const Expr& width, const Expr& padded_width, const 
   result(x, i) = input(x, i) * factor(i) * gain(x);
 }
 
+Expr gated(const Expr& output, const Expr& logit) { return output / (1.0f + exp_of(-logit)); }
+
 Func gated(const Func& outputs, const Func& logits) {
   const Var x("x");
   Func result("gated");
-  result(x) = outputs(x) / (1.0f + exp_of(-logits(x)));
+  result(x) = gated(Expr(outputs(x)), Expr(logits(x)));
   return result;
 }
 

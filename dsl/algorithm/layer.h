@@ -41,7 +41,9 @@ struct Normalisation {
   Func result{"normalised"};             ///< (x, row)
 };
 
-/// (x): each of attention's `outputs` times the sigmoid of its logit.
+/// One of attention's outputs times the sigmoid of its logit.
+Expr gated(const Expr& output, const Expr& logit);
+/// (x): the same for each of `outputs`.
 Func gated(const Func& outputs, const Func& logits);
 
 }  // namespace attnc::dsl

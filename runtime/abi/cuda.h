@@ -42,22 +42,35 @@ struct View {
 /// What `resolve` makes of a sequence's entries in the caller's lists.
 struct Sequence {
   int32_t q_start, q_length, kv_start, kv_length, q_offset;
-  int32_t first_tile;
+  int32_t first_tile, first_key_tile;
   int32_t sound;  ///< If not, it has no keys and its results are NaN.
 };
 
-/// Of `resolve`, `attend` and `merge`.
+/// What `scan_mask` finds in a tile of a dense mask.
+struct MaskTile {
+  uint8_t is_visible;  ///< Whether any key is.
+  uint8_t is_biased;   ///< Whether any score changes.
+};
+
+/// Of `resolve`, `scan_mask`, `attend` and `merge`.
 ///
 /// The heads of a group share their keys, so a *row* is a query of one head: query-major, and
 /// counted within a sequence and a group. A block takes one tile of rows and one split of the keys.
 struct AttendArgs {
   View q, k, v, out, lse, mask, k_scales, v_scales;
   Address q_starts, kv_starts, kv_lengths, q_offsets, page_table, slopes, sinks;
+  Address head_names;  ///< int32[heads]: what masks and specs call each head. 0: its index.
 
   // The workspace.
-  Address sequences;  ///< Sequence[batch]. 0 if there are no lists, and all are alike.
-  Address owners;     ///< int32[tiles]: each tile's sequence. 0 unless the queries are ragged.
-  Address partials;   ///< [block][split][tile_rows]: value_dim values, the maximum and the sum.
+  Address sequences;   ///< Sequence[batch]. 0 if there are no lists, and all are alike.
+  Address owners;      ///< int32[tiles]: each tile's sequence. 0 unless the queries are ragged.
+  Address key_owners;  ///< int32[key_tiles]: likewise, for a kernel whose blocks take keys.
+  Address partials;    ///< [block][split][tile_rows]: value_dim values, the maximum and the sum.
+  View mask_tiles;     ///< Its rows are tiles of rows, with a MaskTile for each tile of keys.
+
+  uint64_t dropout_seed;
+  float dropout_factor;
+  int32_t dropout_threshold;  ///< As dsl::Dropout's. -1 drops nothing.
 
   int64_t left, right;  ///< How far a query sees.
   Steps steps;          ///< The spec's own steps and the band are taken without being listed.
@@ -72,16 +85,123 @@ struct AttendArgs {
   int32_t q_offset, has_q_offset;
   int32_t covers_all;  ///< Whether q_starts must run from the first row to the last.
   int32_t mask_rows, mask_columns, mask_stride;
-  int32_t page_shift, pages, pages_per_sequence;
+  int32_t page_shift;  ///< Without a table, the keys wrap around in one page of this size.
+  int32_t pages, pages_per_sequence;
   int32_t tile_rows, tiles, splits;  ///< `tiles` is of the whole batch, for one key head.
+  int32_t tile_keys, key_tiles;
 };
 
-/// output = input * weight^T + bias. Input and output are dense f32.
+/// What `d_rows` leaves for the other kernels of the backward pass. A key's weight is
+/// exp(logit - peak) * share.
+struct RowRecord {
+  float peak, share, delta, d_sink;
+};
+
+/// A sum whose bits do not depend on the order of its terms. A first launch finds the largest
+/// term, and a second adds them all as integers, in which that one has `precision` bits.
+struct Cell {
+  int64_t total;
+  uint32_t largest;  ///< The bits of its magnitude.
+};
+
+/// Of `d_rows`, `d_queries`, `d_keys` and `d_sinks`.
+struct GradientArgs {
+  static constexpr int32_t kNothing = -2, kMask = -1;
+
+  AttendArgs attend;
+  View d_out, d_lse, d_q, d_k, d_v;
+  View records;  ///< Its heads are key heads, with a RowRecord for each row.
+  Address d_sinks;
+
+  // Only the plain `d_queries` takes these.
+  View cells;       ///< A Cell for each element of the mask, or of the param.
+  int32_t summand;  ///< kNothing, kMask, or the index of a param.
+  int32_t cell_stride, is_adding, precision;
+};
+
+/// Writes each Cell's sum to a tensor, or zeros if there are no cells.
+struct WriteSumsArgs {
+  View to;
+  Address cells;
+  int32_t type, precision;
+  int32_t heads, rows, columns;
+  int32_t all_rows, block_rows;  ///< These count across the batch and the heads.
+};
+
+/// Of `merge_results`, which is attnc_merge.
+struct MergeArgs {
+  static constexpr int kParts = 8;
+  struct Part {
+    View out, lse;
+    int32_t type;
+  };
+
+  std::array<Part, kParts> parts;  ///< The last of them may be absent.
+  Part whole;
+  float limit;
+  int32_t heads, rows, columns, all_rows;
+};
+
+/// A product on tensor cores takes its depth in runs of this length, or in halves of them.
+inline constexpr int kDepthRun = 64;
+
+/// output = input * weight^T + bias, on the rows and columns of the weight that the tables list.
 struct ProjectArgs {
   Address input, output, weight, bias;
-  int64_t weight_row, weight_column, bias_column;
-  int32_t weight_type, bias_type;
+  Address weight_rows, weight_columns;  ///< int32[width] and int32[depth]. 0: all, in order.
+  int64_t input_row, output_row, weight_row, weight_column, bias_column;
+  int32_t input_type, output_type, weight_type, bias_type;
   int32_t rows, depth, width;
+};
+
+/// The tokens that a layer's cache has of one sequence. Those before `dropped` are overwritten.
+struct Held {
+  int32_t length, dropped;
+};
+
+/// Where a row of a layer's input belongs.
+struct Token {
+  int32_t sequence;  ///< -1 if the cache must not take it.
+  int32_t index, position;
+  int32_t is_long;  ///< Whether it takes the second row of PlaceArgs::turns.
+};
+
+/// `append` writes each Token, and counts the tokens into the cache. A block takes one sequence.
+struct AppendArgs {
+  Address starts, positions, tokens;
+  Address held;        ///< Held[batch]. 0 without a cache.
+  Address kv_lengths;  ///< int32[batch], for attention: -1 for a sequence that does not fit.
+  int32_t batch, length;
+  int32_t capacity, window;  ///< With a window that is not -1, the cache is a ring.
+  int32_t replaces;          ///< Whether the cache first forgets what it holds.
+  int32_t least;             ///< The fewest keys that a sequence may have.
+  int32_t usual_positions;   ///< A sequence with a position from here on is long.
+};
+
+/// `place` normalises and rotates the heads of each token, and stores them where attention reads.
+struct PlaceArgs {
+  struct Part {
+    View to, scales;
+    Address from;   ///< f32 [token][heads][dim]
+    Address gains;  ///< f32 [dim]. 0: it is not normalised.
+    int32_t heads, type, rotates;
+    int32_t in_cache;  ///< If not, the rows of `to` are those of `from`.
+  };
+
+  std::array<Part, 3> parts;
+  Address tokens;
+  Address turns;  ///< uint64[2][pairs]: each pair's angle for one position, in 2^-64 turns.
+  int64_t from_row;
+  int32_t dim, pairs, interleaved;
+  int32_t index_mask;  ///< Takes a token's index to its row in the cache.
+  float epsilon, magnitude;
+};
+
+/// `gate` multiplies attention's dense output by its heads' gates and the sigmoid of its logits.
+struct GateArgs {
+  Address outputs;
+  Address gates, logits;  ///< Both are f32, and either may be 0.
+  int32_t type, dim, width;
 };
 
 struct Kernel {
@@ -95,15 +215,26 @@ struct Kernel {
   const Kernel* smaller;  ///< The default, if some GPUs have too little shared memory for this.
 };
 
+/// The backward pass. A block of the first two takes a tile of rows, and of the others one of keys.
+struct GradientKernels {
+  Kernel d_rows, d_queries, d_keys;
+  Kernel d_values;  ///< Only where the registers cannot hold them beside the keys' gradients.
+};
+
 struct HeadKernels {
   Kernel plain;                           ///< From Halide, in f32, for any types and alignment.
   std::array<Kernel, 3> prefill, decode;  ///< On tensor cores, by abi::Type.
   std::array<Kernel, 3> groups;           ///< Likewise, prefill on the warp groups of sm_90a.
+  GradientKernels plain_gradient;
+  std::array<GradientKernels, 3> gradient;  ///< On tensor cores.
 };
 
 struct TargetKernels {
   Target target;  ///< Except for sm_90a, the PTX also runs on every later capability.
-  Kernel resolve, merge, project;
+  Kernel resolve, scan_mask, merge, merge_results;
+  Kernel d_sinks, write_sums;
+  Kernel project, append, place, gate;
+  std::array<Kernel, 3> project_many, project_few;  ///< On tensor cores, by the count of rows.
   const HeadKernels* heads;  ///< In the order of the library's.
 };
 

@@ -112,6 +112,12 @@ struct TargetKernels {
   const HeadKernels* heads;  ///< In the order of the library's.
 };
 
+/// A log-sum-exp this large is a multiple of 1/64, so it gives a part's share no closer than 1%.
+/// Under a mask of -1e9 it no longer tells a part of one key from a part of a million.
+inline constexpr float kTooCoarse = 0x1p17f;
+/// A part this far below another has a share that is below the precision of f32.
+inline constexpr float kNegligibleGap = 17;
+
 inline constexpr int kMaxParams = 64;
 
 /// A field of the params struct: 4 bytes for a scalar, an Array otherwise.

@@ -10,7 +10,7 @@
 #include "runtime/call/target.h"
 #include "runtime/cpu/backward/plan.h"
 #include "runtime/cpu/forward/plan.h"
-#include "runtime/cuda/plan.h"
+#include "runtime/cuda/backward.h"
 
 using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
 
@@ -18,9 +18,11 @@ struct attnc_plan {
   std::variant<Plan, cuda::Plan> plan;
   std::string description = std::visit([](const auto& p) { return p.describe(); }, plan);
 
-  BackwardPlan backward() const {
-    if (const auto* on_cpu = std::get_if<Plan>(&plan)) return BackwardPlan(*on_cpu);
-    unsupported("the backward pass is not offered on CUDA; use a CPU target");
+  /// Returns what `use` makes of the backward plan of either kind.
+  template <class Use>
+  auto backward(Use use) const {
+    const Plan* const on_cpu = std::get_if<Plan>(&plan);
+    return on_cpu ? use(BackwardPlan(*on_cpu)) : use(cuda::BackwardPlan(std::get<cuda::Plan>(plan)));
   }
 };
 
@@ -72,10 +74,14 @@ attnc_status attnc_attention_backward(const attnc_attention_args* args,
                                       const attnc_gradient_args* gradients,
                                       const attnc_options* options) {
   return guarded([&] {
-    refuse_cuda(options, "the backward pass");
     const Problem problem(checked_struct(args, "args"));
-    const BackwardPlan plan(Plan(Backend(options), problem));
     const attnc_gradient_args wanted = checked_struct(gradients, "gradients");
+    if (wants_cuda(options)) {
+      const cuda::Plan forward(cuda::Device(checked_options(options)), problem.signature, problem.extents);
+      cuda::BackwardPlan(forward).run_once(problem, wanted);
+      return;
+    }
+    const BackwardPlan plan(Plan(Backend(options), problem));
     const size_t size = plan.workspace_size(problem, wanted);
     plan.check_and_run(problem, wanted, allocate(size).get(), size);
   });
@@ -83,7 +89,7 @@ attnc_status attnc_attention_backward(const attnc_attention_args* args,
 
 attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size) {
   return guarded(
-      [&] { non_null(size, "size") = non_null(plan, "plan").backward().workspace_size(); });
+      [&] { non_null(size, "size") = non_null(plan, "plan").backward([](const auto& p) { return p.workspace_size(); }); });
 }
 
 attnc_status attnc_plan_gradients_workspace_size(const attnc_plan* plan,
@@ -92,9 +98,8 @@ attnc_status attnc_plan_gradients_workspace_size(const attnc_plan* plan,
                                                  size_t* size) {
   return guarded([&] {
     non_null(size, "size") = non_null(plan, "plan")
-                                 .backward()
-                                 .workspace_size(Problem(checked_struct(args, "args")),
-                                                 checked_struct(gradients, "gradients"));
+.backward([&](const auto& p) { return p.workspace_size(Problem(checked_struct(args, "args")),
+                                                 checked_struct(gradients, "gradients")); });
   });
 }
 
@@ -103,8 +108,7 @@ attnc_status attnc_plan_run_backward(const attnc_plan* plan, const attnc_attenti
                                      size_t workspace_size) {
   return guarded([&] {
     non_null(plan, "plan")
-        .backward()
-        .check_and_run(Problem(checked_struct(args, "args")),
-                       checked_struct(gradients, "gradients"), workspace, workspace_size);
+.backward([&](const auto& p) { p.check_and_run(Problem(checked_struct(args, "args")),
+                       checked_struct(gradients, "gradients"), workspace, workspace_size); });
   });
 }

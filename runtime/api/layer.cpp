@@ -9,7 +9,7 @@
 #include "runtime/base/structs.h"
 #include "runtime/call/target.h"
 #include "runtime/cpu/layer/layer.h"
-#include "runtime/cuda/layer.h"
+#include "runtime/cuda/layer/layer.h"
 
 using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
 
@@ -19,10 +19,29 @@ struct attnc_layer {
 };
 
 struct attnc_cache {
-  Cache cache;
+  const Cache& to_save() const {
+    if (const Cache* const on_cpu = std::get_if<Cache>(&cache)) return *on_cpu;
+    unsupported("saving or copying a cache is not offered on CUDA; use a CPU target");
+  }
+
+  std::variant<Cache, cuda::Cache> cache;
 };
 
 namespace {
+
+template <class Kind>
+Kind& on_the_same_side(attnc_cache& handle) {
+  Kind* const cache = std::get_if<Kind>(&handle.cache);
+  require(cache != nullptr, "only one of the layer and its cache is on CUDA");
+  return *cache;
+}
+
+const cuda::Cache* cache_of(const cuda::Layer& layer, const attnc_layer_args& args) {
+  if (!args.cache) return nullptr;
+  const cuda::Cache& cache = on_the_same_side<cuda::Cache>(*args.cache);
+  layer.check(cache);
+  return &cache;
+}
 
 /// Returns the call's cache of either kind, once it has been checked against the layer.
 GrowingCache* cache_of(const Layer& layer, const attnc_layer_args& args) {
@@ -32,7 +51,7 @@ GrowingCache* cache_of(const Layer& layer, const attnc_layer_args& args) {
     layer.check(cache);
     return static_cast<GrowingCache*>(&cache);
   };
-  if (args.cache) return checked(args.cache->cache);
+  if (args.cache) return checked(on_the_same_side<Cache>(*args.cache));
   return args.paged_cache ? checked(args.paged_cache->cache) : nullptr;
 }
 
@@ -68,10 +87,7 @@ attnc_status attnc_layer_workspace_size(const attnc_layer* layer, const attnc_la
                                         size_t* size) {
   return guarded([&] {
     const attnc_layer_args args = checked_struct(largest, "args");
-    const auto& either = non_null(layer, "layer").layer;
-    const Layer* const on_cpu = std::get_if<Layer>(&either);
-    const size_t needed = on_cpu ? on_cpu->workspace_size(args, cache_of(*on_cpu, args))
-                                 : std::get<cuda::Layer>(either).workspace_size(args);
+    const size_t needed = std::visit([&](const auto& l) { return l.workspace_size(args, cache_of(l, args)); }, non_null(layer, "layer").layer);
     non_null(size, "size") = needed;
   });
 }
@@ -81,13 +97,9 @@ attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* g
   return guarded([&] {
     const attnc_layer_args args = checked_struct(given, "args");
     const auto& either = non_null(layer, "layer").layer;
-    if (const Layer* const on_cpu = std::get_if<Layer>(&either)) {
-      if (args.paged_cache)
-        args.paged_cache->cache.select(checked_sequences(args.sequences, args.batch));
-      on_cpu->run(args, cache_of(*on_cpu, args), workspace, workspace_size);
-    } else {
-      std::get<cuda::Layer>(either).run(args, workspace, workspace_size);
-    }
+    if (args.paged_cache)
+      args.paged_cache->cache.select(checked_sequences(args.sequences, args.batch));
+    std::visit([&](const auto& l) { l.run(args, cache_of(l, args), workspace, workspace_size); }, either);
   });
 }
 
@@ -95,9 +107,7 @@ attnc_status attnc_cache_create(const attnc_layer* layer, int64_t batch, int64_t
                                 attnc_dtype dtype, attnc_cache** cache) {
   return guarded([&] {
     attnc_cache*& result = non_null(cache, "cache");
-    const Layer* const on_cpu = std::get_if<Layer>(&non_null(layer, "layer").layer);
-    if (!on_cpu) cuda::refuse_cache();
-    result = new attnc_cache{on_cpu->make_cache(batch, capacity, dtype)};
+    result = std::visit([&](const auto& l) { return new attnc_cache{l.make_cache(batch, capacity, dtype)}; }, non_null(layer, "layer").layer);
   });
 }
 
@@ -105,27 +115,27 @@ void attnc_cache_destroy(attnc_cache* cache) { delete cache; }
 
 attnc_status attnc_cache_length(const attnc_cache* cache, int64_t sequence, int64_t* length) {
   return guarded(
-      [&] { non_null(length, "length") = non_null(cache, "cache").cache.length(sequence); });
+      [&] { non_null(length, "length") = std::visit([&](const auto& c) { return c.length(sequence); }, non_null(cache, "cache").cache); });
 }
 
 attnc_status attnc_cache_truncate(attnc_cache* cache, int64_t sequence, int64_t length) {
-  return guarded([&] { non_null(cache, "cache").cache.truncate(sequence, length); });
+  return guarded([&] { std::visit([&](auto& c) { c.truncate(sequence, length); }, non_null(cache, "cache").cache); });
 }
 
 attnc_status attnc_cache_reorder(attnc_cache* cache, const int32_t* sources, int64_t count) {
   return guarded([&] {
     require(count == 0 || (count > 0 && sources), "sources is null, or has a negative count");
-    non_null(cache, "cache").cache.reorder({sources, static_cast<size_t>(count)});
+    std::visit([&](auto& c) { c.reorder({sources, static_cast<size_t>(count)}); }, non_null(cache, "cache").cache);
   });
 }
 
 attnc_status attnc_cache_saved_size(const attnc_cache* cache, size_t* size) {
-  return guarded([&] { non_null(size, "size") = non_null(cache, "cache").cache.saved_size(); });
+  return guarded([&] { non_null(size, "size") = non_null(cache, "cache").to_save().saved_size(); });
 }
 
 attnc_status attnc_cache_save(const attnc_cache* cache, void* bytes, size_t size) {
   return guarded([&] {
-    non_null(cache, "cache").cache.save({&non_null(static_cast<std::byte*>(bytes), "bytes"), size});
+    non_null(cache, "cache").to_save().save({&non_null(static_cast<std::byte*>(bytes), "bytes"), size});
   });
 }
 
@@ -133,7 +143,7 @@ attnc_status attnc_cache_load(const void* bytes, size_t size, const attnc_option
                               attnc_cache** cache) {
   return guarded([&] {
     attnc_cache*& result = non_null(cache, "cache");
-    if (wants_cuda(options)) cuda::refuse_cache();
+    refuse_cuda(options, "loading a cache");
     const std::byte* const first = &non_null(static_cast<const std::byte*>(bytes), "bytes");
     result = new attnc_cache{Cache::load(Backend(options), {first, size})};
   });

@@ -7,8 +7,8 @@
 #include "runtime/base/error.h"
 #include "runtime/base/structs.h"
 #include "runtime/base/tensor.h"
-#include "runtime/call/layer_shape.h"
-#include "runtime/call/pruning.h"
+#include "runtime/call/layer/layer_shape.h"
+#include "runtime/call/layer/pruning.h"
 
 using namespace attnc::runtime;  // NOLINT(google-build-using-namespace)
 

@@ -76,6 +76,13 @@ void require_cache_type(const attnc_library& library, attnc_dtype type) {
       library.name, type_name(type), types_in(library.cache_types));
 }
 
+void refuse_backward(const attnc_library& library) {
+  unsupported(
+      "library '{}' was generated without a backward pass; add 'backward = true' to its spec, or "
+      "generate it with --backward",
+      library.name);
+}
+
 size_t choose_head(const attnc_library& library, const Signature& signature) {
   const auto [type, cache_type, dim, value_dim] = signature;
   const auto all = heads_of(library);

@@ -32,6 +32,8 @@ const attnc_library& checked_library(const attnc_options& options);
 void require_type(const attnc_library& library, attnc_dtype type);
 void require_cache_type(const attnc_library& library, attnc_dtype type);
 
+[[noreturn]] void refuse_backward(const attnc_library& library);
+
 /// Returns the index of a signature's kernels, which is the same in every target's list of head
 /// dimensions. Fails if the library has none that fit.
 size_t choose_head(const attnc_library& library, const Signature& signature);

@@ -116,6 +116,16 @@ class Problem {
     return array_in(params(library), param);
   }
 
+  /// As dsl::Dropout takes them.
+  float dropout_factor() const {
+    return args.dropout == 1 ? 0 : static_cast<float>(1 / (1 - args.dropout));
+  }
+  int32_t dropout_threshold() const {
+    return i32(static_cast<int64_t>(std::ldexp(args.dropout, 31)) - 1);
+  }
+  /// No output is larger. Dropout scales the weights up, so only without it is the output a mean.
+  float output_limit() const { return args.dropout == 0 ? largest_finite(args.v.dtype) : INFINITY; }
+
   /// How far before and after its position causality and the window let a query see.
   struct Reach {
     int64_t left, right;

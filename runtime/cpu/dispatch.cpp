@@ -110,12 +110,7 @@ Selection Selection::in(Arithmetic arithmetic) const {
 }
 
 Selection Selection::for_backward() const {
-  if (!head->backward[Arithmetic::f32].score) {
-    unsupported(
-        "library '{}' was generated without a backward pass; add 'backward = true' to its spec, or "
-        "generate it with --backward",
-        backend.library->name);
-  }
+  if (!head->backward[Arithmetic::f32].score) refuse_backward(*backend.library);
   Selection selection = *this;
   selection.backward = &fastest(head->backward, permitted);
   return selection;

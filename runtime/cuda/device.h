@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/base/tensor.h"
 #include "runtime/cuda/driver.h"
 
 namespace attnc::runtime::cuda {
@@ -53,7 +54,7 @@ struct Function {
   Handle handle = nullptr;
 
  private:
-  static constexpr size_t kMaxArgsBytes = 512;
+  static constexpr size_t kMaxArgsBytes = 1024;
 
   void enqueue(GridSize grid, Handle stream, std::span<const std::byte> args,
                std::span<const std::byte> params, std::span<abi::cuda::TensorMap> maps) const;
@@ -70,6 +71,7 @@ class Device {
   /// Fails unless this device's context is current in the calling thread.
   void require_current() const;
 
+  uint64_t context() const { return context_; }
   const attnc_library& library() const { return *library_; }
   const abi::cuda::TargetKernels& kernels() const { return *kernels_; }
   const Gpu& gpu() const { return gpu_; }
@@ -83,9 +85,18 @@ class Device {
 
 inline Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
+template <class T = void>
+T* pointer_to(Address address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
 /// Fails if kernels cannot read `pointer`, because such a launch would leave the context unusable.
 /// A null pointer passes.
 void require_on_device(const void* pointer, std::string_view name, Handle stream = nullptr);
+
+inline void require_on_device(const attnc_tensor& tensor, std::string_view name, Handle stream) {
+  require_on_device(is_empty(tensor) ? nullptr : tensor.data, name, stream);
+}
 
 /// Returns attnc's memory pool on the current context's GPU.
 Handle memory_pool();
@@ -96,7 +107,7 @@ void with_workspace(size_t size, Handle stream, Use use) {
   Address memory = 0;
   driver().allocate_on_stream(&memory, size, memory_pool(), stream);
   try {
-    use(reinterpret_cast<void*>(memory));  // NOLINT(performance-no-int-to-ptr)
+    use(pointer_to(memory));
   } catch (...) {
     driver().free_on_stream.attempt(memory, stream);  // The first failure is the one to report.
     throw;

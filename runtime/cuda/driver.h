@@ -59,6 +59,9 @@ struct Driver {
   Entry<Handle*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};
   Entry<Handle*> current_context{"cuCtxGetCurrent"};
   Entry<Handle> set_context{"cuCtxSetCurrent"};
+  Entry<Handle> push_context{"cuCtxPushCurrent_v2"};
+  Entry<Handle*> pop_context{"cuCtxPopCurrent_v2"};
+  Entry<> synchronize{"cuCtxSynchronize"};
   Entry<int*> context_device{"cuCtxGetDevice"};
   Entry<Handle, unsigned long long*> context_id{"cuCtxGetId"};
   Entry<Handle*, const void*> load_module{"cuModuleLoadData"};
@@ -73,6 +76,10 @@ struct Driver {
   Entry<Handle> destroy_pool{"cuMemPoolDestroy"};
   Entry<Address*, size_t, Handle, Handle> allocate_on_stream{"cuMemAllocFromPoolAsync"};
   Entry<Address, Handle> free_on_stream{"cuMemFreeAsync"};
+  Entry<Address*, size_t> allocate{"cuMemAlloc_v2"};
+  Entry<Address> free{"cuMemFree_v2"};
+  Entry<Address, Address, size_t> copy{"cuMemcpy"};
+  Entry<Address, unsigned char, size_t, Handle> fill_on_stream{"cuMemsetD8Async"};
   Entry<Handle, int*> is_capturing{"cuStreamIsCapturing"};
   Entry<void*, int, Address> pointer_attribute{"cuPointerGetAttribute"};
   Entry<abi::cuda::TensorMap*, int, uint32_t, Address, const uint64_t*, const uint64_t*,

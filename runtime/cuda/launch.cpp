@@ -12,28 +12,32 @@ namespace {
 // A split with fewer keys would save less time than merging it costs.
 constexpr int64_t kMinSplitKeys = 256;
 
+// A mask with more tiles is not scanned, so that the workspace does not grow with every pair.
+constexpr int64_t kMaxMaskTiles = int64_t{1} << 22;
+
 /// Returns how many blocks keep the GPU busy. To hide memory latency, each multiprocessor needs
 /// eight warps in at least two blocks.
 int64_t blocks_to_fill(const abi::cuda::Kernel& kernel, const Gpu& gpu) {
   return int64_t{gpu.multiprocessors} * std::max(2, 8 * 32 / kernel.threads);
 }
 
+int64_t splits_for(const abi::cuda::Kernel& kernel, const Gpu& gpu, int64_t blocks, int64_t keys) {
+  return std::clamp<int64_t>(std::min(blocks_to_fill(kernel, gpu) / blocks, keys / kMinSplitKeys),
+                             1, abi::cuda::kMaxSplits);
+}
+
 /// The host cannot read the lengths, so this bound allows every sequence one partly filled tile.
-int64_t ragged_tiles(const Extents& e, int64_t tile_rows) {
-  return (e.q_length * e.group() / tile_rows) + e.sequences;
+int64_t ragged_tiles(int64_t sequences, int64_t rows, int64_t tile_rows) {
+  return (rows / tile_rows) + sequences;
+}
+
+template <class T>
+Address take_if_any(Arena& arena, int64_t count) {
+  return count == 0 ? 0 : address_of(arena.take<T>(count));
 }
 
 int64_t partial_floats(int64_t blocks, int64_t tile_rows, int64_t value_dim) {
   return blocks * tile_rows * (value_dim + 2);
-}
-
-/// Ragged tensors have a batch of 1, so every sequence's index leads to the same entry.
-abi::cuda::View view_of(const attnc_tensor& tensor) {
-  if (!is_present(tensor) || is_empty(tensor)) return {};
-  const attnc_tensor t = broadcast(tensor);
-  const int64_t size = element_size(t.dtype);
-  return {address_of(t.data), t.strides[kBatch] * size, t.strides[kHead] * size,
-          t.strides[kRow] * size};
 }
 
 void describe_mask(const attnc_tensor& mask, abi::cuda::AttendArgs& a) {
@@ -68,6 +72,41 @@ bool encode(abi::cuda::TensorMap& map, const attnc_tensor& t, int keys) {
 
 }  // namespace
 
+bool has_work(const Problem& problem) {
+  return !is_empty(problem.args.q) && problem.extents.sequences > 0;
+}
+
+bool has_lists(const Problem& problem) {
+  const attnc_attention_args& a = problem.args;
+  return a.q_starts || a.kv_starts || a.kv_lengths || a.q_offsets;
+}
+
+bool is_aligned(const attnc_tensor& tensor) {
+  const abi::cuda::View view = view_of(tensor);
+  return (view.data | view.batch | view.head | view.row) % abi::cuda::kCopyBytes == 0;
+}
+
+// A weight that dropout has scaled up must still fit the type.
+bool suits_tensor_cores(const Problem& problem) {
+  const attnc_attention_args& a = problem.args;
+  return a.k.dtype == a.q.dtype && is_aligned(a.q) && is_aligned(a.k) && is_aligned(a.v) &&
+         problem.dropout_factor() <= largest_finite(a.q.dtype);
+}
+
+// Ragged tensors have a batch of 1, so every sequence's index leads to the same entry.
+abi::cuda::View view_of(const attnc_tensor& tensor) {
+  if (!is_present(tensor) || is_empty(tensor)) return {};
+  const attnc_tensor t = broadcast(tensor);
+  const int64_t size = element_size(t.dtype);
+  return {address_of(t.data), t.strides[kBatch] * size, t.strides[kHead] * size,
+          t.strides[kRow] * size};
+}
+
+std::span<const std::byte> params_of(const Problem& problem, const attnc_library& library) {
+  return {static_cast<const std::byte*>(problem.params(library)),
+          static_cast<size_t>(library.params_size)};
+}
+
 std::optional<TensorMaps> tensor_maps_of(const Problem& problem, const abi::cuda::Kernel& kernel) {
   const attnc_attention_args& a = problem.args;
   TensorMaps maps{};
@@ -77,57 +116,77 @@ std::optional<TensorMaps> tensor_maps_of(const Problem& problem, const abi::cuda
   return maps;
 }
 
-Grid::Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem)
-    : tile_rows(kernel.rows) {
+Grid::Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem, Takes takes)
+    : tile_rows(kernel.rows), tile_keys(kernel.columns) {
   constexpr int64_t kLimit = 2 * kMaxExtent;
   const Extents& e = problem.extents;
-  const int64_t rows = e.q_length * e.group();
-  const bool few_rows = rows <= kLimit;
-  tiles = problem.args.q_starts ? ragged_tiles(e, tile_rows)
-                                : e.sequences * ceil_div(std::min(rows, kLimit), tile_rows);
-  if (!few_rows || tiles > kLimit / e.kv_heads) {
-    unsupported(
-        "on CUDA a call has at most {0} queries for a key head, and {0} tiles of {1} in "
-        "all; divide it",
-        kLimit, tile_rows);
-  }
-  blocks = tiles * e.kv_heads;
-  splits = std::clamp<int64_t>(
-      std::min(blocks_to_fill(kernel, gpu) / blocks, e.kv_length / kMinSplitKeys), 1,
-      abi::cuda::kMaxSplits);
+  const auto tiles_in = [&](int64_t rows, int64_t each, bool ragged) {
+    const int64_t count = ragged ? ragged_tiles(e.sequences, rows, each)
+                                 : e.sequences * ceil_div(std::min(rows, kLimit), each);
+    if (rows > kLimit || count > kLimit / e.kv_heads) {
+      unsupported(
+          "on CUDA a call has at most {0} queries for a key head, and {0} tiles of {1} in "
+          "all; divide it",
+          kLimit, each);
+    }
+    return count;
+  };
+  tiles = tiles_in(e.q_length * e.group(), tile_rows, problem.args.q_starts);
+  if (takes == Takes::keys) key_tiles = tiles_in(e.kv_length, tile_keys, problem.args.kv_starts);
+  blocks = (takes == Takes::keys ? key_tiles : tiles) * e.kv_heads;
+  if (takes == Takes::rows_and_a_split) splits = splits_for(kernel, gpu, blocks, e.kv_length);
+
+  const attnc_tensor& mask = problem.args.mask;
+  if (!is_present(mask) || is_empty(mask) || mask.shape[kColumn] == 1 || e.kv_length == 0) return;
+  const int64_t heads = view_of(mask).head == 0 ? 1 : e.kv_heads;
+  const int64_t columns = ceil_div(std::min(mask.shape[kColumn], e.kv_length), tile_keys);
+  if (heads * tiles > kMaxMaskTiles / columns) return;
+  mask_heads = heads;
+  mask_columns = columns;
 }
 
 Needs Needs::exactly(const Problem& problem, const Grid& grid) {
   const attnc_attention_args& a = problem.args;
-  const bool lists = a.q_starts || a.kv_starts || a.kv_lengths || a.q_offsets;
   const int64_t parts = grid.splits > 1 ? grid.blocks * grid.splits : 0;
-  return {lists ? problem.extents.sequences : 0, a.q_starts ? grid.tiles : 0,
-          partial_floats(parts, grid.tile_rows, problem.signature.value_dim)};
+  return {has_lists(problem) ? problem.extents.sequences : 0, a.q_starts ? grid.tiles : 0,
+          a.kv_starts ? grid.key_tiles : 0,
+          partial_floats(parts, grid.tile_rows, problem.signature.value_dim),
+          grid.mask_heads * grid.tiles * grid.mask_columns};
 }
 
 Needs Needs::at_most(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Extents& largest,
-                     int64_t value_dim) {
-  const int64_t parts = largest.kv_length >= 2 * kMinSplitKeys ? blocks_to_fill(kernel, gpu) : 0;
-  return {largest.sequences, ragged_tiles(largest, kernel.rows),
-          partial_floats(parts, kernel.rows, value_dim)};
+                     int64_t value_dim, Takes takes) {
+  const bool splits = takes == Takes::rows_and_a_split && largest.kv_length >= 2 * kMinSplitKeys;
+  const int64_t rows = largest.q_length * largest.group();
+  int64_t mask_tiles = 1;
+  for (const int64_t factor : {largest.sequences, (rows / kernel.rows) + 1, largest.kv_heads,
+                               ceil_div(largest.kv_length, kernel.columns)}) {
+    mask_tiles = std::min(mask_tiles * std::min(factor, kMaxMaskTiles), kMaxMaskTiles);
+  }
+  return {largest.sequences, ragged_tiles(largest.sequences, rows, kernel.rows),
+          takes == Takes::keys ? ragged_tiles(largest.sequences, largest.kv_length, kernel.columns) : 0,
+          partial_floats(splits ? blocks_to_fill(kernel, gpu) : 0, kernel.rows, value_dim), mask_tiles};
 }
 
 void Needs::include(const Needs& other) {
-  sequences = std::max(sequences, other.sequences);
-  owners = std::max(owners, other.owners);
-  partials = std::max(partials, other.partials);
+  for (const auto part : {&Needs::sequences, &Needs::owners, &Needs::key_owners, &Needs::partials,
+                          &Needs::mask_tiles})
+    this->*part = std::max(this->*part, other.*part);
 }
 
 Scratch::Scratch(Arena& arena, const Needs& needs)
-    : sequences(needs.sequences ? address_of(arena.take<abi::cuda::Sequence>(needs.sequences)) : 0),
-      owners(needs.owners ? address_of(arena.take<int32_t>(needs.owners)) : 0),
-      partials(needs.partials ? address_of(arena.take<float>(needs.partials)) : 0) {}
+    : sequences(take_if_any<abi::cuda::Sequence>(arena, needs.sequences)),
+      owners(take_if_any<int32_t>(arena, needs.owners)),
+      key_owners(take_if_any<int32_t>(arena, needs.key_owners)),
+      partials(take_if_any<float>(arena, needs.partials)),
+      mask_tiles(take_if_any<abi::cuda::MaskTile>(arena, needs.mask_tiles)) {}
 
 abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, const Scratch& scratch,
                                    bool tensor_cores, const attnc_library& library) {
   const attnc_attention_args& args = problem.args;
   const Extents& e = problem.extents;
   const float query_factor = tensor_cores ? 1 : problem.query_factor();
+  const int64_t mask_row = grid.mask_columns * int64_t{sizeof(abi::cuda::MaskTile)};
   abi::cuda::AttendArgs a = {
       .q = view_of(args.q),
       .k = view_of(args.k),
@@ -145,13 +204,18 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
       .sinks = address_of(args.sinks),
       .sequences = scratch.sequences,
       .owners = scratch.owners,
+      .key_owners = scratch.key_owners,
       .partials = scratch.partials,
+      .mask_tiles = {scratch.mask_tiles, 0, grid.mask_heads > 1 ? grid.tiles * mask_row : 0, mask_row},
+      .dropout_seed = args.dropout_seed,
+      .dropout_factor = problem.dropout_factor(),
+      .dropout_threshold = problem.dropout_threshold(),
       .left = problem.reach().left,
       .right = problem.reach().right,
       .steps = problem.steps(library, query_factor),
       .query_factor = query_factor,
       .temperature = 1,
-      .limit = largest_finite(args.v.dtype),
+      .limit = problem.output_limit(),
       // f16 weights would underflow if they were scaled down, and f16 values cannot overflow f32.
       .headroom = tensor_cores && args.q.dtype == ATTNC_F16
                       ? 0
@@ -173,6 +237,8 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
       .tile_rows = i32(grid.tile_rows),
       .tiles = i32(grid.tiles),
       .splits = i32(grid.splits),
+      .tile_keys = i32(grid.tile_keys),
+      .key_tiles = i32(grid.key_tiles),
   };
   describe_mask(args.mask, a);
 
@@ -183,6 +249,19 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
     a.steps = {};
   }
   return a;
+}
+
+Prologue::Prologue(const Device& device)
+    : gpu_(device.gpu()),
+      resolve_(device.load(device.kernels().resolve)),
+      scan_mask_(device.load(device.kernels().scan_mask)) {}
+
+void Prologue::launch(abi::cuda::AttendArgs args, const Grid& grid, Handle stream) const {
+  if (args.sequences != 0) resolve_.launch({args.batch}, stream, args);
+  if (args.mask_tiles.data == 0) return;
+  const int64_t blocks = grid.mask_heads * grid.tiles;
+  args.splits = i32(splits_for(*scan_mask_.kernel, gpu_, blocks, grid.mask_columns * grid.tile_keys));
+  scan_mask_.launch({blocks, args.splits}, stream, args);
 }
 
 }  // namespace attnc::runtime::cuda

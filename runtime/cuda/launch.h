@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "runtime/base/arena.h"
 #include "runtime/call/problem.h"
@@ -11,11 +12,29 @@
 
 namespace attnc::runtime::cuda {
 
-/// How a problem is divided among thread blocks. Each takes one tile of rows and one split of keys.
-struct Grid {
-  Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem);
+bool has_work(const Problem& problem);
+/// Whether the problem has a list that `resolve` must check.
+bool has_lists(const Problem& problem);
+/// Whether kernels on tensor cores can copy the tensor's rows.
+bool is_aligned(const attnc_tensor& tensor);
+/// Whether they can take the problem's inputs and its dropout.
+bool suits_tensor_cores(const Problem& problem);
 
-  int64_t tile_rows, tiles, blocks, splits;
+abi::cuda::View view_of(const attnc_tensor& tensor);
+std::span<const std::byte> params_of(const Problem& problem, const attnc_library& library);
+
+/// What each block of a kernel takes.
+enum class Takes : uint8_t { rows_and_a_split, rows, keys };
+
+/// How a problem is divided among thread blocks.
+struct Grid {
+  Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem,
+       Takes takes = Takes::rows_and_a_split);
+
+  int64_t tile_rows, tile_keys;
+  int64_t tiles, key_tiles = 0;  ///< Of the whole batch, for one key head.
+  int64_t blocks, splits = 1;
+  int64_t mask_heads = 0, mask_columns = 0;  ///< Of the mask's tiles. 0 if it is not scanned.
 };
 
 /// How much of each part of the workspace is needed.
@@ -24,18 +43,19 @@ struct Needs {
   static Needs exactly(const Problem& problem, const Grid& grid);
   /// Returns enough for any call within these extents.
   static Needs at_most(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Extents& largest,
-                       int64_t value_dim);
+                       int64_t value_dim, Takes takes = Takes::rows_and_a_split);
 
   void include(const Needs& other);
-  bool any() const { return sequences + owners + partials > 0; }
+  bool any() const { return sequences + owners + key_owners + partials + mask_tiles > 0; }
 
-  int64_t sequences = 0, owners = 0, partials = 0;
+  int64_t sequences = 0, owners = 0, key_owners = 0, partials = 0, mask_tiles = 0;
 };
 
 struct Scratch {
   Scratch(Arena& arena, const Needs& needs);
 
-  Address sequences, owners, partials;  ///< Each is 0 if the call does not need it.
+  /// Each is 0 if the call does not need it.
+  Address sequences, owners, key_owners, partials, mask_tiles;
 };
 
 using TensorMaps = std::array<abi::cuda::TensorMap, 2>;
@@ -46,5 +66,17 @@ std::optional<TensorMaps> tensor_maps_of(const Problem& problem, const abi::cuda
 /// A tensor-core kernel folds the scale into its exponentials, unless the spec reads the scores.
 abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, const Scratch& scratch,
                                    bool tensor_cores, const attnc_library& library);
+
+/// The kernels that fill the scratch before a kernel of attention reads it.
+class Prologue {
+ public:
+  explicit Prologue(const Device& device);
+
+  void launch(abi::cuda::AttendArgs args, const Grid& grid, Handle stream) const;
+
+ private:
+  Gpu gpu_;
+  Function resolve_, scan_mask_;
+};
 
 }  // namespace attnc::runtime::cuda

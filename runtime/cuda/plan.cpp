@@ -1,35 +1,20 @@
 #include "runtime/cuda/plan.h"
 
+#include <bit>
+
 #include "runtime/base/tensor.h"
 
 namespace attnc::runtime::cuda {
-namespace {
-
-bool is_aligned(const attnc_tensor& tensor) {
-  const attnc_tensor t = broadcast(tensor);
-  const int64_t strides = t.strides[kBatch] | t.strides[kHead] | t.strides[kRow];
-  return is_empty(t) ||
-         (address_of(t.data) | (strides * element_size(t.dtype))) % abi::cuda::kCopyBytes == 0;
-}
-
-const void* data_of(const attnc_tensor& t) { return is_empty(t) ? nullptr : t.data; }
-
-bool has_work(const Problem& problem) {
-  return !is_empty(problem.args.q) && problem.extents.sequences > 0;
-}
-
-}  // namespace
 
 Plan::Plan(const Device& device, const Signature& signature, const Extents& largest)
-    : device_(device), signature_(signature), largest_(largest) {
+    : device_(device), signature_(signature), largest_(largest), head_(&device.kernels().heads[choose_head(device.library(), signature)]), prologue_(device) {
   const attnc_library& library = device.library();
-  const abi::cuda::HeadKernels& head = device.kernels().heads[choose_head(library, signature)];
+  const abi::cuda::HeadKernels& head = *head_;
   require_type(library, signature.query_type);
   require_cache_type(library, signature.cache_type);
   if (is_blocked(signature.cache_type))
     unsupported("a {} cache is not offered on CUDA; use a CPU target",
                 type_name(signature.cache_type));
-  resolve_ = device.load(device.kernels().resolve);
   merge_ = device.load(device.kernels().merge);
   plain_ = device.load(head.plain);
   if (signature.cache_type != signature.query_type) return;
@@ -60,15 +45,15 @@ size_t Plan::workspace_size(const Extents& largest) const {
   return size_of<Scratch>(needs);
 }
 
-Plan::Choice Plan::kernel_for(const Problem& problem) const {
+Plan::Choice Plan::kernel_for(const Problem& problem, bool may_use_tma) const {
   const attnc_attention_args& a = problem.args;
-  if (!prefill_ || !is_aligned(a.q) || !is_aligned(a.k) || !is_aligned(a.v) || !is_aligned(a.out))
+  if (!prefill_ || !suits_tensor_cores(problem) || !is_aligned(a.out))
     return {plain_};
   // Both kernels are correct for any lengths. For a ragged batch the host knows only the mean.
   const Extents& e = problem.extents;
   const int64_t rows = e.q_length * e.group() / (a.q_starts ? e.sequences : 1);
   if (rows <= abi::cuda::kDecodeTiles * int64_t{decode_.kernel->rows}) return {decode_};
-  const auto maps = groups_ ? tensor_maps_of(problem, *groups_.kernel) : std::nullopt;
+  const auto maps = groups_ && may_use_tma ? tensor_maps_of(problem, *groups_.kernel) : std::nullopt;
   return {maps ? groups_ : prefill_, maps};
 }
 
@@ -76,16 +61,15 @@ void Plan::check(const Problem& problem) const {
   check_options(problem);
   if (!has_work(problem)) return;
   const attnc_attention_args& a = problem.args;
-  require_on_device(data_of(a.q), "q", a.stream);
-  require_on_device(data_of(a.k), "k", a.stream);
-  require_on_device(data_of(a.v), "v", a.stream);
-  require_on_device(data_of(a.out), "out", a.stream);
+  require_on_device(a.q, "q", a.stream);
+  require_on_device(a.k, "k", a.stream);
+  require_on_device(a.v, "v", a.stream);
+  require_on_device(a.out, "out", a.stream);
 }
 
 void Plan::check_options(const Problem& problem) const {
   const attnc_library& library = device_.library();
   const attnc_attention_args& a = problem.args;
-  if (a.dropout != 0) unsupported("dropout is not offered on CUDA; use a CPU target");
   if (problem.has_indices()) unsupported("indices are not offered on CUDA; use a CPU target");
   if (a.mask_slopes) unsupported("mask_slopes are not offered on CUDA; use a CPU target");
   device_.require_current();
@@ -93,10 +77,10 @@ void Plan::check_options(const Problem& problem) const {
   // The CPU accepts a packed mask after reading it, but here the host cannot read the mask.
   if (problem.packed_axes().any()) problem.refuse_packed_mask();
   if (!has_work(problem)) return;
-  require_on_device(data_of(a.lse), "lse", a.stream);
-  require_on_device(data_of(a.mask), "mask", a.stream);
-  require_on_device(data_of(a.k_scales), "k_scales", a.stream);
-  require_on_device(data_of(a.v_scales), "v_scales", a.stream);
+  require_on_device(a.lse, "lse", a.stream);
+  require_on_device(a.mask, "mask", a.stream);
+  require_on_device(a.k_scales, "k_scales", a.stream);
+  require_on_device(a.v_scales, "v_scales", a.stream);
   require_on_device(a.q_offsets, "q_offsets", a.stream);
   require_on_device(a.kv_lengths, "kv_lengths", a.stream);
   require_on_device(a.alibi_slopes, "alibi_slopes", a.stream);
@@ -109,26 +93,32 @@ void Plan::check_options(const Problem& problem) const {
   }
 }
 
-void Plan::run(const Problem& problem, void* workspace, bool covers_all) const {
+void Plan::run(const Problem& problem, void* workspace, const InLayer* layer) const {
   if (!has_work(problem)) return;
-  Choice choice = kernel_for(problem);
-  launch(problem, choice, workspace, covers_all);
+  Choice choice = kernel_for(problem, !layer || layer->ring_rows == 0);
+  launch(problem, choice, workspace, layer);
 }
 
-void Plan::launch(const Problem& problem, Choice& choice, void* workspace, bool covers_all) const {
+void Plan::launch(const Problem& problem, Choice& choice, void* workspace, const InLayer* layer) const {
   const attnc_library& library = device_.library();
   const Function& attend = choice.attend;
   const Grid grid(*attend.kernel, device_.gpu(), problem);
   Arena arena(workspace);
   const Scratch scratch(arena, Needs::exactly(problem, grid));
   abi::cuda::AttendArgs args = arguments_of(problem, grid, scratch, &attend != &plain_, library);
-  args.covers_all = covers_all ? 1 : 0;
+  if (layer) {
+    args.covers_all = 1;
+    args.head_names = layer->head_names;
+  }
+  if (layer && layer->ring_rows > 0) {
+    args.kv_length = kMaxExtent;
+    args.page_shift = std::countr_zero<uint64_t>(layer->ring_rows);
+  }
 
   Handle stream = problem.args.stream;
-  if (args.sequences != 0) resolve_.launch({args.batch}, stream, args);
+  prologue_.launch(args, grid, stream);
   attend.launch({grid.blocks, grid.splits}, stream, args,
-                {static_cast<const std::byte*>(problem.params(library)),
-                 static_cast<size_t>(library.params_size)},
+params_of(problem, library),
                 choice.maps ? *choice.maps : std::span<abi::cuda::TensorMap>());
   if (grid.splits > 1) merge_.launch({grid.blocks, grid.tile_rows}, stream, args);
 }
@@ -146,7 +136,7 @@ void Plan::run_once(const Problem& problem) const {
   if (!has_work(problem)) return;
   Choice choice = kernel_for(problem);
   const Needs needs = Needs::exactly(problem, {*choice.attend.kernel, device_.gpu(), problem});
-  const auto use = [&](void* workspace) { launch(problem, choice, workspace, false); };
+  const auto use = [&](void* workspace) { launch(problem, choice, workspace, nullptr); };
   needs.any() ? with_workspace(size_of<Scratch>(needs), problem.args.stream, use) : use(nullptr);
 }
 

@@ -10,6 +10,12 @@
 
 namespace attnc::runtime::cuda {
 
+/// What a layer adds to a call of attention. Its q_starts must give every row to some sequence.
+struct InLayer {
+  Address head_names = 0;
+  int64_t ring_rows = 0;  ///< If this is not 0, the keys wrap around in that many rows.
+};
+
 class Plan {
  public:
   Plan(const Device& device, const Signature& signature, const Extents& largest);
@@ -25,8 +31,15 @@ class Plan {
   /// Checks every argument but q, k, v and out. The `resolve` kernel checks the contents of lists
   /// such as kv_lengths, on the GPU.
   void check_options(const Problem& problem) const;
-  /// Runs a checked problem. With `covers_all`, q_starts must give every row to some sequence.
-  void run(const Problem& problem, void* workspace, bool covers_all = false) const;
+  void check(const Problem& problem) const;
+  /// Runs a checked problem.
+  void run(const Problem& problem, void* workspace, const InLayer* layer = nullptr) const;
+
+  const Device& device() const { return device_; }
+  const Signature& signature() const { return signature_; }
+  const Extents& largest() const { return largest_; }
+  const abi::cuda::HeadKernels& head() const { return *head_; }
+  const Prologue& prologue() const { return prologue_; }
 
  private:
   struct Choice {
@@ -34,14 +47,15 @@ class Plan {
     std::optional<TensorMaps> maps;  ///< If the kernel takes them.
   };
 
-  void check(const Problem& problem) const;
-  Choice kernel_for(const Problem& problem) const;
-  void launch(const Problem& problem, Choice& choice, void* workspace, bool covers_all) const;
+  Choice kernel_for(const Problem& problem, bool may_use_tma = true) const;
+  void launch(const Problem& problem, Choice& choice, void* workspace, const InLayer* layer) const;
 
   Device device_;
   Signature signature_;
   Extents largest_;
-  Function resolve_, merge_, plain_, prefill_, decode_, groups_;
+  const abi::cuda::HeadKernels* head_;
+  Prologue prologue_;
+  Function merge_, plain_, prefill_, decode_, groups_;
 };
 
 }  // namespace attnc::runtime::cuda

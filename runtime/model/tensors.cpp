@@ -10,7 +10,7 @@
 #include <set>
 #include <utility>
 
-#include "runtime/call/head_map.h"
+#include "runtime/call/layer/head_map.h"
 #include "runtime/model/config.h"
 
 namespace attnc::model {

@@ -180,6 +180,7 @@ const Table& f32_actions() {
       {"copysign", reals([](float a, float b, float) { return std::copysign(b, a); })},
       {"cvt.rmi", reals([](float a, float, float) { return std::floor(a); })},
       {"cvt.rmi.ftz", reals([](float a, float, float) { return std::floor(flushed(a)); })},
+      {"cvt.rni", reals([](float a, float, float) { return std::nearbyint(a); })},
       {"cvt.rpi", reals([](float a, float, float) { return std::ceil(a); })},
       {"cvt.rzi", reals([](float a, float, float) { return std::trunc(a); })},
       {"ex2.approx.ftz", reals([](float a, float, float) { return a < -126 ? 0 : std::exp2(a); })},
@@ -223,6 +224,7 @@ const Table& conversions() {
       {"cvt.rn.f32.u16", from_integer},
       {"cvt.rn.f32.s32", from_integer},
       {"cvt.rn.f32.u32", from_integer},
+      {"cvt.rn.f32.s64", from_integer},
       {"cvt.rn.f16.f32", lanewise([](I, Bits a, Bits, Bits) { return to_f16(from_f32(a)); })},
       {"cvt.rn.bf16.f32", lanewise([](I, Bits a, Bits, Bits) { return to_bf16(from_f32(a)); })},
       {"cvt.rn.f16x2.f32", lanewise([](I, Bits a, Bits b, Bits) {

@@ -31,6 +31,7 @@ struct Launch {
   int shared_base, shared_bytes;    ///< From sm_90 on, the first addresses are reserved.
   std::vector<uint64_t> arguments;  ///< A tensor map's is its place in `maps`.
   std::vector<TensorMap> maps;
+  bool is_reversed = false;  ///< Whether the last block runs first.
 };
 
 /// An asynchronous copy of 16 bytes that has not been waited for.

@@ -1,4 +1,4 @@
-// Loads, stores and asynchronous copies.
+// Loads, stores, atomics and asynchronous copies.
 #include <cstring>
 
 #include "tests/emulator/warp.h"
@@ -51,6 +51,24 @@ Action access(bool loads, int bits) {
   }
 }
 
+// Blocks run in turn, and so do the lanes here, so every operation is atomic.
+template <class Element, class Join>
+void update(Warp& warp, const Instruction& i, Lanes lanes) {
+  for_each_lane(lanes, [&](int lane) {
+    std::byte* const at = global(warp.operand(i, 1)[lane] + i.offsets[0], sizeof(Element));
+    Element old = 0;
+    std::memcpy(&old, at, sizeof(Element));
+    const Element joined = Join{}(old, warp.operand(i, 2)[lane], warp.operand(i, 3)[lane]);
+    std::memcpy(at, &joined, sizeof(Element));
+    warp.operand(i, 0)[lane] = old;
+  });
+}
+
+using Add = decltype([](uint64_t old, uint64_t term, uint64_t) { return old + term; });
+using Swap = decltype([](uint32_t old, uint32_t expected, uint32_t replacement) {
+  return old == expected ? replacement : old;
+});
+
 void load_parameter(Warp& warp, const Instruction& i, Lanes lanes) {
   for_each_lane(lanes, [&](int lane) {
     warp.operand(i, 0)[lane] = i.type.read(warp.operand(i, 1)[lane] >> (8 * i.offsets[0]));
@@ -77,6 +95,8 @@ void start_copy(Warp& warp, const Instruction& i, Lanes lanes) {
 Action memory_action(const std::string& name, const Instruction& instruction) {
   if (name == "cp.async.cg.shared.global") return start_copy;
   if (name == "ld.param") return instruction.first_vector == 1 ? load_parameter : nullptr;
+  if (name == "atom.add" && instruction.type.bits == 64) return update<uint64_t, Add>;
+  if (name == "atom.relaxed.cas" && instruction.type.bits == 32) return update<uint32_t, Swap>;
   if (!name.starts_with("ld") && !name.starts_with("st")) return nullptr;
 
   std::string space = name.substr(2);
@@ -84,7 +104,7 @@ Action memory_action(const std::string& name, const Instruction& instruction) {
   const bool loads = name.starts_with("ld");
   if (space == ".shared") return access<true>(loads, instruction.type.bits);
   // No kernel here converts a shared address, so every generic address is global.
-  const bool is_global = space.empty() || space == ".global" || space == ".global.nc";
+  const bool is_global = space.empty() || space == ".global" || space == ".global.nc" || space == ".relaxed.sys";
   return is_global ? access<false>(loads, instruction.type.bits) : nullptr;
 }
 

@@ -43,6 +43,7 @@ struct Module {
 };
 
 thread_local const Gpu* current = nullptr;
+thread_local std::vector<const Gpu*> pushed_aside;
 thread_local std::string last_reason;
 std::mutex mutex;
 
@@ -112,6 +113,10 @@ void run_now(const std::function<void()>& kernel) {
   }
 }
 
+void submit(const std::function<void()>& work) {
+  controls().capturing ? controls().graph.push_back(work) : run_now(work);
+}
+
 void enqueue(const Module& module, emulator::Launch launch, void** parameters, void* stream) {
   const emulator::Program& program = module.program;
   const auto [x, y, z] = launch.grid;
@@ -131,13 +136,9 @@ void enqueue(const Module& module, emulator::Launch launch, void** parameters, v
     }
   }
 
+  launch.is_reversed = controls().reverses_blocks;
   controls().launches.push_back({program.name, stream});
-  const auto run = [&program, launch] { emulator::run(program, launch, controls().counters); };
-  if (controls().capturing) {
-    controls().graph.emplace_back(run);
-  } else {
-    run_now(run);
-  }
+  submit([&program, launch] { emulator::run(program, launch, controls().counters); });
 }
 
 int attribute(int which, const Gpu& of) {
@@ -215,6 +216,18 @@ int cuCtxGetCurrent(const Gpu** found) {
 
 int cuCtxSetCurrent(const Gpu* wanted) {
   return call(__func__, [&] { current = wanted; });
+}
+
+int cuCtxPushCurrent_v2(const Gpu* wanted) {
+  return call(__func__, [&] { pushed_aside.push_back(std::exchange(current, wanted)); });
+}
+
+int cuCtxPopCurrent_v2(const Gpu** popped) {
+  return call(__func__, [&] {
+    require(!pushed_aside.empty(), kInvalidContext, "no context was pushed");
+    *popped = std::exchange(current, pushed_aside.back());
+    pushed_aside.pop_back();
+  });
 }
 
 int cuCtxGetDevice(int* device) {
@@ -387,6 +400,24 @@ int cuMemFreeAsync(char* memory, void* /*stream*/) {
     --controls().live_allocations;
     if (!controls().capturing) std::free(memory);  // A graph keeps its memory.
   });
+}
+
+int cuMemAlloc_v2(char** memory, size_t size) {
+  return call(__func__, [&] { context(), require_no_capture(), allocate(memory, size); });
+}
+
+int cuMemFree_v2(char* memory) {
+  return call(__func__, [&] {
+    context();
+    if (controls().capture_mode != 2) require_no_capture();
+    reachable().erase(block_of(memory));
+    --controls().live_allocations;
+    std::free(memory);
+  });
+}
+
+int cuMemsetD8Async(char* memory, unsigned char value, size_t size, void* /*stream*/) {
+  return call(__func__, [&] { submit([=] { std::memset(memory, value, size); }); });
 }
 
 int cuMemHostRegister_v2(char* memory, size_t size, unsigned /*flags*/) {

@@ -34,6 +34,7 @@ struct Controls {
   int mapping_offset = 0;          ///< From the host's address of some memory to the GPU's.
 
   /// As in a graph capture: launches go to `graph`, and calls that cannot be captured fail.
+  bool reverses_blocks = false;
   bool capturing = false;
   int capture_mode = 0;
   std::vector<std::function<void()>> graph;

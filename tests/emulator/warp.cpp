@@ -137,8 +137,10 @@ void run(const Program& program, const Launch& launch, Counters& counters) {
   }
   for (unsigned z = 0; z < launch.grid[2]; ++z) {
     for (unsigned y = 0; y < launch.grid[1]; ++y) {
-      for (unsigned x = 0; x < launch.grid[0]; ++x)
+      for (unsigned n = 0; n < launch.grid[0]; ++n) {
+        const unsigned x = launch.is_reversed ? launch.grid[0] - 1 - n : n;
         run_block(program, launch, registers, {x, y, z}, counters);
+      }
     }
   }
 }

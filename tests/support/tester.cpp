@@ -156,8 +156,10 @@ GradientArgs make_gradients(Memory& m, const AttentionArgs& args, Layout layout)
 
 void run(const AttentionArgs& args, const GradientArgs& gradients, const Options& options) {
   const Plan plan(args, options);
+  Memory memory;
   const size_t size = plan.backward_workspace_size(args, gradients);
-  plan.run_backward(args, gradients, Memory().bytes(size), size);
+  plan.run_backward(args, gradients, memory.bytes(size), size);
+  wait_for_gpu();
 }
 
 void run(const AttentionArgs& args, const Options& options) {

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import sysconfig
 import types
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -15,7 +16,7 @@ from files import BINARIES
 if not (BINARIES / "attnc" / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
     sys.exit(f"FAILED: the folder was packed for another Python than {sys.version}; set PYTHON")
 sys.path.insert(0, str(BINARIES))
-import attnc
+import attnc as attnc  # noqa: PLC0414 - models.py takes it from here.
 
 
 class Pretending(torch.Tensor):
@@ -48,16 +49,23 @@ def replay_on_a_side_stream(inputs: list[Any]) -> None:
     check(inputs, out)
 
 
+def placer(rehearsal: bool) -> Callable[[torch.Tensor], Any]:
+    """Returns the function that moves a tensor to the GPU."""
+    if not rehearsal:
+        return torch.Tensor.cuda
+    stream = types.SimpleNamespace(cuda_stream=1)
+    mock.patch.multiple(
+        torch.cuda, device=contextlib.nullcontext, current_stream=lambda: stream
+    ).start()
+    return lambda x: x.as_subclass(Pretending)
+
+
 def main(rehearsal: bool) -> None:
     torch.manual_seed(0)
-    if rehearsal:
-        stream = types.SimpleNamespace(cuda_stream=1)
-        mock.patch.multiple(
-            torch.cuda, device=contextlib.nullcontext, current_stream=lambda: stream
-        ).start()
+    place = placer(rehearsal)
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         drawn = [torch.randn(1, 1, 70 if rehearsal else 1100, 64).to(dtype) for _ in range(3)]
-        inputs = [x.as_subclass(Pretending) if rehearsal else x.cuda() for x in drawn]
+        inputs = list(map(place, drawn))
         check(inputs, attnc.attention(*inputs, causal=True))
         if not rehearsal:
             replay_on_a_side_stream(inputs)

@@ -21,8 +21,8 @@ from typing import NamedTuple
 from files import BINARIES, HERE, unpack, write
 from winners import print_table, tune
 
-# Between them: every kernel, ragged batches, pages, split keys and the layer.
-SANITIZED = "Caches.Ragged*/cuda:Caches.Ragged*/cuda*_f16:OnGpu.*/cuda*_bf16:Layers.*/cuda"
+# Between them: every kernel, ragged batches, pages, split keys, gradients and the layer.
+SANITIZED = "Caches.Ragged*/cuda:Caches.Ragged*/cuda*_f16:OnGpu.*/cuda*_bf16:Layers.*/cuda:GpuLayers.S*/cuda_f16:GpuBackward.A*/cuda_f16"
 
 # A wrong barrier hangs. If this small part does, the rest of sm_90a would waste the budget.
 SMOKE = "smoke-sm_90a"
@@ -56,11 +56,12 @@ def parts_for(capability: int, rows: Path, rehearsal: bool) -> Iterator[Part]:
     plain = "sm_90" if capability >= 90 else "sm_80"
     targets = ["sm_90a", plain] if capability == 90 else [plain]
     shared = "EdgeCase.BroadcastStrides" if rehearsal else "*"
-    yield Part("cases", 120, cases(shared, "cuda", "cuda_f16", "cuda_bf16"))
+    yield Part("cases", 150, cases(shared, "cuda", "cuda_f16", "cuda_bf16"))
     if capability == 90:
         yield Part(SMOKE, 20, cases("WithDriver.Tma*", "cuda_90a_f16"))
         yield Part("cases-sm_90a", 90, cases(shared, "cuda_90a*"), "sm_90a")
     yield Part("headline", 60, script("race.py", rows, targets[0], "128"), targets[0])
+    yield Part("models", 60, script("models.py", rows, plain), plain)
     for target in targets:
         variant = "cuda_90a_f16" if target == "sm_90a" else "cuda_f16"
         yield Part(f"driver-{target}", 45, cases("WithDriver.*", variant), target)

@@ -1,5 +1,6 @@
 """One f16 problem, as calls of attnc's kernels and of PyTorch's, and how they are timed."""
 
+import contextlib
 import ctypes
 import statistics
 import time
@@ -98,32 +99,36 @@ class Problem:
         error = (self.out[-1, -1, rows] - exact).norm() / exact.norm()
         return float(torch.nan if self.out.isnan().any() else error)
 
-    def peer_seconds(self, name: str) -> float | None:
-        """None if this PyTorch has no such back end for the problem."""
+    def peer(self) -> Callable[[], object]:
         options: dict[str, Any] = {"is_causal": self.shape.causal}
         if self.shape.heads != self.shape.kv_heads:
             options["enable_gqa"] = True
-        try:
-            with sdpa_kernel(PEERS[name]):
-                return self.seconds(lambda: sdpa(self.q, self.k, self.v, **options))
-        except RuntimeError:
-            return None
+        return lambda: sdpa(self.q, self.k, self.v, **options)
 
-    def seconds(self, run: Callable[[], object]) -> float:
-        """The median of five bursts of about 30 ms, each with one wait at its end."""
 
-        def burst(calls: int) -> float:
-            self._wait()
-            start = time.perf_counter()
-            for _ in range(calls):
-                run()
-            self._wait()
-            return (time.perf_counter() - start) / calls
+def peer_seconds(make: Callable[[], Callable[[], object]]) -> dict[str, float | None]:
+    """Times what `make` gives, under each back end. One that refuses the problem has None."""
+    times: dict[str, float | None] = dict.fromkeys(PEERS)
+    for name, backend in PEERS.items():
+        with contextlib.suppress(RuntimeError), sdpa_kernel(backend):
+            times[name] = seconds(make())
+    return times
 
-        burst(1)
-        calls = max(1, round(0.03 / burst(1)))
-        return statistics.median(burst(calls) for _ in range(5))
 
-    def _wait(self) -> None:
-        if self.q.is_cuda:
+def seconds(run: Callable[[], object]) -> float:
+    """The median of five bursts of about 30 ms, each with one wait at its end."""
+
+    def now() -> float:
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def burst(calls: int) -> float:
+        start = now()
+        for _ in range(calls):
+            run()
+        return (now() - start) / calls
+
+    burst(1)
+    calls = max(1, round(0.03 / burst(1)))
+    return statistics.median(burst(calls) for _ in range(5))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from files import BINARIES
-from kernels import PEERS, Problem, Shape, enter_gpu
+from kernels import Problem, Shape, enter_gpu, peer_seconds, seconds
 
 
 def shapes_for(dim: int, rehearsal: bool) -> list[Shape]:
@@ -49,11 +49,11 @@ def main() -> int:
             "kernel": shape.kernel,
             "dim": shape.dim,
         }
-        row |= {"flop": shape.flop} | {name: problem.peer_seconds(name) for name in PEERS}
-        row["attnc"] = {"default": problem.seconds(problem.attnc(arguments.target))}
+        row |= {"flop": shape.flop} | peer_seconds(problem.peer)
+        row["attnc"] = {"default": seconds(problem.attnc(arguments.target))}
         for candidate in candidates:
             try:
-                row["attnc"][candidate] = problem.seconds(
+                row["attnc"][candidate] = seconds(
                     problem.attnc(arguments.target, candidate)
                 )
             except RuntimeError as error:

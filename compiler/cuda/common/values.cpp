@@ -1,5 +1,7 @@
 #include "compiler/cuda/common/values.h"
 
+#include <algorithm>
+
 #include "compiler/base/params.h"
 #include "dsl/scalar/storage.h"
 
@@ -12,6 +14,18 @@ using Halide::cast;
 constexpr size_t kWord = sizeof(uint64_t);
 
 }  // namespace
+
+Expr View::at(const Expr& b, const Expr& h, const Expr& i) const {
+  return advance(advance(advance(data, b, batch), h, head), i, row);
+}
+
+Expr View::at_flat(const Expr& n, const Expr& heads, const Expr& rows) const {
+  const Expr h = quotient(n, rows);
+  const Expr b = quotient(h, heads);
+  return at(b, h - (b * heads), n - (h * rows));
+}
+
+Expr View::is_present() const { return is_set(data); }
 
 Values::Values(size_t argument_bytes) : block_x_(variable()), block_y_(variable()) {
   add_words(argument_bytes);
@@ -31,8 +45,12 @@ Expr Values::variable(Halide::Type type, const std::string& name) {
   return ir::Variable::make(type, parameter.name(), parameter);
 }
 
+Expr Values::loop_index() { return loop_indices_.emplace_back(variable()); }
+
 Expr Values::bind(const Expr& value) {
-  if (ir::is_const(value) || value.as<ir::Variable>()) return value;
+  const auto is_used = [&](const Expr& index) { return ir::expr_uses_var(value, name_of(index)); };
+  if (ir::is_const(value) || value.as<ir::Variable>() || std::ranges::any_of(loop_indices_, is_used))
+    return value;
   Expr named = variable(value.type());
   bindings_.emplace_back(name_of(named), value);
   return named;
@@ -42,6 +60,11 @@ Expr Values::field(Halide::Type type, size_t offset) {
   Expr bits = words_.at(offset / kWord);
   if (type.bits() == 32) bits = cast<uint32_t>(offset % kWord == 0 ? bits : bits >> 32);
   return bind(Halide::reinterpret(type, bits));
+}
+
+View Values::view(size_t offset) {
+  const auto word = [&](size_t i) { return field(Halide::UInt(64), offset + (kWord * i)); };
+  return {word(0), word(1), word(2), word(3)};
 }
 
 std::vector<dsl::ParamValue> Values::read_params(const std::vector<dsl::Param>& params) {
@@ -74,6 +97,11 @@ Expr load(Halide::Type type, const Expr& address, const Expr& wanted) {
   return ir::Call::make(type, kLoad, {address, wanted}, ir::Call::PureExtern);
 }
 
+Expr look_up(const Expr& table, const Expr& index, const Expr& readable) {
+  const Expr address = select(is_set(table), advance(table, index, 4), readable >> 2 << 2);
+  return select(is_set(table), load(Halide::Int(32), address), index);
+}
+
 Expr advance(const Expr& address, const Expr& index, const Expr& stride) {
   return address + (cast<uint64_t>(cast<uint32_t>(index)) * cast<uint64_t>(stride));
 }
@@ -88,6 +116,10 @@ Expr load_widened(const Expr& type, const std::vector<dsl::DType>& types, const 
     value = value.defined() ? select(is_it, widened, value) : widened;
   }
   return value;
+}
+
+Expr zero_or_nan(const Expr& is_zero) {
+  return Halide::reinterpret<float>(select(is_zero, cast<uint32_t>(0), Expr(uint32_t{0x7FC00000})));
 }
 
 Expr size_of(const Expr& type) {

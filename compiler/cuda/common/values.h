@@ -23,6 +23,18 @@ using Halide::Func;
   (values).field(Halide::type_of<decltype(::attnc::abi::cuda::Args{}.member)>(), \
                  offsetof(::attnc::abi::cuda::Args, member))
 
+/// Likewise for an abi::cuda::View.
+#define ATTNC_VIEW(values, Args, member) (values).view(offsetof(::attnc::abi::cuda::Args, member))
+
+struct View {
+  Expr at(const Expr& b, const Expr& h, const Expr& i) const;
+  /// Returns the address of the `n`th row, counted across the batch and the heads.
+  Expr at_flat(const Expr& n, const Expr& heads, const Expr& rows) const;
+  Expr is_present() const;
+
+  Expr data, batch, head, row;
+};
+
 /// The values that all threads of a block share: the block's index, the kernel's arguments, and
 /// values computed from those.
 class Values {
@@ -32,11 +44,15 @@ class Values {
   /// Returns a new variable, which the back end must define. Do not name it "v", because Halide's
   /// own Vars are v0, v1 and so on.
   Expr variable(Halide::Type type = Halide::Int(32), const std::string& name = "value");
-  /// Names a value, which is then computed once, at the start of the kernel.
+  /// Returns a new variable that a loop defines.
+  Expr loop_index();
+  /// Names a value, which is then computed once, at the start of the kernel. One that depends on a
+  /// loop's index is returned as it is.
   Expr bind(const Expr& value);
 
   /// Reads the 4-byte or 8-byte argument at `offset`.
   Expr field(Halide::Type type, size_t offset);
+  View view(size_t offset);
   /// Appends the spec's params to the arguments.
   std::vector<dsl::ParamValue> read_params(const std::vector<dsl::Param>& params);
 
@@ -51,7 +67,7 @@ class Values {
 
   std::vector<Halide::Argument> variables_;
   std::vector<std::pair<std::string, Expr>> bindings_;
-  std::vector<Expr> words_;
+  std::vector<Expr> words_, loop_indices_;
   Expr block_x_, block_y_;
 };
 
@@ -64,12 +80,23 @@ inline constexpr const char* kLoad = "attnc_load";
 /// so a pass that moves the load cannot make it unsafe.
 Expr load(Halide::Type type, const Expr& address, const Expr& wanted = dsl::always());
 
+inline Expr is_set(const Expr& address) { return address != Halide::cast<uint64_t>(0); }
+
+/// Returns an entry of a table of int32, or `index` if the table's address is 0. In that case it
+/// reads the word at `readable`, since a branch would keep equal loads from being merged.
+Expr look_up(const Expr& table, const Expr& index, const Expr& readable);
+
 /// Returns `address + index * stride`, computed in 64 bits.
 Expr advance(const Expr& address, const Expr& index, const Expr& stride);
+
+inline const std::vector<dsl::DType> kFloats = {dsl::DType::f32, dsl::DType::f16, dsl::DType::bf16};
 
 /// Loads an element and widens it to f32. `type` is an abi::Type at run time, and one of `types`.
 Expr load_widened(const Expr& type, const std::vector<dsl::DType>& types, const Expr& address,
                   const Expr& wanted = dsl::always());
+
+/// Halide would fold a NaN that it could see, so this makes one from its bits.
+Expr zero_or_nan(const Expr& is_zero);
 
 /// Returns the size in bytes of an element of an abi::Type.
 Expr size_of(const Expr& type);

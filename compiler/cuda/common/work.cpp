@@ -1,60 +1,66 @@
 #include "compiler/cuda/common/work.h"
 
-#include "dsl/scalar/interval.h"
-
 namespace attnc::compiler::cuda {
-namespace {
 
-using abi::cuda::AttendArgs;
+using abi::cuda::MaskTile;
 using abi::cuda::Sequence;
 using Halide::cast;
 using Halide::strict_float;
 
 #define ARG(member) ATTNC_ATTEND(values_, member)
 
-Expr is_set(const Expr& address) { return address != cast<uint64_t>(0); }
-
-View view_at(Values& values, size_t offset) {
-  const auto word = [&](size_t i) { return values.field(Halide::UInt(64), offset + (8 * i)); };
-  return {word(0), word(1), word(2), word(3)};
-}
-
-}  // namespace
-
-Work::Work(Values& values, const Expr& tile_rows)
-    : q(view_at(values, offsetof(AttendArgs, q))),
-      k(view_at(values, offsetof(AttendArgs, k))),
-      v(view_at(values, offsetof(AttendArgs, v))),
-      out(view_at(values, offsetof(AttendArgs, out))),
-      lse(view_at(values, offsetof(AttendArgs, lse))),
-      mask(view_at(values, offsetof(AttendArgs, mask))),
-      k_scales(view_at(values, offsetof(AttendArgs, k_scales))),
-      v_scales(view_at(values, offsetof(AttendArgs, v_scales))),
+Work::Work(Values& values, const Expr& tile_rows, const Expr& tile_keys, Keeps keeps)
+    : q(ATTNC_VIEW(values, AttendArgs, q)),
+      k(ATTNC_VIEW(values, AttendArgs, k)),
+      v(ATTNC_VIEW(values, AttendArgs, v)),
+      out(ATTNC_VIEW(values, AttendArgs, out)),
+      lse(ATTNC_VIEW(values, AttendArgs, lse)),
+      mask(ATTNC_VIEW(values, AttendArgs, mask)),
+      k_scales(ATTNC_VIEW(values, AttendArgs, k_scales)),
+      v_scales(ATTNC_VIEW(values, AttendArgs, v_scales)),
       values_(values),
+      keeps_(keeps),
+      tile_rows_(tile_rows),
+      tile_keys_(tile_keys),
       group_(ARG(group)) {
-  locate(tile_rows);
+  // Under causality, the last rows and the first keys have the longest walks, so those start first.
+  const Tiling rows = {ARG(tiles), ARG(owners), offsetof(Sequence, first_tile)};
+  if (keeps == Keeps::rows) {
+    first_row_ = values_.bind(locate(rows, true) * tile_rows);
+    first_key_ = values_.loop_index();
+  } else {
+    const Tiling keys = {ARG(key_tiles), ARG(key_owners), offsetof(Sequence, first_key_tile)};
+    first_key_ = values_.bind(locate(keys, false) * tile_keys);
+    first_row_ = values_.loop_index();
+  }
+  row_count_ = values_.bind(min((q_length_ * group_) - first_row_, tile_rows));
+  row_tile_ = values_.bind(first_tile(rows) + quotient(first_row_, tile_rows));
+  is_active_ = keeps == Keeps::rows ? first_row_ >= 0 && row_count_ > 0
+                                    : first_key_ >= 0 && has_key(first_key_);
 }
 
-void Work::locate(const Expr& tile_rows) {
-  const auto bind = [&](const Expr& value) { return values_.bind(value); };
+Expr Work::entry(size_t offset, const Expr& otherwise) const {
+  const Expr listed = is_set(ARG(sequences));
+  const Expr address =
+      advance(ARG(sequences), batch_, int{sizeof(Sequence)}) + static_cast<int>(offset);
+  return values_.bind(select(listed, load(Halide::Int(32), address, listed), otherwise));
+}
 
-  // Adjacent blocks read the same keys. Tiles run in reverse, so the longest causal rows start
-  // first.
-  const Expr tiles = ARG(tiles);
-  kv_head_ = bind(quotient(values_.block_x(), tiles));
-  const Expr tile = bind(tiles - 1 - (values_.block_x() - (kv_head_ * tiles)));
+Expr Work::first_tile(const Tiling& tiling) const {
+  return values_.bind(select(is_set(tiling.owners), entry(tiling.first_field, 0),
+                             batch_ * quotient(tiling.tiles, ARG(batch))));
+}
 
-  const Expr ragged = bind(is_set(ARG(owners)));
-  const Expr tiles_each = bind(quotient(tiles, ARG(batch)));
-  batch_ = bind(select(ragged, load(Halide::Int(32), advance(ARG(owners), tile, 4), ragged),
-                       quotient(tile, tiles_each)));
+// Adjacent blocks have the same key head, and so read the same memory.
+Expr Work::locate(const Tiling& tiling, bool reversed) {
+  const auto& [tiles, owners, first_field] = tiling;
+  kv_head_ = values_.bind(quotient(values_.block_x(), tiles));
+  const Expr place = values_.block_x() - (kv_head_ * tiles);
+  const Expr tile = values_.bind(reversed ? tiles - 1 - place : place);
+  const Expr ragged = values_.bind(is_set(owners));
+  batch_ = values_.bind(select(ragged, load(Halide::Int(32), advance(owners, tile, 4), ragged),
+                               quotient(tile, quotient(tiles, ARG(batch)))));
 
-  const Expr listed = bind(is_set(ARG(sequences)));
-  const Expr record = bind(advance(ARG(sequences), batch_, int{sizeof(Sequence)}));
-  const auto entry = [&](size_t offset, const Expr& otherwise) {
-    const Expr address = record + static_cast<int>(offset);
-    return bind(select(listed, load(Halide::Int(32), address, listed), otherwise));
-  };
   q_length_ = entry(offsetof(Sequence, q_length), ARG(q_length));
   q_start_ = entry(offsetof(Sequence, q_start), 0);
   kv_start_ = entry(offsetof(Sequence, kv_start), 0);
@@ -62,12 +68,10 @@ void Work::locate(const Expr& tile_rows) {
   q_offset_ = entry(offsetof(Sequence, q_offset),
                     select(ARG(has_q_offset) != 0, ARG(q_offset), kv_length_ - q_length_));
   sound_ = entry(offsetof(Sequence, sound), 1);
-
-  const Expr first_tile =
-      select(ragged, entry(offsetof(Sequence, first_tile), 0), batch_ * tiles_each);
-  first_row_ = bind((tile - first_tile) * tile_rows);
-  row_count_ = bind(select(first_row_ < 0, 0, min((q_length_ * group_) - first_row_, tile_rows)));
+  return tile - first_tile(tiling);
 }
+
+Expr Work::name_of_head(const Expr& head) const { return look_up(ARG(head_names), head, q.data); }
 
 Expr Work::head(const Expr& i) const { return ((kv_head_ - query(i)) * group_) + row(i); }
 
@@ -81,13 +85,23 @@ Expr Work::band_end(const Expr& i) const {
   return cast<int32_t>(min(max(key, 0), cast<int64_t>(kv_length_)));
 }
 
-Work::Keys Work::keys(int step) const {
-  const Expr begin = values_.bind(quotient(band_begin(0), step) * step);
+Work::Walk Work::walk() const {
+  if (keeps_ == Keeps::keys) {
+    const auto row_at = [&](const Expr& position) {
+      const Expr query = min(max(position - cast<int64_t>(q_offset_), 0), cast<int64_t>(q_length_));
+      return values_.bind(cast<int32_t>(query) * group_);
+    };
+    const Expr begin = row_at(cast<int64_t>(first_key_) - ARG(right));
+    const Expr end = row_at(cast<int64_t>(min(first_key_ + tile_keys_, kv_length_)) + ARG(left));
+    return {first_row_, values_.bind(quotient(begin, tile_rows_) * tile_rows_),
+            values_.bind(select(begin < end, end, 0))};
+  }
+  const Expr begin = values_.bind(quotient(band_begin(0), tile_keys_) * tile_keys_);
   const Expr end = values_.bind(band_end(row_count_ - 1));
-  const Expr all = step * ARG(splits);
-  const Expr each = values_.bind(quotient(end - begin + all - 1, all) * step);
+  const Expr all = tile_keys_ * ARG(splits);
+  const Expr each = values_.bind(quotient(end - begin + all - 1, all) * tile_keys_);
   const Expr first = values_.bind(begin + (values_.block_y() * each));
-  return {first, values_.bind(min(first + each, end))};
+  return {first_key_, first, values_.bind(min(first + each, end))};
 }
 
 Expr Work::row_address(const View& tensor, const Expr& i) const {
@@ -108,12 +122,29 @@ Expr Work::key_address(const View& tensor, const Expr& k) const {
 }
 
 // TMA reads zeros past the end of the tensor, but not past the end of a shorter sequence.
-std::vector<Expr> Work::key_box(const View& tensor, const Expr& first, int count) const {
+std::vector<Expr> Work::key_box(const View& tensor) const {
   const auto along = [&](const Expr& stride, const Expr& index) {
     return values_.bind(select(is_set(stride), index, 0));
   };
-  return {first + count <= kv_length_ || values_.bind(kv_start_ + kv_length_ == ARG(kv_length)),
-          kv_start_ + first, along(tensor.head, kv_head_), along(tensor.batch, batch_)};
+  return {first_key_ + tile_keys_ <= kv_length_ || values_.bind(kv_start_ + kv_length_ == ARG(kv_length)),
+          kv_start_ + first_key_, along(tensor.head, kv_head_), along(tensor.batch, batch_)};
+}
+
+Expr Work::pair_address(const View& tensor, const Expr& stride, const Expr& i,
+                        const Expr& k) const {
+  return advance(tensor.at(batch_, head_name(i), query(i)), min(k, kv_length_ - 1),
+                 cast<uint32_t>(stride));
+}
+
+Expr Work::record_address(const View& records, const Expr& i) const {
+  return advance(values_.bind(records.at(batch_, kv_head_, q_start_ * group_)), row(i),
+                 int{sizeof(abi::cuda::RowRecord)});
+}
+
+Expr Work::mask_tile_address(const Expr& k) const {
+  const View tiles = ATTNC_VIEW(values_, AttendArgs, mask_tiles);
+  return advance(values_.bind(tiles.at(0, kv_head_, row_tile_)), quotient(k, tile_keys_),
+                 int{sizeof(MaskTile)});
 }
 
 Expr Work::partial_address(const Expr& split, const Expr& i) const {
@@ -130,32 +161,30 @@ Expr Work::slope(const Expr& i) const {
   return load(Halide::Float(32), advance(ARG(slopes), head(i), 4));
 }
 
+Expr Work::sink(const Expr& i) const { return of_head(ARG(sinks), i, -dsl::kInfinity); }
+
 Expr Work::bias(const Expr& i, const Expr& k, const std::vector<dsl::DType>& types) const {
-  const Expr row = mask.at(batch_, head(i), query(i));
-  return load_widened(ARG(mask_type), types,
-                      advance(row, min(k, kv_length_ - 1), cast<uint32_t>(ARG(mask_stride))));
+  return load_widened(ARG(mask_type), types, pair_address(mask, ARG(mask_stride), i, k));
 }
 
 Expr Work::initial_sum(const Expr& i) const {
   const Expr slope = of_head(ARG(slopes), i, 0);
   const Expr finite = strict_float(slope > -dsl::kInfinity && slope < dsl::kInfinity &&
                                    of_head(ARG(sinks), i, 0) < dsl::kInfinity);
-  constexpr uint32_t kNaN = 0x7FC00000;
-  return Halide::reinterpret<float>(select(sound_ != 0 && finite, cast<uint32_t>(0), Expr(kNaN)));
+  return zero_or_nan(sound_ != 0 && finite);
 }
 
 dsl::Epilogue Work::epilogue(const Expr& i, const Expr& max, const Expr& sum) const {
-  return {max, sum, of_head(ARG(sinks), i, -dsl::kInfinity), ARG(headroom)};
+  return {max, sum, sink(i), ARG(headroom)};
 }
 
-dsl::BlockOptions Work::options(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
-                                const Expr& first, int count) const {
-  return {.keys = count,
+dsl::BlockOptions Work::options(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params) const {
+  return {.keys = tile_keys_,
           .batch = batch_,
           .q_offset = q_offset_,
           .q_length = q_length_,
           .kv_length = kv_length_,
-          .first_key = first,
+          .first_key = first_key_,
           .argument_of =
               [this](abi::Step step) {
                 return values_.field(Halide::Float(32),
@@ -169,30 +198,55 @@ dsl::BlockOptions Work::options(const dsl::Spec& spec, const std::vector<dsl::Pa
           .params = params};
 }
 
-Expr Work::needs(abi::Step step, const Expr& first, int count) const {
-  switch (step) {
-    case abi::kMask:
-    case abi::kScore: return dsl::always();
-    case abi::kBand:
-      return first < values_.bind(band_begin(row_count_ - 1)) ||
-             first + count > values_.bind(band_end(0));
-    default: return values_.bind((ARG(steps.taken) & int{step}) != 0);
-  }
+Expr Work::drops() const { return values_.bind(ARG(dropout_threshold) >= 0); }
+
+dsl::Dropout Work::dropout() const {
+  const Func stream = func_of([&](const Expr& word, const Expr& i) {
+    const Expr both = dsl::stream_of(ARG(dropout_seed), batch_, head(i), position(i));
+    return cast<uint32_t>(both >> cast<uint64_t>(32 * word));
+  });
+  return {first_key_, ARG(dropout_threshold), ARG(dropout_factor), stream};
 }
 
-Work::TileClass Work::classify(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
-                               const Expr& first, int count) const {
-  if (spec.mask.empty()) return {dsl::always(), dsl::always()};
+dsl::MaskBounds Work::bound_mask(const dsl::BlockOptions& options) const {
+  if (options.mask.empty()) return {dsl::always(), dsl::always()};
+  const auto over = [&](const Expr& first, const Expr& last) {
+    return dsl::Interval{values_.bind(first), values_.bind(last)};
+  };
+  const Expr first_head = kv_head_ * group_;
   const dsl::Point<dsl::Interval> box = {
       .batch = {batch_, batch_},
-      .head = {kv_head_ * group_, ((kv_head_ + 1) * group_) - 1},
-      .query = {values_.bind(position(0)), values_.bind(position(row_count_ - 1))},
-      .key = {first, first + count - 1},
-      .row = {values_.bind(query(0)), values_.bind(query(row_count_ - 1))},
+      .head = over(name_of_head(first_head), name_of_head(first_head + group_ - 1)),
+      .query = over(position(0), position(row_count_ - 1)),
+      .key = {first_key_, first_key_ + tile_keys_ - 1},
+      .row = over(query(0), query(row_count_ - 1)),
       .q_length = {q_length_, q_length_},
       .kv_length = {kv_length_, kv_length_}};
-  const dsl::MaskBounds bounds = dsl::bound_mask(spec.mask, box, params, dsl::Arrays::unknown);
-  return {bounds.perhaps_visible, bounds.always_visible};
+  return dsl::bound_mask(options.mask, box, options.params, dsl::Arrays::unknown);
+}
+
+// A mask that was not scanned may hold anything.
+Expr Work::mask_flag(size_t offset) const {
+  const Expr scanned = values_.bind(is_set(ARG(mask_tiles.data)));
+  const Expr address = mask_tile_address(first_key_) + static_cast<int>(offset);
+  return !scanned || load(Halide::UInt(8), address, scanned) != 0;
+}
+
+Expr Work::is_visible(const dsl::BlockOptions& options) const {
+  return bound_mask(options).perhaps_visible && mask_flag(offsetof(MaskTile, is_visible));
+}
+
+Expr Work::needs(abi::Step step, const dsl::BlockOptions& options) const {
+  const Expr is_taken = values_.bind((ARG(steps.taken) & int{step}) != 0);
+  switch (step) {
+    case abi::kMask: return !bound_mask(options).always_visible;
+    case abi::kScore: return dsl::always();
+    case abi::kBias: return is_taken && mask_flag(offsetof(MaskTile, is_biased));
+    case abi::kBand:
+      return first_key_ < values_.bind(band_begin(row_count_ - 1)) ||
+             first_key_ + tile_keys_ > values_.bind(band_end(0));
+    default: return is_taken;
+  }
 }
 
 #undef ARG

@@ -6,51 +6,58 @@
 
 #include "compiler/cuda/common/values.h"
 #include "dsl/algorithm/attention.h"
+#include "dsl/scalar/interval.h"
 
 namespace attnc::compiler::cuda {
 
 /// ATTNC_ATTEND(values, q.data) is that field of abi::cuda::AttendArgs.
 #define ATTNC_ATTEND(values, member) ATTNC_FIELD(values, AttendArgs, member)
 
-struct View {
-  Expr at(const Expr& b, const Expr& h, const Expr& i) const {
-    return advance(advance(advance(data, b, batch), h, head), i, row);
-  }
-  Expr is_present() const { return data != Halide::cast<uint64_t>(0); }
+/// The types of a dense mask.
+inline const std::vector<dsl::DType> kMaskTypes = {dsl::DType::f32, dsl::DType::f16,
+                                                   dsl::DType::bf16, dsl::DType::boolean};
 
-  Expr data, batch, head, row;
-};
+/// What a block keeps. Its loop walks the tiles of the other.
+enum class Keeps : uint8_t { rows, keys };
 
 /// In these functions, `i` is a row of the tile and `k` is the position of a key. Rows and keys
 /// past the end are clamped to the last one, so every address is safe to read.
 class Work {
  public:
-  Work(Values& values, const Expr& tile_rows);
+  Work(Values& values, const Expr& tile_rows, const Expr& tile_keys, Keeps keeps = Keeps::rows);
 
-  /// How many rows the tile has. A block with none must do nothing.
+  /// A block that is not active must do nothing.
+  const Expr& is_active() const { return is_active_; }
   const Expr& row_count() const { return row_count_; }
-  const Expr& batch() const { return batch_; }
+  const Expr& first_key() const { return first_key_; }
   Expr head(const Expr& i) const;
+  /// The index by which masks and specs know a row's head.
+  Expr head_name(const Expr& i) const { return name_of_head(head(i)); }
   Expr position(const Expr& i) const { return q_offset_ + query(i); }
   Expr band_begin(const Expr& i) const;
   Expr band_end(const Expr& i) const;
 
-  /// The keys that this block processes: its split of those that its rows can see. `begin` is a
-  /// multiple of `step`.
-  struct Keys {
-    Expr begin, end;
+  /// The block's loop. It covers its split of the keys that its rows can see, or the rows that can
+  /// see its keys. `index` is the first of a tile.
+  struct Walk {
+    Expr index, begin, end;
   };
-  Keys keys(int step) const;
+  Walk walk() const;
   Expr has_key(const Expr& k) const { return k < kv_length_; }
 
   Expr row_address(const View& tensor, const Expr& i) const;
   Expr key_address(const View& tensor, const Expr& k) const;
-  /// Whether TMA gives those `count` keys, then their row, head and batch in a tensor map.
-  std::vector<Expr> key_box(const View& tensor, const Expr& first, int count) const;
+  /// Whether TMA gives the tile's keys, then their row, head and batch in a tensor map.
+  std::vector<Expr> key_box(const View& tensor) const;
+  /// The place of a pair in a tensor that is indexed as the mask is.
+  Expr pair_address(const View& tensor, const Expr& stride, const Expr& i, const Expr& k) const;
+  Expr record_address(const View& records, const Expr& i) const;
+  Expr mask_tile_address(const Expr& k) const;
   /// Returns where a split stores a row's partial result: the values, the maximum and the sum.
   Expr partial_address(const Expr& split, const Expr& i) const;
 
   Expr slope(const Expr& i) const;
+  Expr sink(const Expr& i) const;
   Expr bias(const Expr& i, const Expr& k, const std::vector<dsl::DType>& types) const;
 
   /// Returns 0, or NaN if the caller's lengths, pages, slopes or sinks are invalid. The NaN then
@@ -58,28 +65,40 @@ class Work {
   Expr initial_sum(const Expr& i) const;
   dsl::Epilogue epilogue(const Expr& i, const Expr& max, const Expr& sum) const;
 
-  /// Returns the algorithm's options for the `count` keys that start at `first`.
-  dsl::BlockOptions options(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
-                            const Expr& first, int count) const;
-  /// Whether `step` can change the score of any of the `count` keys that start at `first`.
-  Expr needs(abi::Step step, const Expr& first, int count) const;
-  /// Bounds on the spec's mask over a tile. They are found without reading the mask's arrays.
-  struct TileClass {
-    Expr perhaps_visible, always_visible;
-  };
-  TileClass classify(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params,
-                     const Expr& first, int count) const;
+  dsl::BlockOptions options(const dsl::Spec& spec,
+                            const std::vector<dsl::ParamValue>& params) const;
+  Expr drops() const;
+  /// Defines the rows' streams too.
+  dsl::Dropout dropout() const;
+
+  /// These are bounds over the tile. They do not read the arrays of a spec's mask.
+  Expr is_visible(const dsl::BlockOptions& options) const;
+  /// Whether `step` can change any score.
+  Expr needs(abi::Step step, const dsl::BlockOptions& options) const;
 
   View q, k, v, out, lse, mask, k_scales, v_scales;
 
  private:
-  void locate(const Expr& tile_rows);
+  struct Tiling {
+    Expr tiles, owners;
+    size_t first_field;  ///< Of the Sequence.
+  };
+
+  /// Finds the block's sequence, and returns its tile's index there.
+  Expr locate(const Tiling& tiling, bool reversed);
+  Expr first_tile(const Tiling& tiling) const;
+  Expr entry(size_t offset, const Expr& otherwise) const;
+  dsl::MaskBounds bound_mask(const dsl::BlockOptions& options) const;
+  Expr mask_flag(size_t offset) const;
+  Expr name_of_head(const Expr& head) const;
   Expr row(const Expr& i) const { return first_row_ + min(i, row_count_ - 1); }
   Expr query(const Expr& i) const { return quotient(row(i), group_); }
   Expr of_head(const Expr& list, const Expr& i, float absent) const;
 
   Values& values_;
-  Expr group_, batch_, kv_head_, first_row_, row_count_;
+  Keeps keeps_;
+  Expr tile_rows_, tile_keys_;
+  Expr group_, batch_, kv_head_, first_row_, row_count_, first_key_, row_tile_, is_active_;
   Expr q_start_, q_length_, kv_start_, kv_length_, q_offset_, sound_;
 };
 

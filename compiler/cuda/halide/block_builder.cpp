@@ -19,6 +19,16 @@ constexpr int kAlignment = 16;
 /// The stride is an odd multiple of four words, so consecutive rows start in different banks.
 int stride_for(int columns) { return ((columns + 3) / 4 | 1) * 4; }
 
+struct ThreadLoopFinder : ir::IRVisitor {
+  using IRVisitor::visit;
+  void visit(const ir::For* op) override {
+    found = found || op->name.ends_with(std::string(".") + kThread);
+    IRVisitor::visit(op);
+  }
+
+  bool found = false;
+};
+
 ir::Stmt serial_loop(const std::string& name, const Expr& extent, const ir::Stmt& body) {
   return ir::For::make(name, 0, extent, ir::ForType::Serial, Halide::Partition::Never,
                        Halide::DeviceAPI::None, body);
@@ -103,7 +113,28 @@ void BlockBuilder::compute(const Func& f, const Memory& destination,
                            const std::vector<Expr>& extents) {
   Region region;
   for (const Expr& extent : extents) region.emplace_back(0, extent);
-  body_.push_back(cutter_.relocated(cutter_.cut(f, destination, region, values_.variables())));
+  const ir::Stmt stage = cutter_.relocated(cutter_.cut(f, destination, region, values_.variables()));
+  // Halide removes the loop over threads where only one has work, and then all would do that work.
+  ThreadLoopFinder finder;
+  stage.accept(&finder);
+  body_.push_back(finder.found ? stage : ir::IfThenElse::make(thread_index() == 0, stage));
+}
+
+// The statement has no body until `joined` gives it those that follow.
+Expr BlockBuilder::let(const Expr& value) {
+  Expr named = values_.variable(value.type());
+  body_.push_back(ir::LetStmt::make(name_of(named), value, no_body_));
+  return named;
+}
+
+ir::Stmt BlockBuilder::joined(const std::vector<ir::Stmt>& statements) const {
+  ir::Stmt rest = ir::Evaluate::make(0);
+  for (const ir::Stmt& each : std::views::reverse(statements)) {
+    const auto* const let = each.as<ir::LetStmt>();
+    rest = let && let->body.same_as(no_body_) ? ir::LetStmt::make(let->name, let->value, rest)
+                                              : ir::Block::make(each, rest);
+  }
+  return rest;
 }
 
 void BlockBuilder::barrier() {
@@ -119,19 +150,25 @@ void BlockBuilder::store(const Expr& address, const Expr& value) {
 }
 
 void BlockBuilder::store_as(const Expr& type, const Expr& address, const Expr& value) {
-  const Expr named = values_.variable(value.type());
-  const ir::Stmt stores = record([&] {
-    for (const dsl::DType each : {dsl::DType::f32, dsl::DType::f16, dsl::DType::bf16}) {
-      when(type == static_cast<int>(each), [&] { store(address, dsl::narrow(named, each)); });
-    }
-  });
-  body_.push_back(ir::LetStmt::make(name_of(named), value, stores));
+  const Expr named = let(value);
+  for (const dsl::DType each : kFloats)
+    when(type == static_cast<int>(each), [&] { store(address, dsl::narrow(named, each)); });
+}
+
+void BlockBuilder::update(const Expr& address, const Expr& value,
+                          const std::function<Expr(const Expr&, const Expr&)>& join) {
+  const std::string pointer = ir::unique_name('p');
+  const Expr both = join(compiler::load(value.type(), pointer, 0), let(value));
+  const ir::Stmt atomic =
+      ir::Atomic::make(pointer, "", ir::Store::make(pointer, both, 0, {}, ir::const_true(), {}));
+  body_.push_back(ir::LetStmt::make(pointer, Halide::reinterpret(Halide::Handle(), address),
+                                    atomic));
 }
 
 ir::Stmt BlockBuilder::record(const std::function<void()>& body) {
   std::vector<ir::Stmt> outer = std::exchange(body_, {});
   body();
-  return ir::Block::make(std::exchange(body_, std::move(outer)));
+  return joined(std::exchange(body_, std::move(outer)));
 }
 
 void BlockBuilder::when(const Expr& condition, const std::function<void()>& body) {
@@ -139,7 +176,7 @@ void BlockBuilder::when(const Expr& condition, const std::function<void()>& body
   body_.push_back(ir::IfThenElse::make(condition, then));
 }
 
-void BlockBuilder::loop(const Expr& index, const Expr& begin, const Expr& end, int step,
+void BlockBuilder::loop(const Expr& index, const Expr& begin, const Expr& end, const Expr& step,
                         const std::function<void()>& body) {
   const Expr turn = values_.variable();
   const ir::Stmt each = ir::LetStmt::make(name_of(index), begin + (turn * step), record(body));
@@ -151,8 +188,38 @@ void BlockBuilder::share(const Expr& count, const std::function<void(const Expr&
   loop(index, thread_index(), count, threads_, [&] { body(index); });
 }
 
+void BlockBuilder::share(const Expr& columns, const Expr& rows,
+                         const std::function<void(const Expr&, const Expr&)>& body) {
+  share(columns * rows, [&](const Expr& n) {
+    const Expr i = quotient(n, columns);
+    body(n - (i * columns), i);
+  });
+}
+
+Expr BlockBuilder::sum_over(const Expr& count, const Term& term) {
+  const Halide::RDom turn(0, (count + threads_ - 1) / threads_);
+  const Func own = func_of([&](const Expr& thread) {
+    const Expr n = (turn * threads_) + thread;
+    return sum(select(n < count, term(n, n < count), 0));
+  });
+  const Memory parts = shared(threads_, own.type());
+  const Memory total = shared(1, own.type());
+  compute(spread(own), parts, {threads_});
+  barrier();
+  const Halide::RDom all(0, threads_);
+  fill(total, {1}, [&](const Expr&) { return sum(parts.read(all)); });
+  barrier();
+  return let(at(total, 0));
+}
+
+Expr BlockBuilder::any_of(const Expr& count, const Term& holds) {
+  return sum_over(count, [&](const Expr& n, const Expr& wanted) {
+           return select(holds(n, wanted), 1, 0);
+         }) > 0;
+}
+
 Compiled BlockBuilder::finish(const Symbol& symbol, int rows, int columns) const {
-  ir::Stmt body = ir::Block::make(body_);
+  ir::Stmt body = joined(body_);
   for (const auto& [bound, value] : std::views::reverse(values_.bindings())) {
     if (ir::stmt_uses_var(body, bound)) body = ir::LetStmt::make(bound, value, body);
   }

@@ -47,25 +47,42 @@ class BlockBuilder {
     compute(spread(func_of(define)), destination, extents);
   }
 
+  /// Computes a value here, and names it for the rest of the enclosing body.
+  Expr let(const Expr& value);
+
   void barrier();
   /// Stores a value in global memory.
   void store(const Expr& address, const Expr& value);
   /// Narrows a value to `type`, a floating abi::Type at run time, and stores it in global memory.
   void store_as(const Expr& type, const Expr& address, const Expr& value);
 
+  /// Replaces a value in global memory by `join(old, value)`, atomically.
+  void update(const Expr& address, const Expr& value,
+              const std::function<Expr(const Expr&, const Expr&)>& join);
+
   // If a body has a barrier, its condition or bounds must be the same in every thread.
   void when(const Expr& condition, const std::function<void()>& body);
-  void loop(const Expr& index, const Expr& begin, const Expr& end, int step,
+  void loop(const Expr& index, const Expr& begin, const Expr& end, const Expr& step,
             const std::function<void()>& body);
   /// Runs `body` for each index from 0 to `count` - 1, with the indices dealt out among the
   /// threads.
   void share(const Expr& count, const std::function<void(const Expr&)>& body);
+  /// Likewise runs `body(x, i)` for each column of each row.
+  void share(const Expr& columns, const Expr& rows,
+             const std::function<void(const Expr&, const Expr&)>& body);
+
+  /// A term may load only if it is `wanted`, and is otherwise left out.
+  using Term = std::function<Expr(const Expr& n, const Expr& wanted)>;
+  /// Gives every thread the sum of `term` for each n below `count`, in a fixed order.
+  Expr sum_over(const Expr& count, const Term& term);
+  Expr any_of(const Expr& count, const Term& holds);
 
   Compiled finish(const Symbol& symbol, int rows = 0, int columns = 0) const;
 
  private:
   Memory place(int offset, int count, std::vector<Expr> strides, Halide::Type type);
   Func deal(Func f, const Halide::Var& tiles) const;
+  Halide::Internal::Stmt joined(const std::vector<Halide::Internal::Stmt>& statements) const;
   Halide::Internal::Stmt record(const std::function<void()>& body);
 
   int threads_;
@@ -76,6 +93,7 @@ class BlockBuilder {
   int shared_bytes_ = 1024;
   std::map<std::string, int> offsets_;
   std::vector<Halide::Internal::Stmt> body_;
+  Halide::Internal::Stmt no_body_ = Halide::Internal::Evaluate::make(0);
 };
 
 }  // namespace attnc::compiler::cuda

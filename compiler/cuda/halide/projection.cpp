@@ -16,15 +16,16 @@ constexpr int kThreads = 128;
 }  // namespace
 
 Compiled project(const Symbol& symbol) {
-  using dsl::DType;
-  const std::vector floats = {DType::f32, DType::f16, DType::bf16};
   BlockBuilder b(sizeof(abi::cuda::ProjectArgs), kThreads);
   const dsl::Projection p(abi::Arithmetic::f32, kDepth);
   const Expr first_row = b.values().block_x() * kRows;
   const Expr first_column = b.values().block_y() * kColumns;
   const Expr first_depth = b.values().variable();
-  const auto element = [](const Expr& matrix, const Expr& width, const Expr& x, const Expr& i) {
-    return advance(advance(matrix, i, Halide::cast<int64_t>(width) * 4), x, 4);
+  const auto listed = [&](const Expr& table, const Expr& index, const Expr& count) {
+    return look_up(table, min(index, count - 1), ARG(output));
+  };
+  const auto weight_row = [&](const Expr& x) {
+    return listed(ARG(weight_rows), first_column + x, ARG(width));
   };
 
   const Memory sums = b.shared(kColumns, kRows);
@@ -35,33 +36,33 @@ Compiled project(const Symbol& symbol) {
   b.given(p.weight, func_of([&](const Expr& d, const Expr& x) { return weight.read(x, d); }));
 
   b.fill(sums, {kColumns, kRows}, [&](const Expr& x, const Expr&) {
-    return load_widened(ARG(bias_type), floats,
-                        advance(ARG(bias), first_column + x, ARG(bias_column)),
-                        ARG(bias) != Halide::cast<uint64_t>(0) && first_column + x < ARG(width));
+    return load_widened(ARG(bias_type), kFloats, advance(ARG(bias), weight_row(x), ARG(bias_column)),
+                        is_set(ARG(bias)));
   });
+  b.barrier();
   b.loop(first_depth, 0, ARG(depth), kDepth, [&] {
     b.fill(input, {kDepth, kRows}, [&](const Expr& d, const Expr& i) {
-      return load(Halide::Float(32),
-                  element(ARG(input), ARG(depth), first_depth + d, first_row + i),
-                  first_depth + d < ARG(depth) && first_row + i < ARG(rows));
+      const Expr row = advance(ARG(input), first_row + i, ARG(input_row));
+      return load_widened(ARG(input_type), kFloats,
+                          advance(row, first_depth + d, size_of(ARG(input_type))),
+                          first_depth + d < ARG(depth) && first_row + i < ARG(rows));
     });
     const Func transposed = func_of([&](const Expr& x, const Expr& d) {
-      const Expr row = advance(ARG(weight), first_column + x, ARG(weight_row));
-      return load_widened(ARG(weight_type), floats,
-                          advance(row, first_depth + d, ARG(weight_column)),
-                          first_depth + d < ARG(depth) && first_column + x < ARG(width));
+      const Expr row = advance(ARG(weight), weight_row(x), ARG(weight_row));
+      const Expr column = listed(ARG(weight_columns), first_depth + d, ARG(depth));
+      return load_widened(ARG(weight_type), kFloats, advance(row, column, ARG(weight_column)),
+                          first_depth + d < ARG(depth));
     });
     b.compute(b.spread_down(transposed), weight, {kColumns, kDepth});
     b.barrier();
     b.compute(b.spread_product(p.result, p.product, 4, 8), sums, {kColumns, kRows});
     b.barrier();
   });
-  b.share(kRows * kColumns, [&](const Expr& n) {
-    const Expr x = n % kColumns;
-    const Expr i = n / kColumns;
-    b.when(first_column + x < ARG(width) && first_row + i < ARG(rows), [&] {
-      b.store(element(ARG(output), ARG(width), first_column + x, first_row + i),
-              BlockBuilder::at(sums, x, i));
+  b.share(kColumns, min(ARG(rows) - first_row, kRows), [&](const Expr& x, const Expr& i) {
+    const Expr row = advance(ARG(output), first_row + i, ARG(output_row));
+    b.when(first_column + x < ARG(width), [&] {
+      b.store_as(ARG(output_type), advance(row, first_column + x, size_of(ARG(output_type))),
+                 BlockBuilder::at(sums, x, i));
     });
   });
   return b.finish(symbol, kRows, kColumns);

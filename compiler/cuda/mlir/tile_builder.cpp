@@ -132,11 +132,13 @@ Tiles TileBuilder::loop(const Expr& index, const Expr& begin, const Expr& end, i
   return op.getResults();
 }
 
-Compiled TileBuilder::finish(bool keep_stages) {
+Compiled TileBuilder::finish(int rows, int columns, bool keep_stages) {
   tile::Program program = tile::compile(*module_, instructions_, keep_stages);
   return {.ptx = std::move(program.ptx),
           .threads = program.threads,
           .shared_bytes = program.shared_bytes,
+          .rows = rows,
+          .columns = columns,
           .stages = std::move(program.stages)};
 }
 

@@ -10,6 +10,10 @@
 
 namespace attnc::compiler::cuda {
 
+inline Halide::Type half_type(dsl::DType type) {
+  return type == dsl::DType::f16 ? Halide::Float(16) : Halide::BFloat(16);
+}
+
 class TileBuilder {
  public:
   using Tile = mlir::Value;
@@ -46,10 +50,13 @@ class TileBuilder {
   /// Returns the tiles of `body` if `condition` holds, and `otherwise` if not. All threads of the
   /// block must agree on the condition.
   Tiles when(const Expr& condition, const Tiles& otherwise, const std::function<Tiles()>& body);
+  Tile change(const Expr& condition, Tile otherwise, const std::function<Tile()>& body) {
+    return when(condition, {otherwise}, [&] { return Tiles{body()}; }).front();
+  }
   Tiles loop(const Expr& index, const Expr& begin, const Expr& end, int step, int stages,
              const Tiles& initial, const std::function<Tiles(const Tiles&)>& body);
 
-  Compiled finish(bool keep_stages);
+  Compiled finish(int rows, int columns, bool keep_stages);
 
  private:
   Tile map(int rows, int columns, const Tiles& inputs, const Expr& element);

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <memory>
 #include <numeric>
-#include <string_view>
 #include <utility>
 
-#include "runtime/base/error.h"
+#include "runtime/call/results.h"
 
 namespace attnc::runtime {
 namespace {
@@ -17,33 +16,18 @@ constexpr ParamGradients::Term kEmpty = {-1, 0};
 
 ParamGradients::ParamGradients(Arena& arena, const attnc_library& library, const Problem& problem,
                                const attnc_gradient_args& gradients) {
-  const int64_t count = gradients.d_param_count;
-  require(count >= 0 && count <= library.param_count,
-          "d_param_count is {}, but library '{}' has {} params", count, library.name,
-          library.param_count);
-  require(count == 0 || gradients.d_params, "d_param_count is {}, but d_params is null", count);
-  if (count > 0) problem.check_params(library);
-  wanted_ = {gradients.d_params, static_cast<size_t>(count)};
+  const WantedParams checked(library, problem, gradients);
+  wanted_ = checked.list;
   first_.fill(kUnwanted);
-  const std::span params(library.params, library.param_count);
-  for (int64_t n = 0; n < count; ++n) {
-    require(wanted_[n].name != nullptr, "d_params[{}] has no name", n);
-    const std::string_view name = wanted_[n].name;
-    const auto param = std::ranges::find(params, name, &abi::Param::name);
-    require(param != params.end(), "d_params names '{}', which library '{}' lacks", name,
-            library.name);
-    require(param->kind == abi::Param::kReal, "the param '{}' is not real, so it has no gradient",
-            name);
-    require(std::exchange(first_.at(param - params.begin()), bounds_.at(n)) == kUnwanted,
-            "d_params names '{}' twice", name);
-    bounds_.at(n + 1) = bounds_.at(n) + elements_in(problem.array(library, *param));
+  for (size_t n = 0; n < wanted_.size(); ++n) {
+    first_.at(checked.indices.at(n)) = bounds_.at(n);
+    bounds_.at(n + 1) = bounds_.at(n) + checked.elements.at(n);
   }
-  sums_ = count == 0 ? nullptr : arena.take<UnorderedSum>(bounds_.at(count));
+  sums_ = wanted_.empty() ? nullptr : arena.take<UnorderedSum>(bounds_.at(wanted_.size()));
 }
 
 void ParamGradients::clear() {
-  for (const attnc_param_gradient& each : wanted_)
-    require(each.data != nullptr, "the data of '{}' in d_params is null", each.name);
+  check_data(wanted_);
   std::uninitialized_default_construct_n(sums_, bounds_.at(wanted_.size()));
 }
 

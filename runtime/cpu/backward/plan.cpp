@@ -1,65 +1,15 @@
 #include "runtime/cpu/backward/plan.h"
 
 #include <algorithm>
-#include <array>
-#include <string_view>
-#include <utility>
 
 #include "runtime/base/error.h"
 #include "runtime/base/tensor.h"
+#include "runtime/call/results.h"
 #include "runtime/call/target.h"
 #include "runtime/cpu/backward/worker.h"
 
 namespace attnc::runtime {
 namespace {
-
-void check_gradient_inputs(const attnc_attention_args& args, const attnc_gradient_args& g) {
-  if (args.page_table || is_quantised(args.k.dtype)) {
-    unsupported(
-        "a paged or quantised cache has no gradient; pass contiguous floating keys and values");
-  }
-  if (args.index_heads != 0)
-    unsupported("indices have no backward pass; pass the same keys as a boolean mask");
-  require(is_present(args.lse),
-          "the backward pass needs lse; ask the forward pass for it, and pass it with out");
-  check_input(g.d_out, "d_out", args.out.dtype, shape_of(args.out));
-  if (is_present(g.d_lse)) check_input(g.d_lse, "d_lse", ATTNC_F32, shape_of(args.lse));
-  if (args.mask_slopes && is_present(g.d_mask))
-    unsupported("a mask with mask_slopes has no gradient; multiply it by them first");
-  require(!g.d_sinks || args.sinks, "d_sinks is given, but there are no sinks");
-  require(!is_present(g.d_mask) || is_float(args.mask.dtype),
-          "d_mask is given, but the mask is {}; only an additive one has a gradient",
-          type_name(args.mask.dtype));
-}
-
-void check_gradient_outputs(const attnc_attention_args& args, const attnc_gradient_args& g) {
-  using Named = std::pair<const attnc_tensor*, std::string_view>;
-  const auto all = std::to_array<Named>({{&g.d_q, "d_q"},
-                                         {&g.d_k, "d_k"},
-                                         {&g.d_v, "d_v"},
-                                         {&g.d_mask, "d_mask"},
-                                         {&args.q, "q"},
-                                         {&args.k, "k"},
-                                         {&args.v, "v"},
-                                         {&args.mask, "mask"},
-                                         {&args.out, "out"},
-                                         {&args.lse, "lse"},
-                                         {&g.d_out, "d_out"},
-                                         {&g.d_lse, "d_lse"}});
-  constexpr size_t kOutputs = 4;  // each followed, that far on, by what it is the gradient of
-  for (size_t n = 0; n < kOutputs; ++n) {
-    const auto [gradient, name] = all.at(n);
-    if (!is_present(*gradient)) continue;
-    const attnc_tensor& of = *all.at(n + kOutputs).first;
-    check_output(*gradient, name, gradient == &g.d_mask ? ATTNC_F32 : of.dtype, shape_of(of));
-    check_data(*gradient, name);
-    for (const auto& [other, other_name] : all) {
-      require(
-          other == gradient || is_empty(of) || is_empty(*other) || other->data != gradient->data,
-          "{} is the same memory as {}", name, other_name);
-    }
-  }
-}
 
 /// What no item writes: the rows outside a ragged batch, and the start of the mask's sums.
 void zero_the_rest(const Problem& problem, const attnc_gradient_args& g) {
@@ -112,8 +62,7 @@ void BackwardPlan::check_and_run(const Problem& problem, const attnc_gradient_ar
                                  void* workspace, size_t size) const {
   problem.check_within(selection_.signature, largest_);
   refuse_stream(problem.args.stream);
-  check_gradient_inputs(problem.args, gradients);
-  check_gradient_outputs(problem.args, gradients);
+  check_gradients(problem.args, gradients);
   problem.check_contents(*selection_.backend.library);
   require_workspace(workspace, size, workspace_size(problem, gradients));
   run(problem, gradients, workspace);

@@ -5,14 +5,13 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/tensor.h"
+#include "runtime/call/layer/cache_checks.h"
 
 namespace attnc::runtime {
 namespace {
 
 CacheStorage::Sizes checked_sizes(const CacheStorage::Sizes& s) {
-  require(s.slots >= 0 && s.slots <= kMaxExtent && s.rows >= 0 && s.rows <= kMaxExtent,
-          "a cache of {} sequences of {} tokens was asked for; each must be from 0 to {}", s.slots,
-          s.rows, kMaxExtent);
+  check_cache_size(s.slots, s.rows);
   return s;
 }
 
@@ -30,33 +29,23 @@ Cache::Cache(const Backend& backend, const CacheStorage::Sizes& sizes, std::vect
       reserved_(batch()) {}
 
 int32_t Cache::length(int64_t sequence) const {
-  require(sequence >= 0 && sequence < batch(), "sequence {} was asked for, but the cache has {}",
-          sequence, batch());
+  check_sequence_index(sequence, batch());
   return i32(held_[sequence].end);
 }
 
 void Cache::truncate(int64_t sequence, int64_t to) {
-  require(to >= 0 && to <= length(sequence), "sequence {} has {} tokens, so it cannot be cut to {}",
-          sequence, length(sequence), to);
-  const int64_t dropped = to == 0 ? 0 : held_[sequence].begin;
-  require(
-      dropped == 0 || to >= dropped + window_,
-      "sequence {} cannot be cut to {} tokens, because the window has dropped its first {}; the "
-      "least is {}, or 0",
-      sequence, to, dropped, dropped + window_);
-  held_[sequence] = {dropped, to};
+  check_sequence_index(sequence, batch());
+  check_truncation(sequence, held_[sequence], window_, to);
+  held_[sequence] = {to == 0 ? 0 : held_[sequence].begin, to};
 }
 
 // One head is moved at a time, through scratch, since a source may itself be overwritten.
 void Cache::reorder(std::span<const int32_t> sources) {
-  require(std::ssize(sources) == batch(), "{} sources are listed, but the cache has {} sequences",
-          sources.size(), batch());
+  check_sources(sources, batch());
   std::vector<int64_t> moved;
   std::vector<Range> held = held_;
   int64_t tokens = 0;
   for (int64_t b = 0; b < batch(); ++b) {
-    require(sources[b] >= 0 && sources[b] < batch(),
-            "sources[{}] is {}, but the sequences are 0 to {}", b, sources[b], batch() - 1);
     if (sources[b] == b) continue;
     moved.push_back(b);
     held[b] = held_[sources[b]];

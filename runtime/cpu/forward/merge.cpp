@@ -5,6 +5,7 @@
 #include <span>
 
 #include "runtime/base/error.h"
+#include "runtime/call/results.h"
 #include "runtime/cpu/tiles/partial.h"
 
 namespace attnc::runtime {
@@ -12,30 +13,7 @@ namespace {
 
 constexpr int64_t kRowsAtOnce = 64;
 
-void check_arguments(const attnc_merge_args& args) {
-  require(args.parts >= 1 && args.parts <= kMaxExtent, "parts is {}; there must be at least one",
-          args.parts);
-  const attnc_tensor& first = non_null(args.outs, "outs");
-  non_null(args.lses, "lses");
-  require(is_float(first.dtype), "outs[0] is {}, but it must be f32, f16 or bf16",
-          type_name(first.dtype));
-  require(first.shape[kColumn] <= kMaxHeadDim, "outs[0] has dimension {}; the limit is {}",
-          first.shape[kColumn], kMaxHeadDim);
-  for (int64_t p = 0; p < args.parts; ++p) {
-    check_input(args.outs[p], fmt::format("outs[{}]", p), first.dtype, shape_of(first));
-    check_input(args.lses[p], fmt::format("lses[{}]", p), ATTNC_F32, shape_like(first, 1));
-  }
-  check_output(args.out, "out", first.dtype, shape_of(first));
-  check_data(args.out, "out");
-  if (is_present(args.lse)) check_output(args.lse, "lse", ATTNC_F32, shape_like(first, 1));
-  check_data(args.lse, "lse");
-}
-
-// An f32 this large is a multiple of 1/64, so it gives a part's share no closer than 1%. Under a
-// mask of -1e9 it no longer tells a part of one key from a part of a million.
 void check_shares_are_known(const attnc_merge_args& args) {
-  constexpr float kTooCoarse = 0x1p17f;
-  constexpr float kNegligible = 17;  // exp(-17) is below the precision of f32.
   const auto [batch, heads, length, width] = args.out.shape;
   for (int64_t n = 0; n < batch * heads; ++n) {
     for (int64_t row = 0; row < length; ++row) {
@@ -46,7 +24,7 @@ void check_shares_are_known(const attnc_merge_args& args) {
         second = std::max(second, std::min(value, largest));
         largest = std::max(largest, value);
       }
-      const bool ambiguous = std::abs(largest) >= kTooCoarse && largest - second < kNegligible;
+      const bool ambiguous = std::abs(largest) >= abi::kTooCoarse && largest - second < abi::kNegligibleGap;
       require(
           !ambiguous,
           "two parts of row [{}, {}, {}] have a log-sum-exp of {}, which f32 holds too coarsely "
@@ -106,7 +84,7 @@ class Merger {
 }  // namespace
 
 void merge(const Backend& backend, const attnc_merge_args& args) {
-  check_arguments(args);
+  check_merge(args);
   require_type(*backend.library, args.out.dtype);
   if (is_empty(args.out)) return;
   check_shares_are_known(args);

@@ -44,10 +44,9 @@ void ForwardWorker::fold(Range keys, const Partial& partial, const Item& next) {
 
 void ForwardWorker::finish(const Partial& partial) {
   const attnc_attention_args& args = problem_->args;
-  // Dropout scales the weights up, so only without it is the output a mean of the values.
   partial.normalize(kernels_, locate(args.out).rows, args.out.dtype, rows.count,
                     selection_.signature.value_dim,
-                    args.dropout == 0 ? largest_finite(args.v.dtype) : INFINITY);
+                    problem_->output_limit());
   if (!is_present(args.lse)) return;
   for (int64_t r = 0; r < rows.count; ++r)
     rows.scalar(args.lse, r) = partial.log_sum_exp(r, headroom_);

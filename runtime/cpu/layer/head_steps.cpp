@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "runtime/base/error.h"
+#include "runtime/call/layer/layer_shape.h"
 
 namespace attnc::runtime {
 namespace {
@@ -23,14 +23,9 @@ Norm::Norm(const Backend& backend, const float* gains, std::string_view name,
            const std::vector<int64_t>& order, float epsilon)
     : kernels_(backend.kernels),
       width_(std::ssize(order)),
-      epsilon_(epsilon == 0 ? 1e-6f : epsilon) {
+      epsilon_(checked_norm(gains, name, width_, epsilon)) {
   if (!gains) return;
-  require(std::isnormal(epsilon_) && epsilon_ > 0,
-          "norm_epsilon is {}; it must be positive and finite", epsilon);
-  for (const int64_t x : order) {
-    require(std::isfinite(gains[x]), "{}[{}] is not finite", name, x);
-    gains_.push_back(gains[x]);
-  }
+  for (const int64_t x : order) gains_.push_back(gains[x]);
   gains_.resize(backend.padded(width_));
 }
 

@@ -10,7 +10,7 @@
 
 #include "runtime/base/arena.h"
 #include "runtime/base/matrix.h"
-#include "runtime/call/frequencies.h"
+#include "runtime/call/layer/frequencies.h"
 #include "runtime/cpu/dispatch.h"
 
 namespace attnc::runtime {

@@ -6,6 +6,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/structs.h"
 #include "runtime/base/tensor.h"
+#include "runtime/call/layer/cache_checks.h"
 #include "runtime/call/target.h"
 #include "runtime/cpu/inspect/statistics.h"
 
@@ -57,10 +58,7 @@ void Layer::check(const Cache& cache) const {
               (latent || cache.heads() == shape_.map.live.kv_heads) &&
               has_same_rows(cache.storage().sizes(), cache_sizes()),
           "the cache was created for a layer with other heads or gates, or other kernels");
-  require(cache.window() < 0 || (shape_.window >= 0 && shape_.window <= cache.window()),
-          "the cache was created for a layer with a narrower window, and keeps only {} keys before "
-          "a query",
-          cache.window());
+  check_cache_window(cache.window(), shape_.window);
 }
 
 void Layer::check(const PagedCache& cache) const {

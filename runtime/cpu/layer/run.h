@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "runtime/call/layer_shape.h"
+#include "runtime/call/layer/layer_shape.h"
 #include "runtime/cpu/cache/growing_cache.h"
 #include "runtime/cpu/forward/plan.h"
 #include "runtime/cpu/layer/head_steps.h"

@@ -9,7 +9,7 @@
 
 #include "runtime/base/arena.h"
 #include "runtime/base/matrix.h"
-#include "runtime/call/layer_shape.h"
+#include "runtime/call/layer/layer_shape.h"
 #include "runtime/cpu/dispatch.h"
 #include "runtime/cpu/projection/packed_weights.h"
 

@@ -263,12 +263,11 @@ void Scorer::find_max_and_sum(const Partial& partial, KeyBlock::Use use) {
 }
 
 void Scorer::drop(const Tile& tile, float* kept) const {
-  const double rate = problem_->args.dropout;
   call(kernels_.drop, {.weights = scores_,
                        .kept = kept,
                        .streams = rows.streams[tile.rows.begin].data(),
-                       .factor = rate == 1 ? 0 : static_cast<float>(1 / (1 - rate)),
-                       .threshold = i32(static_cast<int64_t>(std::ldexp(rate, 31)) - 1),
+                       .factor = problem_->dropout_factor(),
+                       .threshold = problem_->dropout_threshold(),
                        .rows = i32(tile.rows.size()),
                        .vectors = vectors_of(tile),
                        .first_key = i32(tile.keys.begin)});

@@ -315,6 +315,7 @@ typedef struct attnc_merge_args {
   const attnc_tensor* lses; /* [parts] */
   attnc_tensor out;         /* May be one of outs. */
   attnc_tensor lse;         /* Optional. May be one of lses. */
+  void* stream;             /* As for attention. */
 } attnc_merge_args;
 #define ATTNC_MERGE_ARGS_INIT ATTNC_INIT_(attnc_merge_args)
 

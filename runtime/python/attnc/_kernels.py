@@ -87,7 +87,7 @@ class Kernels:
         [batch, kv_heads, kv_length, value_dim]. Returns [batch, heads, q_length, value_dim], and
         with `return_lse` the float32 log-sum-exp too: [batch, heads, q_length].
 
-        CUDA tensors run on PyTorch's current stream. On the CPU, autograd reaches q, k, v, an
+        CUDA tensors run on PyTorch's current stream. Autograd reaches q, k, v, an
         additive mask, the sinks and real params, from both results. On tensors this is a PyTorch
         operator, so torch.compile, torch.export and torch.func take it.
 

@@ -123,21 +123,23 @@ class Library:
         wrt: Collection[str],
     ) -> dict[str, Any]:
         """Takes `attend`'s results and their gradients, and gives those that `wrt` names."""
-        if on_gpu(q) is not None:
-            raise NotImplementedError("attnc has no backward pass on CUDA; train on the CPU")
-        (out, lse), (d_out, d_lse) = results, d_results
-        fields = self._fields(checked(q, "q", FLOATS, _RANK), k, options, params)
-        fields["v"] = export(checked_cache(v, "v", options.get("cache_dtype")))
-        fields["out"] = export(checked(out, "out", FLOATS, _RANK))
-        fields["lse"] = export(checked(lse, "lse", ["float32"], [3])[..., None])
-        given = {"d_out": export(checked(d_out, "d_out", FLOATS, _RANK))}
+        (out, lse), (d_out, d_lse), gpu = results, d_results, on_gpu(q)
+        fields = self._fields(checked(q, "q", FLOATS, _RANK, gpu), k, options, params)
+        fields["v"] = export(checked_cache(v, "v", options.get("cache_dtype"), gpu))
+        fields["out"] = export(checked(out, "out", FLOATS, _RANK, gpu))
+        fields["lse"] = export(checked(lse, "lse", ["float32"], [3], gpu)[..., None])
+        given = {"d_out": export(checked(d_out, "d_out", FLOATS, _RANK, gpu))}
         if d_lse is not None:
-            given["d_lse"] = export(checked(d_lse, "d_lse", ["float32"], [3])[..., None])
+            given["d_lse"] = export(checked(d_lse, "d_lse", ["float32"], [3], gpu)[..., None])
         gradients = empty_gradients(
             {**options, "q": q, "k": k, "v": v}, {**dict.fromkeys(self.params), **params}, wrt
         )
         given |= {f"d_{name}": export(each) for name, each in gradients.items()}
-        self.native.attend_backward(fields, given, *workers(q, options.get("threads")))
+        with current_stream(gpu) as stream:
+            if stream is None:
+                self.native.attend_backward(fields, given, *workers(q, options.get("threads")))
+            else:
+                self.native.attend_backward_on_gpu(fields, given, stream, workspace_beside(q))
         return gradients
 
     def weights(

@@ -46,6 +46,14 @@ class Library:
     def attend_on_gpu(
         self, fields: dict[str, Any], stream: _Stream, allocate: Callable[[int], object], /
     ) -> bool: ...
+    def attend_backward_on_gpu(
+        self,
+        fields: dict[str, Any],
+        gradients: dict[str, Any],
+        stream: _Stream,
+        allocate: Callable[[int], object],
+        /,
+    ) -> None: ...
     def describe(self, fields: dict[str, Any], stream: _Stream | None, /) -> str: ...
     def attention_statistics(
         self, fields: dict[str, Any], outputs: dict[str, Any], threads: int, in_torch: bool, /
@@ -85,18 +93,18 @@ class Model:
 
 class Layer:
     def describe(self) -> str: ...
-    def cache(self, batch: int, capacity: int, dtype: int, /) -> Cache: ...
+    def cache(self, batch: int, capacity: int, dtype: int, stream: _Stream | None, /) -> Cache: ...
     def read_weights(self, outputs: dict[str, Any], /) -> None: ...
     def run(self, fields: dict[str, Any], cache: Cache | None, threads: int, /) -> None: ...
     def run_paged(
         self, fields: dict[str, Any], cache: PagedCache, sequences: list[int], threads: int, /
     ) -> None: ...
     def run_on_gpu(
-        self, fields: dict[str, Any], stream: _Stream, allocate: Callable[[int], object], /
+        self, fields: dict[str, Any], cache: Cache | None, stream: _Stream, allocate: Callable[[int], object], /
     ) -> None: ...
 
 def merge(
-    outs: list[Any], lses: list[Any], out: object, lse: object, threads: int, in_torch: bool, /
+    outs: list[Any], lses: list[Any], out: object, lse: object, threads: int, in_torch: bool, stream: _Stream | None, /
 ) -> None: ...
 def plan_pruning(
     stored: list[int], removed: list[int], heads: int, kv_heads: int, head_dim: int, /

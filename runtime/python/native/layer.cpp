@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/call/pruning.h"
-#include "runtime/call/roles.h"
+#include "runtime/call/layer/pruning.h"
+#include "runtime/call/layer/roles.h"
 #include "runtime/python/native/layer_config.h"
 
 namespace attnc::python {
@@ -67,9 +67,10 @@ struct LayerCall {
   LayerArgs args;
 };
 
-void run_layer_on_gpu(const BoundLayer& bound, const nb::dict& fields, const Stream& stream,
+void run_layer_on_gpu(const BoundLayer& bound, const nb::dict& fields, Cache* cache, const Stream& stream,
                       const nb::callable& allocate) {
   LayerCall call(bound.library, fields);
+  call.args.cache = cache ? cache->get() : nullptr;
   enter(stream);
   call.args.stream = handle_of(stream);
   const size_t size = bound.layer.workspace_size(call.args);
@@ -98,6 +99,12 @@ void read_layer_weights(const BoundLayer& bound, const nb::dict& outputs) {
   }
   const nb::gil_scoped_release unlocked;
   bound.layer.read_weights(weights);
+}
+
+Cache make_cache(const BoundLayer& bound, int64_t batch, int64_t capacity, attnc_dtype type,
+                 const std::optional<Stream>& stream) {
+  if (stream) enter(*stream);
+  return {bound.layer, batch, capacity, type};
 }
 
 nb::bytes save_cache(const Cache& cache) {
@@ -144,12 +151,11 @@ void bind_layer(nb::module_& module, nb::class_<Library>& library_class) {
       .def("truncate", &Cache::truncate);
   nb::class_<BoundLayer>(module, "Layer")
       .def("describe", [](const BoundLayer& bound) { return bound.layer.describe(); })
-      .def("cache", [](const BoundLayer& bound, int64_t batch, int64_t capacity,
-                       attnc_dtype type) { return Cache(bound.layer, batch, capacity, type); })
+      .def("cache", make_cache, plain, plain, plain, optional)
       .def("read_weights", read_layer_weights)
       .def("run", run_layer, plain, optional, plain)
       .def("run_paged", run_layer_paged)
-      .def("run_on_gpu", run_layer_on_gpu);
+      .def("run_on_gpu", run_layer_on_gpu, plain, optional, plain, plain);
 }
 
 }  // namespace attnc::python

@@ -3,7 +3,7 @@
 #include <array>
 #include <type_traits>
 
-#include "runtime/call/roles.h"
+#include "runtime/call/layer/roles.h"
 
 namespace attnc::python {
 namespace {

@@ -62,34 +62,53 @@ bool attend_on_gpu(const Library& library, const nb::dict& fields, const Stream&
   return true;
 }
 
+/// attnc_gradient_args, from a dict.
+struct Gradients {
+  Gradients(const nb::dict& given, Views& views) {
+    const auto tensor = [&](const char* name) {
+      return given.contains(name) ? views.tensor(given[name]) : attnc_tensor{};
+    };
+    args.d_out = tensor("d_out");
+    args.d_lse = tensor("d_lse");
+    args.d_q = tensor("d_q");
+    args.d_k = tensor("d_k");
+    args.d_v = tensor("d_v");
+    args.d_mask = tensor("d_mask");
+    args.d_sinks = static_cast<float*>(tensor("d_sinks").data);
+    for (const auto [key, value] : given) {
+      constexpr std::string_view kPrefix = "d_params.";
+      if (!nb::cast<std::string_view>(key).starts_with(kPrefix)) continue;
+      d_params.push_back({nb::cast<const char*>(key) + kPrefix.size(),
+                          static_cast<float*>(views.tensor(value).data)});
+    }
+    args.d_params = d_params.data();
+    args.d_param_count = std::ssize(d_params);
+  }
+
+  GradientArgs args;
+  std::vector<attnc_param_gradient> d_params;
+};
+
 void attend_backward(const Library& library, const nb::dict& fields, const nb::dict& gradients,
                      int64_t threads, bool in_torch) {
   Call call(library, fields);
-  const auto tensor = [&](const char* name) {
-    return gradients.contains(name) ? call.views.tensor(gradients[name]) : attnc_tensor{};
-  };
-  GradientArgs g;
-  g.d_out = tensor("d_out");
-  g.d_lse = tensor("d_lse");
-  g.d_q = tensor("d_q");
-  g.d_k = tensor("d_k");
-  g.d_v = tensor("d_v");
-  g.d_mask = tensor("d_mask");
-  g.d_sinks = static_cast<float*>(tensor("d_sinks").data);
-  std::vector<attnc_param_gradient> d_params;
-  for (const auto [key, value] : gradients) {
-    constexpr std::string_view kPrefix = "d_params.";
-    if (!nb::cast<std::string_view>(key).starts_with(kPrefix)) continue;
-    d_params.push_back({nb::cast<const char*>(key) + kPrefix.size(),
-                        static_cast<float*>(call.views.tensor(value).data)});
-  }
-  g.d_params = d_params.data();
-  g.d_param_count = std::ssize(d_params);
+  const Gradients g(gradients, call.views);
   const nb::gil_scoped_release unlocked;
   const Plan plan(call.args, options_for(library, threads, in_torch, call.arithmetic));
-  with_workspace(plan.backward_workspace_size(call.args, g), [&](void* workspace, size_t size) {
-    plan.run_backward(call.args, g, workspace, size);
+  with_workspace(plan.backward_workspace_size(call.args, g.args), [&](void* workspace, size_t size) {
+    plan.run_backward(call.args, g.args, workspace, size);
   });
+}
+
+void attend_backward_on_gpu(const Library& library, const nb::dict& fields,
+                            const nb::dict& gradients, const Stream& stream,
+                            const nb::callable& allocate) {
+  Call call(library, fields);
+  const Gradients g(gradients, call.views);
+  call.args.stream = handle_of(stream);
+  const Plan plan(call.args, options_for(library, stream));
+  const size_t size = plan.backward_workspace_size(call.args, g.args);
+  plan.run_backward(call.args, g.args, call.views.tensor(allocate(size)).data, size);
 }
 
 std::string describe(const Library& library, const nb::dict& fields,
@@ -120,7 +139,7 @@ void write_statistics(const Library& library, const nb::dict& fields, const nb::
 }
 
 void merge_parts(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse,
-                 int64_t threads, bool in_torch) {
+                 int64_t threads, bool in_torch, const std::optional<Stream>& stream) {
   Views views;
   std::vector<attnc_tensor> out_views(outs.size());
   std::vector<attnc_tensor> lse_views(outs.size());
@@ -134,8 +153,9 @@ void merge_parts(const nb::list& outs, const nb::list& lses, nb::handle out, nb:
   args.lses = lse_views.data();
   args.out = views.tensor(out);
   args.lse = views.tensor(lse);
+  if (stream) args.stream = handle_of(*stream);
   const nb::gil_scoped_release unlocked;
-  merge(args, options_for({}, threads, in_torch));
+  merge(args, stream ? options_for({}, *stream) : options_for({}, threads, in_torch));
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -176,12 +196,13 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
       .def("try_attend", try_attend, plain, plain, plain, plain, plain, optional, plain, plain,
            plain)
       .def("attend_on_gpu", attend_on_gpu)
+      .def("attend_backward_on_gpu", attend_backward_on_gpu)
       .def("describe", describe, plain, optional)
       .def("attention_weights", write_weights, plain, plain, optional, optional, plain, plain)
       .def("attention_statistics", write_statistics);
   bind_caches(module, library_class);
   bind_layer(module, library_class);
-  module.def("merge", merge_parts);
+  module.def("merge", merge_parts, plain, plain, plain, plain, plain, plain, optional);
   module.def("running_target", running_target);
   module.def("find_openmp", find_openmp);
   module.def("fingerprint", [](const nb::ndarray<nb::ro, nb::device::cpu>& dense) {

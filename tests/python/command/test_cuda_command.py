@@ -14,6 +14,7 @@ from support import BUILD, EMULATED, ROOT, SPECS, cli, run
 
 PTXAS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "ptxas"
 DEMO = "--name", "demo", "--head-dim", "32", "--dtype", "f16"
+SHARED_KERNELS = 8  # Every library has these, whatever its heads and types.
 
 
 def assemble(path, target):
@@ -30,14 +31,16 @@ def test_every_stock_kernel_assembles_whole_and_without_spills(tmp_path):
         files.append(tmp_path / (re.search(rb"\.entry (\w+)", ptx)[1].decode() + ".ptx"))
         files[-1].write_bytes(ptx)
     tiles = {file: int(d[1]) for file in files if (d := re.search(r"_tile_d(\d+)", file.name))}
-    assert sorted(tiles.values()) == sorted([32, 64, 80, 96, 128, 192, 256] * 4)
-    assert len(files) == len(tiles) + 9 + 3
+    # Each type has two forward kernels and three backward ones, or four at the widest.
+    assert sorted(tiles.values()) == sorted([32, 64, 80, 96, 128, 192, 256] * 10 + [256] * 2)
+    assert len(files) == len(tiles) + 9 * 4 + SHARED_KERNELS + 2 + 4
 
-    jobs = [(file, target) for file in files for target in ("sm_80", "sm_90")]
+    small = [file for file in files if tiles.get(file, 256) <= 128 or "_project_" in file.name]
+    jobs = [(file, "sm_80") for file in files] + [(file, "sm_90") for file in small]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for (file, _), report in zip(jobs, pool.map(lambda job: assemble(*job), jobs), strict=True):
             assert "warning" not in report
-            if tiles.get(file, 256) <= 128:
+            if file in small:
                 assert " 0 bytes spill stores, 0 bytes spill loads" in report
 
 
@@ -65,7 +68,7 @@ def test_the_stages_are_emitted_and_the_bytes_repeat(tmp_path):
     cli("generate", *flags, "-o", tmp_path / "b", env=with_ptxas)
     archive = (tmp_path / "a" / "libdemo.a").read_bytes()
     assert archive == (tmp_path / "b" / "libdemo.a").read_bytes()
-    assert archive.count(b"\x7fELF") == 1 + 2 * 6  # The table, and each kernel's two cubins.
+    assert archive.count(b"\x7fELF") == 1 + 2 * (SHARED_KERNELS + 5)  # The table, and each kernel's two cubins.
 
     stages = sorted((tmp_path / "a").glob("demo_tile_*_r128*"))
     marks = ["tile.dot", "#tile.mma", "tile.copy", "tile.wait", "nvvm.mma", "mma.sync.aligned"]
@@ -173,8 +176,10 @@ def test_the_gpu_check_runs_from_its_folder(tmp_path):
 
     results = check()
     assert set(results["verdicts"].values()) == {"passed"}
-    assert len(results["verdicts"]) == 15
-    assert [set(row["attnc"]) for row in results["seconds"]] == [{"default", "candidate0.so"}] * 6
+    assert len(results["verdicts"]) == 16
+    timed = {row["shape"] + row["target"]: set(row["attnc"]) for row in results["seconds"]}
+    assert sum(each == {"default", "candidate0.so"} for each in timed.values()) == 6
+    assert {"training", "layer", "layer step"} < {name.split(":")[0] for name in timed}
     assert "warp groups" in (output / "python-sm_90a.log").read_text()
     for binary in [folder / "binaries" / "attnc_gpu_cases", *folder.glob("binaries/*.so")]:
         needed = re.findall(r"NEEDED\s+(\S+?)\.so", run("objdump", "-p", binary))

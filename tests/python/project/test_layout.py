@@ -80,7 +80,7 @@ def test_includes_follow_the_order_of_the_layers(tree):
         ("runtime/call/problem.h", "runtime/cpu/dispatch.h"),
         ("runtime/cpu/dispatch.h", "runtime/cpu/tiles/scorer.h"),
         ("runtime/api/layer.cpp", "dsl/language/spec.h"),
-        ("runtime/cuda/layer.h", "runtime/cpu/cache/layer_cache.h"),
+        ("runtime/cuda/layer/layer.h", "runtime/cpu/cache/layer_cache.h"),
         ("dsl/algorithm/attention.h", "runtime/base/error.h"),
         ("compiler/base/target.h", "runtime/base/error.h"),
         ("compiler/cuda/common/work.h", "compiler/cpu/builder/tiling.h"),

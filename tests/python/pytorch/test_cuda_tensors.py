@@ -9,9 +9,11 @@ import types
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import attnc
+from attnc._library import Library
 from support import SPECS, STAND_IN, error, normal, positions, qkv, reference
 
 STREAM = 0x5EED
@@ -115,8 +117,39 @@ def test_a_layer_keeps_its_weights_alive():
     assert not any(storage.expired() for storage in storages)
     x = normal(2, 9, 64)
     assert error(on_host(layer(on_gpu(x))), attnc.Layer(*weights, 2)(x)) < 1e-5
-    with pytest.raises(ValueError, match="cache is not offered on CUDA"):
-        layer.cache(1, 8)
+
+
+def test_a_layer_generates_through_its_cache():
+    weights = [torch.from_numpy(normal(n, 64) / 8).half() for n in (192, 64)]
+    x = torch.from_numpy(normal(2, 9, 64)).half()
+    options = {"rotary": "halves", "gates": [0.5, 1.0]}
+    norm = torch.full([32], 0.9)
+    positions = torch.arange(5, 14)
+    expected = attnc.Layer(*weights, 2, q_norm=norm, **options)(x.float(), positions=positions)
+    layer = attnc.Layer(*map(on_gpu, weights), 2, q_norm=on_gpu(norm), **options)
+    cache = layer.cache(2, 16, "f16")
+    first = layer(on_gpu(x[:, :8]), cache=cache, positions=positions[:8])
+    cache.reorder([1, 0])
+    last = layer(on_gpu(x[:, 8:].flip(0)), cache=cache, positions=on_gpu(positions[8:])).flip(0)
+    assert cache.lengths == [9, 9]
+    assert error(on_host(torch.cat([first, last], 1)), expected) < 1e-3
+    with pytest.raises(ValueError, match="copying a cache is not offered on CUDA"):
+        copy.deepcopy(cache)
+
+
+def test_a_cross_layer_keeps_its_context():
+    weights, x, context = [normal(64, 64) / 8 * n for n in (1, 0.5, -1)], normal(2, 3, 64), normal(2, 7, 64)
+    expected = attnc.Layer(tuple(weights), weights[0], 2, cross=True)(x, context=context)
+    layer = attnc.Layer(tuple(map(on_gpu, weights)), on_gpu(weights[0]), 2, cross=True)
+    out = layer(on_gpu(x), context=layer.project_context(on_gpu(context)))
+    assert error(on_host(out), expected) < 1e-5
+
+
+def test_merge():
+    q, k, v = map(on_gpu, qkv())
+    parts = [attnc.attention(q, k[:, :, s], v[:, :, s], return_lse=True) for s in (slice(9), slice(9, None))]
+    out, _ = attnc.merge(*zip(*parts, strict=True))
+    assert error(on_host(out), reference(*qkv())) < 1e-5
 
 
 def test_mixed_devices_are_refused():
@@ -131,11 +164,76 @@ def test_mixed_devices_are_refused():
         attnc.attention_weights(on_gpu(q), on_gpu(k))
 
 
-def test_training_is_refused():
-    q, k, v = map(on_gpu, qkv())
-    with pytest.raises(ValueError, match="dropout is not offered on CUDA"):
-        attnc.attention(q, k, v, dropout=0.1, dropout_seed=0)
-    for attend in (attnc.attention, attnc.torch.scaled_dot_product_attention):
-        out = attend(k.requires_grad_(), k, v)
-        with pytest.raises(NotImplementedError, match="no backward pass on CUDA"):
-            out.sum().backward()
+def _gradients(loss, leaves):
+    return [on_host(each) for each in torch.autograd.grad(loss.float().square().sum(), leaves)]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
+def test_autograd_gives_the_cpus_gradients(driver, dtype, tolerance):
+    def gradients(place):
+        q, k, v, mask = (place(torch.from_numpy(x).to(dtype)) for x in (*qkv(), normal(37, 53)))
+        leaves = [x.requires_grad_() for x in (q, k, v, mask, torch.zeros(4))]
+        options = {"causal": True, "dropout": 0.2, "dropout_seed": 7}
+        return _gradients(attnc.attention(q, k, v, mask=mask, sinks=leaves[4], **options), leaves)
+
+    for actual, expected in zip(gradients(on_gpu), gradients(on_host), strict=True):
+        assert error(actual, expected) < tolerance
+    assert driver.stand_in_last_stream() == STREAM
+
+
+@pytest.fixture
+def gpu_only(monkeypatch):
+    """The dispatcher unwraps a subclass, so this marks the operators' tensors again."""
+    calls = []
+    attend, backward = Library.attend, Library.attend_backward
+
+    def marked(x):
+        if isinstance(x, dict):
+            return {name: marked(each) for name, each in x.items()}
+        if isinstance(x, tuple):
+            return tuple(map(marked, x))
+        return on_gpu(x) if isinstance(x, torch.Tensor) and x.ndim > 1 else x
+
+    def attend_on_gpu(self, *args, **kwargs):
+        calls.append("forward")
+        return tuple(map(on_host, attend(self, *marked(args), **kwargs)))
+
+    def backward_on_gpu(self, *args, **kwargs):
+        calls.append("backward")
+        return {n: on_host(x) for n, x in backward(self, *marked(args), **marked(kwargs)).items()}
+
+    def start():
+        monkeypatch.setattr(Library, "attend", attend_on_gpu)
+        monkeypatch.setattr(Library, "attend_backward", backward_on_gpu)
+        return calls
+
+    return start
+
+
+def _module():
+    module, x = attnc.torch.MultiHeadAttention(64, 2, dropout=0.1), torch.randn(2, 20, 64)
+    return module, lambda: module(x)
+
+
+def _llama():
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "vocab_size": 50, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(
+        num_attention_heads=2, num_key_value_heads=1, attention_dropout=0.1, **sizes
+    )
+    attnc.torch.register_transformers()
+    model = transformers.AutoModel.from_config(config, attn_implementation="attnc").train()
+    tokens, padding = torch.randint(50, (2, 20)), torch.arange(20) < torch.tensor([[20], [13]])
+    return model, lambda: model(tokens, attention_mask=padding).last_hidden_state.cumsum(-1)
+
+
+@pytest.mark.parametrize("make", [_module, _llama])
+def test_models_train(gpu_only, make):
+    def gradients():
+        torch.manual_seed(0)
+        model, run = make()
+        return torch.cat([each.flatten() for each in _gradients(run(), list(model.parameters()))])
+
+    expected = gradients()
+    calls = gpu_only()
+    assert error(gradients(), expected) < 1e-5
+    assert calls == ["forward", "backward"]

@@ -14,7 +14,8 @@ using testing::Each;
 using testing::HasSubstr;
 using testing::IsNan;
 
-ATTNC_ON(Backward, ATTNC_CPUS, ATTNC_NARROW);
+ATTNC_ON(Backward, ATTNC_CPUS, ATTNC_NARROW, "cuda", "cuda_f16", "cuda_bf16");
+ATTNC_ON(CpuBackward, ATTNC_CPUS, ATTNC_NARROW);
 
 /// Every gradient's elements, in one list.
 std::vector<double> gradient_values(const AttentionArgs& args, const GradientArgs& g) {
@@ -25,13 +26,14 @@ std::vector<double> gradient_values(const AttentionArgs& args, const GradientArg
 }
 
 TEST_P(Backward, RandomShapesStridesAndOptions) {
-  for (uint32_t seed = 0; seed < seeds(200); ++seed) {
+  for (uint32_t seed = 0; seed < seeds(on_gpu() ? 30 : 200); ++seed) {
     memory = Memory(seed);
-    AttentionArgs args = random_args(memory);
+    AttentionArgs args = random_args(memory, type);
     if (args.k.dtype == ATTNC_I8) continue;
     args.dropout = memory.pick({0.0, 0.0, 0.1, 0.7});
     args.dropout_seed = seed;
-    GradientArgs g = make_gradients(memory, args, memory.pick({Layout::bshd, Layout::padded}));
+    const Layout layout = memory.pick({Layout::bshd, Layout::padded});
+    GradientArgs g = make_gradients(memory, args, on_tensor_cores() ? Layout::bshd : layout);
     if (memory.chance(0.3)) g.d_lse = memory.normal(ATTNC_F32, runtime::shape_of(args.lse));
     for (attnc_tensor* optional : {&g.d_q, &g.d_k, &g.d_mask}) {
       if (memory.chance(0.15)) *optional = {};
@@ -40,7 +42,7 @@ TEST_P(Backward, RandomShapesStridesAndOptions) {
   }
 }
 
-TEST_P(Backward, LengthsAroundEveryTileAndBlockEdge) {
+TEST_P(CpuBackward, LengthsAroundEveryTileAndBlockEdge) {
   const runtime::Backend backend(&options);
   for (const int64_t dim : {32, 64, 80, 96, 128, 256, 20}) {
     const abi::Blocking b = runtime::Selection(backend, {ATTNC_F32, ATTNC_F32, dim, dim})
@@ -58,7 +60,7 @@ TEST_P(Backward, LengthsAroundEveryTileAndBlockEdge) {
   }
 }
 
-TEST_P(Backward, TheBitsDoNotDependOnTheThreads) {
+TEST_P(CpuBackward, TheBitsDoNotDependOnTheThreads) {
   for (const Shape mask :
        {Shape{1, 1, 700, 520}, {2, 1, 1, 520}, {1, 4, 700, 1}, {2, 4, 700, 520}}) {
     AttentionArgs args =
@@ -83,7 +85,7 @@ TEST_P(Backward, TheBitsDoNotDependOnTheThreads) {
 
 TEST_P(Backward, RaggedBatchesGiveZerosToRowsThatNoSequenceUses) {
   AttentionArgs args =
-      make_args(memory, {.heads = 2, .kv_heads = 1, .q = 260, .kv = 300, .dim = 8});
+      make({.heads = 2, .kv_heads = 1, .q = 260, .kv = 300, .dim = 8});
   args.sequences = 4;
   args.q_starts = memory.copy<int32_t>({3, 3, 210, 211, 250});
   args.kv_starts = memory.copy<int32_t>({2, 20, 170, 170, 290});
@@ -98,7 +100,7 @@ TEST_P(Backward, AnyExtentMayBeZero) {
                              {.heads = 0, .kv_heads = 1},
                              {.q = 0, .kv = 5},
                              {.kv = 0}}) {
-    const AttentionArgs args = make_args(memory, sizes);
+    const AttentionArgs args = make(sizes);
     const GradientArgs g = make_gradients(memory, args);
     EXPECT_TRUE(matches_reference(args, g));
     EXPECT_THAT(gradient_values(args, g), Each(0));
@@ -106,7 +108,7 @@ TEST_P(Backward, AnyExtentMayBeZero) {
 }
 
 TEST_P(Backward, AnEmptyRowHasZeroGradients) {
-  AttentionArgs args = make_args(memory, {.q = 8, .dim = 8});
+  AttentionArgs args = make({.q = 8, .dim = 8});
   args.softcap = 2;
   args.mask = memory.poisoned(ATTNC_F32, {1, 1, 8, 8});
   fill(args.mask,
@@ -122,7 +124,7 @@ TEST_P(Backward, AnEmptyRowHasZeroGradients) {
 // Their log-sum-exp rounds to their maximum, from which each weight would come back as 1.
 TEST_P(Backward, RowsWhoseScoresAreHugeKeepTheirWeights) {
   for (const double bias : {-1e9, -double{FLT_MAX}, 3e20}) {
-    AttentionArgs args = make_args(memory, {.q = 5, .kv = 150, .dim = 8});
+    AttentionArgs args = make({.q = 5, .kv = 150, .dim = 8});
     args.mask = memory.poisoned(ATTNC_F32, {1, 1, 5, 150});
     fill(args.mask, [&](int64_t, int64_t, int64_t i, int64_t) { return i == 2 ? bias : 0; });
     fill(slice(args.q, 2, 2, 1), 0.0);
@@ -139,7 +141,7 @@ TEST_P(Backward, KeysAndValuesMayShareAnOffset) {
       spread = std::max(1.0, allowed / reference::tolerance(stored, name_of(arithmetic)));
     }
     for (const double dropout : {0.0, 0.2}) {
-      AttentionArgs args = make_args(memory, {.q = 70, .kv = 256, .dim = 32, .type = stored});
+      AttentionArgs args = make({.q = 70, .kv = 256, .dim = 32, .type = stored});
       for (const auto& [t, offset] : {std::pair{args.k, 4}, {args.v, 30}})
         fill(t, [&](auto... index) { return reference::at(t, index...) + offset; });
       args.dropout = dropout;
@@ -156,7 +158,7 @@ TEST_P(Backward, KeysAndValuesMayShareAnOffset) {
 
 TEST_P(Backward, ScalesThatGrowVanishOrFlip) {
   for (const float scale : {0.0f, 3.0f, -2.0f, -1e-3f}) {
-    AttentionArgs args = make_args(memory, {.q = 40, .dim = 8});
+    AttentionArgs args = make({.q = 40, .dim = 8});
     args.has_scale = 1;
     args.scale = scale;
     spread = std::max(1.0f, std::abs(scale));
@@ -164,7 +166,7 @@ TEST_P(Backward, ScalesThatGrowVanishOrFlip) {
   }
 }
 
-TEST_P(Backward, DropoutKeepsItsShareWithoutAPattern) {
+TEST_P(CpuBackward, DropoutKeepsItsShareWithoutAPattern) {
   constexpr int64_t kSide = 256;
   AttentionArgs args = make_args(memory, {.batch = 2, .heads = 2, .q = kSide, .dim = 2});
   WeightsArgs wanted;
@@ -218,10 +220,6 @@ TEST(BackwardValidation, BadArgumentsAreNamedAndNothingIsWritten) {
                   },
                   ATTNC_UNSUPPORTED),
               HasSubstr("paged"));
-  Options on_gpu;
-  on_gpu.target = "cuda";
-  EXPECT_THAT(error_of(attnc_attention_backward(&sound, &wanted, &on_gpu), ATTNC_UNSUPPORTED),
-              HasSubstr("the backward pass is not offered on CUDA"));
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace {
 using runtime::i32;
 
 ATTNC_ON(Caches, ATTNC_CPUS, ATTNC_NARROW, ATTNC_GPUS);
+ATTNC_ON(Merging, ATTNC_CPUS, ATTNC_NARROW, "cuda");
 ATTNC_ON(CpuCaches, ATTNC_CPUS, ATTNC_NARROW);
 
 /// Runs, and returns the output followed by the log-sum-exp.
@@ -187,7 +188,7 @@ TEST_P(CpuCaches, TheBitsDoNotDependOnTheThreadCount) {
   }
 }
 
-TEST_P(CpuCaches, MergedPartsEqualTheWhole) {
+TEST_P(Merging, MergedPartsEqualTheWhole) {
   for (const attnc_dtype stored : {ATTNC_F32, ATTNC_BF16}) {
     AttentionArgs whole =
         make_args(memory, {.batch = 2, .heads = 3, .q = 70, .kv = 60, .dim = 24, .type = stored});
@@ -195,22 +196,25 @@ TEST_P(CpuCaches, MergedPartsEqualTheWhole) {
     whole.q_offset = -5;  // so that some rows are empty in every part
     std::vector<attnc_tensor> outs;
     std::vector<attnc_tensor> lses;
-    for (const int64_t first : {0, 20, 40}) {
+    // One launch on CUDA takes 8 parts.
+    const int64_t each = stored == ATTNC_F32 ? 3 : 20;
+    for (int64_t first = 0; first < 60; first += each) {
       AttentionArgs part = whole;
-      part.k = slice(whole.k, 2, first, 20);
-      part.v = slice(whole.v, 2, first, 20);
+      part.k = slice(whole.k, 2, first, each);
+      part.v = slice(whole.v, 2, first, each);
       part.q_offset -= first;
       part.out = outs.emplace_back(memory.poisoned(stored, {2, 3, 70, 24}, Layout::bshd));
       part.lse = lses.emplace_back(memory.poisoned(ATTNC_F32, {2, 3, 70, 1}));
       run(part, options);
     }
     MergeArgs args;
-    args.parts = 3;
+    args.parts = std::ssize(outs);
     args.outs = outs.data();
     args.lses = lses.data();
     args.out = whole.out = outs[1];
     args.lse = whole.lse = lses[1];
     merge(args, options);
+    wait_for_gpu();
     const reference::Errors errors = reference::compare(whole);
     EXPECT_LE(errors.output.relative(), bound(stored));
     EXPECT_LE(errors.log_sum_exp.relative(), bound(ATTNC_F32));
@@ -221,7 +225,7 @@ TEST_P(CpuCaches, MergedPartsEqualTheWhole) {
   }
 }
 
-TEST_P(CpuCaches, MergeRefusesPartsWhoseSharesAreLost) {
+TEST_P(Merging, MergeRefusesPartsWhoseSharesAreLost) {
   const auto part = [&](attnc_dtype stored, int64_t width, double value) {
     const attnc_tensor t = memory.poisoned(stored, {1, 1, 1, width});
     fill(t, value);
@@ -234,11 +238,17 @@ TEST_P(CpuCaches, MergeRefusesPartsWhoseSharesAreLost) {
   const auto merged = [&](double first, double second) {
     const std::array lses = {part(ATTNC_F32, 1, first), part(ATTNC_F32, 1, second)};
     args.lses = lses.data();
-    args.out = part(ATTNC_F32, 8, kNaN);
-    return attnc_merge(&args, &options);
+    args.out = part(ATTNC_F32, 8, on_gpu() ? 0 : kNaN);
+    const attnc_status status = attnc_merge(&args, &options);
+    wait_for_gpu();
+    return status;
   };
   for (const double bias : {-1e9, -double{FLT_MAX}, 1e9}) {
-    EXPECT_THAT(error_of(merged(bias, bias)), testing::HasSubstr("too coarsely"));
+    if (on_gpu()) {  // The host cannot read them, so the row is NaN.
+      EXPECT_EQ(merged(bias, bias), ATTNC_OK);
+    } else {
+      EXPECT_THAT(error_of(merged(bias, bias)), testing::HasSubstr("too coarsely"));
+    }
     EXPECT_THAT(values_of(args.out), testing::Each(testing::IsNan()));
     EXPECT_EQ(merged(bias, -kInfinity), ATTNC_OK);
     EXPECT_EQ(merged(0, bias), ATTNC_OK);

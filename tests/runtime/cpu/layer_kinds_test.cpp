@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "runtime/base/range.h"
-#include "runtime/call/roles.h"
+#include "runtime/call/layer/roles.h"
 #include "tests/support/layers.h"
 #include "tools/reference/layer.h"
 
@@ -12,7 +12,8 @@ namespace {
 using runtime::i32;
 using testing::HasSubstr;
 
-ATTNC_ON(LayerKinds, ATTNC_CPUS);
+ATTNC_ON(LayerKinds, ATTNC_CPUS, "cuda");
+ATTNC_ON(CpuLayerKinds, ATTNC_CPUS);
 ATTNC_ON(NarrowLayerKinds, ATTNC_NARROW);
 
 enum class LayerKind : uint8_t { self, cross, latent };
@@ -108,20 +109,25 @@ struct AnyLayer {
   std::vector<float> gates;
 };
 
-LayerKind kind_for(uint32_t seed) { return static_cast<LayerKind>(seed % 3); }
+/// CUDA has no latent layers.
+LayerKind kind_for(uint32_t seed, bool on_gpu = false) {
+  return static_cast<LayerKind>(seed % (on_gpu ? 2 : 3));
+}
 
 TEST_P(LayerKinds, MatchTheReference) {
-  for (uint32_t seed = 0; seed < 90; ++seed) {
+  for (uint32_t seed = 0; seed < (on_gpu() ? 40 : 90); ++seed) {
     memory = Memory(seed);
-    AnyLayer a(memory, kind_for(seed));
+    AnyLayer a(memory, kind_for(seed, on_gpu()));
     a.c.bidirectional = memory.pick({0, 0, 1});
     const attnc_dtype type = memory.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16});
     LayerArgs args = a.call(2, memory.pick({1, 4, 30}), type);
     args.causal = a.c.cross ? 0 : memory.pick({0, 1});
     std::vector<int32_t> positions(2 * args.length);
     for (int32_t& position : positions) position = i32(memory.pick(0, 100000));
-    if (a.c.rotary != ATTNC_ROTARY_NONE && memory.chance(0.5)) args.positions = positions.data();
-    Layer(a.c, options).run(args);
+    if (a.c.rotary != ATTNC_ROTARY_NONE && memory.chance(0.5)) args.positions = memory.copy(positions);
+    const Layer layer(a.c, options);
+    layer.run(args);
+    wait_for_gpu();
     ASSERT_LE(reference::compare_layer(a.c, args).relative(), type == ATTNC_F32 ? 1e-5 : 1e-3)
         << "seed " << seed;
   }
@@ -153,16 +159,17 @@ void run_in_steps(Memory& m, const AnyLayer& a, const LayerArgs& whole, RunStep 
       starts.push_back(i32(starts.back() + more));
     }
     LayerArgs step = whole;
-    step.x = step.y = x.data();
+    step.x = step.y = m.copy(x);
     step.length = starts.back();
-    step.starts = starts.data();
+    step.starts = m.copy(starts);
     if (!first) {
       step.context = nullptr;
       step.context_length = 0;
     }
     run(step);
+    wait_for_gpu();
     for (int64_t b = 0; b < whole.batch; ++b) {
-      std::copy(x.begin() + (starts[b] * width), x.begin() + (starts[b + 1] * width),
+      std::copy(step.y + (starts[b] * width), step.y + (starts[b + 1] * width),
                 whole.y + (((b * whole.length) + done[b]) * width));
       done[b] += starts[b + 1] - starts[b];
     }
@@ -170,19 +177,23 @@ void run_in_steps(Memory& m, const AnyLayer& a, const LayerArgs& whole, RunStep 
 }
 
 TEST_P(LayerKinds, StepsThroughABoundedCacheThatIsSavedAndReorderedMatchTheReference) {
-  for (uint32_t seed = 0; seed < 60; ++seed) {
+  for (uint32_t seed = 0; seed < (on_gpu() ? 10 : 60); ++seed) {
     memory = Memory(seed);
-    const AnyLayer a(memory, kind_for(seed));
+    const AnyLayer a(memory, kind_for(seed, on_gpu()));
     const Layer layer(a.c, options);
     const LayerArgs whole = a.call(3, 45);
-    Cache cache(layer, 3, a.c.has_window ? a.c.window_left + memory.pick({1, 2, 9}) : 50);
+    // On CUDA a cache has room for a whole step, and is not saved.
+    const int64_t room = on_gpu() ? 25 : memory.pick({1, 2, 9});
+    Cache cache(layer, 3, a.c.has_window ? a.c.window_left + room : 50);
     run_in_steps(memory, a, whole, [&](LayerArgs step) {
       step.cache = cache.get();
       layer.run(step);
       cache.reorder({1, 2, 0});
-      std::vector<std::byte> bytes(cache.saved_size());
-      cache.save(bytes.data(), bytes.size());
-      cache = Cache(bytes.data(), bytes.size(), options);
+      if (!on_gpu()) {
+        std::vector<std::byte> bytes(cache.saved_size());
+        cache.save(bytes.data(), bytes.size());
+        cache = Cache(bytes.data(), bytes.size(), options);
+      }
       cache.reorder({2, 0, 1});
     });
     ASSERT_EQ(cache.length(2), a.c.cross ? whole.context_length : whole.length);
@@ -190,7 +201,7 @@ TEST_P(LayerKinds, StepsThroughABoundedCacheThatIsSavedAndReorderedMatchTheRefer
   }
 }
 
-TEST_P(LayerKinds, ALatentLayerTakesAPagedCache) {
+TEST_P(CpuLayerKinds, ALatentLayerTakesAPagedCache) {
   for (uint32_t seed = 0; seed < 10; ++seed) {
     memory = Memory(seed);
     const AnyLayer a(memory, LayerKind::latent);
@@ -217,7 +228,7 @@ TEST_P(LayerKinds, ALatentLayerTakesAPagedCache) {
   }
 }
 
-TEST_P(LayerKinds, PrunedAndUnpackedWeightsGiveTheSameBits) {
+TEST_P(CpuLayerKinds, PrunedAndUnpackedWeightsGiveTheSameBits) {
   for (uint32_t seed = 0; seed < 30; ++seed) {
     memory = Memory(seed);
     const AnyLayer a(memory, kind_for(seed));

@@ -16,7 +16,7 @@ using testing::HasSubstr;
 ATTNC_ON(Layers, ATTNC_CPUS, ATTNC_NARROW, "cuda");
 ATTNC_ON(CpuLayers, ATTNC_CPUS, ATTNC_NARROW);
 
-LayerConfig random_config(Memory& m, bool rotary = true) {
+LayerConfig random_config(Memory& m) {
   const int64_t kv_heads = m.pick(1, 2);
   const int64_t heads = kv_heads * m.pick(1, 3);
   const int64_t head_dim = m.pick({4, 10, 32, 64});
@@ -25,7 +25,6 @@ LayerConfig random_config(Memory& m, bool rotary = true) {
                                    heads, kv_heads, head_dim, type);
   if (m.chance(0.5)) config.qkv_bias = matrix(m, type, 1, config.qkv_weight.rows);
   if (m.chance(0.5)) config.proj_bias = matrix(m, ATTNC_F32, 1, config.proj_weight.rows);
-  if (!rotary) return config;
   config.rotary = m.pick({ATTNC_ROTARY_NONE, ATTNC_ROTARY_HALVES, ATTNC_ROTARY_INTERLEAVED});
   if (config.rotary != ATTNC_ROTARY_NONE && m.chance(0.5)) {
     config.rotary_dim = 2 * m.pick(1, head_dim / 2);
@@ -37,7 +36,7 @@ LayerConfig random_config(Memory& m, bool rotary = true) {
 TEST_P(Layers, RandomLayersMatchTheReference) {
   for (uint32_t seed = 0; seed < seeds(40); ++seed) {
     memory = Memory(seed);
-    LayerConfig config = random_config(memory, !on_gpu());
+    LayerConfig config = random_config(memory);
     if (seed % 5 == 1) {
       config.bidirectional = config.has_window = 1;
       config.window_left = config.window_right = 3;
@@ -45,7 +44,7 @@ TEST_P(Layers, RandomLayersMatchTheReference) {
     }
     LayerArgs args = make_call(
         memory, config, memory.pick(1, 2), seed % 8 == 0 ? 110 : seed % 14,
-        on_gpu() ? ATTNC_F32 : memory.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16, ATTNC_BF16}));
+        memory.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16, ATTNC_BF16}));
     args.bidirectional = memory.chance(0.3) ? 1 : 0;
     if (memory.chance(0.3)) {
       args.length *= args.batch;
@@ -63,10 +62,10 @@ TEST_P(Layers, RandomLayersMatchTheReference) {
   }
 }
 
-TEST_P(CpuLayers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
+TEST_P(Layers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
   const std::map<attnc_dtype, double> tolerances = {
       {ATTNC_F32, 1e-5}, {ATTNC_F16, 1e-3}, {ATTNC_BF16, 8e-3}, {ATTNC_I8, 2e-2}};
-  for (uint32_t seed = 0; seed < seeds(16); ++seed) {
+  for (uint32_t seed = 0; seed < seeds(on_gpu() ? 8 : 16); ++seed) {
     memory = Memory(seed);
     const LayerConfig config = random_config(memory);
     const Layer layer(config, options);
@@ -78,8 +77,9 @@ TEST_P(CpuLayers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
     LayerArgs step = make_call(memory, config, 1, 64);
     step.x = step.y;
     step.cache = cache.get();
-    Workspace workspace = layer.workspace(step);
-    layer.run(step, workspace);
+    const size_t size = layer.workspace_size(step);
+    void* const workspace = memory.bytes(size);
+    layer.run(step, workspace, size);
     cache.truncate(0, 0);
 
     const int64_t before = allocations().count;
@@ -87,9 +87,9 @@ TEST_P(CpuLayers, SteppingEqualsTheFullCausalResultAndDoesNotAllocate) {
       step.length = done == 0 ? 25 : 1;
       step.x = full.x + (done * config.qkv_weight.columns);
       step.y = full.y + (done * config.qkv_weight.columns);
-      layer.run(step, workspace);
+      layer.run(step, workspace, size);
     }
-    EXPECT_EQ(allocations().count, before);
+    EXPECT_TRUE(on_gpu() || allocations().count == before);  // A driver may allocate.
     EXPECT_EQ(cache.length(0), 40);
     EXPECT_LE(reference::compare_layer(config, full).relative(),
               std::max(tolerances.at(stored), bound(ATTNC_F32)))

@@ -1,7 +1,7 @@
 attnc_add_library(attnc_custom_kernels SPEC custom.toml TARGETS sm_80 sm_90a)
 file(READ custom.toml text)
 file(CONFIGURE OUTPUT custom_text.h CONTENT "inline constexpr const char* kCustomText = R\"toml(@text@)toml\";\n" @ONLY)
-add_library(attnc_cuda_cases OBJECT cases_test.cpp)
+add_library(attnc_cuda_cases OBJECT cases_test.cpp layer_test.cpp)
 target_include_directories(attnc_cuda_cases SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(attnc_cuda_cases PUBLIC attnc_cases attnc_custom_kernels)
 

@@ -36,6 +36,87 @@ TEST_P(OnGpu, ASpecsScoreMaskAndParams) {
   }
 }
 
+TEST_P(OnGpu, DropoutDropsWhatTheReferenceDoes) {
+  for (const int64_t rows : {1, 150}) {
+    for (const double rate : {0.3, 0.99999, 1.0}) {
+      AttentionArgs args = make({.batch = 2, .heads = 2, .kv_heads = 1, .q = rows, .kv = 520 / rows + 140});
+      args.dropout = rate;
+      args.dropout_seed = 0xFEDCBA9876543210;
+      args.q_offsets = memory.copy<int32_t>({-3, 40});
+      EXPECT_TRUE(matches_reference(args)) << rate;
+    }
+  }
+}
+
+// NaN would spread from a tile that is computed, since a weight of 0 does not cancel it.
+TEST_P(OnGpu, ADenseMaskSkipsTheTilesThatItHides) {
+  for (const attnc_dtype stored : {ATTNC_BOOL, ATTNC_F16}) {
+    for (const int64_t rows : {1, 70}) {
+      AttentionArgs args = make({.heads = 2, .q = rows, .kv = 300});
+      args.mask = memory.poisoned(stored, {1, 2, rows, 300});
+      const auto hidden = [](int64_t head, int64_t key) { return key / 128 == head; };
+      fill(args.mask, [&](int64_t, int64_t h, int64_t, int64_t j) {
+        return stored == ATTNC_BOOL ? (hidden(h, j) ? 0 : 1) : (hidden(h, j) ? -kInfinity : 0);
+      });
+      const GradientArgs g = make_gradients(memory, args);
+      ASSERT_TRUE(matches_reference(args, g));
+      const std::array expected = {values_of(args.out), values_of(g.d_q), values_of(g.d_k)};
+      for (const int64_t h : {0, 1}) fill(slice(slice(args.v, 1, h, 1), 2, 128 * h, 128), kNaN);
+      run(args, options);
+      run(args, g, options);
+      EXPECT_TRUE((std::array{values_of(args.out), values_of(g.d_q), values_of(g.d_k)}) == expected);
+    }
+  }
+}
+
+ATTNC_ON(GpuBackward, "cuda", "cuda_f16", "cuda_bf16");
+
+TEST_P(GpuBackward, LengthsAroundEveryTileEdge) {
+  for (const auto& [dim, value_dim] : {std::pair{32, 32}, {64, 64}, {80, 80}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}) {
+    for (const int64_t n : {15, 17, 32, 63, 65}) {
+      AttentionArgs args = make({.q = n, .dim = dim, .value_dim = value_dim});
+      args.causal = 1;
+      ASSERT_TRUE(matches_reference(args, make_gradients(memory, args)));
+    }
+  }
+  const AttentionArgs widest = make({.q = 9, .dim = 576, .value_dim = 512});
+  EXPECT_TRUE(matches_reference(widest, make_gradients(memory, widest)));
+}
+
+TEST_P(GpuBackward, ASpecsScoreAndItsParams) {
+  const dsl::Spec spec = dsl::parse_spec({"custom.toml", kCustomText});
+  std::vector<int32_t> doc(150);
+  for (size_t i = 0; i < doc.size(); ++i) doc[i] = i < 70 ? 0 : 1;
+  custom_params params = custom_default_params();
+  params.doc = {memory.copy(doc), {150}};
+  params.table = {static_cast<float*>(memory.normal(ATTNC_F32, {1, 1, 2, 16}).data), {2, 16}};
+  params.cap = 2;
+  options.library = &custom_library;
+  AttentionArgs args = make({.heads = 2, .kv_heads = 1, .q = 100, .kv = 150, .dim = 128, .value_dim = 64});
+  ATTNC_SET_PARAMS(&args, &params);
+  args.softcap = 3;
+  GradientArgs g = make_gradients(memory, args);
+  const std::array<attnc_param_gradient, 2> wanted = {
+      {{"table", memory.copy(std::vector<float>(32, NAN))}, {"cap", memory.copy<float>({NAN})}}};
+  g.d_params = wanted.data();
+  g.d_param_count = wanted.size();
+  EXPECT_TRUE(matches_reference(args, g, spec));
+}
+
+TEST_P(GpuBackward, AMaskIsSummedOverTheAxesThatItShares) {
+  for (const Shape mask : {Shape{1, 1, 40, 70}, {2, 1, 1, 70}, {1, 4, 40, 1}, {2, 4, 40, 70}}) {
+    AttentionArgs args = make({.batch = 2, .heads = 4, .kv_heads = 2, .q = 40, .kv = 70, .dim = 32});
+    args.mask = memory.normal(ATTNC_F32, mask);
+    args.sinks = memory.copy<float>({0, 1, 2, -INFINITY});
+    args.dropout = 0.2;
+    const GradientArgs all = make_gradients(memory, args, Layout::padded);
+    GradientArgs g;
+    g.d_out = all.d_out;
+    g.d_mask = all.d_mask;
+    EXPECT_TRUE(matches_reference(args, g));
+  }
+}
+
 // The host cannot read the lists without waiting, so a bad entry cannot be an error.
 TEST_P(OnGpu, ABadEntryMakesItsSequenceNaN) {
   const auto check_second_is_nan = [&](const AttentionArgs& args) {

@@ -181,6 +181,21 @@ TEST_F(Cuda, ARunOnlyEnqueuesOnTheCallersStream) {
   }
 }
 
+TEST_F(Cuda, GradientsRunOnTensorCoresAndDoNotDependOnTheOrderOfBlocks) {
+  AttentionArgs args = make({.batch = 3, .heads = 2, .kv_heads = 1, .q = 40, .kv = 70});
+  args.mask = memory.normal(ATTNC_F32, {1, 1, 1, 70});
+  const GradientArgs g = make_gradients(memory, args);
+  const auto all = [&] { return std::array{values_of(g.d_q), values_of(g.d_k), values_of(g.d_mask)}; };
+  ASSERT_TRUE(matches_reference(args, g));
+  for (const char* kernel : {"d_rows_tile", "d_queries_tile", "d_keys_tile"}) {
+    EXPECT_THAT(driver.launches, testing::Contains(testing::Field(&stand_in::Launch::kernel, HasSubstr(kernel))));
+  }
+  const auto expected = all();
+  driver.reverses_blocks = true;
+  check(attnc_attention_backward(&args, &g, &options));
+  EXPECT_TRUE(all() == expected);
+}
+
 TEST_F(Cuda, ModulesAreLoadedOnceForEachContext) {
   const AttentionArgs args = make({.q = 40});
   const Plan first(args, options);
@@ -242,21 +257,20 @@ TEST_F(Cuda, WhatCannotRunIsRefusedByName) {
   WeightsArgs wanted;
   wanted.weights = memory.poisoned(ATTNC_F32, {1, 1, 4, 4});
   EXPECT_THAT(refusal(attnc_attention_weights(&args, &wanted, &options)), HasSubstr("CUDA"));
-  const MergeArgs parts;
-  EXPECT_THAT(refusal(attnc_merge(&parts, &options)), HasSubstr("CUDA"));
 
   LayerConfig config;
   config.heads = 1;
   config.qkv_weight = attnc_dense(memory.bytes(192), ATTNC_F32, 12, 4);
   config.proj_weight = attnc_dense(memory.bytes(64), ATTNC_F32, 4, 4);
-  EXPECT_THAT([&] { Cache(Layer(config, options), 1, 8); },
-              testing::ThrowsMessage<std::exception>(HasSubstr("cache is not offered on CUDA")));
-  config.rotary = ATTNC_ROTARY_HALVES;
-  attnc_layer* layer = nullptr;
-  EXPECT_THAT(refusal(attnc_layer_create(&config, &options, &layer)), HasSubstr("rotary"));
-
-  config.gates = memory.copy<float>({1});
-  EXPECT_THAT(refusal(attnc_layer_create(&config, &options, &layer)), HasSubstr("gates"));
+  const auto throws = [](const char* text) { return testing::ThrowsMessage<std::exception>(HasSubstr(text)); };
+  const Layer self(config, options);
+  EXPECT_THAT([&] { Cache(self, 1, 8).saved_size(); }, throws("copying a cache is not offered on CUDA"));
+  const Cache cache(self, 0, 8);
+  LayerArgs on_cpu;
+  on_cpu.cache = cache.get();
+  EXPECT_THAT([&] { Layer(config).run(on_cpu); }, throws("only one of the layer and its cache"));
+  config.kv_down_weight = config.proj_weight;
+  EXPECT_THAT([&] { Layer(config, options); }, throws("a latent layer is not offered on CUDA"));
   const StatisticsArgs statistics;
   EXPECT_THAT(refusal(attnc_attention_statistics(&args, &statistics, &options)), HasSubstr("CUDA"));
 

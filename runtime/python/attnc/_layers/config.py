@@ -78,6 +78,8 @@ def checked_weights(inputs: Any, bias: Any, **others: Any) -> Fields:
 
 
 def floats(value: Any, name: str, length: int) -> Fields:
+    if on_gpu(value) is not None:  # A layer reads these on the host, once.
+        value = value.tolist()
     return {} if value is None else {name: small_array(value, name, "float32", [length])}
 
 

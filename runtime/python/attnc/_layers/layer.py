@@ -54,10 +54,13 @@ def _unpacked_type(matrix: Any) -> str:
 
 def _positions_field(positions: Any, x: Any) -> Any:
     """One row of them may serve every sequence."""
-    given = small_array(positions, "positions", "int32", None)
+    gpu = on_gpu(x)
+    given = list_field(positions, "positions", "int32", None, gpu)
     shape = tuple(x.shape[:-1])
     if given.shape not in (shape, shape[-1:], (1, shape[-1])):
         raise ValueError(f"positions has shape {list(given.shape)}; it must be {list(shape)}")
+    if gpu is not None:
+        return given.expand(shape[0] if len(shape) == 2 else 1, -1).contiguous()
     return given if given.size == math.prod(shape) else np.tile(given, shape[0])
 
 
@@ -242,19 +245,20 @@ class Layer:
         """
         code = CODES[checked_cache_type(dtype, "dtype")]
         batch, capacity = integer(batch, "batch", 0), integer(capacity, "capacity", 0)
-        return Cache(self._native.cache(batch, capacity, code), batch, self._kernels)
+        with current_stream(self._gpu) as stream:
+            return Cache(self._native.cache(batch, capacity, code, stream), batch, self._kernels)
 
     def project_context(
         self, context: Any, dtype: str = "f32", *, threads: int | None = None
     ) -> Cache:
         """A cross layer's keys and values, which later calls take as their `context`."""
-        context = checked(context, "context", FLOATS, [2, 3])
+        context = checked(context, "context", FLOATS, [2, 3], self._gpu)
         *batch, length, _ = context.shape
         cache = self.cache(batch[0] if batch else 1, length, dtype)
         no_tokens = empty(context, (*batch, 0, self.d_model))
         self._run(
             no_tokens,
-            self._context_field(context, no_tokens, len(cache.lengths)),
+            self._context_field(context, no_tokens, batch[0] if batch else 1),
             cache=cache,
             threads=threads,
         )
@@ -263,7 +267,7 @@ class Layer:
     def __call__(self, x: Array, **options: Any) -> Array:
         """Maps [batch, length, d_model], or [length, d_model], to the same shape and type.
 
-        `x` is float32, or on the CPU also float16 or bfloat16.
+        `x` is float32, float16 or bfloat16.
 
         The options are `causal`, `mask`, `threads`, a spec's params as for attention, and:
             cache: the tokens are appended to it, and attend to all of it.
@@ -349,7 +353,7 @@ class Layer:
         if not self._config.get("cross"):
             raise ValueError("a context is given, but this is not a cross layer")
         refuse_tracer(context, "context")
-        context = checked(context, "context", [type_name(x.dtype)], [2, 3])
+        context = checked(context, "context", [type_name(x.dtype)], [2, 3], self._gpu)
         width = self._layouts["k_weight"][0][1]
         if context.shape[-1] != width or (len(context) if context.ndim == 3 else 1) != batch:
             raise ValueError(
@@ -358,14 +362,18 @@ class Layer:
         return {"context": export(contiguous(context))}
 
     def _dispatch(self, x: Any, fields: Fields, cache: Any, sequences: Any, count: int) -> None:
-        if cache is None and self._gpu is not None:
+        def run(native: _native.Cache | None) -> None:
+            if self._gpu is None:
+                self._native.run(fields, native, count)
+                return
             with current_stream(self._gpu) as stream:
-                self._native.run_on_gpu(fields, stream, workspace_beside(x))
-        elif cache is None:
-            self._native.run(fields, None, count)
+                self._native.run_on_gpu(fields, native, stream, workspace_beside(x))
+
+        if cache is None:
+            run(None)
         elif isinstance(cache, Cache):
             with cache._lock:
-                self._native.run(fields, cache._native, count)
+                run(cache._native)
         elif isinstance(cache, PagedCache):
             names = checked_sequences(sequences)
             if len(names) != fields["batch"]:

@@ -118,6 +118,10 @@ _tensors_in, _others_in = operator.attrgetter(*_TENSORS), operator.attrgetter(*_
 _in_order = operator.itemgetter(*map([*_TENSORS, *_OTHERS, "params"].index, Call._fields))
 
 
+def _beside(x: Any, gradient: Tensor) -> Tensor:
+    return gradient.cpu() if x.is_cpu and not gradient.is_cpu else gradient
+
+
 class _Node(_SingleLevelFunction):
     """Unlike an autograd.Function, it may run inside the dispatcher under torch.func."""
 
@@ -163,7 +167,9 @@ class _Attention(_Node):
         names = *Call._fields, *(PARAM + name for name in call.param_names.split())
         wrt = " ".join(itertools.compress(names, needed))
         gradients = iter(_backward(*flattened(Backward(d_out, out, lse, call, wrt, d_lse))))
-        return None, *(next(gradients) if wanted else None for wanted in needed)
+        # Sinks and params may be on the host, though the call ran on a GPU.
+        inputs = zip((*call, *(call.params or ())), needed, strict=True)
+        return None, *(_beside(x, next(gradients)) if wanted else None for x, wanted in inputs)
 
 
 class _AttentionBackward(_Node):

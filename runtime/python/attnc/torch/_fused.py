@@ -102,8 +102,8 @@ def fused_layer(
         if packed_identity != identity:
             layer = make()
             _packed[qkv_weight] = identity, layer
-    y: Tensor = layer(x.float() if x.is_cuda else x, causal=causal, mask=mask, positions=positions)
-    return y.to(x.dtype)
+    y: Tensor = layer(x, causal=causal, mask=mask, positions=positions)
+    return y
 
 
 fused_layer.register_fake(lambda x, *_: x.new_empty(x.shape))

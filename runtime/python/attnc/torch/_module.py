@@ -275,12 +275,14 @@ class MultiHeadAttention(nn.Module):
         return [len(self.kept_heads) * dim, keys * dim, keys * dim]
 
     def _can_fuse(self, call: _Call) -> bool:
+        # On CUDA each call makes its layer anew, and these would have it wait to upload tables.
+        has_tables = self.rotary or call.gates is not None or self._is_pruned()
         return (
             not self._dropout()
             and self.kernels is STOCK
             and not call.params
             and call.context is None
-            and not (self.rotary and call.x.is_cuda)
+            and not (has_tables and call.x.is_cuda)
             and can_fuse(
                 self.qkv,
                 self.proj,

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "runtime/base/matrix.h"
-#include "runtime/call/head_map.h"
-#include "runtime/call/roles.h"
+#include "runtime/call/layer/head_map.h"
+#include "runtime/call/layer/roles.h"
 
 namespace attnc::runtime {
 
@@ -18,6 +18,9 @@ int64_t token_count(const attnc_layer_args& args);
 
 /// Checks the type of x and y, and returns it.
 attnc_dtype activation_type(const attnc_layer_args& args);
+
+/// Checks a normalisation whose gains may be null, and returns its epsilon.
+float checked_norm(const float* gains, std::string_view name, int64_t width, float epsilon);
 
 /// Views rows that each hold one token's heads as [batch, heads, length, dim], so that nothing is
 /// transposed. `heads` count from the start of a row.
@@ -56,6 +59,9 @@ class LayerShape {
 
   /// Returns a call of attention for some live heads, with all but its tensors.
   attnc_attention_args attention_options(const attnc_layer_args& args, Range some) const;
+  /// Each is empty, or has one for each live head.
+  const std::vector<float>& alibi_slopes() const { return alibi_slopes_; }
+  const std::vector<float>& sinks() const { return sinks_; }
   /// Returns the whole call for a bundle of self-attention.
   attnc_attention_args attention_args(const attnc_layer_args& args, RowView<float> qkv,
                                       RowView<float> out, const HeadMap::Bundle& bundle) const;
@@ -84,7 +90,7 @@ class LayerShape {
   std::map<Role, Weight> weights_;
   attnc_attention_args options_{};
   bool rotates_ = false;
-  std::vector<float> alibi_slopes_, sinks_;  // Each is empty, or has one for each live head.
+  std::vector<float> alibi_slopes_, sinks_;
 };
 
 }  // namespace attnc::runtime

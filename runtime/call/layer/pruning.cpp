@@ -1,7 +1,7 @@
-#include "runtime/call/pruning.h"
+#include "runtime/call/layer/pruning.h"
 
 #include "runtime/base/error.h"
-#include "runtime/call/head_map.h"
+#include "runtime/call/layer/head_map.h"
 
 namespace attnc::runtime {
 

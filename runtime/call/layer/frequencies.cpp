@@ -1,4 +1,4 @@
-#include "runtime/call/frequencies.h"
+#include "runtime/call/layer/frequencies.h"
 
 #include <algorithm>
 #include <cmath>

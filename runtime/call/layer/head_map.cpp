@@ -1,4 +1,4 @@
-#include "runtime/call/head_map.h"
+#include "runtime/call/layer/head_map.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "runtime/call/layer_shape.h"
+#include "runtime/call/layer/layer_shape.h"
 
 #include <algorithm>
 
@@ -47,6 +47,15 @@ int64_t token_count(const attnc_layer_args& args) {
       "batch is {} and length is {}; each must be from 0 to {}", args.batch, args.length,
       kMaxExtent);
   return args.starts ? args.length : args.batch * args.length;
+}
+
+float checked_norm(const float* gains, std::string_view name, int64_t width, float epsilon) {
+  if (epsilon == 0) epsilon = 1e-6f;
+  require(!gains || (std::isnormal(epsilon) && epsilon > 0),
+          "norm_epsilon is {}; it must be positive and finite", epsilon);
+  for (int64_t x = 0; gains && x < width; ++x)
+    require(std::isfinite(gains[x]), "{}[{}] is not finite", name, x);
+  return epsilon;
 }
 
 attnc_tensor heads_in(RowView<float> rows, int64_t batch, int64_t length, Range heads,

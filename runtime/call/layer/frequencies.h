@@ -20,6 +20,8 @@ class Frequencies {
     return long_.empty() || length <= original_length_ ? usual_ : long_;
   }
   bool depend_on_length() const { return !long_.empty(); }
+  /// The longest sequence that takes the usual ones, if they depend on the length.
+  int64_t original_length() const { return original_length_; }
   /// Multiplies each cosine and sine.
   double magnitude() const { return magnitude_; }
 

@@ -1,0 +1,162 @@
+#include "compiler/cuda/mlir/tile_scorer.h"
+
+#include <numbers>
+
+namespace attnc::compiler::cuda {
+namespace {
+
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+/// This is accurate to 6e-7, and takes a third of the instructions and registers of dsl::tanh_of.
+Expr fast_tanh(const Expr& x) {
+  const Expr square = x * x;
+  const Expr series =
+      (square * ((square * ((square * (-17.0f / 315)) + (2.0f / 15))) - (1.0f / 3))) + 1.0f;
+  return select(abs(x) < 0.25f, x * series, 1.0f - (2.0f / (fast_exp2(x * (2 * kLog2E)) + 1.0f)));
+}
+
+dsl::BlockOptions with_fast_tanh(dsl::BlockOptions options) {
+  options.tanh = fast_tanh;
+  return options;
+}
+
+}  // namespace
+
+#define ARG(member) ATTNC_ATTEND(values_, member)
+
+using Tile = TileBuilder::Tile;
+using Tiles = TileBuilder::Tiles;
+
+TileScorer::TileScorer(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
+                       dsl::DType type, const TileSchedule& schedule, size_t argument_bytes,
+                       Keeps keeps)
+    : head_(head),
+      half_(half_type(type)),
+      s_(schedule),
+      keeps_(keeps),
+      has_boxes_(symbol.instructions.family == Family::sm90),
+      values_(argument_bytes),
+      params_(values_.read_params(spec.params)),
+      work_(values_, s_.rows, s_.keys, keeps),
+      options_(with_fast_tanh(work_.options(spec, params_))),
+      a_(options_),
+      t_(symbol, values_, s_.warps, work_.is_active(), has_boxes_ ? 2 : 0),
+      row_(keeps == Keeps::rows ? t_.i : t_.j),
+      key_(keeps == Keeps::rows ? t_.j : t_.i) {
+  Scalars& scalars = t_.scalars();
+  scalars.given(a_.position, func_of([&](const Expr& i) { return work_.position(i); }));
+  scalars.given(a_.head, func_of([&](const Expr& i) { return work_.head_name(i); }));
+  scalars.given(a_.slope, func_of([&](const Expr& i) { return work_.slope(i); }));
+  scalars.given(a_.band_begin, func_of([&](const Expr& i) { return work_.band_begin(i); }));
+  scalars.given(a_.band_end, func_of([&](const Expr& i) { return work_.band_end(i); }));
+}
+
+Tile TileScorer::load_rows(const View& tensor, int width) {
+  return t_.load(s_.rows, width, half_, work_.row_address(tensor, t_.i), has_row());
+}
+
+Tiles TileScorer::load_keys_and_values() {
+  const auto load = [&](int map, const View& tensor, int width) {
+    return t_.load(s_.keys, width, half_, work_.key_address(tensor, work_.first_key() + t_.i),
+                   has_key(), map, has_boxes_ ? work_.key_box(tensor) : std::vector<Expr>());
+  };
+  return {load(0, work_.k, head_.dim), load(1, work_.v, head_.value_dim)};
+}
+
+Tiles TileScorer::walk(const Tiles& initial, const std::function<Tiles()>& load,
+                       const std::function<Tiles(const Tiles&, const Tiles&)>& body) {
+  const auto [index, begin, end] = work_.walk();
+  const int step = keeps_ == Keeps::rows ? s_.keys : s_.rows;
+  return t_.loop(index, begin, end, step, s_.stages, initial, [&](const Tiles& prior) {
+    const Tiles loaded = load();
+    return t_.when(work_.is_visible(options_), prior, [&] { return body(prior, loaded); });
+  });
+}
+
+Tile TileScorer::fill_pairs(const Expr& element) {
+  return keeps_ == Keeps::rows ? t_.fill(s_.rows, s_.keys, element)
+                               : t_.fill(s_.keys, s_.rows, element);
+}
+
+Tile TileScorer::pairs(Tile of_rows, Tile of_keys) {
+  if (keeps_ == Keeps::keys) std::swap(of_rows, of_keys);
+  return t_.dot(of_rows, of_keys, fill_pairs(0.0f), true);
+}
+
+// Each step is behind a branch that the whole block takes or skips, so an unused one is free.
+Tiles TileScorer::adjust(Tiles scores) {
+  // Products of f16 cannot overflow.
+  if (half_.is_bfloat()) scores[0] = t_.map({scores[0]}, dsl::at_least(t_.x, dsl::kLowest));
+  for (const dsl::Attention::Step& step : a_.steps) {
+    t_.scalars().given(step.before, everywhere(t_.x));
+    t_.scalars().use_fast_division(step.kind == abi::kSoftcap);
+    const Expr needed = work_.needs(step.kind, options_);
+    const Expr after = step.after(key_, row_);
+    if (step.kind == abi::kAlibi) {
+      scores[0] = map_in_panels(scores[0], needed, after);
+    } else if (scores.size() > 1 && step.derivative.defined() && step.kind != abi::kScale) {
+      const Func derivative;
+      derivative(a_.j, a_.i) = step.derivative;
+      scores = t_.when(needed, scores, [&]() -> Tiles {
+        return {t_.map({scores[0]}, after), t_.map(scores, t_.y * derivative(key_, row_))};
+      });
+    } else {
+      scores[0] = t_.change(needed, scores[0], [&] {
+        return step.kind == abi::kBias ? add_bias(scores[0], after) : t_.map({scores[0]}, after);
+      });
+    }
+  }
+  return scores;
+}
+
+Tile TileScorer::add_bias(Tile scores, const Expr& after) {
+  for (const dsl::DType type : kMaskTypes) {
+    t_.scalars().given(a_.bias, func_of([&](const Expr& j, const Expr& i) {
+                         return work_.bias(i, work_.first_key() + j, {type});
+                       }));
+    scores = map_in_panels(scores, ARG(mask_type) == static_cast<int>(type), after);
+  }
+  return scores;
+}
+
+// The costliest steps take a branch for each panel, or ptxas would interleave all and spill. A
+// panel without keys can be skipped, since the band hides it.
+Tile TileScorer::map_in_panels(Tile scores, const Expr& condition, const Expr& after) {
+  for (int first = 0; first < tile::columns_of(scores); first += tile::kPanelColumns) {
+    const bool may_skip = first > 0 && keeps_ == Keeps::rows;
+    scores = t_.change(may_skip ? condition && work_.has_key(work_.first_key() + first) : condition,
+                       scores,
+                       [&] { return t_.map_panel(scores, first / tile::kPanelColumns, after); });
+  }
+  return scores;
+}
+
+// Subtracting before scaling costs an instruction, but keeps the largest weight exact for any
+// score.
+Expr TileScorer::weight(const Expr& x, const Expr& peak, const Expr& headroom) {
+  const Expr power = (x - peak) * values_.bind(ARG(temperature) * kLog2E);
+  return fast_exp2(Halide::Internal::is_const_zero(headroom) ? power : power - headroom);
+}
+
+Tile TileScorer::new_max(Tile prior, Tile logits) {
+  const Expr larger = fast_max(t_.x, t_.y);
+  return t_.map({prior, t_.reduce(logits, larger)}, larger);
+}
+
+Tile TileScorer::new_sum(Tile rescale, Tile prior, Tile terms) {
+  return t_.map({rescale, prior, t_.reduce(terms, t_.x + t_.y)}, (t_.x * t_.y) + t_.z);
+}
+
+Tile TileScorer::scaled_max(Tile max, Tile sum) {
+  return t_.map({max, sum}, select(t_.y == 0.0f, dsl::kLowest, t_.x * ARG(temperature)));
+}
+
+Tile TileScorer::drop(Tile weights) {
+  return map_in_panels(weights, work_.drops(), work_.dropout()(everywhere(t_.x))(key_, row_));
+}
+
+Compiled TileScorer::finish(bool keep_stages) { return t_.finish(s_.rows, s_.keys, keep_stages); }
+
+#undef ARG
+
+}  // namespace attnc::compiler::cuda
