@@ -12,6 +12,10 @@ foreach(target IN LISTS targets)
   list(APPEND flags --target ${target})
 endforeach()
 
+if(NOT ATTNC_STOCK_CUBINS)
+  list(APPEND flags --no-cubins)
+endif()
+
 set(generator attnc_bootstrap)
 if(ATTNC_GENERATOR)
   set(generator ${ATTNC_GENERATOR})

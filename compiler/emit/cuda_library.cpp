@@ -86,7 +86,6 @@ class TargetPlanner {
 
   void add_gradient(abi::cuda::GradientKernels& table, const std::string& label, bool together,
                     const std::function<Compiled(const Symbol&, Pass)>& compile) {
-    if (!spec_.backward) return;
     const auto add_pass = [&](abi::cuda::Kernel& entry, const std::string& name, Pass pass) {
       add(entry, name + label, [=](const Symbol& symbol) { return compile(symbol, pass); });
     };
@@ -96,24 +95,35 @@ class TargetPlanner {
     if (!together) add_pass(table.d_values, "d_values_", Pass::values);
   }
 
+  void add_training(abi::cuda::HeadKernels& table, dsl::HeadShape head, dsl::DType type) {
+    const auto slot = static_cast<size_t>(type);
+    const std::string label = fmt::format("tile_{}_{}", label_of(head), name_of(type));
+    const bool keep = options_.emit_mlir;
+    add(table.dropout.at(slot), "dropout_" + label, [=, &spec = spec_](const Symbol& symbol) {
+      return tile_dropout(symbol, spec, head, type, keep);
+    });
+    add_gradient(table.gradient.at(slot), label, holds_both_gradients(head),
+                 [=, &spec = spec_](const Symbol& symbol, Pass pass) {
+                   return tile_gradient(symbol, spec, head, type, pass, keep);
+                 });
+  }
+
   void plan_head(dsl::HeadShape head, abi::cuda::HeadKernels& table) {
     add(table.plain, "plain_" + label_of(head), [&spec = spec_, head](const Symbol& symbol) {
       return plain_attention(symbol, spec, head);
     });
-    add_gradient(table.plain_gradient, "plain_" + label_of(head), true,
-                 [&spec = spec_, head](const Symbol& symbol, Pass pass) {
-                   return plain_gradient(symbol, spec, head, pass);
-                 });
+    if (spec_.backward) {
+      add_gradient(table.plain_gradient, "plain_" + label_of(head), true,
+                   [&spec = spec_, head](const Symbol& symbol, Pass pass) {
+                     return plain_gradient(symbol, spec, head, pass);
+                   });
+    }
     for (const dsl::DType type : spec_.dtypes) {
       if (!suits_tensor_cores(head) || !suits_tensor_cores(type)) continue;
       const auto slot = static_cast<size_t>(type);
       add_tiled(table.prefill.at(slot), {target_, Stage::prefill, head}, type);
       add_tiled(table.decode.at(slot), {target_, Stage::decode, head, type}, type);
-      add_gradient(table.gradient.at(slot), fmt::format("tile_{}_{}", label_of(head), name_of(type)),
-                   holds_both_gradients(head),
-                   [=, &spec = spec_, keep = options_.emit_mlir](const Symbol& symbol, Pass pass) {
-                     return tile_gradient(symbol, spec, head, type, pass, keep);
-                   });
+      if (spec_.backward) add_training(table, head, type);
       if (own_target_ != target_ && suits_warp_groups(head))
         add_groups(table.groups.at(slot), {own_target_, Stage::prefill, head}, type);
     }

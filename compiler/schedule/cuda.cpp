@@ -43,6 +43,13 @@ TileSchedule default_decode(dsl::HeadShape head) {
   return {.rows = kMmaSide, .keys = keys, .warps = 1, .stages = widest(head) <= 128 ? 3 : 2};
 }
 
+// The hashes take the registers of half of prefill's rows.
+TileSchedule default_dropout(dsl::HeadShape head) {
+  TileSchedule schedule = default_prefill(head);
+  schedule.rows = 64;
+  return schedule;
+}
+
 PlainSchedule default_plain(dsl::HeadShape head) {
   if (widest(head) <= 128) return {.rows = 32, .keys = 64, .threads = 128};
   if (widest(head) <= 256) return {.rows = 16, .keys = 32, .threads = 128};

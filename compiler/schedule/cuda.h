@@ -58,6 +58,7 @@ inline constexpr int kLeastSharedBytes = 99 * 1024;
 
 TileSchedule default_prefill(dsl::HeadShape head);
 TileSchedule default_decode(dsl::HeadShape head);
+TileSchedule default_dropout(dsl::HeadShape head);
 GroupSchedule default_groups(dsl::HeadShape head);
 PlainSchedule default_plain(dsl::HeadShape head);
 PlainSchedule default_plain_gradient(dsl::HeadShape head);

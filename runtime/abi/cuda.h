@@ -66,7 +66,8 @@ struct AttendArgs {
   Address owners;      ///< int32[tiles]: each tile's sequence. 0 unless the queries are ragged.
   Address key_owners;  ///< int32[key_tiles]: likewise, for a kernel whose blocks take keys.
   Address partials;    ///< [block][split][tile_rows]: value_dim values, the maximum and the sum.
-  View mask_tiles;     ///< Its rows are tiles of rows, with a MaskTile for each tile of keys.
+  Address mask_tiles;  ///< MaskTile[key head][tile of rows][tile of keys]. 0 if it is not scanned.
+  int32_t mask_tiles_per_head, mask_tiles_per_row;  ///< The first is 0 if the heads share a mask.
 
   uint64_t dropout_seed;
   float dropout_factor;
@@ -78,6 +79,8 @@ struct AttendArgs {
   float temperature;    ///< A scale that tensor-core kernels fold into their exponentials.
   float limit;          ///< The largest finite value of the values' type.
   int32_t headroom;
+  // These follow from others. An argument, unlike a value computed from it, takes no register.
+  float temperature_in_bits, real_headroom;
   int32_t type, cache_type, mask_type;  ///< abi::Type
   int32_t dim, value_dim;
   int32_t batch, kv_heads, group;
@@ -225,6 +228,7 @@ struct HeadKernels {
   Kernel plain;                           ///< From Halide, in f32, for any types and alignment.
   std::array<Kernel, 3> prefill, decode;  ///< On tensor cores, by abi::Type.
   std::array<Kernel, 3> groups;           ///< Likewise, prefill on the warp groups of sm_90a.
+  std::array<Kernel, 3> dropout;          ///< Likewise. The other three never drop a weight.
   GradientKernels plain_gradient;
   std::array<GradientKernels, 3> gradient;  ///< On tensor cores.
 };
@@ -235,7 +239,7 @@ struct TargetKernels {
   Kernel d_sinks, write_sums;
   Kernel project, append, place, gate;
   std::array<Kernel, 3> project_many, project_few;  ///< On tensor cores, by the count of rows.
-  const HeadKernels* heads;  ///< In the order of the library's.
+  const HeadKernels* heads;                         ///< In the order of the library's.
 };
 
 }  // namespace attnc::abi::cuda

@@ -22,7 +22,8 @@ struct attnc_plan {
   template <class Use>
   auto backward(Use use) const {
     const Plan* const on_cpu = std::get_if<Plan>(&plan);
-    return on_cpu ? use(BackwardPlan(*on_cpu)) : use(cuda::BackwardPlan(std::get<cuda::Plan>(plan)));
+    return on_cpu ? use(BackwardPlan(*on_cpu))
+                  : use(cuda::BackwardPlan(std::get<cuda::Plan>(plan)));
   }
 };
 
@@ -77,7 +78,8 @@ attnc_status attnc_attention_backward(const attnc_attention_args* args,
     const Problem problem(checked_struct(args, "args"));
     const attnc_gradient_args wanted = checked_struct(gradients, "gradients");
     if (wants_cuda(options)) {
-      const cuda::Plan forward(cuda::Device(checked_options(options)), problem.signature, problem.extents);
+      const cuda::Plan forward(cuda::Device(checked_options(options)), problem.signature,
+                               problem.extents);
       cuda::BackwardPlan(forward).run_once(problem, wanted);
       return;
     }
@@ -88,8 +90,10 @@ attnc_status attnc_attention_backward(const attnc_attention_args* args,
 }
 
 attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size) {
-  return guarded(
-      [&] { non_null(size, "size") = non_null(plan, "plan").backward([](const auto& p) { return p.workspace_size(); }); });
+  return guarded([&] {
+    non_null(size, "size") =
+        non_null(plan, "plan").backward([](const auto& p) { return p.workspace_size(); });
+  });
 }
 
 attnc_status attnc_plan_gradients_workspace_size(const attnc_plan* plan,
@@ -97,9 +101,10 @@ attnc_status attnc_plan_gradients_workspace_size(const attnc_plan* plan,
                                                  const attnc_gradient_args* gradients,
                                                  size_t* size) {
   return guarded([&] {
-    non_null(size, "size") = non_null(plan, "plan")
-.backward([&](const auto& p) { return p.workspace_size(Problem(checked_struct(args, "args")),
-                                                 checked_struct(gradients, "gradients")); });
+    non_null(size, "size") = non_null(plan, "plan").backward([&](const auto& p) {
+      return p.workspace_size(Problem(checked_struct(args, "args")),
+                              checked_struct(gradients, "gradients"));
+    });
   });
 }
 
@@ -107,8 +112,9 @@ attnc_status attnc_plan_run_backward(const attnc_plan* plan, const attnc_attenti
                                      const attnc_gradient_args* gradients, void* workspace,
                                      size_t workspace_size) {
   return guarded([&] {
-    non_null(plan, "plan")
-.backward([&](const auto& p) { p.check_and_run(Problem(checked_struct(args, "args")),
-                       checked_struct(gradients, "gradients"), workspace, workspace_size); });
+    non_null(plan, "plan").backward([&](const auto& p) {
+      p.check_and_run(Problem(checked_struct(args, "args")), checked_struct(gradients, "gradients"),
+                      workspace, workspace_size);
+    });
   });
 }

@@ -87,7 +87,9 @@ attnc_status attnc_layer_workspace_size(const attnc_layer* layer, const attnc_la
                                         size_t* size) {
   return guarded([&] {
     const attnc_layer_args args = checked_struct(largest, "args");
-    const size_t needed = std::visit([&](const auto& l) { return l.workspace_size(args, cache_of(l, args)); }, non_null(layer, "layer").layer);
+    const size_t needed =
+        std::visit([&](const auto& l) { return l.workspace_size(args, cache_of(l, args)); },
+                   non_null(layer, "layer").layer);
     non_null(size, "size") = needed;
   });
 }
@@ -99,7 +101,8 @@ attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* g
     const auto& either = non_null(layer, "layer").layer;
     if (args.paged_cache)
       args.paged_cache->cache.select(checked_sequences(args.sequences, args.batch));
-    std::visit([&](const auto& l) { l.run(args, cache_of(l, args), workspace, workspace_size); }, either);
+    std::visit([&](const auto& l) { l.run(args, cache_of(l, args), workspace, workspace_size); },
+               either);
   });
 }
 
@@ -107,25 +110,32 @@ attnc_status attnc_cache_create(const attnc_layer* layer, int64_t batch, int64_t
                                 attnc_dtype dtype, attnc_cache** cache) {
   return guarded([&] {
     attnc_cache*& result = non_null(cache, "cache");
-    result = std::visit([&](const auto& l) { return new attnc_cache{l.make_cache(batch, capacity, dtype)}; }, non_null(layer, "layer").layer);
+    result = std::visit(
+        [&](const auto& l) { return new attnc_cache{l.make_cache(batch, capacity, dtype)}; },
+        non_null(layer, "layer").layer);
   });
 }
 
 void attnc_cache_destroy(attnc_cache* cache) { delete cache; }
 
 attnc_status attnc_cache_length(const attnc_cache* cache, int64_t sequence, int64_t* length) {
-  return guarded(
-      [&] { non_null(length, "length") = std::visit([&](const auto& c) { return c.length(sequence); }, non_null(cache, "cache").cache); });
+  return guarded([&] {
+    non_null(length, "length") = std::visit([&](const auto& c) { return c.length(sequence); },
+                                            non_null(cache, "cache").cache);
+  });
 }
 
 attnc_status attnc_cache_truncate(attnc_cache* cache, int64_t sequence, int64_t length) {
-  return guarded([&] { std::visit([&](auto& c) { c.truncate(sequence, length); }, non_null(cache, "cache").cache); });
+  return guarded([&] {
+    std::visit([&](auto& c) { c.truncate(sequence, length); }, non_null(cache, "cache").cache);
+  });
 }
 
 attnc_status attnc_cache_reorder(attnc_cache* cache, const int32_t* sources, int64_t count) {
   return guarded([&] {
     require(count == 0 || (count > 0 && sources), "sources is null, or has a negative count");
-    std::visit([&](auto& c) { c.reorder({sources, static_cast<size_t>(count)}); }, non_null(cache, "cache").cache);
+    std::visit([&](auto& c) { c.reorder({sources, static_cast<size_t>(count)}); },
+               non_null(cache, "cache").cache);
   });
 }
 
@@ -135,7 +145,9 @@ attnc_status attnc_cache_saved_size(const attnc_cache* cache, size_t* size) {
 
 attnc_status attnc_cache_save(const attnc_cache* cache, void* bytes, size_t size) {
   return guarded([&] {
-    non_null(cache, "cache").to_save().save({&non_null(static_cast<std::byte*>(bytes), "bytes"), size});
+    non_null(cache, "cache")
+        .to_save()
+        .save({&non_null(static_cast<std::byte*>(bytes), "bytes"), size});
   });
 }
 

@@ -71,15 +71,17 @@ class BackwardPlan::Call {
   }
 
   /// Without `cells`, this writes zeros.
-  void write_sums(const attnc_tensor& to, const Cell* cells = nullptr, int32_t precision = 0) const {
+  void write_sums(const attnc_tensor& to, const Cell* cells = nullptr,
+                  int32_t precision = 0) const {
     if (!is_present(to) || is_empty(to)) return;
     constexpr int64_t kBlockElements = 4096;
     const int64_t block_rows = ceil_div(kBlockElements, to.shape[kColumn]);
     device_.load(device_.kernels().write_sums)
-        .launch({ceil_div(rows_in(to), block_rows)}, stream_,
-                abi::cuda::WriteSumsArgs{view_of(to), address_of(cells), kernel_type(to.dtype),
-                                         precision, i32(to.shape[kHead]), i32(to.shape[kRow]),
-                                         i32(to.shape[kColumn]), i32(rows_in(to)), i32(block_rows)});
+        .launch(
+            {ceil_div(rows_in(to), block_rows)}, stream_,
+            abi::cuda::WriteSumsArgs{view_of(to), address_of(cells), kernel_type(to.dtype),
+                                     precision, i32(to.shape[kHead]), i32(to.shape[kRow]),
+                                     i32(to.shape[kColumn]), i32(rows_in(to)), i32(block_rows)});
   }
 
   void zero_what_no_block_writes() const {
@@ -101,7 +103,8 @@ class BackwardPlan::Call {
             .d_q = view_of(wanted_.d_q),
             .d_k = view_of(wanted_.d_k),
             .d_v = view_of(wanted_.d_v),
-            .records = {address_of(records_), problem_.args.q_starts ? 0 : e.kv_heads * head, head, record},
+            .records = {address_of(records_), problem_.args.q_starts ? 0 : e.kv_heads * head, head,
+                        record},
             .d_sinks = address_of(wanted_.d_sinks),
             .summand = GradientArgs::kNothing};
   }
@@ -119,7 +122,8 @@ class BackwardPlan::Call {
     const std::pair tiling(&kernels, takes);
     if (std::exchange(prepared_, tiling) != tiling)
       plan_.forward_.prologue().launch(args.attend, grid, stream_);
-    device_.load(kernel).launch({grid.blocks}, stream_, args, params_of(problem_, device_.library()));
+    device_.load(kernel).launch({grid.blocks}, stream_, args,
+                                params_of(problem_, device_.library()));
   }
 
   /// The two families round their logits differently, so neither may read the other's records.
@@ -136,7 +140,8 @@ class BackwardPlan::Call {
   void sum(const GradientKernels& plain, int32_t summand, const attnc_tensor& to) {
     if (is_empty(to)) return;
     const auto [batch, heads, rows, columns] = to.shape;
-    const attnc_tensor dense = broadcast(attnc_bhsd(nullptr, ATTNC_F32, batch, heads, rows, columns));
+    const attnc_tensor dense =
+        broadcast(attnc_bhsd(nullptr, ATTNC_F32, batch, heads, rows, columns));
     const auto stride = [&](Axis a) { return dense.strides[a] * i64(sizeof(Cell)); };
     GradientArgs args = arguments();
     args.d_q = {};
@@ -226,7 +231,8 @@ void BackwardPlan::check(const Problem& problem, const attnc_gradient_args& g) c
   require_on_device(g.d_v, "d_v", stream);
   require_on_device(g.d_mask, "d_mask", stream);
   require_on_device(as_row(g.d_sinks, problem.extents.heads), "d_sinks", stream);
-  for (const attnc_param_gradient& each : params.list) require_on_device(each.data, each.name, stream);
+  for (const attnc_param_gradient& each : params.list)
+    require_on_device(each.data, each.name, stream);
 }
 
 void BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradients,

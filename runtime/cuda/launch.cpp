@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <numbers>
 
 #include "runtime/base/tensor.h"
 
@@ -163,9 +164,10 @@ Needs Needs::at_most(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Exte
                                ceil_div(largest.kv_length, kernel.columns)}) {
     mask_tiles = std::min(mask_tiles * std::min(factor, kMaxMaskTiles), kMaxMaskTiles);
   }
-  return {largest.sequences, ragged_tiles(largest.sequences, rows, kernel.rows),
-          takes == Takes::keys ? ragged_tiles(largest.sequences, largest.kv_length, kernel.columns) : 0,
-          partial_floats(splits ? blocks_to_fill(kernel, gpu) : 0, kernel.rows, value_dim), mask_tiles};
+  return {
+      largest.sequences, ragged_tiles(largest.sequences, rows, kernel.rows),
+      takes == Takes::keys ? ragged_tiles(largest.sequences, largest.kv_length, kernel.columns) : 0,
+      partial_floats(splits ? blocks_to_fill(kernel, gpu) : 0, kernel.rows, value_dim), mask_tiles};
 }
 
 void Needs::include(const Needs& other) {
@@ -186,7 +188,6 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
   const attnc_attention_args& args = problem.args;
   const Extents& e = problem.extents;
   const float query_factor = tensor_cores ? 1 : problem.query_factor();
-  const int64_t mask_row = grid.mask_columns * int64_t{sizeof(abi::cuda::MaskTile)};
   abi::cuda::AttendArgs a = {
       .q = view_of(args.q),
       .k = view_of(args.k),
@@ -206,7 +207,9 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
       .owners = scratch.owners,
       .key_owners = scratch.key_owners,
       .partials = scratch.partials,
-      .mask_tiles = {scratch.mask_tiles, 0, grid.mask_heads > 1 ? grid.tiles * mask_row : 0, mask_row},
+      .mask_tiles = scratch.mask_tiles,
+      .mask_tiles_per_head = grid.mask_heads > 1 ? i32(grid.tiles * grid.mask_columns) : 0,
+      .mask_tiles_per_row = i32(grid.mask_columns),
       .dropout_seed = args.dropout_seed,
       .dropout_factor = problem.dropout_factor(),
       .dropout_threshold = problem.dropout_threshold(),
@@ -248,6 +251,8 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
     a.temperature = problem.scale;
     a.steps = {};
   }
+  a.temperature_in_bits = a.temperature * std::numbers::log2e_v<float>;
+  a.real_headroom = static_cast<float>(a.headroom);
   return a;
 }
 
@@ -258,9 +263,10 @@ Prologue::Prologue(const Device& device)
 
 void Prologue::launch(abi::cuda::AttendArgs args, const Grid& grid, Handle stream) const {
   if (args.sequences != 0) resolve_.launch({args.batch}, stream, args);
-  if (args.mask_tiles.data == 0) return;
+  if (args.mask_tiles == 0) return;
   const int64_t blocks = grid.mask_heads * grid.tiles;
-  args.splits = i32(splits_for(*scan_mask_.kernel, gpu_, blocks, grid.mask_columns * grid.tile_keys));
+  args.splits =
+      i32(splits_for(*scan_mask_.kernel, gpu_, blocks, grid.mask_columns * grid.tile_keys));
   scan_mask_.launch({blocks, args.splits}, stream, args);
 }
 

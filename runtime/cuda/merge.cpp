@@ -61,8 +61,9 @@ void merge(const Device& device, const attnc_merge_args& args) {
       kernel.launch({ceil_div(rows, kernel.kernel->rows)}, args.stream, some);
     }
   };
-  args.parts <= MergeArgs::kParts ? run(nullptr)
-                                  : with_workspace(size_of<Carry>(args.out, rows), args.stream, run);
+  args.parts <= MergeArgs::kParts
+      ? run(nullptr)
+      : with_workspace(size_of<Carry>(args.out, rows), args.stream, run);
 }
 
 }  // namespace attnc::runtime::cuda

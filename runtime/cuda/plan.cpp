@@ -7,7 +7,11 @@
 namespace attnc::runtime::cuda {
 
 Plan::Plan(const Device& device, const Signature& signature, const Extents& largest)
-    : device_(device), signature_(signature), largest_(largest), head_(&device.kernels().heads[choose_head(device.library(), signature)]), prologue_(device) {
+    : device_(device),
+      signature_(signature),
+      largest_(largest),
+      head_(&device.kernels().heads[choose_head(device.library(), signature)]),
+      prologue_(device) {
   const attnc_library& library = device.library();
   const abi::cuda::HeadKernels& head = *head_;
   require_type(library, signature.query_type);
@@ -21,6 +25,7 @@ Plan::Plan(const Device& device, const Signature& signature, const Extents& larg
   prefill_ = device.load(head.prefill.at(kernel_type(signature.query_type)));
   decode_ = device.load(head.decode.at(kernel_type(signature.query_type)));
   groups_ = device.load(head.groups.at(kernel_type(signature.query_type)));
+  dropout_ = device.load(head.dropout.at(kernel_type(signature.query_type)));
 }
 
 std::string Plan::describe() const {
@@ -39,7 +44,7 @@ std::string Plan::describe() const {
 
 size_t Plan::workspace_size(const Extents& largest) const {
   Needs needs;
-  for (const Function& f : {plain_, prefill_, decode_, groups_}) {
+  for (const Function& f : {plain_, prefill_, decode_, groups_, dropout_}) {
     if (f) needs.include(Needs::at_most(*f.kernel, device_.gpu(), largest, signature_.value_dim));
   }
   return size_of<Scratch>(needs);
@@ -47,13 +52,14 @@ size_t Plan::workspace_size(const Extents& largest) const {
 
 Plan::Choice Plan::kernel_for(const Problem& problem, bool may_use_tma) const {
   const attnc_attention_args& a = problem.args;
-  if (!prefill_ || !suits_tensor_cores(problem) || !is_aligned(a.out))
-    return {plain_};
+  if (!prefill_ || !suits_tensor_cores(problem) || !is_aligned(a.out)) return {plain_};
+  if (a.dropout != 0) return {dropout_ ? dropout_ : plain_};
   // Both kernels are correct for any lengths. For a ragged batch the host knows only the mean.
   const Extents& e = problem.extents;
   const int64_t rows = e.q_length * e.group() / (a.q_starts ? e.sequences : 1);
   if (rows <= abi::cuda::kDecodeTiles * int64_t{decode_.kernel->rows}) return {decode_};
-  const auto maps = groups_ && may_use_tma ? tensor_maps_of(problem, *groups_.kernel) : std::nullopt;
+  const auto maps =
+      groups_ && may_use_tma ? tensor_maps_of(problem, *groups_.kernel) : std::nullopt;
   return {maps ? groups_ : prefill_, maps};
 }
 
@@ -72,6 +78,8 @@ void Plan::check_options(const Problem& problem) const {
   const attnc_attention_args& a = problem.args;
   if (problem.has_indices()) unsupported("indices are not offered on CUDA; use a CPU target");
   if (a.mask_slopes) unsupported("mask_slopes are not offered on CUDA; use a CPU target");
+  if (problem.extents.sequences * a.pages_per_sequence > 2 * kMaxExtent)
+    unsupported("on CUDA a page table has at most {} entries", 2 * kMaxExtent);
   device_.require_current();
   problem.check_pointers(library);
   // The CPU accepts a packed mask after reading it, but here the host cannot read the mask.
@@ -99,7 +107,8 @@ void Plan::run(const Problem& problem, void* workspace, const InLayer* layer) co
   launch(problem, choice, workspace, layer);
 }
 
-void Plan::launch(const Problem& problem, Choice& choice, void* workspace, const InLayer* layer) const {
+void Plan::launch(const Problem& problem, Choice& choice, void* workspace,
+                  const InLayer* layer) const {
   const attnc_library& library = device_.library();
   const Function& attend = choice.attend;
   const Grid grid(*attend.kernel, device_.gpu(), problem);
@@ -117,8 +126,7 @@ void Plan::launch(const Problem& problem, Choice& choice, void* workspace, const
 
   Handle stream = problem.args.stream;
   prologue_.launch(args, grid, stream);
-  attend.launch({grid.blocks, grid.splits}, stream, args,
-params_of(problem, library),
+  attend.launch({grid.blocks, grid.splits}, stream, args, params_of(problem, library),
                 choice.maps ? *choice.maps : std::span<abi::cuda::TensorMap>());
   if (grid.splits > 1) merge_.launch({grid.blocks, grid.tile_rows}, stream, args);
 }

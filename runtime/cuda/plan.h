@@ -55,7 +55,7 @@ class Plan {
   Extents largest_;
   const abi::cuda::HeadKernels* head_;
   Prologue prologue_;
-  Function merge_, plain_, prefill_, decode_, groups_;
+  Function merge_, plain_, prefill_, decode_, groups_, dropout_;
 };
 
 }  // namespace attnc::runtime::cuda

@@ -104,7 +104,8 @@ Action memory_action(const std::string& name, const Instruction& instruction) {
   const bool loads = name.starts_with("ld");
   if (space == ".shared") return access<true>(loads, instruction.type.bits);
   // No kernel here converts a shared address, so every generic address is global.
-  const bool is_global = space.empty() || space == ".global" || space == ".global.nc" || space == ".relaxed.sys";
+  const bool is_global =
+      space.empty() || space == ".global" || space == ".global.nc" || space == ".relaxed.sys";
   return is_global ? access<false>(loads, instruction.type.bits) : nullptr;
 }
 

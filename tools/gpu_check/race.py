@@ -53,9 +53,7 @@ def main() -> int:
         row["attnc"] = {"default": seconds(problem.attnc(arguments.target))}
         for candidate in candidates:
             try:
-                row["attnc"][candidate] = seconds(
-                    problem.attnc(arguments.target, candidate)
-                )
+                row["attnc"][candidate] = seconds(problem.attnc(arguments.target, candidate))
             except RuntimeError as error:
                 print(f"FAILED: {candidate}: {error}", flush=True)
                 failed = True

@@ -26,7 +26,8 @@ struct Compiled {
 
 // Halide's PTX back end compiles these.
 Compiled plain_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head);
-Compiled plain_gradient(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head, Pass pass);
+Compiled plain_gradient(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
+                        Pass pass);
 Compiled resolve(const Symbol& symbol);
 Compiled scan_mask(const Symbol& symbol);
 Compiled merge(const Symbol& symbol);
@@ -43,6 +44,8 @@ Compiled tile_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadSh
                         dsl::DType type, const TileSchedule& schedule, bool keep_stages);
 Compiled tile_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
                         dsl::DType type, const GroupSchedule& schedule, bool keep_stages);
+Compiled tile_dropout(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
+                      dsl::DType type, bool keep_stages);
 Compiled tile_gradient(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
                        dsl::DType type, Pass pass, bool keep_stages);
 Compiled tile_projection(const Symbol& symbol, dsl::DType type, const ProductSchedule& schedule,

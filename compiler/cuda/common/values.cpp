@@ -49,7 +49,8 @@ Expr Values::loop_index() { return loop_indices_.emplace_back(variable()); }
 
 Expr Values::bind(const Expr& value) {
   const auto is_used = [&](const Expr& index) { return ir::expr_uses_var(value, name_of(index)); };
-  if (ir::is_const(value) || value.as<ir::Variable>() || std::ranges::any_of(loop_indices_, is_used))
+  if (ir::is_const(value) || value.as<ir::Variable>() ||
+      std::ranges::any_of(loop_indices_, is_used))
     return value;
   Expr named = variable(value.type());
   bindings_.emplace_back(name_of(named), value);

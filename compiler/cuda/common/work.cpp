@@ -111,11 +111,11 @@ Expr Work::row_address(const View& tensor, const Expr& i) const {
 // A cache without pages is treated as one page that is larger than any sequence.
 Expr Work::key_address(const View& tensor, const Expr& k) const {
   const Expr paged = values_.bind(is_set(ARG(page_table)));
-  const Expr table =
-      values_.bind(advance(ARG(page_table), batch_, cast<int64_t>(ARG(pages_per_sequence)) * 4));
+  const Expr first_page = values_.bind(cast<uint32_t>(batch_ * ARG(pages_per_sequence)));
   const Expr shift = values_.bind(cast<uint32_t>(ARG(page_shift)));
   const Expr key = cast<uint32_t>(min(k, kv_length_ - 1));
-  const Expr page = load(Halide::Int(32), advance(table, key >> shift, 4), paged);
+  const Expr page =
+      load(Halide::Int(32), advance(ARG(page_table), first_page + (key >> shift), 4), paged);
   const Expr origin = values_.bind(tensor.at(select(paged, 0, batch_), kv_head_, kv_start_));
   const Expr within = values_.bind((cast<uint32_t>(1) << shift) - 1);
   return advance(advance(origin, page, tensor.batch), key & within, tensor.row);
@@ -126,7 +126,8 @@ std::vector<Expr> Work::key_box(const View& tensor) const {
   const auto along = [&](const Expr& stride, const Expr& index) {
     return values_.bind(select(is_set(stride), index, 0));
   };
-  return {first_key_ + tile_keys_ <= kv_length_ || values_.bind(kv_start_ + kv_length_ == ARG(kv_length)),
+  return {first_key_ + tile_keys_ <= kv_length_ ||
+              values_.bind(kv_start_ + kv_length_ == ARG(kv_length)),
           kv_start_ + first_key_, along(tensor.head, kv_head_), along(tensor.batch, batch_)};
 }
 
@@ -142,9 +143,9 @@ Expr Work::record_address(const View& records, const Expr& i) const {
 }
 
 Expr Work::mask_tile_address(const Expr& k) const {
-  const View tiles = ATTNC_VIEW(values_, AttendArgs, mask_tiles);
-  return advance(values_.bind(tiles.at(0, kv_head_, row_tile_)), quotient(k, tile_keys_),
-                 int{sizeof(MaskTile)});
+  const Expr first =
+      values_.bind((kv_head_ * ARG(mask_tiles_per_head)) + (row_tile_ * ARG(mask_tiles_per_row)));
+  return advance(ARG(mask_tiles), first + quotient(k, tile_keys_), int{sizeof(MaskTile)});
 }
 
 Expr Work::partial_address(const Expr& split, const Expr& i) const {
@@ -178,7 +179,8 @@ dsl::Epilogue Work::epilogue(const Expr& i, const Expr& max, const Expr& sum) co
   return {max, sum, sink(i), ARG(headroom)};
 }
 
-dsl::BlockOptions Work::options(const dsl::Spec& spec, const std::vector<dsl::ParamValue>& params) const {
+dsl::BlockOptions Work::options(const dsl::Spec& spec,
+                                const std::vector<dsl::ParamValue>& params) const {
   return {.keys = tile_keys_,
           .batch = batch_,
           .q_offset = q_offset_,
@@ -200,9 +202,9 @@ dsl::BlockOptions Work::options(const dsl::Spec& spec, const std::vector<dsl::Pa
 
 Expr Work::drops() const { return values_.bind(ARG(dropout_threshold) >= 0); }
 
-dsl::Dropout Work::dropout() const {
+dsl::Dropout Work::dropout(const Expr& seed) const {
   const Func stream = func_of([&](const Expr& word, const Expr& i) {
-    const Expr both = dsl::stream_of(ARG(dropout_seed), batch_, head(i), position(i));
+    const Expr both = dsl::stream_of(seed, batch_, head(i), position(i));
     return cast<uint32_t>(both >> cast<uint64_t>(32 * word));
   });
   return {first_key_, ARG(dropout_threshold), ARG(dropout_factor), stream};
@@ -227,7 +229,7 @@ dsl::MaskBounds Work::bound_mask(const dsl::BlockOptions& options) const {
 
 // A mask that was not scanned may hold anything.
 Expr Work::mask_flag(size_t offset) const {
-  const Expr scanned = values_.bind(is_set(ARG(mask_tiles.data)));
+  const Expr scanned = values_.bind(is_set(ARG(mask_tiles)));
   const Expr address = mask_tile_address(first_key_) + static_cast<int>(offset);
   return !scanned || load(Halide::UInt(8), address, scanned) != 0;
 }

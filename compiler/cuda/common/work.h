@@ -69,7 +69,7 @@ class Work {
                             const std::vector<dsl::ParamValue>& params) const;
   Expr drops() const;
   /// Defines the rows' streams too.
-  dsl::Dropout dropout() const;
+  dsl::Dropout dropout(const Expr& seed) const;
 
   /// These are bounds over the tile. They do not read the arrays of a spec's mask.
   Expr is_visible(const dsl::BlockOptions& options) const;

@@ -113,7 +113,8 @@ void BlockBuilder::compute(const Func& f, const Memory& destination,
                            const std::vector<Expr>& extents) {
   Region region;
   for (const Expr& extent : extents) region.emplace_back(0, extent);
-  const ir::Stmt stage = cutter_.relocated(cutter_.cut(f, destination, region, values_.variables()));
+  const ir::Stmt stage =
+      cutter_.relocated(cutter_.cut(f, destination, region, values_.variables()));
   // Halide removes the loop over threads where only one has work, and then all would do that work.
   ThreadLoopFinder finder;
   stage.accept(&finder);
@@ -161,8 +162,8 @@ void BlockBuilder::update(const Expr& address, const Expr& value,
   const Expr both = join(compiler::load(value.type(), pointer, 0), let(value));
   const ir::Stmt atomic =
       ir::Atomic::make(pointer, "", ir::Store::make(pointer, both, 0, {}, ir::const_true(), {}));
-  body_.push_back(ir::LetStmt::make(pointer, Halide::reinterpret(Halide::Handle(), address),
-                                    atomic));
+  body_.push_back(
+      ir::LetStmt::make(pointer, Halide::reinterpret(Halide::Handle(), address), atomic));
 }
 
 ir::Stmt BlockBuilder::record(const std::function<void()>& body) {

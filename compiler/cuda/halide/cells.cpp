@@ -31,7 +31,8 @@ void add_to_cells(BlockBuilder& b, const Terms& terms, const Expr& is_adding,
   const Halide::RDom k(0, terms.columns);
   b.barrier();
   b.fill(firsts, {terms.rows}, [&](const Expr& i) {
-    return sum(select(terms.cells.read(k, i) == terms.cells.read(0, i), terms.values.read(k, i), 0.0f));
+    return sum(
+        select(terms.cells.read(k, i) == terms.cells.read(0, i), terms.values.read(k, i), 0.0f));
   });
   b.barrier();
   b.share(terms.columns, terms.rows, [&](const Expr& j, const Expr& i) {
@@ -62,16 +63,20 @@ Compiled write_sums(const Symbol& symbol) {
   const auto power_of_two = [](const Expr& biased) {
     return Halide::reinterpret<float>(cast<uint32_t>(biased) << kFractionBits);
   };
-  b.share(ARG(columns), min(ARG(block_rows), ARG(all_rows) - first), [&](const Expr& x, const Expr& i) {
-    const Expr pitch = cast<int64_t>(ARG(columns)) * int{sizeof(Cell)};
-    const Expr cell = advance(advance(ARG(cells), first + i, pitch), x, int{sizeof(Cell)});
-    const Expr total = cast<float>(load(Halide::Int(64), cell, has_cells));
-    const Expr largest = load(Halide::UInt(32), largest_in(cell), has_cells);
-    // A term that is not finite has the exponent of infinity, and so its sum is not finite either.
-    const Expr value = Halide::strict_float(total * power_of_two(128 - ARG(precision)) *
-                                            power_of_two(exponent_of(largest)));
-    b.store_as(ARG(type), advance(to.at_flat(first + i, ARG(heads), ARG(rows)), x, size_of(ARG(type))), value);
-  });
+  b.share(ARG(columns), min(ARG(block_rows), ARG(all_rows) - first),
+          [&](const Expr& x, const Expr& i) {
+            const Expr pitch = cast<int64_t>(ARG(columns)) * int{sizeof(Cell)};
+            const Expr cell = advance(advance(ARG(cells), first + i, pitch), x, int{sizeof(Cell)});
+            const Expr total = cast<float>(load(Halide::Int(64), cell, has_cells));
+            const Expr largest = load(Halide::UInt(32), largest_in(cell), has_cells);
+            // A term that is not finite has the exponent of infinity, and so its sum is not finite
+            // either.
+            const Expr value = Halide::strict_float(total * power_of_two(128 - ARG(precision)) *
+                                                    power_of_two(exponent_of(largest)));
+            b.store_as(ARG(type),
+                       advance(to.at_flat(first + i, ARG(heads), ARG(rows)), x, size_of(ARG(type))),
+                       value);
+          });
   return b.finish(symbol);
 }
 

@@ -12,6 +12,7 @@ struct Terms {
 };
 
 /// Adds the terms if `is_adding`, and otherwise only lets each cell see how large they are.
-void add_to_cells(BlockBuilder& b, const Terms& terms, const Expr& is_adding, const Expr& precision);
+void add_to_cells(BlockBuilder& b, const Terms& terms, const Expr& is_adding,
+                  const Expr& precision);
 
 }  // namespace attnc::compiler::cuda

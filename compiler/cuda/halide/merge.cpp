@@ -85,25 +85,30 @@ Compiled merge_results(const Symbol& symbol) {
   const Halide::RDom all(0, MergeArgs::kParts);
   b.fill(logits, {MergeArgs::kParts, count}, [&](const Expr& p, const Expr& i) {
     Expr address = Halide::cast<uint64_t>(0);
-    for (int n = 0; const Part& part : parts) address = select(p == n++, row_of(part.lse, i), address);
-    return select(is_set(address), load(Halide::Float(32), address, is_set(address)), -dsl::kInfinity);
+    for (int n = 0; const Part& part : parts)
+      address = select(p == n++, row_of(part.lse, i), address);
+    return select(is_set(address), load(Halide::Float(32), address, is_set(address)),
+                  -dsl::kInfinity);
   });
   b.barrier();
-  b.fill(peak, {count}, [&](const Expr& i) { return maximum(dsl::at_least(logits.read(all, i), dsl::kLowest)); });
+  b.fill(peak, {count},
+         [&](const Expr& i) { return maximum(dsl::at_least(logits.read(all, i), dsl::kLowest)); });
   b.barrier();
   b.fill(shares, {MergeArgs::kParts, count}, [&](const Expr& p, const Expr& i) {
     return dsl::exp_below(logits.read(p, i), peak.read(i), kHeadroom);
   });
   b.barrier();
   b.fill(total, {count}, [&](const Expr& i) {
-    const Expr rivals = sum(select(strict_float(peak.read(i) - logits.read(all, i) < abi::kNegligibleGap), 1, 0));
+    const Expr rivals =
+        sum(select(strict_float(peak.read(i) - logits.read(all, i) < abi::kNegligibleGap), 1, 0));
     const Expr is_known = rivals < 2 || abs(peak.read(i)) < abi::kTooCoarse;
     return strict_float(sum(shares.read(all, i)) + zero_or_nan(is_known));
   });
   b.barrier();
 
   const auto epilogue = [&](const Expr& i) {
-    return dsl::Epilogue(BlockBuilder::at(peak, i), BlockBuilder::at(total, i), -dsl::kInfinity, kHeadroom);
+    return dsl::Epilogue(BlockBuilder::at(peak, i), BlockBuilder::at(total, i), -dsl::kInfinity,
+                         kHeadroom);
   };
   b.share(ARG(columns), count, [&](const Expr& x, const Expr& i) {
     Expr value = 0.0f;

@@ -1,5 +1,5 @@
-// The Halide schedule of the backward pass for a GPU. Its kernels divide the work as those on tensor
-// cores do. It alone also sums the gradients of a mask and of a spec's params.
+// The Halide schedule of the backward pass for a GPU. Its kernels divide the work as those on
+// tensor cores do. It alone also sums the gradients of a mask and of a spec's params.
 #include "compiler/cuda/common/gradient_work.h"
 #include "compiler/cuda/halide/cells.h"
 #include "compiler/cuda/halide/plain_scorer.h"
@@ -222,9 +222,12 @@ Compiled d_sinks(const Symbol& symbol) {
   const Expr total = b.sum_over(batch * length, [&](const Expr& n, const Expr& wanted) {
     const Expr sequence = quotient(n, length);
     const Expr row = ((n - (sequence * length) - kv_head) * group) + head;
-    return load(Halide::Float(32), records.at(sequence, kv_head, row) + int{GradientWork::kSink}, wanted);
+    return load(Halide::Float(32), records.at(sequence, kv_head, row) + int{GradientWork::kSink},
+                wanted);
   });
-  b.share(1, [&](const Expr&) { b.store(advance(ATTNC_GRADIENT(b.values(), d_sinks), head, 4), total); });
+  b.share(1, [&](const Expr&) {
+    b.store(advance(ATTNC_GRADIENT(b.values(), d_sinks), head, 4), total);
+  });
   return b.finish(symbol);
 }
 

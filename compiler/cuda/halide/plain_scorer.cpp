@@ -83,7 +83,8 @@ Func PlainScorer::stage(const View& tensor, const View& scales, const Width& wid
   const Expr& first = work_.first_key();
   const Memory addresses = b_.shared(s_.keys, Halide::UInt(64));
   const Memory factors = b_.shared(s_.keys);
-  b_.fill(addresses, {s_.keys}, [&](const Expr& j) { return work_.key_address(tensor, first + j); });
+  b_.fill(addresses, {s_.keys},
+          [&](const Expr& j) { return work_.key_address(tensor, first + j); });
   b_.fill(factors, {s_.keys}, [&](const Expr& j) {
     const Expr address = work_.key_address(scales, first + j);
     return select(scales.is_present(), load(Halide::Float(32), address, scales.is_present()), 1.0f);
@@ -159,8 +160,9 @@ Memory PlainScorer::softmax() {
 
 void PlainScorer::drop(const Memory& to) {
   if (to.location.pointer != scores_.location.pointer)
-    b_.fill(to, {s_.keys, s_.rows}, [&](const Expr& j, const Expr& i) { return scores_.read(j, i); });
-  b_.when(work_.drops(), [&] { compute_pairs(work_.dropout()(scores_), to); });
+    b_.fill(to, {s_.keys, s_.rows},
+            [&](const Expr& j, const Expr& i) { return scores_.read(j, i); });
+  b_.when(work_.drops(), [&] { compute_pairs(work_.dropout(ARG(dropout_seed))(scores_), to); });
 }
 
 #undef ARG

@@ -36,8 +36,8 @@ Compiled project(const Symbol& symbol) {
   b.given(p.weight, func_of([&](const Expr& d, const Expr& x) { return weight.read(x, d); }));
 
   b.fill(sums, {kColumns, kRows}, [&](const Expr& x, const Expr&) {
-    return load_widened(ARG(bias_type), kFloats, advance(ARG(bias), weight_row(x), ARG(bias_column)),
-                        is_set(ARG(bias)));
+    return load_widened(ARG(bias_type), kFloats,
+                        advance(ARG(bias), weight_row(x), ARG(bias_column)), is_set(ARG(bias)));
   });
   b.barrier();
   b.loop(first_depth, 0, ARG(depth), kDepth, [&] {

@@ -27,8 +27,7 @@ Compiled resolve(const Symbol& symbol) {
   const List q_offsets{ARG(q_offsets)};
   const List pages{ARG(page_table)};
 
-  const Expr capacity =
-      bind(select(kv_starts.given(), kv_starts.length_at(index), ARG(kv_length)));
+  const Expr capacity = bind(select(kv_starts.given(), kv_starts.length_at(index), ARG(kv_length)));
   const Expr keys = bind(select(kv_lengths.given(), kv_lengths.at(index), capacity));
   const Expr fits = bind(keys >= 0 && keys <= capacity);
   const Expr used =
@@ -42,7 +41,9 @@ Compiled resolve(const Symbol& symbol) {
   const Expr bad_keys = kv_starts.is_broken(b, ARG(batch), ARG(kv_length), covers_all);
   const Expr bad_queries = q_starts.is_broken(b, ARG(batch), ARG(q_length), covers_all);
 
-  const auto start = [&](const Expr& n) { return q_starts.start_at(n, bad_queries, ARG(q_length)); };
+  const auto start = [&](const Expr& n) {
+    return q_starts.start_at(n, bad_queries, ARG(q_length));
+  };
   const auto first_tile = [&](const Expr& n) {
     return quotient(start(n) * ARG(group), ARG(tile_rows)) + n;
   };

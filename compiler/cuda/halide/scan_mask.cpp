@@ -27,12 +27,14 @@ Compiled scan_mask(const Symbol& symbol) {
     b.loop(first, begin, end, kThreads, [&] {
       b.fill(flags, {kThreads}, [&](const Expr& j) {
         const Expr bits = Halide::reinterpret<uint32_t>(work.bias(i, first + j, kMaskTypes));
-        return sum(select(bits != Expr(uint32_t{0xFF800000}), 1, 0) + select(bits << 1 != 0, kChanged, 0));
+        return sum(select(bits != Expr(uint32_t{0xFF800000}), 1, 0) +
+                   select(bits << 1 != 0, kChanged, 0));
       });
       b.share(min(end - first, kThreads), [&](const Expr& j) {
         const auto raise = [&](size_t flag, const Expr& count) {
           b.when(count > 0, [&] {
-            b.store(work.mask_tile_address(first + j) + static_cast<int>(flag), Halide::cast<uint8_t>(1));
+            b.store(work.mask_tile_address(first + j) + static_cast<int>(flag),
+                    Halide::cast<uint8_t>(1));
           });
         };
         raise(offsetof(MaskTile, is_visible), BlockBuilder::at(flags, j) % kChanged);

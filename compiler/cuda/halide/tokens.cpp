@@ -97,7 +97,8 @@ class Placer {
         const Expr turns = load(Halide::UInt(64), advance(ARG(turns), row + p, 8)) *
                            cast<uint64_t>(cast<int64_t>(token(offsetof(Token, position))));
         const Expr fraction = Halide::reinterpret<int32_t>(cast<uint32_t>(turns >> 32));
-        return function(cast<float>(fraction) * (std::numbers::pi_v<float> * 0x1p-31f)) * ARG(magnitude);
+        return function(cast<float>(fraction) * (std::numbers::pi_v<float> * 0x1p-31f)) *
+               ARG(magnitude);
       });
       b_.given(input, func_of([&](const Expr& p, const Expr&) { return table.read(p); }));
     };
@@ -108,7 +109,8 @@ class Placer {
     const Expr interleaved = ARG(interleaved) != 0;
     const auto read = [&](int side) {
       return func_of([&](const Expr& p, const Expr& h) {
-        return heads_.read(clamp(select(interleaved, (2 * p) + side, p + (side * pairs)), 0, dim_ - 1), h);
+        return heads_.read(
+            clamp(select(interleaved, (2 * p) + side, p + (side * pairs)), 0, dim_ - 1), h);
       });
     };
     b_.given(rotation.first, read(0));
@@ -120,7 +122,8 @@ class Placer {
     b_.barrier();
     b_.fill(heads_, {2 * pairs, count_}, [&](const Expr& x, const Expr& h) {
       const Expr p = select(interleaved, x / 2, x % pairs);
-      return select(select(interleaved, x % 2 == 0, x < pairs), firsts.read(p, h), seconds.read(p, h));
+      return select(select(interleaved, x % 2 == 0, x < pairs), firsts.read(p, h),
+                    seconds.read(p, h));
     });
     b_.barrier();
   }
@@ -212,14 +215,17 @@ Compiled append(const Symbol& symbol) {
 Compiled gate(const Symbol& symbol) {
   BlockBuilder b(sizeof(abi::cuda::GateArgs), kTokenThreads);
   const auto element = [&](const Expr& matrix, const Expr& x, const Expr& size) {
-    return advance(advance(matrix, b.values().block_x(), cast<int64_t>(ARG(width)) * size), x, size);
+    return advance(advance(matrix, b.values().block_x(), cast<int64_t>(ARG(width)) * size), x,
+                   size);
   };
   b.share(ARG(width), [&](const Expr& x) {
     const Expr address = element(ARG(outputs), x, size_of(ARG(type)));
     const Expr has_gates = is_set(ARG(gates));
     const Expr has_logits = is_set(ARG(logits));
-    const Expr of_head = load(Halide::Float(32), advance(ARG(gates), quotient(x, ARG(dim)), 4), has_gates);
-    const Expr output = load_widened(ARG(type), kFloats, address) * select(has_gates, of_head, 1.0f);
+    const Expr of_head =
+        load(Halide::Float(32), advance(ARG(gates), quotient(x, ARG(dim)), 4), has_gates);
+    const Expr output =
+        load_widened(ARG(type), kFloats, address) * select(has_gates, of_head, 1.0f);
     const Expr logit = load(Halide::Float(32), element(ARG(logits), x, 4), has_logits);
     b.store_as(ARG(type), address, select(has_logits, dsl::gated(output, logit), output));
   });

@@ -10,8 +10,9 @@ namespace {
 class TileAttention : TileScorer {
  public:
   TileAttention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head, dsl::DType type,
-                const TileSchedule& schedule)
-      : TileScorer(symbol, spec, head, type, schedule, sizeof(abi::cuda::AttendArgs)) {}
+                const TileSchedule& schedule, bool drops = false)
+      : TileScorer(symbol, spec, head, type, schedule, sizeof(abi::cuda::AttendArgs)),
+        drops_(drops) {}
 
   void ask_for(llvm::StringRef pass) { t_.ask_for(pass); }
 
@@ -32,8 +33,7 @@ class TileAttention : TileScorer {
   /// Adds a block of keys to the partial result `prior`, which is (max, sum, values) as in
   /// dsl::Partial.
   Tiles fold(const Tiles& prior, Tile logits, Tile values) {
-    const Expr headroom =
-        half_.is_bfloat() ? values_.bind(Halide::cast<float>(ARG(headroom))) : 0.0f;
+    const Expr headroom = half_.is_bfloat() ? ARG(real_headroom) : 0.0f;
     // m' = max(m, max_j S).
     const Tile max = new_max(prior[0], logits);
     // P = exp(S - m'), and a = exp(m - m').
@@ -42,7 +42,7 @@ class TileAttention : TileScorer {
     // l' = a l + sum_j P.
     const Tile sum = new_sum(rescale, prior[1], weights);
     // O' = a O + P V.
-    const Tile kept = narrow(drop(weights));
+    const Tile kept = narrow(drops_ ? drop(weights) : weights);
     return {max, sum, t_.dot(kept, values, t_.map({prior[2], rescale}, t_.x * t_.y))};
   }
 
@@ -70,6 +70,10 @@ class TileAttention : TileScorer {
       return {};
     });
   }
+
+  // A branch between the exponentials and their product would keep the two from overlapping, so
+  // dropout has a kernel of its own.
+  bool drops_;
 };
 
 }  // namespace
@@ -85,6 +89,11 @@ Compiled tile_attention(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadSh
   if (schedule.overlap) attention.ask_for(tile::kOverlap);
   if (schedule.turns && schedule.groups > 1) attention.ask_for(tile::kTurns);
   return attention.build(keep_stages);
+}
+
+Compiled tile_dropout(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadShape head,
+                      dsl::DType type, bool keep_stages) {
+  return TileAttention(symbol, spec, head, type, default_dropout(head), true).build(keep_stages);
 }
 
 #undef ARG

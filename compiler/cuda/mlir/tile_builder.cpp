@@ -16,6 +16,7 @@ TileBuilder::TileBuilder(const Symbol& symbol, Values& values, int warps, const 
       y(values.variable(Halide::Float(32))),
       z(values.variable(Halide::Float(32))),
       module_(mlir::ModuleOp::create(b_.getLoc())),
+      values_(values),
       scalars_(values, b_),
       instructions_(symbol.instructions) {
   context_.loadAllAvailableDialects();
@@ -56,6 +57,13 @@ void TileBuilder::define(mlir::Region& region, const std::vector<Expr>& takes,
   Tiles values;
   for (const Expr& value : yields) values.push_back(scalars_.emit(value));
   tile::YieldOp::create(b_, values);
+}
+
+Expr TileBuilder::pin(const Expr& value) {
+  Expr pinned = values_.variable(value.type());
+  scalars_.define(
+      pinned, tile::assembly(b_, "mov.b64 $0, $1;", "=l,l", scalars_.emit(value), b_.getI64Type()));
+  return pinned;
 }
 
 Tile TileBuilder::load(int rows, int columns, Halide::Type type, const Expr& address,

@@ -32,6 +32,10 @@ class TileBuilder {
   /// a map's operands.
   const Expr i, j, x, y, z;
 
+  /// Returns a 64-bit value that LLVM cannot know before this point. What a rare branch computes
+  /// from it then holds no registers outside that branch.
+  Expr pin(const Expr& value);
+
   /// `address` and `exists` are expressions in the row `i`. A `box` is what follows the tensor map
   /// in that of `tile.load`.
   Tile load(int rows, int columns, Halide::Type type, const Expr& address, const Expr& exists,
@@ -68,6 +72,7 @@ class TileBuilder {
   tile::Builder b_{mlir::UnknownLoc::get(&context_), &context_};
   mlir::OwningOpRef<mlir::ModuleOp> module_;
   mlir::LLVM::LLVMFuncOp kernel_;
+  Values& values_;
   Scalars scalars_;
   InstructionSet instructions_;
 };

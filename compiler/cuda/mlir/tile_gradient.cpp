@@ -72,8 +72,9 @@ class TileGradient : TileScorer {
 
   Weights recompute_weights(const Tiles& rows, const Tiles& cache) {
     const Tiles adjusted = adjust({pairs(rows[0], cache[0]), fill_pairs(1.0f)});
-    const Tile all = t_.map({adjusted[0]}, weight(t_.x, gradients_.read(GradientWork::kPeak, row_)) *
-                                               gradients_.read(GradientWork::kShare, row_));
+    const Tile all =
+        t_.map({adjusted[0]}, weight(t_.x, gradients_.read(GradientWork::kPeak, row_)) *
+                                  gradients_.read(GradientWork::kShare, row_));
     return {all, drop(all), adjusted[1]};
   }
 
@@ -99,13 +100,13 @@ class TileGradient : TileScorer {
   /// dQ = dS K.
   void d_queries() {
     const Tiles rows = load_queries_and_d_out();
-    const Tile empty = t_.map({t_.fill(s_.rows, head_.dim, 0.0f),
-                               t_.fill(s_.rows, 1, work_.initial_sum(t_.i))},
-                              t_.y);
+    const Tile empty = t_.map(
+        {t_.fill(s_.rows, head_.dim, 0.0f), t_.fill(s_.rows, 1, work_.initial_sum(t_.i))}, t_.y);
     const Tiles total = walk(
         {empty}, [&] { return load_keys_and_values(); },
         [&](const Tiles& prior, const Tiles& cache) -> Tiles {
-          return {t_.dot(d_scores(recompute_weights(rows, cache), rows, cache), cache[0], prior[0])};
+          return {
+              t_.dot(d_scores(recompute_weights(rows, cache), rows, cache), cache[0], prior[0])};
         });
     t_.store(scaled(total[0]), work_.row_address(gradients_.d_q, t_.i), has_row());
   }

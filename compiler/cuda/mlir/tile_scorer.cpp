@@ -110,6 +110,7 @@ Tiles TileScorer::adjust(Tiles scores) {
 }
 
 Tile TileScorer::add_bias(Tile scores, const Expr& after) {
+  work_.mask.batch = t_.pin(ATTNC_VIEW(values_, AttendArgs, mask).batch);
   for (const dsl::DType type : kMaskTypes) {
     t_.scalars().given(a_.bias, func_of([&](const Expr& j, const Expr& i) {
                          return work_.bias(i, work_.first_key() + j, {type});
@@ -124,9 +125,9 @@ Tile TileScorer::add_bias(Tile scores, const Expr& after) {
 Tile TileScorer::map_in_panels(Tile scores, const Expr& condition, const Expr& after) {
   for (int first = 0; first < tile::columns_of(scores); first += tile::kPanelColumns) {
     const bool may_skip = first > 0 && keeps_ == Keeps::rows;
-    scores = t_.change(may_skip ? condition && work_.has_key(work_.first_key() + first) : condition,
-                       scores,
-                       [&] { return t_.map_panel(scores, first / tile::kPanelColumns, after); });
+    scores =
+        t_.change(may_skip ? condition && work_.has_key(work_.first_key() + first) : condition,
+                  scores, [&] { return t_.map_panel(scores, first / tile::kPanelColumns, after); });
   }
   return scores;
 }
@@ -134,7 +135,7 @@ Tile TileScorer::map_in_panels(Tile scores, const Expr& condition, const Expr& a
 // Subtracting before scaling costs an instruction, but keeps the largest weight exact for any
 // score.
 Expr TileScorer::weight(const Expr& x, const Expr& peak, const Expr& headroom) {
-  const Expr power = (x - peak) * values_.bind(ARG(temperature) * kLog2E);
+  const Expr power = (x - peak) * ARG(temperature_in_bits);
   return fast_exp2(Halide::Internal::is_const_zero(headroom) ? power : power - headroom);
 }
 
@@ -152,7 +153,10 @@ Tile TileScorer::scaled_max(Tile max, Tile sum) {
 }
 
 Tile TileScorer::drop(Tile weights) {
-  return map_in_panels(weights, work_.drops(), work_.dropout()(everywhere(t_.x))(key_, row_));
+  return t_.change(work_.drops(), weights, [&] {
+    const dsl::Dropout dropout = work_.dropout(t_.pin(ARG(dropout_seed)));
+    return map_in_panels(weights, dsl::always(), dropout(everywhere(t_.x))(key_, row_));
+  });
 }
 
 Compiled TileScorer::finish(bool keep_stages) { return t_.finish(s_.rows, s_.keys, keep_stages); }

@@ -58,7 +58,7 @@ class TileScorer {
   dsl::Attention a_;
   TileBuilder t_;
   Expr row_, key_;  ///< The indices in a tile of pairs.
-  // NOLINTEND(misc-non-private-member-variables-in-classes)
+                    // NOLINTEND(misc-non-private-member-variables-in-classes)
 
  private:
   Tile map_in_panels(Tile scores, const Expr& condition, const Expr& after);

@@ -24,7 +24,8 @@ void check_shares_are_known(const attnc_merge_args& args) {
         second = std::max(second, std::min(value, largest));
         largest = std::max(largest, value);
       }
-      const bool ambiguous = std::abs(largest) >= abi::kTooCoarse && largest - second < abi::kNegligibleGap;
+      const bool ambiguous =
+          std::abs(largest) >= abi::kTooCoarse && largest - second < abi::kNegligibleGap;
       require(
           !ambiguous,
           "two parts of row [{}, {}, {}] have a log-sum-exp of {}, which f32 holds too coarsely "

@@ -45,8 +45,7 @@ void ForwardWorker::fold(Range keys, const Partial& partial, const Item& next) {
 void ForwardWorker::finish(const Partial& partial) {
   const attnc_attention_args& args = problem_->args;
   partial.normalize(kernels_, locate(args.out).rows, args.out.dtype, rows.count,
-                    selection_.signature.value_dim,
-                    problem_->output_limit());
+                    selection_.signature.value_dim, problem_->output_limit());
   if (!is_present(args.lse)) return;
   for (int64_t r = 0; r < rows.count; ++r)
     rows.scalar(args.lse, r) = partial.log_sum_exp(r, headroom_);

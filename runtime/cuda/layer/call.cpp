@@ -14,7 +14,8 @@ Address entry_of(const DeviceMemory& list, int64_t head) {
 
 }  // namespace
 
-Layer::Call::Call(Arena& arena, const Layer& layer, const attnc_layer_args& args, const Cache* cache)
+Layer::Call::Call(Arena& arena, const Layer& layer, const attnc_layer_args& args,
+                  const Cache* cache)
     : layer_(layer),
       shape_(layer.shape_),
       args_(args),
@@ -34,7 +35,8 @@ Layer::Call::Call(Arena& arena, const Layer& layer, const attnc_layer_args& args
   size_t most = 0;
   for (const auto& [heads, kv_heads] : shape_.map.bundles) {
     const int64_t keys = cache ? cache->capacity() : context_.count;
-    most = std::max(most, plan_.workspace_size({args.batch, heads.size(), kv_heads.size(), x_.count, keys}));
+    most = std::max(
+        most, plan_.workspace_size({args.batch, heads.size(), kv_heads.size(), x_.count, keys}));
   }
   attention_ = arena.take<std::byte>(static_cast<int64_t>(most));
 }
@@ -79,14 +81,16 @@ Problem Layer::Call::problem_for(const HeadMap::Bundle& bundle) const {
     call.k = heads_in(rows, kv_heads, is_cross());
     call.v = heads_in(rows.from(shape_.kv_heads * shape_.head_dim), kv_heads, is_cross());
   }
-  return Problem(call, Problem::Wants::output, {&shape_.map.live.heads[heads.begin], shape_.named_heads});
+  return Problem(call, Problem::Wants::output,
+                 {&shape_.map.live.heads[heads.begin], shape_.named_heads});
 }
 
 void Layer::Call::check() const {
   layer_.device_.require_current();
   require_type(layer_.device_.library(), x_.type);
   require(args_.batch > 0 || x_.count == 0, "the batch is 0, but there are {} tokens", x_.count);
-  const auto check_rows = [&](const void* data, attnc_dtype type, int64_t count, std::string_view name) {
+  const auto check_rows = [&](const void* data, attnc_dtype type, int64_t count,
+                              std::string_view name) {
     const attnc_tensor rows = attnc_bhsd(data, type, 1, 1, count, 1);
     check_data(rows, name);
     require_on_device(rows, name, args_.stream);
@@ -143,7 +147,8 @@ void Layer::Call::place() const {
   using Part = abi::cuda::PlaceArgs::Part;
   const int64_t dim = shape_.head_dim;
   const int32_t rotates = layer_.placing_.pairs > 0 ? 1 : 0;
-  const auto part = [&](const Rows& from, const Rows& to, int64_t heads, Address gains, int32_t turns) {
+  const auto part = [&](const Rows& from, const Rows& to, int64_t heads, Address gains,
+                        int32_t turns) {
     return Part{.to = {to.data, 0, dim * element_size(to.type), to.pitch()},
                 .from = from.data,
                 .gains = gains,
@@ -154,7 +159,8 @@ void Layer::Call::place() const {
   const int64_t keys = shape_.kv_heads * dim;
   const Rows& from = projected_.keys_and_values;
   const Rows& to = placed_.keys_and_values;
-  const Part q = part(projected_.queries, placed_.queries, shape_.heads, layer_.q_norm_.address(), rotates);
+  const Part q =
+      part(projected_.queries, placed_.queries, shape_.heads, layer_.q_norm_.address(), rotates);
   Part k = part(from, to, shape_.kv_heads, layer_.k_norm_.address(), rotates);
   Part v = part(from.from(keys), to.from(keys), shape_.kv_heads, 0, 0);
   const auto redirect = [](Part& p, const attnc_tensor& rows, const attnc_tensor& scales) {
@@ -175,7 +181,8 @@ void Layer::Call::place() const {
     a.from_row = rows.pitch();
     a.index_mask = cache_ && cache_->window() >= 0 ? i32(cache_->rows() - 1) : INT32_MAX;
     const int64_t pieces = ceil_div(shape_.heads, layer_.place_.kernel->columns);
-    if (rows.count > 0 && pieces > 0) layer_.place_.launch({rows.count, 3 * pieces}, args_.stream, a);
+    if (rows.count > 0 && pieces > 0)
+      layer_.place_.launch({rows.count, 3 * pieces}, args_.stream, a);
   };
   const bool appends = cache_ || rotates != 0;
   if (appends) append();
@@ -186,10 +193,10 @@ void Layer::Call::place() const {
 void Layer::Call::apply_gates() const {
   if (outputs_.stride == 0 || !(layer_.logits_ || layer_.gates_.address() != 0)) return;
   if (layer_.logits_) layer_.logits_->apply(x_, logits_, args_.stream);
-  layer_.gate_.launch({x_.count}, args_.stream,
-                      abi::cuda::GateArgs{outputs_.data, layer_.gates_.address(),
-                                          layer_.logits_ ? logits_.data : 0, kernel_type(type_),
-                                          i32(shape_.head_dim), i32(outputs_.stride)});
+  layer_.gate_.launch(
+      {x_.count}, args_.stream,
+      abi::cuda::GateArgs{outputs_.data, layer_.gates_.address(), layer_.logits_ ? logits_.data : 0,
+                          kernel_type(type_), i32(shape_.head_dim), i32(outputs_.stride)});
 }
 
 void Layer::Call::run() const {

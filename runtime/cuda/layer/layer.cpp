@@ -70,9 +70,11 @@ void Layer::take_head_steps(const attnc_layer_config& config) {
 }
 
 std::string Layer::describe() const {
-  const bool cores = type_ != ATTNC_F32 && inputs_.front().has_tensor_cores() && proj_.has_tensor_cores();
-  return fmt::format("{}; projections {}", plan(type_, type_).describe(),
-                     cores ? fmt::format("on tensor cores if x is {}", type_name(type_)) : "in f32");
+  const bool cores =
+      type_ != ATTNC_F32 && inputs_.front().has_tensor_cores() && proj_.has_tensor_cores();
+  return fmt::format(
+      "{}; projections {}", plan(type_, type_).describe(),
+      cores ? fmt::format("on tensor cores if x is {}", type_name(type_)) : "in f32");
 }
 
 Cache Layer::make_cache(int64_t batch, int64_t capacity, attnc_dtype type) const {
@@ -87,7 +89,8 @@ size_t Layer::workspace_size(const attnc_layer_args& args, const Cache* cache) c
   if (args.paged_cache || args.sequences)
     unsupported("a paged cache is not offered on CUDA; use the layer's own, or a CPU target");
   if (args.contributions || args.statistics)
-    unsupported("the heads' contributions and statistics are not offered on CUDA; use a CPU target");
+    unsupported(
+        "the heads' contributions and statistics are not offered on CUDA; use a CPU target");
   if (std::max(token_count(args), args.batch * args.context_length) > kMaxExtent)
     unsupported("a layer on CUDA takes at most {} tokens", kMaxExtent);
   return size_of<Call>(*this, args, cache);

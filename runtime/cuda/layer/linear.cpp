@@ -54,7 +54,8 @@ const Function& Linear::kernel_for(const Rows& input, const Rows& output) const 
   if (!few_ || input.type != type_ || (input.data | input.pitch()) % abi::cuda::kCopyBytes != 0 ||
       (output.data | output.pitch()) % (2 * element_size(output.type)) != 0)
     return plain_;
-  const bool fills_a_tile = 2 * input.count > many_.kernel->rows && args_.width >= many_.kernel->columns;
+  const bool fills_a_tile =
+      2 * input.count > many_.kernel->rows && args_.width >= many_.kernel->columns;
   return fills_a_tile ? many_ : few_;
 }
 
@@ -69,7 +70,8 @@ void Linear::apply(const Rows& input, const Rows& output, Handle stream) const {
   args.output_type = kernel_type(output.type);
   args.rows = i32(input.count);
   const Function& f = kernel_for(input, output);
-  f.launch({ceil_div(input.count, f.kernel->rows), ceil_div(args.width, f.kernel->columns)}, stream, args);
+  f.launch({ceil_div(input.count, f.kernel->rows), ceil_div(args.width, f.kernel->columns)}, stream,
+           args);
 }
 
 }  // namespace attnc::runtime::cuda

@@ -9,7 +9,9 @@ namespace attnc::runtime::cuda {
 /// Rows of activations on the device, which start `stride` elements apart.
 struct Rows {
   int64_t pitch() const { return stride * element_size(type); }
-  Rows from(int64_t column) const { return {data + (column * element_size(type)), type, stride, count}; }
+  Rows from(int64_t column) const {
+    return {data + (column * element_size(type)), type, stride, count};
+  }
 
   Address data;
   attnc_dtype type;
@@ -19,7 +21,8 @@ struct Rows {
 class Linear {
  public:
   /// Takes the part of a role's weight that belongs to the live heads.
-  Linear(const Device& device, const attnc_layer_config& config, const LayerShape& shape, Role role);
+  Linear(const Device& device, const attnc_layer_config& config, const LayerShape& shape,
+         Role role);
 
   attnc_dtype type() const { return type_; }
   int64_t width() const { return args_.width; }

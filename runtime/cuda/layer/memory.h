@@ -15,7 +15,8 @@ class DeviceMemory {
   DeviceMemory() = default;
   explicit DeviceMemory(size_t bytes);
   template <class T>
-  explicit DeviceMemory(const std::vector<T>& contents) : DeviceMemory(contents.size() * sizeof(T)) {
+  explicit DeviceMemory(const std::vector<T>& contents)
+      : DeviceMemory(contents.size() * sizeof(T)) {
     write(contents);
   }
   DeviceMemory(DeviceMemory&& other) noexcept { *this = std::move(other); }

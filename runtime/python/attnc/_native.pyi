@@ -100,11 +100,23 @@ class Layer:
         self, fields: dict[str, Any], cache: PagedCache, sequences: list[int], threads: int, /
     ) -> None: ...
     def run_on_gpu(
-        self, fields: dict[str, Any], cache: Cache | None, stream: _Stream, allocate: Callable[[int], object], /
+        self,
+        fields: dict[str, Any],
+        cache: Cache | None,
+        stream: _Stream,
+        allocate: Callable[[int], object],
+        /,
     ) -> None: ...
 
 def merge(
-    outs: list[Any], lses: list[Any], out: object, lse: object, threads: int, in_torch: bool, stream: _Stream | None, /
+    outs: list[Any],
+    lses: list[Any],
+    out: object,
+    lse: object,
+    threads: int,
+    in_torch: bool,
+    stream: _Stream | None,
+    /,
 ) -> None: ...
 def plan_pruning(
     stored: list[int], removed: list[int], heads: int, kv_heads: int, head_dim: int, /

@@ -67,8 +67,8 @@ struct LayerCall {
   LayerArgs args;
 };
 
-void run_layer_on_gpu(const BoundLayer& bound, const nb::dict& fields, Cache* cache, const Stream& stream,
-                      const nb::callable& allocate) {
+void run_layer_on_gpu(const BoundLayer& bound, const nb::dict& fields, Cache* cache,
+                      const Stream& stream, const nb::callable& allocate) {
   LayerCall call(bound.library, fields);
   call.args.cache = cache ? cache->get() : nullptr;
   enter(stream);

@@ -95,9 +95,9 @@ void attend_backward(const Library& library, const nb::dict& fields, const nb::d
   const Gradients g(gradients, call.views);
   const nb::gil_scoped_release unlocked;
   const Plan plan(call.args, options_for(library, threads, in_torch, call.arithmetic));
-  with_workspace(plan.backward_workspace_size(call.args, g.args), [&](void* workspace, size_t size) {
-    plan.run_backward(call.args, g.args, workspace, size);
-  });
+  with_workspace(
+      plan.backward_workspace_size(call.args, g.args),
+      [&](void* workspace, size_t size) { plan.run_backward(call.args, g.args, workspace, size); });
 }
 
 void attend_backward_on_gpu(const Library& library, const nb::dict& fields,

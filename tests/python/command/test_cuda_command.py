@@ -31,8 +31,8 @@ def test_every_stock_kernel_assembles_whole_and_without_spills(tmp_path):
         files.append(tmp_path / (re.search(rb"\.entry (\w+)", ptx)[1].decode() + ".ptx"))
         files[-1].write_bytes(ptx)
     tiles = {file: int(d[1]) for file in files if (d := re.search(r"_tile_d(\d+)", file.name))}
-    # Each type has two forward kernels and three backward ones, or four at the widest.
-    assert sorted(tiles.values()) == sorted([32, 64, 80, 96, 128, 192, 256] * 10 + [256] * 2)
+    # Each type has three forward kernels and three backward ones, or four at the widest.
+    assert sorted(tiles.values()) == sorted([32, 64, 80, 96, 128, 192, 256] * 12 + [256] * 2)
     assert len(files) == len(tiles) + 9 * 4 + SHARED_KERNELS + 2 + 4
 
     small = [file for file in files if tiles.get(file, 256) <= 128 or "_project_" in file.name]
@@ -68,7 +68,9 @@ def test_the_stages_are_emitted_and_the_bytes_repeat(tmp_path):
     cli("generate", *flags, "-o", tmp_path / "b", env=with_ptxas)
     archive = (tmp_path / "a" / "libdemo.a").read_bytes()
     assert archive == (tmp_path / "b" / "libdemo.a").read_bytes()
-    assert archive.count(b"\x7fELF") == 1 + 2 * (SHARED_KERNELS + 5)  # The table, and each kernel's two cubins.
+    assert archive.count(b"\x7fELF") == 1 + 2 * (
+        SHARED_KERNELS + 5
+    )  # The table, and each kernel's two cubins.
 
     stages = sorted((tmp_path / "a").glob("demo_tile_*_r128*"))
     marks = ["tile.dot", "#tile.mma", "tile.copy", "tile.wait", "nvvm.mma", "mma.sync.aligned"]

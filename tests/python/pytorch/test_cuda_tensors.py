@@ -138,7 +138,11 @@ def test_a_layer_generates_through_its_cache():
 
 
 def test_a_cross_layer_keeps_its_context():
-    weights, x, context = [normal(64, 64) / 8 * n for n in (1, 0.5, -1)], normal(2, 3, 64), normal(2, 7, 64)
+    weights, x, context = (
+        [normal(64, 64) / 8 * n for n in (1, 0.5, -1)],
+        normal(2, 3, 64),
+        normal(2, 7, 64),
+    )
     expected = attnc.Layer(tuple(weights), weights[0], 2, cross=True)(x, context=context)
     layer = attnc.Layer(tuple(map(on_gpu, weights)), on_gpu(weights[0]), 2, cross=True)
     out = layer(on_gpu(x), context=layer.project_context(on_gpu(context)))
@@ -147,7 +151,10 @@ def test_a_cross_layer_keeps_its_context():
 
 def test_merge():
     q, k, v = map(on_gpu, qkv())
-    parts = [attnc.attention(q, k[:, :, s], v[:, :, s], return_lse=True) for s in (slice(9), slice(9, None))]
+    parts = [
+        attnc.attention(q, k[:, :, s], v[:, :, s], return_lse=True)
+        for s in (slice(9), slice(9, None))
+    ]
     out, _ = attnc.merge(*zip(*parts, strict=True))
     assert error(on_host(out), reference(*qkv())) < 1e-5
 

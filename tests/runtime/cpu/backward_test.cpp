@@ -84,8 +84,7 @@ TEST_P(CpuBackward, TheBitsDoNotDependOnTheThreads) {
 }
 
 TEST_P(Backward, RaggedBatchesGiveZerosToRowsThatNoSequenceUses) {
-  AttentionArgs args =
-      make({.heads = 2, .kv_heads = 1, .q = 260, .kv = 300, .dim = 8});
+  AttentionArgs args = make({.heads = 2, .kv_heads = 1, .q = 260, .kv = 300, .dim = 8});
   args.sequences = 4;
   args.q_starts = memory.copy<int32_t>({3, 3, 210, 211, 250});
   args.kv_starts = memory.copy<int32_t>({2, 20, 170, 170, 290});

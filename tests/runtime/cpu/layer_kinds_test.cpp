@@ -124,7 +124,8 @@ TEST_P(LayerKinds, MatchTheReference) {
     args.causal = a.c.cross ? 0 : memory.pick({0, 1});
     std::vector<int32_t> positions(2 * args.length);
     for (int32_t& position : positions) position = i32(memory.pick(0, 100000));
-    if (a.c.rotary != ATTNC_ROTARY_NONE && memory.chance(0.5)) args.positions = memory.copy(positions);
+    if (a.c.rotary != ATTNC_ROTARY_NONE && memory.chance(0.5))
+      args.positions = memory.copy(positions);
     const Layer layer(a.c, options);
     layer.run(args);
     wait_for_gpu();

@@ -42,9 +42,8 @@ TEST_P(Layers, RandomLayersMatchTheReference) {
       config.window_left = config.window_right = 3;
       config.softcap = 2;
     }
-    LayerArgs args = make_call(
-        memory, config, memory.pick(1, 2), seed % 8 == 0 ? 110 : seed % 14,
-        memory.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16, ATTNC_BF16}));
+    LayerArgs args = make_call(memory, config, memory.pick(1, 2), seed % 8 == 0 ? 110 : seed % 14,
+                               memory.pick({ATTNC_F32, ATTNC_F32, ATTNC_F16, ATTNC_BF16}));
     args.bidirectional = memory.chance(0.3) ? 1 : 0;
     if (memory.chance(0.3)) {
       args.length *= args.batch;

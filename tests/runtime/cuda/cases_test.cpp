@@ -39,7 +39,8 @@ TEST_P(OnGpu, ASpecsScoreMaskAndParams) {
 TEST_P(OnGpu, DropoutDropsWhatTheReferenceDoes) {
   for (const int64_t rows : {1, 150}) {
     for (const double rate : {0.3, 0.99999, 1.0}) {
-      AttentionArgs args = make({.batch = 2, .heads = 2, .kv_heads = 1, .q = rows, .kv = 520 / rows + 140});
+      AttentionArgs args =
+          make({.batch = 2, .heads = 2, .kv_heads = 1, .q = rows, .kv = 520 / rows + 140});
       args.dropout = rate;
       args.dropout_seed = 0xFEDCBA9876543210;
       args.q_offsets = memory.copy<int32_t>({-3, 40});
@@ -64,7 +65,8 @@ TEST_P(OnGpu, ADenseMaskSkipsTheTilesThatItHides) {
       for (const int64_t h : {0, 1}) fill(slice(slice(args.v, 1, h, 1), 2, 128 * h, 128), kNaN);
       run(args, options);
       run(args, g, options);
-      EXPECT_TRUE((std::array{values_of(args.out), values_of(g.d_q), values_of(g.d_k)}) == expected);
+      EXPECT_TRUE((std::array{values_of(args.out), values_of(g.d_q), values_of(g.d_k)}) ==
+                  expected);
     }
   }
 }
@@ -72,7 +74,8 @@ TEST_P(OnGpu, ADenseMaskSkipsTheTilesThatItHides) {
 ATTNC_ON(GpuBackward, "cuda", "cuda_f16", "cuda_bf16");
 
 TEST_P(GpuBackward, LengthsAroundEveryTileEdge) {
-  for (const auto& [dim, value_dim] : {std::pair{32, 32}, {64, 64}, {80, 80}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}) {
+  for (const auto& [dim, value_dim] :
+       {std::pair{32, 32}, {64, 64}, {80, 80}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}) {
     for (const int64_t n : {15, 17, 32, 63, 65}) {
       AttentionArgs args = make({.q = n, .dim = dim, .value_dim = value_dim});
       args.causal = 1;
@@ -92,7 +95,8 @@ TEST_P(GpuBackward, ASpecsScoreAndItsParams) {
   params.table = {static_cast<float*>(memory.normal(ATTNC_F32, {1, 1, 2, 16}).data), {2, 16}};
   params.cap = 2;
   options.library = &custom_library;
-  AttentionArgs args = make({.heads = 2, .kv_heads = 1, .q = 100, .kv = 150, .dim = 128, .value_dim = 64});
+  AttentionArgs args =
+      make({.heads = 2, .kv_heads = 1, .q = 100, .kv = 150, .dim = 128, .value_dim = 64});
   ATTNC_SET_PARAMS(&args, &params);
   args.softcap = 3;
   GradientArgs g = make_gradients(memory, args);
@@ -105,7 +109,8 @@ TEST_P(GpuBackward, ASpecsScoreAndItsParams) {
 
 TEST_P(GpuBackward, AMaskIsSummedOverTheAxesThatItShares) {
   for (const Shape mask : {Shape{1, 1, 40, 70}, {2, 1, 1, 70}, {1, 4, 40, 1}, {2, 4, 40, 70}}) {
-    AttentionArgs args = make({.batch = 2, .heads = 4, .kv_heads = 2, .q = 40, .kv = 70, .dim = 32});
+    AttentionArgs args =
+        make({.batch = 2, .heads = 4, .kv_heads = 2, .q = 40, .kv = 70, .dim = 32});
     args.mask = memory.normal(ATTNC_F32, mask);
     args.sinks = memory.copy<float>({0, 1, 2, -INFINITY});
     args.dropout = 0.2;

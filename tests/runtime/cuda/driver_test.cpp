@@ -185,10 +185,13 @@ TEST_F(Cuda, GradientsRunOnTensorCoresAndDoNotDependOnTheOrderOfBlocks) {
   AttentionArgs args = make({.batch = 3, .heads = 2, .kv_heads = 1, .q = 40, .kv = 70});
   args.mask = memory.normal(ATTNC_F32, {1, 1, 1, 70});
   const GradientArgs g = make_gradients(memory, args);
-  const auto all = [&] { return std::array{values_of(g.d_q), values_of(g.d_k), values_of(g.d_mask)}; };
+  const auto all = [&] {
+    return std::array{values_of(g.d_q), values_of(g.d_k), values_of(g.d_mask)};
+  };
   ASSERT_TRUE(matches_reference(args, g));
   for (const char* kernel : {"d_rows_tile", "d_queries_tile", "d_keys_tile"}) {
-    EXPECT_THAT(driver.launches, testing::Contains(testing::Field(&stand_in::Launch::kernel, HasSubstr(kernel))));
+    EXPECT_THAT(driver.launches,
+                testing::Contains(testing::Field(&stand_in::Launch::kernel, HasSubstr(kernel))));
   }
   const auto expected = all();
   driver.reverses_blocks = true;
@@ -262,9 +265,12 @@ TEST_F(Cuda, WhatCannotRunIsRefusedByName) {
   config.heads = 1;
   config.qkv_weight = attnc_dense(memory.bytes(192), ATTNC_F32, 12, 4);
   config.proj_weight = attnc_dense(memory.bytes(64), ATTNC_F32, 4, 4);
-  const auto throws = [](const char* text) { return testing::ThrowsMessage<std::exception>(HasSubstr(text)); };
+  const auto throws = [](const char* text) {
+    return testing::ThrowsMessage<std::exception>(HasSubstr(text));
+  };
   const Layer self(config, options);
-  EXPECT_THAT([&] { Cache(self, 1, 8).saved_size(); }, throws("copying a cache is not offered on CUDA"));
+  EXPECT_THAT([&] { Cache(self, 1, 8).saved_size(); },
+              throws("copying a cache is not offered on CUDA"));
   const Cache cache(self, 0, 8);
   LayerArgs on_cpu;
   on_cpu.cache = cache.get();
