@@ -177,7 +177,7 @@ struct AppendArgs {
   int32_t batch, length;
   int32_t capacity, window;  ///< With a window that is not -1, the cache is a ring.
   int32_t replaces;          ///< Whether the cache first forgets what it holds.
-  int32_t least;             ///< The fewest keys that a sequence may have.
+  int32_t least, most;       ///< Bounds on the keys that a sequence may have.
   int32_t usual_positions;   ///< A sequence with a position from here on is long.
 };
 

@@ -55,8 +55,15 @@ class Races:
             leaves = [x.detach().requires_grad_() for x in tensors[:3]]
             return torch.autograd.grad(attend(*leaves), leaves, tensors[3])
 
+        def ours(*tensors: Any) -> Any:
+            if not self._rehearsal:
+                return step(functools.partial(attnc.attention, causal=s.causal), *tensors)
+            # Autograd would forget that these tensors claim to be CUDA's.
+            out, lse = attnc.attention(q, k, v, causal=s.causal, return_lse=True)
+            gradients = attnc.attention_backward(d_out, q, k, v, out, lse, causal=s.causal)
+            return gradients.q, gradients.k, gradients.v
+
         peer = functools.partial(sdpa, is_causal=s.causal)
-        ours = functools.partial(step, functools.partial(attnc.attention, causal=s.causal))
         exact = step(peer, *(plain(x)[-1:, -1:].double() for x in (q, k, v, d_out)))
         for name, actual, wanted in zip("qkv", ours(q, k, v, d_out), exact, strict=True):
             check(f"d_{name} on {s}", actual[-1:, -1:], wanted)

@@ -31,8 +31,10 @@ class GradientWork {
   Expr address_of(Field field, const Expr& i) const {
     return work_.record_address(records_, i) + static_cast<int>(field);
   }
+  /// A row that the tile lacks has the highest peak, and so no weights.
   Expr read(Field field, const Expr& i) const {
-    return load(Halide::Float(32), address_of(field, i));
+    const Expr value = load(Halide::Float(32), address_of(field, i));
+    return field == kPeak ? select(i < work_.row_count(), value, -dsl::kLowest) : value;
   }
 
   /// Returns all of a row's record but its peak, from the sums of a walk over its keys.

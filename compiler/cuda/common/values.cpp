@@ -45,12 +45,11 @@ Expr Values::variable(Halide::Type type, const std::string& name) {
   return ir::Variable::make(type, parameter.name(), parameter);
 }
 
-Expr Values::loop_index() { return loop_indices_.emplace_back(variable()); }
+Expr Values::local(Halide::Type type) { return locals_.emplace_back(variable(type)); }
 
 Expr Values::bind(const Expr& value) {
-  const auto is_used = [&](const Expr& index) { return ir::expr_uses_var(value, name_of(index)); };
-  if (ir::is_const(value) || value.as<ir::Variable>() ||
-      std::ranges::any_of(loop_indices_, is_used))
+  const auto is_used = [&](const Expr& local) { return ir::expr_uses_var(value, name_of(local)); };
+  if (ir::is_const(value) || value.as<ir::Variable>() || std::ranges::any_of(locals_, is_used))
     return value;
   Expr named = variable(value.type());
   bindings_.emplace_back(name_of(named), value);

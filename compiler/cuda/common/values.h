@@ -44,10 +44,10 @@ class Values {
   /// Returns a new variable, which the back end must define. Do not name it "v", because Halide's
   /// own Vars are v0, v1 and so on.
   Expr variable(Halide::Type type = Halide::Int(32), const std::string& name = "value");
-  /// Returns a new variable that a loop defines.
-  Expr loop_index();
+  /// Returns a new variable that is defined after the start of the kernel, as a loop's index is.
+  Expr local(Halide::Type type = Halide::Int(32));
   /// Names a value, which is then computed once, at the start of the kernel. One that depends on a
-  /// loop's index is returned as it is.
+  /// local is returned as it is.
   Expr bind(const Expr& value);
 
   /// Reads the 4-byte or 8-byte argument at `offset`.
@@ -67,7 +67,7 @@ class Values {
 
   std::vector<Halide::Argument> variables_;
   std::vector<std::pair<std::string, Expr>> bindings_;
-  std::vector<Expr> words_, loop_indices_;
+  std::vector<Expr> words_, locals_;
   Expr block_x_, block_y_;
 };
 

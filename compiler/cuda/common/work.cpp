@@ -27,11 +27,11 @@ Work::Work(Values& values, const Expr& tile_rows, const Expr& tile_keys, Keeps k
   const Tiling rows = {ARG(tiles), ARG(owners), offsetof(Sequence, first_tile)};
   if (keeps == Keeps::rows) {
     first_row_ = values_.bind(locate(rows, true) * tile_rows);
-    first_key_ = values_.loop_index();
+    first_key_ = values_.local();
   } else {
     const Tiling keys = {ARG(key_tiles), ARG(key_owners), offsetof(Sequence, first_key_tile)};
     first_key_ = values_.bind(locate(keys, false) * tile_keys);
-    first_row_ = values_.loop_index();
+    first_row_ = values_.local();
   }
   row_count_ = values_.bind(min((q_length_ * group_) - first_row_, tile_rows));
   row_tile_ = values_.bind(first_tile(rows) + quotient(first_row_, tile_rows));

@@ -39,16 +39,12 @@ class PlainGradient : PlainScorer {
     b_.given(g_.d_output, stage_rows(gradients_.d_out, value_dim_));
   }
 
-  /// A row that the tile lacks has a share of 0, and so no weights.
   void stage_records() {
     for (const auto& [input, field] : {std::pair{g_.peak, GradientWork::kPeak},
                                        {g_.share, GradientWork::kShare},
                                        {g_.delta, GradientWork::kDelta}}) {
       const Memory table = b_.shared(s_.rows);
-      const float absent = field == GradientWork::kPeak ? -dsl::kLowest : 0;
-      b_.fill(table, {s_.rows}, [&](const Expr& i) {
-        return select(i < work_.row_count(), gradients_.read(field, i), absent);
-      });
+      b_.fill(table, {s_.rows}, [&](const Expr& i) { return gradients_.read(field, i); });
       b_.given(input, table);
     }
   }

@@ -161,7 +161,6 @@ Compiled place(const Symbol& symbol) { return Placer().build(symbol); }
 
 // The lengths live on the device, so that each replay of a graph takes the next step.
 Compiled append(const Symbol& symbol) {
-  constexpr int kMaxLength = 1'000'000'000;
   BlockBuilder b(sizeof(abi::cuda::AppendArgs), kTokenThreads);
   const Expr sequence = b.values().block_x();
   const List starts{ARG(starts)};
@@ -182,7 +181,7 @@ Compiled append(const Symbol& symbol) {
   const Expr total = before + count;
   const Expr kept = select(ARG(window) < 0, before, min(before, ARG(window)));
   const Expr fits =
-      !broken && kept + count <= ARG(capacity) && total <= kMaxLength && total >= ARG(least);
+      !broken && kept + count <= ARG(capacity) && total <= ARG(most) && total >= ARG(least);
 
   const Expr has_late_position =
       b.any_of(select(positions.given(), count, 0), [&](const Expr& n, const Expr& wanted) {

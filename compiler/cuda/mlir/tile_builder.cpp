@@ -60,7 +60,7 @@ void TileBuilder::define(mlir::Region& region, const std::vector<Expr>& takes,
 }
 
 Expr TileBuilder::pin(const Expr& value) {
-  Expr pinned = values_.variable(value.type());
+  Expr pinned = values_.local(value.type());
   scalars_.define(
       pinned, tile::assembly(b_, "mov.b64 $0, $1;", "=l,l", scalars_.emit(value), b_.getI64Type()));
   return pinned;

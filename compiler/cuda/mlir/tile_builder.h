@@ -32,8 +32,8 @@ class TileBuilder {
   /// a map's operands.
   const Expr i, j, x, y, z;
 
-  /// Returns a 64-bit value that LLVM cannot know before this point. What a rare branch computes
-  /// from it then holds no registers outside that branch.
+  /// Returns a 64-bit value that LLVM cannot know before this point. What is computed from it
+  /// then holds no registers until then.
   Expr pin(const Expr& value);
 
   /// `address` and `exists` are expressions in the row `i`. A `box` is what follows the tensor map

@@ -34,16 +34,6 @@ class TileGradient : TileScorer {
     return {load_rows(work_.q, head_.dim), load_rows(gradients_.d_out, head_.value_dim)};
   }
 
-  /// dS = P' dP' - P D.
-  Tile d_logits(Tile weights, Tile kept, Tile d_kept, const Expr& delta) {
-    Scalars& scalars = t_.scalars();
-    scalars.given(g_.weights, everywhere(t_.x));
-    scalars.given(g_.kept_weights, everywhere(t_.y));
-    scalars.given(g_.d_kept.total, everywhere(t_.z));
-    scalars.given(g_.delta, func_of([&](const Expr&) { return delta; }));
-    return t_.map({weights, kept, d_kept}, g_.d_logits(key_, row_));
-  }
-
   /// Sums the softmax and D over the keys, because a rounded output is too coarse to give D.
   void d_rows() {
     const Tiles rows = load_queries_and_d_out();
@@ -67,27 +57,37 @@ class TileGradient : TileScorer {
   }
 
   struct Weights {
-    Tile all, kept, derivative;
+    Tile marked;  ///< A weight that is dropped is negative. Two tiles would not fit the registers.
+    Tile derivative;
   };
+
+  Expr kept(const Expr& marked) { return dsl::at_least(marked, 0.0f) * ARG(dropout_factor); }
 
   Weights recompute_weights(const Tiles& rows, const Tiles& cache) {
     const Tiles adjusted = adjust({pairs(rows[0], cache[0]), fill_pairs(1.0f)});
-    const Tile all =
-        t_.map({adjusted[0]}, weight(t_.x, gradients_.read(GradientWork::kPeak, row_)) *
-                                  gradients_.read(GradientWork::kShare, row_));
-    return {all, drop(all), adjusted[1]};
+    const Expr peak = gradients_.read(GradientWork::kPeak, row_);
+    const Expr share = gradients_.read(GradientWork::kShare, row_);
+    return {drop(t_.map({adjusted[0]}, weight(t_.x, peak) * share), 0.0f - t_.x), adjusted[1]};
   }
 
-  /// dS is linear in the weights. They take the derivative, which frees its registers for dP'.
+  /// dS = P' dP' - P D, and then back through the steps. The softcap's derivative has no sign, so
+  /// where it is the only one, it can go into the weights and leave its registers to dP'.
   Tile d_scores(const Weights& weights, const Tiles& rows, const Tiles& cache) {
-    const Expr is_curved =
-        options_.score.empty() ? work_.needs(abi::kSoftcap, options_) : dsl::always();
-    const Tiles chained = t_.when(is_curved, {weights.all, weights.kept}, [&]() -> Tiles {
-      return {t_.map({weights.all, weights.derivative}, dsl::chain(t_.x, t_.y)),
-              t_.map({weights.kept, weights.derivative}, dsl::chain(t_.x, t_.y))};
-    });
-    return narrow(d_logits(chained[0], chained[1], pairs(rows[1], cache[1]),
-                           gradients_.read(GradientWork::kDelta, row_)));
+    const auto chained = [&](Tile tile) {
+      return t_.map({tile, weights.derivative}, dsl::chain(t_.x, t_.y));
+    };
+    const bool has_score = !options_.score.empty();
+    const Tile marked = has_score ? weights.marked
+                                  : t_.change(work_.needs(abi::kSoftcap, options_), weights.marked,
+                                              [&] { return chained(weights.marked); });
+    Scalars& scalars = t_.scalars();
+    scalars.given(g_.weights, everywhere(abs(t_.x)));
+    scalars.given(g_.kept_weights, everywhere(kept(t_.x)));
+    scalars.given(g_.d_kept.total, everywhere(t_.y));
+    scalars.given(g_.delta,
+                  func_of([&](const Expr& i) { return gradients_.read(GradientWork::kDelta, i); }));
+    const Tile d_logits = t_.map({marked, pairs(rows[1], cache[1])}, g_.d_logits(key_, row_));
+    return narrow(has_score ? chained(d_logits) : d_logits);
   }
 
   /// The scale is left out of dS, where it would only bring f16 nearer to underflow.
@@ -111,7 +111,7 @@ class TileGradient : TileScorer {
     t_.store(scaled(total[0]), work_.row_address(gradients_.d_q, t_.i), has_row());
   }
 
-  /// dK = dS^T Q, and dV = P'^T dO. A row that the tile lacks is loaded as zeros, and adds nothing.
+  /// dK = dS^T Q, and dV = P'^T dO.
   void d_keys() {
     const bool of_keys = pass_ != Pass::values;
     const bool of_values = pass_ != Pass::keys;
@@ -123,7 +123,9 @@ class TileGradient : TileScorer {
         empty, [&] { return load_queries_and_d_out(); },
         [&](Tiles sums, const Tiles& rows) {
           const Weights weights = recompute_weights(rows, cache);
-          if (of_values) sums.back() = t_.dot(narrow(weights.kept), rows[1], sums.back());
+          if (of_values)
+            sums.back() = t_.dot(t_.map({weights.marked}, Halide::cast(half_, kept(t_.x))), rows[1],
+                                 sums.back());
           if (of_keys) sums.front() = t_.dot(d_scores(weights, rows, cache), rows[0], sums.front());
           return sums;
         });

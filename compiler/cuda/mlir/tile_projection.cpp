@@ -14,7 +14,7 @@ Compiled tile_projection(const Symbol& symbol, dsl::DType type, const ProductSch
   const Expr first_row = values.bind(values.block_x() * s.rows);
   // A store takes whole rows of a tile, so the last block overlaps the one before it.
   const Expr first_column = values.bind(min(values.block_y() * s.columns, ARG(width) - s.columns));
-  const Expr first_depth = values.loop_index();
+  const Expr first_depth = values.local();
   TileBuilder t(symbol, values, s.warps, first_row < ARG(rows), 0);
   const Expr row = min(first_row + t.i, ARG(rows) - 1);
   const Expr has_row = first_row + t.i < ARG(rows);

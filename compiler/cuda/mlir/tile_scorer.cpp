@@ -152,10 +152,12 @@ Tile TileScorer::scaled_max(Tile max, Tile sum) {
   return t_.map({max, sum}, select(t_.y == 0.0f, dsl::kLowest, t_.x * ARG(temperature)));
 }
 
-Tile TileScorer::drop(Tile weights) {
+Tile TileScorer::drop(Tile weights, const Expr& dropped) {
   return t_.change(work_.drops(), weights, [&] {
     const dsl::Dropout dropout = work_.dropout(t_.pin(ARG(dropout_seed)));
-    return map_in_panels(weights, dsl::always(), dropout(everywhere(t_.x))(key_, row_));
+    const Expr kept = dropout(everywhere(t_.x))(key_, row_);
+    return map_in_panels(weights, dsl::always(),
+                         dropped.defined() ? select(kept == 0.0f, dropped, t_.x) : kept);
   });
 }
 

@@ -40,7 +40,8 @@ class TileScorer {
   Tile new_sum(Tile rescale, Tile prior, Tile terms);
   /// Returns a row's true maximum, from that of its logits and its sum.
   Tile scaled_max(Tile max, Tile sum);
-  Tile drop(Tile weights);
+  /// With `dropped`, a dropped weight becomes that, and the others are not scaled.
+  Tile drop(Tile weights, const Expr& dropped = {});
   Tile narrow(Tile tile) { return t_.map({tile}, Halide::cast(half_, t_.x)); }
 
   Compiled finish(bool keep_stages);

@@ -133,12 +133,15 @@ void Layer::Call::append() const {
                              .window = -1,
                              .replaces = args_.context ? 1 : 0,
                              .least = is_cross() && !args_.context ? 1 : 0,
+                             .most = kMaxExtent,
                              .usual_positions = layer_.usual_positions_};
   if (cache_) {
     a.held = cache_->held();
     a.kv_lengths = address_of(kv_lengths_);
     a.capacity = i32(cache_->rows());
     a.window = i32(cache_->window());
+    // A ring may hold more tokens than a mask has columns for.
+    if (args_.mask.shape[kColumn] > 1) a.most = i32(args_.mask.shape[kColumn]);
   }
   layer_.append_.launch({args_.batch}, args_.stream, a);
 }

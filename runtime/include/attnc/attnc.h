@@ -258,7 +258,7 @@ typedef struct attnc_gradient_args {
 #define ATTNC_GRADIENT_ARGS_INIT ATTNC_INIT_(attnc_gradient_args)
 
 /* Pass the forward call's `args`. Its `out` and `lse` are both required, and are only read. The
- * backward pass needs a CPU target, a library with a backward pass, and keys that are neither paged
+ * backward pass needs a library with a backward pass, and keys that are neither paged
  * nor quantised. */
 ATTNC_API attnc_status attnc_attention_backward(const attnc_attention_args* args,
                                                 const attnc_gradient_args* gradients,
@@ -267,7 +267,8 @@ ATTNC_API attnc_status attnc_attention_backward(const attnc_attention_args* args
 /* The backward pass on a plan needs a larger workspace than the forward one, and does not allocate.
  */
 ATTNC_API attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size);
-/* The same with d_params, each of whose elements takes 24 bytes more. Of what the arguments point
+/* The same with d_params, each of whose elements takes 24 bytes more. On CUDA those take 16, as
+ * do the elements of d_mask. Of what the arguments point
  * to, it reads only the params struct and the names. */
 ATTNC_API attnc_status attnc_plan_gradients_workspace_size(const attnc_plan* plan,
                                                            const attnc_attention_args* args,
@@ -512,7 +513,8 @@ ATTNC_API void attnc_pruned_destroy(attnc_pruned* pruned);
 ATTNC_API const attnc_layer_config* attnc_pruned_config(const attnc_pruned* pruned);
 
 /* A layer is immutable, so threads may share one. On the CPU it owns a packed copy of the weights.
- * On CUDA it reads the caller's weights in place, so they must outlive it. */
+ * On CUDA it reads the caller's weights in place, so they must outlive it. The lists of floats are
+ * host memory there too. */
 typedef struct attnc_layer attnc_layer;
 
 ATTNC_API attnc_status attnc_layer_create(const attnc_layer_config* config,

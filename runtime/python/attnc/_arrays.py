@@ -232,6 +232,14 @@ def list_field(
     return value.detach().to(wanted).contiguous()
 
 
+def fetched(value: Any, name: str) -> Any:
+    """Waits for a small CUDA tensor, and gives its values. Anything else stays as it is."""
+    if on_gpu(value) is None:
+        return value
+    _require_tensor(value, name, value)
+    return value.tolist()
+
+
 def small_array(value: Any, name: str, dtype: str, shape: Shape, *, booleans: bool = False) -> Any:
     """A dense int32 or float32 copy of a list or an array. `booleans` lets those be 0 and 1."""
     if torch_of(value) is not None:

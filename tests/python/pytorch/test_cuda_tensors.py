@@ -129,12 +129,14 @@ def test_a_layer_generates_through_its_cache():
     layer = attnc.Layer(*map(on_gpu, weights), 2, q_norm=on_gpu(norm), **options)
     cache = layer.cache(2, 16, "f16")
     first = layer(on_gpu(x[:, :8]), cache=cache, positions=positions[:8])
-    cache.reorder([1, 0])
+    cache.reorder(on_gpu([1, 0]))
     last = layer(on_gpu(x[:, 8:].flip(0)), cache=cache, positions=on_gpu(positions[8:])).flip(0)
     assert cache.lengths == [9, 9]
     assert error(on_host(torch.cat([first, last], 1)), expected) < 1e-3
     with pytest.raises(ValueError, match="copying a cache is not offered on CUDA"):
         copy.deepcopy(cache)
+    with pytest.raises((ValueError, NotImplementedError), match="q_norm .*grad"):
+        attnc.Layer(*map(on_gpu, weights), 2, q_norm=on_gpu(norm).requires_grad_())
 
 
 def test_a_cross_layer_keeps_its_context():
@@ -176,21 +178,23 @@ def _gradients(loss, leaves):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
-def test_autograd_gives_the_cpus_gradients(driver, dtype, tolerance):
-    def gradients(place):
-        q, k, v, mask = (place(torch.from_numpy(x).to(dtype)) for x in (*qkv(), normal(37, 53)))
+def test_autograd_gives_the_cpus_gradients(driver, gpu_only, dtype, tolerance):
+    def gradients():
+        q, k, v, mask = (torch.from_numpy(x).to(dtype) for x in (*qkv(), normal(37, 53)))
         leaves = [x.requires_grad_() for x in (q, k, v, mask, torch.zeros(4))]
         options = {"causal": True, "dropout": 0.2, "dropout_seed": 7}
         return _gradients(attnc.attention(q, k, v, mask=mask, sinks=leaves[4], **options), leaves)
 
-    for actual, expected in zip(gradients(on_gpu), gradients(on_host), strict=True):
+    on_the_cpu = gradients()
+    gpu_only()
+    for actual, expected in zip(gradients(), on_the_cpu, strict=True):
         assert error(actual, expected) < tolerance
     assert driver.stand_in_last_stream() == STREAM
 
 
 @pytest.fixture
 def gpu_only(monkeypatch):
-    """The dispatcher unwraps a subclass, so this marks the operators' tensors again."""
+    """Autograd and the dispatcher unwrap a subclass, so this marks the operators' tensors again."""
     calls = []
     attend, backward = Library.attend, Library.attend_backward
 

@@ -155,6 +155,17 @@ TEST_P(Backward, KeysAndValuesMayShareAnOffset) {
   }
 }
 
+// A tile's unused rows have scores of 0, which would be far above these rows' peaks.
+TEST_P(Backward, EveryScoreMayBeFarBelowZero) {
+  const AttentionArgs args = make({.q = 20, .dim = 64});
+  for (const auto& [t, value] : {std::pair{args.q, 32}, {args.k, -32}})
+    fill(slice(t, 3, 0, 1), value);
+  GradientArgs g = make_gradients(memory, args);
+  spread = 32;
+  g.d_q = g.d_k = {};
+  EXPECT_TRUE(matches_reference(args, g));
+}
+
 TEST_P(Backward, ScalesThatGrowVanishOrFlip) {
   for (const float scale : {0.0f, 3.0f, -2.0f, -1e-3f}) {
     AttentionArgs args = make({.q = 40, .dim = 8});

@@ -271,7 +271,7 @@ TEST_F(Cuda, WhatCannotRunIsRefusedByName) {
   const Layer self(config, options);
   EXPECT_THAT([&] { Cache(self, 1, 8).saved_size(); },
               throws("copying a cache is not offered on CUDA"));
-  const Cache cache(self, 0, 8);
+  Cache cache(self, 0, 8);
   LayerArgs on_cpu;
   on_cpu.cache = cache.get();
   EXPECT_THAT([&] { Layer(config).run(on_cpu); }, throws("only one of the layer and its cache"));

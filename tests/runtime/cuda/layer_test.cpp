@@ -102,6 +102,10 @@ TEST_P(GpuLayers, AGraphReplaysTheStepsOfARing) {
   EXPECT_LE(reference::compare_layer(config, whole).relative(), bound(type));
   EXPECT_EQ(cache.length(0), 20);
   EXPECT_THAT(error_of(attnc_cache_truncate(cache.get(), 0, 16)), HasSubstr("the least is 17"));
+  step.mask = memory.normal(ATTNC_F32, {1, 1, 1, 7});
+  layer.run(step);
+  EXPECT_EQ(cache.length(0), 20);
+  EXPECT_THAT(values_of(attnc_bhsd(step.y, type, 1, 1, 1, 64)), Each(IsNan()));
   Entry<Handle>("cuGraphExecDestroy")(executable);
   Entry<Handle>("cuGraphDestroy")(graph);
   Entry<Handle>("cuStreamDestroy_v2")(step.stream);

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import _native
-from .._arrays import small_array
+from .._arrays import fetched, small_array
 from .._kernels import Kernels
 from .._locks import Locked
 from .._scalars import integer
@@ -34,7 +34,9 @@ class Cache(Locked):
 
     def reorder(self, sources: Any) -> None:
         """For beam search: sequence b becomes what sequence `sources[b]` was."""
-        listed = small_array(sources, "sources", "int32", [self._batch]).tolist()
+        listed = small_array(
+            fetched(sources, "sources"), "sources", "int32", [self._batch]
+        ).tolist()
         with self._lock:
             self._native.reorder(listed)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._arrays import FLOATS, checked, small_array
+from .._arrays import FLOATS, checked, fetched, small_array
 from .._gpu import on_gpu
 from .._options import checked_softcap, checked_window
 from .._scalars import flag, integer, real
@@ -78,9 +78,11 @@ def checked_weights(inputs: Any, bias: Any, **others: Any) -> Fields:
 
 
 def floats(value: Any, name: str, length: int) -> Fields:
-    if on_gpu(value) is not None:  # A layer reads these on the host, once.
-        value = value.tolist()
-    return {} if value is None else {name: small_array(value, name, "float32", [length])}
+    return (
+        {}
+        if value is None
+        else {name: small_array(fetched(value, name), name, "float32", [length])}
+    )
 
 
 def positive(value: Any, name: str) -> Fields:
