@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(attnc VERSION 0.1.0 LANGUAGES C CXX
+project(attnc VERSION 0.2.0 LANGUAGES C CXX
         DESCRIPTION "An ahead-of-time compiler for multi-head attention")
 
 option(ATTNC_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
@@ -8,6 +8,7 @@ option(ATTNC_BUILD_TESTS "Build the tests and microbenchmarks" OFF)
 set(ATTNC_CUDA AUTO CACHE STRING "Build the CUDA generator: ON, OFF, or AUTO if MLIR 22 is found")
 set(ATTNC_STOCK_TARGETS "" CACHE STRING "The targets of the stock kernels; by default, all")
 option(ATTNC_STOCK_CUBINS "Give the stock CUDA kernels cubins too, if ptxas is on the PATH" ON)
+option(ATTNC_STOCK_ANY_MACHINE "Give the stock kernels the schedules of other CPUs too" OFF)
 set(ATTNC_GENERATOR "" CACHE FILEPATH "An attnc command that runs here. With it, only the runtime is built")
 set(ATTNC_STOCK_OBJECT "" CACHE FILEPATH "Another build's stock kernels, instead of generating them")
 set(ATTNC_LLAMA_SOURCE "" CACHE PATH "A llama.cpp source tree, to build libggml-attnc.so against")

@@ -10,7 +10,7 @@ add_library(attnc_schedules STATIC EXCLUDE_FROM_ALL
   schedule/space.cpp
   schedule/tuning.cpp
   schedule/tuning_file.cpp)
-target_link_libraries(attnc_schedules PUBLIC attnc_spec PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(attnc_schedules PUBLIC attnc_spec PRIVATE attnc_json)
 target_compile_options(attnc_schedules PRIVATE ${ATTNC_UNOPTIMISED})
 if(ATTNC_GENERATOR)
   return()

@@ -5,8 +5,7 @@ add_library(attnc_spec STATIC EXCLUDE_FROM_ALL
   language/source.cpp
   language/spec.cpp
   language/tree_builder.cpp)
-target_include_directories(attnc_spec SYSTEM PRIVATE ${ATTNC_TOML_INCLUDE_DIR})
-target_link_libraries(attnc_spec PUBLIC attnc_fmt)
+target_link_libraries(attnc_spec PUBLIC attnc_fmt PRIVATE attnc_toml)
 target_compile_options(attnc_spec PRIVATE ${ATTNC_UNOPTIMISED})
 if(ATTNC_GENERATOR)
   return()

@@ -1,7 +1,10 @@
 set(archive ${CMAKE_CURRENT_BINARY_DIR}/libattnc_stock.a)
 set(object ${CMAKE_CURRENT_BINARY_DIR}/attnc_stock.o)
 
-set(flags --tuning ${CMAKE_CURRENT_SOURCE_DIR}/tuning.jsonl --this-machine-only)
+set(flags --tuning ${CMAKE_CURRENT_SOURCE_DIR}/tuning.jsonl)
+if(NOT ATTNC_STOCK_ANY_MACHINE)
+  list(APPEND flags --this-machine-only)
+endif()
 set(targets ${ATTNC_STOCK_TARGETS})
 if(NOT targets AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(targets arm64)

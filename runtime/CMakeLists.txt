@@ -13,14 +13,14 @@ add_library(attnc_runtime OBJECT
   base/structs.cpp
   base/tensor.cpp
   call/arithmetic.cpp
+  call/indices.cpp
   call/layer/cache_checks.cpp
   call/layer/frequencies.cpp
   call/layer/head_map.cpp
-  call/indices.cpp
   call/layer/layer_shape.cpp
+  call/layer/pruning.cpp
   call/library.cpp
   call/problem.cpp
-  call/layer/pruning.cpp
   call/results.cpp
   call/target.cpp
   cpu/backward/param_gradients.cpp
@@ -83,7 +83,7 @@ add_library(attnc_models OBJECT
   model/safetensors.cpp
   model/settings.cpp
   model/tensors.cpp)
-target_link_libraries(attnc_models PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(attnc_models PRIVATE attnc_json)
 target_compile_options(attnc_models PRIVATE -O1)
 
 foreach(objects attnc_runtime attnc_models)

@@ -3,7 +3,7 @@ add_library(attnc_formats STATIC EXCLUDE_FROM_ALL
   formats/npy.cpp
   formats/safetensors.cpp
   formats/shape.cpp)
-target_link_libraries(attnc_formats PUBLIC attnc_schedules attnc::attnc nlohmann_json::nlohmann_json)
+target_link_libraries(attnc_formats PUBLIC attnc_schedules attnc::attnc attnc_json)
 target_compile_options(attnc_formats PRIVATE -O1)
 
 add_library(attnc_reference STATIC EXCLUDE_FROM_ALL
@@ -20,7 +20,7 @@ if(ATTNC_GENERATOR)
 endif()
 
 add_library(attnc_command STATIC cli/command.cpp cli/generate.cpp cli/values.cpp formats/depfile.cpp)
-target_link_libraries(attnc_command PUBLIC attnc_compiler CLI11::CLI11)
+target_link_libraries(attnc_command PUBLIC attnc_compiler attnc_cli11)
 target_compile_options(attnc_command PUBLIC -O0)
 
 add_executable(attnc_bootstrap cli/bootstrap.cpp)

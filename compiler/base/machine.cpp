@@ -1,6 +1,6 @@
 #include "compiler/base/machine.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <fstream>

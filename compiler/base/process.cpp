@@ -1,7 +1,7 @@
 #include "compiler/base/process.h"
 
 #include <Halide.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <poll.h>
 #include <spawn.h>
 #include <sys/prctl.h>

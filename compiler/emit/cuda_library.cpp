@@ -1,6 +1,6 @@
 #include "compiler/emit/cuda_library.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <functional>
 #include <map>

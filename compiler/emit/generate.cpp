@@ -1,7 +1,7 @@
 #include "compiler/emit/generate.h"
 
 #include <Halide.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 #include <deque>

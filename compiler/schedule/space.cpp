@@ -1,6 +1,7 @@
 #include "compiler/schedule/space.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>

@@ -1,6 +1,7 @@
 #include "compiler/schedule/tuning.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <tuple>

@@ -1,6 +1,7 @@
 #include "compiler/schedule/tuning_file.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "dsl/language/source.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cerrno>

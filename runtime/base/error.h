@@ -2,7 +2,7 @@
 #pragma once
 
 #include <attnc/attnc.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstddef>
 #include <string_view>

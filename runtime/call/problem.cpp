@@ -1,6 +1,7 @@
 #include "runtime/call/problem.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <bit>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "runtime/model/folder.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cerrno>
 #include <filesystem>

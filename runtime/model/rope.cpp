@@ -1,5 +1,5 @@
 // The spellings of a rotary embedding in a config.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "runtime/model/safetensors.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cerrno>

@@ -1,6 +1,6 @@
 #include "tests/fuzz/random_call.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <stdexcept>

@@ -1,6 +1,6 @@
 #include "tests/support/random_masks.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

@@ -1,6 +1,6 @@
 #include "tools/cli/command.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cerrno>
 #include <cstdio>

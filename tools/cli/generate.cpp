@@ -1,6 +1,7 @@
 #include "compiler/emit/generate.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <memory>

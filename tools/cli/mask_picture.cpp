@@ -1,6 +1,6 @@
 #include "tools/cli/mask_picture.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

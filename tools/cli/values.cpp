@@ -1,6 +1,6 @@
 #include "tools/cli/values.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cerrno>
 #include <cmath>

@@ -1,12 +1,10 @@
 find_package(Threads REQUIRED)
 
-# These are used as headers alone, so that an install needs none of them and they serve any target.
-find_path(ATTNC_FMT_INCLUDE_DIR fmt/format.h REQUIRED NO_CMAKE_FIND_ROOT_PATH)
-add_library(attnc_fmt INTERFACE)
-target_include_directories(attnc_fmt SYSTEM INTERFACE ${ATTNC_FMT_INCLUDE_DIR})
+include(${CMAKE_CURRENT_LIST_DIR}/headers.cmake)
+attnc_headers(fmt fmt/format.h "FMT_VERSION >= 90000")
 target_compile_definitions(attnc_fmt INTERFACE FMT_HEADER_ONLY)
-find_path(ATTNC_TOML_INCLUDE_DIR toml++/toml.h REQUIRED NO_CMAKE_FIND_ROOT_PATH)
-find_package(nlohmann_json 3 REQUIRED NO_CMAKE_FIND_ROOT_PATH)
+attnc_headers(json nlohmann/json.hpp "NLOHMANN_JSON_VERSION_MAJOR == 3 && NLOHMANN_JSON_VERSION_MINOR >= 11")
+attnc_headers(toml toml++/toml.h "TOML_LIB_MAJOR == 3 && TOML_LIB_MINOR >= 3")
 
 set(ATTNC_HAS_CUDA OFF)
 if(ATTNC_GENERATOR)
@@ -16,7 +14,7 @@ elseif(CMAKE_CROSSCOMPILING)
                       "first, and set ATTNC_GENERATOR to its build/bin/attnc.")
 endif()
 
-find_package(CLI11 2 REQUIRED)
+attnc_headers(cli11 CLI/CLI.hpp "CLI11_VERSION_MAJOR == 2 && CLI11_VERSION_MINOR >= 1")
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 if(NOT ATTNC_HALIDE_DIR)
   execute_process(

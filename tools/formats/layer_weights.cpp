@@ -1,6 +1,7 @@
 #include "tools/formats/layer_weights.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

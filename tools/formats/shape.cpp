@@ -1,6 +1,6 @@
 #include "tools/formats/shape.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

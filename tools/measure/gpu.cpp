@@ -1,6 +1,6 @@
 #include "tools/measure/gpu.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstring>
 #include <sstream>

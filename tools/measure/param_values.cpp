@@ -1,6 +1,6 @@
 #include "tools/measure/param_values.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <stdexcept>

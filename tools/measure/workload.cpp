@@ -1,6 +1,6 @@
 #include "tools/measure/workload.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>

@@ -1,6 +1,6 @@
 #include "tools/tune/tuner.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>

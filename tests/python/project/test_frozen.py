@@ -9,10 +9,11 @@ import attnc
 from support import BUILD, ROOT, cli, error, normal, positions, reference, run
 
 HEADER = ROOT / "runtime" / "include" / "attnc" / "attnc.h"
+RELEASES = sorted(ROOT.glob("tests/frozen/[0-9]*"))
 LINK_SHARED = [f"-L{BUILD}/lib", f"-Wl,-rpath,{BUILD}/lib", "-lattnc", "-lm"]
 
 
-@pytest.fixture(params=sorted(ROOT.glob("tests/frozen/[0-9]*")), ids=lambda path: path.name)
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def release(request):
     return request.param
 
@@ -73,10 +74,13 @@ def client(release, tmp_path):
 
 
 def test_the_c_client(client, release):
-    assert "attnc_stock" in run(client)
-    assert [
-        f for f in functions_of(release / "attnc.h") if f not in (release / "client.c").read_text()
-    ] == []
+    assert "attnc_stock" in run(client, cwd=release)
+    so_far = "".join((each / "client.c").read_text() for each in RELEASES if each <= release)
+    assert [f for f in functions_of(release / "attnc.h") if f not in so_far] == []
+
+
+def test_this_release_has_its_samples():
+    assert attnc.__version__.startswith(f"{RELEASES[-1].name}.")
 
 
 @pytest.mark.parametrize(
@@ -89,10 +93,10 @@ def test_the_c_client(client, release):
         ("qemu64", "x86-64", "avx512"),
     ],
 )
-def test_dispatch_on_older_cpus(client, cpu, target, too_new):
+def test_dispatch_on_older_cpus(client, release, cpu, target, too_new):
     emulated = "qemu-x86_64", "-cpu", cpu, client
-    assert f"attnc_stock: {target} f32" in run(*emulated)
-    assert "this CPU cannot run it" in run(*emulated, env={"ATTNC_TARGET": too_new}, status=1)
+    assert f"attnc_stock: {target} f32" in run(*emulated, cwd=release)
+    assert "this CPU cannot run it" in run(*emulated, env={"ATTNC_TARGET": too_new}, cwd=release, status=1)
 
 
 def test_the_spec_and_its_tuning(release, monkeypatch, recwarn):

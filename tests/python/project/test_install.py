@@ -102,11 +102,19 @@ def test_a_wheel_from_git_works_in_a_new_environment(tmp_path):
         run("git", *command.split(), cwd=source)
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
-    # As where MLIR is missing; and unoptimised, for one target, which halves the time.
-    defined = "CMAKE_DISABLE_FIND_PACKAGE_MLIR=ON", "ATTNC_STOCK_TARGETS=x86-64"
+    # As where MLIR and the four libraries' headers are missing. It is unoptimised, and takes the
+    # stock kernels that this build has made, which saves most of the time.
+    defined = (
+        "CMAKE_DISABLE_FIND_PACKAGE_MLIR=ON",
+        "CMAKE_IGNORE_PATH=/usr/include;/usr/local/include",
+        f"ATTNC_STOCK_OBJECT={BUILD}/generated/attnc_stock.o",
+    )
     keys = "build-type=None", *(f"define.{each}" for each in defined)
     settings = [f"--config-settings=cmake.{key}" for key in keys]  # Debian's pip has no -C.
-    run(programs / "pip", "wheel", "--no-deps", *settings, f"git+{source.as_uri()}", cwd=tmp_path)
+    url = f"git+{source.as_uri()}"
+    log = run(programs / "pip", "wheel", "-v", "--no-deps", *settings, url, cwd=tmp_path)
+    assert "cmeel.prefix/include" in log
+    assert "packages/cli11/include" in log
     shutil.rmtree(source)
     run(programs / "pip", "install", *tmp_path.glob("attnc-*.whl"))
 

@@ -158,11 +158,11 @@ TEST_P(Backward, KeysAndValuesMayShareAnOffset) {
 // A tile's unused rows have scores of 0, which would be far above these rows' peaks.
 TEST_P(Backward, EveryScoreMayBeFarBelowZero) {
   const AttentionArgs args = make({.q = 20, .dim = 64});
-  for (const auto& [t, value] : {std::pair{args.q, 32}, {args.k, -32}})
-    fill(slice(t, 3, 0, 1), value);
+  fill(args.q, 0.0);
+  fill(slice(args.q, 3, 0, 1), 32);
+  fill(slice(args.k, 3, 0, 1), -34);
   GradientArgs g = make_gradients(memory, args);
-  spread = 32;
-  g.d_q = g.d_k = {};
+  g.d_q = {};  // The keys' offset would multiply its rounding.
   EXPECT_TRUE(matches_reference(args, g));
 }
 
