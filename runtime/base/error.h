@@ -14,22 +14,32 @@ namespace attnc::runtime {
 [[noreturn]] void throw_failure(attnc_status status, fmt::string_view format,
                                 fmt::format_args args);
 
+/// fmt 9 has only the conversion, which fmt 12 deprecates.
+template <class Format>
+fmt::string_view format_text(const Format& format) {
+#if FMT_VERSION >= 100000
+  return format.get();
+#else
+  return format;
+#endif
+}
+
 /// Fails with ATTNC_INVALID_ARGUMENT unless `condition` holds.
 template <class... Args>
 void require(bool condition, fmt::format_string<const Args&...> format, const Args&... args) {
   if (!condition) [[unlikely]] {
-    throw_failure(ATTNC_INVALID_ARGUMENT, format, fmt::make_format_args(args...));
+    throw_failure(ATTNC_INVALID_ARGUMENT, format_text(format), fmt::make_format_args(args...));
   }
 }
 
 template <class... Args>
 [[noreturn]] void throw_invalid(fmt::format_string<const Args&...> format, const Args&... args) {
-  throw_failure(ATTNC_INVALID_ARGUMENT, format, fmt::make_format_args(args...));
+  throw_failure(ATTNC_INVALID_ARGUMENT, format_text(format), fmt::make_format_args(args...));
 }
 
 template <class... Args>
 [[noreturn]] void unsupported(fmt::format_string<const Args&...> format, const Args&... args) {
-  throw_failure(ATTNC_UNSUPPORTED, format, fmt::make_format_args(args...));
+  throw_failure(ATTNC_UNSUPPORTED, format_text(format), fmt::make_format_args(args...));
 }
 
 template <class T>

@@ -35,7 +35,8 @@ std::string running_target() {
 
 nb::dict params_of(const Library& library) {
   nb::dict params;
-  for (const abi::Param& param : runtime::ParamBlock(*library.table).params()) {
+  const runtime::ParamBlock block(*library.table);
+  for (const abi::Param& param : block.params()) {
     params[param.name] =
         nb::make_tuple(std::array{"bool", "int32", "float32"}.at(param.kind), param.rank);
   }

@@ -19,6 +19,7 @@ BUILDS = {
     "tools/quickstart": "tools/test, which has just built and run its example",
     "tools/test": "this run",
     "tools/setup": "this run; the qemu preset is the arm64 one with tests",
+    "cmake --build build &&": "the fixture `prefix`",
     "cmake --preset arm64": "test_install.py",
     "pip install": "test_install.py",
     "tools/llama": "nothing, since llama.cpp takes too long to build",

@@ -96,7 +96,9 @@ def test_this_release_has_its_samples():
 def test_dispatch_on_older_cpus(client, release, cpu, target, too_new):
     emulated = "qemu-x86_64", "-cpu", cpu, client
     assert f"attnc_stock: {target} f32" in run(*emulated, cwd=release)
-    assert "this CPU cannot run it" in run(*emulated, env={"ATTNC_TARGET": too_new}, cwd=release, status=1)
+    assert "this CPU cannot run it" in run(
+        *emulated, env={"ATTNC_TARGET": too_new}, cwd=release, status=1
+    )
 
 
 def test_the_spec_and_its_tuning(release, monkeypatch, recwarn):

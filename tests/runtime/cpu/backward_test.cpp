@@ -163,6 +163,7 @@ TEST_P(Backward, EveryScoreMayBeFarBelowZero) {
   fill(slice(args.k, 3, 0, 1), -34);
   GradientArgs g = make_gradients(memory, args);
   g.d_q = {};  // The keys' offset would multiply its rounding.
+  spread = 32;
   EXPECT_TRUE(matches_reference(args, g));
 }
 
