@@ -22,7 +22,10 @@ from files import BINARIES, HERE, unpack, write
 from winners import print_table, tune
 
 # Between them: every kernel, ragged batches, pages, split keys, gradients and the layer.
-SANITIZED = "Caches.Ragged*/cuda:Caches.Ragged*/cuda*_f16:OnGpu.*/cuda*_bf16:Layers.*/cuda:GpuLayers.S*/cuda_f16:GpuBackward.A*/cuda_f16"
+SANITIZED = (
+    "Caches.Ragged*/cuda:Caches.Ragged*/cuda*_f16:OnGpu.*/cuda*_bf16:Layers.*/cuda:"
+    "GpuLayers.Sixteen*/cuda_f16:GpuBackward.AMask*/cuda_f16"
+)
 
 # A wrong barrier hangs. If this small part does, the rest of sm_90a would waste the budget.
 SMOKE = "smoke-sm_90a"

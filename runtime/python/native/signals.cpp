@@ -1,6 +1,7 @@
 #include "runtime/python/native/signals.h"
 
 #include <nanobind/nanobind.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -22,7 +23,8 @@ int32_t run_handlers(void* /*context*/) {
   const auto now = std::chrono::steady_clock::now();
   if (now < due) return 0;
   due = now + kInterval;
-  if (gettid() != getpid()) return 0;  // Python runs handlers on the main thread alone.
+  // Python runs handlers on the main thread alone. glibc 2.28 has no gettid.
+  if (syscall(SYS_gettid) != getpid()) return 0;
 
   const runtime::FloatMode mode(runtime::FloatMode::kKept);
   const nanobind::gil_scoped_acquire locked;

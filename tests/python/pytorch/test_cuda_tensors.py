@@ -135,7 +135,7 @@ def test_a_layer_generates_through_its_cache():
     assert error(on_host(torch.cat([first, last], 1)), expected) < 1e-3
     with pytest.raises(ValueError, match="copying a cache is not offered on CUDA"):
         copy.deepcopy(cache)
-    with pytest.raises((ValueError, NotImplementedError), match="q_norm .*grad"):
+    with pytest.raises((ValueError, NotImplementedError), match=r"q_norm .*grad"):
         attnc.Layer(*map(on_gpu, weights), 2, q_norm=on_gpu(norm).requires_grad_())
 
 
