@@ -39,9 +39,7 @@ sys.exit(sys.version_info < (3, 10) or not os.path.exists(sysconfig.get_path("in
 }
 
 lacking_for_cuda() {
-  local prefix=.conda
-  [ -d .conda/conda-meta ] || prefix=$(llvm-config-22 --prefix 2>/dev/null || true)
-  [ -e "$prefix/lib/cmake/mlir" ] && [ -x "$prefix/bin/mlir-tblgen" ] ||
+  [ -d "${MLIR_DIR:-$(llvm-config-22 --prefix 2>/dev/null)/lib/cmake/mlir}" ] ||
     echo "MLIR 22 (libmlir-22-dev, mlir-22-tools, llvm-22-dev)"
 }
 
@@ -77,7 +75,8 @@ find_conda() {
 
 # usage: install_with_conda FOLDER PACKAGE...
 install_with_conda() {
-  local verb=create
+  local verb=create log
   [ ! -d "$1/conda-meta" ] || verb=install
-  "$(find_conda)" $verb --quiet --yes --prefix "$PWD/$1" --override-channels --channel conda-forge "${@:2}" >/dev/null
+  log=$("$(find_conda)" $verb --yes --prefix "$PWD/$1" --override-channels --channel conda-forge "${@:2}" 2>&1) ||
+    { echo "$log" >&2 && return 1; }
 }

@@ -68,7 +68,8 @@ compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Ta
   require(spec.dtypes, shape.dtype, "dtype");
   require(spec.cache_dtypes, shape.cache_dtype, "cache_dtype");
   if (shape.backward) {
-    if (compiler::is_cuda(target)) throw std::runtime_error("CUDA has no backward pass to tune");
+    if (compiler::is_cuda(target))
+      throw std::runtime_error("the backward pass has no schedule to tune on CUDA");
     if (spec.backward) return fastest(spec, shape, {target, compiler::Stage::backward, head});
     throw std::runtime_error(
         fmt::format("spec '{}' has no backward pass; add 'backward = true'", spec.name));

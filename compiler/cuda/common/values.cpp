@@ -106,7 +106,7 @@ Expr advance(const Expr& address, const Expr& index, const Expr& stride) {
   return address + (cast<uint64_t>(cast<uint32_t>(index)) * cast<uint64_t>(stride));
 }
 
-Expr load_widened(const Expr& type, const std::vector<dsl::DType>& types, const Expr& address,
+Expr load_widened(const Expr& type, std::span<const dsl::DType> types, const Expr& address,
                   const Expr& wanted) {
   Expr value;
   for (const dsl::DType each : types) {

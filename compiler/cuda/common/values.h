@@ -3,7 +3,9 @@
 
 #include <Halide.h>
 
+#include <array>
 #include <cstddef>
+#include <span>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -89,10 +91,10 @@ Expr look_up(const Expr& table, const Expr& index, const Expr& readable);
 /// Returns `address + index * stride`, computed in 64 bits.
 Expr advance(const Expr& address, const Expr& index, const Expr& stride);
 
-inline const std::vector<dsl::DType> kFloats = {dsl::DType::f32, dsl::DType::f16, dsl::DType::bf16};
+inline constexpr std::array kFloats = {dsl::DType::f32, dsl::DType::f16, dsl::DType::bf16};
 
 /// Loads an element and widens it to f32. `type` is an abi::Type at run time, and one of `types`.
-Expr load_widened(const Expr& type, const std::vector<dsl::DType>& types, const Expr& address,
+Expr load_widened(const Expr& type, std::span<const dsl::DType> types, const Expr& address,
                   const Expr& wanted = dsl::always());
 
 /// Halide would fold a NaN that it could see, so this makes one from its bits.

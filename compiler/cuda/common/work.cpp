@@ -164,7 +164,7 @@ Expr Work::slope(const Expr& i) const {
 
 Expr Work::sink(const Expr& i) const { return of_head(ARG(sinks), i, -dsl::kInfinity); }
 
-Expr Work::bias(const Expr& i, const Expr& k, const std::vector<dsl::DType>& types) const {
+Expr Work::bias(const Expr& i, const Expr& k, std::span<const dsl::DType> types) const {
   return load_widened(ARG(mask_type), types, pair_address(mask, ARG(mask_stride), i, k));
 }
 
@@ -239,7 +239,7 @@ Expr Work::is_visible(const dsl::BlockOptions& options) const {
 }
 
 Expr Work::needs(abi::Step step, const dsl::BlockOptions& options) const {
-  const Expr is_taken = values_.bind((ARG(steps.taken) & int{step}) != 0);
+  Expr is_taken = values_.bind((ARG(steps.taken) & int{step}) != 0);
   switch (step) {
     case abi::kMask: return !bound_mask(options).always_visible;
     case abi::kScore: return dsl::always();

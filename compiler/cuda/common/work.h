@@ -14,8 +14,8 @@ namespace attnc::compiler::cuda {
 #define ATTNC_ATTEND(values, member) ATTNC_FIELD(values, AttendArgs, member)
 
 /// The types of a dense mask.
-inline const std::vector<dsl::DType> kMaskTypes = {dsl::DType::f32, dsl::DType::f16,
-                                                   dsl::DType::bf16, dsl::DType::boolean};
+inline constexpr std::array kMaskTypes = {dsl::DType::f32, dsl::DType::f16, dsl::DType::bf16,
+                                          dsl::DType::boolean};
 
 /// What a block keeps. Its loop walks the tiles of the other.
 enum class Keeps : uint8_t { rows, keys };
@@ -58,7 +58,7 @@ class Work {
 
   Expr slope(const Expr& i) const;
   Expr sink(const Expr& i) const;
-  Expr bias(const Expr& i, const Expr& k, const std::vector<dsl::DType>& types) const;
+  Expr bias(const Expr& i, const Expr& k, std::span<const dsl::DType> types) const;
 
   /// Returns 0, or NaN if the caller's lengths, pages, slopes or sinks are invalid. The NaN then
   /// reaches every result of the row.

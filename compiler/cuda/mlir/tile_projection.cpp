@@ -36,7 +36,7 @@ Compiled tile_projection(const Symbol& symbol, dsl::DType type, const ProductSch
   for (const dsl::DType each : kFloats) {
     const Expr address = advance(ARG(bias), weight_row(t.j), ARG(bias_column));
     sum = t.change(is_set(ARG(bias)) && ARG(bias_type) == static_cast<int>(each), sum, [&] {
-      return t.map({sum}, t.x + load_widened(ARG(bias_type), {each}, address));
+      return t.map({sum}, t.x + load_widened(ARG(bias_type), std::array{each}, address));
     });
   }
   for (const Halide::Type stored : {Halide::Float(32), half}) {

@@ -113,7 +113,7 @@ Tile TileScorer::add_bias(Tile scores, const Expr& after) {
   work_.mask.batch = t_.pin(ATTNC_VIEW(values_, AttendArgs, mask).batch);
   for (const dsl::DType type : kMaskTypes) {
     t_.scalars().given(a_.bias, func_of([&](const Expr& j, const Expr& i) {
-                         return work_.bias(i, work_.first_key() + j, {type});
+                         return work_.bias(i, work_.first_key() + j, std::array{type});
                        }));
     scores = map_in_panels(scores, ARG(mask_type) == static_cast<int>(type), after);
   }

@@ -194,7 +194,7 @@ void Layer::Call::place() const {
 }
 
 void Layer::Call::apply_gates() const {
-  if (outputs_.stride == 0 || !(layer_.logits_ || layer_.gates_.address() != 0)) return;
+  if (outputs_.stride == 0 || (!layer_.logits_ && layer_.gates_.address() == 0)) return;
   if (layer_.logits_) layer_.logits_->apply(x_, logits_, args_.stream);
   layer_.gate_.launch(
       {x_.count}, args_.stream,

@@ -1,5 +1,6 @@
 """Using attnc from outside its checkout."""
 
+import re
 import shutil
 import sys
 
@@ -89,6 +90,22 @@ def test_two_libraries_and_halide_share_a_process_and_follow_their_inputs(prefix
     assert build(source, prefix).count("Generating attention") == 1
     (prefix / "bin" / "attnc").touch()
     assert build(source, prefix).count("Generating attention") == 2
+
+
+def test_without_apt_the_quickstart_turns_to_conda_or_says_what_is_missing(tmp_path):
+    shutil.copytree(ROOT / "tools", tmp_path / "tools")
+    shutil.copy(ROOT / "environment.yml", tmp_path)
+    (programs := tmp_path / "programs").mkdir()
+    for name in ("bash", "dirname", "awk", "sort", "head", "sed", "id", "c++", "ninja"):
+        (programs / name).symlink_to(shutil.which(name))
+    env = {"PATH": str(programs), "MAMBA_EXE": "", "CONDA_EXE": ""}
+    printed = run(tmp_path / "tools" / "quickstart", env=env, status=1)
+    assert re.findall(r"^  - (\w+)", printed, re.MULTILINE) == ["CMake", "Python"]
+
+    (programs / "conda").write_text('#!/bin/sh\necho "It was asked to $*"; exit 1')
+    (programs / "conda").chmod(0o755)
+    printed = run(tmp_path / "tools" / "quickstart", env=env, status=1)
+    assert re.search(r"asked to create .*/\.conda .* conda-forge gcc .* tomlplusplus", printed)
 
 
 @pytest.mark.slow

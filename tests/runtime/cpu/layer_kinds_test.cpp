@@ -115,7 +115,7 @@ LayerKind kind_for(uint32_t seed, bool on_gpu = false) {
 }
 
 TEST_P(LayerKinds, MatchTheReference) {
-  for (uint32_t seed = 0; seed < (on_gpu() ? 40 : 90); ++seed) {
+  for (uint32_t seed = 0; seed < (on_gpu() ? 40U : 90U); ++seed) {
     memory = Memory(seed);
     AnyLayer a(memory, kind_for(seed, on_gpu()));
     a.c.bidirectional = memory.pick({0, 0, 1});
@@ -178,7 +178,7 @@ void run_in_steps(Memory& m, const AnyLayer& a, const LayerArgs& whole, RunStep 
 }
 
 TEST_P(LayerKinds, StepsThroughABoundedCacheThatIsSavedAndReorderedMatchTheReference) {
-  for (uint32_t seed = 0; seed < (on_gpu() ? 10 : 60); ++seed) {
+  for (uint32_t seed = 0; seed < (on_gpu() ? 10U : 60U); ++seed) {
     memory = Memory(seed);
     const AnyLayer a(memory, kind_for(seed, on_gpu()));
     const Layer layer(a.c, options);

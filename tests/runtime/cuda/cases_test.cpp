@@ -57,7 +57,8 @@ TEST_P(OnGpu, ADenseMaskSkipsTheTilesThatItHides) {
       args.mask = memory.poisoned(stored, {1, 2, rows, 300});
       const auto hidden = [](int64_t head, int64_t key) { return key / 128 == head; };
       fill(args.mask, [&](int64_t, int64_t h, int64_t, int64_t j) {
-        return stored == ATTNC_BOOL ? (hidden(h, j) ? 0 : 1) : (hidden(h, j) ? -kInfinity : 0);
+        if (stored == ATTNC_BOOL) return hidden(h, j) ? 0.0 : 1.0;
+        return hidden(h, j) ? -kInfinity : 0.0;
       });
       const GradientArgs g = make_gradients(memory, args);
       ASSERT_TRUE(matches_reference(args, g));
