@@ -65,9 +65,10 @@ PlainSchedule default_plain_gradient(dsl::HeadShape head) {
 
 // A step holds the logits, their gradient and their derivative, so it is shorter than prefill's.
 TileSchedule default_gradient(dsl::HeadShape head, Pass pass) {
-  const int step = widest(head) <= 64 ? 64 : (widest(head) <= 128 ? 32 : 16);
-  if (keeps_rows(pass)) return {.rows = 64, .keys = step, .warps = 4, .stages = 2};
-  return {.rows = std::min(step, 32), .keys = 64, .warps = 4, .stages = 2};
+  const int step = widest(head) <= 128 ? 32 : 16;
+  if (keeps_rows(pass))
+    return {.rows = 64, .keys = widest(head) <= 64 ? 64 : step, .warps = 4, .stages = 2};
+  return {.rows = step, .keys = 64, .warps = 4, .stages = 2};
 }
 
 bool holds_both_gradients(dsl::HeadShape head) { return head.dim + head.value_dim <= 320; }

@@ -37,6 +37,11 @@ class GradientWork {
     return field == kPeak ? select(i < work_.row_count(), value, -dsl::kLowest) : value;
   }
 
+  /// The scores of such a row are 0, of which a spec's score may make NaN. This hides them.
+  Expr logit_of_real_row(const Expr& logit, const Expr& i) const {
+    return Halide::strict_float(select(i < work_.row_count(), logit, -dsl::kInfinity));
+  }
+
   /// Returns all of a row's record but its peak, from the sums of a walk over its keys.
   std::array<std::pair<Field, Expr>, 3> record(const Expr& i, const Expr& max, const Expr& sum,
                                                const Expr& total) const {

@@ -90,7 +90,9 @@ class PlainGradient : PlainScorer {
       if (step.derivative.defined())
         fill_pairs(derivative, derivative.read(a_.j, a_.i) * step.derivative);
     });
-    b_.given(g_.logits, scores_);
+    b_.given(g_.logits, func_of([&](const Expr& j, const Expr& i) {
+               return gradients_.logit_of_real_row(scores_.read(j, i), i);
+             }));
     b_.given(g_.derivative, derivative);
     compute_pairs(g_.weights, scores_);
     find_d_logits();

@@ -67,7 +67,8 @@ class TileGradient : TileScorer {
     const Tiles adjusted = adjust({pairs(rows[0], cache[0]), fill_pairs(1.0f)});
     const Expr peak = gradients_.read(GradientWork::kPeak, row_);
     const Expr share = gradients_.read(GradientWork::kShare, row_);
-    return {drop(t_.map({adjusted[0]}, weight(t_.x, peak) * share), 0.0f - t_.x), adjusted[1]};
+    const Expr logit = options_.score.empty() ? t_.x : gradients_.logit_of_real_row(t_.x, row_);
+    return {drop(t_.map({adjusted[0]}, weight(logit, peak) * share), 0.0f - t_.x), adjusted[1]};
   }
 
   /// dS = P' dP' - P D, and then back through the steps. The softcap's derivative has no sign, so

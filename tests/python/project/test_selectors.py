@@ -17,7 +17,7 @@ def commands(tmp_path):
         program.parent.mkdir(parents=True, exist_ok=True)
         program.write_text('#!/bin/sh\necho "${0##*/}" "$@" >>log\n[ "${0##*/}" != "$FAILING" ]\n')
         program.chmod(0o755)
-    for name in ("bash", "cat", "dirname", "env", "nice", "nproc"):
+    for name in ("bash", "cat", "dirname", "env", "nproc", "paste", "renice"):
         (tmp_path / "bin" / name).symlink_to(shutil.which(name))
     (tmp_path / "build").mkdir()
     script = shutil.copy(ROOT / "tools" / "test", tmp_path / "tools")
