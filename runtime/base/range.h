@@ -38,6 +38,13 @@ struct Range {
     if (empty()) return;
     for (int64_t index = begin / step; index * step < end; ++index) visit(piece(index, step));
   }
+
+  /// Likewise, but counts the multiples from `begin`.
+  template <class Visit>
+  void for_each(int64_t step, Visit visit) const {
+    for (int64_t first = begin; first < end; first += step)
+      visit(Range{first, std::min(first + step, end)});
+  }
 };
 
 }  // namespace attnc::runtime

@@ -22,6 +22,9 @@ struct Extents {
   int64_t index_count = 0;
 
   int64_t group() const { return kv_heads == 0 ? 0 : heads / kv_heads; }
+  Range key_heads_of(Range some) const {
+    return {some.begin / group(), ceil_div(some.end, group())};
+  }
 };
 
 /// One sequence of a batch, and where it lies in the tensors.

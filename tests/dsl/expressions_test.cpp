@@ -114,6 +114,16 @@ TEST_P(Expressions, ChosenKeysKeepTheirPositions) {
   }
 }
 
+TEST_P(Expressions, EachKeyHeadOfAStripeSkipsItsOwnBlocks) {
+  const tools::LoadedLibrary library(
+      dsl::parse_spec({"test", "name = 'test'\nhead_dim = 16\nmask = 'k / 300 == h / 2'"}),
+      generating());
+  options.library = &library.table();
+  const AttentionArgs args =
+      make_args(memory, {.heads = 6, .kv_heads = 3, .kv = 900, .dim = 16, .layout = Layout::bshd});
+  EXPECT_TRUE(matches_reference(args, library.spec()));
+}
+
 TEST_P(Expressions, TilesThatADenseMaskHidesAreSkipped) {
   AttentionArgs args = make_args(memory, {.q = 100, .kv = 600});
   args.mask = memory.poisoned(ATTNC_BOOL, {1, 1, 100, 600});

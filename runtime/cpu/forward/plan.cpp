@@ -65,8 +65,7 @@ Plan::Plan(const Selection& selection, const Extents& largest, const Executor& e
     : selection_(selection),
       largest_(largest),
       executor_(executor),
-      max_rows_(std::min(largest.q_length * largest.group(),
-                         selection.largest(&abi::Blocking::item_rows))),
+      max_rows_(TaskList::max_rows(selection, largest)),
       worker_size_(size_of<ForwardWorker>(selection_, max_rows_)),
       workspace_size_(size_of<Scratch>(*this)) {}
 

@@ -10,6 +10,13 @@ namespace {
 // With this many tasks each, taken largest first, threads finish close together.
 constexpr int64_t kTasksPerThread = 6;
 
+// Stripes are read so much faster that they are worth threads that finish further apart.
+constexpr int64_t kStripesPerThread = 2;
+
+// A wider stripe is read faster, until a block of it no longer fits in L2.
+constexpr int64_t kMaxStripeBytes = 1280 << 10;
+constexpr int64_t kMaxStripeRows = 64;
+
 // Beyond this, a sequence's splits are left to one thread each item.
 constexpr int64_t kSpreadBytesPerThread = 1 << 20;
 
@@ -57,6 +64,12 @@ int64_t SplitResults::arrive() const {
   return ++std::atomic_ref(*reinterpret_cast<int64_t*>(memory_));
 }
 
+int64_t TaskList::max_rows(const Selection& selection, const Extents& largest) {
+  return std::max(
+      std::min(largest.q_length * largest.group(), selection.largest(&abi::Blocking::item_rows)),
+      std::min(largest.heads, kMaxStripeRows));
+}
+
 TaskList::TaskList(Arena& arena, const Selection& selection, const Extents& largest,
                    int64_t threads)
     : selection_(selection),
@@ -65,10 +78,27 @@ TaskList::TaskList(Arena& arena, const Selection& selection, const Extents& larg
       spread_size_(spread_size(largest, padded_width_, threads)),
       spread_(arena.take<std::byte>(static_cast<int64_t>(spread_size_))) {}
 
+int64_t TaskList::stripe_of(const Problem& problem, const Sequence& s, double limit) const {
+  const attnc_attention_args& args = problem.args;
+  const int64_t group = problem.extents.group();
+  const abi::Products& products = selection_.for_rows(group);
+  const auto has_heads_in_tokens = [](const attnc_tensor& t) {
+    return t.strides[kHead] * element_size(t.dtype) == row_bytes(t);
+  };
+  if (s.q_length != 1 || group == 0 || problem.has_indices() || !selection_.is_decode(products) ||
+      !has_heads_in_tokens(args.k) || !has_heads_in_tokens(args.v))
+    return 1;
+  const int64_t block_bytes = products.blocking.key_block * (row_bytes(args.k) + row_bytes(args.v));
+  const int64_t most = std::min(kMaxStripeBytes / block_bytes, kMaxStripeRows / group);
+  auto stripe = static_cast<int64_t>(std::max(std::min(limit, static_cast<double>(most)), 1.0));
+  while (problem.extents.kv_heads % stripe != 0) --stripe;
+  return stripe;
+}
+
 SplitResults TaskList::split_results(const Entry& entry, int64_t rows, int64_t item) const {
   const int64_t tile_rows = selection_.for_rows(rows).blocking.tile_rows;
   const int64_t tallest =
-      std::min(rows, ceil_div(ceil_div(rows, tile_rows), entry.items) * tile_rows);
+      entry.stripe * std::min(rows, ceil_div(ceil_div(rows, tile_rows), entry.items) * tile_rows);
   const size_t size = SplitResults(nullptr, tallest, padded_width_).size(entry.splits);
   return {entry.split_results + (item * size), tallest, padded_width_};
 }
@@ -90,24 +120,30 @@ Executor TaskList::divide(const Problem& problem, const Executor& available) {
     const abi::Blocking& blocking = selection_.for_rows(rows).blocking;
     const int64_t tiles = ceil_div(rows, blocking.tile_rows);
     Entry& entry = entries_[b];
-    entry = {task_count_, ceil_div(tiles, blocking.item_rows / blocking.tile_rows), 1, nullptr};
+    const double shares = executor.threads == 1 ? 0 : cost_of(problem, s) / share;
+    const auto cut_into = [&](int64_t splits) {
+      const auto most_shares = static_cast<double>(splits * kTasksPerThread / kStripesPerThread);
+      return Entry{task_count_, stripe_of(problem, s, most_shares / shares),
+                   ceil_div(tiles, blocking.item_rows / blocking.tile_rows), splits,
+                   spread_ + spread_used};
+    };
+    entry = cut_into(1);
 
-    const int64_t wanted = executor.threads == 1 ? 0 : std::llround(cost_of(problem, s) / share);
-    if (wanted > walks * entry.items) {
+    const int64_t wanted = std::llround(shares);
+    if (wanted > walks * entry.items || entry.stripe < stripe_of(problem, s, INFINITY)) {
       // Splitting the keys comes first, because every further item reads them all again.
-      const Entry spread = {task_count_, entry.items, Splits(problem, s).count(),
-                            spread_ + spread_used};
-      const int64_t items = extents.kv_heads * walks * entry.items;
+      const Entry spread = cut_into(Splits(problem, s).count());
+      const int64_t items = extents.kv_heads / spread.stripe * walks * entry.items;
       const size_t size = items * split_results(spread, rows, 0).size(spread.splits);
       if (spread.splits > 1 && size <= spread_size_ - spread_used) {
         entry = spread;
         spread_used += size;
         for (int64_t item = 0; item < items; ++item) split_results(entry, rows, item).clear();
       } else {
-        entry.items = std::min(ceil_div(wanted, walks), tiles);
+        entry.items = std::clamp(ceil_div(wanted, walks), entry.items, tiles);
       }
     }
-    task_count_ += extents.kv_heads * walks * entry.items * entry.splits;
+    task_count_ += extents.kv_heads / entry.stripe * walks * entry.items * entry.splits;
   }
   return executor;
 }
@@ -125,7 +161,7 @@ Task TaskList::task(const Problem& problem, int64_t index) const {
 
   const int64_t unit = (index - entry->first_task) / entry->splits;
   const int64_t walks = walks_of(problem, s);
-  const int64_t kv_head = unit / entry->items / walks;
+  const int64_t kv_head = unit / entry->items / walks * entry->stripe;
   const int64_t rows_before = unit / entry->items % walks * rows;
   // The last rows come first: under a causal mask they have the most keys.
   const int64_t item = entry->items - 1 - (unit % entry->items);
@@ -134,11 +170,12 @@ Task TaskList::task(const Problem& problem, int64_t index) const {
     return rows_before + std::min(rows, tile * products.blocking.tile_rows);
   };
   const bool spread = entry->splits > 1;
+  // A stripe is a single item, with all the rows of its key heads.
   return {
       .sequence = s,
       .products = &products,
-      .heads = {kv_head * group, (kv_head + 1) * group},
-      .rows = {first_row(item), first_row(item + 1)},
+      .heads = {kv_head * group, (kv_head + entry->stripe) * group},
+      .rows = {first_row(item), first_row(item + 1) * entry->stripe},
       .split = spread ? (index - entry->first_task) % entry->splits : -1,
       .split_results = spread ? split_results(*entry, rows, unit) : SplitResults(nullptr, 0, 0)};
 }

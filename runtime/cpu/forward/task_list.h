@@ -5,6 +5,9 @@
 // cut into splits, whose partial results merge in order. What is computed depends on the sequence
 // alone; the thread count decides only how tall the items are, and whether one thread takes all the
 // splits of an item or they are spread.
+//
+// Where a cache has its heads inside its tokens, one head's rows are slow to read alone. An item of
+// one query then takes a stripe of neighbouring key heads, each in turn for each block.
 #pragma once
 
 #include <cstdint>
@@ -65,6 +68,9 @@ struct Task {
 
 class TaskList {
  public:
+  /// The most rows that an item may have.
+  static int64_t max_rows(const Selection& selection, const Extents& largest);
+
   TaskList(Arena& arena, const Selection& selection, const Extents& largest, int64_t threads);
 
   /// Returns the executor with only as many threads as the problem can use.
@@ -76,11 +82,14 @@ class TaskList {
  private:
   struct Entry {
     int64_t first_task;
-    int64_t items;   // for each walk of each key head
+    int64_t stripe;  // key heads in each item
+    int64_t items;   // for each walk of each stripe
     int64_t splits;  // tasks for each item
     std::byte* split_results;
   };
 
+  /// The most key heads, up to `limit`, that an item of this sequence should take.
+  int64_t stripe_of(const Problem& problem, const Sequence& s, double limit) const;
   SplitResults split_results(const Entry& entry, int64_t rows, int64_t item) const;
 
   const Selection& selection_;

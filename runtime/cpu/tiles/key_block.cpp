@@ -69,10 +69,10 @@ void KeySource::gather(const attnc_tensor& tensor, Range keys, float* scales) co
   });
 }
 
-void KeySource::prefetch(const Round& round, Lookahead& lookahead) const {
+void KeySource::prefetch(const Round& round, int64_t stripe, Lookahead& lookahead) const {
   const attnc_attention_args& args = problem->args;
   const auto add = [&](const attnc_tensor& tensor) {
-    const int64_t bytes = row_bytes(tensor);
+    const int64_t bytes = stripe * row_bytes(tensor);
     const auto add_run = [&](const std::byte* row, int64_t count, int64_t stride) {
       // Scattered pages each miss the TLB, and these walks then overlap.
       if (args.page_table && !indices) __builtin_prefetch(row);
@@ -83,18 +83,21 @@ void KeySource::prefetch(const Round& round, Lookahead& lookahead) const {
   add(args.k);
   if (problem->signature.value_dim > 0 && !problem->values_are_in_keys()) add(args.v);
   // Scales that lie apart would each cost a chunk.
-  if (args.k.dtype != ATTNC_I8 || indices || args.page_table || problem->signature.value_dim == 0)
+  if (args.k.dtype != ATTNC_I8 || indices || args.page_table || stripe > 1 ||
+      problem->signature.value_dim == 0)
     return;
   if (args.k_scales.strides[kRow] == 1) add(args.k_scales);
   if (args.v_scales.strides[kRow] == 1) add(args.v_scales);
 }
 
-int64_t KeySource::run_bytes(int64_t count) const {
+int64_t KeySource::run_bytes(int64_t count, int64_t stripe) const {
   const attnc_attention_args& args = problem->args;
   if (args.page_table) count = std::min(count, args.k.shape[kRow]);
   const auto of = [&](const attnc_tensor& t) {
     const int64_t stride = t.strides[kRow] * element_size(t.dtype);
-    return Lookahead::Run{nullptr, indices ? 1 : count, stride, row_bytes(t)}.joined().bytes;
+    return Lookahead::Run{nullptr, indices ? 1 : count, stride, stripe * row_bytes(t)}
+        .joined()
+        .bytes;
   };
   const bool one = problem->signature.value_dim == 0 || problem->values_are_in_keys();
   return one ? of(args.k) : std::gcd(of(args.k), of(args.v));

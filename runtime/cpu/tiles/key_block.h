@@ -24,11 +24,12 @@ struct KeySource {
   int64_t locate(const attnc_tensor& tensor, Range keys, const void** rows) const;
   /// Copies the one f32 of each row.
   void gather(const attnc_tensor& tensor, Range keys, float* scales) const;
-  /// Adds a round's keys to the lookahead, and then their values.
-  void prefetch(const Round& round, Lookahead& lookahead) const;
+  /// Adds a round's keys to the lookahead, and then their values. `stripe` counts the key heads,
+  /// from this one on.
+  void prefetch(const Round& round, int64_t stripe, Lookahead& lookahead) const;
 
   /// A size that divides the unbroken runs of memory among `count` keys and their values.
-  int64_t run_bytes(int64_t count) const;
+  int64_t run_bytes(int64_t count, int64_t stripe) const;
 
   /// Calls `visit(key)` for each chosen key.
   template <class Visit>

@@ -34,7 +34,9 @@ class Lookahead {
   /// Starts a list whose rows are mostly multiples of `bytes`. Longer chunks make it shorter.
   void clear(int64_t bytes) {
     constexpr int kMostShift = 4;
-    shift_ = std::min(std::countr_zero<uint64_t>(ceil_div(bytes, kLine)), kMostShift);
+    const auto lines = static_cast<uint64_t>(ceil_div(bytes, kLine));
+    const int about_an_eighth = std::bit_width(lines / 16);
+    shift_ = std::min(std::max(std::countr_zero(lines), about_an_eighth), kMostShift);
     size_ = taken_ = 0;
   }
 

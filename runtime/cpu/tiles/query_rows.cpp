@@ -68,8 +68,9 @@ void QueryRows::assign(const Problem& problem, const Sequence& of, int32_t head,
   describe(problem);
 }
 
-// NOLINTNEXTLINE(readability-make-member-function-const): it fills the tables.
 void QueryRows::describe(const Problem& problem) {
+  key_heads = problem.extents.key_heads_of(head_range);
+  each_ = count / key_heads.size();
   if (count == 0) return;
   const auto tabulate = [&](int32_t* table, const int32_t* by, auto entry) {
     // No table decreases, so one whose ends agree is constant. Most are, and short items feel that.

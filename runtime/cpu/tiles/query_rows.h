@@ -10,7 +10,8 @@
 
 namespace attnc::runtime {
 
-/// Rows of one sequence that read one key head. Their positions do not decrease.
+/// Rows of one sequence that read one key head, or one query's rows that read a stripe of them.
+/// Their positions do not decrease.
 class QueryRows {
  public:
   QueryRows(Arena& arena, int64_t capacity);
@@ -47,8 +48,11 @@ class QueryRows {
   Range seen_by_all(Range rows) const { return {band_begins[rows.last()], band_ends[rows.begin]}; }
   Range all() const { return {0, count}; }
 
+  /// The rows that read one of `key_heads`.
+  Range reading(int64_t kv_head) const { return all().piece(kv_head - key_heads.begin, each_); }
+
   Sequence sequence{};
-  Range head_range;
+  Range head_range, key_heads;
   int64_t count = 0;
 
   // An entry for each row.
@@ -62,6 +66,7 @@ class QueryRows {
   void locate(const attnc_tensor& tensor, int64_t batch, const int32_t* by_head, int64_t first_row,
               const void** pointers) const;
 
+  int64_t each_ = 0;              // How many rows read each key head.
   bool are_consecutive_ = false;  // Whether these are successive queries of one head.
 };
 

@@ -61,10 +61,9 @@ void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& block
   blocking_ = blocking;
   arithmetic_ = in_place ? Arithmetic::f32 : arithmetic;
   headroom_ = headroom_for(rows.sequence.kv_length + 1);
-  source_ = {*problem_, rows.sequence, rows.head_range.begin / problem_->extents.group(),
-             rows.queries[0]};
+  source_ = {*problem_, rows.sequence, rows.key_heads.begin, rows.queries[0]};
   // Prefill also prefetches its queries and output, whose rows may lie apart.
-  run_bytes_ = source_.run_bytes(in_place ? blocking.key_block : 1);
+  run_bytes_ = source_.run_bytes(in_place ? blocking.key_block : 1, rows.key_heads.size());
   query_factor_ = problem_->query_factor();
   steps_ = problem_->steps(*selection_.backend.library, query_factor_);
   const QueryFactors factors = query_factors(arithmetic_);
@@ -110,12 +109,14 @@ float Scorer::pairs_among(Range keys) const {
 }
 
 Rounds Scorer::rounds_of(const Sequence& sequence, Range band, Range keys) const {
-  if (problem_->has_indices()) return {keys & problem_->walk(sequence), blocking_.key_block, false};
+  if (problem_->has_indices())
+    return {keys & problem_->walk(sequence), blocking_.key_block, Rounds::kAscending};
   // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.
   const Range whole = {round_down(band.begin, kernels_.lanes),
                        std::min(round_up(band.end, kernels_.lanes), sequence.kv_length)};
+  const auto in_place = rows.key_heads.size() > 1 ? Rounds::kHalvesInTurn : Rounds::kHalvesTogether;
   return {(keys & band).empty() ? Range{} : keys & whole, blocking_.key_block,
-          use_ == KeyBlock::kInPlace};
+          use_ == KeyBlock::kInPlace ? in_place : Rounds::kAscending};
 }
 
 Range Scorer::choose(Range entries) {
@@ -130,16 +131,16 @@ void Scorer::look_ahead(const Rounds& rounds, int64_t n, const Item* next) {
   lookahead_.clear(run_bytes_);
   if (!blocking_.prefetch) return;
   const bool last = n + 1 == rounds.count();
-  if (!last) source_.prefetch(rounds[n + 1], lookahead_);
+  if (!last) source_.prefetch(rounds[n + 1], rows.key_heads.size(), lookahead_);
   if (next && use_ != KeyBlock::kInPlace && !problem_->has_indices())
     prefetch_rows(*next, first, rounds.keys());
   if (next && last) {
-    const int64_t group = next->heads.size();
+    const Range key_heads = problem_->extents.key_heads_of(next->heads);
     const Sequence& s = next->sequence;
-    const int64_t query = next->rows.begin / group;
+    const int64_t query = next->rows.begin / next->heads.size();
     const Range band = {problem_->band(s, s.q_offset + query).begin, problem_->band(s).end};
-    KeySource(*problem_, s, next->heads.begin / group, query)
-        .prefetch(rounds_of(s, band, next->keys)[0], lookahead_);
+    KeySource(*problem_, s, key_heads.begin, query)
+        .prefetch(rounds_of(s, band, next->keys)[0], key_heads.size(), lookahead_);
   }
   lookahead_.level();
 }

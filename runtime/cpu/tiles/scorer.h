@@ -13,7 +13,7 @@
 
 namespace attnc::runtime {
 
-/// Rows of a sequence that share a key head, as QueryRows numbers them, against some of its keys.
+/// Rows of a sequence, as QueryRows numbers them, against some of its keys.
 struct Item {
   Sequence sequence;
   Range heads, rows, keys;
@@ -93,7 +93,7 @@ class Scorer {
   void adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives);
   /// Calls `enter` before the first visible tile of a block, and `visit` on each.
   template <class Enter, class Visit>
-  void visit_block(Range block, Enter enter, Visit visit);
+  void visit_block(Range readers, Range block, Enter enter, Visit visit);
   /// The walk over those of `keys` that rows with this band may see.
   Rounds rounds_of(const Sequence& sequence, Range band, Range keys) const;
   /// Returns the block of the chosen keys among `entries`.
@@ -124,30 +124,32 @@ void Scorer::for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visi
     bool prefetching = false;
     for (const Range block : rounds[n]) {
       if (block.empty()) continue;
-      const auto enter = [&] {
-        block_.load(source_, block, use_, arithmetic_);
-        if (!std::exchange(prefetching, true)) look_ahead(rounds, n, next);
-      };
-      visit_block(problem_->has_indices() ? choose(block) : block, enter, visit);
+      for (KeySource head = source_; head.kv_head < rows.key_heads.end; ++head.kv_head) {
+        const auto enter = [&] {
+          block_.load(head, block, use_, arithmetic_);
+          if (!std::exchange(prefetching, true)) look_ahead(rounds, n, next);
+        };
+        visit_block(rows.reading(head.kv_head), problem_->has_indices() ? choose(block) : block,
+                    enter, visit);
+      }
     }
   }
 }
 
 template <class Enter, class Visit>
-void Scorer::visit_block(Range block, Enter enter, Visit visit) {
-  if (visibility_.classify(rows.all(), block) == abi::kHidden) return;
+void Scorer::visit_block(Range readers, Range block, Enter enter, Visit visit) {
+  if (visibility_.classify(readers, block) == abi::kHidden) return;
   bool entered = false;
-  rows.all().for_pieces(blocking_.tile_rows, [&](Range tall) {
+  readers.for_each(blocking_.tile_rows, [&](Range tall) {
     const abi::Visibility seen = visibility_.classify(tall, block);
     if (seen == abi::kHidden) return;
     // Where an edge crosses the block, lower tiles follow it more closely.
-    tall.for_pieces(seen == abi::kMixed ? blocking_.edge_rows : blocking_.tile_rows,
-                    [&](Range low) {
-                      const Tile tile = visibility_.trim(low, block);
-                      if (tile.keys.empty()) return;
-                      if (!std::exchange(entered, true)) enter();
-                      visit(tile);
-                    });
+    tall.for_each(seen == abi::kMixed ? blocking_.edge_rows : blocking_.tile_rows, [&](Range low) {
+      const Tile tile = visibility_.trim(low, block);
+      if (tile.keys.empty()) return;
+      if (!std::exchange(entered, true)) enter();
+      visit(tile);
+    });
   });
 }
 

@@ -32,11 +32,13 @@ abi::Visibility Visibility::classify_by_spec(Range rows, Range keys) const {
   int32_t visibility = abi::kVisible;
   if (kernels_.classify) {
     if (problem_->has_indices()) return abi::kMixed;
+    const int64_t group = problem_->extents.group();
+    const Range heads = rows_.head_range.piece(rows_.heads[rows.begin] / group, group);
     call(kernels_.classify, {.params = problem_->params(library_),
                              .visibility = &visibility,
                              .sequence = rows_.sequence.facts(),
-                             .first_head = problem_->name_of(rows_.head_range.begin),
-                             .last_head = problem_->name_of(rows_.head_range.last()),
+                             .first_head = problem_->name_of(heads.begin),
+                             .last_head = problem_->name_of(heads.last()),
                              .first_query = rows_.positions[rows.begin],
                              .last_query = rows_.positions[rows.last()],
                              .first_key = i32(keys.begin),

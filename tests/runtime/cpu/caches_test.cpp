@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "runtime/base/range.h"
+#include "runtime/base/tensor.h"
 #include "tests/support/tester.h"
 #include "tools/reference/attention.h"
 #include "tools/reference/elements.h"
@@ -183,6 +184,47 @@ TEST_P(CpuCaches, TheBitsDoNotDependOnTheThreadCount) {
     for (const int threads : {2, 3, 7}) {
       options.threads = threads;
       ASSERT_EQ(results_of(args, options), expected)
+          << "seed " << seed << ", " << threads << " threads";
+    }
+  }
+}
+
+TEST_P(CpuCaches, HeadsInsideTokensGiveTheBitsOfHeadsApart) {
+  for (uint32_t seed = 0; seed < seeds(24); ++seed) {
+    memory = Memory(seed);
+    constexpr std::array kTypes = {ATTNC_F32, ATTNC_F16,  ATTNC_BF16,
+                                   ATTNC_I8,  ATTNC_Q8_0, ATTNC_Q4_0};
+    Sizes sizes = {.batch = memory.pick(1, 2),
+                   .kv_heads = memory.pick({2, 3, 6, 12}),
+                   .kv = memory.pick(1, memory.pick({400, 3300})),
+                   .dim = 32,
+                   .cache = kTypes.at(seed % kTypes.size()),
+                   .layout = Layout::bshd};
+    sizes.heads = sizes.kv_heads * memory.pick({1, 3, 7, 16});
+    AttentionArgs inside = make_args(memory, sizes);
+    inside.has_window = seed % 5 == 0 ? 1 : 0;
+    inside.window_left = inside.has_window * memory.pick(0, sizes.kv);
+    inside.sinks = static_cast<float*>(memory.normal(ATTNC_F32, {1, 1, 1, sizes.heads}).data);
+    if (seed % 4 != 0) {
+      // Each key head hides other blocks.
+      inside.mask = memory.poisoned(ATTNC_F32, {1, sizes.heads, 1, sizes.kv});
+      fill(inside.mask, [&](auto, int64_t h, auto, int64_t j) {
+        return ((h * sizes.kv_heads / sizes.heads) + (j / 300)) % 3 == 0 ? -kInfinity : 0;
+      });
+    }
+    AttentionArgs apart = inside;
+    for (attnc_tensor* t : {&apart.k, &apart.v}) {
+      const attnc_tensor copy = memory.poisoned(t->dtype, runtime::shape_of(*t));
+      for_each_index(runtime::shape_like(copy, 1).data(), [&](auto b, auto h, auto j, auto) {
+        std::copy_n(runtime::row_of(*t, b, h, j), runtime::row_bytes(copy),
+                    runtime::row_of(copy, b, h, j));
+      });
+      *t = copy;
+    }
+    const std::vector<double> expected = results_of(apart, options);
+    for (const int threads : {1, 2, 7}) {
+      options.threads = threads;
+      ASSERT_EQ(results_of(inside, options), expected)
           << "seed " << seed << ", " << threads << " threads";
     }
   }
