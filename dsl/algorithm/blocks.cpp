@@ -19,7 +19,7 @@ constexpr int kByteZero = 128;
 
 // Dithering may round a weight up by one more.
 constexpr int kWeightLevels = 32766;
-static_assert(int64_t{abi::kMaxKeyBlock} * kByteZero * (kWeightLevels + 1) <=
+static_assert(int64_t{abi::kMaxKeyBlock} * 0xFF * (kWeightLevels + 1) <=
                   std::numeric_limits<int32_t>::max(),
               "a sum of weighted values must fit in i32");
 
@@ -91,16 +91,23 @@ Quantised::Quantised(DType type, const Func& values)
       cast<uint8_t>(type == DType::q8_0 ? code(y) : code(y) | (code(y + code_bytes(type)) << 4));
 }
 
+Func by_block(const Func& query) {
+  const Var x("x");
+  const Var i("i");
+  const Var b("b");
+  const Func parts("parts");
+  parts(x, i, b) = query((b * kBlock) + x, i);
+  return parts;
+}
+
 IntegerScores::IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks,
-                             const Expr& rows, const Func& query, const Func& codes,
+                             const Expr& rows, const Func& parts, const Func& codes,
                              const Func& scales) {
   const Var x("x");
   const Var part("part");
   const Var b("b");
   const Var i("i");
   const Var j("j");
-  const Func parts("parts");
-  parts(x, part) = query((part / rows * kBlock) + x, part % rows);
   queries = {arithmetic, parts, {kBlock, arithmetic == Arithmetic::i8 ? 127.0f : 32767.0f}};
 
   // The instructions want unsigned keys. Flipping a byte's sign bit adds 128 to it.
@@ -146,20 +153,26 @@ IntegerSum::IntegerSum(DType type, const Expr& blocks, const Expr& keys, const F
       dithered_i16(strictly(Strict::multiply, weights(j, i), scales(j, b)) * bounds.inverse(i), j);
   words(j, b, i) = Halide::concat_bits({elements(2 * j, b, i), elements((2 * j) + 1, b, i)});
   weight_sum = {Func("weight_sum"), RDom(0, keys, "k")};
-  weight_sum.total(b, i) += signed_value(elements(weight_sum.r, b, i));
-  const bool packed = type == DType::q4_0;
-  offsets(b, i) = packed ? -kNibbleZero * weight_sum.total(b, i) : 0;
+  weight_sum.total(i, b) += signed_value(elements(weight_sum.r, b, i));
+  offsets(i, b) = -kNibbleZero * weight_sum.total(i, b);
 
+  const bool packed = type == DType::q4_0;
   dot = {Func("dot"), RDom(0, keys / 2, "w")};
   const Expr first = codes((b * code_bytes(type)) + y, 2 * dot.r);
   const Expr second = codes((b * code_bytes(type)) + y, (2 * dot.r) + 1);
+  // The sums of whole bytes and of their upper codes take one mask between them, and no shift.
+  const Expr bytes = cast<uint32_t>(first) | (cast<uint32_t>(second) << 16);
   const Expr pair =
-      packed ? nibbles(cast<uint32_t>(first) | (cast<uint32_t>(second) << 16), n, 0x000F000F)
+      packed ? select(n == 0, bytes, bytes & 0x00F000F0)
              : zipped(cast<int16_t>(signed_value(first)), cast<int16_t>(signed_value(second)));
-  dot.total(y, n, b, i) = offsets(b, i);
   dot.total(y, n, b, i) +=
       packed_dot(Arithmetic::i16, words(dot.r, is_blocked(type) ? Expr(b) : 0, i), pair);
-  const Expr total = strictly(Strict::multiply, cast<float>(dot.total(y, n, b, i)), bounds.step(i));
+  Expr sum = dot.total(y, n, b, i);
+  if (packed) {
+    const Expr upper = dot.total(y, 1, b, i);
+    sum = select(n == 0, dot.total(y, 0, b, i) - upper, upper >> 4) + offsets(i, b);
+  }
+  const Expr total = strictly(Strict::multiply, cast<float>(sum), bounds.step(i));
   totals(y, n, b, i) = packed ? total : unzipped(total);
 }
 

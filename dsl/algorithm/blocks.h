@@ -31,12 +31,16 @@ struct Quantised {
   Func codes{"codes"};    ///< (byte, b, row)
 };
 
+/// (x, i, b) of `query(x, i)`.
+Func by_block(const Func& query);
+
 /// Q K^T, from the keys' `codes(word, j)` and `scales(j, b)`.
 ///
 /// Each *part* of the queries, which is one block of one row, is rounded with a step of its own.
+/// `parts(x, b * rows + i)` is what `by_block` gives.
 struct IntegerScores {
   IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks, const Expr& rows,
-                const Func& query, const Func& codes, const Func& scales);
+                const Func& parts, const Func& codes, const Func& scales);
 
   Operand queries;              ///< (x, part)
   Reduction query_sum;          ///< (part)
@@ -59,8 +63,8 @@ struct IntegerSum {
   Operand bounds;             ///< (j, i): weights times ranges, whose step is the row's
   Func elements{"elements"};  ///< (j, b, i)
   Func words{"words"};        ///< (pair of keys, b, i)
-  Reduction weight_sum;       ///< (b, i)
-  Func offsets{"offsets"};    ///< (b, i): cancels the values' zero point
+  Reduction weight_sum;       ///< (i, b)
+  Func offsets{"offsets"};    ///< (i, b): cancels q4_0's zero point
   Reduction dot;              ///< (byte, code in it, b, i), over pairs of keys
   Func totals{"totals"};      ///< (byte, code in it, b, i)
 };

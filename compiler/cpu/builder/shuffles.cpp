@@ -33,25 +33,28 @@ class LowerShuffles : public IRMutator {
   Expr visit(const VectorReduce* op) override {
     const int count = op->type.lanes();
     const int lanes = op->value.type().lanes() / count;
-    const bool wanted = op->type.is_float() || (op->type.is_uint() && op->op == VectorReduce::Max);
-    if (!wanted || !std::has_single_bit(static_cast<unsigned>(count))) return IRMutator::visit(op);
+    const bool wanted =
+        op->type.bits() == 32 && (op->op == VectorReduce::Add || op->op == VectorReduce::Max);
+    if (!wanted) return IRMutator::visit(op);
     dsl::Lets lets;
     const Expr all = lets.bind(mutate(op->value));
-    std::vector<Expr> vectors(count);
+    // Zeros fill the tree, and LLVM removes the branches that have nothing else.
+    std::vector<Expr> vectors(std::bit_ceil<unsigned>(count),
+                              Halide::Internal::make_zero(op->type.with_lanes(lanes)));
     for (int v = 0; v < count; ++v) vectors[v] = Shuffle::make_slice(all, v * lanes, 1, lanes);
     const auto fold = [&](const Expr& a, const Expr& b) {
       return lets.bind(op->op == VectorReduce::Add ? a + b : max(a, b));
     };
     // LLVM would turn the first two levels into horizontal additions, which are slower than zips.
-    const bool zips = count >= 4 && lanes >= 4;
+    const bool zips = vectors.size() >= 4 && lanes >= 4;
     if (zips) {
       const auto zipped = [&](const Expr& a, const Expr& b) {
         return fold(zip(a, b, 0), zip(a, b, 1));
       };
-      for (int v = 0; v < count; v += 4)
+      for (size_t v = 0; v < vectors.size(); v += 4)
         vectors[v / 4] =
             zipped(zipped(vectors[v], vectors[v + 2]), zipped(vectors[v + 1], vectors[v + 3]));
-      vectors.resize(count / 4);
+      vectors.resize(vectors.size() / 4);
     }
     for (int bit = zips ? 4 : 1; bit < lanes; bit *= 2) {
       if (vectors.size() == 1) vectors.push_back(vectors.front());

@@ -31,6 +31,10 @@ std::vector<Span> cover_rows(const Expr& rows, int largest) {
   return cover(rows, largest, {4, 2, 1});
 }
 
+std::vector<Span> cover_few_rows(const Expr& rows, int largest) {
+  return cover(rows, largest, {4, 3, 2, 1});
+}
+
 std::vector<Span> cover_columns(const Expr& vectors, int largest) {
   const auto remainder = Halide::Internal::as_const_int(simplify(vectors % largest));
   if (remainder && *remainder > 0) return cover(vectors, largest, {static_cast<int>(*remainder)});

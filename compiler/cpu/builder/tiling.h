@@ -36,6 +36,9 @@ std::vector<Span> cover(const Expr& total, int largest, const std::vector<int>& 
 /// Likewise for the rows of a product.
 std::vector<Span> cover_rows(const Expr& rows, int largest);
 
+/// Likewise for decode, where each tile unpacks the cache again, and many groups have 3 or 7 heads.
+std::vector<Span> cover_few_rows(const Expr& rows, int largest);
+
 /// Likewise for the columns of a product. A constant remainder gets a tile of just its width.
 std::vector<Span> cover_columns(const Expr& vectors, int largest);
 

@@ -3,6 +3,7 @@
 // These run at the speed of memory, so they prefetch from inside their reductions. Each stride of
 // a reduction is unrolled, to be long enough to repay that and short enough to keep it even.
 #include <algorithm>
+#include <bit>
 
 #include "compiler/cpu/builder/operands.h"
 #include "compiler/cpu/kernels/kernels.h"
@@ -82,9 +83,10 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
                              : in.queries;
   k.look_ahead(k.args.ahead, in.rows * keys * steps);
 
-  for (const Span& rows : cover_rows(in.rows, largest.rows)) {
-    const RegisterTile tile = {
-        rows.step, std::clamp(k.target().registers / 2 / rows.step, 1, largest.vectors)};
+  for (const Span& rows : cover_few_rows(in.rows, largest.rows)) {
+    const int room =
+        static_cast<int>(std::bit_floor<unsigned>(k.target().registers / 2 / rows.step));
+    const RegisterTile tile = {rows.step, std::clamp(room, 1, largest.vectors)};
     dsl::Attention a({.dim = steps * k.lanes()});
     k.given(a.query, queries);
     k.given(a.key, stored);
@@ -134,7 +136,7 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
   const int unit = dealt ? 2 : 1;
   const int vectors = k.target().vectors_in(value_dim);
   const Memory totals = k.tile(k.args.scratch.tile, {value_dim});
-  for (const Span& rows : cover_rows(in.rows, largest.rows)) {
+  for (const Span& rows : cover_few_rows(in.rows, largest.rows)) {
     const int widest = widened_for(largest, rows.step);
     const bool one_more = vectors == widest + 1 && fits_registers(k.target(), {rows.step, vectors});
     for (const Span& columns :

@@ -20,9 +20,9 @@ using Halide::Var;
 
 constexpr int kKeyStride = DecodeScratch::kKeyStride;
 
-// Prefetches are paced in units of about one key of one block for one row. Gathering its scale
-// and unpacking it are each worth a few rows.
-constexpr int kWorkOfAScale = 1;
+// Prefetches are paced in units of about one key of one block for one row. Gathering a key's
+// scales is worth a few.
+constexpr int kWorkOfScales = 3;
 
 /// Copies each block's scale out of its row, so that a vector can take those of several keys.
 /// Returns (j, b) in f32.
@@ -36,20 +36,15 @@ Func gather_scales(KernelBuilder& k, const abi::Rows& rows, const DecodeScratch&
   bits(j, b) = k.rows(rows, UInt(16), scales_in(type)).read(b, j);
   bits.split(j, key_tile, j, kKeysAtOnce, TailStrategy::RoundUp).reorder(j, b, key_tile).unroll(j);
   k.compute(bits, k.tile(scratch.scales, {kKeyStride}), {{0, keys}, {0, blocks}});
-  k.pace("b", kKeysAtOnce * kWorkOfAScale);
+  // In the loop over blocks, the prefetcher's counters would push the rows' pointers to the stack.
+  k.pace("key_tile", kKeysAtOnce * kWorkOfScales);
   const Func scales("scales");
   scales(j, b) = dsl::widen(bits(j, b), DType::f16);
   return scales;
 }
 
 Expr total_work(DType cache, const Expr& rows, const Expr& keys, const Expr& blocks) {
-  return (rows + (is_blocked(cache) ? kWorkOfAScale : 0)) * keys * blocks;
-}
-
-/// Sums a short row of integers across the lanes.
-Func summed_in_lanes(const Func& out, const dsl::Reduction& sum, int lanes) {
-  schedule_lane_reduction(out, out.args()[0], sum, lanes);
-  return out;
+  return ((rows * blocks) + (is_blocked(cache) ? kWorkOfScales : 0)) * keys;
 }
 
 }  // namespace
@@ -68,21 +63,28 @@ void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, DType cache,
   const Func codes = k.rows(k.args.keys.rows, UInt(32), codes_in(cache, 4));
   const Func scales =
       is_blocked(cache) ? gather_scales(k, k.args.keys.rows, scratch, cache, keys, blocks) : Func();
+  const Func by_block = dsl::by_block(in.queries);
+  const Memory query_parts = k.tile(scratch.tile, {kBlock});
   const auto algorithm = [&] {
-    return dsl::IntegerScores(cache, arithmetic, blocks, in.rows, in.queries, codes, scales);
+    return dsl::IntegerScores(cache, arithmetic, blocks, in.rows, query_parts, codes, scales);
   };
 
-  const dsl::IntegerScores first = algorithm();
-  const Halide::Range parts(0, in.rows * blocks);
   const Memory offsets = k.tile(scratch.offsets);
-  find_ranges(k, first.queries, parts, 1, steps, inverses);
-  k.compute(first.queries.step, steps, {parts});
-  k.compute(vectorized(first.queries.elements, k.lanes()),
-            k.tile(scratch.words, {kBlock}, dsl::element_type(arithmetic)), {{0, kBlock}, parts});
-  k.compute(summed_in_lanes(first.offsets, first.query_sum, k.lanes()), offsets, {parts});
+  const Memory elements = k.tile(scratch.words, {kBlock}, dsl::element_type(arithmetic));
+  k.compute(vectorized(by_block, k.lanes()), k.tile(scratch.tile, {kBlock, kBlock * in.rows}),
+            {{0, kBlock}, {0, in.rows}, {0, blocks}});
+  for (const Span& parts : cover(in.rows * blocks, 4, {1})) {
+    const dsl::IntegerScores s = algorithm();
+    find_ranges(k, s.queries, parts.range(), parts.step, steps, inverses);
+    k.compute(vectorized(s.queries.step, parts.step), steps, {parts.range()});
+    k.compute(vectorized(s.queries.elements, k.lanes(), parts.step), elements,
+              {{0, kBlock}, parts.range()});
+    k.compute(reduced_by_rows(s.offsets, s.query_sum, parts.step, k.lanes()), offsets,
+              {parts.range()});
+  }
 
   const Memory words = k.tile(scratch.words, {kBlock / per_word(arithmetic)}, UInt(32));
-  for (const Span& rows : cover_rows(in.rows, largest.rows)) {
+  for (const Span& rows : cover_few_rows(in.rows, largest.rows)) {
     dsl::IntegerScores s = algorithm();
     k.given(s.queries.along, words);
     k.given(s.queries.step, steps);
@@ -157,9 +159,9 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
   };
   const Memory elements = by_part(kKeyStride, UInt(16));
   const Memory words = by_part(kKeyStride / 2, UInt(32));
-  const Memory offsets = k.tile(scratch.offsets, {blocks});
+  const Memory offsets = k.tile(scratch.offsets, {in.rows});
   const Memory totals = k.tile(scratch.tile, {bytes, kBlock, blocks * kBlock});
-  for (const Span& rows : cover_rows(in.rows, largest.rows)) {
+  for (const Span& rows : cover_few_rows(in.rows, largest.rows)) {
     dsl::IntegerSum s = algorithm();
     const Var y = s.totals.args()[0];
     const Var n = s.totals.args()[1];
@@ -176,9 +178,10 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
         .unroll(i);
     k.compute(s.elements, elements, {{0, keys}, {0, scaled_blocks}, rows.range()});
     k.given(s.words, words);
-    if (cache == DType::q4_0)
-      k.compute(summed_in_lanes(s.offsets, s.weight_sum, k.lanes()), offsets,
-                {{0, blocks}, rows.range()});
+    if (cache == DType::q4_0) {
+      k.compute(reduced_by_rows(s.offsets, s.weight_sum, rows.step, k.lanes()), offsets,
+                {rows.range(), {0, blocks}});
+    }
 
     const auto in_registers = [&](Halide::Stage stage) { stage.vectorize(y).unroll(n).unroll(i); };
     s.totals
