@@ -122,7 +122,7 @@ Executor TaskList::divide(const Problem& problem, const Executor& available) {
     Entry& entry = entries_[b];
     const double shares = executor.threads == 1 ? 0 : cost_of(problem, s) / share;
     const auto cut_into = [&](int64_t splits) {
-      const auto most_shares = static_cast<double>(splits * kTasksPerThread / kStripesPerThread);
+      const double most_shares = static_cast<double>(splits) * kTasksPerThread / kStripesPerThread;
       return Entry{task_count_, stripe_of(problem, s, most_shares / shares),
                    ceil_div(tiles, blocking.item_rows / blocking.tile_rows), splits,
                    spread_ + spread_used};
