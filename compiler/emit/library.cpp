@@ -1,8 +1,10 @@
 #include "compiler/emit/library.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "compiler/base/params.h"
@@ -24,7 +26,13 @@ uint32_t bits_of(const std::vector<DType>& types) {
 }
 
 abi::Blocking staged_blocking(const auto& s, bool tuned) {
-  return {s.key_block, s.tile_rows, s.edge_rows, s.item_rows, s.prefetch, tuned};
+  return {.key_block = s.key_block,
+          .tile_rows = s.tile_rows,
+          .edge_rows = s.edge_rows,
+          .item_rows = s.item_rows,
+          .prefetch = s.prefetch,
+          .streams = abi::Lookahead::kMaxStreams,
+          .tuned = tuned};
 }
 
 /// Such as "decode_d64v64_bf16" or "prefill_any_in_i8".
@@ -82,7 +90,7 @@ class TargetPlanner {
   }
 
   /// Makes the unit that kernels are added to. Several targets' tables may share it.
-  void begin_unit(abi::Target provider, const std::string& name, cpu::RegisterTile tile = {}) {
+  void begin_unit(abi::Target provider, const std::string& name, const std::string& variant = {}) {
     std::string full = fmt::format("{}_{}_{}", spec_.name, abi::name_of(provider), name);
     std::ranges::replace(full, '-', '_');
     std::vector<Unit>& units = library_.units;
@@ -90,7 +98,7 @@ class TargetPlanner {
     if (unit_ < units.size()) return;
     CpuTarget target = target_of(provider);
     target.halide = target_of(options_.compile_as.value_or(provider)).halide;
-    units.push_back({full, fmt::format("{}x{}", tile.rows, tile.vectors), target});
+    units.push_back({full, variant, target});
   }
   void begin_unit(const std::string& name) {
     begin_unit(provider_of(target_.id, Arithmetic::f32).value_or(target_.id), name);
@@ -114,7 +122,8 @@ class TargetPlanner {
   template <class Args, class Define, class... Parameters>
   void add_product(abi::Kernel<Args>& entry, const KernelId& id, const std::string& which,
                    cpu::RegisterTile tile, Define define, Parameters... parameters) {
-    begin_unit(id.target, label_of(id) + which, tile);
+    const std::tuple variant(tile.rows, tile.vectors, static_cast<int>(parameters)...);
+    begin_unit(id.target, label_of(id) + which, fmt::to_string(variant));
     add(entry, "product", define, tile, parameters...);
   }
 
@@ -144,14 +153,14 @@ class TargetPlanner {
     const auto [s, tuned] = schedule_of<cpu::DecodeSchedule>(id);
     if (is_integer(id.arithmetic)) {
       add_product(table.score, id, "_score", {s.score_rows, 1}, cpu::integer_score, id.type,
-                  id.arithmetic);
+                  id.arithmetic, s.streams);
       add_product(table.weighted_sum, id, "_weigh", s.weighted_sum, cpu::integer_weighted_sum,
-                  id.type);
+                  id.type, s.streams);
     } else {
       add_product(table.score, id, "_score", {s.score_rows, 4}, cpu::decode_score, id.head.dim,
-                  id.type);
+                  id.type, s.streams);
       add_product(table.weighted_sum, id, "_weigh", s.weighted_sum, cpu::decode_weighted_sum,
-                  id.head.value_dim, id.type);
+                  id.head.value_dim, id.type, s.streams);
     }
     table.arithmetic = id.arithmetic;
     table.blocking = {.key_block = s.key_block,
@@ -159,6 +168,7 @@ class TargetPlanner {
                       .edge_rows = s.max_rows,
                       .item_rows = s.max_rows,
                       .prefetch = s.prefetch,
+                      .streams = s.streams,
                       .tuned = tuned};
   }
 

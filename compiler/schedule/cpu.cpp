@@ -72,6 +72,7 @@ DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl:
       .weighted_sum = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
       .key_block = std::clamp(static_cast<int>(std::bit_floor(block_bytes / key_bytes)), 32, 256),
       .prefetch = 1,
+      .streams = 4,
       .max_rows = abi::kFewRows,
   };
 }
@@ -83,6 +84,7 @@ DecodeSchedule default_integer_decode(const CpuTarget& target) {
           .weighted_sum = {rows, 2},
           .key_block = abi::kMaxKeyBlock,
           .prefetch = 1,
+          .streams = 4,
           .max_rows = abi::kFewRows};
 }
 

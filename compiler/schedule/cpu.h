@@ -21,10 +21,10 @@ struct PrefillSchedule {
 
 /// Few query rows: keys and values are read once, where they are.
 struct DecodeSchedule {
-  int score_rows;             ///< Query rows that share each load of a key. A power of two.
-  RegisterTile weighted_sum;  ///< Fewer rows get more vectors.
-  int key_block, prefetch;    ///< See abi::Blocking.
-  int max_rows;               ///< More rows than this repay staging, and take the prefill schedule.
+  int score_rows;                    ///< Query rows that share each load of a key. A power of two.
+  RegisterTile weighted_sum;         ///< Fewer rows get more vectors.
+  int key_block, prefetch, streams;  ///< See abi::Blocking.
+  int max_rows;  ///< More rows than this repay staging, and take the prefill schedule.
 };
 
 /// The backward pass, which stages its operands as prefill does.

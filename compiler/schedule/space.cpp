@@ -43,7 +43,8 @@ std::vector<Knob> knobs(DecodeSchedule& s) {
   return {{"score_rows", &s.score_rows, 1, kMaxTileSide, {2, 4, 8}},
           {"weigh_rows", &s.weighted_sum.rows, 1, kMaxTileSide, {2, 4, 8}, true},
           {"weigh_vectors", &s.weighted_sum.vectors, 1, kMaxTileSide, kTileVectors},
-          {"key_block", &s.key_block, 4, abi::kMaxKeyBlock, {16, 32, 64, 128, 256}},
+          {"key_block", &s.key_block, 4, abi::kMaxKeyBlock, {16, 32, 64, 128, 256}, true},
+          {"streams", &s.streams, 1, abi::Lookahead::kMaxStreams, {2, 4}},
           {"prefetch", &s.prefetch, 0, 1, {0, 1}}};
 }
 

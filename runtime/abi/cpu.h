@@ -95,10 +95,10 @@ struct QuantiseWeightsArgs {
 
 /// Memory for a kernel to prefetch as it goes. It need not be readable.
 ///
-/// There are kStreams lists of chunks, `stride` entries apart. A chunk is 2^shift cache lines, and
-/// a step takes the next line of each list.
+/// Each of the schedule's streams has a list of chunks, and the lists are `stride` entries apart. A
+/// chunk is 2^shift cache lines, and a step takes the next line of each list.
 struct Lookahead {
-  static constexpr int kStreams = 4;
+  static constexpr int kMaxStreams = 4;
   static constexpr int kLine = 64;
 
   const uintptr_t* chunks;

@@ -14,7 +14,7 @@
 
 namespace attnc::abi {
 
-inline constexpr uint32_t kVersion = 4;
+inline constexpr uint32_t kVersion = 5;
 
 /// The part of an attention schedule that the runtime's loops carry out.
 struct Blocking {
@@ -23,6 +23,7 @@ struct Blocking {
   int32_t edge_rows;  ///< The same, where the edge of the band crosses the block.
   int32_t item_rows;  ///< Most rows that share one pass over the keys.
   int32_t prefetch;   ///< Whether the next block is prefetched.
+  int32_t streams;    ///< The lists that the products take their prefetches from.
   int32_t tuned;
 };
 

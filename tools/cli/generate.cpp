@@ -132,7 +132,8 @@ void add_generate(CLI::App& app, decltype(&needs_of_model) read_model) {
       "Examples:\n"
       "  attnc generate local.toml -o out\n"
       "  attnc generate --model SmolLM2-135M -o out         # just what that folder's layers need\n"
-      "  attnc generate --name demo --head-dim 72 -o out    # out/demo.h and out/libdemo.a");
+      "  attnc generate --name demo --head-dim 72 -o out    # out/demo.h and out/libdemo.a\n"
+      "  attnc generate --name demo --head-dim 64,128 --dtype f32,bf16 -o out");
   const auto list = [&](const std::string& flag, auto& values, const std::string& help) {
     return command.add_option(flag, values, help)->delimiter(',')->allow_extra_args(false);
   };

@@ -52,13 +52,14 @@ Memory KernelBuilder::rows(const abi::Rows& member, Halide::Type type, Location:
       {.pointer = pointer(field_of(member)), .is_row_table = true, .blocks = blocks});
 }
 
-void KernelBuilder::look_ahead(const abi::Lookahead& ahead, const Expr& total_work) {
+void KernelBuilder::look_ahead(const abi::Lookahead& ahead, const Expr& total_work, int streams) {
   prefetcher_ = {pointer(field_of(ahead.chunks)),
                  scalar(ahead.stride),
                  scalar(ahead.shift),
                  scalar(ahead.first),
                  scalar(ahead.count),
-                 total_work};
+                 total_work,
+                 streams};
 }
 
 void KernelBuilder::pace(const std::string& loop, int work) {

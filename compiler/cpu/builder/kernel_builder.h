@@ -60,7 +60,8 @@ class KernelBuilder {
   Memory tile(const Field& field, std::vector<Expr> strides, Halide::Type type);
 
   /// Prefetches `ahead` over a kernel that does `total_work` in all.
-  void look_ahead(const abi::Lookahead& ahead, const Expr& total_work);
+  void look_ahead(const abi::Lookahead& ahead, const Expr& total_work,
+                  int streams = abi::Lookahead::kMaxStreams);
   /// In what was last computed, each iteration over `loop` is `work` of that total.
   void pace(const std::string& loop, int work);
 

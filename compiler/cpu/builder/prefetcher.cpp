@@ -68,8 +68,8 @@ Stmt Prefetcher::pace(const Stmt& stmt, const std::string& loop, int work) {
   const Expr index = Variable::make(Int(32), "prefetch.index");
   const Expr entry = cast<int32_t>(cast<uint32_t>(index) >> cast<uint32_t>(shift));
   const Expr offset = cast<uint32_t>((index & ((1 << shift) - 1)) * abi::Lookahead::kLine);
-  std::vector<Stmt> probes(abi::Lookahead::kStreams);
-  for (int stream = 0; stream < abi::Lookahead::kStreams; ++stream)
+  std::vector<Stmt> probes(streams);
+  for (int stream = 0; stream < streams; ++stream)
     probes[stream] = prefetch(load(UInt(64), chunks, entry + (stream * stride)) + offset);
   Stmt step = Block::make(probes);
   step = serial_loop("prefetch.index", due(before), due(after) - due(before), step);

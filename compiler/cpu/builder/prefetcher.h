@@ -23,6 +23,7 @@ struct Prefetcher {
   std::string chunks;  ///< The variable that points to the table.
   Halide::Expr stride, shift, first, count;
   Halide::Expr total_work;
+  int streams;
   bool has_paced = false;
 };
 

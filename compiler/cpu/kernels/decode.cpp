@@ -73,7 +73,8 @@ Memory reordered(KernelBuilder& k, const Func& from, const float* const& to, int
 }  // namespace
 
 // The head dimension is in the lanes. A tile is rows x keys, each with a vector of partial sums.
-void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DType cache) {
+void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DType cache,
+                  int streams) {
   const int steps = k.target().vectors_in(dim);
   const ScoreOperands in(k, steps * k.lanes(), Arithmetic::f32);
   const Expr keys = in.vectors * k.lanes();
@@ -81,7 +82,7 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
   const Memory queries = is_dealt(k, cache, dim)
                              ? reordered(k, in.queries, k.args.scratch.tile, dim, in.rows, true)
                              : in.queries;
-  k.look_ahead(k.args.ahead, in.rows * keys * steps);
+  k.look_ahead(k.args.ahead, in.rows * keys * steps, streams);
 
   for (const Span& rows : cover_few_rows(in.rows, largest.rows)) {
     const int room =
@@ -119,11 +120,11 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
 }
 
 void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
-                         DType cache) {
+                         DType cache, int streams) {
   const WeightedSumOperands in(k, value_dim, Arithmetic::f32);
   const Expr keys = vectors_in(in.keys, k.lanes()) * k.lanes();
   const Func stored = cached(k, k.args.values.rows, cache, value_dim);
-  k.look_ahead(k.args.ahead, in.rows * in.vectors * keys);
+  k.look_ahead(k.args.ahead, in.rows * in.vectors * keys, streams);
   if (cache == DType::i8) {
     const dsl::Attention a({});
     k.given(a.weights, in.weights);

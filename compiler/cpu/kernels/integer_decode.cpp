@@ -52,14 +52,14 @@ Expr total_work(DType cache, const Expr& rows, const Expr& keys, const Expr& blo
 // Keys are in the lanes, as in prefill, so no sum crosses them. A few words of each key are
 // transposed in registers, before they are unpacked, while they are still small.
 void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, DType cache,
-                   Arithmetic arithmetic) {
+                   Arithmetic arithmetic, int streams) {
   const Expr blocks = k.scalar(k.args.dim) / kBlock;
   const ScoreOperands in(k, blocks * kBlock, Arithmetic::f32);
   const Expr keys = in.vectors * k.lanes();
   const DecodeScratch& scratch = k.args.scratch;
   const Memory steps = k.tile(scratch.steps);
   const Memory inverses = k.tile(scratch.inverses);
-  k.look_ahead(k.args.ahead, total_work(cache, in.rows, keys, blocks));
+  k.look_ahead(k.args.ahead, total_work(cache, in.rows, keys, blocks), streams);
   const Func codes = k.rows(k.args.keys.rows, UInt(32), codes_in(cache, 4));
   const Func scales =
       is_blocked(cache) ? gather_scales(k, k.args.keys.rows, scratch, cache, keys, blocks) : Func();
@@ -126,14 +126,15 @@ void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, DType cache,
 
 // Components are in the lanes, and each step takes a pair of keys. A tile is two vectors wide: of
 // neighbouring bytes, or of the two codes in each byte.
-void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, DType cache) {
+void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, DType cache,
+                          int streams) {
   const Expr blocks = k.scalar(k.args.dim) / kBlock;
   const WeightedSumOperands in(k, blocks * kBlock, Arithmetic::f32);
   const Expr keys = vectors_in(in.keys, k.lanes()) * k.lanes();
   const DecodeScratch& scratch = k.args.scratch;
   const Memory steps = k.tile(scratch.steps);
   const Memory inverses = k.tile(scratch.inverses);
-  k.look_ahead(k.args.ahead, total_work(cache, in.rows, keys, blocks));
+  k.look_ahead(k.args.ahead, total_work(cache, in.rows, keys, blocks), streams);
   const Func codes = k.rows(k.args.values.rows, UInt(8), codes_in(cache, 1));
   const Func scales = is_blocked(cache)
                           ? gather_scales(k, k.args.values.rows, scratch, cache, keys, blocks)

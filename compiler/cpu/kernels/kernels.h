@@ -14,14 +14,16 @@ void prefill_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int head_dim
                    Arithmetic arithmetic);
 void prefill_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
                           Arithmetic arithmetic);
-void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, dsl::DType cache);
+void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, dsl::DType cache,
+                  int streams);
 void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
-                         dsl::DType cache);
+                         dsl::DType cache, int streams);
 
 // integer_decode.cpp: specialised by the cache's type, and not by the head dimension.
 void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, dsl::DType cache,
-                   Arithmetic arithmetic);
-void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, dsl::DType cache);
+                   Arithmetic arithmetic, int streams);
+void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, dsl::DType cache,
+                          int streams);
 
 // projection.cpp
 void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,

@@ -17,7 +17,6 @@ namespace attnc::runtime {
 class Lookahead {
  public:
   static constexpr int64_t kLine = abi::Lookahead::kLine;
-  static constexpr int64_t kStreams = abi::Lookahead::kStreams;
 
   /// Rows of `bytes` each, `stride` bytes apart.
   struct Run {
@@ -29,7 +28,8 @@ class Lookahead {
   };
 
   Lookahead(Arena& arena, int64_t capacity)
-      : table_(arena.take<uintptr_t>(capacity + kStreams)), capacity_(capacity) {}
+      : table_(arena.take<uintptr_t>(capacity + abi::Lookahead::kMaxStreams)),
+        capacity_(capacity) {}
 
   /// Starts a list whose rows are mostly multiples of `bytes`. Longer chunks make it shorter.
   void clear(int64_t bytes) {
@@ -37,7 +37,7 @@ class Lookahead {
     const auto lines = static_cast<uint64_t>(ceil_div(bytes, kLine));
     const int about_an_eighth = std::bit_width(lines / 16);
     shift_ = std::min(std::max(std::countr_zero(lines), about_an_eighth), kMostShift);
-    size_ = taken_ = 0;
+    size_ = stride_ = taken_ = 0;
   }
 
   /// What does not fit is left out.
@@ -54,24 +54,24 @@ class Lookahead {
     size_ = size;
   }
 
-  /// Makes the streams equally long. This comes before `take`.
-  void level() {
-    for (; size_ % kStreams != 0; ++size_) table_[size_] = table_[size_ - 1];
+  /// Cuts the list into equally long streams. Until then, there is nothing to take.
+  void cut_into(int64_t streams) {
+    stride_ = ceil_div(size_, streams);
+    for (; size_ < stride_ * streams; ++size_) table_[size_] = table_[size_ - 1];
   }
 
   /// The next `share` of all that was added.
   abi::Lookahead take(float share) {
-    const int64_t stride = size_ / kStreams;
-    const int64_t steps = stride << shift_;
+    const int64_t steps = stride_ << shift_;
     const int64_t count = std::min(
         steps - taken_, static_cast<int64_t>((share * static_cast<float>(steps)) + 0.999f));
-    return {table_, i32(stride), shift_, i32(std::exchange(taken_, taken_ + count)), i32(count)};
+    return {table_, i32(stride_), shift_, i32(std::exchange(taken_, taken_ + count)), i32(count)};
   }
 
  private:
   uintptr_t* table_;
   int64_t capacity_;
-  int64_t size_ = 0, taken_ = 0;
+  int64_t size_ = 0, stride_ = 0, taken_ = 0;
   int shift_ = 0;
 };
 

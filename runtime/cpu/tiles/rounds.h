@@ -15,13 +15,14 @@ class Rounds {
  public:
   enum Order : uint8_t {
     kAscending,
-    /// Decode takes a block from each half of its keys in a round. With their values that makes
-    /// four unbroken streams, which the hardware's own prefetcher runs ahead of.
+    /// A round has a block from each half of the keys. With their values that makes four unbroken
+    /// streams, where ascending blocks make two.
     kHalvesTogether,
     /// The blocks of a stripe are large, so each is a round. The order, and so the result, is the
     /// same.
     kHalvesInTurn,
   };
+  static constexpr int kStreamsOfHalves = 4;
 
   Rounds(Range keys, int64_t key_block, Order order)
       : keys_(keys),

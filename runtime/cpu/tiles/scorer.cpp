@@ -114,9 +114,11 @@ Rounds Scorer::rounds_of(const Sequence& sequence, Range band, Range keys) const
   // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.
   const Range whole = {round_down(band.begin, kernels_.lanes),
                        std::min(round_up(band.end, kernels_.lanes), sequence.kv_length)};
-  const auto in_place = rows.key_heads.size() > 1 ? Rounds::kHalvesInTurn : Rounds::kHalvesTogether;
+  const bool in_halves =
+      use_ == KeyBlock::kInPlace && blocking_.streams == Rounds::kStreamsOfHalves;
+  const auto halves = rows.key_heads.size() > 1 ? Rounds::kHalvesInTurn : Rounds::kHalvesTogether;
   return {(keys & band).empty() ? Range{} : keys & whole, blocking_.key_block,
-          use_ == KeyBlock::kInPlace ? in_place : Rounds::kAscending};
+          in_halves ? halves : Rounds::kAscending};
 }
 
 Range Scorer::choose(Range entries) {
@@ -142,7 +144,7 @@ void Scorer::look_ahead(const Rounds& rounds, int64_t n, const Item* next) {
     KeySource(*problem_, s, key_heads.begin, query)
         .prefetch(rounds_of(s, band, next->keys)[0], key_heads.size(), lookahead_);
   }
-  lookahead_.level();
+  lookahead_.cut_into(blocking_.streams);
 }
 
 // Between two items lie the output of one and the queries of the next. They are as tall as the

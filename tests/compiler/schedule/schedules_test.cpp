@@ -1,4 +1,5 @@
 // A schedule changes the speed, and never the meaning.
+#include "compiler/emit/library.h"
 #include "compiler/schedule/space.h"
 #include "tests/support/tester.h"
 #include "tools/measure/workload.h"
@@ -68,6 +69,22 @@ TEST_P(Schedules, RandomOnesOfDecodeOnBlocksMatchTheReference) {
     for (const attnc_dtype cache : {ATTNC_BF16, ATTNC_Q4_0})
       EXPECT_TRUE(
           matches_reference(make_args(memory, {.q = rows, .kv = 411, .dim = 96, .cache = cache})));
+  }
+}
+
+// The tuner reuses an object by its variant, and a wrong one would read past the prefetch table.
+TEST(Units, OfDecodeVaryWithItsStreams) {
+  const dsl::Spec spec = dsl::parse_spec({"test", "name = 'test'\nhead_dim = 64"});
+  const compiler::KernelId kernel = {abi::Target::avx2, compiler::Stage::decode, {64, 64}};
+  compiler::GenerateOptions options = {.targets = {compiler::target_of(kernel.target)}};
+  const compiler::Library standard = compiler::plan_library(spec, options);
+  options.tuned[kernel] = compiler::with_knobs(compiler::default_schedule(kernel), "streams=2");
+  const compiler::Library changed = compiler::plan_library(spec, options);
+  ASSERT_EQ(changed.units.size(), standard.units.size());
+  for (size_t i = 0; i < changed.units.size(); ++i) {
+    const compiler::Unit& unit = changed.units[i];
+    EXPECT_EQ(unit.variant != standard.units[i].variant, unit.name.starts_with("test_avx2_decode_"))
+        << unit.name;
   }
 }
 
