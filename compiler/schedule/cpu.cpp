@@ -32,6 +32,9 @@ RegisterTile tile_for_width(const CpuTarget& target, int vectors, abi::Arithmeti
   return vectors > general.vectors && intensity(best) < 0.7 * intensity(general) ? general : best;
 }
 
+// These are the fastest on a Zen 3, which stands for AVX2, and on a Zen 5, for AVX-512.
+int decode_streams(const CpuTarget& target) { return target.lanes < 16 ? 4 : 2; }
+
 }  // namespace
 
 bool fits_registers(const CpuTarget& target, RegisterTile tile, abi::Arithmetic arithmetic) {
@@ -72,7 +75,7 @@ DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl:
       .weighted_sum = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
       .key_block = std::clamp(static_cast<int>(std::bit_floor(block_bytes / key_bytes)), 32, 256),
       .prefetch = 1,
-      .streams = 4,
+      .streams = decode_streams(target),
       .max_rows = abi::kFewRows,
   };
 }
@@ -84,7 +87,7 @@ DecodeSchedule default_integer_decode(const CpuTarget& target) {
           .weighted_sum = {rows, 2},
           .key_block = abi::kMaxKeyBlock,
           .prefetch = 1,
-          .streams = 4,
+          .streams = decode_streams(target),
           .max_rows = abi::kFewRows};
 }
 
