@@ -15,7 +15,11 @@ from llama import ACTIVE, MODEL, PROGRAMS, ROOT, THREADS, environment, run
 TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0"}
 
 # These programs read GGML_BACKEND_PATH only for a flag that names a device, as -ot does.
-LOADING = "-m", MODEL, "-t", THREADS, "-ot", "attnc=CPU"
+LOADING = "-t", THREADS, "-ot", "attnc=CPU"
+
+# With q8_0 weights, ggml quantises each layer's input, and that magnifies any change of rounding.
+# Its own two attentions then differ by 0.2% in perplexity.
+EXACT_MODEL = MODEL.with_name("SmolLM2-135M-Instruct-f32.gguf")
 
 
 def report(passed: bool, text: str) -> bool:
@@ -41,7 +45,7 @@ def ggml_tests() -> bool:
 def perplexity() -> bool:
     def measure(*, with_attnc: bool, **variables: str) -> float:
         text = ROOT / "docs" / "architecture.md"
-        flags = *LOADING, "-f", text, "-c", 1024, "--chunks", 4
+        flags = *LOADING, "-m", EXACT_MODEL, "-f", text, "-c", 1024, "--chunks", 4
         outputs = run("llama-perplexity", *flags, with_attnc=with_attnc, **variables)
         return float(re.findall(r"PPL = ([\d.]+)", "".join(outputs))[-1])
 
@@ -65,7 +69,8 @@ def _complete(port: int, prompt: str) -> str:
 def _serve(prompts: list[str], *, with_attnc: bool) -> list[str]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    flags = *LOADING, "-c", 4096, "-np", 2, "--kv-unified", "--host", "127.0.0.1", "--port", port
+    address = "--host", "127.0.0.1", "--port", port
+    flags = *LOADING, "-m", MODEL, "-c", 4096, "-np", 2, "--kv-unified", *address
     with tempfile.NamedTemporaryFile() as file:
         command, log = [str(word) for word in (PROGRAMS / "llama-server", *flags)], Path(file.name)
         with subprocess.Popen(
