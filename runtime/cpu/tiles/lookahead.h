@@ -35,7 +35,7 @@ class Lookahead {
   void clear(int64_t bytes) {
     constexpr int kMostShift = 4;
     const auto lines = static_cast<uint64_t>(ceil_div(bytes, kLine));
-    const int about_an_eighth = std::bit_width(lines / 16);
+    const auto about_an_eighth = static_cast<int>(std::bit_width(lines / 16));
     shift_ = std::min(std::max(std::countr_zero(lines), about_an_eighth), kMostShift);
     size_ = stride_ = taken_ = 0;
   }

@@ -14,7 +14,7 @@ using testing::StartsWith;
 
 const char* const kLine =
     R"({"format":1,"machine":"M","spec":"s","target":"avx2","kernel":"decode","head_dim":64,"dtype":"f32",)"
-    R"("schedule":{"score_rows":2,"weigh_rows":4,"weigh_vectors":2,"key_block":32,"prefetch":0},)"
+    R"("schedule":{"score_rows":2,"weigh_rows":4,"weigh_vectors":2,"key_block":32,"streams":4,"prefetch":0},)"
     R"("measured":{"gain":1.5,"note":"é"},"spec_hash":"plain"})"
     "\n";
 
