@@ -14,7 +14,7 @@ add_library(attnc_reference STATIC EXCLUDE_FROM_ALL
   reference/layer.cpp)
 target_link_libraries(attnc_reference PUBLIC attnc_schedules attnc::attnc)
 # It is most of a test's time, and is not what the sanitizers are there to check.
-target_compile_options(attnc_reference PRIVATE -O2 -fno-sanitize=all)
+target_compile_options(attnc_reference PRIVATE -O3 -fno-sanitize=all)
 if(ATTNC_GENERATOR)
   return()
 endif()

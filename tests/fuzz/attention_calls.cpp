@@ -190,8 +190,9 @@ bool call_weights(Scene& s) {
   for_each_row(d.args, [&](reference::Row row, const reference::Head& head, int64_t i) {
     row.weights.resize(wanted.weights.shape[3]);
     for (int64_t r = 0; r < wanted.weights.shape[2]; ++r) {
-      for (int64_t j = 0; (some_rows ? wanted.rows[r] : r) == i && j < std::ssize(row.weights); ++j)
-        distance.add(head.by_query(wanted.weights, r, j), row.weights[j]);
+      if ((some_rows ? wanted.rows[r] : r) != i) continue;
+      const std::vector<double> weights = head.by_query(wanted.weights, r);
+      for (size_t j = 0; j < weights.size(); ++j) distance.add(weights[j], row.weights[j]);
     }
   });
   Scene::require_close(distance, tolerance(wanted.weights.dtype), "a weight");
@@ -216,8 +217,8 @@ bool call_statistics(Scene& s) {
       entropy -= p == 0 ? 0 : p * std::log(p);
       distance += p * static_cast<double>(std::abs(head.position(i) - j));
     }
-    if (wanted.entropy.data) errors.add(head.by_query(wanted.entropy, i, 0), entropy);
-    if (wanted.distance.data) errors.add(head.by_query(wanted.distance, i, 0), distance);
+    if (wanted.entropy.data) errors.add(head.by_query(wanted.entropy, i)[0], entropy);
+    if (wanted.distance.data) errors.add(head.by_query(wanted.distance, i)[0], distance);
   });
   Scene::require_close(errors, tolerance(ATTNC_F32), "a statistic");
   return true;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <optional>
 
 #include "tools/reference/evaluate.h"
@@ -46,16 +45,15 @@ std::vector<std::optional<Logit>> scores_of(const attnc_attention_args& a, const
   const Head head(a, b, h);
   const int64_t p = head.position(i);
   const double scale = scale_of(a);
-  std::vector<double> query(a.q.shape[3]);
+  const std::vector<double> query = head.by_query(a.q, i);
   std::vector<double> key;
-  for (int64_t d = 0; d < a.q.shape[3]; ++d) query[d] = head.by_query(a.q, i, d);
 
   std::vector<std::optional<Logit>> scores(head.kv_length());
   const std::vector<bool> chosen = head.chosen(i);
   for (int64_t j = 0; j < head.kv_length(); ++j) {
     if (!chosen[j] || !in_band(a, p, j) || head.bias(i, j) == -kInfinity) continue;
     head.by_key(a.k, a.k_scales, j, key);
-    double s = scale * std::inner_product(query.begin(), query.end(), key.begin(), 0.0);
+    double s = scale * dot(query, key);
     double slope = scale;
     if (a.softcap != 0) {
       slope /= std::pow(std::cosh(s / a.softcap), 2);
@@ -103,7 +101,7 @@ Row attend(const attnc_attention_args& a, const dsl::Spec& spec, int64_t b, int6
     row.weights[j] = row.softmax[j] * dropout_factor(a, b, h, Head(a, b, h).position(i), j);
     if (row.output.empty()) continue;
     Head(a, b, h).by_key(a.v, a.v_scales, j, value);
-    for (size_t x = 0; x < value.size(); ++x) row.output[x] += row.weights[j] * value[x];
+    add_multiple(row.output, row.weights[j], value);
   }
   return row;
 }
@@ -127,11 +125,11 @@ Errors compare(const attnc_attention_args& a, const dsl::Spec& spec, int64_t ste
       const Head head(a, b, h);
       for (; i < head.q_length(); i += step) {
         const Row row = attend(a, spec, b, h, i);
-        for (int64_t x = 0; x < a.v.shape[3]; ++x)
-          errors.output.add(head.by_query(a.out, i, x), row.output[x]);
+        const std::vector<double> output = head.by_query(a.out, i);
+        for (int64_t x = 0; x < a.v.shape[3]; ++x) errors.output.add(output[x], row.output[x]);
         if (!a.lse.data) continue;
         // Near 0 only the absolute error matters, so each row adds at least 1 to the norm.
-        errors.log_sum_exp.add(head.by_query(a.lse, i, 0), row.log_sum_exp);
+        errors.log_sum_exp.add(at(a.lse, head.query(i)), row.log_sum_exp);
         errors.log_sum_exp.add(1, 1);
       }
       i -= head.q_length();

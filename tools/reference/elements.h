@@ -1,4 +1,4 @@
-// Single elements of any type, converted without the generated kernels.
+// Elements of any type, converted without the generated kernels.
 #pragma once
 
 #include <attnc/attnc.h>
@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <random>
 #include <string_view>
+#include <vector>
 
 namespace attnc::reference {
 
@@ -31,6 +32,9 @@ inline double at(const attnc_tensor& t, int64_t b, int64_t h, int64_t i, int64_t
 using Index = std::array<int64_t, 4>;
 
 inline double at(const attnc_tensor& t, const Index& n) { return at(t, n[0], n[1], n[2], n[3]); }
+
+/// Reads the row that starts at `n`, which is much faster than `at` for each of its elements.
+void load_row(const attnc_tensor& t, const Index& n, std::vector<double>& row);
 
 /// The relative L2 error that attnc promises on unit-normal inputs.
 double tolerance(attnc_dtype type, std::string_view arithmetic = "f32");

@@ -1,7 +1,6 @@
 #include "tools/reference/gradient.h"
 
 #include <algorithm>
-#include <numeric>
 #include <span>
 
 #include "tools/reference/head.h"
@@ -23,6 +22,11 @@ class Expected {
     if (!values_.empty()) values_[index_of(dense_, n[0], n[1], n[2], n[3])] += value;
   }
 
+  void add_row(const Index& n, double factor, std::span<const double> row) {
+    if (!values_.empty())
+      add_multiple(std::span(values_).subspan(index_of(dense_, n[0], n[1], n[2], 0)), factor, row);
+  }
+
   void compare(Distance& distance) const {
     for (int64_t n = 0; n < std::ssize(values_); ++n) {
       const auto along = [&](int axis) { return n / dense_.strides[axis] % dense_.shape[axis]; };
@@ -39,28 +43,24 @@ struct Totals {
   void add_row(int64_t b, int64_t h, int64_t i) {
     const Head head(a, b, h);
     const Row row = attend(a, spec, b, h, i);
-    std::vector<double> d_out(row.output.size());
-    for (int64_t x = 0; x < std::ssize(d_out); ++x) d_out[x] = head.by_query(g.d_out, i, x);
-    const double d_lse = g.d_lse.data ? head.by_query(g.d_lse, i, 0) : 0;
-    const double shared =
-        d_lse - std::inner_product(d_out.begin(), d_out.end(), row.output.begin(), 0.0);
+    const std::vector<double> query = head.by_query(a.q, i);
+    const std::vector<double> d_out = head.by_query(g.d_out, i);
+    const double d_lse = g.d_lse.data ? at(g.d_lse, head.query(i)) : 0;
+    const double shared = d_lse - dot(d_out, row.output);
     if (row.sink_weight != 0) sinks.add({0, 0, 0, h}, row.sink_weight * shared);
 
     std::vector<double> stored;
     for (int64_t j = 0; j < head.kv_length(); ++j) {
       if (row.softmax[j] == 0) continue;
       head.by_key(a.v, {}, j, stored);
-      const double d_weight = std::inner_product(d_out.begin(), d_out.end(), stored.begin(), 0.0);
+      const double d_weight = dot(d_out, stored);
       const double d_logit = (row.weights[j] * d_weight) + (row.softmax[j] * shared);
       mask.add(head.pair(i, j), d_logit);
       if (!spec.score.empty()) add_to_params(row.positions[j], d_logit);
-      for (int64_t x = 0; x < std::ssize(d_out); ++x)
-        v.add(head.key(j, x), row.weights[j] * d_out[x]);
+      v.add_row(head.key(j), row.weights[j], d_out);
       head.by_key(a.k, {}, j, stored);
-      for (int64_t d = 0; d < std::ssize(stored); ++d) {
-        q.add(head.query(i, d), d_logit * row.slopes[j] * stored[d]);
-        k.add(head.key(j, d), d_logit * row.slopes[j] * head.by_query(a.q, i, d));
-      }
+      q.add_row(head.query(i), d_logit * row.slopes[j], stored);
+      k.add_row(head.key(j), d_logit * row.slopes[j], query);
     }
   }
 

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <numeric>
+#include <span>
 #include <vector>
 
 #include "tools/reference/elements.h"
@@ -20,6 +22,14 @@ inline int64_t sequence_count(const attnc_attention_args& a) {
 
 inline double scale_of(const attnc_attention_args& a) {
   return a.has_scale ? a.scale : 1 / std::sqrt(a.q.shape[3]);
+}
+
+inline double dot(std::span<const double> x, std::span<const double> y) {
+  return std::transform_reduce(x.begin(), x.end(), y.begin(), 0.0);
+}
+
+inline void add_multiple(std::span<double> sum, double factor, std::span<const double> x) {
+  for (size_t d = 0; d < x.size(); ++d) sum[d] += factor * x[d];
 }
 
 /// One head of one sequence, however it is stored.
@@ -43,15 +53,15 @@ class Head {
   }
 
   /// These return the index of query i in q, of key j in k, and of the pair (i, j) in the mask.
-  Index query(int64_t i, int64_t d = 0) const {
-    return a_.q_starts ? Index{0, h_, a_.q_starts[b_] + i, d} : Index{b_, h_, i, d};
+  Index query(int64_t i) const {
+    return a_.q_starts ? Index{0, h_, a_.q_starts[b_] + i, 0} : Index{b_, h_, i, 0};
   }
-  Index key(int64_t j, int64_t d = 0) const {
+  Index key(int64_t j) const {
     const int64_t head = h_ / (a_.q.shape[1] / a_.k.shape[1]);
-    if (a_.kv_starts) return {0, head, a_.kv_starts[b_] + j, d};
-    if (!a_.page_table) return {b_, head, j, d};
+    if (a_.kv_starts) return {0, head, a_.kv_starts[b_] + j, 0};
+    if (!a_.page_table) return {b_, head, j, 0};
     const int64_t size = a_.k.shape[2];
-    return {a_.page_table[(b_ * a_.pages_per_sequence) + (j / size)], head, j % size, d};
+    return {a_.page_table[(b_ * a_.pages_per_sequence) + (j / size)], head, j % size, 0};
   }
   Index pair(int64_t i, int64_t j) const {
     const auto spread = [&](int axis, int64_t n) { return a_.mask.shape[axis] == 1 ? 0 : n; };
@@ -70,15 +80,20 @@ class Head {
     return keys;
   }
 
-  double by_query(const attnc_tensor& t, int64_t i, int64_t d) const { return at(t, query(i, d)); }
+  /// Returns row i of q, or of a tensor that has a row for each query.
+  std::vector<double> by_query(const attnc_tensor& t, int64_t i) const {
+    std::vector<double> row;
+    load_row(t, query(i), row);
+    return row;
+  }
 
   /// Reads row j of k or v, and applies its scale if it is quantised.
   void by_key(const attnc_tensor& t, const attnc_tensor& scales, int64_t j,
               std::vector<double>& row) const {
-    const auto [batch, head, index, first] = key(j);
-    const double scale = t.dtype == ATTNC_I8 ? at(scales, key(j)) : 1;
-    row.resize(t.shape[3]);
-    for (int64_t d = 0; d < t.shape[3]; ++d) row[d] = scale * at(t, batch, head, index, d);
+    load_row(t, key(j), row);
+    if (t.dtype != ATTNC_I8) return;
+    const double scale = at(scales, key(j));
+    for (double& value : row) value *= scale;
   }
 
   /// Returns an element of the dense mask. A boolean becomes 0 or -infinity.
