@@ -10,11 +10,21 @@ endif()
 add_library(attnc_test_support STATIC support/gpu.cpp support/memory.cpp support/tester.cpp)
 target_link_libraries(attnc_test_support PUBLIC attnc_formats attnc_reference GTest::gmock GTest::gtest_main)
 target_compile_options(attnc_test_support PUBLIC -Og -fPIC)
+# Drawing the inputs would otherwise take longer than attending to them.
+set_source_files_properties(support/memory.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 if(NOT ATTNC_GENERATOR AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_executable(attnc_generate_split support/generate_split.cpp)
   target_link_libraries(attnc_generate_split PRIVATE attnc_compiler)
   target_compile_options(attnc_generate_split PRIVATE -O0)
+  try_run(runs_every_target compiled
+    SOURCE_FROM_CONTENT probe.cpp [[
+      #include "runtime/abi/target.h"
+      int main() { return attnc::abi::can_run(attnc::abi::Target::avx512_bf16); }]]
+    CMAKE_FLAGS -DINCLUDE_DIRECTORIES=${PROJECT_SOURCE_DIR} NO_CACHE)
+endif()
+# Only a CPU that cannot run the real kernels of bf16 and i8 uses these, which are slow to generate.
+if(TARGET attnc_generate_split AND NOT runs_every_target EQUAL 1)
   set(split ${CMAKE_CURRENT_BINARY_DIR}/libattnc_split.a)
   add_custom_command(
     OUTPUT ${split}
