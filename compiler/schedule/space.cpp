@@ -205,14 +205,11 @@ std::vector<KernelId> tensor_core_kernels(const dsl::Spec& spec, abi::Target tar
   return kernels;
 }
 
-/// The types of cache that get a decode kernel.
-std::vector<dsl::DType> read_in_place(const dsl::Spec& spec, dsl::HeadShape head,
-                                      abi::Arithmetic arithmetic) {
-  if (head.dim == dsl::HeadShape::kAny && !is_integer(arithmetic)) return {};
-  std::vector<dsl::DType> types = spec.cache_dtypes;
-  if (!head.has_whole_blocks())
-    std::erase_if(types, [](dsl::DType type) { return is_blocked(type); });
-  return types;
+/// In f32, decode is compiled for one head, and reads no part of a block.
+bool is_offered_in_f32(const KernelId& kernel) {
+  if (kernel.stage != Stage::decode) return true;
+  return kernel.head.dim != dsl::HeadShape::kAny &&
+         (!is_blocked(kernel.type) || kernel.head.has_whole_blocks());
 }
 
 }  // namespace
@@ -236,7 +233,7 @@ std::optional<KernelId> kernel_on(abi::Target target, KernelId wanted) {
                        (wanted.stage == Stage::projection && wanted.type == dsl::DType::bf16));
   const bool on_integers = wanted.stage == Stage::decode && is_integer(wanted.arithmetic) &&
                            is_quantised(wanted.type) && wanted.head.has_whole_blocks();
-  const bool offered = wanted.arithmetic == abi::Arithmetic::f32 ||
+  const bool offered = (wanted.arithmetic == abi::Arithmetic::f32 && is_offered_in_f32(wanted)) ||
                        wanted.stage == Stage::prefill || rounds || on_integers;
   const std::optional<abi::Target> provider = provider_of(target, wanted.arithmetic);
   if (!offered || !provider) return std::nullopt;
@@ -257,8 +254,7 @@ std::vector<KernelId> kernels_of(const dsl::Spec& spec, abi::Target target) {
     for (const dsl::HeadShape head : spec.heads) {
       add(Stage::prefill, head);
       if (spec.backward) add(Stage::backward, head);
-      for (const dsl::DType type : read_in_place(spec, head, arithmetic))
-        add(Stage::decode, head, type);
+      for (const dsl::DType type : spec.cache_dtypes) add(Stage::decode, head, type);
     }
     // A narrow projection reads weights that were rounded when they were packed.
     const bool narrow = arithmetic != abi::Arithmetic::f32;

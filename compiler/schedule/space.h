@@ -41,7 +41,7 @@ struct KernelId {
 };
 
 /// The kernel that a CPU target runs for `wanted`, whose own target is ignored. There is none if
-/// the target or the stage lacks the arithmetic.
+/// the target or the stage lacks the arithmetic, or decode cannot read such a head in place.
 std::optional<KernelId> kernel_on(abi::Target target, KernelId wanted);
 
 /// Every kernel of a spec that one target runs, including those that another provides.

@@ -1,6 +1,7 @@
 // Tuning files, and which of their entries a spec takes.
 #include "compiler/schedule/tuning.h"
 
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -31,6 +32,30 @@ std::string error_of(const std::string& text) {
     return error.what();
   }
   return "no error";
+}
+
+/// Each line leaves every knob to its default.
+std::vector<std::string> lines_of_every_kernel() {
+  std::vector<std::string> lines = {
+      R"({"format":1,"machine":"M","spec":"s","spec_hash":"plain","schedule":{}})"};
+  const auto with_each = [&](std::string_view key, const std::vector<std::string>& values) {
+    for (size_t n = 0, count = lines.size(); n < count; ++n) {
+      for (const std::string& value : values)
+        lines.push_back(fmt::format(R"({{"{}":{},{})", key, value, lines[n].substr(1)));
+    }
+  };
+  const auto quoted = [](const auto& names) {
+    std::vector<std::string> values(names.size());
+    std::ranges::transform(names, values.begin(),
+                           [](auto name) { return fmt::format(R"("{}")", name); });
+    return values;
+  };
+  with_each("target", quoted(abi::kTargetNames));
+  with_each("kernel", quoted(kStageNames));
+  with_each("arithmetic", quoted(abi::kArithmeticNames));
+  with_each("dtype", quoted(std::array{"f32", "bf16", "i8", "q8_0", "q4_0"}));
+  with_each("head_dim", {"1", "8", "64", "80", "576", R"("any")"});
+  return lines;
 }
 
 ChosenTuning choose(const std::string& text,
@@ -72,6 +97,8 @@ TEST(TuningFile, AMalformedLineIsALocatedError) {
       {line_with("measured", "measurd"), "unexpected key 'measurd'"},
       {line_with("avx2", "mips"), "target is 'mips'; it must be one of x86-64, avx2, avx512"},
       {line_with(":64", ":577"), "head_dim is 577"},
+      {line_with(":64", R"(:"any")"), "there is no such kernel as avx2 decode d=any f32"},
+      {line_with(":64", ":8", line_with("f32", "q8_0")), "no such kernel as avx2 decode d=8 q8_0"},
       {line_with("f32", "f8"), "dtype is 'f8'"},
       {line_with("prefetch", "prefech"), "has no 'prefech'; it has score_rows"},
       {line_with("prefetch", "key_block"), "\"key_block\" is given twice"},
@@ -84,6 +111,17 @@ TEST(TuningFile, AMalformedLineIsALocatedError) {
     EXPECT_THAT(error_of(kLine + line),
                 testing::AllOf(StartsWith("t.jsonl:2:"), HasSubstr(message)));
   }
+}
+
+TEST(TuningFile, EveryKernelThatALineCanNameIsRefusedOrWrittenBack) {
+  int accepted = 0;
+  for (const std::string& line : lines_of_every_kernel()) {
+    if (error_of(line) != "no error") continue;
+    const std::string text = format_tuning(parse(line));
+    EXPECT_EQ(format_tuning(parse(text)), text);
+    ++accepted;
+  }
+  EXPECT_GT(accepted, 0);
 }
 
 TEST(Tuning, ThisMachinesEntryWinsWithoutAWarning) {
