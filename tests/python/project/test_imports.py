@@ -38,9 +38,9 @@ def import_graph(root):
 
 
 def test_the_imports_form_no_cycle():
-    graph = import_graph(ROOT / "runtime" / "python")
+    graph = import_graph(ROOT / "runtime" / "bindings" / "python")
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("attnc._ops.operators") < order.index("attnc._kernels")
+    assert order.index("attnc.torch._ops.operators") < order.index("attnc._kernels")
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ KEPT_APART = {
     "compiler/": r"runtime/(?!include/|abi/|threads/cores\.h)",
     "compiler/cuda/": r"compiler/cpu/",
     "runtime/cuda/": r"runtime/cpu/",
-    "runtime/ggml/": r"runtime/(?!include/|ggml/)",
+    "runtime/bindings/ggml/": r"runtime/(?!include/|bindings/(ggml|shared)/)",
     "tools/reference/": r"runtime/(?!include/)|dsl/(?!language/)|compiler/(?!base/)",
 }
 

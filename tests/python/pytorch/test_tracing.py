@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import attnc
-from attnc._ops.call import Call
+from attnc.torch._ops.call import Call
 from attnc._options import OPTIONS
 from attnc.torch import MultiHeadAttention
 from attnc.torch import scaled_dot_product_attention as sdpa
@@ -188,7 +188,7 @@ def test_another_process_loads_an_exported_spec(spec, tmp_path):
 
 
 def test_an_eager_call_on_plain_tensors_skips_the_dispatcher(monkeypatch):
-    from attnc._ops import operators  # noqa: PLC0415
+    from attnc.torch._ops import operators  # noqa: PLC0415
 
     inputs = inputs_for(gradients=True)
     with torch.profiler.profile() as profile:

@@ -1,0 +1,44 @@
+// Runs the nodes of one of ggml's back ends, on plans and a workspace that it keeps.
+#pragma once
+
+#include <array>
+#include <attnc/attnc.hpp>
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include "runtime/bindings/ggml/node.h"
+
+namespace attnc::ggml {
+
+class Runner {
+ public:
+  /// `arithmetic` is as in attnc_options, and must outlive the runner.
+  explicit Runner(const char* arithmetic);
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+
+  void set_threads(int32_t threads);
+
+  /// Returns the plan that ran. Throws attnc::Error and std::bad_alloc.
+  const Plan& run(const ggml_tensor& node);
+
+ private:
+  /// The threads, the cache's type, the two counts of heads and the two dimensions.
+  using Signature = std::array<int64_t, 6>;
+
+  struct Entry {
+    std::array<int64_t, 3> room{};  // for sequences, queries and keys
+    std::optional<Plan> plan;
+  };
+
+  const Plan& plan_for(const AttentionArgs& args);
+
+  const char* arithmetic_;
+  int32_t threads_ = attnc_default_threads();
+  Arguments arguments_;
+  std::map<Signature, Entry> plans_;
+  Workspace workspace_;
+};
+
+}  // namespace attnc::ggml

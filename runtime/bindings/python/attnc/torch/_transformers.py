@@ -1,0 +1,47 @@
+"""attn_implementation="attnc" for Hugging Face Transformers, which is imported only on request."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from .._kernels import STOCK, Kernels
+from ._ops.call import library_fields
+from .._options import checked_arithmetic
+from ._operators import checked_kernels
+
+
+def register_transformers(
+    name: str = "attnc",
+    arithmetic: str | None = None,
+    kernels: Kernels | None = None,
+    *,
+    params: Mapping[str, Any] | None = None,
+) -> None:
+    """Lets Transformers models be loaded with attn_implementation=`name`.
+
+    `arithmetic` is as for `attnc.attention`. `kernels` are from `attnc.compile`, and every layer
+    passes them `params`. Each name has its own settings, and a later call replaces them.
+    """
+    from transformers import AttentionInterface, AttentionMaskInterface  # noqa: PLC0415
+
+    from ._hf import attention, loading, masks  # noqa: PLC0415
+
+    if arithmetic is not None:
+        checked_arithmetic(arithmetic)
+    settings = attention.Settings(
+        arithmetic,
+        STOCK if kernels is None else checked_kernels(kernels),
+        {} if params is None else params,
+    )
+    library_fields(settings.kernels._library, settings.params)
+    loading.add_name(name)
+    AttentionInterface.register(name, functools.partial(attention.forward, settings))
+    AttentionMaskInterface.register(name, masks.make_mask)
+
+
+def ensure_registered() -> None:
+    """Registers "attnc", but keeps the settings that the user has given it."""
+    from ._hf import loading  # noqa: PLC0415
+
+    if "attnc" not in loading.NAMES:
+        register_transformers()

@@ -1,0 +1,24 @@
+// A layer's configuration as a dict of its fields, in both directions. A field may be left out.
+#pragma once
+
+#include <attnc/attnc.hpp>
+
+#include "runtime/bindings/python/native/arrays.h"
+
+namespace attnc::python {
+
+/// The package has checked the length of each list.
+struct LayerFields {
+  explicit LayerFields(const nb::dict& fields);
+  LayerFields(const LayerFields&) = delete;
+  LayerFields& operator=(const LayerFields&) = delete;
+
+  Views views;
+  RotaryScaling scaling;
+  LayerConfig config;
+};
+
+/// Returns the fields of a model's layer, and its matrices apart. Those view the model's memory.
+nb::tuple read_model_layer(nb::handle model, int64_t layer, const char* part);
+
+}  // namespace attnc::python

@@ -1,0 +1,74 @@
+#include "runtime/bindings/python/native/openmp.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <fstream>
+#include <sstream>
+
+#include "runtime/threads/pool.h"
+
+namespace attnc::python {
+namespace {
+
+// GNU's entry point, which Intel's and LLVM's runtimes have too.
+using Parallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+std::atomic<Parallel> parallel = nullptr;
+int (*team_size)() = nullptr;
+
+// GNU's OpenMP in a forked child would wait forever for threads that only the parent has.
+std::atomic<bool> forked = false;
+
+// The first call of attnc_default_threads holds a lock, which no thread may have at the fork.
+void before_fork() noexcept { attnc_default_threads(); }
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork(before_fork, nullptr, []() noexcept { forked = true; });
+
+/// Whether this process was forked and has not called exec since. The handlers above miss a fork
+/// that came before this module was imported.
+bool began_as_fork() {
+  constexpr unsigned kForkedWithoutExec = 0x40;  // Linux calls it PF_FORKNOEXEC.
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line, '\0');
+  // The flags are the seventh field after the program's name, which may hold any character.
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  for (int skipped = 0; skipped < 6; ++skipped) fields >> line;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & kForkedWithoutExec) != 0;
+}
+
+void parallel_for(void* /*context*/, int32_t count, void (*task)(void*, int32_t), void* data) {
+  const Parallel start = parallel;
+  if (!start || forked || count > team_size()) {
+    runtime::run_on_pool(count, task, data);
+    return;
+  }
+  struct Job {
+    int32_t count;
+    void (*task)(void*, int32_t);
+    void* data;
+    std::atomic<int32_t> next = 0;
+  } job = {count, task, data};
+  const auto body = [](void* shared) {
+    Job& job = *static_cast<Job*>(shared);
+    for (int32_t i = job.next++; i < job.count; i = job.next++) job.task(job.data, i);
+  };
+  // Always the whole team: a smaller one would end threads that the next operator starts again.
+  start(body, &job, 0, 0);
+}
+
+}  // namespace
+
+bool find_openmp(const std::string& library) {
+  void* const handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (!handle || began_as_fork()) return false;
+  team_size = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_max_threads"));
+  if (team_size) parallel = reinterpret_cast<Parallel>(dlsym(handle, "GOMP_parallel"));
+  return parallel != nullptr;
+}
+
+attnc_executor openmp_executor() { return {parallel_for, nullptr}; }
+
+}  // namespace attnc::python
