@@ -13,7 +13,7 @@ def _random() -> Tensor:
     return torch.randint(2**62, (), device="cpu")
 
 
-@torch.library.custom_op("attnc::seed", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
+@torch.library.custom_op("attnc::seed", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
 def _opaque_random(like: Tensor) -> Tensor:
     """Inductor cannot see into this draw, so it cannot move it out of its checkpoint.
 
