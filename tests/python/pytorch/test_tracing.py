@@ -224,6 +224,10 @@ def test_dropout_has_the_right_gradient_when_the_compiler_recomputes(backend, bu
         assert error(gradient, each.mT @ d_out) < 1e-5
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.autograd.graph, "region_activation_memory_budget"),
+    reason="this PyTorch has no budgets for regions",
+)
 def test_dropout_has_the_right_gradient_in_a_region_with_a_memory_budget():
     q, d_out = torch.randn(2, 1, 2, 32, 32)
     v = torch.eye(32).expand_as(q).clone().requires_grad_()

@@ -196,7 +196,7 @@ def _require_shape(x: Any, name: str, shape: Shape) -> None:
 
 
 def _holds_booleans(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return any(type(each) is not int and _holds_booleans(each) for each in value)
     if isinstance(value, np.ndarray):
         return bool(value.dtype == np.bool_)
@@ -265,6 +265,6 @@ def small_array(value: Any, name: str, dtype: str, shape: Shape, *, booleans: bo
 def stacked(value: Any) -> Any:
     """A tensor of any nested lists, which keeps the gradients of tensors among them."""
     torch = sys.modules["torch"]
-    if isinstance(value, list | tuple | torch.nn.ParameterList) and len(value) > 0:
+    if isinstance(value, (list, tuple, torch.nn.ParameterList)) and len(value) > 0:
         return torch.stack([stacked(each).float() for each in value])
     return torch.as_tensor(value)

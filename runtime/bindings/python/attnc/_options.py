@@ -15,7 +15,7 @@ ParamTypes = Mapping[str, tuple[str, int]]
 
 
 def window_sides(window: Any) -> list[Any]:
-    if not isinstance(window, tuple | list) or len(window) != 2:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}; it must be (left, right), with None for no bound")
     return [-1 if side is None else side for side in window]
 

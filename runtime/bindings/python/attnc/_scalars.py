@@ -10,7 +10,7 @@ from ._tensors import refuse_gradient, torch_of
 
 def _is_boolean(value: Any) -> bool:
     torch = torch_of(value)
-    return isinstance(value, bool | np.bool_) if torch is None else value.dtype == torch.bool
+    return isinstance(value, (bool, np.bool_)) if torch is None else value.dtype == torch.bool
 
 
 def integer(value: Any, name: str, low: int = -(2**31), high: int = 2**31 - 1) -> int:
@@ -26,13 +26,13 @@ def integer(value: Any, name: str, low: int = -(2**31), high: int = 2**31 - 1) -
 
 
 def real(value: Any, name: str) -> float:
-    if not hasattr(value, "__float__"):
+    if not isinstance(value, (int, float)) and not hasattr(value, "__float__"):
         raise TypeError(f"{name} is {value!r}; it must be a number")
     refuse_gradient(value, name)
     return float(value)
 
 
 def flag(value: Any, name: str) -> bool:
-    if not isinstance(value, int | np.bool_):
+    if not isinstance(value, (int, np.bool_)):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
     return bool(value)

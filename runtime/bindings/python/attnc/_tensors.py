@@ -5,8 +5,6 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 
 def torch_of(x: object) -> Any:
     """The torch module if `x` is a tensor, or else None. A tensor means it is already imported."""
@@ -87,9 +85,7 @@ def refuse_tracer(x: Any, name: str) -> None:
 
 
 def needs_gradient(x: Any) -> bool:
-    if isinstance(x, np.ndarray):  # Dynamo cannot look for an attribute that an array lacks.
-        return False
-    return getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled()
+    return (torch := torch_of(x)) is not None and x.requires_grad and torch.is_grad_enabled()
 
 
 def is_differentiated(torch: Any, values: Iterable[Any]) -> bool:
@@ -105,7 +101,7 @@ def without_gradients() -> contextlib.AbstractContextManager[Any]:
 
 
 def refuse_gradient(x: Any, name: str) -> None:
-    if any(map(needs_gradient, x if isinstance(x, list | tuple) else [x])):
+    if any(map(needs_gradient, x if isinstance(x, (list, tuple)) else [x])):
         raise ValueError(
             f"{name} requires a gradient, which this call cannot give; "
             "detach it, or use torch.no_grad()"

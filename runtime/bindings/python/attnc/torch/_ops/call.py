@@ -106,7 +106,7 @@ def _field(name: str, value: Any) -> tuple[str, Any]:
         return name, _dense(value, name)
     if name in LISTS:
         return name, _listed(value, name, LISTS[name])
-    if name == "q_offset" and not isinstance(value, int | torch.SymInt):
+    if name == "q_offset" and not isinstance(value, (int, torch.SymInt)):
         return "q_offsets", _listed(value, name, "int32")
     if name in ("q_offset", "threads"):
         return name, _integer(value, name)
@@ -149,9 +149,9 @@ def _copied(array: Any, name: str) -> Tensor:
 
 
 def _is_traced(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return any(map(_is_traced, value))
-    return isinstance(value, Tensor | torch.SymInt)
+    return isinstance(value, (Tensor, torch.SymInt))
 
 
 def _listed(value: Any, name: str, dtype: str, booleans: bool = False) -> Tensor:
@@ -159,9 +159,9 @@ def _listed(value: Any, name: str, dtype: str, booleans: bool = False) -> Tensor
     refuse_gradient(value, name)
     if isinstance(value, Tensor):
         return _dense(value, name).clone()
-    if not booleans and isinstance(value, list | tuple):  # A tensor would hide those among numbers.
-        refuse_booleans(value, name)
-    if isinstance(value, list | tuple) and _is_traced(value):
+    if not booleans and isinstance(value, (list, tuple)):
+        refuse_booleans(value, name)  # A tensor would hide those among numbers.
+    if isinstance(value, (list, tuple)) and _is_traced(value):
         return torch.stack([_listed(each, name, dtype, booleans) for each in value])
     if isinstance(value, torch.SymInt):
         return torch.full((), value, device="cpu")

@@ -78,7 +78,7 @@ class _Operator:
 
     def __call__(self, *arguments: Any) -> Any:
         """Skips the dispatcher when it has nothing to add."""
-        if needs_dispatcher(torch, _with_lists(arguments)):
+        if torch.compiler.is_dynamo_compiling() or needs_dispatcher(torch, _with_lists(arguments)):
             return self.overload(*arguments)
         return self._recorded(self._kernel, arguments)
 

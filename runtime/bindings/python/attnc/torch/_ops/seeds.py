@@ -25,26 +25,25 @@ def _opaque_random(like: Tensor) -> Tensor:
 _opaque_random.register_fake(torch.empty_like)
 
 
-def _budget_of_region() -> float:
-    """What `region_activation_memory_budget` has set around the code that is being traced."""
+def _compiler_saves_memory() -> bool:
+    """Whether torch.compile has been told to recompute even random numbers."""
+    # `region_activation_memory_budget` sets this around the code that is being traced.
     key = getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)
-    return float(traceback.get_current_meta().get("custom", {}).get(key, 1))
+    of_region = traceback.get_current_meta().get("custom", {}).get(key, 1)
+    budget = min(config.activation_memory_budget, of_region)
+    return (budget < 1 or config.aggressive_recomputation) and not torch.compiler.is_exporting()
 
 
 # This is torch.compiler.assume_constant_result, without the second it takes to import Dynamo.
-_budget_of_region._dynamo_marked_constant = True  # type: ignore[attr-defined]
+# The function must not be traced, since PyTorch 2.9 then takes `is_exporting` to be true.
+_compiler_saves_memory._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _may_be_drawn_again() -> bool:
-    """Whether torch.compile has been told to save memory by recomputing even random numbers."""
     return (
         torch.compiler.is_dynamo_compiling()
-        and (
-            min(config.activation_memory_budget, _budget_of_region()) < 1
-            or config.aggressive_recomputation
-        )
+        and _compiler_saves_memory()
         and torch.is_grad_enabled()
-        and not torch.compiler.is_exporting()
         and not torch._C._are_functorch_transforms_active()
     )
 
