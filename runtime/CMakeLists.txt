@@ -52,6 +52,7 @@ add_library(attnc_runtime OBJECT
   cpu/projection/packed_weights.cpp
   cpu/tiles/key_block.cpp
   cpu/tiles/mask_summary.cpp
+  cpu/tiles/quarantine.cpp
   cpu/tiles/query_rows.cpp
   cpu/tiles/scorer.cpp
   cpu/tiles/staged.cpp

@@ -48,6 +48,7 @@ add_library(attnc_cases OBJECT
   runtime/cpu/backward_test.cpp
   runtime/cpu/caches_test.cpp
   runtime/cpu/edge_cases_test.cpp
+  runtime/cpu/hidden_test.cpp
   runtime/cpu/layer_kinds_test.cpp
   runtime/cpu/layer_test.cpp
   support/allocations.cpp)

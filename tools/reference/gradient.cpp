@@ -46,7 +46,9 @@ struct Totals {
     const std::vector<double> query = head.by_query(a.q, i);
     const std::vector<double> d_out = head.by_query(g.d_out, i);
     const double d_lse = g.d_lse.data ? at(g.d_lse, head.query(i)) : 0;
-    const double shared = d_lse - dot(d_out, row.output);
+    // A row that sees no key gives zeros whatever the inputs are, so its d_out has no effect.
+    const bool sees = std::ranges::any_of(row.softmax, [](double weight) { return weight != 0; });
+    const double shared = d_lse - (sees ? dot(d_out, row.output) : 0);
     if (row.sink_weight != 0) sinks.add({0, 0, 0, h}, row.sink_weight * shared);
 
     std::vector<double> stored;

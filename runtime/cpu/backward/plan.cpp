@@ -1,6 +1,7 @@
 #include "runtime/cpu/backward/plan.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "runtime/base/error.h"
 #include "runtime/base/tensor.h"
@@ -65,11 +66,12 @@ void BackwardPlan::check_and_run(const Problem& problem, const attnc_gradient_ar
   check_gradients(problem.args, gradients);
   problem.check_contents(*selection_.backend.library);
   require_workspace(workspace, size, workspace_size(problem, gradients));
-  run(problem, gradients, workspace);
+  // Keys' sums cannot take an item back, so the whole call is done again.
+  if (!run(problem, gradients, workspace, false)) run(problem, gradients, workspace, true);
 }
 
-void BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradients,
-                       void* workspace) const {
+bool BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradients,
+                       void* workspace, bool careful) const {
   const Extents& e = problem.extents;
   const attnc_tensor& d_mask = gradients.d_mask;
   Arena arena(workspace);
@@ -82,7 +84,8 @@ void BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradie
   const auto is_shared = [&](Axis a) { return is_present(d_mask) && d_mask.shape[a] == 1; };
   const Executor executor =
       scratch.relay.start(problem, {is_shared(kBatch), is_shared(kHead)}, executor_);
-  const BackwardWorker::Job job = {problem, gradients, scratch.d_sinks, d_params};
+  std::atomic<bool> spoilt = false;
+  const BackwardWorker::Job job = {problem, gradients, scratch.d_sinks, d_params, careful, spoilt};
   executor.share(executor.threads, [&](int64_t thread, Executor::Queue& queue) {
     Arena own(scratch.per_thread + (thread * worker_size_));
     BackwardWorker worker(own, selection_, max_rows_, largest_.kv_length, &job);
@@ -102,6 +105,7 @@ void BackwardPlan::run(const Problem& problem, const attnc_gradient_args& gradie
     for (int64_t b = 0; b < e.sequences; ++b) total += scratch.d_sinks[(b * e.heads) + h];
     gradients.d_sinks[h] = static_cast<float>(total);
   }
+  return !spoilt;
 }
 
 }  // namespace attnc::runtime

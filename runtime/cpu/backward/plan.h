@@ -24,7 +24,9 @@ class BackwardPlan {
  private:
   struct Scratch;
 
-  void run(const Problem& problem, const attnc_gradient_args& gradients, void* workspace) const;
+  /// Returns false if a gradient is not finite, which a `careful` run may mend.
+  bool run(const Problem& problem, const attnc_gradient_args& gradients, void* workspace,
+           bool careful) const;
 
   Selection selection_;
   Extents largest_;

@@ -21,11 +21,6 @@ T* take_for_params(Arena& arena, const Selection& selection) {
                        abi::kScoreStride);
 }
 
-Staged take_interleaved(Arena& arena, const Selection& selection, int64_t rows, int64_t width) {
-  const bool needed = selection.backward->arithmetic != Arithmetic::f32;
-  return {arena, selection.backend, Staged::kInterleaved, needed ? rows : 0, width};
-}
-
 }  // namespace
 
 BackwardWorker::BackwardWorker(Arena& arena, const Selection& selection, int64_t max_rows,
@@ -37,11 +32,13 @@ BackwardWorker::BackwardWorker(Arena& arena, const Selection& selection, int64_t
       normaliser_(arena, max_rows, 1),
       outputs_(arena, selection.backend, Staged::kRows, max_rows, selection.signature.value_dim),
       d_outputs_(arena, selection.backend, Staged::kRows, max_rows, selection.signature.value_dim),
-      interleaved_queries_(take_interleaved(arena, selection, max_rows, selection.signature.dim)),
-      interleaved_d_outputs_(
-          take_interleaved(arena, selection, max_rows, selection.signature.value_dim)),
-      interleaved_tile_(take_interleaved(
-          arena, selection, selection.largest(&abi::Blocking::tile_rows), abi::kMaxKeyBlock)),
+      query_operand_(arena, selection.backend, max_rows, selection.signature.dim),
+      d_output_operand_(arena, selection.backend, max_rows, selection.signature.value_dim),
+      interleaved_tile_(arena, selection.backend, Staged::kInterleaved,
+                        products_.arithmetic == Arithmetic::f32
+                            ? 0
+                            : selection.largest(&abi::Blocking::tile_rows),
+                        abi::kMaxKeyBlock),
       delta_(arena.take<float>(max_rows)),
       kept_weights_(take_tile(arena, selection)),
       d_logits_(take_tile(arena, selection)),
@@ -57,6 +54,7 @@ BackwardWorker::BackwardWorker(Arena& arena, const Selection& selection, int64_t
       offsets_(take_for_params<int32_t>(arena, selection)),
       d_params_(arena, kernels_.backward.site_count > 0, job ? &job->d_params : nullptr) {
   if (job && job->d_params.is_wanted() && kernels_.backward.site_count > 0) spec_inputs_ = inputs_;
+  careful_ = job && job->careful;
 }
 
 void BackwardWorker::run(const Relay::Leg& leg) {
@@ -74,7 +72,7 @@ void BackwardWorker::run(const Relay::Leg& leg) {
                 leg.rows);
     prepare_rows();
     const int64_t block = products_.blocking.key_block;
-    const bool all_saved = recomputes_ && !has_derivative() && saved_.has_all();
+    const bool all_saved = recomputes_ && !careful_ && !has_derivative() && saved_.has_all();
     saved_.rewind();
     for_each_tile({0, keys}, all_saved ? KeyBlock::kQueryGradient : KeyBlock::kBackward, nullptr,
                   [&](const Tile& tile) {
@@ -83,6 +81,7 @@ void BackwardWorker::run(const Relay::Leg& leg) {
                   });
     d_params_.flush();
     if (is_present(wanted.d_q)) {
+      if (is_spoilt(d_queries_)) job_->spoilt = true;
       std::fill_n(d_queries_.sum, rows.count, query_factor_ == 0 ? 0 : 1 / query_factor_);
       d_queries_.normalize(kernels_, locate(wanted.d_q).rows, wanted.d_q.dtype, rows.count,
                            signature.dim);
@@ -97,20 +96,26 @@ void BackwardWorker::run(const Relay::Leg& leg) {
 
 void BackwardWorker::prepare_rows() {
   begin(products_.score, products_.blocking, products_.arithmetic);
-  const bool narrow = arithmetic_ != Arithmetic::f32;
-  if (narrow) {
-    interleaved_queries_.load(arithmetic_, locate(problem_->args.q),
-                              query_factors(arithmetic_).in_words);
-  }
-  const StoredRows d_out = locate(job_->gradients.d_out);
-  d_outputs_.load(arithmetic_, d_out);
-  if (narrow) interleaved_d_outputs_.load(arithmetic_, d_out);
+  load(query_operand_, problem_->args.q, queries_, query_factors(arithmetic_).in_words);
+  d_outputs_.load(arithmetic_, locate(job_->gradients.d_out));
+  load(d_output_operand_, job_->gradients.d_out, d_outputs_, 1);
 
   recomputes_ ? recompute_results() : use_stored_results();
   for (int64_t r = 0; r < rows.count; ++r) {
     if (normaliser_.sum[r] == 0) delta_[r] = 0;
   }
   d_queries_.clear(rows.count);
+}
+
+// In f32, rows are their own interleaving.
+void BackwardWorker::load(RowOperand& operand, const attnc_tensor& tensor, const Staged& as_rows,
+                          float factor) {
+  operand.staged = &as_rows;
+  if (arithmetic_ == Arithmetic::f32 && !careful_) return;
+  const StoredRows stored = locate(tensor);
+  operand.interleaved.load(arithmetic_,
+                           careful_ ? operand.quarantine.sift(stored, 0, factor) : stored, factor);
+  operand.staged = &operand.interleaved;
 }
 
 float BackwardWorker::d_lse_of(int64_t row) const {
@@ -126,10 +131,16 @@ void BackwardWorker::use_stored_results() {
   // Rounding a log-sum-exp above this moves its weights by over 4e-6. A row that a mask of -1e9
   // covers would even lose its log(keys). Such rows are summed again.
   constexpr float kLargestExact = 128;
+  const float* const sinks = problem_->args.sinks;
   bool exact = true;
   for (int64_t r = 0; r < rows.count; ++r) {
     const float lse = rows.scalar(problem_->args.lse, r);
     normaliser_.set_logit(r, lse, 0);
+    // A row whose sink has all the weight gives zeros, so its d_out has no effect, even if NaN.
+    if (sinks && lse == sinks[rows.heads[r]] && !std::isfinite(delta_[r]) &&
+        are_finite(static_cast<const float*>(outputs_.from(r).staged),
+                   selection_.signature.value_dim))
+      delta_[r] = -d_lse_of(r);
     exact = exact && (normaliser_.sum[r] == 0 || std::abs(lse) <= kLargestExact);
   }
   if (exact) return;
@@ -152,6 +163,7 @@ void BackwardWorker::recompute_results() {
     score(tile);
     softmax(tile, normaliser_);
     find_d_logits(tile, apply_dropout(tile));
+    if (careful_) hidden_.clear(d_logits_);
     call(kernels_.backward.running_delta,
          {d_logits_, rescale_, normaliser_.values + tile.rows.begin, i32(tile.rows.size()),
           vectors_of(tile)});
@@ -192,11 +204,12 @@ bool BackwardWorker::has_derivative() const {
   return (steps_.taken & kernels_.backward.steps_with_derivatives) != 0;
 }
 
-const float* BackwardWorker::find_weights_and_d_logits(const Tile& tile) {
+float* BackwardWorker::find_weights_and_d_logits(const Tile& tile) {
   const int32_t count = i32(tile.rows.size());
   const float* const peak = normaliser_.max + tile.rows.begin;
   const float* const share = normaliser_.sum + tile.rows.begin;
   if (const auto slot = has_derivative() ? std::nullopt : saved_.next(count)) {
+    if (careful_) score(tile);
     call(kernels_.backward.restore,
          {slot->weights, slot->terms, slot->max, peak, share, delta_ + tile.rows.begin, scores_,
           d_logits_, count, vectors_of(tile), headroom_});
@@ -205,14 +218,15 @@ const float* BackwardWorker::find_weights_and_d_logits(const Tile& tile) {
   score(tile, has_derivative() ? derivatives_ : nullptr);
   call(kernels_.backward.recompute_weights[arithmetic_],
        {scores_, peak, share, count, vectors_of(tile)});
-  const float* const kept = apply_dropout(tile);
+  float* const kept = apply_dropout(tile);
   find_d_logits(tile, kept);
   return kept;
 }
 
 void BackwardWorker::add_transposed(abi::Kernel<abi::AccumulateArgs> product, const Tile& tile,
-                                    const float* weights, const Staged& item_rows, float* total,
+                                    const float* weights, const RowOperand& item_rows, float* total,
                                     int64_t width) {
+  if (careful_) item_rows.quarantine.add(weights, hidden_, total);
   if (arithmetic_ != Arithmetic::f32) {
     for (int64_t r = 0; r < tile.rows.size(); ++r) pointers_[r] = weights + (r * abi::kScoreStride);
     pad_pointers(tile.rows.size());
@@ -220,7 +234,7 @@ void BackwardWorker::add_transposed(abi::Kernel<abi::AccumulateArgs> product, co
                                          selection_.backend.padded(tile.keys.size())});
     weights = interleaved_tile_.words();
   }
-  call(product, {weights, item_rows.from(tile.rows.begin).staged,
+  call(product, {weights, item_rows.staged->from(tile.rows.begin).staged,
                  total + (tile.keys.begin * selection_.backend.padded(width)),
                  i32(tile.rows.size()), i32(tile.keys.size()), i32(width)});
 }
@@ -233,24 +247,30 @@ void BackwardWorker::propagate(const Tile& tile, const KeySums& sums) {
   const int32_t vectors = vectors_of(tile);
   const int32_t dim = i32(selection_.signature.dim);
   const int32_t value_dim = i32(selection_.signature.value_dim);
-  const bool narrow = arithmetic_ != Arithmetic::f32;
 
-  const float* const kept = find_weights_and_d_logits(tile);
+  float* const kept = find_weights_and_d_logits(tile);
+  if (careful_) {
+    hidden_.clear(kept);
+    hidden_.clear(d_logits_);
+  }
+  // The queries' gradient would show this more cheaply.
+  for (int64_t r = 0; !is_present(wanted.d_q) && r < count; ++r) {
+    if (!are_finite(d_logits_ + (r * abi::kScoreStride), keys)) job_->spoilt = true;
+  }
   if (is_present(wanted.d_v)) {
-    add_transposed(products_.d_value, tile, kept, narrow ? interleaved_d_outputs_ : d_outputs_,
-                   sums.d_values, value_dim);
+    add_transposed(products_.d_value, tile, kept, d_output_operand_, sums.d_values, value_dim);
   }
   if (is_present(wanted.d_mask) && wanted.d_mask.shape[kColumn] > 1) add_to_mask(tile);
   if (spec_inputs_) add_to_params(tile);
   if (has_derivative()) call(kernels_.backward.d_scores, {d_logits_, derivatives_, count, vectors});
   if (is_present(wanted.d_k)) {
-    add_transposed(products_.d_key, tile, d_logits_, narrow ? interleaved_queries_ : queries_,
-                   sums.d_keys, dim);
+    add_transposed(products_.d_key, tile, d_logits_, query_operand_, sums.d_keys, dim);
   }
   if (is_present(wanted.d_q)) {
     call(products_.d_query,
          {as_words(tile, d_logits_), block_.keys.interleaved(tile.keys.begin).staged,
           d_queries_.values + (first * d_queries_.stride), count, keys, dim});
+    if (careful_) block_.quarantine.add(d_logits_, hidden_, d_queries_.values);
   }
 }
 
@@ -299,6 +319,10 @@ void BackwardWorker::write_keys(const Relay::Leg& leg, const attnc_tensor& tenso
   const int32_t width = i32(tensor.shape[kColumn]);
   const int32_t stride = i32(selection_.backend.padded(width));
   Range{0, s.kv_length}.for_pieces(abi::kMaxKeyBlock, [&](Range keys) {
+    // A row of queries or of d_out spoils all the keys of a tile, which begin on a whole vector.
+    for (int64_t key = keys.begin; key < keys.end; key += kernels_.lanes) {
+      if (!are_finite(sums + (key * stride), width)) job_->spoilt = true;
+    }
     source.locate(tensor, keys, key_rows_);
     call(kernels_.narrow[kernel_type(tensor.dtype)],
          {sums + (keys.begin * stride), divisors_, key_rows_, stride, i32(keys.size()), width});

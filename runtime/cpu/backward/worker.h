@@ -1,6 +1,7 @@
 // One thread's part of the backward pass (see dsl/algorithm/gradient.h).
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 #include "runtime/cpu/backward/param_gradients.h"
@@ -18,6 +19,8 @@ class BackwardWorker : Scorer {
     const attnc_gradient_args& gradients;
     double* d_sinks;  ///< [sequences][heads], which are summed at the end.
     ParamGradients& d_params;
+    bool careful;               ///< See quarantine.h.
+    std::atomic<bool>& spoilt;  ///< Set if a gradient is not finite.
   };
 
   BackwardWorker(Arena& arena, const Selection& selection, int64_t max_rows, int64_t max_keys,
@@ -27,7 +30,20 @@ class BackwardWorker : Scorer {
   void run(const Relay::Leg& leg);
 
  private:
+  /// The rows of queries or of d_out, as the operand of a sum over rows.
+  struct RowOperand {
+    RowOperand(Arena& arena, const Backend& backend, int64_t rows, int64_t width)
+        : interleaved(arena, backend, Staged::kInterleaved, rows, width),
+          quarantine(arena, backend, Quarantine::kQueries, rows, width) {}
+
+    Staged interleaved;
+    Quarantine quarantine;
+    const Staged* staged = nullptr;
+  };
+
   void prepare_rows();
+  /// `as_rows` already has `factor` times the tensor's rows.
+  void load(RowOperand& operand, const attnc_tensor& tensor, const Staged& as_rows, float factor);
   float d_lse_of(int64_t row) const;
   /// Each of these two leaves the rows' D in `delta_`, and their peak and share in
   /// `normaliser_`.
@@ -39,11 +55,12 @@ class BackwardWorker : Scorer {
   bool has_derivative() const;
   /// Leaves a tile's weights in `scores_` and its d_logits in `d_logits_`, and returns the weights
   /// after dropout.
-  const float* find_weights_and_d_logits(const Tile& tile);
+  float* find_weights_and_d_logits(const Tile& tile);
   void find_d_logits(const Tile& tile, const float* kept);
   /// Adds `tile`^T times the item's rows to `total`, which has a row for each key.
   void add_transposed(abi::Kernel<abi::AccumulateArgs> product, const Tile& tile,
-                      const float* weights, const Staged& item_rows, float* total, int64_t width);
+                      const float* weights, const RowOperand& item_rows, float* total,
+                      int64_t width);
   void propagate(const Tile& tile, const KeySums& sums);
   void add_to_mask(const Tile& tile);
   void add_to_params(const Tile& tile);
@@ -56,8 +73,8 @@ class BackwardWorker : Scorer {
   Partial d_queries_;  // whose `sum` is the divisor that applies the scale
   Partial normaliser_;
   Staged outputs_, d_outputs_;
-  // In f32 these three go unused, since rows are then their own interleaving.
-  Staged interleaved_queries_, interleaved_d_outputs_, interleaved_tile_;
+  RowOperand query_operand_, d_output_operand_;
+  Staged interleaved_tile_;
   float* delta_;
   float *kept_weights_, *d_logits_, *derivatives_;
   const void** key_rows_;

@@ -23,9 +23,8 @@ void run_task(const Problem& problem, const abi::TargetKernels& kernels, const T
   worker.begin(*task.products);
   const Splits splits(problem, task.sequence);
   const auto fold = [&](int64_t split, const Partial& into) {
-    worker.reset(into, split == 0);
     const bool last = task.split >= 0 || split + 1 == splits.count();
-    worker.fold(splits[split], into,
+    worker.fold(splits[split], into, split == 0,
                 last ? start_of(problem, next)
                      : Item{task.sequence, task.heads, task.rows, splits[split + 1]});
   };

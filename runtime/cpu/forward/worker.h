@@ -16,8 +16,9 @@ class ForwardWorker : public Scorer {
   /// Begins the item of `rows`, which the caller has assigned.
   void begin(const abi::Products& products);
 
-  /// Folds the visible keys among `keys` into `partial`. `next` is what will probably follow.
-  void fold(Range keys, const Partial& partial, const Item& next);
+  /// Resets `partial`, and folds the visible keys among `keys` into it. `next` is what will
+  /// probably follow.
+  void fold(Range keys, const Partial& partial, bool first, const Item& next);
 
   /// Writes the output and the log-sum-exp.
   void finish(const Partial& partial);
@@ -35,7 +36,9 @@ class ForwardWorker : public Scorer {
  private:
   /// Leaves a tile's weights in `scores_`, after any dropout.
   void weights_of(const Tile& tile, const Partial& partial);
+  void add_values(const Tile& tile, const Partial& partial);
 
+  float* saved_weights_;  // for a careful walk, since the product may overwrite its own
   abi::Kernel<abi::WeightedSumArgs> weighted_sum_ = nullptr;
   KeyBlock::Use reading_ = KeyBlock::kForward;
 };

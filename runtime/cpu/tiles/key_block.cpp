@@ -117,8 +117,8 @@ KeyBlock::Side::Side(Arena& arena, const Selection& selection, int64_t width, bo
   if (zeros_) std::fill_n(zeros_, width, 0.0f);
 }
 
-StoredRows KeyBlock::Side::locate(const KeySource& source, const attnc_tensor& tensor,
-                                  const attnc_tensor& row_scales, Range keys) {
+void KeyBlock::Side::locate(const KeySource& source, const attnc_tensor& tensor,
+                            const attnc_tensor& row_scales, Range keys) {
   first_ = keys.begin;
   const int64_t found = source.locate(tensor, keys, rows_);
   const int64_t count = backend_.padded(found);
@@ -127,24 +127,31 @@ StoredRows KeyBlock::Side::locate(const KeySource& source, const attnc_tensor& t
     source.gather(row_scales, keys, scales_);
     std::fill(scales_ + found, scales_ + count, 0.0f);
   }
-  return {rows_, tensor.dtype, count, width_, scales_};
+  stored_ = {rows_, tensor.dtype, count, width_, scales_};
 }
 
 KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
     : keys(arena, selection, selection.signature.dim, true, selection.backward != nullptr),
       values(arena, selection, selection.signature.value_dim, selection.backward != nullptr,
-             selection.backward == nullptr) {}
+             selection.backward == nullptr),
+      quarantine(arena, selection.backend, Quarantine::kKeys, abi::kMaxKeyBlock,
+                 selection.backward ? keys.width_ : values.width_) {}
 
-void KeyBlock::load(const KeySource& source, Range range, Use use, Arithmetic arithmetic) {
+void KeyBlock::load(const KeySource& source, Range range, Use use, Arithmetic arithmetic,
+                    bool careful) {
   const attnc_attention_args& args = source.problem->args;
-  const StoredRows key_rows = keys.locate(source, args.k, args.k_scales, range);
-  if (use >= kBackward) keys.interleaved_.load(arithmetic, key_rows);
+  const auto sifted = [&](const StoredRows& rows) {
+    return careful ? quarantine.sift(rows, range.begin) : rows;
+  };
+  keys.locate(source, args.k, args.k_scales, range);
+  if (use >= kBackward) keys.interleaved_.load(arithmetic, sifted(keys.stored_));
   if (use == kQueryGradient) return;
-  if (use != kInPlace) keys.strips_.load(arithmetic, key_rows);
+  if (use != kInPlace) keys.strips_.load(arithmetic, keys.stored_);
   if (values.width_ == 0) return;
-  const StoredRows value_rows = values.locate(source, args.v, args.v_scales, range);
+  values.locate(source, args.v, args.v_scales, range);
+  if (use <= kForward) values.stored_ = sifted(values.stored_);
   if (use == kInPlace) return;
-  (use == kForward ? values.interleaved_ : values.strips_).load(arithmetic, value_rows);
+  (use == kForward ? values.interleaved_ : values.strips_).load(arithmetic, values.stored_);
 }
 
 }  // namespace attnc::runtime

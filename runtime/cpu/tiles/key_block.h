@@ -7,6 +7,7 @@
 #include "runtime/call/problem.h"
 #include "runtime/cpu/dispatch.h"
 #include "runtime/cpu/tiles/lookahead.h"
+#include "runtime/cpu/tiles/quarantine.h"
 #include "runtime/cpu/tiles/rounds.h"
 #include "runtime/cpu/tiles/staged.h"
 
@@ -52,7 +53,7 @@ class KeyBlock {
    public:
     /// Each of these three is from key `first` on.
     abi::Operand in_place(int64_t first) const {
-      return {.rows = rows_ + (first - first_), .scales = scales_ + (first - first_)};
+      return {.rows = stored_.rows + (first - first_), .scales = stored_.scales + (first - first_)};
     }
     abi::Operand in_strips(int64_t first) const { return strips_.from(first - first_); }
     abi::Operand interleaved(int64_t first) const { return interleaved_.from(first - first_); }
@@ -61,13 +62,14 @@ class KeyBlock {
     friend KeyBlock;
 
     Side(Arena& arena, const Selection& selection, int64_t width, bool strips, bool interleaved);
-    StoredRows locate(const KeySource& source, const attnc_tensor& tensor,
-                      const attnc_tensor& row_scales, Range keys);
+    void locate(const KeySource& source, const attnc_tensor& tensor, const attnc_tensor& row_scales,
+                Range keys);
 
     const Backend& backend_;
     int64_t width_, first_ = 0;
     const void** rows_;
     float *scales_, *zeros_;
+    StoredRows stored_{};
     Staged strips_, interleaved_;
   };
 
@@ -82,10 +84,11 @@ class KeyBlock {
 
   KeyBlock(Arena& arena, const Selection& selection);
 
-  /// `range` begins on a whole vector.
-  void load(const KeySource& source, Range range, Use use, Arithmetic arithmetic);
+  /// `range` begins on a whole vector. A `careful` load sifts the operand of the sum over keys.
+  void load(const KeySource& source, Range range, Use use, Arithmetic arithmetic, bool careful);
 
   Side keys, values;
+  Quarantine quarantine;  ///< Of the values of P V, or the keys of dS K.
 };
 
 }  // namespace attnc::runtime

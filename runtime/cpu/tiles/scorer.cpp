@@ -45,6 +45,7 @@ Scorer::Scorer(Arena& arena, const Selection& selection, int64_t max_rows, const
       rescale_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
       weight_scales_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
       decode_scratch_(make_decode_scratch(arena, selection)),
+      hidden_(arena, selection),
       lookahead_(make_lookahead(arena, selection, max_rows)),
       visibility_(arena, selection, problem, rows),
       spare_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
@@ -181,6 +182,21 @@ abi::Lookahead Scorer::share_of_lookahead(const Tile& tile, int64_t width) {
   return lookahead_.take(std::min(pairs * static_cast<float>(width) / (both * tile_pairs_), 1.0f));
 }
 
+// A weight that is not finite spoils the whole of its row, and a component of a key's row spoils
+// that component in the whole of a tile. So the first column and each tile's first row tell.
+bool Scorer::is_spoilt(const Partial& partial) const {
+  const auto row = [&](int64_t r) { return partial.values + (r * partial.stride); };
+  bool finite = true;
+  for (int64_t r = 0; r < rows.count && partial.stride > 0; ++r) finite &= are_finite(row(r), 1);
+  for (int64_t head = rows.key_heads.begin; head < rows.key_heads.end; ++head) {
+    rows.reading(head).for_each(blocking_.tile_rows, [&](Range tall) {
+      tall.for_each(blocking_.edge_rows,
+                    [&](Range low) { finite &= are_finite(row(low.begin), partial.stride); });
+    });
+  }
+  return !finite;
+}
+
 void Scorer::score(const Tile& tile, float* derivatives) {
   const int64_t first = tile.rows.begin;
   const abi::Operand queries = queries_.from(first);
@@ -196,9 +212,12 @@ void Scorer::score(const Tile& tile, float* derivatives) {
                 .scratch = decode_scratch_});
   const int32_t steps = steps_.taken | (tile.steps & ~abi::kBand);
   if (steps != 0) adjust(tile, tile.keys, steps, derivatives);
-  if ((tile.steps & abi::kBand) == 0) return;
+  if ((tile.steps & abi::kBand) != 0) hide_outside_band(tile);
+  if (careful_) hidden_.note(tile.rows, tile.keys, scores_);
+}
 
-  // The band is the last step, and hides nothing in the vectors that all the rows see.
+// The band is the last step, and hides nothing in the vectors that all the rows see.
+void Scorer::hide_outside_band(const Tile& tile) {
   const Range seen = rows.seen_by_all(tile.rows);
   const int64_t end = tile.keys.begin + (int64_t{vectors_of(tile)} * kernels_.lanes);
   const int64_t left = std::clamp(round_up(seen.begin, kernels_.lanes), tile.keys.begin, end);

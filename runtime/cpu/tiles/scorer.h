@@ -43,7 +43,12 @@ class Scorer {
   template <class Visit>
   void for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visit visit);
 
-  /// Leaves the logits in `scores_`, and if asked, their derivatives by the scores.
+  /// Whether a sum over the keys, with a row for each of the item's, took a term that is not
+  /// finite.
+  bool is_spoilt(const Partial& partial) const;
+
+  /// Leaves the logits in `scores_`, and if asked, their derivatives by the scores. A careful walk
+  /// also notes them in `hidden_`.
   void score(const Tile& tile, float* derivatives = nullptr);
   abi::AdjustArgs adjust_args(const Tile& tile, Range keys, int32_t steps) const;
   /// Turns a tile's logits into weights, and adds them to the maximum and the sum.
@@ -88,8 +93,11 @@ class Scorer {
   float query_factor_ = 1;                   ///< The part of the scale that `queries_` includes.
   abi::Steps steps_{};                       ///< Those that every tile takes.
   int32_t headroom_ = 0;
+  bool careful_ = false;  ///< See quarantine.h.
+  HiddenPairs hidden_;
 
  private:
+  void hide_outside_band(const Tile& tile);
   void adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives);
   /// Calls `enter` before the first visible tile of a block, and `visit` on each.
   template <class Enter, class Visit>
@@ -126,7 +134,7 @@ void Scorer::for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visi
       if (block.empty()) continue;
       for (KeySource head = source_; head.kv_head < rows.key_heads.end; ++head.kv_head) {
         const auto enter = [&] {
-          block_.load(head, block, use_, arithmetic_);
+          block_.load(head, block, use_, arithmetic_, careful_);
           if (!std::exchange(prefetching, true)) look_ahead(rounds, n, next);
         };
         visit_block(rows.reading(head.kv_head), problem_->has_indices() ? choose(block) : block,

@@ -161,12 +161,7 @@ TEST_P(EdgeCase, AMeanOfTheLargestValuesIsFinite) {
 
       fill(slice(args.v, 2, 1, 1), kInfinity);
       run(args, options);
-      // Integers have no infinity, so there it becomes NaN.
-      if (is_integer(arithmetic) && rows > abi::kFewRows) {
-        EXPECT_THAT(values_of(args.out), Each(IsNan()));
-      } else {
-        EXPECT_THAT(values_of(args.out), Each(kInfinity));
-      }
+      EXPECT_THAT(values_of(args.out), Each(kInfinity));
     }
   }
 }
