@@ -79,6 +79,7 @@ add_library(attnc_models OBJECT
   model/config.cpp
   model/families.cpp
   model/folder.cpp
+  model/loading.cpp
   model/model.cpp
   model/rope.cpp
   model/safetensors.cpp

@@ -3,55 +3,55 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
 
 namespace attnc::model {
-namespace {
 
-constexpr const char* kWhole = "model.safetensors";
-constexpr const char* kIndex = "model.safetensors.index.json";
-
-/// Only the name is judged. A hub's cache links each file to a folder beside the model's.
-bool stays_inside(const std::string& name) {
-  const std::filesystem::path path = name;
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
-         std::ranges::count(path, "..") == 0;
+std::string Checkpoint::listing_in(const Folder& folder, const std::string& named) {
+  if (!named.empty()) return named;
+  const std::string whole = "model.safetensors";
+  const std::string index = whole + ".index.json";
+  return !folder.open(whole) && folder.open(index) ? index : whole;
 }
 
-}  // namespace
-
-bool Checkpoint::is_in(const Folder& folder) { return folder.open(kWhole) || folder.open(kIndex); }
-
-Checkpoint::Checkpoint(Folder folder) : folder_(std::move(folder)) {
-  if (!is_in(folder_)) {
-    throw FormatError(folder_.path, fmt::format("there is neither {} nor {}; attnc reads weights "
-                                                "from safetensors alone",
-                                                kWhole, kIndex));
-  }
-  if (!folder_.open(kWhole)) {
-    read_index();
+Checkpoint::Checkpoint(Folder folder, const std::string& listing)
+    : folder_(std::move(folder)), listing_(folder_.path_of(listing)) {
+  if (!folder_.open(listing))
+    throw FormatError(listing_,
+                      "there is no such file; attnc reads weights from safetensors alone");
+  if (listing.ends_with(".json")) {
+    read_index(listing);
     return;
   }
-  listing_ = folder_.path_of(kWhole);
-  for (const std::string& tensor : shard(kWhole).names()) shard_of_[tensor] = kWhole;
+  for (const std::string& tensor : shard(listing).names()) shard_of_[tensor] = listing;
 }
 
-void Checkpoint::read_index() {
-  listing_ = folder_.path_of(kIndex);
-  Json index = folder_.read_json(kIndex);
-  const Json& shards = index["weight_map"];
+void Checkpoint::read_index(const std::string& index) {
+  const Json shards = folder_.read_json(index)["weight_map"];
   if (!shards.is_object())
     throw FormatError(listing_, "weight_map is missing, or is not an object");
+  std::set<std::string> files;
   for (const auto& [tensor, name] : shards.items()) {
     if (!name.is_string())
       throw FormatError(listing_, fmt::format("the shard of '{}' is not a file's name", tensor));
-    shard_of_[tensor] = name;
-    if (!stays_inside(shard_of_[tensor])) {
+    files.insert(shard_of_[tensor] = name);
+    if (!Folder::stays_inside(shard_of_[tensor])) {
       throw FormatError(
           listing_,
           fmt::format("the shard of '{}' is {}, which is outside the folder", tensor, name.dump()));
+    }
+  }
+  // Transformers takes only the files from the index. It loads all that they hold, and of two
+  // tensors with one name, it keeps that of the later file.
+  for (const std::string& file : files) {
+    std::unique_ptr<std::istream> stream = folder_.open(file);
+    if (!stream) continue;
+    try {
+      for (const std::string& tensor : Safetensors(std::move(stream), file).names())
+        shard_of_[tensor] = std::max(shard_of_[tensor], file);
+    } catch (const FormatError&) {  // NOLINT(bugprone-empty-catch): it is told once it is wanted.
     }
   }
 }
@@ -68,8 +68,7 @@ const Safetensors& Checkpoint::shard(const std::string& name) {
   if (opened_.contains(name)) return opened_.at(name);
   std::unique_ptr<std::istream> stream = folder_.open(name);
   if (!stream)
-    throw FormatError(folder_.path_of(name),
-                      fmt::format("this shard is missing, but {} lists it", kIndex));
+    throw FormatError(folder_.path_of(name), "this shard is missing, but the index lists it");
   return opened_.try_emplace(name, std::move(stream), folder_.path_of(name)).first->second;
 }
 

@@ -10,11 +10,12 @@
 
 namespace attnc::model {
 
-/// A shard is opened when one of its tensors is first wanted, so the others need not be there.
+/// Only the shards whose tensors are wanted need be there.
 class Checkpoint {
  public:
-  explicit Checkpoint(Folder folder);
-  static bool is_in(const Folder& folder);
+  /// Returns the file that lists a folder's tensors: `named`, or else the usual one that is there.
+  static std::string listing_in(const Folder& folder, const std::string& named);
+  Checkpoint(Folder folder, const std::string& listing);
 
   /// The file that lists the tensors.
   const std::string& listing() const { return listing_; }
@@ -29,7 +30,7 @@ class Checkpoint {
   const Safetensors& file_of(const std::string& tensor);
 
  private:
-  void read_index();
+  void read_index(const std::string& index);
   const Safetensors& shard(const std::string& name);
 
   Folder folder_;

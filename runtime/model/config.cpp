@@ -22,17 +22,6 @@ std::string shown(const Json& value) {
   return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
 }
 
-const Family& family_of(const Fields& given) {
-  std::vector<std::string_view> known;
-  for (const Family& family : families()) {
-    for (const std::string_view type : family.types) {
-      if (given["model_type"] == known.emplace_back(type)) return family;
-    }
-  }
-  throw Refusal(given.file(), fmt::format("model_type is {}, but attnc knows only {}",
-                                          shown(given["model_type"]), fmt::join(known, ", ")));
-}
-
 bool has_word(const std::string& key, const Words& words) {
   std::istringstream pieces(key);
   for (std::string piece; std::getline(pieces, piece, '_');) {
@@ -131,26 +120,18 @@ void Fields::refuse(std::string_view key) const {
                                    key, shown((*this)[key])));
 }
 
-// A model with images keeps its language model's settings apart. It must be known too, since some,
-// like PaliGemma, change how that one attends.
-Fields Config::text_part(const Folder& folder) {
-  Fields whole(folder.read_json("config.json"), folder.path_of("config.json"));
-  if (!whole.has("text_config")) return whole;
-  const auto is_outer_type = [&](std::string_view type) { return whole["model_type"] == type; };
-  if (whole.has("model_type") && std::ranges::none_of(wrappers(), is_outer_type)) family_of(whole);
-  Json text = whole["text_config"];
-  if (!text.is_object()) whole.reject("text_config", "it must be an object");
-  for (const char* key : {"model_type", "dtype", "torch_dtype"}) {
-    if (text[key].is_null()) text[key] = whole[key];
+const Family& family_of(const Fields& given) {
+  std::vector<std::string_view> known;
+  for (const Family& family : families()) {
+    for (const std::string_view type : family.types) {
+      if (given["model_type"] == known.emplace_back(type)) return family;
+    }
   }
-  return {text, whole.file()};
+  throw Refusal(given.file(), fmt::format("model_type is {}, but attnc knows only {}",
+                                          shown(given["model_type"]), fmt::join(known, ", ")));
 }
 
 Config::Config(const Fields& given)
-    : Fields(settings_of(given), given.file()), family_(family_of(given)) {
-  for (const char* key : {"torch_dtype", "dtype"}) {
-    if (given[key].is_string()) dtype_ = given[key];
-  }
-}
+    : Fields(settings_of(given), given.file()), family_(family_of(given)) {}
 
 }  // namespace attnc::model

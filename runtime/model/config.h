@@ -39,22 +39,19 @@ class Fields {
   std::string file_;
 };
 
+/// Refuses a model_type that has no family.
+const Family& family_of(const Fields& given);
+
 /// It has just the settings of its family, with their defaults. Any other setting that may concern
 /// attention is refused.
 class Config : public Fields {
  public:
-  explicit Config(const Folder& folder) : Config(text_part(folder)) {}
+  explicit Config(const Fields& given);
 
   const Family& family() const { return family_; }
-  /// The type that the config says the weights have, or else "float32".
-  const std::string& dtype() const { return dtype_; }
 
  private:
-  explicit Config(const Fields& given);
-  static Fields text_part(const Folder& folder);
-
   const Family& family_;
-  std::string dtype_ = "float32";
 };
 
 }  // namespace attnc::model

@@ -138,7 +138,11 @@ std::vector<Family> make_families() {
            "rope_theta": 1e4, "max_position_embeddings": 4096,
            "original_max_position_embeddings": 4096})",
        .synonyms = {{"su", "longrope"}, {"yarn", "longrope"}},
-       .partial_rotary = true},
+       .partial_rotary = true,
+       .publisher = "microsoft",
+       .own_code = {"configuration_phi3.Phi3Config", "modeling_phi3.Phi3ForCausalLM",
+                    "modeling_phi3.Phi3ForSequenceClassification",
+                    "modeling_phi3.Phi3ForTokenClassification"}},
 
       {.types = {"gemma2"},
        .parts = decoder(llama),
@@ -149,7 +153,7 @@ std::vector<Family> make_families() {
            "max_position_embeddings": 8192})",
        .fixed = {"sliding_window_pattern"}},
 
-      {.types = {"gemma3_text", "gemma3"},
+      {.types = {"gemma3_text"},
        .parts = decoder(normalised),
        .defaults = R"({"hidden_size": 2304, "num_hidden_layers": 26, "num_attention_heads": 8,
            "num_key_value_heads": 4, "head_dim": 256, "attention_bias": false,
@@ -169,12 +173,16 @@ std::vector<Family> make_families() {
        .default_rope = R"({"rope_type": "yarn", "factor": 32, "truncate": false,
            "original_max_position_embeddings": 4096})"},
 
-      {{"deepseek_v3"}, decoder(latent),
-       R"({"hidden_size": 7168, "num_hidden_layers": 61, "num_attention_heads": 128,
+      {.types = {"deepseek_v3"},
+       .parts = decoder(latent),
+       .defaults = R"({"hidden_size": 7168, "num_hidden_layers": 61, "num_attention_heads": 128,
            "num_key_value_heads": null, "attention_bias": false, "q_lora_rank": 1536,
            "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
            "v_head_dim": 128, "head_dim": null, "qk_head_dim": null, "rope_interleave": true,
-           "rope_theta": 1e4, "max_position_embeddings": 4096})"},
+           "rope_theta": 1e4, "max_position_embeddings": 4096})",
+       .publisher = "deepseek-ai",
+       .own_code = {"configuration_deepseek.DeepseekV3Config", "modeling_deepseek.DeepseekV3Model",
+                    "modeling_deepseek.DeepseekV3ForCausalLM"}},
   };
   // clang-format on
 }
@@ -186,9 +194,12 @@ const std::vector<Family>& families() {
   return kAll;
 }
 
-const std::vector<std::string_view>& wrappers() {
-  static const std::vector<std::string_view> kAll = {"llava", "llava_next", "llava_onevision",
-                                                     "mistral3"};
+const std::map<std::string, Wrapper>& wrappers() {
+  static const std::map<std::string, Wrapper> kAll = {{"gemma3", {"gemma3_text", true}},
+                                                      {"llava", {"llama"}},
+                                                      {"llava_next", {"llama"}},
+                                                      {"llava_onevision", {"qwen2"}},
+                                                      {"mistral3", {"mistral"}}};
   return kAll;
 }
 

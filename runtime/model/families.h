@@ -53,12 +53,21 @@ struct Family {
   bool partial_rotary = false;
   std::string_view default_rope = "{}";
   float gain_offset = 0;  ///< Added to each stored gain of a normalisation.
+
+  /// The classes that the family's publisher ships beside its weights, which attend as
+  /// Transformers' do.
+  std::string publisher;
+  std::vector<std::string_view> own_code;
 };
 
 const std::vector<Family>& families();
 
-/// Types of model that run the one in their `text_config` as it would run alone.
-const std::vector<std::string_view>& wrappers();
+/// A type of model that runs the one in its `text_config` as that would run alone.
+struct Wrapper {
+  std::string_view usual;  ///< The type of that model, unless it names one.
+  bool is_only = false;    ///< Whether it can be no other.
+};
+const std::map<std::string, Wrapper>& wrappers();
 
 /// What a checkpoint may put before a scope, since it depends on the class that saved it.
 const std::vector<std::string>& roots();

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
@@ -25,7 +26,16 @@ Folder Folder::on_disk(const std::string& path) {
     if (*stream) return stream;
     throw std::system_error(errno, std::generic_category(), "cannot read " + file.string());
   };
-  return {path, open};
+  Folder folder = {path, open};
+  for (const fs::path& entry : fs::directory_iterator(path))
+    folder.names.push_back(entry.filename());
+  return folder;
+}
+
+bool Folder::stays_inside(const std::string& name) {
+  const fs::path path = name;
+  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
+         std::ranges::count(path, "..") == 0;
 }
 
 std::string Folder::path_of(const std::string& name) const { return fs::path(path) / name; }

@@ -6,12 +6,16 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/model/config.h"
+#include "runtime/model/loading.h"
 
 namespace attnc::model {
 
-Model::Model(Folder folder)
-    : folder_(std::move(folder)), config_(std::make_unique<Config>(folder_)) {}
+Model::Model(Folder folder) : folder_(std::move(folder)) {
+  const Loading loading(folder_);
+  config_ = std::make_unique<Config>(loading.settings);
+  dtype_ = loading.dtype;
+  listing_ = Checkpoint::listing_in(folder_, loading.weights);
+}
 
 Model::~Model() = default;
 
@@ -61,7 +65,7 @@ Settings Model::settings(std::string_view part, int64_t layer) const {
 }
 
 Checkpoint& Model::checkpoint() {
-  return checkpoint_ ? *checkpoint_ : checkpoint_.emplace(folder_);
+  return checkpoint_ ? *checkpoint_ : checkpoint_.emplace(folder_, listing_);
 }
 
 Scope Model::find_scope(std::string_view part, int64_t layer) {
@@ -83,18 +87,10 @@ Scope Model::find_scope(std::string_view part, int64_t layer) {
 }
 
 attnc_dtype Model::weight_type(std::string_view part, int64_t layer) {
-  std::string type = config_->dtype();
-  if (Checkpoint::is_in(folder_)) {
-    const Scope scope = find_scope(part, layer);
-    const std::string name = scope.prefix + scope.names.out.name + ".weight";
-    if (checkpoint().is_at_hand(name)) {
-      const Safetensors& file = checkpoint().file_of(name);
-      require_floats(file, name);
-      type = file.type(name);
-    }
-  }
-  if (type == "BF16" || type == "bfloat16") return ATTNC_BF16;
-  return type == "F16" || type == "float16" ? ATTNC_F16 : ATTNC_F32;
+  if (!folder_.open(listing_)) return dtype_;
+  const Scope scope = find_scope(part, layer);
+  const std::string name = scope.prefix + scope.names.out.name + ".weight";
+  return checkpoint().is_at_hand(name) ? checkpoint().file_of(name).float_type(name) : dtype_;
 }
 
 std::unique_ptr<LoadedLayer> Model::read(std::string_view part, int64_t layer) {

@@ -39,6 +39,8 @@ class Model {
 
   Folder folder_;
   std::unique_ptr<const Config> config_;
+  attnc_dtype dtype_ = ATTNC_F32;
+  std::string listing_;
   std::optional<Checkpoint> checkpoint_;
 };
 

@@ -13,20 +13,23 @@
 namespace attnc::model {
 namespace {
 
-/// Newer configs have rope_parameters, which may have an entry for each type of layer. Older ones
-/// have rope_scaling, which leaves out any layers with a base of their own.
+/// Newer configs have rope_parameters, with an entry for each type of layer if those have their own
+/// bases. Older ones have rope_scaling, which then leaves out the layers that slide.
 Json parameters_of(const Config& config, bool slides) {
   const bool older = !config["rope_scaling"].empty();
-  if (older && !config["rope_parameters"].empty() &&
-      config["rope_parameters"] != config["rope_scaling"])
+  const bool newer = !config["rope_parameters"].empty();
+  if (older && newer && config["rope_parameters"] != config["rope_scaling"])
     config.reject("rope_scaling", "but rope_parameters says otherwise; keep one of them");
   const char* const key = older ? "rope_scaling" : "rope_parameters";
   if (!config.has(key)) return Json::parse(config.family().default_rope);
   Json all = config[key];
-  if (all.contains("sliding_attention") || all.contains("full_attention")) {
+  if (config.has("rope_local_base_freq") && newer) {
+    if (!all.contains("sliding_attention") && !all.contains("full_attention"))
+      config.reject(key, "it must have an entry for each type of layer");
     all = Json(all[slides ? "sliding_attention" : "full_attention"]);
-  } else if (config.has("rope_local_base_freq")) {
-    if (!older && !all.empty()) config.reject(key, "it must have an entry for each type of layer");
+  } else if (config.has("rope_local_base_freq") && older) {
+    // Releases of Transformers differ in whether they read this family's "type".
+    if (!all.contains("rope_type")) config.reject(key, "it must have a rope_type");
     if (slides) all = nullptr;
   }
   if (!all.is_null() && !all.is_object()) config.reject(key, "it must be an object");

@@ -5,6 +5,7 @@
 #include <istream>
 #include <map>
 #include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
@@ -12,11 +13,12 @@
 
 namespace attnc::model {
 
-/// Reads only the tensors that are asked for, so the file may be a whole model. Throws FormatError.
+/// Takes the files that the format's own library takes, and throws FormatError for others. Reads
+/// only the tensors that are asked for, so the file may be a whole model.
 class Safetensors {
  public:
   static constexpr uint64_t kMaxHeaderBytes = 100'000'000;
-  static constexpr int kMaxNesting = 8;
+  static constexpr int kMaxNesting = 127;
 
   Safetensors(std::unique_ptr<std::istream> stream, std::string file);
   static Safetensors open(const std::string& path);
@@ -28,8 +30,8 @@ class Safetensors {
     return entries_.at(name).shape;
   }
 
-  const std::string& type(const std::string& name) const { return entries_.at(name).dtype; }
-  bool holds_floats(const std::string& name) const;
+  /// The type that `read` gives. Throws Refusal for a quantised tensor.
+  attnc_dtype float_type(const std::string& name) const;
 
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
 
@@ -43,7 +45,10 @@ class Safetensors {
     uint64_t begin, end;
   };
 
-  void parse_header(const std::string& text, uint64_t data_size);
+  void parse_header(const std::string& text);
+  void add_entry(const std::string& name, const nlohmann::json& value);
+  void check_layout(uint64_t data_size) const;
+  void require(bool holds, std::string_view fault) const;
 
   std::unique_ptr<std::istream> stream_;
   std::string file_;

@@ -152,13 +152,11 @@ class TensorReader {
   Array& tensor(const std::string& short_name, const std::vector<int64_t>& shape) {
     const std::string& name = *used_.insert(prefix_ + short_name).first;
     const Safetensors& file = checkpoint_.file_of(name);
-    require_floats(file, name);
-    if (file.shape(name) != shape) {
-      throw FormatError(file.file(),
-                        fmt::format("'{}' has shape [{}], but config.json implies [{}]", name,
-                                    fmt::join(file.shape(name), ", "), fmt::join(shape, ", ")));
-    }
-    return layer_.matrices.emplace_back(file.read(name));
+    Array& array = layer_.matrices.emplace_back(file.read(name));
+    if (array.shape == shape) return array;
+    throw FormatError(file.file(),
+                      fmt::format("'{}' has shape {}, but the layer's sizes imply [{}]", name,
+                                  array.shape_text(), fmt::join(shape, ", ")));
   }
 
   const Config& config_;
@@ -173,14 +171,6 @@ class TensorReader {
 };
 
 }  // namespace
-
-void require_floats(const Safetensors& file, const std::string& name) {
-  if (!file.holds_floats(name)) {
-    throw Refusal(file.file(), fmt::format("'{}' has type {}, but attnc does not read quantised "
-                                           "weights; it must be F32, F16 or BF16",
-                                           name, file.type(name)));
-  }
-}
 
 void read_tensors(const Config& config, Checkpoint& checkpoint, const Scope& scope,
                   LoadedLayer& layer) {

@@ -26,9 +26,6 @@ struct Scope {
   const Names& names;
 };
 
-/// Refuses a quantised tensor.
-void require_floats(const Safetensors& file, const std::string& name);
-
 /// Adds the tensors to a layer that has its settings. Any other under the scope is refused.
 void read_tensors(const Config& config, Checkpoint& checkpoint, const Scope& scope,
                   LoadedLayer& layer);

@@ -26,6 +26,7 @@ void fuzz_api(const std::string& bytes) {
 }
 
 /// The lines are config.json, the index if there is one, and the header of every safetensors file.
+/// That header's last number is the size of the data.
 model::Folder folder_of(const std::string& bytes) {
   std::istringstream lines(bytes);
   std::string config;
@@ -33,13 +34,15 @@ model::Folder folder_of(const std::string& bytes) {
   std::string header;
   for (std::string* line : {&config, &index, &header}) std::getline(lines, *line);
   const uint64_t length = header.size();
+  const uint64_t size = std::strtoull(header.c_str() + (header.rfind(',') + 1), nullptr, 10);
   const std::string tensors = std::string(reinterpret_cast<const char*>(&length), sizeof(length)) +
-                              header + std::string(1024, '<');
+                              header + std::string(size % 4096, '<');
   return {"fuzz", [=](const std::string& name) -> std::unique_ptr<std::istream> {
             if (name == "config.json") return std::make_unique<std::istringstream>(config);
             if (name == (index.empty() ? "model.safetensors" : "shard"))
               return std::make_unique<std::istringstream>(tensors);
-            return name.ends_with(".json") ? std::make_unique<std::istringstream>(index) : nullptr;
+            if (!name.ends_with(".index.json")) return nullptr;
+            return std::make_unique<std::istringstream>(index);
           }};
 }
 

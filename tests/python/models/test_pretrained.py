@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -175,6 +176,18 @@ def test_gemma_3_as_it_was_first_published(tmp_path):
         ({"num_key_value_heads": 4}, r"model.safetensors: '.*k_proj.weight' has shape \[48, 64\]"),
         ({"attention_bias": False}, "the tensor 'layers.1.self_attn.k_proj.bias'"),
         ({"attnc_kept_heads": [[0], [2, 1]]}, "ascending"),
+        ({"auto_map": {"AutoModel": "modeling_llama.LlamaModel"}}, "auto_map gives AutoModel code"),
+        ({"auto_map": {"AutoModel": "modeling_phi3.Phi3ForCausalLM"}}, "auto_map gives"),
+        ({"attn_implementation": "someone/kernel"}, "attn_implementation is"),
+        ({"quantization_config": {"quant_method": "bitnet"}}, 'quant_method is "bitnet"'),
+        ({"quantization_config": {"load_in_8bit": True}}, "load_in_8bit is true"),
+        ({"configuration_files": ["config.4.0.json"]}, "configuration_files is"),
+        ({"transformers_weights": "../model.safetensors"}, "inside the folder"),
+        ({"transformers_weights": "adapter_model.bin"}, "must name a safetensors file"),
+        ({"transformers_weights": "gone.safetensors"}, "gone.safetensors: there is no such file"),
+        ({"dtype": "float8_e4m3fn"}, "dtype is"),
+        ({"text_config": {"model_type": "llama"}}, "text_config is"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention is"),
         ({"x": json.loads("[" * 40 + "]" * 40)}, "nests deeper than 32"),
     ],
 )
@@ -198,6 +211,23 @@ def test_a_setting_that_is_not_understood_is_refused_by_name(changes, message, t
         ("gemma3", {"rope_parameters": {"rope_theta": 5}}, "an entry for each type of layer"),
         ("gemma3", {"original_max_position_embeddings": 8}, "original_max_position_embeddings"),
         ("gpt_neox", {"rope_parameters": None, "rope_theta": 100}, "rope_theta is 100"),
+        (
+            "gemma3",
+            {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 8}},
+            "must have a rope_type",
+        ),
+        ("gemma3", {"model_type": "gemma3"}, "text_config is null"),
+        ("llama", {"model_type": "gemma3", "text_config": {"model_type": "llama"}}, '"llama"'),
+        ("llama", {"model_type": "llava", "text_config": {}, "is_causal": False}, "is_causal"),
+        (
+            "llama",
+            {
+                "model_type": "llava",
+                "text_config": {"quantization_config": {"quant_method": "hqq"}},
+            },
+            "hqq",
+        ),
+        ("phi3", {"auto_map": {"AutoModel": "me/it--modeling_phi3.Phi3ForCausalLM"}}, "auto_map"),
     ],
 )
 def test_a_setting_that_its_family_would_read_otherwise_is_refused(
@@ -246,6 +276,72 @@ def test_only_the_layers_own_tensors_matter(name, value, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         output_of(tmp_path)
     assert np.array_equal(output_of(tmp_path, 0), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        (
+            "phi3",
+            {
+                "auto_map": {
+                    "AutoConfig": "configuration_phi3.Phi3Config",
+                    "AutoModelForCausalLM": "microsoft/Phi-3--modeling_phi3.Phi3ForCausalLM",
+                    "AutoTokenizer": "Xenova/gpt-4o",
+                }
+            },
+        ),
+        (
+            "deepseek_v3",
+            {
+                "auto_map": {
+                    "AutoConfig": "configuration_deepseek.DeepseekV3Config",
+                    "AutoModel": "modeling_deepseek.DeepseekV3Model",
+                    "AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM",
+                },
+                "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"},
+            },
+        ),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}),
+    ],
+)
+def test_the_code_and_the_quantisation_of_published_models(name, changes, tmp_path):
+    saved(name, tmp_path)
+    expected = output_of(tmp_path)
+    edit_config(tmp_path, **changes)
+    assert np.array_equal(output_of(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("adapter_config.json", "merge it first"),
+        ("shard-00001-model-00001-of-00001.safetensors", "distributed checkpoint"),
+    ],
+)
+def test_a_file_that_would_change_the_weights_is_refused(file, message, tmp_path):
+    saved("llama", tmp_path)
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(ValueError, match=message):
+        output_of(tmp_path)
+
+
+@pytest.mark.parametrize("named", [None, "other.safetensors", "other.safetensors.index.json"])
+def test_of_several_weights_those_that_transformers_takes_win(named, tmp_path):
+    saved("llama", tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    first, *rest = tensors
+    save_file({name: x * 2 for name, x in tensors.items()}, tmp_path / "other.safetensors")
+    # The index puts the layers in the earlier shard, but the later one has them too.
+    save_file({name: x * -1 for name, x in tensors.items()}, tmp_path / "z.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(rest, "other.safetensors")}
+    index["weight_map"][first] = "z.safetensors"
+    (tmp_path / "other.safetensors.index.json").write_text(json.dumps(index))
+    shutil.copy(
+        tmp_path / "other.safetensors.index.json", tmp_path / "model.safetensors.index.json"
+    )
+    edit_config(tmp_path, transformers_weights=named)
+    check_every_layer(hf.AutoModel.from_pretrained(tmp_path, attn_implementation="eager"), tmp_path)
 
 
 def test_faults_of_shards(tmp_path):
