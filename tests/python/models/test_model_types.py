@@ -39,7 +39,7 @@ PART = [
     ("bloom led", OWN, True),  # attention code of their own
     ("mpnet longformer deberta-v2", OWN, False),
     ("git", UNREACHED, True),  # attnc only in the image encoder
-    ("minimax_m3_vl_text", REFUSED, True),
+    ("minimax_m3_vl_text", OWN, True),  # blocks of keys, for which it keeps "sdpa"
 ]
 EXPECTED = {kind: rest for kinds, *rest in PART for kind in kinds.split()}
 KINDS = sorted(hf.CONFIG_MAPPING.keys()) if os.environ.get("ALL_MODELS") else list(EXPECTED)

@@ -1,5 +1,6 @@
 """What attn_implementation="attnc" does with a model's arguments and masks, and what it says."""
 
+import importlib
 import warnings
 
 import pytest
@@ -131,6 +132,43 @@ def test_a_model_that_never_calls_attnc_says_so_once():
         built.twin("attnc")
     assert len(said) == 1
     built.twin("attnc")(**built.inputs)
+
+
+@pytest.mark.parametrize("kind", ["sam_vision_model", "sam_hq_vision_model", "data2vec-vision"])
+def test_a_table_of_classes_gives_the_one_for_sdpa(kind):
+    warnings.filterwarnings("ignore", ".*never calls attnc")
+    built = tiny(kind)
+    ours, sdpa, eager = (
+        [type(each) for each in built.twin(name).modules()] for name in ("attnc", "sdpa", "eager")
+    )
+    assert ours == sdpa != eager
+
+
+OWN_CODE = """
+import torch, transformers
+
+class OwnAttention(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.is_fused = config._attn_implementation in ("sdpa", "flash_attention_2")
+
+class OwnModel(transformers.PreTrainedModel):
+    _supports_sdpa = True
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.attention = OwnAttention(config)
+        self.post_init()
+"""
+
+
+def test_code_that_looks_for_sdpa_by_name_keeps_it(tmp_path, monkeypatch):
+    (tmp_path / "modeling_own.py").write_text(OWN_CODE)
+    monkeypatch.syspath_prepend(tmp_path)
+    model_class = importlib.import_module("modeling_own").OwnModel
+    with pytest.warns(UserWarning, match="OwnModel never calls attnc.*'sdpa'"):
+        model = model_class(hf.PreTrainedConfig(attn_implementation="attnc"))
+    assert model.attention.is_fused
 
 
 def test_a_part_that_never_calls_attnc_says_nothing():

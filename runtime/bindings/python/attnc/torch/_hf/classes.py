@@ -65,6 +65,21 @@ def has_own_attention(model_class: type) -> bool:
     return any(map(_defines_own_attention, namespaces(model_class)))
 
 
+def _names_sdpa(names: dict[str, Any]) -> bool:
+    own = (v for v in names.values() if isinstance(v, type) and v.__module__ == names["__name__"])
+    return any(
+        constant == "sdpa" or (isinstance(constant, (tuple, frozenset)) and "sdpa" in constant)
+        for cls in own
+        for method in _methods(cls)
+        for constant in method.__code__.co_consts
+    )
+
+
+def has_own_sdpa(model_class: type) -> bool:
+    """Returns whether a model's own attention code looks for the name "sdpa", for its fast path."""
+    return any(_defines_own_attention(n) and _names_sdpa(n) for n in namespaces(model_class))
+
+
 def model_classes(base: type = PreTrainedModel) -> set[type]:
     """Returns every model class that has been imported."""
     children: list[type] = base.__subclasses__()

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import AttentionInterface, PreTrainedModel
 
 from . import batching
-from .classes import calls_interface, namespaces
+from .classes import calls_interface, has_own_sdpa, namespaces
 from .masks import forget_conventions
 
 NAMES: set[str] = set()
@@ -26,7 +26,17 @@ def _prepare(model_class: type, implementation: str) -> None:
     for names in namespaces(model_class):
         for name, table in names.items():
             if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table:
-                table.setdefault(implementation, table["eager"])
+                table.setdefault(implementation, table.get("sdpa", table["eager"]))
+
+
+def _needs_sdpa(model: Any) -> bool:
+    """Whether any name but "sdpa" would send it down a slower path, or one that attnc refuses."""
+    config = model.config
+    # Under another name, these layers pass blocks of keys in place of a mask.
+    has_blocks = config.model_type == "minimax_m3_vl_text" and (
+        "indexed_attention" in config.layer_types
+    )
+    return bool(model._supports_sdpa) and (has_blocks or has_own_sdpa(type(model)))
 
 
 def _is_being_built_into_another(model: Any) -> bool:
@@ -39,10 +49,10 @@ def _is_being_built_into_another(model: Any) -> bool:
 
 
 @functools.cache
-def _warn_once(model_class: type) -> None:
+def _warn_once(model_class: type, cause: str) -> None:
     warnings.warn(
-        f"{model_class.__name__} never calls attnc, as none of its layers uses Transformers' "
-        "attention interface; it runs as with attn_implementation='eager'",
+        f"{model_class.__name__} never calls attnc from its own layers, as {cause}; "
+        "they run as they do by default",
         stacklevel=2,
     )
 
@@ -51,7 +61,7 @@ def _warn_if_unused(model: Any) -> None:
     """A part, such as a convolutional backbone, says nothing: the whole model may call attnc."""
     layer_classes: set[type] = {type(layer) for layer in model.modules()}
     if not any(map(calls_interface, layer_classes)) and not _is_being_built_into_another(model):
-        _warn_once(model.__class__)
+        _warn_once(model.__class__, "none uses Transformers' attention interface")
 
 
 @functools.cache
@@ -61,6 +71,9 @@ def _install() -> None:
     @functools.wraps(choose)
     def get_correct_attn_implementation(model: Any, *arguments: Any, **options: Any) -> Any:
         chosen = choose(model, *arguments, **options)
+        if chosen in NAMES and _needs_sdpa(model):
+            _warn_once(model.__class__, "they need attn_implementation='sdpa'")
+            return "sdpa"
         if chosen in NAMES:
             _prepare(model.__class__, chosen)
             if next(model.children(), None) is not None:  # set_attn_implementation was called.
