@@ -159,8 +159,11 @@ def test_conversion_from_torch(batch_first, bias):
     for parameter in source.parameters():
         torch.nn.init.normal_(parameter, std=0.1)
     x = torch.randn(5, 7, 64)
-    assert error(MultiHeadAttention.from_torch(source)(x, causal=False), source(x, x, x)[0]) < 1e-5
-    assert MultiHeadAttention.from_torch(source).dropout == source.dropout
+    copy = MultiHeadAttention.from_torch(source)
+    later = torch.ones((7, 7) if batch_first else (5, 5), dtype=torch.bool).triu(1)
+    assert error(copy(x), source(x, x, x)[0]) < 1e-5
+    assert error(copy(x, causal=True), source(x, x, x, attn_mask=later)[0]) < 1e-5
+    assert copy.dropout == source.dropout
     with pytest.raises(ValueError, match="kdim"):
         MultiHeadAttention.from_torch(torch.nn.MultiheadAttention(64, 4, kdim=8))
 

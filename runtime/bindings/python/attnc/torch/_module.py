@@ -12,7 +12,7 @@ from .._kernels import STOCK, Kernels
 from .._layers.weights import LayerWeights
 from ._ops.call import library_fields
 from .._options import checked_arithmetic
-from .._scalars import integer, real
+from .._scalars import flag, integer, real
 from ._attention import attend_dense
 from ._conversion import copy_parameters, require_convertible
 from ._fused import can_fuse, fused_layer
@@ -43,7 +43,8 @@ class _Call(NamedTuple):
 class MultiHeadAttention(nn.Module):
     """Attention with the parameters qkv.weight and proj.weight, and optional biases.
 
-    `kv_heads` gives grouped heads. The rotary options are as for `attnc.Layer`.
+    `causal` is the default of its calls. `kv_heads` gives grouped heads. The rotary options are as
+    for `attnc.Layer`.
 
     A call runs the fused layer unless it has a gradient, dropout, autocast or a context, or
     something has changed what `qkv` or `proj` does: a hook, an adapter, a parametrisation or
@@ -72,6 +73,7 @@ class MultiHeadAttention(nn.Module):
         n_heads: int,
         bias: bool = False,
         *,
+        causal: bool = True,
         dropout: float = 0.0,
         batch_first: bool = True,
         arithmetic: str | None = None,
@@ -100,6 +102,7 @@ class MultiHeadAttention(nn.Module):
         )
         if kernels is not None:
             self.kernels = checked_kernels(kernels)
+        self.causal = flag(causal, "causal")
         self.dropout = dropout
         self.batch_first = batch_first
         self.arithmetic = None if arithmetic is None else checked_arithmetic(arithmetic)
@@ -115,7 +118,7 @@ class MultiHeadAttention(nn.Module):
 
     @classmethod
     def from_torch(cls, source: nn.MultiheadAttention) -> "MultiHeadAttention":
-        """A copy: `copy(x, causal=False)` is `source(x, x, x)[0]`.
+        """A copy: `copy(x)` is `source(x, x, x)[0]`, so it is causal only if a call asks.
 
         Likewise, `copy(x, context=c)` is `source(x, c, c)[0]`.
 
@@ -123,7 +126,7 @@ class MultiHeadAttention(nn.Module):
         """
         require_convertible(source)
         sizes = source.embed_dim, source.num_heads, source.in_proj_bias is not None
-        copy = cls(*sizes, dropout=source.dropout, batch_first=source.batch_first)
+        copy = cls(*sizes, causal=False, dropout=source.dropout, batch_first=source.batch_first)
         copy.to(source.in_proj_weight)
         copy_parameters(source, copy)
         return copy.train(source.training)
@@ -132,7 +135,8 @@ class MultiHeadAttention(nn.Module):
         pruned = f", kept_heads={self.kept_heads}" if self._is_pruned() else ""
         grouped = f", kv_heads={self.kv_heads}" if self._group > 1 else ""
         rotary = f", rotary={self.rotary!r}" if self.rotary else ""
-        return f"d_model={self.d_model}, n_heads={self.n_heads}{grouped}{rotary}{pruned}"
+        causal = "" if self.causal else ", causal=False"
+        return f"d_model={self.d_model}, n_heads={self.n_heads}{causal}{grouped}{rotary}{pruned}"
 
     def forward(
         self,
@@ -148,7 +152,7 @@ class MultiHeadAttention(nn.Module):
         """Maps [batch, n, d_model], or [n, d_model], to the same. `mask` is as for attention.
 
         `head_gates`, of [n_heads], multiplies each head's output. `context`, which is laid out as
-        `x` is, gives the keys and values. A call is causal unless it has one, or says otherwise.
+        `x` is, gives the keys and values. Without one, `causal` defaults to the module's.
         `positions`, of [batch, n] or [n], are those that the rotary embedding takes.
         """
         call = self._checked_call(x, causal, head_gates, mask, context, positions, params)
@@ -332,7 +336,7 @@ class MultiHeadAttention(nn.Module):
             positions = checked_positions(positions, x)
         if mask is not None and mask.dim() > 2 and mask.shape[-3] not in (1, self.n_heads):
             raise ValueError(f"mask has {mask.shape[-3]} heads; it must have 1 or {self.n_heads}")
-        causal = context is None if causal is None else causal
+        causal = self.causal and context is None if causal is None else causal
         return _Call(
             x, causal, self._checked_gates(head_gates), mask, context, positions, params or {}
         )
