@@ -11,8 +11,8 @@ from .. import _native
 from .._arrays import export
 from .._layers.layer import Layer
 from .._layers.weights import LayerWeights
-from ._ops.operators import DEVICES
 from .._tensors import needs_gradient
+from ._ops.operators import DEVICES
 from ._projections import is_intercepted, is_ordinary, is_plain
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -72,12 +72,12 @@ def fused_layer(
     heads: int,
     kept_heads: list[int],
     causal: bool,
-    arithmetic: str | None = None,
-    kv_heads: int | None = None,
-    rotary: str | None = None,
-    rotary_base: float | None = None,
-    rotary_dim: int | None = None,
-    positions: Tensor | None = None,
+    arithmetic: str | None,
+    kv_heads: int,
+    rotary: str | None,
+    rotary_base: float | None,
+    rotary_dim: int | None,
+    positions: Tensor | None,
 ) -> Tensor:
     options = {
         "arithmetic": arithmetic,

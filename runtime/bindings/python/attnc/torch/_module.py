@@ -10,13 +10,13 @@ from torch.nn.utils import parametrize
 from .._arrays import compact, stacked
 from .._kernels import STOCK, Kernels
 from .._layers.weights import LayerWeights
-from ._ops.call import library_fields
 from .._options import checked_arithmetic
 from .._scalars import flag, integer, real
 from ._attention import attend_dense
 from ._conversion import copy_parameters, require_convertible
 from ._fused import can_fuse, fused_layer
 from ._operators import checked_kernels, require_tensors
+from ._ops.call import library_fields
 from ._projections import (
     is_plain,
     parameter_like,
@@ -59,14 +59,6 @@ class MultiHeadAttention(nn.Module):
     around their attention.
     """
 
-    # A module that an earlier release pickled has none of these.
-    arithmetic: str | None = None
-    rotary: str | None = None
-    rotary_base: float | None = None
-    rotary_dim: int | None = None
-    kernels: Kernels = STOCK
-    _group = 1
-
     def __init__(
         self,
         d_model: int,
@@ -90,18 +82,17 @@ class MultiHeadAttention(nn.Module):
             raise ValueError(f"d_model is {d_model}, which is not divisible by n_heads, {n_heads}")
         if not 0 <= real(dropout, "dropout") <= 1:
             raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
-        if kv_heads is not None:
-            self._group, rest = divmod(n_heads, integer(kv_heads, "kv_heads", 1))
-            if rest != 0:
-                raise ValueError(
-                    f"n_heads is {n_heads}, which is not a multiple of the {kv_heads} kv_heads"
-                )
+        kv_heads = self.n_heads if kv_heads is None else integer(kv_heads, "kv_heads", 1)
+        self._group, rest = divmod(self.n_heads, kv_heads)
+        if rest != 0:
+            raise ValueError(
+                f"n_heads is {n_heads}, which is not a multiple of the {kv_heads} kv_heads"
+            )
         self.rotary = rotary
         self.rotary_base, self.rotary_dim = checked_rotary(
             rotary, rotary_base, rotary_dim, d_model // n_heads
         )
-        if kernels is not None:
-            self.kernels = checked_kernels(kernels)
+        self.kernels = STOCK if kernels is None else checked_kernels(kernels)
         self.causal = flag(causal, "causal")
         self.dropout = dropout
         self.batch_first = batch_first

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._kernels import STOCK, Kernels
-from ._ops.call import library_fields
 from .._options import checked_arithmetic
 from ._operators import checked_kernels
+from ._ops.call import library_fields
 
 
 def register_transformers(

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 ARGUMENTS = ("read_index", "write_index", "logits_indices", "logits_processor_args")
 """It passes these down to every layer, for the cache and the head."""
@@ -12,19 +13,14 @@ ARGUMENTS = ("read_index", "write_index", "logits_indices", "logits_processor_ar
 
 def admit(names: Collection[str]) -> None:
     """Transformers has a fixed list of the implementations that may batch, so it is not asked."""
-    from transformers.generation import continuous_batching  # noqa: PLC0415
-
-    manager: Any = continuous_batching.ContinuousBatchingManager
-    # Older releases lack the method, and ask for a name with "paged|" that attnc does not have.
-    if (choose := getattr(manager, "switch_to_cb_friendly_attn", None)) is None:
-        return
+    choose = ContinuousBatchingManager.switch_to_cb_friendly_attn
 
     @functools.wraps(choose)
     def switch_to_cb_friendly_attn(self: Any, model: Any, *arguments: Any, **options: Any) -> None:
         if model.config._attn_implementation not in names:
             choose(self, model, *arguments, **options)
 
-    manager.switch_to_cb_friendly_attn = switch_to_cb_friendly_attn
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_to_cb_friendly_attn
 
 
 def is_batched(extras: dict[str, Any]) -> bool:
