@@ -23,7 +23,10 @@ def register_transformers(
     passes them `params`. Each name has its own settings, and a later call replaces them.
     """
     from transformers import AttentionInterface, AttentionMaskInterface  # noqa: PLC0415
+    from transformers.utils.versions import require_version  # noqa: PLC0415
 
+    # Releases differ in the masks that their models expect, so an older one could be wrong.
+    require_version("transformers>=5.27.0.dev0", "attnc is tested with no older release.")
     from ._hf import attention, loading, masks  # noqa: PLC0415
 
     if arithmetic is not None:
