@@ -1,4 +1,4 @@
-// ggml's threads, for attnc's tasks. A second pool would fight them for the cores.
+// ggml's threads, for attnc's tasks.
 #pragma once
 
 #include <attnc/attnc.h>

@@ -7,15 +7,13 @@
 #include <fstream>
 #include <sstream>
 
+#include "runtime/bindings/shared/openmp.h"
 #include "runtime/threads/pool.h"
 
 namespace attnc::python {
 namespace {
 
-// GNU's entry point, which Intel's and LLVM's runtimes have too.
-using Parallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-std::atomic<Parallel> parallel = nullptr;
-int (*team_size)() = nullptr;
+bindings::OpenMp openmp;
 
 // GNU's OpenMP in a forked child would wait forever for threads that only the parent has.
 std::atomic<bool> forked = false;
@@ -40,33 +38,19 @@ bool began_as_fork() {
 }
 
 void parallel_for(void* /*context*/, int32_t count, void (*task)(void*, int32_t), void* data) {
-  const Parallel start = parallel;
-  if (!start || forked || count > team_size()) {
+  const int32_t team = openmp.is_found() && !forked ? openmp.team_size() : 0;
+  if (team == 0 || count > team) {
     runtime::run_on_pool(count, task, data);
-    return;
+  } else {
+    openmp.run(team, count, task, data);
   }
-  struct Job {
-    int32_t count;
-    void (*task)(void*, int32_t);
-    void* data;
-    std::atomic<int32_t> next = 0;
-  } job = {count, task, data};
-  const auto body = [](void* shared) {
-    Job& job = *static_cast<Job*>(shared);
-    for (int32_t i = job.next++; i < job.count; i = job.next++) job.task(job.data, i);
-  };
-  // Always the whole team: a smaller one would end threads that the next operator starts again.
-  start(body, &job, 0, 0);
 }
 
 }  // namespace
 
 bool find_openmp(const std::string& library) {
   void* const handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (!handle || began_as_fork()) return false;
-  team_size = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_max_threads"));
-  if (team_size) parallel = reinterpret_cast<Parallel>(dlsym(handle, "GOMP_parallel"));
-  return parallel != nullptr;
+  return handle && !began_as_fork() && openmp.find_in(handle);
 }
 
 attnc_executor openmp_executor() { return {parallel_for, nullptr}; }

@@ -1,5 +1,4 @@
-// Running on PyTorch's OpenMP threads. They spin after each of its operators, so threads of our
-// own would have to fight them for the cores.
+// Running on PyTorch's OpenMP threads, where that is safe.
 #pragma once
 
 #include <attnc/attnc.h>
