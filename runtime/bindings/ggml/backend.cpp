@@ -28,25 +28,22 @@ const char* arithmetic() {
 }
 
 // With `-fa auto`, a new llama.cpp context first lays out graphs of one token for each sequence,
-// and turns fused attention off if that lands on another device than the CPU. So this thread
-// declines attention on llama.cpp's cache until it sees a longer batch, or is told to compute.
+// and turns fused attention off if that lands on another device than the CPU. Nothing marks those
+// graphs, whose keys need not come from a cache. So this thread declines attention until it sees a
+// longer batch, or is told to compute.
 thread_local bool may_be_probed = false;
-
-bool reads_the_cache(const ggml_tensor& node) {
-  return std::string_view(node.src[1]->name).starts_with("cache_");
-}
 
 bool is_probe(const ggml_tensor& node) {
   constexpr int64_t kMostSequences = 256;
   if (node.src[0]->ne[1] * node.src[0]->ne[3] > kMostSequences) may_be_probed = false;
-  return may_be_probed && reads_the_cache(node);
+  return may_be_probed;
 }
 
 /// llama.cpp pads its cache to 256 keys. For one token on so few, leaving ggml's graph costs more
 /// than attnc saves.
 bool is_too_small(const ggml_tensor& node) {
   return node.src[0]->ne[1] * node.src[0]->ne[3] == 1 && node.src[1]->ne[1] <= 256 &&
-         !node.src[5] && reads_the_cache(node);
+         !node.src[5] && std::string_view(node.src[1]->name).starts_with("cache_");
 }
 
 bool computes_nothing(const ggml_tensor& node) {

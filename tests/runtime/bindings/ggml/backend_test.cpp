@@ -33,9 +33,12 @@ class Ggml : public testing::Test {
  protected:
   void load() {
     ASSERT_NE(ggml_backend_load(ATTNC_BACK_END), nullptr);
-    attnc.reset(ggml_backend_init_by_name("attnc", nullptr));
+    start_context();
     cpu.reset(ggml_backend_init_by_name("CPU", nullptr));
+    set_threads(1);
   }
+
+  void start_context() { attnc.reset(ggml_backend_init_by_name("attnc", nullptr)); }
 
   void set_threads(int count) const {
     ggml_backend_reg* const registry =
@@ -173,15 +176,20 @@ TEST_F(Ggml, WhatItCannotDoIsDeclined) {
 
 TEST_F(Ggml, ItStaysOutOfTheProbeOfAutomaticFusion) {
   load();
-  const Case token = {.keys = 1024, .cache_name = "cache_k_l0 (view) (permuted)"};
-  EXPECT_FALSE(takes(token));
-  EXPECT_TRUE(takes({.queries = 512, .keys = 1024, .cache_name = token.cache_name}));
-  EXPECT_TRUE(takes(token));
-  EXPECT_FALSE(takes({.keys = 256, .cache_name = token.cache_name}));
-  attnc.reset(ggml_backend_init_by_name("attnc", nullptr));
-  EXPECT_FALSE(takes(token));
-  set_threads(2);
-  EXPECT_TRUE(takes(token));
+  // The second is the name of a model without a cache, such as BERT.
+  for (const char* name : {"cache_k_l0 (view) (permuted)", "Kcur-0 (permuted) (copy)"}) {
+    const Case token = {.keys = 1024, .cache_name = name};
+    start_context();
+    EXPECT_FALSE(takes(token));
+    EXPECT_FALSE(takes({.queries = 256, .keys = 256, .cache_name = name}));
+    EXPECT_TRUE(takes({.queries = 512, .keys = 1024, .cache_name = name}));
+    EXPECT_TRUE(takes(token));
+    start_context();
+    EXPECT_FALSE(takes(token));
+    set_threads(2);
+    EXPECT_TRUE(takes(token));
+  }
+  EXPECT_FALSE(takes({.keys = 256, .cache_name = "cache_k_l0 (view) (permuted)"}));
 }
 
 /// Loads the back end in a process of its own, since it reads the environment and speaks only once.
