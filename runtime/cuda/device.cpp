@@ -155,17 +155,19 @@ void Device::require_current() const {
           "current, or create another");
 }
 
+bool is_being_captured(Handle stream) {
+  int status = 0;
+  driver().is_capturing(stream, &status);
+  return status != 0;
+}
+
 void require_on_device(const void* pointer, std::string_view name, Handle stream) {
   if (!pointer) return;
   Address mapped = 0;
   const int result =
       driver().pointer_attribute.attempt(&mapped, kDevicePointer, address_of(pointer));
-  if (result == kInvalidValue) {
-    // Memory that a captured graph allocates is not mapped until the graph runs.
-    int capturing = 0;
-    driver().is_capturing(stream, &capturing);
-    if (capturing != 0) return;
-  }
+  // Memory that a captured graph allocates is not mapped until the graph runs.
+  if (result == kInvalidValue && is_being_captured(stream)) return;
   require(result != kInvalidValue,
           "{} is not in this GPU's memory; on CUDA, tensors, lists and "
           "the workspace are all device pointers",

@@ -90,6 +90,9 @@ T* pointer_to(Address address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// Whether work on the stream goes into a graph, and not to the GPU.
+bool is_being_captured(Handle stream);
+
 /// Fails if kernels cannot read `pointer`, because such a launch would leave the context unusable.
 /// A null pointer passes.
 void require_on_device(const void* pointer, std::string_view name, Handle stream = nullptr);

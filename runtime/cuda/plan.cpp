@@ -81,6 +81,8 @@ void Plan::check_options(const Problem& problem) const {
   if (problem.extents.sequences * a.pages_per_sequence > 2 * kMaxExtent)
     unsupported("on CUDA a page table has at most {} entries", 2 * kMaxExtent);
   device_.require_current();
+  if (a.dropout != 0 && is_being_captured(a.stream))
+    unsupported("dropout cannot be captured in a graph: each replay would drop the same weights");
   problem.check_pointers(library);
   // The CPU accepts a packed mask after reading it, but here the host cannot read the mask.
   if (problem.packed_axes().any()) problem.refuse_packed_mask();

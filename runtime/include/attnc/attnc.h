@@ -194,7 +194,7 @@ typedef struct attnc_attention_args {
 
   /* The chance, from 0 to 1, that a weight becomes 0. The rest are divided by 1 - dropout. The
    * choice depends only on the seed, the sequence, the head, and the query's and key's positions.
-   */
+   * A CUDA graph would repeat the seed, so a capture is ATTNC_UNSUPPORTED. */
   double dropout;
   uint64_t dropout_seed;
 

@@ -181,6 +181,20 @@ TEST_F(Cuda, ARunOnlyEnqueuesOnTheCallersStream) {
   }
 }
 
+TEST_F(Cuda, DropoutIsNotCapturedSinceEachReplayWouldHaveOneSeed) {
+  AttentionArgs args = make({});
+  args.stream = &args;
+  args.dropout = 0.5;
+  const GradientArgs gradients = make_gradients(memory, args);
+  driver = {.capturing = true};
+  EXPECT_EQ(attnc_attention(&args, &options), ATTNC_UNSUPPORTED);
+  EXPECT_THAT(attnc_last_error(), HasSubstr("dropout cannot be captured"));
+  EXPECT_EQ(attnc_attention_backward(&args, &gradients, &options), ATTNC_UNSUPPORTED);
+  EXPECT_THAT(driver.graph, testing::IsEmpty());
+  driver.capturing = false;
+  EXPECT_TRUE(matches_reference(args));
+}
+
 TEST_F(Cuda, GradientsRunOnTensorCoresAndDoNotDependOnTheOrderOfBlocks) {
   AttentionArgs args = make({.batch = 3, .heads = 2, .kv_heads = 1, .q = 40, .kv = 70});
   args.mask = memory.normal(ATTNC_F32, {1, 1, 1, 70});
