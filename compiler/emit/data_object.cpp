@@ -98,7 +98,7 @@ std::vector<uint64_t> DataObject::load(
 }
 
 std::string DataObject::to_elf(const std::string& symbol, abi::Target target) const {
-  const bool arm = target == abi::Target::arm64;
+  const bool arm = (abi::target_of(target).needs & abi::kArm) != 0;
   ElfFile elf;
   constexpr size_t kSelf = 1;
   constexpr size_t kFirstGlobal = 2;

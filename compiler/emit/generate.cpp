@@ -39,7 +39,7 @@ void compile(const Unit& unit, const Outputs& outputs) {
   static Reporter reporter;
   reporter.unit = unit.name;
   Halide::set_custom_compile_time_error_reporter(&reporter);
-  Halide::Module module(unit.name, bare_target(unit.target.halide));
+  Halide::Module module(unit.name, bare_target(unit.target.triple));
   module.set_any_strict_float(true);
   for (const Unit::Kernel& kernel : unit.kernels) kernel.add_to(module);
   const bool x86 = module.target().arch == Halide::Target::X86;
@@ -97,7 +97,7 @@ void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::p
       options.targets.empty() ? parse_targets({}).front() : options.targets.front();
   write_atomically(objects.emplace_back(work.path() / (table_symbol(spec) + ".o")),
                    {library.table.to_elf(table_symbol(spec), any_target.id)});
-  Halide::create_static_library(objects, bare_target(any_target.halide),
+  Halide::create_static_library(objects, bare_target(any_target.triple),
                                 done / ("lib" + spec.name + ".a"));
   if (options.shared) link_shared(objects, done / ("lib" + spec.name + ".so"));
   write_atomically(done / (spec.name + ".h"), {library_header(spec)});

@@ -96,8 +96,8 @@ class TargetPlanner {
     std::vector<Unit>& units = library_.units;
     unit_ = std::ranges::find(units, full, &Unit::name) - units.begin();
     if (unit_ < units.size()) return;
-    CpuTarget target = target_of(provider);
-    target.halide = target_of(options_.compile_as.value_or(provider)).halide;
+    CpuTarget target = target_;
+    target.triple = target_of(options_.compile_as.value_or(provider)).triple;
     units.push_back({full, variant, target});
   }
   void begin_unit(const std::string& name) {
@@ -214,7 +214,8 @@ class TargetPlanner {
 
   void plan_narrow(Arithmetic arithmetic, abi::TargetKernels& table) {
     abi::Quantisers& kernels = table.quantisers[arithmetic];
-    begin_unit(fmt::format("shared_in_{}", name_of(arithmetic)));
+    begin_unit(fmt::format("shared_in_{}{}", name_of(arithmetic),
+                           target_.zero_point(arithmetic) != 0 ? "_biased" : ""));
     add(table.softmax[arithmetic], "softmax", cpu::softmax, arithmetic);
     add(kernels.transpose, "transpose", cpu::transpose, arithmetic);
     add(kernels.quantise_weights, "quantise_weights", cpu::quantise_weights, arithmetic);

@@ -12,12 +12,10 @@ namespace {
 using Halide::cast;
 using Halide::reinterpret;
 
-constexpr int kQueryZeroPoint = 128;
-
 // In i16 the two share the bits of a block's sum. Weights get more, since they span a wider range
 // and are dithered.
 constexpr int value_levels(Arithmetic a) { return a == Arithmetic::i8 ? 127 : 1448; }
-constexpr int weight_levels(Arithmetic a) { return a == Arithmetic::i8 ? 255 : 5792; }
+constexpr int weight_levels(Arithmetic a) { return a == Arithmetic::i8 ? 127 : 5792; }
 static_assert(int64_t{abi::kMaxKeyBlock} * value_levels(Arithmetic::i16) *
                       weight_levels(Arithmetic::i16) <=
                   std::numeric_limits<int32_t>::max(),
@@ -126,30 +124,30 @@ Operand::Operand(Arithmetic arithmetic, const Func& values, const Grid& grid)
 }
 
 Operand score_operand(Arithmetic arithmetic, const Func& rows, const Expr& width,
-                      const Expr& is_query) {
+                      const Expr& zero_point) {
   if (!is_integer(arithmetic)) return {arithmetic, rows};
-  const Operand::Grid grid = {width, score_levels(arithmetic, width)};
+  const Operand::Grid grid = {width, score_levels(arithmetic, width), zero_point};
   if (arithmetic == Arithmetic::i16) return {arithmetic, rows, grid};
   static_assert(kRotatedLanes == 4 * 4, "each side's gain makes up for half of the division");
-  return {arithmetic, rotated(rows), {width, grid.levels, select(is_query, kQueryZeroPoint, 0), 4}};
+  return {arithmetic, rotated(rows), {width, grid.levels, zero_point, 4}};
 }
 
-KeyOffsets::KeyOffsets(const Func& key_words, const Expr& depth)
+KeyOffsets::KeyOffsets(const Func& key_words, const Expr& depth, int zero_point)
     : sum{Func("key_sum"), RDom(0, depth, "d")} {
   const Var j("j");
   sum.total(j) += packed_dot(Arithmetic::i8, Expr(0x01010101U), key_words(sum.r, j));
-  result(j) = -kQueryZeroPoint * sum.total(j);
+  result(j) = -zero_point * sum.total(j);
 }
 
 Operand value_operand(Arithmetic arithmetic, const Func& rows, const Expr& width) {
   return {arithmetic, rows, {width, static_cast<float>(value_levels(arithmetic))}};
 }
 
-Operand weight_operand(Arithmetic arithmetic, const Func& weights, const Expr& keys) {
-  return {
-      arithmetic,
-      weights,
-      {.width = keys, .levels = static_cast<float>(weight_levels(arithmetic)), .of_weights = true}};
+// Weights are never negative, so they take all the elements from 0 up, and need no offset.
+Operand weight_operand(Arithmetic arithmetic, const Func& weights, const Expr& keys,
+                       int zero_point) {
+  const auto levels = static_cast<float>(weight_levels(arithmetic) + zero_point);
+  return {arithmetic, weights, {.width = keys, .levels = levels, .of_weights = true}};
 }
 
 float value_unit(Arithmetic arithmetic) { return 1 / static_cast<float>(value_levels(arithmetic)); }

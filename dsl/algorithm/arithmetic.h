@@ -23,8 +23,9 @@ struct Product : Reduction {
 Halide::Type word_type(Arithmetic arithmetic);
 Halide::Type element_type(Arithmetic arithmetic);
 
-/// The sum of the products of two words' elements, in f32 or i32. The elements of i8's left word
-/// are unsigned, as the instructions want them.
+/// The sum of the products of two words' elements, in f32 or i32.
+///
+/// A target may centre the range of a left word's elements on a *zero point* other than 0.
 Expr dot_of_words(Arithmetic arithmetic, const Expr& left, const Expr& right);
 
 /// The bits of a float's magnitude. As integers, they put NaN above all.
@@ -67,11 +68,11 @@ struct Operand {
 
 /// The operands of Q K^T. The rows have `width` components, of which any padding is zeros.
 Operand score_operand(Arithmetic arithmetic, const Func& rows, const Expr& width,
-                      const Expr& is_query);
+                      const Expr& zero_point = 0);
 
-/// What each key's dot products start from in i8, which cancels the queries' zero point.
+/// What each key's dot products start from, which cancels the queries' zero point.
 struct KeyOffsets {
-  KeyOffsets(const Func& key_words, const Expr& depth);
+  KeyOffsets(const Func& key_words, const Expr& depth, int zero_point);
 
   Reduction sum;               ///< (j)
   Func result{"key_offsets"};  ///< (j)
@@ -80,7 +81,8 @@ struct KeyOffsets {
 /// The operands of P V. A sum runs over keys, so each value row's range is moved into its weight,
 /// and the rest of its step, `value_unit`, is the same for all.
 Operand value_operand(Arithmetic arithmetic, const Func& rows, const Expr& width);
-Operand weight_operand(Arithmetic arithmetic, const Func& weights, const Expr& keys);
+Operand weight_operand(Arithmetic arithmetic, const Func& weights, const Expr& keys,
+                       int zero_point);
 float value_unit(Arithmetic arithmetic);
 
 /// The degree of the cheapest exponential whose error is lost in the arithmetic's own.

@@ -13,10 +13,10 @@ Attention::Attention(const BlockOptions& options) {
   block_sum = {Func("block_sum"), k};
 
   // S = Q K^T. Stopping at the lowest finite number leaves -infinity to mean "hidden".
-  queries = score_operand(arithmetic, query, options.dim, always());
-  keys = score_operand(arithmetic, key, options.dim, never());
+  queries = score_operand(arithmetic, query, options.dim, options.zero_point);
+  keys = score_operand(arithmetic, key, options.dim);
   dot = {{Func("dot"), d}, queries.along, keys.along};
-  if (arithmetic == Arithmetic::i8) dot.total(j, i) = key_offset(j);
+  if (options.zero_point != 0) dot.total(j, i) = key_offset(j);
   dot.total(j, i) += dot_of_words(arithmetic, dot.left(d, i), dot.right(d, j));
   const Expr unit = arithmetic == Arithmetic::f32
                         ? key_scale(j)
@@ -42,7 +42,7 @@ Attention::Attention(const BlockOptions& options) {
   scaled_weights(j, i) = is_integer(arithmetic)
                              ? strictly(Strict::multiply, kept_weights(j, i), value_scale(j))
                              : kept_weights(j, i) * value_scale(j);
-  rounded_weights = weight_operand(arithmetic, scaled_weights, options.keys);
+  rounded_weights = weight_operand(arithmetic, scaled_weights, options.keys, options.zero_point);
   block_values = {{Func("block_values"), w},
                   rounded_weights.along,
                   value_operand(arithmetic, value, options.value_dim).across};

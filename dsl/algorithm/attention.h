@@ -31,7 +31,8 @@ struct Partial {
 /// The scalars of a block, with the values that leave an option unused.
 struct BlockOptions {
   Arithmetic arithmetic = Arithmetic::f32;
-  Expr dim = 1;  ///< In whole words, like `keys`.
+  int zero_point = 0;  ///< See dot_of_words.
+  Expr dim = 1;        ///< In whole words, like `keys`.
   Expr keys = 1;
   Expr value_dim = 1;
   Expr batch = 0;

@@ -100,7 +100,7 @@ Func by_block(const Func& query) {
   return parts;
 }
 
-IntegerScores::IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks,
+IntegerScores::IntegerScores(DType type, Arithmetic arithmetic, int zero_point, const Expr& blocks,
                              const Expr& rows, const Func& parts, const Func& codes,
                              const Func& scales) {
   const Var x("x");
@@ -110,18 +110,20 @@ IntegerScores::IntegerScores(DType type, Arithmetic arithmetic, const Expr& bloc
   const Var j("j");
   queries = {arithmetic, parts, {kBlock, arithmetic == Arithmetic::i8 ? 127.0f : 32767.0f}};
 
-  // The instructions want unsigned keys. Flipping a byte's sign bit adds 128 to it.
+  // Bytes that are widened are cheapest without a sign, and flipping its bit adds 128.
   const bool packed = type == DType::q4_0;
+  const int halves = 4 / per_word(arithmetic);
+  const int byte_zero = halves == 1 ? zero_point : kByteZero;
   query_sum = {Func("query_sum"), RDom(0, kBlock, "x")};
   query_sum.total(part) += signed_value(queries.elements(query_sum.r, part));
-  offsets(part) = -(packed ? kNibbleZero : kByteZero) * query_sum.total(part);
+  offsets(part) = -(packed ? kNibbleZero : byte_zero) * query_sum.total(part);
 
   const int words = code_bytes(type) / 4;
-  const int halves = 4 / per_word(arithmetic);
   key_words(x, b, j) = codes((b * words) + x, j);
   dot = {Func("dot"), RDom(0, halves, 0, words, 0, codes_per_byte(type), "d")};
   const Expr stored = key_words(dot.r.y, b, j);
-  const Expr bytes = packed ? nibbles(stored, dot.r.z, 0x0F0F0F0F) : stored ^ Expr(0x80808080U);
+  const Expr bytes =
+      packed ? nibbles(stored, dot.r.z, 0x0F0F0F0F) : stored ^ Expr(0x01010101U * byte_zero);
   const Expr word = (((dot.r.z * words) + dot.r.y) * halves) + dot.r.x;
   dot.total(j, i, b) = offsets((b * rows) + i);
   dot.total(j, i, b) += packed_dot(arithmetic, halves == 1 ? bytes : half_of(bytes, dot.r.x),

@@ -37,10 +37,10 @@ Func by_block(const Func& query);
 /// Q K^T, from the keys' `codes(word, j)` and `scales(j, b)`.
 ///
 /// Each *part* of the queries, which is one block of one row, is rounded with a step of its own.
-/// `parts(x, b * rows + i)` is what `by_block` gives.
+/// `parts(x, b * rows + i)` is what `by_block` gives. The keys are the left words.
 struct IntegerScores {
-  IntegerScores(DType type, Arithmetic arithmetic, const Expr& blocks, const Expr& rows,
-                const Func& parts, const Func& codes, const Func& scales);
+  IntegerScores(DType type, Arithmetic arithmetic, int zero_point, const Expr& blocks,
+                const Expr& rows, const Func& parts, const Func& codes, const Func& scales);
 
   Operand queries;              ///< (x, part)
   Reduction query_sum;          ///< (part)

@@ -76,7 +76,7 @@ struct QuantiseArgs {
 };
 
 /// Moves `count` vectors of rows, of `depth` words at a stride of odd_lines(depth), into strips
-/// whose depth is padded to whole vectors. Only i8 writes `offsets`.
+/// whose depth is padded to whole vectors. Only a zero point needs `offsets`.
 struct TransposeArgs {
   const void* words;
   void* strips;
@@ -125,7 +125,7 @@ struct Operand {
   const void* staged;
   Rows rows;
   const float* scales;     ///< One for each row, of integers only.
-  const int32_t* offsets;  ///< Likewise, of staged i8 keys only.
+  const int32_t* offsets;  ///< Likewise, of staged keys against a zero point only.
 };
 
 /// scores = queries * keys^T. Queries and staged keys have `dim` padded to whole vectors, and the

@@ -68,7 +68,7 @@ void bench(const BenchFlags& a) {
   Peaks peaks(a.threads);
   if (!a.json) {
     fmt::print("{}, {} thread(s), peak {:.0f} GFLOP/s\n{:>10} {:>8} {:>8} {:>7}  shape\n",
-               running_target().name(), a.threads, peaks[abi::Arithmetic::f32], "median ms",
+               running_target().name, a.threads, peaks[abi::Arithmetic::f32], "median ms",
                "GFLOP/s", "of peak", "GB/s");
   }
   auto results = nlohmann::ordered_json::array();

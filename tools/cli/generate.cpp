@@ -163,9 +163,8 @@ void add_generate(CLI::App& app, decltype(&needs_of_model) read_model) {
   command.add_flag("--backward", a->backward, "Also the backward pass, on CPU targets")
       ->excludes(spec);
   list("--target", a->targets,
-       "avx512-bf16, avx512-vnni, avx512, avx2, x86-64, arm64, host, sm_80, sm_90 or sm_90a; by "
-       "default "
-       "the first five");
+       fmt::format("{} or host; by default every CPU of this machine's architecture",
+                   fmt::join(abi::kTargetNames, ", ")));
   auto* tuning =
       command.add_option("--tuning", a->tunings, "A file from `attnc tune`; may be repeated")
           ->allow_extra_args(false);

@@ -33,11 +33,11 @@ void info(const InfoFlags& a) {
   const compiler::CpuTarget chosen = running_target();
   std::string runnable;
   for (const compiler::CpuTarget& target : compiler::parse_targets({})) {
-    if (abi::can_run(target.id)) runnable += fmt::format(" {}", target.name());
+    if (abi::can_run(target.id)) runnable += fmt::format(" {}", target.name);
   }
   fmt::print("attnc: {}\nHalide: {}\nCPU: {}\nruns:{}\nchosen target: {}\nthreads: {}\n",
              attnc_version(), compiler::halide_version(), compiler::this_machine().name, runnable,
-             chosen.name(), a.threads);
+             chosen.name, a.threads);
   const std::string mlir = compiler::cuda::mlir_version();
   fmt::print("MLIR: {}\nGPU: {}\n{}", mlir.empty() ? "none, so no CUDA target" : mlir, list_gpus(),
              runtime::describe(LoadedLibrary().table()));

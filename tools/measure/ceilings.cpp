@@ -4,6 +4,8 @@
 #include <array>
 #include <chrono>
 #include <cstring>
+#include <stdexcept>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -68,18 +70,6 @@ float multiply_add_4(float seed) { return Loops<Vector4>::multiply_add(seed); }
 }
 float read_4(const char* data, size_t size) { return Loops<Vector4>::read(data, size); }
 
-struct Probes {
-  int lanes;
-  float (*multiply_add)(float);
-  float (*read)(const char*, size_t);
-};
-
-const Probes& probes_for(abi::Target target) {
-  static constexpr auto kByTarget = std::to_array<Probes>(
-      {{4, multiply_add_4, read_4}, {8, multiply_add_8, read_8}, {16, multiply_add_16, read_16}});
-  return kByTarget.at(static_cast<size_t>(std::min(target, abi::Target::avx512)));
-}
-
 // Compilers would merge the chains of such constant work, so these loops are written as assembly.
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define ATTNC_CHAINS(name, features, Vector, instructions)            \
@@ -101,15 +91,31 @@ ATTNC_CHAINS(i8_vnni, "avx512f", Vector16, "vpdpbusd %2, %2, %0")
 ATTNC_CHAINS(bf16_16, "avx512f", Vector16, "vdpbf16ps %2, %2, %0")
 #undef ATTNC_CHAINS
 
-auto multiply_add_for(abi::Target target, abi::Arithmetic arithmetic) {
-  switch (arithmetic) {
-    case abi::Arithmetic::f32: return probes_for(target).multiply_add;
-    case abi::Arithmetic::bf16: return bf16_16;
-    case abi::Arithmetic::i8: return i8_vnni;
-    default:
-      if (target == abi::Target::avx2) return i16_8;
-      return target == abi::Target::avx512 ? i16_16 : i16_vnni;
+struct Probe {
+  int lanes;
+  abi::Arithmetic arithmetic;
+  abi::Form form;
+  float (*multiply_add)(float);
+  float (*read)(const char*, size_t) = nullptr;  ///< Only those of f32 have one.
+};
+
+const Probe& probe_for(abi::Target id, abi::Arithmetic arithmetic) {
+  using enum abi::Arithmetic;
+  using enum abi::Form;
+  static constexpr auto kProbes = std::to_array<Probe>({{4, f32, separate, multiply_add_4, read_4},
+                                                        {8, f32, fused, multiply_add_8, read_8},
+                                                        {8, i16, separate, i16_8},
+                                                        {16, f32, fused, multiply_add_16, read_16},
+                                                        {16, bf16, fused, bf16_16},
+                                                        {16, i16, separate, i16_16},
+                                                        {16, i16, fused, i16_vnni},
+                                                        {16, i8, biased, i8_vnni}});
+  const abi::TargetRow& target = abi::target_of(id);
+  for (const Probe& p : kProbes) {
+    if (p.lanes == target.lanes && p.arithmetic == arithmetic && p.form == target.forms[arithmetic])
+      return p;
   }
+  throw std::logic_error(std::string(target.name) + " lacks a probe of its peak");
 }
 
 template <class Work>
@@ -131,10 +137,10 @@ double best_seconds(int threads, int attempts, Work work) {
 }  // namespace
 
 double measure_peak(abi::Target target, int threads, abi::Arithmetic arithmetic) {
-  const auto multiply_add = multiply_add_for(target, arithmetic);
+  const Probe& probe = probe_for(target, arithmetic);
   const double seconds =
-      best_seconds(threads, 40, [&](int t) { return multiply_add(static_cast<float>(t)); });
-  const int terms = probes_for(target).lanes * per_word(arithmetic);
+      best_seconds(threads, 40, [&](int t) { return probe.multiply_add(static_cast<float>(t)); });
+  const int terms = probe.lanes * per_word(arithmetic);
   return 2.0 * kRounds * kChains * terms * threads / seconds / 1e9;
 }
 
@@ -143,8 +149,9 @@ double measure_bandwidth(abi::Target target, int threads) {
   const std::vector<char> memory((kStreams * kStreamBytes) + kLine, 0x3F);
   const char* const data = memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % kLine);
   const size_t share = kStreamBytes / threads / kLine * kLine;
-  const double seconds = best_seconds(
-      threads, 15, [&](int t) { return probes_for(target).read(data + (t * share), share); });
+  const auto read = probe_for(target, abi::Arithmetic::f32).read;
+  const double seconds =
+      best_seconds(threads, 15, [&](int t) { return read(data + (t * share), share); });
   return static_cast<double>(kStreams * share * threads) / seconds / 1e9;
 }
 

@@ -8,6 +8,10 @@ namespace attnc::compiler::cpu {
 namespace {
 
 class LowerDotProducts : public Halide::Internal::IRMutator {
+ public:
+  explicit LowerDotProducts(const CpuTarget& target) : target_(target) {}
+
+ private:
   using IRMutator::visit;
 
   Halide::Expr visit(const Halide::Internal::Call* op) override {
@@ -29,16 +33,21 @@ class LowerDotProducts : public Halide::Internal::IRMutator {
     } else if (arithmetic == abi::Arithmetic::i16) {
       products = widening_mul(elements(0, Halide::Int(16)), elements(1, Halide::Int(16)));
     } else {
-      products = wide(widening_mul(elements(0, Halide::UInt(8)), elements(1, Halide::Int(8))));
+      const bool biased = target_.forms[arithmetic] == abi::Form::biased;
+      products = wide(widening_mul(elements(0, biased ? Halide::UInt(8) : Halide::Int(8)),
+                                   elements(1, Halide::Int(8))));
     }
     return ir::VectorReduce::make(ir::VectorReduce::Add, products, op->type.lanes());
   }
+
+  const CpuTarget& target_;
 };
 
 }  // namespace
 
-Halide::Internal::Stmt lower_dot_products(const Halide::Internal::Stmt& stmt) {
-  return LowerDotProducts().mutate(stmt);
+Halide::Internal::Stmt lower_dot_products(const Halide::Internal::Stmt& stmt,
+                                          const CpuTarget& target) {
+  return LowerDotProducts(target).mutate(stmt);
 }
 
 }  // namespace attnc::compiler::cpu

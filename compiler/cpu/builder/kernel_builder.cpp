@@ -75,7 +75,7 @@ void KernelBuilder::compute(const Func& f, const Memory& destination, const Regi
   Expr needed = condition;
   for (const Halide::Range& range : region) needed = needed && range.extent > 0;
   const ir::Stmt stage =
-      lower_dot_products(lower_shuffles(cutter_.cut(f, destination, region, arguments_)));
+      lower_dot_products(lower_shuffles(cutter_.cut(f, destination, region, arguments_)), target_);
   body_.push_back(ir::IfThenElse::make(ir::simplify(needed), cutter_.relocated(stage)));
 }
 

@@ -78,7 +78,7 @@ class KernelBuilder {
 
  protected:
   KernelBuilder(const CpuTarget& target, std::span<const std::byte> args)
-      : args_(args), target_(target), cutter_(bare_target(target.halide)) {}
+      : args_(args), target_(target), cutter_(bare_target(target.triple)) {}
   ~KernelBuilder() = default;
 
  private:

@@ -66,7 +66,8 @@ void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, DType cache,
   const Func by_block = dsl::by_block(in.queries);
   const Memory query_parts = k.tile(scratch.tile, {kBlock});
   const auto algorithm = [&] {
-    return dsl::IntegerScores(cache, arithmetic, blocks, in.rows, query_parts, codes, scales);
+    return dsl::IntegerScores(cache, arithmetic, k.target().zero_point(arithmetic), blocks, in.rows,
+                              query_parts, codes, scales);
   };
 
   const Memory offsets = k.tile(scratch.offsets);

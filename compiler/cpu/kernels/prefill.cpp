@@ -23,7 +23,9 @@ void prefill_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int head_dim
   const Memory key_offsets = k.tile(k.args.keys.offsets);
   k.look_ahead(k.args.ahead, in.rows * in.vectors);
   for (const auto& [tile, region] : cover_product(in.rows, in.vectors, largest, k.lanes())) {
-    const dsl::Attention a({.arithmetic = arithmetic, .dim = depth.terms});
+    const dsl::Attention a({.arithmetic = arithmetic,
+                            .zero_point = k.target().zero_point(arithmetic),
+                            .dim = depth.terms});
     k.given(a.dot.left, in.queries);
     k.given(a.dot.right, keys);
     k.given(a.key_scale, ones());

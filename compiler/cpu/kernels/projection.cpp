@@ -43,7 +43,7 @@ void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
 
   // A row's tile depends on the batch, so all tiles must round alike. LLVM keeps a chain of fused
   // multiply-adds in order, but regroups plain additions.
-  const int unrolled = k.target().fused_multiply_add ? kUnrolled : 1;
+  const int unrolled = k.target().fuses(arithmetic) ? kUnrolled : 1;
 
   // LLVM loads pairs of bf16 weights early, which leaves AVX2 registers for six strips, not eight.
   const int widest = type == dsl::DType::bf16 ? 3 * tile.vectors : k.target().registers;

@@ -28,8 +28,10 @@ struct Source {
 
 void quantise(Kernel<abi::QuantiseArgs>& k, dsl::DType type, Arithmetic arithmetic) {
   const Source in(k, type);
+  const Expr zero_point =
+      select(k.scalar(k.args.is_query) != 0, k.target().zero_point(arithmetic), 0);
   const dsl::Operand operand =
-      dsl::score_operand(arithmetic, in.values, in.columns.extent, k.scalar(k.args.is_query) != 0);
+      dsl::score_operand(arithmetic, in.values, in.columns.extent, zero_point);
   if (arithmetic == Arithmetic::i8) {
     k.compute(vectorized(operand.values, k.lanes(), rows_at_once(k)),
               k.tile(k.args.spare, {in.columns.extent}), {in.columns, in.rows});
@@ -65,8 +67,9 @@ void transpose(Kernel<abi::TransposeArgs>& k, Arithmetic arithmetic) {
   const Memory strips = k.tile(k.args.strips, {k.lanes(), padded_depth * k.lanes()}, word);
   store_in_strips(k, k.tile(k.args.words, {abi::odd_lines(depth)}, word), strips, padded_depth,
                   count);
-  if (arithmetic != Arithmetic::i8) return;
-  const dsl::KeyOffsets offsets(from_strips(k, strips), depth);
+  const int zero_point = k.target().zero_point(arithmetic);
+  if (zero_point == 0) return;
+  const dsl::KeyOffsets offsets(from_strips(k, strips), depth, zero_point);
   const Var j = offsets.result.args()[0];
   Func total = offsets.sum.total;
   total.compute_at(vectorized(offsets.result, k.lanes()), j).vectorize(j).update().vectorize(j);
@@ -82,7 +85,8 @@ void quantise_weights(Kernel<abi::QuantiseWeightsArgs>& k, Arithmetic arithmetic
   const Memory words = k.tile(k.args.words, {abi::weight_stride(arithmetic) * per_word(arithmetic)},
                               dsl::element_type(arithmetic));
   for (const Span& rows : cover(k.scalar(k.args.rows), rows_at_once(k), {4, 1})) {
-    const dsl::Attention a({.arithmetic = arithmetic, .keys = keys});
+    const dsl::Attention a(
+        {.arithmetic = arithmetic, .zero_point = k.target().zero_point(arithmetic), .keys = keys});
     const dsl::Operand& operand = a.rounded_weights;
     k.given(a.kept_weights, weights);
     k.given(a.value_scale, is_integer(arithmetic) ? ranges : ones());
