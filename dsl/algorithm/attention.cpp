@@ -30,8 +30,9 @@ Attention::Attention(const BlockOptions& options) {
   result.max(i) = max(prior.max(i), block_max.total(i));
 
   // P = exp(S - m'), and a = exp(m - m').
-  weights(j, i) = exp_below(logits(j, i), result.max(i), options.headroom, exp_degree(arithmetic));
-  rescale(i) = exp_below(prior.max(i), result.max(i));
+  const auto& exp = options.math.exp_below;
+  weights(j, i) = exp(logits(j, i), result.max(i), options.headroom, exp_degree(arithmetic));
+  rescale(i) = exp(prior.max(i), result.max(i), 0, kExactDegree);
 
   // l' = a l + sum_j P.
   block_sum.total(i) += weights(k, i);
@@ -96,8 +97,9 @@ void Attention::define_steps(const BlockOptions& options) {
   const Expr scale = options.argument_of(abi::kScale);
   change(abi::kScale, strict_float(s() * scale), scale);
   const Expr cap = options.argument_of(abi::kSoftcap);
-  const Expr squashed = options.tanh(strict_float(s() / cap));
+  const Expr squashed = options.math.tanh_of_ratio(s(), cap);
   change(abi::kSoftcap, cap * squashed, 1.0f - (squashed * squashed));
+  steps.back().rises = true;
   if (!options.mask.empty()) hide(abi::kMask, of_spec(options.mask));
   spec_input = logits;
   if (!options.score.empty()) {

@@ -48,7 +48,7 @@ struct BlockOptions {
   Expression score, mask;
   bool minus_inf_hides = false;
   std::vector<ParamValue> params;
-  Expr (*tanh)(const Expr&) = tanh_of;  ///< Of the softcap. A target may have a cheaper one.
+  Elementary math;
   std::optional<Dropout> dropout;
 };
 
@@ -86,6 +86,7 @@ class Attention {
     abi::Step kind;
     Func before, after;  ///< (j, i)
     Expr derivative;     ///< Of `after` by `before`, at (j, i). Undefined where it is 1.
+    bool rises = false;  ///< Whether the derivative is known never to be negative.
   };
   Operand queries, keys;
   Product dot;            ///< (j, i)

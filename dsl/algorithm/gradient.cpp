@@ -6,7 +6,7 @@ Expr chain(const Expr& d_logit, const Expr& derivative) {
   return Halide::strict_float(select(d_logit == 0.0f, 0.0f, d_logit * derivative));
 }
 
-Gradient::Gradient(const Extents& extents, const Dropout& dropout) {
+Gradient::Gradient(const Extents& extents, const Dropout& dropout, const Elementary& math) {
   const Arithmetic arithmetic = extents.arithmetic;
   const RDom c(0, extents.value_dim / per_word(arithmetic), "c");
   const RDom r(0, extents.rows / per_word(arithmetic), "r");
@@ -30,7 +30,7 @@ Gradient::Gradient(const Extents& extents, const Dropout& dropout) {
   delta(i) = output_dot.total(i) - d_lse(i);
 
   // P = exp(S - L), and P' is P after dropout.
-  weights(j, i) = exp_below(logits(j, i), peak(i), 0, exp_degree(arithmetic)) * share(i);
+  weights(j, i) = math.exp_below(logits(j, i), peak(i), 0, exp_degree(arithmetic)) * share(i);
   kept_weights = dropout(weights);
 
   // dP' = dO V^T, and dS = P (dP - D) = P' dP' - P D.

@@ -29,7 +29,8 @@ struct Gradient {
     Func result{"sum"};
   };
 
-  explicit Gradient(const Extents& extents, const Dropout& dropout = {});
+  explicit Gradient(const Extents& extents, const Dropout& dropout = {},
+                    const Elementary& math = {});
 
   Var i{"i"}, j{"j"}, x{"x"};
 

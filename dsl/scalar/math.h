@@ -7,6 +7,7 @@
 
 #include <Halide.h>
 
+#include <functional>
 #include <limits>
 
 #include "dsl/scalar/internals.h"
@@ -43,5 +44,13 @@ Expr pow_of(const Expr& x, const Expr& y);
 /// The error of these is under 3e-7, however large `x` is.
 Expr sin_of(const Expr& x);
 Expr cos_of(const Expr& x);
+
+/// The functions of attention's own steps. A target may have cheaper ones.
+struct Elementary {
+  std::function<Expr(const Expr&, const Expr&, const Expr&, int)> exp_below = dsl::exp_below;
+  Expr (*tanh_of_ratio)(const Expr&, const Expr&) = [](const Expr& x, const Expr& unit) {
+    return tanh_of(Halide::strict_float(x / unit));
+  };
+};
 
 }  // namespace attnc::dsl

@@ -28,6 +28,11 @@ class GradientWork {
         d_lse_(ATTNC_VIEW(values, GradientArgs, d_lse)),
         records_(ATTNC_VIEW(values, GradientArgs, records)) {}
 
+  /// Returns the inputs of the gradient that a row's record holds.
+  static std::array<std::pair<Func, Field>, 3> inputs_of(const dsl::Gradient& g) {
+    return {{{g.peak, kPeak}, {g.share, kShare}, {g.delta, kDelta}}};
+  }
+
   Expr address_of(Field field, const Expr& i) const {
     return work_.record_address(records_, i) + static_cast<int>(field);
   }

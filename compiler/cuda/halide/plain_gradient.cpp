@@ -40,9 +40,7 @@ class PlainGradient : PlainScorer {
   }
 
   void stage_records() {
-    for (const auto& [input, field] : {std::pair{g_.peak, GradientWork::kPeak},
-                                       {g_.share, GradientWork::kShare},
-                                       {g_.delta, GradientWork::kDelta}}) {
+    for (const auto& [input, field] : GradientWork::inputs_of(g_)) {
       const Memory table = b_.shared(s_.rows);
       b_.fill(table, {s_.rows}, [&](const Expr& i) { return gradients_.read(field, i); });
       b_.given(input, table);

@@ -37,8 +37,8 @@ std::pair<Expr, Expr> operands_of(const Expr& expression) {
 Expr fast_exp2(const Expr& x) {
   return Call::make(x.type(), "nvvm.ex2.approx.ftz", {x}, Call::PureExtern);
 }
-Expr fast_max(const Expr& a, const Expr& b) {
-  return Call::make(a.type(), "maxnum", {a, b}, Call::PureExtern);
+Expr fast_divide(const Expr& a, const Expr& b) {
+  return Call::make(a.type(), "nvvm.div.full", {a, b}, Call::PureExtern);
 }
 
 mlir::Type Scalars::type_of(Halide::Type type) {
@@ -59,8 +59,8 @@ Value Scalars::variable(const std::string& name) {
 
 Value Scalars::with(const std::vector<std::string>& names, const std::vector<Expr>& values,
                     const Expr& body) {
-  std::vector<Value> swapped(values.size());
-  std::ranges::transform(values, swapped.begin(), [&](const Expr& value) { return emit(value); });
+  std::vector<Value> swapped(names.size());
+  for (size_t i = 0; i < names.size(); ++i) swapped[i] = emit(values[i]);
   const auto swap = [&] {
     for (size_t i = 0; i < names.size(); ++i) std::swap(variables_[names[i]], swapped[i]);
   };
@@ -83,10 +83,7 @@ Value Scalars::divide(const Expr& a, const Expr& b) {
   if (a.type().is_int()) unknown(a / b);
   const Value x = emit(a);
   const Value y = emit(b);
-  if (a.type().is_float()) {
-    return fast_division_ ? tile::intrinsic(b_, "nvvm.div.full", x.getType(), {x, y})
-                          : arith::DivFOp::create(b_, x, y);
-  }
+  if (a.type().is_float()) return arith::DivFOp::create(b_, x, y);
   const Value zero = emit(ir::make_zero(b.type()));
   const Value safe = b_.createOrFold<arith::MaxUIOp>(y, emit(ir::make_one(b.type())));
   const Value is_zero = b_.createOrFold<arith::CmpIOp>(arith::CmpIPredicate::eq, y, zero);
@@ -177,6 +174,7 @@ Value Scalars::call(const Call& op) {
   }
   if (op.name == kLoad) return load(op);
   if (op.call_type == Call::PureExtern) return intrinsic(op.name.substr(0, op.name.find("_f32")));
+  if (op.is_intrinsic(Call::strict_max)) return extremum(op.args[0], op.args[1], true);
   if (op.is_strict_float_intrinsic()) {
     // MLIR reorders no arithmetic here, so a strict operation only has to be kept from fusing.
     const Value value = emit(ir::unstrictify_float(&op));
@@ -217,7 +215,12 @@ Value Scalars::emit(const Expr& e) {
     case IRNodeType::Mul: return arithmetic<arith::MulFOp, arith::MulIOp, ir::Mul>(e);
     case IRNodeType::Div: return divide(e.as<ir::Div>()->a, e.as<ir::Div>()->b);
     case IRNodeType::Min: return extremum(e.as<ir::Min>()->a, e.as<ir::Min>()->b, false);
-    case IRNodeType::Max: return extremum(e.as<ir::Max>()->a, e.as<ir::Max>()->b, true);
+    case IRNodeType::Max: {
+      // A maximum that is not strict may ignore a NaN, and then takes one instruction.
+      const auto [a, b] = operands_of<ir::Max>(e);
+      return e.type().is_float() ? emit(Call::make(e.type(), "maxnum", {a, b}, Call::PureExtern))
+                                 : extremum(a, b, true);
+    }
     case IRNodeType::EQ: return relate(operands_of<ir::EQ>(e), IRNodeType::EQ);
     case IRNodeType::NE: return relate(operands_of<ir::NE>(e), IRNodeType::NE);
     case IRNodeType::LT: return relate(operands_of<ir::LT>(e), IRNodeType::LT);

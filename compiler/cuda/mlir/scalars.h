@@ -23,10 +23,8 @@ class Scalars {
   void define(const Expr& variable, mlir::Value value) { variables_[name_of(variable)] = value; }
   /// Makes calls of `f` evaluate `source`. Any other Func is inlined where it is called.
   void given(const Func& f, const Func& source) { givens_[f.name()] = source; }
-
-  /// Fast division is accurate to 2 ulp, and avoids the call that exact division makes in rare
-  /// cases.
-  void use_fast_division(bool fast) { fast_division_ = fast; }
+  /// Makes `f` this value at every index.
+  void given(const Func& f, const Expr& value) { given(f, Func(value)); }
 
   mlir::Type type_of(Halide::Type type);
   mlir::Value emit(const Expr& expression);
@@ -50,13 +48,12 @@ class Scalars {
   mlir::Operation* prologue_end_ = nullptr;
   std::map<std::string, mlir::Value> variables_;
   std::map<std::string, Func> givens_;
-  bool fast_division_ = false;
 };
 
 /// Computes 2^x in one instruction, to within 2 ulp. Only Scalars can compile it.
 Expr fast_exp2(const Expr& x);
 
-/// Computes the maximum in one instruction, and ignores a NaN operand. Only Scalars can compile it.
-Expr fast_max(const Expr& a, const Expr& b);
+/// Likewise for a / b, without the call that exact division makes in rare cases.
+Expr fast_divide(const Expr& a, const Expr& b);
 
 }  // namespace attnc::compiler::cuda

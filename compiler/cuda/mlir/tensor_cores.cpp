@@ -1,5 +1,4 @@
-// Attention on tensor cores. The two products and the online softmax restate the formulas of
-// dsl::Attention on tiles that stay in registers.
+// Attention on tensor cores: dsl::Attention, on tiles that stay in registers.
 #include "compiler/cuda/mlir/tile_scorer.h"
 
 namespace attnc::compiler::cuda {
@@ -33,17 +32,14 @@ class TileAttention : TileScorer {
   /// Adds a block of keys to the partial result `prior`, which is (max, sum, values) as in
   /// dsl::Partial.
   Tiles fold(const Tiles& prior, Tile logits, Tile values) {
-    const Expr headroom = half_.is_bfloat() ? ARG(real_headroom) : 0.0f;
-    // m' = max(m, max_j S).
-    const Tile max = new_max(prior[0], logits);
-    // P = exp(S - m'), and a = exp(m - m').
-    const Tile weights = t_.map({logits, max}, weight(t_.x, t_.y, headroom));
-    const Tile rescale = t_.map({prior[0], max}, weight(t_.x, t_.y));
-    // l' = a l + sum_j P.
-    const Tile sum = new_sum(rescale, prior[1], weights);
-    // O' = a O + P V.
-    const Tile kept = narrow(drops_ ? drop(weights) : weights);
-    return {max, sum, t_.dot(kept, values, t_.map({prior[2], rescale}, t_.x * t_.y))};
+    const Softmax s = softmax(prior, logits, half_.is_bfloat() ? ARG(real_headroom) : 0.0f);
+    const Tile kept = narrow(drops_ ? drop(s.weights) : s.weights);
+    // The product adds to its accumulators, which start as the result of an empty one. Adding -0
+    // takes no instruction.
+    t_.scalars().given(a_.block_values.total, Expr(-0.0f));
+    const Tile start =
+        compute(a_.result.values, {{a_.prior.values, prior[2]}, {a_.rescale, s.rescale}});
+    return {s.max, s.sum, t_.dot(kept, values, start)};
   }
 
   void store(const Tiles& total) {

@@ -16,7 +16,10 @@ class TileGradient : TileScorer {
                Pass pass)
       : TileScorer(symbol, spec, head, type, default_gradient(head, pass),
                    sizeof(abi::cuda::GradientArgs), keeps_rows(pass) ? Keeps::rows : Keeps::keys),
-        pass_(pass) {}
+        pass_(pass) {
+    for (const auto& [input, field] : GradientWork::inputs_of(g_))
+      t_.scalars().given(input, func_of([&](const Expr& i) { return gradients_.read(field, i); }));
+  }
 
   Compiled build(bool keep_stages) {
     if (pass_ == Pass::rows) {
@@ -36,19 +39,21 @@ class TileGradient : TileScorer {
 
   /// Sums the softmax and D over the keys, because a rounded output is too coarse to give D.
   void d_rows() {
+    const dsl::RunningDelta d(s_.keys);
+    for (const Func& f : {g_.weights, g_.delta}) t_.scalars().given(f, Expr(0.0f));
     const Tiles rows = load_queries_and_d_out();
     const Tiles empty = {t_.fill(s_.rows, 1, dsl::kLowest),
                          t_.fill(s_.rows, 1, work_.initial_sum(t_.i)), t_.fill(s_.rows, 1, 0.0f)};
     const Tiles total = walk(
         empty, [&] { return load_keys_and_values(); },
         [&](const Tiles& prior, const Tiles& cache) -> Tiles {
-          const Tile logits = adjust({pairs(rows[0], cache[0])})[0];
-          const Tile max = new_max(prior[0], logits);
-          const Tile weights = t_.map({logits, max}, weight(t_.x, t_.y));
-          const Tile rescale = t_.map({prior[0], max}, weight(t_.x, t_.y));
-          const Tile sum = new_sum(rescale, prior[1], weights);
-          const Tile terms = t_.map({drop(weights), pairs(rows[1], cache[1])}, t_.x * t_.y);
-          return {max, sum, new_sum(rescale, prior[2], terms)};
+          const Softmax s = softmax(prior, adjust({pairs(rows[0], cache[0])})[0]);
+          const Tile terms = compute(g_.d_logits, {{g_.kept_weights, drop(s.weights)},
+                                                   {g_.d_kept.total, pairs(rows[1], cache[1])}});
+          const Tile block = reduce(d.block, d.terms, terms);
+          return {s.max, s.sum,
+                  compute(d.result,
+                          {{d.rescale, s.rescale}, {d.prior, prior[2]}, {d.block.total, block}})};
         });
     t_.store(total[0], gradients_.address_of(GradientWork::kPeak, t_.i), has_row());
     const Tiles sums = {scaled_max(total[0], total[1]), total[1], total[2]};
@@ -65,30 +70,32 @@ class TileGradient : TileScorer {
 
   Weights recompute_weights(const Tiles& rows, const Tiles& cache) {
     const Tiles adjusted = adjust({pairs(rows[0], cache[0]), fill_pairs(1.0f)});
-    const Expr peak = gradients_.read(GradientWork::kPeak, row_);
-    const Expr share = gradients_.read(GradientWork::kShare, row_);
-    const Expr logit = options_.score.empty() ? t_.x : gradients_.logit_of_real_row(t_.x, row_);
-    return {drop(t_.map({adjusted[0]}, weight(logit, peak) * share), 0.0f - t_.x), adjusted[1]};
+    t_.scalars().given(g_.logits,
+                       options_.score.empty() ? t_.x : gradients_.logit_of_real_row(t_.x, row_));
+    return {drop(t_.map({adjusted[0]}, g_.weights(key_, row_)), 0.0f - t_.x), adjusted[1]};
   }
 
-  /// dS = P' dP' - P D, and then back through the steps. The softcap's derivative has no sign, so
-  /// where it is the only one, it can go into the weights and leave its registers to dP'.
+  /// Goes back through the softmax and the steps. A derivative that has no sign can go into the
+  /// weights, and leave its registers to dP'.
   Tile d_scores(const Weights& weights, const Tiles& rows, const Tiles& cache) {
     const auto chained = [&](Tile tile) {
       return t_.map({tile, weights.derivative}, dsl::chain(t_.x, t_.y));
     };
-    const bool has_score = !options_.score.empty();
-    const Tile marked = has_score ? weights.marked
-                                  : t_.change(work_.needs(abi::kSoftcap, options_), weights.marked,
-                                              [&] { return chained(weights.marked); });
-    Scalars& scalars = t_.scalars();
-    scalars.given(g_.weights, everywhere(abs(t_.x)));
-    scalars.given(g_.kept_weights, everywhere(kept(t_.x)));
-    scalars.given(g_.d_kept.total, everywhere(t_.y));
-    scalars.given(g_.delta,
-                  func_of([&](const Expr& i) { return gradients_.read(GradientWork::kDelta, i); }));
+    bool rises = true;
+    Expr needed = dsl::never();
+    for (const dsl::Attention::Step& step : a_.steps) {
+      if (!has_own_derivative(step)) continue;
+      rises = rises && step.rises;
+      needed = needed || work_.needs(step.kind, options_);
+    }
+    const Tile marked =
+        rises ? t_.change(needed, weights.marked, [&] { return chained(weights.marked); })
+              : weights.marked;
+    t_.scalars().given(g_.weights, abs(t_.x));
+    t_.scalars().given(g_.kept_weights, kept(t_.x));
+    t_.scalars().given(g_.d_kept.total, t_.y);
     const Tile d_logits = t_.map({marked, pairs(rows[1], cache[1])}, g_.d_logits(key_, row_));
-    return narrow(has_score ? chained(d_logits) : d_logits);
+    return narrow(rises ? d_logits : chained(d_logits));
   }
 
   /// The scale is left out of dS, where it would only bring f16 nearer to underflow.
@@ -139,7 +146,7 @@ class TileGradient : TileScorer {
 
   Pass pass_;
   GradientWork gradients_{values_, work_};
-  dsl::Gradient g_{{}};
+  dsl::Gradient g_{{}, {}, options_.math};
 };
 
 #undef ARG

@@ -8,16 +8,13 @@ namespace {
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 /// This is accurate to 6e-7, and takes a third of the instructions and registers of dsl::tanh_of.
-Expr fast_tanh(const Expr& x) {
+Expr fast_tanh_of_ratio(const Expr& score, const Expr& unit) {
+  const Expr x = fast_divide(score, unit);
   const Expr square = x * x;
   const Expr series =
       (square * ((square * ((square * (-17.0f / 315)) + (2.0f / 15))) - (1.0f / 3))) + 1.0f;
-  return select(abs(x) < 0.25f, x * series, 1.0f - (2.0f / (fast_exp2(x * (2 * kLog2E)) + 1.0f)));
-}
-
-dsl::BlockOptions with_fast_tanh(dsl::BlockOptions options) {
-  options.tanh = fast_tanh;
-  return options;
+  return select(abs(x) < 0.25f, x * series,
+                1.0f - fast_divide(2.0f, fast_exp2(x * (2 * kLog2E)) + 1.0f));
 }
 
 }  // namespace
@@ -38,7 +35,7 @@ TileScorer::TileScorer(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadSha
       values_(argument_bytes),
       params_(values_.read_params(spec.params)),
       work_(values_, s_.rows, s_.keys, keeps),
-      options_(with_fast_tanh(work_.options(spec, params_))),
+      options_(with_fast_math(work_.options(spec, params_))),
       a_(options_),
       t_(symbol, values_, s_.warps, work_.is_active(), has_boxes_ ? 2 : 0),
       row_(keeps == Keeps::rows ? t_.i : t_.j),
@@ -49,6 +46,18 @@ TileScorer::TileScorer(const Symbol& symbol, const dsl::Spec& spec, dsl::HeadSha
   scalars.given(a_.slope, func_of([&](const Expr& i) { return work_.slope(i); }));
   scalars.given(a_.band_begin, func_of([&](const Expr& i) { return work_.band_begin(i); }));
   scalars.given(a_.band_end, func_of([&](const Expr& i) { return work_.band_end(i); }));
+}
+
+// The exponential also applies the part of the scale that no step has. Subtracting before scaling
+// costs an instruction, but keeps the largest weight exact for any score.
+dsl::BlockOptions TileScorer::with_fast_math(dsl::BlockOptions options) {
+  options.math = {
+      [this](const Expr& x, const Expr& peak, const Expr& headroom, int /*degree*/) {
+        const Expr power = (x - peak) * ARG(temperature_in_bits);
+        return fast_exp2(Halide::Internal::is_const_zero(headroom) ? power : power - headroom);
+      },
+      fast_tanh_of_ratio};
+  return options;
 }
 
 Tile TileScorer::load_rows(const View& tensor, int width) {
@@ -88,13 +97,12 @@ Tiles TileScorer::adjust(Tiles scores) {
   // Products of f16 cannot overflow.
   if (half_.is_bfloat()) scores[0] = t_.map({scores[0]}, dsl::at_least(t_.x, dsl::kLowest));
   for (const dsl::Attention::Step& step : a_.steps) {
-    t_.scalars().given(step.before, everywhere(t_.x));
-    t_.scalars().use_fast_division(step.kind == abi::kSoftcap);
+    t_.scalars().given(step.before, t_.x);
     const Expr needed = work_.needs(step.kind, options_);
     const Expr after = step.after(key_, row_);
     if (step.kind == abi::kAlibi) {
       scores[0] = map_in_panels(scores[0], needed, after);
-    } else if (scores.size() > 1 && step.derivative.defined() && step.kind != abi::kScale) {
+    } else if (scores.size() > 1 && has_own_derivative(step)) {
       const Func derivative;
       derivative(a_.j, a_.i) = step.derivative;
       scores = t_.when(needed, scores, [&]() -> Tiles {
@@ -132,20 +140,33 @@ Tile TileScorer::map_in_panels(Tile scores, const Expr& condition, const Expr& a
   return scores;
 }
 
-// Subtracting before scaling costs an instruction, but keeps the largest weight exact for any
-// score.
-Expr TileScorer::weight(const Expr& x, const Expr& peak, const Expr& headroom) {
-  const Expr power = (x - peak) * ARG(temperature_in_bits);
-  return fast_exp2(Halide::Internal::is_const_zero(headroom) ? power : power - headroom);
+Tile TileScorer::compute(const Func& f, const std::vector<std::pair<Func, Tile>>& inputs) {
+  const std::array elements = {t_.x, t_.y, t_.z};
+  Tiles tiles;
+  for (const auto& [input, tile] : inputs) {
+    t_.scalars().given(input, elements.at(tiles.size()));
+    tiles.push_back(tile);
+  }
+  return t_.map(tiles, f.dimensions() == 1 ? f(row_) : f(key_, row_));
 }
 
-Tile TileScorer::new_max(Tile prior, Tile logits) {
-  const Expr larger = fast_max(t_.x, t_.y);
-  return t_.map({prior, t_.reduce(logits, larger)}, larger);
+Tile TileScorer::reduce(const dsl::Reduction& reduction, const Func& terms, Tile tile) {
+  t_.scalars().given(reduction.total, t_.x);
+  t_.scalars().given(terms, t_.y);
+  return t_.reduce(tile, reduction.total.update_value());
 }
 
-Tile TileScorer::new_sum(Tile rescale, Tile prior, Tile terms) {
-  return t_.map({rescale, prior, t_.reduce(terms, t_.x + t_.y)}, (t_.x * t_.y) + t_.z);
+TileScorer::Softmax TileScorer::softmax(const Tiles& prior, Tile logits, const Expr& headroom) {
+  const dsl::Attention a({.headroom = headroom, .math = options_.math});
+  const Tile block_max = reduce(a.block_max, a.logits, logits);
+  const Tile max = compute(a.result.max, {{a.prior.max, prior[0]}, {a.block_max.total, block_max}});
+  const Tile weights = compute(a.weights, {{a.logits, logits}, {a.result.max, max}});
+  const Tile rescale = compute(a.rescale, {{a.prior.max, prior[0]}, {a.result.max, max}});
+  const Tile block_sum = reduce(a.block_sum, a.weights, weights);
+  const Tile sum =
+      compute(a.result.sum,
+              {{a.rescale, rescale}, {a.prior.sum, prior[1]}, {a.block_sum.total, block_sum}});
+  return {max, sum, rescale, weights};
 }
 
 Tile TileScorer::scaled_max(Tile max, Tile sum) {
@@ -155,7 +176,7 @@ Tile TileScorer::scaled_max(Tile max, Tile sum) {
 Tile TileScorer::drop(Tile weights, const Expr& dropped) {
   return t_.change(work_.drops(), weights, [&] {
     const dsl::Dropout dropout = work_.dropout(t_.pin(ARG(dropout_seed)));
-    const Expr kept = dropout(everywhere(t_.x))(key_, row_);
+    const Expr kept = dropout(func_of([&](const Expr&, const Expr&) { return t_.x; }))(key_, row_);
     return map_in_panels(weights, dsl::always(),
                          dropped.defined() ? select(kept == 0.0f, dropped, t_.x) : kept);
   });

@@ -1,5 +1,5 @@
 // What both passes of attention share on tensor cores: the loads, the walk, and the steps from a
-// product to its logits, which come from dsl::Attention.
+// product to its weights, which are cut from dsl::Attention.
 #pragma once
 
 #include "compiler/cuda/common/work.h"
@@ -29,15 +29,23 @@ class TileScorer {
   /// Returns a tile of pairs: the dot product of each row of `of_rows` and each of `of_keys`.
   Tile pairs(Tile of_rows, Tile of_keys);
   Tile fill_pairs(const Expr& element);
-  /// Takes {scores} to {logits}. A second tile is multiplied by each step's derivative, except the
-  /// scale's, which is the same for all.
+  /// Whether each pair has its own. The scale's is the same for all.
+  static bool has_own_derivative(const dsl::Attention::Step& step) {
+    return step.derivative.defined() && step.kind != abi::kScale;
+  }
+  /// Takes {scores} to {logits}. A second tile is multiplied by those derivatives.
   Tiles adjust(Tiles scores);
-  /// Returns exp(x - peak) / 2^headroom, with the part of the scale that no step has applied.
-  Expr weight(const Expr& x, const Expr& peak, const Expr& headroom = 0.0f);
-  /// Returns the largest of the logits in a row and of `prior`.
-  Tile new_max(Tile prior, Tile logits);
-  /// Returns a * prior + each row's sum.
-  Tile new_sum(Tile rescale, Tile prior, Tile terms);
+  /// Computes `f`, a Func of a row or of a pair, from tiles that hold the Funcs which it reads. The
+  /// result has the first one's shape.
+  Tile compute(const Func& f, const std::vector<std::pair<Func, Tile>>& inputs);
+  /// Returns each row's reduction of `terms`, which `tile` holds.
+  Tile reduce(const dsl::Reduction& reduction, const Func& terms, Tile tile);
+
+  struct Softmax {
+    Tile max, sum, rescale, weights;
+  };
+  /// Adds a tile of logits to `prior`, which begins with the rows' maximum and sum.
+  Softmax softmax(const Tiles& prior, Tile logits, const Expr& headroom = 0);
   /// Returns a row's true maximum, from that of its logits and its sum.
   Tile scaled_max(Tile max, Tile sum);
   /// With `dropped`, a dropped weight becomes that, and the others are not scaled.
@@ -62,13 +70,9 @@ class TileScorer {
                     // NOLINTEND(misc-non-private-member-variables-in-classes)
 
  private:
+  dsl::BlockOptions with_fast_math(dsl::BlockOptions options);
   Tile map_in_panels(Tile scores, const Expr& condition, const Expr& after);
   Tile add_bias(Tile scores, const Expr& after);
 };
-
-/// Returns a Func of (j, i) that is `value` everywhere.
-inline Func everywhere(const Expr& value) {
-  return func_of([&](const Expr&, const Expr&) { return value; });
-}
 
 }  // namespace attnc::compiler::cuda
