@@ -10,7 +10,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from llama import ACTIVE, MODEL, PROGRAMS, ROOT, THREADS, environment, run
+from llama import ACTIVE, MODEL, PROGRAMS, THREADS, environment, run
 
 TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0"}
 
@@ -20,6 +20,8 @@ LOADING = "-t", THREADS, "-ot", "attnc=CPU"
 # With q8_0 weights, ggml quantises each layer's input, and that magnifies any change of rounding.
 # Its own two attentions then differ by 0.2% in perplexity.
 EXACT_MODEL = MODEL.with_name("SmolLM2-135M-Instruct-f32.gguf")
+# Debian and Ubuntu have this text, and it never changes.
+TEXT = Path("/usr/share/common-licenses/GPL-3")
 
 
 def report(passed: bool, text: str) -> bool:
@@ -44,8 +46,7 @@ def ggml_tests() -> bool:
 
 def perplexity() -> bool:
     def measure(*, with_attnc: bool, **variables: str) -> float:
-        text = ROOT / "docs" / "architecture.md"
-        flags = *LOADING, "-m", EXACT_MODEL, "-f", text, "-c", 1024, "--chunks", 4
+        flags = *LOADING, "-m", EXACT_MODEL, "-f", TEXT, "-c", 1024, "--chunks", 4
         outputs = run("llama-perplexity", *flags, with_attnc=with_attnc, **variables)
         return float(re.findall(r"PPL = ([\d.]+)", "".join(outputs))[-1])
 
