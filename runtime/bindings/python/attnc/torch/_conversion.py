@@ -17,7 +17,7 @@ _TORCH_NAMES = {
 def require_convertible(source: nn.MultiheadAttention) -> None:
     if not isinstance(source, nn.MultiheadAttention):
         raise TypeError(f"source is a {type(source).__name__}, not an nn.MultiheadAttention")
-    if not source._qkv_same_embed_dim or source.bias_k is not None or source.add_zero_attn:
+    if source.in_proj_weight is None or source.bias_k is not None or source.add_zero_attn:
         raise ValueError("source has kdim, vdim, add_bias_kv or add_zero_attn; attnc does not")
     if others := source.state_dict().keys() - _TORCH_NAMES.keys():
         raise ValueError(

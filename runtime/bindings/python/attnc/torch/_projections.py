@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode, has_torch_function
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -86,13 +87,17 @@ def project_rows(projection: Any, x: Tensor, rows: slice) -> Any:
 
 def require_own_weights(projection: nn.Module, name: str) -> None:
     """Raises unless its weight and bias are ordinary parameters, which can be read and replaced."""
+    own = dict(projection.named_parameters(recurse=False))
     for part in ("weight", "bias"):
-        if part not in projection._parameters:
+        # Reading a parametrised tensor would run its computation, which may have a state.
+        if parametrize.is_parametrized(projection, part) or (
+            getattr(projection, part) is not own.get(part)
+        ):
             raise ValueError(
                 f"{name}.{part} is not a parameter, but is computed, as under weight_norm or a "
                 "pruning mask; remove that first"
             )
-        if (value := projection._parameters[part]) is not None and not is_ordinary(value):
+        if (value := own.get(part)) is not None and not is_ordinary(value):
             raise ValueError(
                 f"{name}.{part} is a {type(value).__name__} of layout {value.layout}; "
                 "make it an ordinary dense tensor first"
