@@ -37,21 +37,45 @@ add_library(attnc_cpu_kernels OBJECT
 target_link_libraries(attnc_cpu_kernels PRIVATE attnc_dsl)
 target_compile_options(attnc_cpu_kernels PRIVATE ${ATTNC_UNOPTIMISED})
 
-add_library(attnc_compiler STATIC
+add_library(attnc_emit OBJECT
   base/process.cpp
-  emit/cet.cpp
   emit/data_object.cpp
+  emit/elf_edits.cpp
   emit/generate.cpp
   emit/header.cpp
   emit/library.cpp
+  emit/object_cache.cpp
   lower/cutter.cpp
-  lower/relocate.cpp
-  $<TARGET_OBJECTS:attnc_cpu_kernels>)
-target_link_libraries(attnc_compiler PUBLIC attnc_dsl attnc_schedules PRIVATE attnc_cores)
-target_compile_options(attnc_compiler PRIVATE ${ATTNC_UNOPTIMISED})
+  lower/relocate.cpp)
+target_link_libraries(attnc_emit PRIVATE attnc_dsl)
+target_compile_options(attnc_emit PRIVATE ${ATTNC_UNOPTIMISED})
 
+add_library(attnc_cuda_absent OBJECT EXCLUDE_FROM_ALL emit/cuda_absent.cpp)
+target_link_libraries(attnc_cuda_absent PRIVATE attnc_spec)
+
+# Joins the CPU's generator with a CUDA back end. The cache of objects tells generators apart by a
+# hash of their compiled code, which misses no header and no flag.
+function(attnc_add_compiler target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "OBJECTS;LIBRARIES")
+  set(objects attnc_cpu_kernels attnc_emit ${arg_OBJECTS})
+  set(libraries attnc_spec attnc_dsl attnc_schedules ${arg_LIBRARIES})
+  list(TRANSFORM objects REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE object_files)
+  list(TRANSFORM libraries REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE library_files)
+  add_custom_command(
+    OUTPUT ${target}_hash.c
+    COMMAND ${CMAKE_COMMAND} -DOUTPUT=${target}_hash.c "-DFILES=${object_files};${library_files}"
+            -P ${PROJECT_SOURCE_DIR}/tools/cmake/generator_hash.cmake
+    DEPENDS ${objects} ${object_files} ${libraries}
+    VERBATIM)
+  add_library(${target} STATIC EXCLUDE_FROM_ALL ${target}_hash.c ${object_files})
+  target_link_libraries(${target} PUBLIC attnc_dsl attnc_schedules PRIVATE attnc_cores ${arg_LIBRARIES})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF LINKER_LANGUAGE CXX)
+endfunction()
+
+attnc_add_compiler(attnc_cpu_compiler OBJECTS attnc_cuda_absent)
 if(ATTNC_HAS_CUDA)
   add_subdirectory(cuda)
+  attnc_add_compiler(attnc_compiler OBJECTS attnc_cuda_kernels attnc_tensor_cores LIBRARIES attnc_tile)
 else()
-  target_sources(attnc_compiler PRIVATE emit/cuda_absent.cpp)
+  add_library(attnc_compiler ALIAS attnc_cpu_compiler)
 endif()

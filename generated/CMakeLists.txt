@@ -1,7 +1,7 @@
 set(archive ${CMAKE_CURRENT_BINARY_DIR}/libattnc_stock.a)
 set(object ${CMAKE_CURRENT_BINARY_DIR}/attnc_stock.o)
 
-set(flags --tuning ${CMAKE_CURRENT_SOURCE_DIR}/tuning.jsonl)
+set(flags --progress --tuning ${CMAKE_CURRENT_SOURCE_DIR}/tuning.jsonl)
 if(NOT ATTNC_STOCK_ANY_MACHINE)
   list(APPEND flags --this-machine-only)
 endif()
@@ -19,7 +19,7 @@ if(NOT ATTNC_STOCK_CUBINS)
   list(APPEND flags --no-cubins)
 endif()
 
-set(generator attnc_bootstrap)
+set(generator $<TARGET_FILE:attnc_bootstrap>)
 if(ATTNC_GENERATOR)
   set(generator ${ATTNC_GENERATOR})
 endif()
@@ -31,11 +31,12 @@ else()
   add_custom_command(
     OUTPUT ${object}
     BYPRODUCTS ${archive}
-    COMMAND ${generator} generate ${CMAKE_CURRENT_SOURCE_DIR}/stock.toml -o ${CMAKE_CURRENT_BINARY_DIR} ${flags}
+    COMMAND ${ATTNC_WITH_CACHE} ${generator} generate ${CMAKE_CURRENT_SOURCE_DIR}/stock.toml
+            -o ${CMAKE_CURRENT_BINARY_DIR} ${flags}
     COMMAND ${CMAKE_LINKER} -r --whole-archive ${archive} -o ${object}
     DEPENDS ${generator} stock.toml tuning.jsonl
     COMMENT "Generating the stock kernels"
-    VERBATIM)
+    USES_TERMINAL VERBATIM)
 endif()
 add_custom_target(attnc_stock DEPENDS ${object})
 

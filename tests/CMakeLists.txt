@@ -28,7 +28,7 @@ if(TARGET attnc_generate_split AND NOT runs_every_target EQUAL 1)
   set(split ${CMAKE_CURRENT_BINARY_DIR}/libattnc_split.a)
   add_custom_command(
     OUTPUT ${split}
-    COMMAND attnc_generate_split ${CMAKE_CURRENT_BINARY_DIR}
+    COMMAND ${ATTNC_WITH_CACHE} $<TARGET_FILE:attnc_generate_split> ${CMAKE_CURRENT_BINARY_DIR}
     DEPENDS attnc_generate_split
     COMMENT "Generating AVX-512's kernels in the instructions of AVX2"
     VERBATIM)

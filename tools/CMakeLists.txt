@@ -20,11 +20,11 @@ if(ATTNC_GENERATOR)
 endif()
 
 add_library(attnc_command STATIC cli/command.cpp cli/generate.cpp cli/values.cpp formats/depfile.cpp)
-target_link_libraries(attnc_command PUBLIC attnc_compiler attnc_cli11)
+target_link_libraries(attnc_command PUBLIC attnc_schedules attnc_cli11)
 target_compile_options(attnc_command PUBLIC -O0)
 
 add_executable(attnc_bootstrap cli/bootstrap.cpp)
-target_link_libraries(attnc_bootstrap PRIVATE attnc_command)
+target_link_libraries(attnc_bootstrap PRIVATE attnc_command attnc_compiler)
 
 add_library(attnc_tools STATIC
   measure/attention_workload.cpp
@@ -38,8 +38,7 @@ add_library(attnc_tools STATIC
   tune/duel.cpp
   tune/journal.cpp
   tune/search.cpp
-  tune/tuner.cpp
-  tune/unit_cache.cpp)
+  tune/tuner.cpp)
 target_link_libraries(attnc_tools PUBLIC attnc_compiler attnc_formats attnc_reference ${CMAKE_DL_LIBS})
 target_compile_options(attnc_tools PRIVATE -O1)
 set_source_files_properties(measure/ceilings.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")

@@ -14,7 +14,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
-#include <memory>
+#include <map>
 #include <sstream>
 #include <stdexcept>
 #include <system_error>
@@ -128,25 +128,24 @@ std::string Child::wait(std::optional<Clock::time_point> deadline) {
   return report;
 }
 
-void run_in_children(const std::vector<std::function<void()>>& jobs) {
-  std::vector<std::unique_ptr<Child>> running;
-  const auto finish_one = [&] {
+std::vector<std::string> run_in_children(const std::vector<std::function<std::string()>>& jobs,
+                                         const std::function<void(size_t, size_t)>& on_progress) {
+  std::vector<std::string> results(jobs.size());
+  std::map<size_t, Child> running;
+  for (size_t started = 0, done = 0; done < jobs.size(); ++done) {
+    for (; started < jobs.size() && std::ssize(running) < runtime::available_cores(); ++started)
+      running.try_emplace(started, jobs[started]);
     std::vector<pollfd> pipes(running.size());
     std::ranges::transform(running, pipes.begin(), [](const auto& child) {
-      return pollfd{child->descriptor(), POLLIN, 0};
+      return pollfd{child.second.descriptor(), POLLIN, 0};
     });
-    const auto child = running.begin() + static_cast<ptrdiff_t>(wait_for_any(pipes, std::nullopt));
-    (*child)->wait();
+    const auto child =
+        std::next(running.begin(), static_cast<ptrdiff_t>(wait_for_any(pipes, std::nullopt)));
+    results[child->first] = child->second.wait();
     running.erase(child);
-  };
-  for (const auto& job : jobs) {
-    if (std::ssize(running) >= runtime::available_cores()) finish_one();
-    running.push_back(std::make_unique<Child>([&] {
-      job();
-      return std::string();
-    }));
+    if (on_progress) on_progress(done + 1, jobs.size());
   }
-  while (!running.empty()) finish_one();
+  return results;
 }
 
 bool is_on_path(const std::string& program) {

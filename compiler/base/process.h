@@ -34,7 +34,10 @@ class Child {
 };
 
 /// Runs each job in a Child, as many at a time as the affinity mask and the CPU quota allow.
-void run_in_children(const std::vector<std::function<void()>>& jobs);
+/// Returns their results in order.
+std::vector<std::string> run_in_children(
+    const std::vector<std::function<std::string()>>& jobs,
+    const std::function<void(size_t done, size_t total)>& on_progress = {});
 
 bool is_on_path(const std::string& program);
 

@@ -31,6 +31,3 @@ add_library(attnc_tensor_cores OBJECT
 target_link_libraries(attnc_tensor_cores PRIVATE attnc_dsl attnc_tile)
 target_compile_options(attnc_tensor_cores PRIVATE ${ATTNC_UNOPTIMISED})
 set_target_properties(attnc_tensor_cores PROPERTIES CXX_VISIBILITY_PRESET default)
-
-target_sources(attnc_compiler PRIVATE $<TARGET_OBJECTS:attnc_cuda_kernels> $<TARGET_OBJECTS:attnc_tensor_cores>)
-target_link_libraries(attnc_compiler PRIVATE attnc_tile)

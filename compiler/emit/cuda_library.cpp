@@ -11,6 +11,7 @@
 #include "compiler/base/hash.h"
 #include "compiler/base/process.h"
 #include "compiler/cuda/common/kernels.h"
+#include "compiler/emit/object_cache.h"
 
 namespace attnc::compiler::cuda {
 namespace {
@@ -169,47 +170,48 @@ class TargetPlanner {
   DataObject& data_;
 };
 
-/// The files through which a child process hands a unit back.
-struct Files {
-  std::string ptx() const { return stem + ".ptx"; }
-  std::string sizes() const { return stem + ".sizes"; }
-  std::string cubin(abi::Target t) const { return fmt::format("{}.{}", stem, abi::name_of(t)); }
-
-  std::string stem;
-};
-
-void build(const std::string& name, const Unit& unit, const GenerateOptions& options,
-           const Files& files, const fs::path& listings) {
+/// Returns a line with the kernel's sizes, and then its PTX.
+std::string build(const std::string& name, const Unit& unit, const GenerateOptions& options,
+                  const fs::path& listings) {
   const Compiled kernel = unit.compile({name, unit.instructions});
-  write_atomically(files.ptx(), {kernel.ptx});
-  write_atomically(files.sizes(), {fmt::format("{} {} {} {}", kernel.threads, kernel.shared_bytes,
-                                               kernel.rows, kernel.columns)});
   if (options.emit_ptx) write_atomically(listings / (name + ".ptx"), {kernel.ptx});
   for (const auto& [extension, text] : kernel.stages) {
     if (extension != ".stmt" || options.emit_stmt)
       write_atomically(listings / (name + extension), {text});
   }
-  if (!options.cubins || !is_on_path("ptxas")) return;
+  return fmt::format("{} {} {} {}\n{}", kernel.threads, kernel.shared_bytes, kernel.rows,
+                     kernel.columns, kernel.ptx);
+}
+
+std::string_view ptx_in(std::string_view built) { return built.substr(built.find('\n') + 1); }
+
+std::string cubin_path(const std::string& stem, abi::Target target) {
+  return fmt::format("{}.{}", stem, abi::name_of(target));
+}
+
+void assemble(const Unit& unit, std::string_view ptx, const std::string& stem) {
+  write_atomically(stem + ".ptx", {ptx});
   for (const auto& [target, entry] : unit.entries) {
-    if (fs::exists(files.cubin(target))) continue;
-    run_program({"ptxas", "--gpu-name", std::string(abi::name_of(target)), files.ptx(), "-o",
-                 files.cubin(target)});
+    if (fs::exists(cubin_path(stem, target))) continue;
+    run_program({"ptxas", "--gpu-name", std::string(abi::name_of(target)), stem + ".ptx", "-o",
+                 cubin_path(stem, target)});
   }
 }
 
-void embed(const std::string& name, const Unit& unit, const Files& files, DataObject& data) {
-  const std::string ptx = read_file(files.ptx());
+void embed(const std::string& name, const Unit& unit, const std::string& built,
+           const std::string& stem, DataObject& data) {
+  const std::string_view ptx = ptx_in(built);
   const std::string_view stored_ptx = data.store(ptx);
   std::map<abi::Target, const char*> cubins;
   for (const auto& [target, entry] : unit.entries) {
     data.point(entry->name, name);
     data.point_at(entry->ptx, stored_ptx.data());
-    if (!cubins.contains(target) && fs::exists(files.cubin(target)))
-      cubins[target] = data.store(read_file(files.cubin(target))).data();
+    if (!cubins.contains(target) && fs::exists(cubin_path(stem, target)))
+      cubins[target] = data.store(read_file(cubin_path(stem, target))).data();
     if (cubins.contains(target)) data.point_at(entry->cubin, cubins[target]);
     entry->hash = hash_of(ptx);
-    std::istringstream(read_file(files.sizes())) >> entry->threads >> entry->shared_bytes >>
-        entry->rows >> entry->columns;
+    std::istringstream(built) >> entry->threads >> entry->shared_bytes >> entry->rows >>
+        entry->columns;
   }
 }
 
@@ -227,12 +229,26 @@ void add_kernels(const dsl::Spec& spec, const GenerateOptions& options, Library&
         .plan(tables[i], data.point<abi::cuda::HeadKernels>(tables[i].heads, spec.heads.size()));
   }
 
-  std::vector<std::function<void()>> jobs;
+  // A unit's name tells its head, type and schedule. A plain function cannot read the spec.
+  std::vector<Compilation> compilations;
   for (const auto& [name, unit] : units) {
-    jobs.emplace_back([&] { build(name, unit, options, {work / name}, listings); });
+    const bool plain = unit.compile.target<Compiled (*)(const Symbol&)>() != nullptr;
+    compilations.push_back({fmt::format("{} {} {}", spec.name, name, plain ? "" : recipe_of(spec)),
+                            [&] { return build(name, unit, options, listings); }});
   }
-  run_in_children(jobs);
-  for (const auto& [name, unit] : units) embed(name, unit, {work / name}, data);
+  const std::vector<std::string> built = compile_or_reuse(compilations, options);
+  if (options.cubins && is_on_path("ptxas")) {
+    std::vector<std::function<std::string()>> jobs;
+    for (const auto& [name, unit] : units) {
+      jobs.emplace_back([&, ptx = ptx_in(built[jobs.size()])] {
+        assemble(unit, ptx, work / name);
+        return std::string();
+      });
+    }
+    run_in_children(jobs, options.on_progress);
+  }
+  for (size_t i = 0; const auto& [name, unit] : units)
+    embed(name, unit, built[i++], work / name, data);
 }
 
 std::string mlir_version() { return ATTNC_MLIR_VERSION; }

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "compiler/emit/cet.h"
+#include "compiler/emit/elf_edits.h"
 
 namespace attnc::compiler {
 namespace {
@@ -84,17 +84,6 @@ size_t DataObject::offset_of(const void* field) const {
 std::string_view DataObject::store(std::string_view bytes) {
   char* const copy = allocate<char>(bytes.size() + 1).data();
   return {copy, bytes.copy(copy, bytes.size())};
-}
-
-std::vector<uint64_t> DataObject::load(
-    const std::function<void*(const std::string&)>& find_function) const {
-  std::vector<uint64_t> words;
-  for (const auto& chunk : chunks_) words.insert(words.end(), chunk.begin(), chunk.end());
-  for (const auto& [offset, function, addend] : relocations_) {
-    const void* const base = function.empty() ? words.data() : find_function(function);
-    words[offset / kWord] = reinterpret_cast<uintptr_t>(base) + addend;
-  }
-  return words;
 }
 
 std::string DataObject::to_elf(const std::string& symbol, abi::Target target) const {

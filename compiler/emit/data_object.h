@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -53,9 +52,6 @@ class DataObject {
   }
 
   std::string to_elf(const std::string& symbol, abi::Target target) const;
-
-  /// The structure as a linker and a loader would leave it in this process.
-  std::vector<uint64_t> load(const std::function<void*(const std::string&)>& find_function) const;
 
  private:
   struct Relocation {

@@ -5,7 +5,6 @@
 
 #include <cstdlib>
 #include <deque>
-#include <functional>
 #include <iterator>
 #include <map>
 #include <sstream>
@@ -14,9 +13,10 @@
 
 #include "compiler/base/files.h"
 #include "compiler/base/process.h"
-#include "compiler/emit/cet.h"
 #include "compiler/emit/cuda_library.h"
+#include "compiler/emit/elf_edits.h"
 #include "compiler/emit/header.h"
+#include "compiler/emit/object_cache.h"
 #include "compiler/lower/cutter.h"
 
 namespace attnc::compiler {
@@ -35,18 +35,19 @@ struct Reporter : Halide::CompileTimeErrorReporter {
   std::string unit;
 };
 
-void compile(const Unit& unit, const Outputs& outputs) {
+/// Returns the object. Nothing in it tells the unit's name, so that other libraries can reuse it.
+std::string compile(const Unit& unit, const Outputs& outputs) {
   static Reporter reporter;
   reporter.unit = unit.name;
   Halide::set_custom_compile_time_error_reporter(&reporter);
-  Halide::Module module(unit.name, bare_target(unit.target.triple));
+  Halide::Module module("attnc", bare_target(unit.target.triple));
   module.set_any_strict_float(true);
   for (const Unit::Kernel& kernel : unit.kernels) kernel.add_to(module);
   const bool x86 = module.target().arch == Halide::Target::X86;
   if (x86) enable_branch_tracking();
   module.compile(outputs);
-  const std::string& object = outputs.at(Halide::OutputFileType::object);
-  if (x86) write_atomically(object, {with_cet_note(read_file(object))});
+  const std::string object = read_file(outputs.at(Halide::OutputFileType::object));
+  return x86 ? with_cet_note(object) : object;
 }
 
 void link_shared(const std::vector<std::string>& objects, const fs::path& output) {
@@ -62,28 +63,23 @@ void link_shared(const std::vector<std::string>& objects, const fs::path& output
 
 /// Returns the objects, which go in `work`. What else the options ask for goes in `listings`.
 std::vector<std::string> compile_all(const std::vector<Unit>& units, const fs::path& work,
-                                     const GenerateOptions& options = {},
-                                     const fs::path& listings = {}) {
-  // Halide numbers its names from a global counter, and they affect the order of its output. A
-  // process for each unit makes that order the same however many are compiled at once.
-  std::vector<std::string> objects;
-  std::vector<std::function<void()>> jobs;
+                                     const GenerateOptions& options, const fs::path& listings) {
+  std::vector<std::string> paths;
+  std::vector<Compilation> compilations;
   for (const Unit& unit : units) {
     using enum Halide::OutputFileType;
-    Outputs outputs = {{object, objects.emplace_back(work / (unit.name + ".o"))}};
+    Outputs outputs = {{object, paths.emplace_back(work / (unit.name + ".o"))}};
     if (options.emit_stmt) outputs[stmt] = listings / (unit.name + ".stmt");
     if (options.emit_assembly) outputs[assembly] = listings / (unit.name + ".s");
-    jobs.emplace_back([&unit, outputs] { compile(unit, outputs); });
+    compilations.push_back({unit.recipe, [&unit, outputs] { return compile(unit, outputs); }});
   }
-  run_in_children(jobs);
-  return objects;
+  const std::vector<std::string> objects = compile_or_reuse(compilations, options);
+  for (size_t i = 0; i < units.size(); ++i)
+    write_atomically(paths[i], {with_prefixed_symbols(objects[i], units[i].prefix())});
+  return paths;
 }
 
 }  // namespace
-
-void compile_shared(const std::vector<Unit>& units, const fs::path& output) {
-  link_shared(compile_all(units, output.parent_path()), output);
-}
 
 void generate(const dsl::Spec& spec, const GenerateOptions& options, const fs::path& directory) {
   Library library = plan_library(spec, options);

@@ -3,7 +3,6 @@
 
 #include <filesystem>
 #include <string>
-#include <vector>
 
 #include "compiler/emit/library.h"
 #include "compiler/emit/options.h"
@@ -15,9 +14,6 @@ namespace attnc::compiler {
 /// compiled. The same input gives the same bytes.
 void generate(const dsl::Spec& spec, const GenerateOptions& options,
               const std::filesystem::path& directory);
-
-/// Links the objects that `generate` would make of `units` into a shared library with no table.
-void compile_shared(const std::vector<Unit>& units, const std::filesystem::path& output);
 
 std::string halide_version();
 

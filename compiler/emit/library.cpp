@@ -1,14 +1,15 @@
 #include "compiler/emit/library.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
-#include <tuple>
+#include <type_traits>
 #include <utility>
 
 #include "compiler/base/params.h"
+#include "compiler/base/process.h"
 #include "compiler/cpu/kernels/kernels.h"
+#include "compiler/emit/object_cache.h"
 #include "dsl/language/derivative.h"
 
 namespace attnc::compiler {
@@ -42,6 +43,18 @@ std::string label_of(const KernelId& id) {
   if (id.has_type()) label += fmt::format("_{}", name_of(id.type));
   if (id.arithmetic != Arithmetic::f32) label += fmt::format("_in_{}", name_of(id.arithmetic));
   return label;
+}
+
+// These spell out a kernel's arguments for its unit's recipe.
+std::string argument_text(const dsl::Spec& spec) { return recipe_of(spec); }
+std::string argument_text(cpu::RegisterTile tile) {
+  const auto [rows, vectors] = tile;
+  return fmt::format("{}x{}", rows, vectors);
+}
+template <class T>
+  requires std::is_integral_v<T> || std::is_enum_v<T>
+std::string argument_text(T value) {
+  return std::to_string(static_cast<int64_t>(value));
 }
 
 class TargetPlanner {
@@ -90,7 +103,7 @@ class TargetPlanner {
   }
 
   /// Makes the unit that kernels are added to. Several targets' tables may share it.
-  void begin_unit(abi::Target provider, const std::string& name, const std::string& variant = {}) {
+  void begin_unit(abi::Target provider, const std::string& name) {
     std::string full = fmt::format("{}_{}_{}", spec_.name, abi::name_of(provider), name);
     std::ranges::replace(full, '-', '_');
     std::vector<Unit>& units = library_.units;
@@ -98,19 +111,21 @@ class TargetPlanner {
     if (unit_ < units.size()) return;
     CpuTarget target = target_;
     target.triple = target_of(options_.compile_as.value_or(provider)).triple;
-    units.push_back({full, variant, target});
+    units.push_back({full, fmt::format("{} {}", target.name, target.triple), target});
   }
   void begin_unit(const std::string& name) {
     begin_unit(provider_of(target_.id, Arithmetic::f32).value_or(target_.id), name);
   }
 
-  template <class Args, class Define, class... Parameters>
-  void add(abi::Kernel<Args>& entry, const std::string& name, Define define,
-           Parameters... parameters) {
+  template <auto define, class Args, class... Parameters>
+  void add(abi::Kernel<Args>& entry, const std::string& name, Parameters... parameters) {
     Unit& unit = library_.units[unit_];
-    const std::string symbol = fmt::format("attnc_{}_{}", unit.name, name);
-    library_.table.link(entry, symbol);
+    const std::string symbol = "_" + name;
+    library_.table.link(entry, unit.prefix() + symbol);
     if (std::ranges::count(unit.kernels, symbol, &Unit::Kernel::symbol) > 0) return;
+    // The name of this instance of the template includes that of `define`.
+    unit.recipe += fmt::format("\n{} {}", symbol, __PRETTY_FUNCTION__);
+    ((unit.recipe += " " + argument_text(parameters)), ...);
     unit.kernels.push_back({symbol, [=, target = unit.target](Halide::Module& module) {
                               cpu::Kernel<Args> k(target);
                               define(k, parameters...);
@@ -119,20 +134,19 @@ class TargetPlanner {
   }
 
   /// A product gets a unit to itself, so that the tuner can vary one without compiling the other.
-  template <class Args, class Define, class... Parameters>
+  template <auto define, class Args, class... Parameters>
   void add_product(abi::Kernel<Args>& entry, const KernelId& id, const std::string& which,
-                   cpu::RegisterTile tile, Define define, Parameters... parameters) {
-    const std::tuple variant(tile.rows, tile.vectors, static_cast<int>(parameters)...);
-    begin_unit(id.target, label_of(id) + which, fmt::to_string(variant));
-    add(entry, "product", define, tile, parameters...);
+                   cpu::RegisterTile tile, Parameters... parameters) {
+    begin_unit(id.target, label_of(id) + which);
+    add<define>(entry, "product", tile, parameters...);
   }
 
   void plan_prefill(const KernelId& id, abi::Products& table) {
     const auto [s, tuned] = schedule_of<cpu::PrefillSchedule>(id);
     const auto [dim, value_dim] = id.head;
-    add_product(table.score, id, "_score", s.score, cpu::prefill_score, dim, id.arithmetic);
-    add_product(table.weighted_sum, id, "_weigh", s.weighted_sum, cpu::prefill_weighted_sum,
-                value_dim, id.arithmetic);
+    add_product<cpu::prefill_score>(table.score, id, "_score", s.score, dim, id.arithmetic);
+    add_product<cpu::prefill_weighted_sum>(table.weighted_sum, id, "_weigh", s.weighted_sum,
+                                           value_dim, id.arithmetic);
     table.blocking = staged_blocking(s, tuned);
     table.arithmetic = id.arithmetic;
   }
@@ -140,11 +154,11 @@ class TargetPlanner {
   void plan_backward(const KernelId& id, abi::Backward& table) {
     const auto [s, tuned] = schedule_of<cpu::BackwardSchedule>(id);
     const auto [dim, value_dim] = id.head;
-    add_product(table.score, id, "_score", s.score, cpu::prefill_score, dim, id.arithmetic);
-    add_product(table.d_logits, id, "_d_logits", s.score, cpu::d_logits, value_dim, id.arithmetic);
-    add_product(table.d_query, id, "_d_query", s.sum, cpu::d_query, dim, id.arithmetic);
-    add_product(table.d_key, id, "_d_key", s.sum, cpu::d_key, dim, id.arithmetic);
-    add_product(table.d_value, id, "_d_value", s.sum, cpu::d_value, value_dim, id.arithmetic);
+    add_product<cpu::prefill_score>(table.score, id, "_score", s.score, dim, id.arithmetic);
+    add_product<cpu::d_logits>(table.d_logits, id, "_d_logits", s.score, value_dim, id.arithmetic);
+    add_product<cpu::d_query>(table.d_query, id, "_d_query", s.sum, dim, id.arithmetic);
+    add_product<cpu::d_key>(table.d_key, id, "_d_key", s.sum, dim, id.arithmetic);
+    add_product<cpu::d_value>(table.d_value, id, "_d_value", s.sum, value_dim, id.arithmetic);
     table.blocking = staged_blocking(s, tuned);
     table.arithmetic = id.arithmetic;
   }
@@ -152,15 +166,15 @@ class TargetPlanner {
   void plan_decode(const KernelId& id, abi::Products& table) {
     const auto [s, tuned] = schedule_of<cpu::DecodeSchedule>(id);
     if (is_integer(id.arithmetic)) {
-      add_product(table.score, id, "_score", {s.score_rows, 1}, cpu::integer_score, id.type,
-                  id.arithmetic, s.streams);
-      add_product(table.weighted_sum, id, "_weigh", s.weighted_sum, cpu::integer_weighted_sum,
-                  id.type, s.streams);
+      add_product<cpu::integer_score>(table.score, id, "_score", {s.score_rows, 1}, id.type,
+                                      id.arithmetic, s.streams);
+      add_product<cpu::integer_weighted_sum>(table.weighted_sum, id, "_weigh", s.weighted_sum,
+                                             id.type, s.streams);
     } else {
-      add_product(table.score, id, "_score", {s.score_rows, 4}, cpu::decode_score, id.head.dim,
-                  id.type, s.streams);
-      add_product(table.weighted_sum, id, "_weigh", s.weighted_sum, cpu::decode_weighted_sum,
-                  id.head.value_dim, id.type, s.streams);
+      add_product<cpu::decode_score>(table.score, id, "_score", {s.score_rows, 4}, id.head.dim,
+                                     id.type, s.streams);
+      add_product<cpu::decode_weighted_sum>(table.weighted_sum, id, "_weigh", s.weighted_sum,
+                                            id.head.value_dim, id.type, s.streams);
     }
     table.arithmetic = id.arithmetic;
     table.blocking = {.key_block = s.key_block,
@@ -174,7 +188,7 @@ class TargetPlanner {
 
   void plan_projection(const KernelId& id, abi::Projection& table) {
     const auto [schedule, tuned] = schedule_of<cpu::ProjectionSchedule>(id);
-    add_product(table.project, id, "", schedule.tile, cpu::project, id.type, id.arithmetic);
+    add_product<cpu::project>(table.project, id, "", schedule.tile, id.type, id.arithmetic);
     table.blocking = {.tile_rows = schedule.tile.rows,
                       .tile_columns = schedule.tile.vectors * target_.lanes,
                       .row_block = schedule.row_block,
@@ -184,30 +198,32 @@ class TargetPlanner {
   }
 
   void plan_shared(abi::TargetKernels& table) {
+    begin_unit("spec");
+    add<cpu::adjust>(table.adjust, "adjust", std::cref(spec_), cpu::Adjusting::forward);
+    add<cpu::adjust>(table.adjust_chosen, "adjust_chosen", std::cref(spec_),
+                     cpu::Adjusting::chosen_keys);
+    if (!spec_.mask.empty()) add<cpu::classify>(table.classify, "classify", std::cref(spec_));
     begin_unit("shared");
-    add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), cpu::Adjusting::forward);
-    add(table.adjust_chosen, "adjust_chosen", cpu::adjust, std::cref(spec_),
-        cpu::Adjusting::chosen_keys);
-    if (!spec_.mask.empty()) add(table.classify, "classify", cpu::classify, std::cref(spec_));
-    add(table.scan_mask, "scan_mask", cpu::scan_mask);
-    add(table.softmax[Arithmetic::f32], "softmax", cpu::softmax, Arithmetic::f32);
-    add(table.drop, "drop", cpu::drop);
-    add(table.merge, "merge", cpu::merge);
-    add(table.summarise, "summarise", cpu::summarise);
-    add(table.rotate, "rotate", cpu::rotate);
-    add(table.normalise, "normalise", cpu::normalise);
-    add(table.gate, "gate", cpu::gate);
+    add<cpu::scan_mask>(table.scan_mask, "scan_mask");
+    add<cpu::softmax>(table.softmax[Arithmetic::f32], "softmax", Arithmetic::f32);
+    add<cpu::drop>(table.drop, "drop");
+    add<cpu::merge>(table.merge, "merge");
+    add<cpu::summarise>(table.summarise, "summarise");
+    add<cpu::rotate>(table.rotate, "rotate");
+    add<cpu::normalise>(table.normalise, "normalise");
+    add<cpu::gate>(table.gate, "gate");
     for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::i8, DType::boolean,
                              DType::q8_0, DType::q4_0}) {
       const auto named = [&](std::string_view verb) {
         return fmt::format("{}_{}", verb, name_of(type));
       };
       const bool stored = std::ranges::count(spec_.cache_dtypes, type) > 0;
-      if (stored || !is_blocked(type))
-        add(table.widen.at(slot(type)), named("widen"), cpu::widen, type);
-      if (stored) add(table.pack.at(slot(type)), named("pack"), cpu::pack, type);
+      if (!stored && is_blocked(type)) continue;
+      begin_unit(named("moves"));
+      add<cpu::widen>(table.widen.at(slot(type)), named("widen"), type);
+      if (stored) add<cpu::pack>(table.pack.at(slot(type)), named("pack"), type);
       if (stored || type == DType::f32) {
-        add(table.narrow.at(slot(type)), named("narrow"), cpu::narrow, type);
+        add<cpu::narrow>(table.narrow.at(slot(type)), named("narrow"), type);
       }
     }
   }
@@ -216,38 +232,41 @@ class TargetPlanner {
     abi::Quantisers& kernels = table.quantisers[arithmetic];
     begin_unit(fmt::format("shared_in_{}{}", name_of(arithmetic),
                            target_.zero_point(arithmetic) != 0 ? "_biased" : ""));
-    add(table.softmax[arithmetic], "softmax", cpu::softmax, arithmetic);
-    add(kernels.transpose, "transpose", cpu::transpose, arithmetic);
-    add(kernels.quantise_weights, "quantise_weights", cpu::quantise_weights, arithmetic);
+    add<cpu::softmax>(table.softmax[arithmetic], "softmax", arithmetic);
+    add<cpu::transpose>(kernels.transpose, "transpose", arithmetic);
+    add<cpu::quantise_weights>(kernels.quantise_weights, "quantise_weights", arithmetic);
     if (spec_.backward && !is_integer(arithmetic)) {
-      add(table.backward.recompute_weights[arithmetic], "recompute_weights", cpu::recompute_weights,
-          arithmetic);
+      add<cpu::recompute_weights>(table.backward.recompute_weights[arithmetic], "recompute_weights",
+                                  arithmetic);
     }
     for (const DType type :
          {DType::f32, DType::f16, DType::bf16, DType::i8, DType::q8_0, DType::q4_0}) {
       if (type != DType::f32 && std::ranges::count(spec_.cache_dtypes, type) == 0) continue;
       const std::string name(name_of(type));
-      add(kernels.quantise.at(slot(type)), "quantise_" + name, cpu::quantise, type, arithmetic);
-      add(kernels.interleave.at(slot(type)), "interleave_" + name, cpu::interleave, type,
-          arithmetic);
+      add<cpu::quantise>(kernels.quantise.at(slot(type)), "quantise_" + name, type, arithmetic);
+      add<cpu::interleave>(kernels.interleave.at(slot(type)), "interleave_" + name, type,
+                           arithmetic);
     }
   }
 
   void plan_backward_steps(abi::BackwardSteps& table) {
     begin_unit("backward");
-    add(table.adjust, "adjust", cpu::adjust, std::cref(spec_), cpu::Adjusting::with_derivatives);
-    add(table.delta, "delta", cpu::delta);
-    add(table.running_delta, "running_delta", cpu::running_delta);
-    add(table.restore, "restore", cpu::restore);
-    add(table.recompute_weights[Arithmetic::f32], "recompute_weights", cpu::recompute_weights,
-        Arithmetic::f32);
-    add(table.d_scores, "d_scores", cpu::d_scores);
+    add<cpu::delta>(table.delta, "delta");
+    add<cpu::running_delta>(table.running_delta, "running_delta");
+    add<cpu::restore>(table.restore, "restore");
+    add<cpu::recompute_weights>(table.recompute_weights[Arithmetic::f32], "recompute_weights",
+                                Arithmetic::f32);
+    add<cpu::d_scores>(table.d_scores, "d_scores");
+    begin_unit("spec_backward");
+    add<cpu::adjust>(table.adjust, "adjust", std::cref(spec_), cpu::Adjusting::with_derivatives);
     const std::vector<dsl::Site> sites = dsl::sites_of(spec_.score);
-    if (!sites.empty()) add(table.param_terms, "param_terms", cpu::param_terms, std::cref(spec_));
+    if (!sites.empty()) add<cpu::param_terms>(table.param_terms, "param_terms", std::cref(spec_));
     table.site_count = static_cast<int32_t>(sites.size());
     std::ranges::transform(sites, library_.table.point<int32_t>(table.sites, sites.size()).begin(),
                            &dsl::Site::param);
-    table.steps_with_derivatives = cpu::steps_with_derivatives(spec_, target_);
+    // Here it would advance Halide's counter of names, and so change every object.
+    const auto steps = [&] { return std::to_string(cpu::steps_with_derivatives(spec_, target_)); };
+    table.steps_with_derivatives = std::stoi(Child(steps).wait());
   }
 
   const dsl::Spec& spec_;

@@ -19,12 +19,14 @@ namespace attnc::compiler {
 /// Kernels that are compiled together, into one object file.
 struct Unit {
   struct Kernel {
-    std::string symbol;
+    std::string symbol;  ///< Without the unit's prefix.
     std::function<void(Halide::Module&)> add_to;
   };
 
+  std::string prefix() const { return "attnc_" + name; }
+
   std::string name;
-  std::string variant;  ///< Units of one spec with the same name and variant are the same object.
+  std::string recipe;  ///< The target, and each kernel's function and arguments.
   CpuTarget target;
   std::vector<Kernel> kernels;
 };

@@ -5,8 +5,12 @@ from support import BUILD, run
 
 @pytest.fixture(autouse=True, scope="session")
 def private_kernel_cache(tmp_path_factory):
+    """Each run links its libraries afresh, from the objects that the build and all runs share."""
+    folder = tmp_path_factory.mktemp("kernels")
+    (BUILD / "cache" / "objects").mkdir(parents=True, exist_ok=True)
+    (folder / "objects").symlink_to(BUILD / "cache" / "objects")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ATTNC_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("ATTNC_CACHE_DIR", str(folder))
         yield
 
 

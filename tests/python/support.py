@@ -11,6 +11,7 @@ BUILD = ROOT / "build"
 COMMAND = BUILD / "bin" / "attnc"
 STAND_IN = BUILD / "stand-in" / "libcuda.so.1"
 EMULATED = {"LD_LIBRARY_PATH": str(STAND_IN.parent), "STAND_IN_SHARES_ALL_MEMORY": "1"}
+NO_CACHE = {"ATTNC_CACHE_DIR": ""}
 SPECS = ROOT / "examples" / "specs"
 
 

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <chrono>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -24,7 +25,8 @@ struct GenerateFlags {
   std::string spec, model, name, directory, depfile, depfile_for = "make";
   std::vector<int> head_dims, value_dims;
   std::vector<std::string> dtypes, cache_dtypes, arithmetics, targets, emit, tunings;
-  bool backward = false, shared = false, no_cubins = false, this_machine_only = false;
+  bool backward = false, shared = false, no_cubins = false, this_machine_only = false,
+       progress = false;
 };
 
 /// Their text was checked as it was parsed, so the flags can be written out as a spec.
@@ -73,6 +75,15 @@ GenerateFlags with_needs(GenerateFlags a, const ModelNeeds& needs) {
   return a;
 }
 
+/// Prints a line every few seconds, which suits a build's log as well as a terminal.
+void show_progress(size_t done, size_t total) {
+  static auto shown = std::chrono::steady_clock::now();
+  const auto now = std::chrono::steady_clock::now();
+  if (done < total && now < shown + std::chrono::seconds(5)) return;
+  shown = now;
+  fmt::print(stderr, "Compiled {} of {} objects\n", done, total);
+}
+
 void generate(const GenerateFlags& a) {
   if (a.spec.empty() && a.name.empty())
     throw CLI::RequiredError("A SPEC, or --name with --head-dim, or --model,");
@@ -84,6 +95,7 @@ void generate(const GenerateFlags& a) {
       .emit_ptx = std::ranges::count(a.emit, "ptx") > 0,
       .cubins = !a.no_cubins,
       .shared = a.shared,
+      .on_progress = a.progress ? show_progress : nullptr,
   };
   try {
     std::vector<std::string> names = a.targets;
@@ -176,6 +188,7 @@ void add_generate(CLI::App& app, decltype(&needs_of_model) read_model) {
       ->check(CLI::IsMember({"stmt", "asm", "mlir", "ptx"}));
   command.add_flag("--no-cubins", a->no_cubins, "Embed PTX alone, even if ptxas is on the PATH");
   command.add_flag("--shared", a->shared, "Also link libNAME.so, with cc or $CC");
+  command.add_flag("--progress", a->progress, "Say how many objects have been compiled");
   auto* depfile =
       command.add_option("--depfile", a->depfile, "Write a Make rule that lists the inputs");
   command.add_option("--depfile-for", a->depfile_for, "Which tool reads it; by default, make")

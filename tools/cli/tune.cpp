@@ -178,7 +178,8 @@ void tune_all(const TuneFlags& a) {
   auto left = std::ssize(assignments);
   for (const Assignment& each : assignments) {
     settings.on_progress = [&](size_t tried, const std::string& news) {
-      if (interrupted != 0) throw std::runtime_error("interrupted");
+      if (interrupted != 0 || compiler::DeferredSignals::pending())
+        throw std::runtime_error("interrupted");
       progress.show(each.kernel.text(), tried, news);
     };
     const auto peak =

@@ -44,7 +44,7 @@ function(attnc_add_library target)
   file(MAKE_DIRECTORY "${directory}")
   add_custom_command(
     OUTPUT "${archive}" "${directory}/${name}.h"
-    COMMAND "${generator}" generate "${spec}" -o "${directory}" ${flags}
+    COMMAND ${ATTNC_WITH_CACHE} "${generator}" generate "${spec}" -o "${directory}" ${flags}
     DEPENDS "${generator}" ${inputs}
     COMMENT "Generating attention kernels from ${arg_SPEC}"
     VERBATIM)

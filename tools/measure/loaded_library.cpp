@@ -12,12 +12,6 @@
 
 namespace attnc::tools {
 
-std::shared_ptr<void> load_shared(const std::filesystem::path& path) {
-  void* const handle = dlopen(path.c_str(), RTLD_NOW);
-  if (!handle) throw std::runtime_error(dlerror());  // NOLINT(concurrency-mt-unsafe)
-  return {handle, dlclose};
-}
-
 compiler::CpuTarget running_target() {
   abi::Target target{};
   check(runtime::guarded([&] { target = runtime::Backend(nullptr).kernels->target; }));
@@ -36,9 +30,10 @@ LoadedLibrary::LoadedLibrary(dsl::Spec spec, compiler::GenerateOptions options,
     compiler::generate(spec_, options, directory.path());
     return std::string();
   }).wait(deadline);
-  owner_ = load_shared(directory.path() / ("lib" + spec_.name + ".so"));
-  table_ =
-      static_cast<const attnc_library*>(dlsym(owner_.get(), compiler::table_symbol(spec_).c_str()));
+  void* const handle = dlopen((directory.path() / ("lib" + spec_.name + ".so")).c_str(), RTLD_NOW);
+  if (!handle) throw std::runtime_error(dlerror());  // NOLINT(concurrency-mt-unsafe)
+  owner_ = {handle, dlclose};
+  table_ = static_cast<const attnc_library*>(dlsym(handle, compiler::table_symbol(spec_).c_str()));
 }
 
 LoadedLibrary::LoadedLibrary(dsl::Spec spec, std::vector<uint64_t> table) : spec_(std::move(spec)) {

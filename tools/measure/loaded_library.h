@@ -38,9 +38,6 @@ class LoadedLibrary {
   const attnc_library* table_;
 };
 
-/// Throws std::runtime_error. The library is unloaded with the last copy of the handle.
-std::shared_ptr<void> load_shared(const std::filesystem::path& path);
-
 /// Returns the target that the stock kernels would use: the best, or the one that ATTNC_TARGET
 /// names.
 compiler::CpuTarget running_target();

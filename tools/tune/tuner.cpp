@@ -130,11 +130,25 @@ Tuner::Tuner(const Settings& settings, Assignment assignment, Journal& journal)
       journal_(journal),
       journal_key_(key_of(settings, assignment_)),
       search_(assignment_.kernel, assignment_.start, compiler::this_machine(), settings.scope),
-      cache_(narrowed(settings.spec, assignment_), assignment_.kernel.target),
-      default_(cache_.load({})),
+      spec_(narrowed(settings.spec, assignment_)),
+      default_(load(compiler::default_schedule(assignment_.kernel))),
       params_(default_.table(), settings.params) {
   for (const Shape& shape : assignment_.shapes)
     workloads_.push_back(Workload::make(shape, params_));
+}
+
+LoadedLibrary Tuner::load(const Schedule& schedule, std::optional<Clock::time_point> deadline) {
+  const compiler::KernelId& kernel = assignment_.kernel;
+  const std::string changes = compiler::text_of(schedule, compiler::default_schedule(kernel));
+  compiler::GenerateOptions options;
+  if (!changes.empty()) options.tuned = {{kernel, schedule}};
+  if (options.cache.empty()) options.cache = objects_.path();
+  if (compiler::is_cuda(kernel.target)) {
+    options.cuda_targets = {kernel.target};
+  } else {
+    options.targets = {compiler::target_of(kernel.target)};
+  }
+  return loaded_.try_emplace(changes, spec_, options, deadline).first->second;
 }
 
 Tuned Tuner::run(Clock::time_point deadline) {
@@ -181,13 +195,11 @@ void Tuner::search_until(Clock::time_point end) {
 }
 
 void Tuner::attempt(const Schedule& candidate, Clock::time_point end) {
-  const compiler::KernelId& kernel = assignment_.kernel;
   std::string outcome = "lost";
   std::string news;
   try {
-    const LoadedLibrary champion = cache_.load({{kernel, search_.best()}}, end);
-    const LoadedLibrary challenger =
-        cache_.load({{kernel, candidate}}, std::min(end, Clock::now() + 60s));
+    const LoadedLibrary champion = load(search_.best(), end);
+    const LoadedLibrary challenger = load(candidate, std::min(end, Clock::now() + 60s));
     Duel match = duel(kSearchRounds, end - one_round_);
     // The limit is generous, because the champion may be a start that is far slower than the
     // default.
@@ -219,7 +231,7 @@ Tuned Tuner::confirm(Clock::time_point deadline, const Verdict& baseline) {
   Verdict verdict = baseline;
   if (differs || Clock::now() + one_duel_ < deadline) {
     verdict = duel(differs ? kConfirmRounds : 5, deadline - (2 * one_round_))
-                  .run(default_, cache_.load({{assignment_.kernel, search_.best()}}));
+                  .run(default_, load(search_.best()));
   }
   const bool wins = differs && verdict.ratios.is_clearly_above(kConfirmGain);
   Tuned tuned = {wins ? search_.best() : standard, wins ? verdict.ratios.median() : 1,

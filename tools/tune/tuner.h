@@ -2,15 +2,17 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "compiler/base/files.h"
+#include "tools/measure/loaded_library.h"
 #include "tools/tune/duel.h"
 #include "tools/tune/journal.h"
 #include "tools/tune/search.h"
-#include "tools/tune/unit_cache.h"
 
 namespace attnc::tools {
 
@@ -61,6 +63,9 @@ class Tuner {
  private:
   using Schedule = compiler::Schedule;
 
+  /// Throws std::runtime_error if the compiler fails or misses the deadline.
+  LoadedLibrary load(const Schedule& schedule,
+                     std::optional<compiler::Clock::time_point> deadline = std::nullopt);
   /// Returns whether the earlier run had finished its search.
   bool resume();
   void search_until(compiler::Clock::time_point end);
@@ -73,7 +78,9 @@ class Tuner {
   Journal& journal_;
   std::string journal_key_;
   Search search_;
-  UnitCache cache_;
+  dsl::Spec spec_;
+  compiler::TemporaryDirectory objects_;         // The cache, unless the user has chosen one.
+  std::map<std::string, LoadedLibrary> loaded_;  // By the knobs that differ from the default.
   LoadedLibrary default_;
   ParamValues params_;
   std::vector<std::unique_ptr<Workload>> workloads_;

@@ -72,7 +72,7 @@ TEST_P(Schedules, RandomOnesOfDecodeOnBlocksMatchTheReference) {
   }
 }
 
-// The tuner reuses an object by its variant, and a wrong one would read past the prefetch table.
+// An object is reused by its recipe, and a wrong one would read past the prefetch table.
 TEST(Units, OfDecodeVaryWithItsStreams) {
   const dsl::Spec spec = dsl::parse_spec({"test", "name = 'test'\nhead_dim = 64"});
   const compiler::KernelId kernel = {abi::Target::avx2, compiler::Stage::decode, {64, 64}};
@@ -83,7 +83,7 @@ TEST(Units, OfDecodeVaryWithItsStreams) {
   ASSERT_EQ(changed.units.size(), standard.units.size());
   for (size_t i = 0; i < changed.units.size(); ++i) {
     const compiler::Unit& unit = changed.units[i];
-    EXPECT_EQ(unit.variant != standard.units[i].variant, unit.name.starts_with("test_avx2_decode_"))
+    EXPECT_EQ(unit.recipe != standard.units[i].recipe, unit.name.starts_with("test_avx2_decode_"))
         << unit.name;
   }
 }

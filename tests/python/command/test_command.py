@@ -9,7 +9,20 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support import BUILD, COMMAND, ROOT, SPECS, cli, error, normal, positions, qkv, reference, run
+from support import (
+    BUILD,
+    COMMAND,
+    NO_CACHE,
+    ROOT,
+    SPECS,
+    cli,
+    error,
+    normal,
+    positions,
+    qkv,
+    reference,
+    run,
+)
 
 
 @pytest.fixture
@@ -62,7 +75,7 @@ def test_info_and_a_forced_target():
 def test_generate_is_reproducible_and_needs_no_halide_to_run(tmp_path):
     flags = ["generate", "--name", "quickstart", "--head-dim", "72"]
     cli(*flags, "-o", tmp_path / "a", "--emit", "stmt,asm", "--depfile", tmp_path / "deps")
-    run("taskset", "-c", "0", COMMAND, *flags, "-o", tmp_path / "b b")
+    run("taskset", "-c", "0", COMMAND, *flags, "-o", tmp_path / "b b", env=NO_CACHE)
     for name in ("quickstart.h", "libquickstart.a"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b b" / name).read_bytes()
     assert "zmm" in (tmp_path / "a" / "quickstart_avx512_prefill_d72v72_score.s").read_text()

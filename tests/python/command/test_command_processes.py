@@ -19,6 +19,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    monkeypatch.delenv("ATTNC_CACHE_DIR")  # These tests need children that are compiling.
     (tmp_path / "a.toml").write_text("name = 'a'\nhead_dim = 4\n")
     np.save("x.npy", normal(3, 4))
     return tmp_path

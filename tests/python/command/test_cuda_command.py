@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from support import BUILD, EMULATED, ROOT, SPECS, cli, run
+from support import BUILD, EMULATED, NO_CACHE, ROOT, SPECS, cli, run
 
 PTXAS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "ptxas"
 DEMO = "--name", "demo", "--head-dim", "32", "--dtype", "f16"
@@ -65,7 +65,7 @@ def test_the_stages_are_emitted_and_the_bytes_repeat(tmp_path):
     with_ptxas = {"PATH": f"{PTXAS.parent}:{os.environ['PATH']}"}
     flags = *DEMO, "--target", "sm_80,sm_90"
     cli("generate", *flags, "--emit", "mlir,ptx,stmt", "-o", tmp_path / "a", env=with_ptxas)
-    cli("generate", *flags, "-o", tmp_path / "b", env=with_ptxas)
+    cli("generate", *flags, "-o", tmp_path / "b", env=with_ptxas | NO_CACHE)
     archive = (tmp_path / "a" / "libdemo.a").read_bytes()
     assert archive == (tmp_path / "b" / "libdemo.a").read_bytes()
     assert archive.count(b"\x7fELF") == 1 + 2 * (

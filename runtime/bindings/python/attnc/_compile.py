@@ -70,7 +70,7 @@ def _key(contents: tuple[bytes, ...], target: str) -> str:
 def _generate(arguments: list[str | Path]) -> None:
     done = subprocess.run(
         [_command.PROGRAM, "generate", "--shared", *arguments],
-        env=_command.environment(),
+        env=_command.environment() | {"ATTNC_CACHE_DIR": str(_cache_root())},
         capture_output=True,
         text=True,
         errors="replace",

@@ -1,7 +1,8 @@
-#include "compiler/emit/cet.h"
+#include "compiler/emit/elf_edits.h"
 
 #include <elf.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstdlib>
@@ -65,6 +66,27 @@ void enable_branch_tracking() {
   if (const char* const others = std::getenv("HL_LLVM_ARGS")) options += std::string(" ") + others;
   setenv("HL_LLVM_ARGS", options.c_str(), 1);
   // NOLINTEND(concurrency-mt-unsafe)
+}
+
+// A longer copy of the table of names goes at the end of the file.
+std::string with_prefixed_symbols(std::string object, const std::string& prefix) {
+  const Elf64_Ehdr header = read_table<Elf64_Ehdr>(object, 0, 1).front();
+  auto sections = read_table<Elf64_Shdr>(object, header.e_shoff, header.e_shnum);
+  const Elf64_Shdr& table = *std::ranges::find(sections, SHT_SYMTAB, &Elf64_Shdr::sh_type);
+  Elf64_Shdr& names = sections.at(table.sh_link);
+  std::string text = object.substr(names.sh_offset, names.sh_size);
+  auto symbols = read_table<Elf64_Sym>(object, table.sh_offset, table.sh_size / sizeof(Elf64_Sym));
+  for (Elf64_Sym& symbol : symbols) {
+    if (ELF64_ST_BIND(symbol.st_info) != STB_GLOBAL || symbol.st_shndx == SHN_UNDEF) continue;
+    const std::string name = prefix + &text.at(symbol.st_name);
+    symbol.st_name = static_cast<Elf64_Word>(text.size());
+    text += name + '\0';
+  }
+  names.sh_offset = append_aligned(object, text.data(), text.size());
+  names.sh_size = text.size();
+  std::memcpy(&object.at(table.sh_offset), symbols.data(), table.sh_size);
+  std::memcpy(&object.at(header.e_shoff), sections.data(), sections.size() * sizeof(Elf64_Shdr));
+  return object;
 }
 
 // Nothing in the file moves. The note, the section names and the section table go at its end.
