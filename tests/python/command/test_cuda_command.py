@@ -145,6 +145,7 @@ def test_example_specs_generate_and_assemble(tmp_path, spec):
         assert "Compiling entry function" in assemble(kernel, "sm_90")
 
 
+@pytest.mark.rehearsal
 def test_the_gpu_check_runs_from_its_folder(tmp_path):
     folder, output = tmp_path / "folder", tmp_path / "output"
     pack = sys.executable, ROOT / "tools" / "gpu_check" / "pack.py", folder, "--candidates"

@@ -40,6 +40,7 @@ def test_the_examples_build_against_it(prefix, tmp_path, shared):
     assert ("libattnc.so" in run("ldd", source / "build" / "example_window")) == (shared == "ON")
 
 
+@pytest.mark.qemu
 def test_a_project_cross_builds_for_arm_against_an_install(prefix, tmp_path):
     run("cmake", "--install", BUILD / "qemu", "--prefix", tmp_path / "arm")
     source = tmp_path / "project"
@@ -108,7 +109,7 @@ def test_without_apt_the_quickstart_turns_to_conda_or_says_what_is_missing(tmp_p
     assert re.search(r"asked to create .*/\.conda .* conda-forge gcc .* tomlplusplus", printed)
 
 
-@pytest.mark.slow
+@pytest.mark.wheel
 def test_a_wheel_from_git_works_in_a_new_environment(tmp_path):
     source = tmp_path / "source"
     for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
