@@ -32,6 +32,6 @@ attnc_status attnc_attention_statistics(const attnc_attention_args* args,
     require(problem.args.dropout == 0,
             "dropout is set, but statistics are of the weights without it");
     check_statistics(wanted, problem.args.q);
-    gather_statistics(selection, backend.executor, problem, wanted);
+    StatisticsPlan(selection, backend.executor, problem).run(problem, wanted);
   });
 }

@@ -43,7 +43,11 @@ class GrowingCache {
   virtual int64_t first_new(int64_t b) const = 0;
   virtual Place place_of(int64_t b, int64_t position) const = 0;
 
-  /// Calls `write`, which stores the reserved tokens. They count unless it throws.
+  /// Whether the reserved tokens leave intact all that the cache holds, until `fill` returns.
+  virtual bool can_abandon() const = 0;
+
+  /// Calls `write`, which stores the reserved tokens. It may throw only if `can_abandon`, and the
+  /// cache is then as it was.
   template <class Write>
   void fill(Write write) {
     claim();

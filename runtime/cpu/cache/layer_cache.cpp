@@ -88,6 +88,7 @@ void Cache::reserve(const NewTokens& tokens) {
     needed.rows = std::max<int64_t>(needed.rows, reserved_[b]);
   }
   if (needed.rows > capacity()) overflow_.emplace(*library_, needed);
+  can_abandon_ = overflow_ || std::ranges::equal(kept_, held_, {}, &Range::size, &Range::size);
 }
 
 void Cache::attach(attnc_attention_args& args, Range heads) {
@@ -105,7 +106,7 @@ void Cache::claim() {
     if (!kept_[b].empty() && (overflow_ || kept_[b].begin > first))
       storage_.move_to_front(b, {kept_[b].begin - first, kept_[b].end - first}, storage());
   }
-  if (!overflow_) held_ = kept_;
+  if (!can_abandon_) held_ = kept_;
 }
 
 void Cache::commit() {

@@ -36,6 +36,7 @@ class Cache final : public GrowingCache {
   void reserve(const NewTokens& tokens) override;
   void attach(attnc_attention_args& args, Range heads) override;
   bool has_slid() const override;
+  bool can_abandon() const override { return can_abandon_; }
   int64_t first_new(int64_t b) const override { return kept_[b].end; }
   Place place_of(int64_t b, int64_t position) const override {
     return {b, position - kept_[b].begin};
@@ -67,6 +68,7 @@ class Cache final : public GrowingCache {
 
   // These describe an append. `kept_` is the part of `held_` that stays.
   std::vector<Range> kept_;
+  bool can_abandon_ = true;
   std::vector<int32_t> reserved_;         // How many tokens there are, with the new ones.
   std::optional<CacheStorage> overflow_;  // For new tokens that do not fit beside their window.
 };

@@ -66,11 +66,36 @@ void PagePool::trim(Holder& holder) {
     drop(holder.pages.back());
 }
 
+void PagePool::drop_unseen(std::span<const Growth> growths) {
+  for (const auto& [holder, length] : growths) {
+    while (length > holder->length && holder->freed < unseen_pages(holder->length))
+      drop(holder->pages[holder->freed++]);
+  }
+}
+
+void PagePool::commit(std::span<const Growth> growths) {
+  drop_unseen(growths);
+  for (const auto& [holder, shared] : replaced_) drop(shared);
+  for (const auto& [holder, length] : growths) holder->length = length;
+}
+
+void PagePool::abandon(std::span<const Growth> growths) {
+  for (const Growth& growth : growths) trim(*growth.holder);
+  for (const auto& [holder, shared] : replaced_) drop(std::exchange(holder->pages.back(), shared));
+}
+
 // This rehearses `grow` on the counts, and then puts them back.
 void PagePool::check_room(std::span<const Growth> growths) {
   size_t most_dropped = 0;
-  for (const auto& [holder, length] : growths)
+  int64_t most_taken = 0;
+  for (const auto& [holder, length] : growths) {
     most_dropped += unseen_pages(holder->length) - holder->freed + 1;
+    most_taken += pages_for(length) - pages_for(holder->length);
+    if (length > holder->length && must_copy(*holder)) ++most_taken;
+  }
+  can_abandon_ = most_taken <= free_pages();
+  replaced_.clear();
+  replaced_.reserve(growths.size());
   dropped_.clear();
   dropped_.reserve(most_dropped);
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace attnc::runtime {
@@ -46,10 +47,17 @@ class PagePool {
   template <class Copy>
   void grow(std::span<const Growth> growths, Copy copy);
 
-  /// Gives up the pages past a holder's length.
-  void trim(Holder& holder);
+  /// Whether the growths that were last checked fit without any page that they give up. If so, they
+  /// keep those until `commit`.
+  bool can_abandon() const { return can_abandon_; }
+  /// One of these two follows `grow`.
+  void commit(std::span<const Growth> growths);
+  void abandon(std::span<const Growth> growths);
 
  private:
+  /// Gives up the pages past a holder's length.
+  void trim(Holder& holder);
+  void drop_unseen(std::span<const Growth> growths);
   attnc_sequence add(Holder holder);
   int64_t pages_for(int64_t tokens) const;
   /// How many pages lie wholly before the window of a query at `position`.
@@ -61,22 +69,21 @@ class PagePool {
   int64_t page_size_, window_;
   std::vector<int64_t> holder_counts_;
   std::vector<int32_t> free_;
-  std::vector<int32_t> dropped_;  // Scratch of `check_room`.
+  std::vector<int32_t> dropped_;                       // Scratch of `check_room`.
+  std::vector<std::pair<Holder*, int32_t>> replaced_;  // Shared pages that `commit` will drop.
+  bool can_abandon_ = true;
   std::unordered_map<attnc_sequence, Holder> holders_;
 };
 
 template <class Copy>
 void PagePool::grow(std::span<const Growth> growths, Copy copy) {
-  for (const auto& [holder, length] : growths) {
-    while (length > holder->length && holder->freed < unseen_pages(holder->length))
-      drop(holder->pages[holder->freed++]);
-  }
+  if (!can_abandon_) drop_unseen(growths);
   for (const auto& [holder, length] : growths) {
     if (length > holder->length && must_copy(*holder)) {
       const int32_t shared = holder->pages.back();
       holder->pages.back() = take();
       copy(shared, holder->pages.back(), holder->length % page_size_);
-      drop(shared);
+      can_abandon_ ? replaced_.push_back({holder, shared}) : drop(shared);
     }
     while (std::ssize(holder->pages) < pages_for(length)) holder->pages.push_back(take());
   }

@@ -184,12 +184,4 @@ void PagedCache::claim() {
   });
 }
 
-void PagedCache::abandon() {
-  for (const PagePool::Growth& growth : batch_) pool_.trim(*growth.holder);
-}
-
-void PagedCache::commit() {
-  for (const auto& [holder, length] : batch_) holder->length = length;
-}
-
 }  // namespace attnc::runtime

@@ -31,13 +31,14 @@ class PagedCache final : public GrowingCache {
   int64_t capacity() const override { return round_down(kMaxExtent, config_.page_size); }
   void reserve(const NewTokens& tokens) override;
   void attach(attnc_attention_args& args, Range heads) override;
+  bool can_abandon() const override { return pool_.can_abandon(); }
   int64_t first_new(int64_t b) const override { return batch_[b].holder->length; }
   Place place_of(int64_t b, int64_t position) const override;
 
  private:
   void claim() override;
-  void abandon() override;
-  void commit() override;
+  void abandon() override { pool_.abandon(batch_); }
+  void commit() override { pool_.commit(batch_); }
 
   /// Writes the batch's page table and lengths.
   void tabulate();

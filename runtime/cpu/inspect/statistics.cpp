@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
 
 #include "runtime/base/error.h"
 #include "runtime/base/tensor.h"
@@ -99,23 +98,26 @@ void fill_with_nan(const attnc_statistics_args& wanted) {
   }
 }
 
-void gather_statistics(const Selection& kernels, const Executor& executor, const Problem& problem,
-                       const attnc_statistics_args& wanted) {
-  const Selection selection = kernels.in(Arithmetic::f32);
-  const int64_t rows = selection.prefill->blocking.item_rows;
-  const int64_t heads = problem.extents.heads;
-  std::vector<std::pair<int64_t, Range>> pieces;
+StatisticsPlan::StatisticsPlan(const Selection& kernels, const Executor& executor,
+                               const Problem& problem)
+    : selection_(kernels.in(Arithmetic::f32)),
+      executor_(executor),
+      rows_(selection_.prefill->blocking.item_rows),
+      each_(size_of<Gatherer>(selection_, rows_)),
+      workspace_(allocate(executor.threads * each_)) {
   for (int64_t b = 0; b < problem.extents.sequences; ++b) {
     Range{0, problem.sequence(b).q_length}.for_pieces(
-        rows, [&](Range piece) { pieces.emplace_back(b, piece); });
+        rows_, [&](Range piece) { pieces_.emplace_back(b, piece); });
   }
-  const size_t size = size_of<Gatherer>(selection, rows);
-  const Buffer workspace = allocate(executor.threads * size);
-  executor.share(std::ssize(pieces) * heads, [&](int64_t thread, Executor::Queue& queue) {
-    Arena arena(workspace.get() + (thread * size));
-    Gatherer gatherer(arena, selection, rows, &problem);
+}
+
+void StatisticsPlan::run(const Problem& problem, const attnc_statistics_args& wanted) const {
+  const int64_t heads = problem.extents.heads;
+  executor_.share(std::ssize(pieces_) * heads, [&](int64_t thread, Executor::Queue& queue) {
+    Arena arena(workspace_.get() + (thread * each_));
+    Gatherer gatherer(arena, selection_, rows_, &problem);
     queue.drain([&](int64_t task) {
-      const auto [b, queries] = pieces.rbegin()[task / heads];  // Causal rows are longest last.
+      const auto [b, queries] = pieces_.rbegin()[task / heads];  // Causal rows are longest last.
       gatherer.gather(problem.sequence(b), task % heads, queries, wanted);
     });
   });

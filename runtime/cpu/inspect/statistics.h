@@ -1,6 +1,10 @@
 // Statistics of each query's softmax weights, gathered tile by tile.
 #pragma once
 
+#include <utility>
+#include <vector>
+
+#include "runtime/base/arena.h"
 #include "runtime/call/problem.h"
 #include "runtime/cpu/dispatch.h"
 
@@ -12,8 +16,22 @@ void check_statistics(const attnc_statistics_args& wanted, const attnc_tensor& s
 /// For the heads that do not run.
 void fill_with_nan(const attnc_statistics_args& wanted);
 
-/// Of a problem whose contents are checked. It allocates its own scratch.
-void gather_statistics(const Selection& kernels, const Executor& executor, const Problem& problem,
-                       const attnc_statistics_args& wanted);
+/// Only making the plan allocates.
+class StatisticsPlan {
+ public:
+  /// The problem's contents must have been checked.
+  StatisticsPlan(const Selection& kernels, const Executor& executor, const Problem& problem);
+
+  /// The problem may differ from the plan's in its heads and keys.
+  void run(const Problem& problem, const attnc_statistics_args& wanted) const;
+
+ private:
+  Selection selection_;
+  Executor executor_;
+  int64_t rows_;
+  size_t each_;
+  Buffer workspace_;
+  std::vector<std::pair<int64_t, Range>> pieces_;  // A sequence, and some of its queries.
+};
 
 }  // namespace attnc::runtime

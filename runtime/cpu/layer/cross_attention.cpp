@@ -52,7 +52,7 @@ void CrossAttention::Call::check() const {
             b);
   }
   for (const HeadMap::Bundle& bundle : run_.shape.map.bundles)
-    problem_for(bundle).check_contents(*run_.backend.library);
+    run_.check(plan_for(bundle), problem_for(bundle));
 }
 
 void CrossAttention::Call::compute() const {

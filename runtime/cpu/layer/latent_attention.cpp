@@ -119,8 +119,8 @@ attnc_attention_args LatentAttention::Call::call_for(Form form) const {
 
 void LatentAttention::Call::check() const {
   if (shape_.heads == 0) return;
-  run_.problem(call_for(run_.cache ? Form::absorbed : Form::expanded), {0, shape_.heads})
-      .check_contents(*run_.backend.library);
+  const Form form = run_.cache ? Form::absorbed : Form::expanded;
+  run_.check(plan_for(form), run_.problem(call_for(form), {0, shape_.heads}));
 }
 
 // The expanded form comes first, because it writes zeros for the other's sequences.

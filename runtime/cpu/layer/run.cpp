@@ -2,18 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/cpu/inspect/statistics.h"
-
 namespace attnc::runtime {
-namespace {
-
-Executor executor_for(const Backend& backend, const attnc_layer_args& args) {
-  Executor executor = backend.executor;
-  if (args.threads != 0) executor.threads = checked_threads(args.threads);
-  return executor;
-}
-
-}  // namespace
 
 Arithmetic permitted_for(const Backend& backend, const LayerShape& shape, attnc_dtype input) {
   return backend.permitted(input == ATTNC_BF16 && shape.is_all_bf16());
@@ -27,7 +16,7 @@ Run::Run(Arena& arena, const Backend& backend, const LayerShape& shape,
       cache(cache),
       batch{args.batch, args.length, args.starts},
       tokens(token_count(args)),
-      executor(executor_for(backend, args)),
+      executor(make_executor()),
       type(activation_type(args)),
       permitted(permitted_for(backend, shape, type)),
       activations(take_activations(
@@ -35,6 +24,18 @@ Run::Run(Arena& arena, const Backend& backend, const LayerShape& shape,
       scratch_size_(static_cast<int64_t>(size_of<Scratch>(backend, shape))),
       scratch_(arena.take<std::byte>(executor.threads, scratch_size_)),
       reach_(arena.take<int64_t>(args.batch)) {}
+
+Executor Run::make_executor() {
+  Executor own = backend.executor;
+  if (args.threads != 0) own.threads = checked_threads(args.threads);
+  const auto should_stop = [](void* context) {
+    const Run& run = *static_cast<const Run*>(context);
+    const attnc_interrupt& callers = run.backend.executor.interrupt;
+    return run.cache->can_abandon() ? callers.should_stop(callers.context) : 0;
+  };
+  if (cache && own.interrupt.should_stop) own.interrupt = {should_stop, this};
+  return own;
+}
 
 // Any division of the tokens into sequences must fit.
 Plan Run::plan(attnc_dtype cache_type, int64_t dim, int64_t value_dim,
@@ -45,9 +46,15 @@ Plan Run::plan(attnc_dtype cache_type, int64_t dim, int64_t value_dim,
           executor};
 }
 
+void Run::check(const Plan& plan, const Problem& problem) const {
+  problem.check_contents(*backend.library);
+  if (args.statistics && !statistics_plan_)
+    statistics_plan_.emplace(plan.selection(), executor, problem);
+}
+
 void Run::attend(const Plan& plan, const Problem& problem, void* workspace) const {
   plan.run(problem, workspace);
-  if (statistics) gather_statistics(plan.selection(), executor, problem, *statistics);
+  if (statistics) statistics_plan_->run(problem, *statistics);
 }
 
 Activations Run::take_activations(Arena& arena, int64_t rows, int64_t widest) const {

@@ -10,6 +10,7 @@
 #include "runtime/call/layer/layer_shape.h"
 #include "runtime/cpu/cache/growing_cache.h"
 #include "runtime/cpu/forward/plan.h"
+#include "runtime/cpu/inspect/statistics.h"
 #include "runtime/cpu/layer/head_steps.h"
 #include "runtime/cpu/projection/activations.h"
 #include "runtime/cpu/projection/linear.h"
@@ -48,6 +49,8 @@ class Run {
     return Problem(call, Problem::Wants::output,
                    {&shape.map.live.heads[heads.begin], shape.named_heads});
   }
+  /// Also allocates what `attend` needs, since nothing may fail once the cache has changed.
+  void check(const Plan& plan, const Problem& problem) const;
   /// Also gathers the statistics, if they are wanted.
   void attend(const Plan& plan, const Problem& problem, void* workspace) const;
 
@@ -102,6 +105,10 @@ class Run {
     Converter converter;
   };
 
+  /// A call that has overwritten some of its cache runs to its end.
+  Executor make_executor();
+
+  mutable std::optional<StatisticsPlan> statistics_plan_;
   int64_t scratch_size_;
   std::byte* scratch_;
   int64_t* reach_;  // One past each sequence's greatest position.

@@ -44,7 +44,7 @@ Problem SelfAttention::Call::problem_for(const HeadMap::Bundle& bundle) const {
 
 void SelfAttention::Call::check() const {
   for (const HeadMap::Bundle& bundle : run_.shape.map.bundles)
-    problem_for(bundle).check_contents(*run_.backend.library);
+    run_.check(plan_for(bundle), problem_for(bundle));
 }
 
 void SelfAttention::Call::compute() const {

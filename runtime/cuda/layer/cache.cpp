@@ -62,10 +62,10 @@ void Cache::truncate(int64_t sequence, int64_t to) {
 
 void Cache::reorder(std::span<const int32_t> sources) {
   check_sources(sources, batch());
-  memory_.reorder(sources, sequence_bytes_);
   const std::vector<Held> before = held_.read<Held>(batch());
   std::vector<Held> after(batch());
   std::ranges::transform(sources, after.begin(), [&](int32_t b) { return before[b]; });
+  memory_.reorder(sources, sequence_bytes_);
   held_.write(after);
 }
 

@@ -108,8 +108,8 @@ typedef struct attnc_executor {
 
 /* Lets a caller stop a long call on the CPU. The threads of the call ask `should_stop` before each
  * task, perhaps several at once. Once it has returned non-zero, no further task starts, and the
- * call returns ATTNC_INTERRUPTED. Its outputs are then partly written, and a layer's cache has
- * gained no token. It may have dropped those that had left its window, or an old context. */
+ * call returns ATTNC_INTERRUPTED. Its outputs are then partly written, and its cache is as it was.
+ * A call that overwrites what its cache holds does not ask, and runs to its end. */
 typedef struct attnc_interrupt {
   int32_t (*should_stop)(void* context);
   void* context;

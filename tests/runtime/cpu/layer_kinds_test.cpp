@@ -3,6 +3,7 @@
 
 #include "runtime/base/range.h"
 #include "runtime/call/layer/roles.h"
+#include "tests/support/allocations.h"
 #include "tests/support/layers.h"
 #include "tools/reference/layer.h"
 
@@ -286,6 +287,58 @@ TEST(LayerKindsValidation, ASlidCacheRefusesWhatNeedsItsDroppedTokens) {
   args.length = 6;
   layer.run(args);
   EXPECT_EQ(cache.length(0), 6);
+}
+
+TEST(LayerKindsValidation, ACallThatIsStoppedCompletesOrLeavesItsCacheAsItWas) {
+  Memory memory;
+  LayerConfig sliding = make_config(memory, 16, 2, 2, 8);
+  sliding.has_window = 1;
+  sliding.window_left = 3;
+  LayerConfig cross = make_config(memory, 16, 2, 2, 8);
+  cross.cross = 1;
+  cross.qkv_weight = {};
+  cross.q_weight = cross.k_weight = cross.v_weight = cross.proj_weight;
+  int64_t questions_left = 0;
+  Options options;
+  options.interrupt = {[](void* left) -> int32_t { return --*static_cast<int64_t*>(left) < 0; },
+                       &questions_left};
+  // These tokens fit, make the cache slide, overflow it, and replace its context.
+  for (const auto& [config, tokens] :
+       {std::pair{sliding, 1}, {sliding, 2}, {sliding, 9}, {cross, 4}}) {
+    for (const bool by_memory : {false, true}) {
+      const Layer layer(config, options);
+      Cache cache(layer, 1, 6);
+      StatisticsArgs statistics;
+      statistics.entropy = memory.poisoned(ATTNC_F32, {1, 2, tokens, 1});
+      const auto call_of = [&](int64_t length) {
+        LayerArgs args = make_call(memory, config, 1, length);
+        args.cache = cache.get();
+        args.context = config.cross ? args.x : nullptr;
+        args.context_length = config.cross ? length : 0;
+        return args;
+      };
+      const auto saved = [&] {
+        std::vector<std::byte> bytes(cache.saved_size());
+        cache.save(bytes.data(), bytes.size());
+        return bytes;
+      };
+      questions_left = INT64_MAX;
+      layer.run(call_of(5));
+      const std::vector<std::byte> before = saved();
+      LayerArgs args = call_of(tokens);
+      if (config.cross) args.statistics = &statistics;
+      for (int64_t n = 0;; ++n) {
+        (by_memory ? allocations().failing : questions_left) =
+            n + (by_memory ? allocations().count : 0);
+        const attnc_status status = attnc_layer_run(layer.get(), &args, nullptr, 0);
+        allocations().failing = -1;
+        if (status == ATTNC_OK) break;
+        ASSERT_EQ(status, by_memory ? ATTNC_OUT_OF_MEMORY : ATTNC_INTERRUPTED);
+        ASSERT_EQ(saved(), before) << tokens << " tokens, stopped at " << n;
+      }
+      EXPECT_EQ(cache.length(0), config.cross ? tokens : 5 + tokens);
+    }
+  }
 }
 
 TEST(LayerKindsValidation, AnOptionThatWouldDoNothingIsRefused) {

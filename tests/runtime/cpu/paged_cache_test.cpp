@@ -366,6 +366,45 @@ TEST_F(Pages, ALayerThatFailsOrIsInterruptedAddsNothing) {
   EXPECT_EQ(cache.free_pages(), 2);
 }
 
+// With 9 pages the call keeps what it frees until its end. With 5 it needs that, and completes.
+TEST_F(Pages, AnInterruptedLayerKeepsTheWindowsPagesAndTheSharedOnes) {
+  config.has_window = 1;
+  config.window_left = 4;
+  Options stopping;
+  int64_t questions_left = 0;
+  stopping.interrupt = {[](void* left) -> int32_t { return --*static_cast<int64_t*>(left) < 0; },
+                        &questions_left};
+  const Layer layer(config, stopping);
+  LayerArgs args = make_call(memory, config, 2, 5);
+  AttentionArgs look = make_args(memory, {.batch = 2, .heads = 2, .dim = 32});
+  look.k = look.v = {};
+  for (const int64_t pages : {9, 5}) {
+    cache = PagedCache(config_of(pages, 4, ATTNC_F32, 4));
+    const Sequence a = cache.create();
+    append(a, 14);
+    const std::vector sequences = {a, cache.fork(a)};
+    cache.truncate(sequences[1], 13);
+    const auto state = [&] {
+      cache.attention(sequences, look);
+      return std::tuple(values_of(look.out), cache.free_pages(), cache.length(a));
+    };
+    const auto before = state();
+    args.paged_cache = cache.get();
+    args.sequences = sequences.data();
+    args.length = pages == 9 ? 4 : 3;
+    int64_t interruptions = 0;
+    for (questions_left = 0; attnc_layer_run(layer.get(), &args, nullptr, 0) != ATTNC_OK;
+         questions_left = ++interruptions) {
+      ASSERT_THAT(attnc_last_error(), HasSubstr("interrupted"));
+      ASSERT_EQ(state(), before) << interruptions;
+    }
+    EXPECT_EQ(interruptions > 0, pages == 9);
+    EXPECT_EQ(cache.length(a), 14 + args.length);
+    for (const Sequence each : sequences) cache.release(each);
+    EXPECT_EQ(cache.free_pages(), pages);
+  }
+}
+
 TEST_F(Pages, AFailedAllocationChangesNothing) {
   const Sequence a = cache.create();
   append(a, 2);
