@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <span>
 #include <utility>
@@ -201,6 +202,13 @@ void Problem::check_indices() {
   extents.index_count = args.index_count;
 }
 
+void Problem::start_pages_at(const int32_t* first_pages) {
+  first_pages_ = first_pages;
+  // This bound keeps a plan's workspace the same from step to step.
+  if (std::any_of(first_pages, first_pages + extents.sequences, std::identity()))
+    extents.kv_length = kMaxExtent;
+}
+
 bool Problem::values_are_in_keys() const {
   return args.v.data == args.k.data && signature.value_dim <= signature.dim &&
          std::ranges::equal(args.v.strides, args.k.strides);
@@ -316,10 +324,11 @@ void Problem::check_sequence(int64_t b) const {
             args.mask.shape[kRow], args.mask.shape[kColumn], b, s.q_length, s.kv_length);
   }
   if (!args.page_table) return;
-  const int32_t* const pages = args.page_table + (b * args.pages_per_sequence);
-  for (int64_t p = 0, used = ceil_div(s.kv_length, args.k.shape[kRow]); p < used; ++p) {
-    require(pages[p] >= 0 && pages[p] < args.k.shape[kBatch],
-            "page_table[{}][{}] is {}, but the cache has {} pages", b, p, pages[p],
+  const int64_t page_size = args.k.shape[kRow];
+  const int64_t first = std::max(first_page(s), first_page_read(band(s).begin, page_size));
+  for (int64_t p = first, used = ceil_div(s.kv_length, page_size); p < used; ++p) {
+    require(page(s, p) >= 0 && page(s, p) < args.k.shape[kBatch],
+            "page_table[{}][{}] is {}, but the cache has {} pages", b, p, page(s, p),
             args.k.shape[kBatch]);
   }
 }

@@ -87,6 +87,18 @@ class Problem {
   int64_t capacity(const Sequence& s) const {
     return args.kv_starts ? args.kv_starts[s.index + 1] - s.kv_start : extents.kv_length;
   }
+  /// Has each sequence's row of the page table begin with this one of its pages, so that the table
+  /// need not be as long as a history that the window has left.
+  void start_pages_at(const int32_t* first_pages);
+  int32_t page(const Sequence& s, int64_t n) const {
+    return args.page_table[(s.index * args.pages_per_sequence) + n - first_page(s)];
+  }
+  /// The CPU reads whole vectors of keys, so a band that begins at `key` may need an earlier page.
+  static int64_t first_page_read(int64_t key, int64_t page_size) {
+    constexpr int64_t kMostLanes = 16;
+    return round_down(key, kMostLanes) / page_size;
+  }
+
   /// Whether each value is the start of its key, as in latent attention.
   bool values_are_in_keys() const;
 
@@ -163,7 +175,9 @@ class Problem {
   void check_indices();
   void check_sequence(int64_t b) const;
   void check_mask_is_unambiguous() const;
+  int64_t first_page(const Sequence& s) const { return first_pages_ ? first_pages_[s.index] : 0; }
 
+  const int32_t* first_pages_ = nullptr;
   Wants wants_;
   HeadNames names_;
   Reach reach_{};

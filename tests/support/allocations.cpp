@@ -12,6 +12,7 @@ attnc::test::Allocations& attnc::test::allocations() {
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name,readability-named-parameter)
 void* operator new(size_t size, const std::nothrow_t&) noexcept {
   attnc::test::Allocations& all = attnc::test::allocations();
+  all.bytes += static_cast<int64_t>(size);
   return all.count++ == all.failing ? nullptr : std::malloc(size);
 }
 void* operator new(size_t size) {

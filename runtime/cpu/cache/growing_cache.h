@@ -35,6 +35,8 @@ class GrowingCache {
   virtual void reserve(const NewTokens& tokens) = 0;
   /// Makes `args` read some heads, reserved tokens included. They are there only inside `fill`.
   virtual void attach(attnc_attention_args& args, Range heads) = 0;
+  /// For Problem::start_pages_at, after `attach`.
+  virtual const int32_t* first_pages() const { return nullptr; }
 
   /// Whether `attach` counts some sequence's keys from another token than its first.
   virtual bool has_slid() const { return false; }

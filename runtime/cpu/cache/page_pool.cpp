@@ -37,7 +37,7 @@ PagePool::Holder& PagePool::find(attnc_sequence name) {
 attnc_sequence PagePool::fork(attnc_sequence parent) {
   const Holder& holder = find(parent);
   const attnc_sequence name = add(holder);
-  for (const int32_t page : std::span(holder.pages).subspan(holder.freed)) ++holder_counts_[page];
+  for (const int32_t page : holder.pages) ++holder_counts_[page];
   return name;
 }
 
@@ -62,14 +62,22 @@ void PagePool::release(attnc_sequence name) {
 }
 
 void PagePool::trim(Holder& holder) {
-  for (; std::ssize(holder.pages) > pages_for(holder.length); holder.pages.pop_back())
+  for (; holder.end() > pages_for(holder.length); holder.pages.pop_back())
     drop(holder.pages.back());
+}
+
+std::span<const int32_t> PagePool::leaving(const Growth& growth) const {
+  const auto& [holder, length] = growth;
+  const int64_t count = length > holder->length ? unseen_pages(holder->length) - holder->freed : 0;
+  return std::span(holder->pages).first(count);
 }
 
 void PagePool::drop_unseen(std::span<const Growth> growths) {
   for (const auto& [holder, length] : growths) {
-    while (length > holder->length && holder->freed < unseen_pages(holder->length))
-      drop(holder->pages[holder->freed++]);
+    const std::span unseen = leaving({holder, length});
+    for (const int32_t page : unseen) drop(page);
+    holder->freed += std::ssize(unseen);
+    holder->pages.erase(holder->pages.begin(), holder->pages.begin() + std::ssize(unseen));
   }
 }
 
@@ -89,8 +97,8 @@ void PagePool::check_room(std::span<const Growth> growths) {
   size_t most_dropped = 0;
   int64_t most_taken = 0;
   for (const auto& [holder, length] : growths) {
-    most_dropped += unseen_pages(holder->length) - holder->freed + 1;
-    most_taken += pages_for(length) - pages_for(holder->length);
+    most_dropped += leaving({holder, length}).size() + 1;
+    most_taken += pages_for(length) - holder->end();
     if (length > holder->length && must_copy(*holder)) ++most_taken;
   }
   can_abandon_ = most_taken <= free_pages();
@@ -104,17 +112,13 @@ void PagePool::check_room(std::span<const Growth> growths) {
   const auto rehearse_drop = [&](int32_t page) {
     if (--holder_counts_[dropped_.emplace_back(page)] == 0) ++available;
   };
-  for (const auto& [holder, length] : growths) {
-    for (int64_t n = holder->freed; length > holder->length && n < unseen_pages(holder->length);
-         ++n)
-      rehearse_drop(holder->pages[n]);
-  }
+  for (const Growth& growth : growths) std::ranges::for_each(leaving(growth), rehearse_drop);
   for (const auto& [holder, length] : growths) {
     if (length > holder->length && must_copy(*holder)) {
       rehearse_drop(holder->pages.back());
       ++needed;
     }
-    needed += pages_for(length) - std::ssize(holder->pages);
+    needed += pages_for(length) - holder->end();
   }
   for (const int32_t page : dropped_) ++holder_counts_[page];
   require(needed <= available,
@@ -122,7 +126,7 @@ void PagePool::check_room(std::span<const Growth> growths) {
           "truncate a sequence",
           needed, available, holder_counts_.size());
   for (const auto& [holder, length] : growths)
-    holder->pages.reserve(std::bit_ceil<uint64_t>(pages_for(length)));
+    holder->pages.reserve(std::bit_ceil<uint64_t>(pages_for(length) - holder->freed));
 }
 
 int64_t PagePool::pages_for(int64_t tokens) const { return ceil_div(tokens, page_size_); }

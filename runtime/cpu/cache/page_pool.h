@@ -14,7 +14,10 @@ namespace attnc::runtime {
 class PagePool {
  public:
   struct Holder {
-    std::vector<int32_t> pages;
+    /// How many pages it has had.
+    int64_t end() const { return freed + std::ssize(pages); }
+
+    std::vector<int32_t> pages;  ///< Without the freed ones.
     int64_t length = 0;
     int64_t freed = 0;  ///< How many of the first pages the window has taken.
   };
@@ -57,6 +60,8 @@ class PagePool {
  private:
   /// Gives up the pages past a holder's length.
   void trim(Holder& holder);
+  /// The pages that a growth's window leaves behind.
+  std::span<const int32_t> leaving(const Growth& growth) const;
   void drop_unseen(std::span<const Growth> growths);
   attnc_sequence add(Holder holder);
   int64_t pages_for(int64_t tokens) const;
@@ -85,7 +90,7 @@ void PagePool::grow(std::span<const Growth> growths, Copy copy) {
       copy(shared, holder->pages.back(), holder->length % page_size_);
       can_abandon_ ? replaced_.push_back({holder, shared}) : drop(shared);
     }
-    while (std::ssize(holder->pages) < pages_for(length)) holder->pages.push_back(take());
+    while (holder->end() < pages_for(length)) holder->pages.push_back(take());
   }
 }
 

@@ -93,7 +93,8 @@ void PagedCache::attention(const Backend& backend, std::span<const attnc_sequenc
           sequences.size(), batch);
   select(sequences);
   attach(args, {0, config_.kv_heads});
-  const Problem problem(args);
+  Problem problem(args);
+  problem.start_pages_at(first_pages());
   const Plan plan(backend, problem);
   check_starts(args.q_starts, "q_starts", batch, args.q.shape[kRow]);
   check_keys_are_there(problem);
@@ -137,18 +138,20 @@ void PagedCache::reserve(const NewTokens& tokens) {
 }
 
 void PagedCache::tabulate() {
-  table_width_ = 0;
+  const int64_t page_size = config_.page_size;
+  // No list is ever empty, since a null pointer would say that there is none.
   lengths_.assign(batch_.size() + 1, 0);
+  first_pages_.assign(batch_.size() + 1, 0);
+  table_width_ = 0;
   for (size_t b = 0; b < batch_.size(); ++b) {
     lengths_[b] = i32(batch_[b].length);
-    table_width_ = std::max(table_width_, ceil_div(lengths_[b], config_.page_size));
+    first_pages_[b] = i32(Problem::first_page_read(batch_[b].holder->freed * page_size, page_size));
+    table_width_ = std::max(table_width_, ceil_div(lengths_[b], page_size) - first_pages_[b]);
   }
-  // Neither list is ever empty, since a null pointer would say that there is none.
   table_.assign((batch_.size() * table_width_) + 1, i32(config_.pages));
   for (size_t b = 0; b < batch_.size(); ++b) {
     const PagePool::Holder& holder = *batch_[b].holder;
-    std::ranges::copy(std::span(holder.pages).subspan(holder.freed),
-                      &table_[(b * table_width_) + holder.freed]);
+    std::ranges::copy(holder.pages, &table_[(b * table_width_) + holder.freed - first_pages_[b]]);
   }
 }
 
@@ -172,7 +175,9 @@ void PagedCache::attach(attnc_attention_args& args, Range heads) {
 }
 
 Place PagedCache::place_of(int64_t b, int64_t position) const {
-  return {batch_[b].holder->pages[position / config_.page_size], position % config_.page_size};
+  const PagePool::Holder& holder = *batch_[b].holder;
+  return {holder.pages[(position / config_.page_size) - holder.freed],
+          position % config_.page_size};
 }
 
 void PagedCache::claim() {

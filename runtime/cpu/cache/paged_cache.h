@@ -31,6 +31,7 @@ class PagedCache final : public GrowingCache {
   int64_t capacity() const override { return round_down(kMaxExtent, config_.page_size); }
   void reserve(const NewTokens& tokens) override;
   void attach(attnc_attention_args& args, Range heads) override;
+  const int32_t* first_pages() const override { return first_pages_.data(); }
   bool can_abandon() const override { return pool_.can_abandon(); }
   int64_t first_new(int64_t b) const override { return batch_[b].holder->length; }
   Place place_of(int64_t b, int64_t position) const override;
@@ -51,7 +52,7 @@ class PagedCache final : public GrowingCache {
 
   std::vector<PagePool::Growth> batch_;
   std::vector<const PagePool::Holder*> sorted_;  // Scratch, to find a sequence listed twice.
-  std::vector<int32_t> table_, lengths_;
+  std::vector<int32_t> table_, first_pages_, lengths_;
   int64_t table_width_ = 0;
   Buffer workspace_;
   size_t workspace_size_ = 0;

@@ -46,8 +46,10 @@ class Run {
   }
   attnc_dtype key_type() const { return cache ? cache->storage().sizes().type : ATTNC_F32; }
   Problem problem(const attnc_attention_args& call, Range heads) const {
-    return Problem(call, Problem::Wants::output,
-                   {&shape.map.live.heads[heads.begin], shape.named_heads});
+    Problem problem(call, Problem::Wants::output,
+                    {&shape.map.live.heads[heads.begin], shape.named_heads});
+    if (call.page_table) problem.start_pages_at(cache->first_pages());
+    return problem;
   }
   /// Also allocates what `attend` needs, since nothing may fail once the cache has changed.
   void check(const Plan& plan, const Problem& problem) const;

@@ -23,8 +23,7 @@ void for_each_run(const KeySource& source, const attnc_tensor& tensor, Range key
   const auto row_at = [&](int64_t key) {
     if (!args.page_table)
       return row_of(tensor, sequence.kv_batch, source.kv_head, sequence.kv_start + key);
-    const int32_t page =
-        args.page_table[(sequence.index * args.pages_per_sequence) + (key >> shift)];
+    const int32_t page = source.problem->page(sequence, key >> shift);
     return row_of(tensor, page, source.kv_head, key & (page_size - 1));
   };
   if (source.indices) {

@@ -182,7 +182,8 @@ typedef struct attnc_attention_args {
 
   /* Paged caches. k and v are [pages, kv_heads, page_size, dim], with a power of two as the page
    * size, and key j of sequence b is in page page_table[b * pages_per_sequence + j / page_size].
-   * kv_lengths is required, and entries past it are never read. */
+   * kv_lengths is required, and entries past it are never read. Nor, on the CPU, are those of pages
+   * that end 16 or more keys before the window of a sequence's first query. */
   const int32_t* page_table;
   int64_t pages_per_sequence;
 

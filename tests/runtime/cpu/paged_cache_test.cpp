@@ -405,6 +405,47 @@ TEST_F(Pages, AnInterruptedLayerKeepsTheWindowsPagesAndTheSharedOnes) {
   }
 }
 
+// A table with an entry for each token would take 4 bytes for each.
+TEST_F(Pages, AWindowsMemoryDoesNotGrowWithItsHistory) {
+  config.has_window = 1;
+  config.window_left = 7;
+  const Layer layer(config);
+  cache = PagedCache(config_of(64, 1, ATTNC_F32, 7));
+  const Sequence a = cache.create();
+  AttentionArgs look = make_args(memory, {.heads = 2, .dim = 32});
+  look.k = look.v = {};
+  LayerArgs args = make_call(memory, config, 1, 1);
+  args.paged_cache = cache.get();
+  const auto bytes_of_a_step_at = [&](int64_t length) {
+    while (cache.length(a) < length) append(a, 16);
+    const int64_t before = allocations().bytes;
+    const Sequence fork = cache.fork(a);
+    args.sequences = &fork;
+    layer.run(args);
+    cache.attention({fork}, look);
+    cache.release(fork);
+    return allocations().bytes - before;
+  };
+  bytes_of_a_step_at(2'000);
+  const int64_t early = bytes_of_a_step_at(2'000);
+  EXPECT_LE(bytes_of_a_step_at(4'000), early);
+}
+
+TEST_F(Pages, EntriesOfATableBeforeTheWindowAreNotRead) {
+  AttentionArgs args = make_args(memory, {.q = 3, .kv = 8});
+  std::vector<int32_t> table(12, 0);
+  args.page_table = table.data();
+  args.pages_per_sequence = 12;
+  args.kv_lengths = memory.copy<int32_t>({96});
+  args.has_window = 1;
+  args.window_left = 14;
+  std::fill_n(table.begin(), 8, -1);
+  run(args, {});
+  EXPECT_LE(reference::compare(args).output.relative(), 1e-5);
+  table[8] = -1;
+  EXPECT_THAT(error_of(attnc_attention(&args, nullptr)), HasSubstr("page_table[0][8] is -1"));
+}
+
 TEST_F(Pages, AFailedAllocationChangesNothing) {
   const Sequence a = cache.create();
   append(a, 2);
