@@ -160,6 +160,7 @@ struct ProjectArgs {
 /// The tokens that a layer's cache has of one sequence. Those before `dropped` are overwritten.
 struct Held {
   int32_t length, dropped;
+  int32_t is_long;  ///< As for their Tokens. Others do not fit beside them.
 };
 
 /// Where a row of a layer's input belongs.

@@ -170,6 +170,7 @@ Compiled append(const Symbol& symbol) {
   // Every thread reads these before the barriers, after which one thread replaces them.
   const Expr had = b.let(load(Halide::Int(32), held(offsetof(Held, length)), has_cache));
   const Expr dropped = b.let(load(Halide::Int(32), held(offsetof(Held, dropped)), has_cache));
+  const Expr was_long = b.let(load(Halide::Int(32), held(offsetof(Held, is_long)), has_cache));
   const Expr before = select(ARG(replaces) != 0, 0, had);
 
   const Expr broken = starts.is_broken(b, ARG(batch), ARG(length), dsl::always());
@@ -180,14 +181,14 @@ Compiled append(const Symbol& symbol) {
   const Expr count = b.let(start(sequence + 1) - first);
   const Expr total = before + count;
   const Expr kept = select(ARG(window) < 0, before, min(before, ARG(window)));
-  const Expr fits =
-      !broken && kept + count <= ARG(capacity) && total <= ARG(most) && total >= ARG(least);
-
   const Expr has_late_position =
       b.any_of(select(positions.given(), count, 0), [&](const Expr& n, const Expr& wanted) {
         return positions.at(first + n, wanted) >= ARG(usual_positions);
       });
-  const Expr is_long = select(positions.given(), has_late_position, total > ARG(usual_positions));
+  const Expr reaches = select(positions.given(), has_late_position, total > ARG(usual_positions));
+  const Expr is_long = b.let(select(count == 0, was_long, cast<int32_t>(reaches)));
+  const Expr fits = !broken && kept + count <= ARG(capacity) && total <= ARG(most) &&
+                    total >= ARG(least) && (before == 0 || is_long == was_long);
   b.share(count, [&](const Expr& n) {
     const auto set = [&](size_t offset, const Expr& value) {
       b.store(member_of<Token>(ARG(tokens), first + n, offset), value);
@@ -195,13 +196,14 @@ Compiled append(const Symbol& symbol) {
     set(offsetof(Token, sequence), select(fits, sequence, -1));
     set(offsetof(Token, index), before + n);
     set(offsetof(Token, position), select(positions.given(), positions.at(first + n), before + n));
-    set(offsetof(Token, is_long), cast<int32_t>(is_long));
+    set(offsetof(Token, is_long), is_long);
   });
   b.share(select(has_cache, 1, 0), [&](const Expr&) {
     b.store(advance(ARG(kv_lengths), sequence, 4), select(fits, total, -1));
     b.when(fits, [&] {
       b.store(held(offsetof(Held, length)), total);
       b.store(held(offsetof(Held, dropped)), max(dropped, total - ARG(capacity)));
+      b.store(held(offsetof(Held, is_long)), is_long);
     });
   });
   return b.finish(symbol);

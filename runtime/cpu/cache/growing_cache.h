@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "runtime/cpu/cache/storage.h"
 
@@ -44,6 +45,8 @@ class GrowingCache {
   /// The length without the reserved tokens.
   virtual int64_t first_new(int64_t b) const = 0;
   virtual Place place_of(int64_t b, int64_t position) const = 0;
+  /// Whether LongRoPE turned a sequence's keys by its long factors, if a layer has said.
+  virtual std::optional<bool>& has_long_keys(int64_t b) = 0;
 
   /// Whether the reserved tokens leave intact all that the cache holds, until `fill` returns.
   virtual bool can_abandon() const = 0;

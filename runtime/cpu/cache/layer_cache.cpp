@@ -25,6 +25,7 @@ Cache::Cache(const Backend& backend, const CacheStorage::Sizes& sizes, std::vect
       window_(window < sizes.rows ? window : -1),
       storage_(*library_, checked_sizes(sizes)),
       held_(batch()),
+      has_long_keys_(batch()),
       kept_(batch()),
       reserved_(batch()) {}
 
@@ -44,11 +45,13 @@ void Cache::reorder(std::span<const int32_t> sources) {
   check_sources(sources, batch());
   std::vector<int64_t> moved;
   std::vector<Range> held = held_;
+  std::vector<std::optional<bool>> has_long_keys = has_long_keys_;
   int64_t tokens = 0;
   for (int64_t b = 0; b < batch(); ++b) {
     if (sources[b] == b) continue;
     moved.push_back(b);
     held[b] = held_[sources[b]];
+    has_long_keys[b] = has_long_keys_[sources[b]];
     tokens += held[b].size();
   }
   int64_t widest = 0;
@@ -65,6 +68,7 @@ void Cache::reorder(std::span<const int32_t> sources) {
     }
   });
   held_ = std::move(held);
+  has_long_keys_ = std::move(has_long_keys);
 }
 
 void Cache::reserve(const NewTokens& tokens) {

@@ -41,6 +41,7 @@ class Cache final : public GrowingCache {
   Place place_of(int64_t b, int64_t position) const override {
     return {b, position - kept_[b].begin};
   }
+  std::optional<bool>& has_long_keys(int64_t b) override { return has_long_keys_[b]; }
 
   size_t saved_size() const;
   void save(std::span<std::byte> bytes) const;
@@ -65,6 +66,7 @@ class Cache final : public GrowingCache {
   int64_t window_;
   CacheStorage storage_;
   std::vector<Range> held_;  // The positions of each sequence's tokens in `storage_`.
+  std::vector<std::optional<bool>> has_long_keys_;
 
   // These describe an append. `kept_` is the part of `held_` that stays.
   std::vector<Range> kept_;

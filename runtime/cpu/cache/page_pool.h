@@ -4,6 +4,7 @@
 #include <attnc/attnc.h>
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <utility>
@@ -20,6 +21,7 @@ class PagePool {
     std::vector<int32_t> pages;  ///< Without the freed ones.
     int64_t length = 0;
     int64_t freed = 0;  ///< How many of the first pages the window has taken.
+    std::optional<bool> has_long_keys;
   };
 
   /// A sequence, and the length that it is about to have.

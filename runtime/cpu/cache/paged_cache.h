@@ -35,6 +35,7 @@ class PagedCache final : public GrowingCache {
   bool can_abandon() const override { return pool_.can_abandon(); }
   int64_t first_new(int64_t b) const override { return batch_[b].holder->length; }
   Place place_of(int64_t b, int64_t position) const override;
+  std::optional<bool>& has_long_keys(int64_t b) override { return batch_[b].holder->has_long_keys; }
 
  private:
   void claim() override;

@@ -25,6 +25,7 @@ void check_saved(std::string_view name, int64_t value, int64_t low, int64_t high
 }  // namespace
 
 /// Format 2 has this after the header, and after the lengths, how many tokens each has dropped.
+/// Format 3 then says whether each has LongRoPE's long keys: 1, 0, or -1 if that is not known.
 struct Cache::SavedExtension {
   int64_t window = -1;
   int64_t latent_dim = 0;  ///< The value dimension of a latent cache.
@@ -34,17 +35,18 @@ struct Cache::SavedHeader {
   static constexpr std::array<char, 8> kMagic = {'a', 't', 't', 'n', 'c', '-', 'k', 'v'};
   static constexpr int32_t kPlain = 1;
   static constexpr int32_t kExtended = 2;
+  static constexpr int32_t kLongRope = 3;
 
   /// How many bytes come before the rows.
   size_t size_with_lists() const {
-    return sizeof(*this) + (format == kExtended ? sizeof(SavedExtension) : 0) +
+    return sizeof(*this) + (format >= kExtended ? sizeof(SavedExtension) : 0) +
            ((kv_heads + (format * batch)) * sizeof(int32_t));
   }
 
   void check(size_t size) const {
     require(magic == kMagic, "the bytes are not a saved cache");
-    if (format != kPlain && format != kExtended)
-      unsupported("the saved cache has format {}, but this attnc reads 1 and 2", format);
+    if (format < kPlain || format > kLongRope)
+      unsupported("the saved cache has format {}, but this attnc reads 1 to 3", format);
     check_saved("type", type, ATTNC_F32, ATTNC_Q4_0);
     check_saved("batch", batch, 0, kMaxExtent);
     check_saved("count of key heads", kv_heads, 0, kMaxHeads);
@@ -61,7 +63,10 @@ struct Cache::SavedHeader {
 
 Cache::SavedHeader Cache::saved_header() const {
   const CacheStorage::Sizes& s = storage_.sizes();
-  return {.format = s.latent || window_ >= 0 ? SavedHeader::kExtended : SavedHeader::kPlain,
+  const int32_t least = s.latent || window_ >= 0 ? SavedHeader::kExtended : SavedHeader::kPlain;
+  const bool says_how_keys_turn =
+      std::ranges::any_of(has_long_keys_, [](auto is_long) { return is_long.has_value(); });
+  return {.format = says_how_keys_turn ? SavedHeader::kLongRope : least,
           .type = s.type,
           .batch = s.slots,
           .kv_heads = s.heads,
@@ -92,13 +97,16 @@ void Cache::save(std::span<std::byte> bytes) const {
   const auto put_run = [&](std::span<const std::byte> run) { to = std::ranges::copy(run, to).out; };
   const auto put = [&](const auto& value) { put_run(std::as_bytes(std::span(&value, 1))); };
   const SavedHeader header = saved_header();
-  const bool extended = header.format == SavedHeader::kExtended;
+  const bool extended = header.format >= SavedHeader::kExtended;
   const CacheStorage::Sizes& s = storage_.sizes();
   put(header);
   if (extended) put(SavedExtension{window_, s.latent ? s.value_dim : 0});
   put_run(std::as_bytes(std::span(heads_)));
   for (const Range held : held_) put(i32(held.size()));
   for (int64_t b = 0; extended && b < batch(); ++b) put(i32(held_[b].begin));
+  for (const std::optional<bool> is_long : has_long_keys_) {
+    if (header.format == SavedHeader::kLongRope) put(is_long ? int32_t{*is_long} : -1);
+  }
   for_each_run(put_run);
 }
 
@@ -107,7 +115,7 @@ Cache Cache::load(const Backend& backend, std::span<const std::byte> bytes) {
   SavedHeader header;
   take_saved(bytes, std::span(&header, 1));
   header.check(size);
-  const bool extended = header.format == SavedHeader::kExtended;
+  const bool extended = header.format >= SavedHeader::kExtended;
   SavedExtension extension;
   if (extended) take_saved(bytes, std::span(&extension, 1));
   check_saved("window", extension.window, -1, header.capacity - 1);
@@ -116,9 +124,11 @@ Cache Cache::load(const Backend& backend, std::span<const std::byte> bytes) {
   std::vector<int32_t> heads(header.kv_heads);
   std::vector<int32_t> lengths(header.batch);
   std::vector<int32_t> dropped(header.batch);
+  std::vector<int32_t> is_long(header.batch, -1);
   take_saved(bytes, std::span(heads));
   take_saved(bytes, std::span(lengths));
   if (extended) take_saved(bytes, std::span(dropped));
+  if (header.format == SavedHeader::kLongRope) take_saved(bytes, std::span(is_long));
 
   const bool latent = extension.latent_dim > 0;
   const int64_t value_dim = latent ? extension.latent_dim : header.head_dim;
@@ -135,6 +145,8 @@ Cache Cache::load(const Backend& backend, std::span<const std::byte> bytes) {
     check_saved("count of dropped tokens", dropped[b], 0,
                 may_have_slid ? kMaxExtent - lengths[b] : 0);
     cache.held_[b] = {dropped[b], dropped[b] + lengths[b]};
+    check_saved("kind of keys", is_long[b], -1, 1);
+    if (is_long[b] >= 0) cache.has_long_keys_[b] = is_long[b] == 1;
   }
   cache.for_each_run([&](std::span<std::byte> run) { take_saved(bytes, run); });
   require(bytes.empty(), "{} bytes follow the saved cache", bytes.size());

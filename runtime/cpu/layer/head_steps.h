@@ -41,6 +41,7 @@ class Rotary {
 
   bool enabled() const { return frequencies_.pairs() > 0; }
   bool depends_on_length() const { return frequencies_.depend_on_length(); }
+  bool is_long(int64_t length) const { return length > frequencies_.original_length(); }
 
   /// Puts the rows of a weight in that order. Each head has `head_dim` of them, and turns from
   /// `first` on.

@@ -118,6 +118,7 @@ attnc_attention_args LatentAttention::Call::call_for(Form form) const {
 }
 
 void LatentAttention::Call::check() const {
+  run_.prepare(layer_.rotary_);
   if (shape_.heads == 0) return;
   const Form form = run_.cache ? Form::absorbed : Form::expanded;
   run_.check(plan_for(form), run_.problem(call_for(form), {0, shape_.heads}));
@@ -152,7 +153,6 @@ void LatentAttention::Call::project() const {
 
   const attnc_tensor row = heads_in(latent_, 1, run_.tokens, {0, 1}, shape_.rank + shape_.shared);
   const Rotary& rotary = layer_.rotary_;
-  run_.prepare(rotary);
   run_.for_each_token(run_.batch, q_.stride, [&](const Run::Token& token) {
     layer_.kv_norm_.apply(latent_.from(0, token.row), 1);
     run_.aim(rotary, token);

@@ -72,9 +72,20 @@ void Run::project(const Linear& linear, const Activations& converter,
 void Run::prepare(const Rotary& rotary) const {
   for (int64_t b = 0; b < args.batch; ++b) {
     const Range rows = batch.of(b);
-    reach_[b] = (cache ? cache->first_new(b) : 0) + rows.size();
-    if (args.positions && rotary.depends_on_length() && !rows.empty())
+    const int64_t before = cache ? cache->first_new(b) : 0;
+    reach_[b] = before + rows.size();
+    if (!rotary.depends_on_length() || rows.empty()) continue;
+    if (args.positions)
       reach_[b] = *std::max_element(args.positions + rows.begin, args.positions + rows.end) + 1L;
+    if (!cache) continue;
+    // Turning the cached keys again would not do, since earlier layers made them by the old
+    // factors.
+    const bool is_long = rotary.is_long(reach_[b]);
+    require(before == 0 || cache->has_long_keys(b).value_or(rotary.is_long(before)) == is_long,
+            "batch entry {} now takes LongRoPE's {} factors, but its cached keys have the others; "
+            "truncate it to 0, and run all of its tokens in one call",
+            b, is_long ? "long" : "short");
+    cache->has_long_keys(b) = is_long;
   }
 }
 

@@ -81,7 +81,8 @@ class Run {
                            cache->place_of(token.b, token.index));
   }
 
-  /// Finds what `aim` needs. The cache must have reserved the tokens.
+  /// Finds what `aim` needs, and checks that it suits the cache, which must have reserved the
+  /// tokens.
   void prepare(const Rotary& rotary) const;
   void aim(const Rotary& rotary, const Token& token) const;
 

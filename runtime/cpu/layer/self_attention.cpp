@@ -43,6 +43,7 @@ Problem SelfAttention::Call::problem_for(const HeadMap::Bundle& bundle) const {
 }
 
 void SelfAttention::Call::check() const {
+  run_.prepare(layer_.rotary_);
   for (const HeadMap::Bundle& bundle : run_.shape.map.bundles)
     run_.check(plan_for(bundle), problem_for(bundle));
 }
@@ -65,7 +66,6 @@ void SelfAttention::Call::finish_projection() const {
   const attnc_tensor k = heads_in(qkv_, 1, run_.tokens, {s.heads, first_value}, s.head_dim);
   const attnc_tensor v =
       heads_in(qkv_, 1, run_.tokens, {first_value, first_value + s.kv_heads}, s.head_dim);
-  run_.prepare(layer_.rotary_);
   run_.for_each_token(run_.batch, s.qkv_width(), [&](const Run::Token& token) {
     const RowView<float> heads = {qkv_[token.row], s.head_dim};
     layer_.q_norm_.apply(heads, s.heads);

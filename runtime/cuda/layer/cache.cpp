@@ -56,7 +56,7 @@ void Cache::truncate(int64_t sequence, int64_t to) {
   check_sequence_index(sequence, batch());
   std::vector<Held> held = held_.read<Held>(sequence + 1);
   check_truncation(sequence, {held.back().dropped, held.back().length}, window_, to);
-  held.back() = {i32(to), to == 0 ? 0 : held.back().dropped};
+  held.back() = {i32(to), to == 0 ? 0 : held.back().dropped, held.back().is_long};
   held_.write(held);
 }
 

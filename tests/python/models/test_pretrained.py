@@ -71,16 +71,45 @@ def test_every_layer_of_a_real_model(download, name):
     check_every_layer(model, folder, batch=1, length=20)
 
 
-def test_longrope_turns_by_its_long_factors_once_a_call_passes_the_original_length(tmp_path):
+def test_longrope_never_mixes_its_factors_in_a_cache(tmp_path):
     model = saved("phi3 with longrope", tmp_path)
-    tokens, past = torch.randint(99, (1, 32)), hf.DynamicCache(config=model.config)
-    layer = attnc.Layer.from_pretrained(tmp_path, 0)
-    whole = attention_calls(model, input_ids=tokens)[0]
-    assert error(layer(whole.x), whole.y) < 1e-4
+    tokens, layer = torch.randint(99, (1, 32)), attnc.Layer.from_pretrained(tmp_path, 0)
+    short, long = (attention_calls(model, input_ids=tokens[:, :n])[0] for n in (27, 32))
+    assert error(layer(long.x), long.y) < 1e-4
     cache = layer.cache(1, 32)
-    for some in tokens.split([25, 2, 1, 4], 1):
-        call = attention_calls(model, input_ids=some, cache=past)[0]
-        assert error(layer(call.x, cache=cache), call.y) < 1e-4
+
+    def run(begin, end, **options):
+        return layer(long.x[:, begin:end], cache=cache, **options)
+
+    assert error(torch.cat([run(0, 25), run(25, 27)], 1), short.y) < 1e-4
+    with pytest.raises(ValueError, match="takes LongRoPE's long factors"):
+        run(27, 28)
+    cache.truncate(0, 0)
+    assert error(torch.cat([run(0, 28), run(28, 32)], 1), long.y) < 1e-4
+    cache.truncate(0, 20)
+    cache = pickle.loads(pickle.dumps(cache))
+    with pytest.raises(ValueError, match="takes LongRoPE's short factors"):
+        run(20, 21)
+    assert error(run(20, 30), long.y[:, 20:30]) < 1e-4
+    with pytest.raises(ValueError, match="takes LongRoPE's short factors"):
+        run(30, 31, positions=[3])
+
+
+def test_longrope_follows_a_sequence_that_is_reordered_or_forked(tmp_path):
+    saved("phi3 with longrope", tmp_path)
+    layer, x = attnc.Layer.from_pretrained(tmp_path, 0), torch.randn(2, 2, 64)
+    late = layer(x[1:], positions=[40, 41])[:, 1:]
+    cache = layer.cache(2, 4)
+    layer(x[:, :1], cache=cache, positions=[[0], [40]])
+    cache.reorder([1, 0])
+    assert error(layer(x[[1, 0], 1:], cache=cache, positions=[[41], [1]])[:1], late) < 1e-5
+    pages = attnc.PagedCache(pages=4, page_size=4, kv_heads=2, head_dim=16)
+    parent = pages.create()
+    layer(x[1:, :1], cache=pages, sequences=[parent], positions=[40])
+    options = {"cache": pages, "sequences": [pages.fork(parent)]}
+    with pytest.raises(ValueError, match="takes LongRoPE's short factors"):
+        layer(x[1:, 1:], **options)
+    assert error(layer(x[1:, 1:], **options, positions=[41]), late) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3 with longrope", "deepseek_v3"])

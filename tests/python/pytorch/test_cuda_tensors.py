@@ -139,6 +139,28 @@ def test_a_layer_generates_through_its_cache():
         attnc.Layer(*map(on_gpu, weights), 2, q_norm=on_gpu(norm).requires_grad_())
 
 
+def test_longrope_never_mixes_its_factors_in_a_cache():
+    weights, x = [normal(n, 64) / 8 for n in (192, 64)], normal(1, 9, 64)
+    scaling = {"rope_type": "longrope", "factor": 4, "original_max_position_embeddings": 6}
+    scaling |= {"short_factor": [1.0] * 16, "long_factor": [9.0] * 16}
+    options = {"rotary": "halves", "rotary_scaling": scaling}
+    expected = attnc.Layer(*weights, 2, **options)(x)
+    layer = attnc.Layer(*map(on_gpu, weights), 2, **options)
+    cache = layer.cache(1, 16)
+
+    def run(begin, end):
+        return on_host(layer(on_gpu(x[:, begin:end]), cache=cache))
+
+    assert run(0, 6).isfinite().all()
+    assert run(6, 7).isnan().all()
+    assert cache.lengths == [6]
+    cache.truncate(0, 0)
+    assert error(torch.cat([run(0, 7), run(7, 9)], 1), expected) < 1e-5
+    cache.truncate(0, 3)
+    assert run(3, 4).isnan().all()
+    assert error(run(3, 9), expected[:, 3:]) < 1e-5
+
+
 def test_a_cross_layer_keeps_its_context():
     weights, x, context = (
         [normal(64, 64) / 8 * n for n in (1, 0.5, -1)],
