@@ -44,6 +44,7 @@ fs::path resolved(const fs::path& path) {
 
 std::mutex files_mutex;
 std::map<const Draft*, fs::path> open_drafts;
+std::map<fs::path, std::string> protected_files;
 std::map<fs::path, pid_t> temporary_directories;
 
 }  // namespace
@@ -60,12 +61,25 @@ std::string read_file(const fs::path& path) {
   return bytes;
 }
 
-bool is_same_file(const fs::path& a, const fs::path& b) {
+void protect(const fs::path& path, const std::string& description) {
+  const std::scoped_lock lock(files_mutex);
+  protected_files.emplace(resolved(path), description);
+}
+
+void require_replaceable(const fs::path& path) {
   std::error_code absent;
-  return !fs::is_other(a, absent) && (resolved(a) == resolved(b) || fs::equivalent(a, b, absent));
+  if (fs::is_other(path, absent)) return;
+  const std::scoped_lock lock(files_mutex);
+  const fs::path destination = resolved(path);
+  for (const auto& [input, description] : protected_files) {
+    if (input == destination || fs::equivalent(input, destination, absent))
+      throw Clash(fmt::format("{} is the same file as {}, which would be lost", path.string(),
+                              description));
+  }
 }
 
 Draft::Draft(const fs::path& path, std::initializer_list<std::string_view> parts) {
+  require_replaceable(path);
   if (fs::is_other(path)) {  // A device or a pipe must be written to, not replaced.
     const File file(std::fopen(path.c_str(), "wb"));
     if (!file || !write_all(file.get(), parts)) throw failure("write", path);
@@ -76,7 +90,7 @@ Draft::Draft(const fs::path& path, std::initializer_list<std::string_view> parts
   const fs::path destination = resolved(path);
   for (const auto& [draft, taken] : open_drafts) {
     if (taken == destination)
-      throw std::runtime_error(fmt::format("two outputs would be written to {}", path.string()));
+      throw Clash(fmt::format("two outputs would be written to {}", path.string()));
   }
   static int drafts = 0;
   final_ = fs::is_symlink(path) ? fs::weakly_canonical(path) : path;

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <initializer_list>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 
@@ -13,11 +14,19 @@ namespace attnc::compiler {
 /// These throw std::runtime_error, whose message names the file.
 std::string read_file(const std::filesystem::path& path);
 
-/// Whether both paths lead to one file, which need not exist yet. Devices and pipes never match.
-bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b);
+/// An output would take the place of an input, or of another output.
+class Clash : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// From now on, this process replaces that file by no name. A Clash calls it `description`.
+void protect(const std::filesystem::path& path, const std::string& description);
+/// Throws Clash for a protected file. Every Draft checks this.
+void require_replaceable(const std::filesystem::path& path);
 
 /// A file's new contents, written beside it. Until `commit`, the file is as it was, whatever fails.
-/// A second draft of the same file is an error, because one of the two would be lost.
+/// A second draft of the same file is a Clash, because one of the two would be lost.
 class Draft {
  public:
   Draft(const std::filesystem::path& path, std::initializer_list<std::string_view> parts);

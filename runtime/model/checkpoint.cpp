@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <set>
 #include <utility>
 
 namespace attnc::model {
@@ -32,11 +31,10 @@ void Checkpoint::read_index(const std::string& index) {
   const Json shards = folder_.read_json(index)["weight_map"];
   if (!shards.is_object())
     throw FormatError(listing_, "weight_map is missing, or is not an object");
-  std::set<std::string> files;
   for (const auto& [tensor, name] : shards.items()) {
     if (!name.is_string())
       throw FormatError(listing_, fmt::format("the shard of '{}' is not a file's name", tensor));
-    files.insert(shard_of_[tensor] = name);
+    files_.insert(shard_of_[tensor] = name);
     if (!Folder::stays_inside(shard_of_[tensor])) {
       throw FormatError(
           listing_,
@@ -45,7 +43,7 @@ void Checkpoint::read_index(const std::string& index) {
   }
   // Transformers takes only the files from the index. It loads all that they hold, and of two
   // tensors with one name, it keeps that of the later file.
-  for (const std::string& file : files) {
+  for (const std::string& file : files_) {
     std::unique_ptr<std::istream> stream = folder_.open(file);
     if (!stream) continue;
     try {

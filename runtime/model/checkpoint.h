@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,8 @@ class Checkpoint {
 
   /// The file that lists the tensors.
   const std::string& listing() const { return listing_; }
+  /// The shards that it names, if it is an index.
+  const std::set<std::string>& files() const { return files_; }
   bool contains(const std::string& tensor) const { return shard_of_.contains(tensor); }
   std::vector<std::string> names_under(const std::string& prefix) const;
 
@@ -35,6 +38,7 @@ class Checkpoint {
 
   Folder folder_;
   std::string listing_;
+  std::set<std::string> files_;
   std::map<std::string, std::string> shard_of_;
   std::map<std::string, Safetensors> opened_;
 };

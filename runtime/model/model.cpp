@@ -21,6 +21,13 @@ Model::~Model() = default;
 
 std::string Model::type() const { return (*config_)["model_type"]; }
 
+std::set<std::string> Model::files() {
+  std::set<std::string> paths = {config_->file(), folder_.path_of(listing_)};
+  if (!folder_.open(listing_)) return paths;
+  for (const std::string& name : checkpoint().files()) paths.insert(folder_.path_of(name));
+  return paths;
+}
+
 std::vector<std::string_view> Model::parts() const {
   std::vector<std::string_view> names;
   for (const Part& part : config_->family().parts) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,6 +25,8 @@ class Model {
   ~Model();
 
   std::string type() const;
+  /// The paths of the config and the weights, whether or not they are all there.
+  std::set<std::string> files();
   std::vector<std::string_view> parts() const;
   int64_t layers(std::string_view part) const;
   Settings settings(std::string_view part, int64_t layer) const;

@@ -8,6 +8,7 @@
 #include <new>
 #include <system_error>
 
+#include "compiler/base/files.h"
 #include "dsl/language/source.h"
 #include "tools/cli/values.h"
 
@@ -16,6 +17,7 @@ namespace attnc::tools {
 std::vector<compiler::TuningEntry> read_tunings(const std::vector<std::string>& paths) {
   std::vector<compiler::TuningEntry> all;
   for (const std::string& path : paths) {
+    compiler::protect(path, "--tuning");
     const std::vector<compiler::TuningEntry> entries = compiler::read_tuning(path);
     if (entries.empty()) fmt::print(stderr, "{}:1:1: warning: the file has no entries\n", path);
     all.insert(all.end(), entries.begin(), entries.end());
@@ -45,6 +47,9 @@ int run_command_line(int argc, char** argv, std::initializer_list<AddCommand> co
     return 0;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
+  } catch (const compiler::Clash& error) {
+    fmt::print(stderr, "attnc: error: {}\n", error.what());
+    return 2;
   } catch (const dsl::SourceError& error) {
     fmt::print(stderr, "{}\n", error.what());
   } catch (const std::bad_alloc&) {

@@ -135,9 +135,6 @@ void explain(const ExplainFlags& a) {
   const Shape& shape = a.shapes.front();
   if (a.shapes.size() > 1 || shape.d_model != 0 || shape.chosen != 0)
     throw CLI::ValidationError("--shape", "explain takes one shape, without model or chosen");
-  require_other_file("--output", a.output, "the spec", a.spec);
-  for (const std::string& param : a.params)
-    require_other_file("--output", a.output, "a param's", param.substr(param.find('=') + 1));
   const LoadedLibrary library = LoadedLibrary::open(a.spec);
   const ParamValues params(library.table(), a.params);
   const Explanation e = analyse(shape, library, params);

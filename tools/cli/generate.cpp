@@ -55,8 +55,6 @@ std::string depfile_text(const GenerateFlags& a, const dsl::Spec& spec) {
   std::vector<std::string> inputs = a.tunings;
   if (!a.spec.empty()) inputs.insert(inputs.begin(), a.spec);
   if (!a.model.empty()) inputs.insert(inputs.begin(), fs::path(a.model) / "config.json");
-  for (const std::string& input : inputs)
-    require_other_file("--depfile", a.depfile, "an input", input);
   try {
     return depfile_rule(fs::path(a.directory) / ("lib" + spec.name + ".a"), inputs,
                         a.depfile_for == "ninja" ? DepfileReader::ninja : DepfileReader::make);
@@ -149,7 +147,8 @@ void add_generate(CLI::App& app, decltype(&needs_of_model) read_model) {
   const auto list = [&](const std::string& flag, auto& values, const std::string& help) {
     return command.add_option(flag, values, help)->delimiter(',')->allow_extra_args(false);
   };
-  auto* spec = command.add_option("SPEC", a->spec, "A spec file (TOML)");
+  auto* spec =
+      command.add_option("SPEC", a->spec, "A spec file (TOML)")->check(input_file("the spec"));
   command.add_option("-o,--output", a->directory, "The directory to write to")->required();
   auto* name = command.add_option("--name", a->name, "Instead of a spec: the library's name")
                    ->check(name_fault)

@@ -1,11 +1,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <filesystem>
 #include <memory>
 
 #include "tools/cli/command.h"
 #include "tools/cli/layer_file.h"
+#include "tools/cli/model.h"
 #include "tools/cli/options.h"
 #include "tools/cli/values.h"
 #include "tools/formats/npy.h"
@@ -83,20 +83,14 @@ void run_layer(const LayerFlags& a, const LayerConfig& config) {
 }
 
 void layer_of_model(const LayerFlags& a) {
-  Model model(a.model.c_str());
-  for (const auto& entry : std::filesystem::directory_iterator(a.model)) {
-    const std::filesystem::path kind = entry.path().extension();
-    if (kind == ".json" || kind == ".safetensors")
-      require_other_file("--output", a.output, "a file of --model", entry.path());
-  }
-  const LayerConfig config = model.read(a.layer, a.part.empty() ? nullptr : a.part.c_str());
+  const auto loaded = open_model(a.model)->read(a.part, a.layer);
+  const LayerConfig config = detail::copy_of(loaded->config);
   if (config.cross && a.context.empty()) throw CLI::RequiresError("--part cross", "--context");
   run_layer(a, config);
 }
 
 void layer_of_file(const LayerFlags& a) {
   if (a.file.path.empty()) throw CLI::RequiredError("--weights, or --model,");
-  require_other_file("--output", a.output, "--weights", a.file.path);
   const LayerWeights weights = a.file.read();
   LayerConfig config = weights.config();
   config.has_scale = a.scale ? 1 : 0;
@@ -150,6 +144,8 @@ void add_layer(CLI::App& app) {
       ->required();
   command.add_option("-o,--output", a->output, "The .npy file to write, in float32")->required();
   command.add_flag("--no-causal", a->bidirectional, "Let every token see every other");
+  for (const char* flag : {"--input", "--context", "--positions"})
+    command.get_option(flag)->check(input_file(flag));
   add_arithmetic_option(command, a->arithmetic);
   add_threads_option(command, a->threads);
   command.callback([a] { a->model.empty() ? layer_of_file(*a) : layer_of_model(*a); });

@@ -13,7 +13,8 @@ namespace attnc::tools {
 struct LayerFile {
   /// Returns --weights, which the other flags need.
   CLI::Option* add_options(CLI::App& command) {
-    auto* const weights = command.add_option("--weights", path, "A .safetensors file");
+    auto* const weights = command.add_option("--weights", path, "A .safetensors file")
+                              ->check(input_file("--weights"));
     command.add_option("--prefix", prefix, "Which layer, if the file has several")
         ->type_name(kMayBeEmpty);
     command.add_option("--heads", heads, "How many heads the layer has, unless the file says")

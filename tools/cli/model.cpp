@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <set>
 
+#include "compiler/base/files.h"
 #include "runtime/base/tensor.h"
-#include "runtime/model/model.h"
 #include "tools/cli/command.h"
 
 namespace attnc::tools {
@@ -25,17 +25,23 @@ void for_each_layer(model::Model& model, Visit visit) {
 
 }  // namespace
 
+std::unique_ptr<model::Model> open_model(const std::string& folder) {
+  auto model = std::make_unique<model::Model>(model::Folder::on_disk(folder));
+  for (const std::string& file : model->files()) compiler::protect(file, "a file of --model");
+  return model;
+}
+
 ModelNeeds needs_of_model(const std::string& folder) {
-  model::Model model(model::Folder::on_disk(folder));
+  const auto model = open_model(folder);
   std::set<std::pair<int64_t, int64_t>> dims;
   std::set<std::string> types = {
       "f32"};  // A layer's queries and keys are f32 until it stores them.
-  for_each_layer(model, [&](const model::Settings& s, std::string_view type) {
+  for_each_layer(*model, [&](const model::Settings& s, std::string_view type) {
     dims.emplace(s.head_dim, s.value_dim);
     if (s.rank > 0) dims.emplace(s.rank + s.shared, s.rank);
     types.emplace(type);
   });
-  ModelNeeds needs = {.name = model.type(), .dtypes = {types.begin(), types.end()}};
+  ModelNeeds needs = {.name = model->type(), .dtypes = {types.begin(), types.end()}};
   std::ranges::replace(needs.name, '-', '_');
   for (const auto& [dim, value_dim] : dims) {
     if (std::max(dim, value_dim) > dsl::kMaxHeadDim) {
@@ -49,9 +55,9 @@ ModelNeeds needs_of_model(const std::string& folder) {
 }
 
 std::vector<Shape> shapes_of_model(const std::string& folder, int64_t tokens) {
-  model::Model model(model::Folder::on_disk(folder));
+  const auto model = open_model(folder);
   std::vector<Shape> shapes;
-  for_each_layer(model, [&](const model::Settings& s, std::string_view type) {
+  for_each_layer(*model, [&](const model::Settings& s, std::string_view type) {
     const auto add = [&](const std::string& text) {
       const Shape shape = parse_shape(fmt::format("h={},dtype={},{}", s.heads, type, text));
       if (std::ranges::count(shapes, shape.text(), &Shape::text) == 0) shapes.push_back(shape);

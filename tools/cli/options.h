@@ -32,8 +32,12 @@ inline void add_arithmetic_option(CLI::App& command, std::optional<abi::Arithmet
 
 inline void add_spec_options(CLI::App& command, std::string& spec,
                              std::vector<std::string>& params) {
-  command.add_option("SPEC", spec, "A spec file; by default, the stock kernels");
-  command.add_option("--param", params, kParamHelp)->allow_extra_args(false);
+  command.add_option("SPEC", spec, "A spec file; by default, the stock kernels")
+      ->check(input_file("the spec"));
+  const auto value_is_input = [](const std::string& assignment) {
+    return input_file("a param's")(assignment.substr(assignment.find('=') + 1));
+  };
+  command.add_option("--param", params, kParamHelp)->allow_extra_args(false)->check(value_is_input);
 }
 
 inline dsl::Spec spec_or_plain(const std::string& path, const std::vector<Shape>& shapes) {

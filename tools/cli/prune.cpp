@@ -2,7 +2,6 @@
 
 #include <memory>
 
-#include "compiler/base/files.h"
 #include "tools/cli/command.h"
 #include "tools/cli/layer_file.h"
 
@@ -16,8 +15,6 @@ struct PruneFlags {
 };
 
 void prune(const PruneFlags& a) {
-  if (compiler::is_same_file(a.file.path, a.output))
-    throw CLI::ValidationError("--output", "it is the input, whose other weights would be lost");
   const LayerWeights weights = a.file.read();
   const Pruned pruned(weights.config(), a.remove);
   const LayerConfig config = pruned.config();

@@ -41,9 +41,6 @@ Array read_tensor(const std::string& path, bool is_mask = false) {
 }
 
 void run(const RunFlags& a) {
-  require_other_file("--lse", a.lse, "--output", a.output);
-  require_other_file("--lse", a.lse, "the spec", a.spec);
-  require_other_file("--output", a.output, "the spec", a.spec);
   const Array q = read_tensor(a.q);
   const Array k = read_tensor(a.k);
   const Array v = read_tensor(a.v);
@@ -107,6 +104,8 @@ void add_run(CLI::App& app) {
   command.add_option("--softcap", a->softcap, "Limit the scores to this size with tanh");
   command.add_option("--mask", a->mask, "A boolean or additive mask, broadcast as in NumPy");
   command.add_option("--lse", a->lse, "Also write the log-sum-exp to this file");
+  for (const char* flag : {"--q", "--k", "--v", "--mask"})
+    command.get_option(flag)->check(input_file(flag));
   add_arithmetic_option(command, a->arithmetic);
   add_threads_option(command, a->threads);
   command.callback([a] { run(*a); });

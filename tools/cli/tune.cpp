@@ -8,6 +8,7 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 
+#include "compiler/base/files.h"
 #include "tools/cli/command.h"
 #include "tools/cli/model.h"
 #include "tools/cli/options.h"
@@ -166,11 +167,14 @@ void report_coverage(const TuneFlags& a, const dsl::Spec& spec, const Subject& s
 
 void tune_all(const TuneFlags& a) {
   const Clock::time_point end = Clock::now() + std::chrono::round<Clock::duration>(a.budget * 1s);
+  // A Draft would check only once the budget is spent, and the journal is appended to without one.
+  const std::string journal_path = a.output + ".journal";
+  for (const std::string& path : {a.output, journal_path}) compiler::require_replaceable(path);
   const Subject subject = subject_of(a);
   Tuner::Settings settings = {spec_or_plain(a.spec, a.shapes), a.params, a.threads, a.scope,
                               subject.machine};
   const std::vector<Assignment> assignments = assignments_of(a, settings.spec, subject);
-  Journal journal(a.output + ".journal");
+  Journal journal(journal_path);
 
   Progress progress(end);
   std::string table = fmt::format("{:>10} {:>10} {:>7} {:>8} {:>7}  shape\n", "default ms",

@@ -52,11 +52,12 @@ void check_values_strictly(CLI::App& command) {
   for (CLI::App* subcommand : command.get_subcommands({})) check_values_strictly(*subcommand);
 }
 
-void require_other_file(const std::string& flag, const std::string& output,
-                        const std::string& other_name, const std::string& other) {
-  if (output.empty() || other.empty() || !compiler::is_same_file(output, other)) return;
-  throw CLI::ValidationError(
-      flag, fmt::format("{} is the same file as {}, which would be lost", output, other_name));
+CLI::Validator input_file(const std::string& description) {
+  const auto protect = [description](const std::string& path) {
+    if (!path.empty()) compiler::protect(path, description);
+    return std::string();
+  };
+  return {protect, ""};
 }
 
 std::string arithmetic_fault(const std::string& name) {

@@ -14,9 +14,8 @@ inline constexpr const char* kMayBeEmpty = "[TEXT]";
 /// An empty path would pass for an option that was not given. Call this after adding all options.
 void check_values_strictly(CLI::App& command);
 
-/// Throws CLI::ValidationError if writing `output` would replace `other`. Either may be empty.
-void require_other_file(const std::string& flag, const std::string& output,
-                        const std::string& other_name, const std::string& other);
+/// Marks an option as a file that is read, so that no output can replace it.
+CLI::Validator input_file(const std::string& description);
 
 /// Says why `name` is no arithmetic, or returns an empty text.
 std::string arithmetic_fault(const std::string& name);

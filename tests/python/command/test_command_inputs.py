@@ -1,5 +1,6 @@
 """The command understands each value, name and path that it is given, or refuses it."""
 
+import json
 import os
 
 import numpy as np
@@ -21,7 +22,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("x.npy", normal(12, 24))
     save_file(WEIGHTS, "w")
-    (tmp_path / "a.toml").write_text("name = 'a'\nhead_dim = 4\n")
+    (tmp_path / "a.toml").write_text("name = 'a'\nhead_dim = 24\n")
     return tmp_path
 
 
@@ -52,11 +53,11 @@ def test_leading_zeros_do_not_mean_octal(folder):
         ((*RUN, "--softcap", "1e-60"), "does not fit in f32"),
         ((*RUN, "--mask", ""), "--mask: the value is empty"),
         ((*RUN, ""), "SPEC: the value is empty"),
-        ((*RUN, "--lse", "./y.npy"), "the same file as --output"),
-        ((*RUN, "--lse", "here/y.npy"), "the same file as --output"),
+        ((*RUN, "--lse", "./y.npy"), "two outputs"),
+        ((*RUN, "--lse", "here/y.npy"), "two outputs"),
         ((*RUN, "a.toml", "--lse", "a.toml"), "the same file as the spec"),
         ((*LAYER[:-1], "here/w"), "the same file as --weights"),
-        ((*GENERATE, "--depfile", "a.toml"), "the same file as an input"),
+        ((*GENERATE, "--depfile", "a.toml"), "the same file as the spec"),
         ((*GENERATE[:-1], "a\nb", "--depfile", "d"), "because of its '\\n'"),
         ((*GENERATE[:-1], "a;b", "--depfile", "d", "--depfile-for", "ninja"), "of its ';'"),
     ],
@@ -69,8 +70,59 @@ def test_a_value_that_would_be_misread_is_refused(folder, arguments, message):
 
 
 def test_a_depfile_cannot_replace_the_library(folder):
-    assert "two outputs" in cli(*GENERATE, "--depfile", "out/../out/a.h", status=1)
+    assert "two outputs" in cli(*GENERATE, "--depfile", "out/../out/a.h", status=2)
     assert not list((folder / "out").iterdir())
+
+
+MODEL = "--model", "m"
+TUNE = "tune", "--budget", "1ms"
+FOR_MODEL = "generate", *MODEL, *GENERATE[2:]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "output", "target"),
+    [
+        ((*RUN[:-1], "o"), "o", "x.npy"),
+        ((*RUN, "--mask", "b.npy", "--lse", "o"), "o", "b.npy"),
+        ((*LAYER[:-1], "o"), "o", "x.npy"),
+        ((*LAYER, "--rotary", "halves", "--positions", "p.npy"), "y.npy", "p.npy"),
+        ((*PRUNE, "--remove", 1), "small", "w"),
+        (("layer", *MODEL, "--layer", 0, *LAYER[-4:]), "y.npy", "m/deep/first"),
+        (("layer", *MODEL, "--layer", 0, *LAYER[-4:]), "y.npy", "m/deep/unused"),
+        ((*FOR_MODEL, "--depfile", "o"), "o", "m/model.safetensors.index.json"),
+        (FOR_MODEL, "out/libgpt2.a", "m/deep/first"),
+        (GENERATE, "out/a.h", "a.toml"),
+        ((*GENERATE, "--tuning", "t.jsonl"), "out/liba.a", "t.jsonl"),
+        ((*TUNE, *MODEL, "-o", "o"), "o", "m/config.json"),
+        ((*TUNE, "a.toml", "--shape", "q=9,d=24", "-o", "o"), "o.journal", "a.toml"),
+        ((*TUNE, "a.toml", "--param", "a=p.npy", "--shape", "q=9,d=24", "-o", "o"), "o", "p.npy"),
+    ],
+)
+def test_no_output_replaces_an_input(folder, arguments, output, target):
+    for name in ("out", "m/deep"):
+        (folder / name).mkdir(parents=True)
+    np.save("b.npy", normal(12, 12))
+    np.save("p.npy", np.arange(12))
+    (folder / "t.jsonl").write_text("\n")
+    shapes = {
+        "attn.weight": (24, 72),
+        "attn.bias": (72,),
+        "proj.weight": (24, 24),
+        "proj.bias": (24,),
+    }
+    tensors = {f"h.0.attn.c_{name}": normal(*shape) for name, shape in shapes.items()}
+    save_file(tensors, "m/deep/first")
+    save_file({"wte.weight": normal(2)}, "m/deep/unused")
+    index = dict.fromkeys(tensors, "deep/first") | {"wte.weight": "deep/unused"}
+    (folder / "m/model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    config = {"model_type": "gpt2", "n_embd": 24, "n_head": 6, "n_layer": 1}
+    (folder / "m/config.json").write_text(json.dumps(config))
+    for link in (os.symlink, os.link)[: 1 if arguments[0] == "generate" else 2]:
+        link(folder / target, output)
+        before = contents(folder)
+        assert "which would be lost" in cli(*arguments, status=2)
+        assert contents(folder) == before
+        (folder / output).unlink()
 
 
 def test_output_that_cannot_be_printed_is_a_failure():

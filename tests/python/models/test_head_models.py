@@ -263,6 +263,13 @@ def test_the_report_in_a_browser(tmp_path, monkeypatch):
     assert not page.exists()
 
     text.write_text("\ufeff" + " ".join(WORDS) + "\r\n" + " ".join(WORDS), "utf-8")
+    (tmp_path / "link").symlink_to("model")
+    for output in (text, tmp_path / "link" / "model.safetensors"):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "argv", [*sys.argv[:-1], str(output)])
+            with pytest.raises(SystemExit, match="would be lost"):
+                command.main()
+    page.write_text("an older report")
     command.main()
     assert not re.search("https?:", page.read_text("utf-8"))
     page.write_text(page.read_text("utf-8") + CLICK, "utf-8")

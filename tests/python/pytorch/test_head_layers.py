@@ -39,7 +39,7 @@ def test_a_cache_of_other_key_heads_is_refused():
 def test_the_command_takes_wide_heads_and_spares_its_input(tmp_path):
     save_file({"qkv.weight": normal(96, 24), "proj.weight": normal(24, 48)}, tmp_path / "w")
     prune = "prune", "--weights", "w", "--heads", 6, "--kv-heads", 3, "--remove", 1, "-o"
-    assert "it is the input" in cli(*prune, "./w", cwd=tmp_path, status=2)
+    assert "the same file as --weights" in cli(*prune, "./w", cwd=tmp_path, status=2)
     assert "5 of 6 heads" in cli(*prune, "smaller", cwd=tmp_path)
 
 

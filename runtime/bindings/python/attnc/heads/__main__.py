@@ -1,6 +1,7 @@
 """Scores a Transformers model's heads, ranks them on a text, and writes a page about them."""
 
 import argparse
+import glob
 import sys
 from functools import partial
 from pathlib import Path
@@ -49,10 +50,23 @@ def _load(name: str) -> Any:
     return model
 
 
+def _require_replaceable(arguments: argparse.Namespace) -> None:
+    """Transformers may read any file of a model's folder, so only a page there may be replaced."""
+    if not arguments.output.exists():
+        return
+    config = transformers.utils.cached_file(arguments.model, "config.json")
+    folder = Path(str(config)).parent
+    names = glob.iglob("**", root_dir=folder, recursive=True)  # noqa: PTH207  # It follows links.
+    for path in [arguments.text, *(folder / name for name in names if not name.endswith(".html"))]:
+        if path.exists() and path.samefile(arguments.output):
+            raise ValueError(f"{arguments.output} is the same file as {path}, which would be lost")
+
+
 def _write_report(arguments: argparse.Namespace) -> None:
     text = _read(arguments.text)
     if arguments.output.is_dir() or not arguments.output.parent.is_dir():
         raise ValueError(f"cannot write {arguments.output}; name a file in a folder that exists")
+    _require_replaceable(arguments)
     model = _load(arguments.model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids[: arguments.tokens]
