@@ -56,7 +56,7 @@ add_library(attnc::attnc ALIAS attnc_static)
 
 attnc_add_runtime(attnc_shared SHARED)
 set(exports ${PROJECT_SOURCE_DIR}/runtime/exports.map)
-set_target_properties(attnc_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINK_DEPENDS ${exports})
+set_target_properties(attnc_shared PROPERTIES SOVERSION 1 LINK_DEPENDS ${exports})
 target_link_options(attnc_shared PRIVATE LINKER:--version-script=${exports})
 if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)  # whose own symbols are in the program
   target_link_options(attnc_shared PRIVATE LINKER:--no-undefined)

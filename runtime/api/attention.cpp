@@ -89,13 +89,6 @@ attnc_status attnc_attention_backward(const attnc_attention_args* args,
   });
 }
 
-attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size) {
-  return guarded([&] {
-    non_null(size, "size") =
-        non_null(plan, "plan").backward([](const auto& p) { return p.workspace_size(); });
-  });
-}
-
 attnc_status attnc_plan_gradients_workspace_size(const attnc_plan* plan,
                                                  const attnc_attention_args* args,
                                                  const attnc_gradient_args* gradients,

@@ -199,14 +199,6 @@ Needs BackwardPlan::needs(const Extents& largest) const {
   return all;
 }
 
-size_t BackwardPlan::workspace_size() const {
-  const Extents& largest = forward_.largest();
-  Arena counter;
-  counter.take<RowRecord>(largest.sequences * largest.heads, largest.q_length);
-  counter.take<std::byte>(static_cast<int64_t>(size_of<Scratch>(needs(largest))));
-  return counter.required();
-}
-
 size_t BackwardPlan::workspace_size(const Problem& problem,
                                     const attnc_gradient_args& gradients) const {
   if (is_present(gradients.d_mask)) check_extents(gradients.d_mask, "d_mask");

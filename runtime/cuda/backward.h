@@ -10,8 +10,6 @@ class BackwardPlan {
   /// `forward` must outlive this.
   explicit BackwardPlan(const Plan& forward);
 
-  /// This is enough for any call that wants no gradient of a mask or of a param.
-  size_t workspace_size() const;
   size_t workspace_size(const Problem& problem, const attnc_gradient_args& gradients) const;
 
   void check_and_run(const Problem& problem, const attnc_gradient_args& gradients, void* workspace,

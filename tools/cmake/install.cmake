@@ -8,7 +8,6 @@ set_target_properties(attnc_shared PROPERTIES EXPORT_NAME shared)
 if(SKBUILD)
   # A wheel depends on Halide's, and cannot hold the links of a versioned library.
   set_target_properties(attnc_cli PROPERTIES INSTALL_RPATH "$ORIGIN/../../halide/lib64")
-  set_property(TARGET attnc_shared PROPERTY VERSION)
   set_property(TARGET attnc_shared PROPERTY SOVERSION)
 elseif(TARGET attnc_cli)
   file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

@@ -46,7 +46,8 @@ class BackwardWorkload : public Workload {
   Trial prepare(const LoadedLibrary& library, int threads) override {
     attention(args_, library.options(threads, shape_.arithmetic));
     const auto plan = std::make_shared<Plan>(args_, library.options(threads, shape_.arithmetic));
-    workspace_.resize(std::max(workspace_.size(), plan->backward_workspace_size()));
+    workspace_.resize(
+        std::max(workspace_.size(), plan->backward_workspace_size(args_, gradients_)));
     return {plan->describe(), [this, plan] { plan->run_backward(args_, gradients_, workspace_); }};
   }
 

@@ -14,8 +14,6 @@ class BackwardPlan {
   /// Fails if the library was generated without a backward pass.
   explicit BackwardPlan(const Plan& forward);
 
-  size_t workspace_size() const { return workspace_size_; }
-  /// With room for the gradients of params too.
   size_t workspace_size(const Problem& problem, const attnc_gradient_args& gradients) const;
 
   void check_and_run(const Problem& problem, const attnc_gradient_args& gradients, void* workspace,

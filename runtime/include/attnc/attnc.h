@@ -266,11 +266,8 @@ ATTNC_API attnc_status attnc_attention_backward(const attnc_attention_args* args
                                                 const attnc_options* options);
 
 /* The backward pass on a plan needs a larger workspace than the forward one, and does not allocate.
- */
-ATTNC_API attnc_status attnc_plan_backward_workspace_size(const attnc_plan* plan, size_t* size);
-/* The same with d_params, each of whose elements takes 24 bytes more. On CUDA those take 16, as
- * do the elements of d_mask. Of what the arguments point
- * to, it reads only the params struct and the names. */
+ * The size is enough for any call that is no larger than this one. Of what the arguments point to,
+ * this reads only the params struct and the names of d_params. */
 ATTNC_API attnc_status attnc_plan_gradients_workspace_size(const attnc_plan* plan,
                                                            const attnc_attention_args* args,
                                                            const attnc_gradient_args* gradients,

@@ -104,18 +104,14 @@ class Plan {
     check(attnc_plan_run(get(), &args, workspace, size));
   }
 
-  size_t backward_workspace_size() const {
-    size_t size = 0;
-    check(attnc_plan_backward_workspace_size(get(), &size));
-    return size;
-  }
-  /// With room for the `d_params` of these gradients.
   size_t backward_workspace_size(const AttentionArgs& args, const GradientArgs& gradients) const {
     size_t size = 0;
     check(attnc_plan_gradients_workspace_size(get(), &args, &gradients, &size));
     return size;
   }
-  Workspace backward_workspace() const { return Workspace(backward_workspace_size()); }
+  Workspace backward_workspace(const AttentionArgs& args, const GradientArgs& gradients) const {
+    return Workspace(backward_workspace_size(args, gradients));
+  }
   void run_backward(const AttentionArgs& args, const GradientArgs& gradients,
                     Workspace& workspace) const {
     run_backward(args, gradients, workspace.data(), workspace.size());
@@ -179,7 +175,7 @@ namespace detail {
 
 inline LayerConfig copy_of(const attnc_layer_config& theirs) {
   LayerConfig config;
-  // The runtime may be newer than this header, or older.
+  // The runtime may be older than this header.
   const size_t size = std::min(theirs.struct_size, config.struct_size);
   std::memcpy(static_cast<attnc_layer_config*>(&config), &theirs, size);
   config.struct_size = sizeof(attnc_layer_config);

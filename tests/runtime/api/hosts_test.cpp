@@ -135,7 +135,7 @@ TEST_F(Hosts, WorkspacesGrowNoFasterThanTheTensors) {
     tokens.batch = batch;
     tokens.length = length;
     const Layer layer(make_config(memory, 8, heads, heads, 64), options);
-    return std::array{plan.workspace_size(), plan.backward_workspace_size(),
+    return std::array{plan.workspace_size(), plan.backward_workspace_size(shapes, {}),
                       layer.workspace_size(tokens)};
   };
   const auto usual = sizes(8, 12, 2048);

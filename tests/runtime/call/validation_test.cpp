@@ -179,16 +179,16 @@ TEST_F(Validation, FieldsFromANewerHeaderMustBeZero) {
               HasSubstr("does not know"));
 }
 
-TEST_F(Validation, AStructFromAnOlderHeaderIsReadOnlyToItsEnd) {
+TEST_F(Validation, AStructFromAnOlderHeaderIsRefusedAndReadOnlyToItsEnd) {
   // The struct ends at a guard page, so reading the fields that it lacks would fault.
   constexpr size_t kOldSize = offsetof(attnc_options, interrupt);
   Options options;
   options.struct_size = kOldSize;
   const auto* old =
       static_cast<attnc_options*>(std::memcpy(memory.bytes(kOldSize), &options, kOldSize));
-  EXPECT_EQ(attnc_attention(&good, old), ATTNC_OK) << attnc_last_error();
+  EXPECT_THAT(error_of(attnc_attention(&good, old)), HasSubstr("this release's header"));
 
-  for (const size_t size : {kOldSize - 8, kOldSize + 4}) {
+  for (const size_t size : {sizeof(options) - 8, sizeof(options) + 4}) {
     options.struct_size = size;
     EXPECT_THAT(error_of(attnc_attention(&good, &options)), HasSubstr("options.struct_size is"));
   }
