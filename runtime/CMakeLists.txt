@@ -41,12 +41,11 @@ add_library(attnc_runtime OBJECT
   cpu/inspect/statistics.cpp
   cpu/inspect/tile_census.cpp
   cpu/inspect/weights.cpp
-  cpu/layer/cross_attention.cpp
   cpu/layer/head_steps.cpp
   cpu/layer/latent_attention.cpp
   cpu/layer/layer.cpp
+  cpu/layer/ordinary_attention.cpp
   cpu/layer/run.cpp
-  cpu/layer/self_attention.cpp
   cpu/projection/activations.cpp
   cpu/projection/linear.cpp
   cpu/projection/packed_weights.cpp

@@ -30,7 +30,30 @@ void check_scales(const attnc_tensor& scales, std::string_view name, const attnc
   check_shape(scales, name, shape_like(cache, 1));
 }
 
+// A value without its flag would be ignored, and the answer silently wrong.
+void check_scalars(const attnc_attention_args& a) {
+  require(a.has_scale || a.scale == 0, "scale is set, but has_scale is 0");
+  require(std::isfinite(a.scale), "scale is {}; it must be finite", a.scale);
+  require(a.has_q_offset || a.q_offset == 0, "q_offset is set, but has_q_offset is 0");
+  check_window(a.has_window != 0, a.window_left, a.window_right);
+  // With a larger cap, an ordinary score divided by it would be denormal and flush to zero.
+  require(a.softcap == 0 || (std::isnormal(a.softcap) && a.softcap > 0 && a.softcap <= 1e30f),
+          "softcap is {}; it must be positive and at most 1e30, or 0 for none", a.softcap);
+}
+
 }  // namespace
+
+attnc_attention_args checked_attention_options(const attnc_layer_config& config) {
+  const attnc_attention_args options = {.causal = config.bidirectional || config.cross ? 0 : 1,
+                                        .has_scale = config.has_scale,
+                                        .scale = config.scale,
+                                        .softcap = config.softcap,
+                                        .has_window = config.has_window,
+                                        .window_left = config.window_left,
+                                        .window_right = config.window_right};
+  check_scalars(options);
+  return options;
+}
 
 void check_starts(const int32_t* starts, std::string_view name, int64_t sequences, int64_t rows) {
   if (!starts) return;
@@ -44,22 +67,11 @@ void check_starts(const int32_t* starts, std::string_view name, int64_t sequence
           starts[sequences], rows);
 }
 
-void check_scale(bool has_scale, float scale) {
-  require(has_scale || scale == 0, "scale is set, but has_scale is 0");
-  require(std::isfinite(scale), "scale is {}; it must be finite", scale);
-}
-
 void check_window(bool has_window, int64_t left, int64_t right) {
   require(has_window || (left == 0 && right == 0),
           "window_left or window_right is set, but has_window is 0");
   require(left >= -1 && right >= -1,
           "the window is ({}, {}); each side must be at least 0, or -1 for no bound", left, right);
-}
-
-void check_softcap(float softcap) {
-  // With a larger cap, an ordinary score divided by it would be denormal and flush to zero.
-  require(softcap == 0 || (std::isnormal(softcap) && softcap > 0 && softcap <= 1e30f),
-          "softcap is {}; it must be positive and at most 1e30, or 0 for none", softcap);
 }
 
 void check_slopes_and_sinks(const float* alibi_slopes, const float* sinks, int64_t heads) {
@@ -152,13 +164,8 @@ void Problem::check_values() {
 }
 
 void Problem::check_options() {
-  // A value without its flag would be ignored, and the answer silently wrong.
-  check_scale(args.has_scale != 0, args.scale);
-  require(args.has_q_offset || args.q_offset == 0, "q_offset is set, but has_q_offset is 0");
-  check_window(args.has_window != 0, args.window_left, args.window_right);
-
+  check_scalars(args);
   scale = args.has_scale ? args.scale : static_cast<float>(1 / std::sqrt(signature.dim));
-  check_softcap(args.softcap);
   require(args.dropout >= 0 && args.dropout <= 1, "dropout is {}; it must be from 0 to 1",
           args.dropout);
   require(!(args.has_q_offset && args.q_offsets), "q_offset and q_offsets are both given");

@@ -40,11 +40,12 @@ struct Sequence {
 };
 
 /// Attention shares these checks with the layer and the caches.
-void check_scale(bool has_scale, float scale);
 void check_window(bool has_window, int64_t left, int64_t right);
-void check_softcap(float softcap);
 void check_slopes_and_sinks(const float* alibi_slopes, const float* sinks, int64_t heads);
 void check_starts(const int32_t* starts, std::string_view name, int64_t sequences, int64_t rows);
+
+/// Returns the scalar options that a layer gives to each of its calls of attention.
+attnc_attention_args checked_attention_options(const attnc_layer_config& config);
 
 /// The index by which masks, specs and statistics know each head, when a call computes only some of
 /// a layer's `all` heads. The indices ascend among the heads that share a key head.

@@ -4,7 +4,6 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/tensor.h"
-#include "runtime/call/problem.h"
 
 namespace attnc::runtime {
 namespace {
@@ -155,9 +154,7 @@ void LayerShape::check_weights(const attnc_layer_config& config) {
 }
 
 void LayerShape::take_options(const attnc_layer_config& config) {
-  check_scale(config.has_scale != 0, config.scale);
-  check_window(config.has_window != 0, config.window_left, config.window_right);
-  check_softcap(config.softcap);
+  options_ = checked_attention_options(config);
   check_slopes_and_sinks(config.alibi_slopes, config.sinks, named_heads);
   rotates_ = config.rotary != ATTNC_ROTARY_NONE;
   require(kind != Kind::cross || !(config.has_window || config.alibi_slopes || rotates_),
@@ -170,13 +167,6 @@ void LayerShape::take_options(const attnc_layer_config& config) {
   require(config.norm_epsilon == 0 || config.q_norm || config.k_norm || config.q_down_norm ||
               config.kv_down_norm,
           "norm_epsilon is set, but nothing is normalised");
-  options_ = {.causal = config.bidirectional || config.cross ? 0 : 1,
-              .has_scale = config.has_scale,
-              .scale = config.scale};
-  options_.has_window = config.has_window;
-  options_.window_left = config.window_left;
-  options_.window_right = config.window_right;
-  options_.softcap = config.softcap;
   for (const int32_t name : map.live.heads) {
     if (config.alibi_slopes) alibi_slopes_.push_back(config.alibi_slopes[name]);
     if (config.sinks) sinks_.push_back(config.sinks[name]);
@@ -226,17 +216,6 @@ attnc_attention_args LayerShape::attention_options(const attnc_layer_args& args,
   call.q_starts = args.starts;
   call.kv_starts = kind == Kind::cross ? nullptr : args.starts;
   call.stream = args.stream;
-  return call;
-}
-
-attnc_attention_args LayerShape::attention_args(const attnc_layer_args& args, RowView<float> qkv,
-                                                RowView<float> out,
-                                                const HeadMap::Bundle& bundle) const {
-  attnc_attention_args call = attention_options(args, bundle.heads);
-  call.q = heads_in(qkv, args, bundle.heads, head_dim);
-  call.k = heads_in(qkv.from(heads * head_dim), args, bundle.kv_heads, head_dim);
-  call.v = heads_in(qkv.from((heads + kv_heads) * head_dim), args, bundle.kv_heads, head_dim);
-  call.out = heads_in(out, args, bundle.heads, head_dim);
   return call;
 }
 

@@ -10,6 +10,7 @@
 #include "runtime/base/matrix.h"
 #include "runtime/call/layer/head_map.h"
 #include "runtime/call/layer/roles.h"
+#include "runtime/call/problem.h"
 
 namespace attnc::runtime {
 
@@ -25,12 +26,6 @@ float checked_norm(const float* gains, std::string_view name, int64_t width, flo
 /// Views rows that each hold one token's heads as [batch, heads, length, dim], so that nothing is
 /// transposed. `heads` count from the start of a row.
 attnc_tensor heads_in(RowView<float> rows, int64_t batch, int64_t length, Range heads, int64_t dim);
-
-/// Likewise for the tokens of a call, which may be ragged.
-inline attnc_tensor heads_in(RowView<float> rows, const attnc_layer_args& args, Range heads,
-                             int64_t dim) {
-  return heads_in(rows, args.starts ? 1 : args.batch, args.length, heads, dim);
-}
 
 /// Some rows and columns of a role's weight.
 struct Slice {
@@ -52,6 +47,7 @@ class LayerShape {
   Slice slice(Role role, const HeadSet& some) const;
   bool is_all_bf16() const;
 
+  int64_t q_width() const { return heads * head_dim; }
   int64_t qkv_width() const { return (heads + (2 * kv_heads)) * head_dim; }
 
   /// Checks the arguments that only some layers take.
@@ -62,9 +58,10 @@ class LayerShape {
   /// Each is empty, or has one for each live head.
   const std::vector<float>& alibi_slopes() const { return alibi_slopes_; }
   const std::vector<float>& sinks() const { return sinks_; }
-  /// Returns the whole call for a bundle of self-attention.
-  attnc_attention_args attention_args(const attnc_layer_args& args, RowView<float> qkv,
-                                      RowView<float> out, const HeadMap::Bundle& bundle) const;
+  /// Checks such a call, whose heads keep their names.
+  Problem problem(const attnc_attention_args& call, Range some) const {
+    return Problem(call, Problem::Wants::output, {&map.live.heads[some.begin], named_heads});
+  }
 
   Kind kind;
   HeadMap map;

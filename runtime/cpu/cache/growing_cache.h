@@ -17,6 +17,7 @@ struct NewTokens {
   const int32_t* starts = nullptr;
   bool replace = false;  ///< Whether they take the place of all that the cache holds.
 
+  int64_t count() const { return starts ? length : batch * length; }
   Range of(int64_t b) const {
     return starts ? Range{starts[b], starts[b + 1]} : Range{b * length, (b + 1) * length};
   }

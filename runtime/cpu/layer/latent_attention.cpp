@@ -99,7 +99,8 @@ Plan LatentAttention::Call::plan_for(Form form) const {
 
 attnc_attention_args LatentAttention::Call::call_for(Form form) const {
   const auto view = [&](RowView<float> rows, int64_t dim) {
-    return heads_in(rows, run_.args, {0, shape_.heads}, dim);
+    return heads_in(rows, run_.args.starts ? 1 : run_.args.batch, run_.args.length,
+                    {0, shape_.heads}, dim);
   };
   attnc_attention_args call = shape_.attention_options(run_.args, {0, shape_.heads});
   if (!call.has_scale) call.scale = static_cast<float>(1 / std::sqrt(shape_.head_dim));
@@ -125,9 +126,7 @@ void LatentAttention::Call::check() const {
 }
 
 // The expanded form comes first, because it writes zeros for the other's sequences.
-void LatentAttention::Call::compute() const {
-  project();
-  if (shape_.heads == 0) return;
+void LatentAttention::Call::attend(const HeadMap::Bundle& /*all*/) const {
   expand();
   attend(Form::expanded);
   if (!run_.cache) return;
@@ -139,7 +138,7 @@ void LatentAttention::Call::compute() const {
   });
 }
 
-void LatentAttention::Call::project() const {
+void LatentAttention::Call::project_inputs() const {
   if (layer_.q_down_) {
     run_.project(*layer_.q_down_, run_.x(), low_queries_);
     run_.for_each_token(run_.batch, shape_.q_rank, [&](const Run::Token& token) {
@@ -150,7 +149,9 @@ void LatentAttention::Call::project() const {
     run_.project(layer_.q_, run_.x(), q_);
   }
   run_.project(layer_.kv_down_, run_.x(), latent_);
+}
 
+void LatentAttention::Call::place() const {
   const attnc_tensor row = heads_in(latent_, 1, run_.tokens, {0, 1}, shape_.rank + shape_.shared);
   const Rotary& rotary = layer_.rotary_;
   run_.for_each_token(run_.batch, q_.stride, [&](const Run::Token& token) {

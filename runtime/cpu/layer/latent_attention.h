@@ -28,7 +28,10 @@ class LatentAttention {
 
     NewTokens appended() const { return run_.batch; }
     void check() const;
-    void compute() const;
+    void project_inputs() const;
+    void place() const;
+    /// Each head has a key of its own, so all are one bundle.
+    void attend(const HeadMap::Bundle& all) const;
 
    private:
     enum class Form : uint8_t { expanded, absorbed };
@@ -36,7 +39,6 @@ class LatentAttention {
     Form form_of(int64_t b) const;
     Plan plan_for(Form form) const;
     attnc_attention_args call_for(Form form) const;
-    void project() const;
     void attend(Form form) const;
 
     /// Calls `visit(head, rows)` on the executor's threads, for the rows of x that take this form.

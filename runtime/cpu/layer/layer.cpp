@@ -7,6 +7,7 @@
 #include "runtime/base/structs.h"
 #include "runtime/base/tensor.h"
 #include "runtime/call/layer/cache_checks.h"
+#include "runtime/call/layer/steps.h"
 #include "runtime/call/target.h"
 #include "runtime/cpu/inspect/statistics.h"
 
@@ -30,9 +31,8 @@ Layer::Layer(const Backend& backend, const attnc_layer_config& config)
 
 Layer::Heads Layer::make_heads(const attnc_layer_config& config) const {
   const Backend& backend = selection_.backend;
-  if (shape_.kind == LayerShape::Kind::cross) return CrossAttention(backend, config, shape_);
   if (shape_.kind == LayerShape::Kind::latent) return LatentAttention(backend, config, shape_);
-  return SelfAttention(backend, config, shape_);
+  return OrdinaryAttention(backend, config, shape_);
 }
 
 CacheStorage::Sizes Layer::cache_sizes() const {
@@ -135,7 +135,25 @@ class Layer::Call {
                                   shape_.named_heads, args_.length, 1));
       fill_with_nan(*run_.statistics);
     }
-    run_.cache ? run_.cache->fill([&] { compute(); }) : compute();
+    const auto compute = [&] { take_steps(shape_, args_, *this); };
+    run_.cache ? run_.cache->fill(compute) : compute();
+  }
+
+  void project_inputs() const { attention_.project_inputs(); }
+  void place() const { attention_.place(); }
+  void attend(const HeadMap::Bundle& bundle) const { attention_.attend(bundle); }
+
+  void apply_gates() const {
+    if (layer_.gate_) apply_output_gate(*layer_.gate_);
+    apply_head_gates();
+  }
+
+  void project_output() const {
+    run_.project(layer_.proj_, {heads_.data, ATTNC_F32, heads_.stride, width_},
+                 run_.type == ATTNC_F32 ? RowView<float>{args_.y, shape_.d_model} : output_);
+    if (run_.type != ATTNC_F32)
+      run_.activations.narrow(output_, {args_.y, run_.type, shape_.d_model, shape_.d_model});
+    if (args_.contributions) write_contributions();
   }
 
  private:
@@ -157,17 +175,6 @@ class Layer::Call {
     require(!counts_keys || !cache.has_slid(),
             "the cache is full, and a mask, statistics or a spec's expressions need each key to "
             "keep its place; create one with room for every token, or use a paged cache");
-  }
-
-  void compute() const {
-    attention_.compute();
-    if (layer_.gate_) apply_output_gate(*layer_.gate_);
-    apply_head_gates();
-    run_.project(layer_.proj_, {heads_.data, ATTNC_F32, heads_.stride, width_},
-                 run_.type == ATTNC_F32 ? RowView<float>{args_.y, shape_.d_model} : output_);
-    if (run_.type != ATTNC_F32)
-      run_.activations.narrow(output_, {args_.y, run_.type, shape_.d_model, shape_.d_model});
-    if (args_.contributions) write_contributions();
   }
 
   Range columns_of(int64_t head) const {

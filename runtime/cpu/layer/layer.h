@@ -1,4 +1,4 @@
-// The whole layer: its heads, of one of three kinds, and then the gates and the output product.
+// The whole layer: its heads, of one of two kinds, and then the gates and the output product.
 #pragma once
 
 #include <attnc/attnc.h>
@@ -11,9 +11,8 @@
 
 #include "runtime/cpu/cache/layer_cache.h"
 #include "runtime/cpu/cache/paged_cache.h"
-#include "runtime/cpu/layer/cross_attention.h"
 #include "runtime/cpu/layer/latent_attention.h"
-#include "runtime/cpu/layer/self_attention.h"
+#include "runtime/cpu/layer/ordinary_attention.h"
 
 namespace attnc::runtime {
 
@@ -35,8 +34,8 @@ class Layer {
  private:
   /// Each kind has a Call, which carves its workspace and writes the heads' outputs. It has
   /// `appended`, the tokens that go into a cache, then `check`, which writes nothing, and
-  /// `compute`.
-  using Heads = std::variant<SelfAttention, CrossAttention, LatentAttention>;
+  /// the first three steps of `take_steps`.
+  using Heads = std::variant<OrdinaryAttention, LatentAttention>;
 
   template <class Kind>
   class Call;

@@ -46,8 +46,7 @@ class Run {
   }
   attnc_dtype key_type() const { return cache ? cache->storage().sizes().type : ATTNC_F32; }
   Problem problem(const attnc_attention_args& call, Range heads) const {
-    Problem problem(call, Problem::Wants::output,
-                    {&shape.map.live.heads[heads.begin], shape.named_heads});
+    Problem problem = shape.problem(call, heads);
     if (call.page_table) problem.start_pages_at(cache->first_pages());
     return problem;
   }
@@ -119,9 +118,8 @@ class Run {
 
 template <class Visit>
 void Run::for_each_token(const NewTokens& all, int64_t width, Visit visit) const {
-  const int64_t count = all.starts ? all.length : all.batch * all.length;
-  const Executor team = executor.for_work(8.0 * static_cast<double>(count * width));
-  team.share(count, [&](int64_t thread, Executor::Queue& queue) {
+  const Executor team = executor.for_work(8.0 * static_cast<double>(all.count() * width));
+  team.share(all.count(), [&](int64_t thread, Executor::Queue& queue) {
     Arena arena(scratch_ + (thread * scratch_size_));
     const Scratch own(arena, backend, shape);
     queue.drain([&](int64_t row) {

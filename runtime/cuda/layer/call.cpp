@@ -1,5 +1,7 @@
 #include "runtime/cuda/layer/call.h"
 
+#include "runtime/call/layer/steps.h"
+
 namespace attnc::runtime::cuda {
 namespace {
 
@@ -28,7 +30,7 @@ Layer::Call::Call(Arena& arena, const Layer& layer, const attnc_layer_args& args
       plan_(layer.plan(type_, cache ? cache->k.dtype : type_)),
       projected_(take_projected(arena, places() ? ATTNC_F32 : type_)),
       placed_(places() ? take_projected(arena, type_) : projected_),
-      outputs_(take_rows(arena, type_, shape_.heads * shape_.head_dim, x_.count)),
+      outputs_(take_rows(arena, type_, shape_.q_width(), x_.count)),
       logits_(take_rows(arena, ATTNC_F32, outputs_.stride, layer.logits_ ? x_.count : 0)),
       tokens_(arena.take<abi::cuda::Token>(context_.count)),
       kv_lengths_(arena.take<int32_t>(args.batch)) {
@@ -47,28 +49,18 @@ bool Layer::Call::places() const {
 }
 
 Layer::Call::Projected Layer::Call::take_projected(Arena& arena, attnc_dtype type) const {
-  const int64_t q_width = shape_.heads * shape_.head_dim;
+  const int64_t q_width = shape_.q_width();
   const Rows first = take_rows(arena, type, is_cross() ? q_width : shape_.qkv_width(), x_.count);
   return {first, is_cross() ? take_rows(arena, type, shape_.qkv_width() - q_width, context_.count)
                             : first.from(q_width)};
 }
 
-attnc_tensor Layer::Call::heads_in(const Rows& rows, Range heads, bool of_context) const {
-  const int64_t batch = args_.starts && !of_context ? 1 : args_.batch;
-  const int64_t length = of_context ? args_.context_length : args_.length;
-  return {pointer_to(rows.from(heads.begin * shape_.head_dim).data),
-          rows.type,
-          {batch, heads.size(), length, shape_.head_dim},
-          {length * rows.stride, shape_.head_dim, rows.stride, 1}};
-}
-
 Problem Layer::Call::problem_for(const HeadMap::Bundle& bundle) const {
   const auto& [heads, kv_heads] = bundle;
-  attnc_attention_args call = shape_.attention_options(args_, heads);
+  attnc_attention_args call =
+      attention_args(shape_, args_, bundle, placed_.queries, placed_.keys_and_values, outputs_);
   call.alibi_slopes = pointer_to<float>(entry_of(layer_.slopes_, heads.begin));
   call.sinks = pointer_to<float>(entry_of(layer_.sinks_, heads.begin));
-  call.q = heads_in(placed_.queries, heads);
-  call.out = heads_in(outputs_, heads);
   if (cache_) {
     call.k = some_heads(cache_->k, kv_heads);
     call.v = some_heads(cache_->v, kv_heads);
@@ -76,13 +68,8 @@ Problem Layer::Call::problem_for(const HeadMap::Bundle& bundle) const {
     call.v_scales = some_heads(cache_->v_scales, kv_heads);
     call.kv_starts = nullptr;
     call.kv_lengths = kv_lengths_;
-  } else {
-    const Rows& rows = placed_.keys_and_values;
-    call.k = heads_in(rows, kv_heads, is_cross());
-    call.v = heads_in(rows.from(shape_.kv_heads * shape_.head_dim), kv_heads, is_cross());
   }
-  return Problem(call, Problem::Wants::output,
-                 {&shape_.map.live.heads[heads.begin], shape_.named_heads});
+  return shape_.problem(call, heads);
 }
 
 void Layer::Call::check() const {
@@ -147,6 +134,7 @@ void Layer::Call::append() const {
 }
 
 void Layer::Call::place() const {
+  if (!places()) return;
   using Part = abi::cuda::PlaceArgs::Part;
   const int64_t dim = shape_.head_dim;
   const int32_t rotates = layer_.placing_.pairs > 0 ? 1 : 0;
@@ -193,6 +181,12 @@ void Layer::Call::place() const {
   launch({is_cross() ? Part{} : q, k, v}, from, appends);
 }
 
+void Layer::Call::attend(const HeadMap::Bundle& bundle) const {
+  const InLayer extras = {entry_of(layer_.head_names_, bundle.heads.begin),
+                          cache_ && cache_->window() >= 0 ? cache_->rows() : 0};
+  plan_.run(problem_for(bundle), attention_, &extras);
+}
+
 void Layer::Call::apply_gates() const {
   if (outputs_.stride == 0 || (!layer_.logits_ && layer_.gates_.address() == 0)) return;
   if (layer_.logits_) layer_.logits_->apply(x_, logits_, args_.stream);
@@ -202,18 +196,7 @@ void Layer::Call::apply_gates() const {
                           kernel_type(type_), i32(shape_.head_dim), i32(outputs_.stride)});
 }
 
-void Layer::Call::run() const {
-  check();
-  if (args_.batch == 0) return;
-  project_inputs();
-  if (places()) place();
-  if (x_.count == 0) return;
-  for (const HeadMap::Bundle& bundle : shape_.map.bundles) {
-    const InLayer extras = {entry_of(layer_.head_names_, bundle.heads.begin),
-                            cache_ && cache_->window() >= 0 ? cache_->rows() : 0};
-    plan_.run(problem_for(bundle), attention_, &extras);
-  }
-  apply_gates();
+void Layer::Call::project_output() const {
   layer_.proj_.apply(outputs_, {address_of(args_.y), x_.type, x_.stride, x_.count}, args_.stream);
 }
 

@@ -10,7 +10,14 @@ class Layer::Call {
  public:
   Call(Arena& arena, const Layer& layer, const attnc_layer_args& args, const Cache* cache);
 
-  void run() const;
+  void check() const;
+
+  // These are for `take_steps`.
+  void project_inputs() const;
+  void place() const;
+  void attend(const HeadMap::Bundle& bundle) const;
+  void apply_gates() const;
+  void project_output() const;
 
  private:
   /// Heads that lie side by side in each row. A cross layer has the keys' rows apart.
@@ -22,14 +29,8 @@ class Layer::Call {
   /// Whether the projections pass through the `place` kernel.
   bool places() const;
   Projected take_projected(Arena& arena, attnc_dtype type) const;
-  attnc_tensor heads_in(const Rows& rows, Range heads, bool of_context = false) const;
   Problem problem_for(const HeadMap::Bundle& bundle) const;
-
-  void check() const;
-  void project_inputs() const;
   void append() const;
-  void place() const;
-  void apply_gates() const;
 
   const Layer& layer_;
   const LayerShape& shape_;

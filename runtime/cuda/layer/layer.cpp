@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "runtime/call/layer/frequencies.h"
+#include "runtime/call/layer/steps.h"
 #include "runtime/cuda/layer/call.h"
 
 namespace attnc::runtime::cuda {
@@ -101,7 +102,9 @@ void Layer::run(const attnc_layer_args& args, const Cache* cache, void* workspac
   const size_t needed = workspace_size(args, cache);
   const auto use = [&](void* memory) {
     Arena arena(memory);
-    Call(arena, *this, args, cache).run();
+    const Call call(arena, *this, args, cache);
+    call.check();
+    if (args.batch > 0) take_steps(shape_, args, call);
   };
   if (workspace) {
     require_workspace(workspace, size, needed);

@@ -18,6 +18,15 @@ struct Rows {
   int64_t stride, count;
 };
 
+/// Views rows that each hold one token's heads as [batch, heads, length, dim].
+inline attnc_tensor heads_in(const Rows& rows, int64_t batch, int64_t length, Range heads,
+                             int64_t dim) {
+  return {pointer_to(rows.from(heads.begin * dim).data),
+          rows.type,
+          {batch, heads.size(), length, dim},
+          {length * rows.stride, dim, rows.stride, 1}};
+}
+
 class Linear {
  public:
   /// Takes the part of a role's weight that belongs to the live heads.

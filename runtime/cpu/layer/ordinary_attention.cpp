@@ -1,0 +1,110 @@
+#include "runtime/cpu/layer/ordinary_attention.h"
+
+#include <span>
+
+#include "runtime/call/layer/steps.h"
+
+namespace attnc::runtime {
+namespace {
+
+std::vector<Slice> slices_of_x(const LayerShape& shape, const Rotary& rotary) {
+  const auto turned = [&](Role role, int64_t heads) {
+    Slice slice = shape.slice(role, shape.map.live);
+    rotary.reorder(std::span(slice.rows).first(heads * shape.head_dim), shape.head_dim);
+    return slice;
+  };
+  if (shape.has(Role::qkv)) return {turned(Role::qkv, shape.heads + shape.kv_heads)};
+  if (shape.kind == LayerShape::Kind::cross) return {turned(Role::q, 0)};
+  return {turned(Role::q, shape.heads), turned(Role::k, shape.kv_heads), turned(Role::v, 0)};
+}
+
+}  // namespace
+
+OrdinaryAttention::OrdinaryAttention(const Backend& backend, const attnc_layer_config& config,
+                                     const LayerShape& shape)
+    : rotary_(backend, config, shape.head_dim),
+      q_norm_(backend, config.q_norm, "q_norm", rotary_.order(shape.head_dim), config.norm_epsilon),
+      k_norm_(backend, config.k_norm, "k_norm", rotary_.order(shape.head_dim), config.norm_epsilon),
+      of_x_(backend, config, slices_of_x(shape, rotary_)) {
+  if (shape.kind != LayerShape::Kind::cross) return;
+  of_context_.emplace(
+      backend, config,
+      std::vector{shape.slice(Role::k, shape.map.live), shape.slice(Role::v, shape.map.live)});
+}
+
+OrdinaryAttention::Call::Call(Arena& arena, const OrdinaryAttention& layer, const Run& run,
+                              RowView<float> out)
+    : layer_(layer),
+      run_(run),
+      sources_(is_cross() ? NewTokens{run.args.batch, run.args.context_length, nullptr,
+                                      run.args.context != nullptr}
+                          : run.batch),
+      context_(run.take_activations(arena, run.args.batch * run.args.context_length,
+                                    run.shape.context_dim)),
+      q_(Run::take_rows(arena, run.tokens,
+                        is_cross() ? run.shape.q_width() : run.shape.qkv_width())),
+      kv_(is_cross() ? Run::take_rows(arena, context_.tokens(),
+                                      run.shape.qkv_width() - run.shape.q_width())
+                     : q_.from(q_.data ? run.shape.q_width() : 0)),
+      out_(out),
+      workspace_(run.take_workspace(arena, [&](const auto& bundle) { return plan_for(bundle); })) {}
+
+Plan OrdinaryAttention::Call::plan_for(const HeadMap::Bundle& bundle) const {
+  const int64_t dim = run_.shape.head_dim;
+  return run_.plan(run_.key_type(), dim, dim, bundle, is_cross() ? sources_.length : run_.tokens);
+}
+
+Problem OrdinaryAttention::Call::problem_for(const HeadMap::Bundle& bundle) const {
+  attnc_attention_args call = attention_args(run_.shape, run_.args, bundle, q_, kv_, out_);
+  if (run_.cache) run_.cache->attach(call, bundle.kv_heads);
+  return run_.problem(call, bundle.heads);
+}
+
+void OrdinaryAttention::Call::check() const {
+  run_.prepare(layer_.rotary_);
+  check_data(attnc_bhsd(run_.args.context, run_.type, 1, 1, context_.tokens(), 1), "context");
+  for (int64_t b = 0; is_cross() && !run_.args.context && b < run_.args.batch; ++b) {
+    require(run_.batch.of(b).empty() || (run_.cache && run_.cache->first_new(b) > 0),
+            "a cross layer needs a context, or a cache that holds one, but sequence {} has neither",
+            b);
+  }
+  for (const HeadMap::Bundle& bundle : run_.shape.map.bundles)
+    run_.check(plan_for(bundle), problem_for(bundle));
+}
+
+void OrdinaryAttention::Call::project_inputs() const {
+  if (run_.shape.heads == 0) return;
+  run_.project(layer_.of_x_, run_.x(), q_);
+  if (!layer_.of_context_ || !run_.args.context) return;
+  const int64_t width = run_.shape.context_dim;
+  run_.project(*layer_.of_context_, context_, {run_.args.context, run_.type, width, width}, kv_);
+}
+
+// All of these steps take a token while it is in L1.
+void OrdinaryAttention::Call::place() const {
+  const LayerShape& s = run_.shape;
+  const Rotary& rotary = layer_.rotary_;
+  const Norm& q_norm = layer_.q_norm_;
+  const Norm& k_norm = layer_.k_norm_;
+  if (s.heads == 0 || !(run_.cache || rotary.enabled() || q_norm.enabled() || k_norm.enabled()))
+    return;
+  const auto normalise_queries = [&](const Run::Token& token) {
+    q_norm.apply({q_[token.row], s.head_dim}, s.heads);
+  };
+  if (is_cross() && q_norm.enabled()) run_.for_each_token(run_.batch, q_.stride, normalise_queries);
+
+  const attnc_tensor k = heads_in(kv_, 1, sources_.count(), {0, s.kv_heads}, s.head_dim);
+  const attnc_tensor v =
+      heads_in(kv_, 1, sources_.count(), {s.kv_heads, 2 * s.kv_heads}, s.head_dim);
+  run_.for_each_token(sources_, kv_.stride, [&](const Run::Token& token) {
+    k_norm.apply({kv_[token.row], s.head_dim}, s.kv_heads);
+    if (!is_cross()) {
+      normalise_queries(token);
+      run_.aim(rotary, token);
+      rotary.apply(token.angles, {q_[token.row], s.head_dim}, s.heads + s.kv_heads);
+    }
+    run_.store(token, k, v);
+  });
+}
+
+}  // namespace attnc::runtime
