@@ -79,6 +79,15 @@ def test_gates_follow_their_heads_through_pruning():
     assert not any(parameter.is_inference() for parameter in model.parameters())
 
 
+def test_the_gates_of_a_copy_end_with_the_block():
+    model = tiny("gpt2")
+    with heads.gated(model, torch.eye(2, 6)):
+        twin = copy.deepcopy(model)
+        assert torch.equal(twin(TOKENS).logits, gated := model(TOKENS).logits)
+    assert torch.equal(twin(TOKENS).logits, model(TOKENS).logits)
+    assert error(twin(TOKENS).logits, gated) > 0.01
+
+
 def test_patterns_and_statistics_match_eager_attention(model):
     p = torch.cat(model(TOKENS, output_attentions=True).attentions)
     assert error(heads.attention_patterns(model, TOKENS[0]), p) < 1e-5

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -107,7 +107,11 @@ def load_pruned(folder: str | os.PathLike[str], **options: Any) -> Any:
     return (model, report) if options.get("output_loading_info") else model
 
 
-def _scale(block: Block, row: Tensor, _module: Any, inputs: tuple[Tensor]) -> Tensor:
+def _scale(
+    block: Block, row_of: Callable[[int], Any], layer: int, _module: Any, inputs: Any
+) -> Any:
+    if (row := row_of(layer)) is None:
+        return None
     x, gates = inputs[0], row[block.kept_heads]
     return (torch.unflatten(x, -1, (len(gates), -1)) * gates[:, None].to(x)).flatten(-2)
 
@@ -119,8 +123,15 @@ def gated(model: Any, gates: Any) -> Iterator[None]:
     table = stacked(gates)
     if list(table.shape) != (shape := [len(blocks), blocks[0].heads]):
         raise ValueError(f"gates has shape {list(table.shape)}; it must be {shape}")
+    rows = dict(enumerate(table))
+
+    # A copy of the model takes the hooks along, but shares this function, so its gates end too.
+    def row_of(layer: int) -> Tensor | None:
+        return rows.get(layer)
+
     with contextlib.ExitStack() as hooks:
-        for block, row in zip(blocks, table, strict=True):
-            scale = partial(_scale, block, row)
+        hooks.callback(rows.clear)
+        for layer, block in enumerate(blocks):
+            scale = partial(_scale, block, row_of, layer)
             hooks.enter_context(block.output.register_forward_pre_hook(scale))
         yield
