@@ -78,6 +78,7 @@ add_library(attnc_models OBJECT
   model/config.cpp
   model/families.cpp
   model/folder.cpp
+  model/layer_file.cpp
   model/loading.cpp
   model/model.cpp
   model/rope.cpp

@@ -1,7 +1,5 @@
 add_library(attnc_formats STATIC EXCLUDE_FROM_ALL
-  formats/layer_weights.cpp
   formats/npy.cpp
-  formats/safetensors.cpp
   formats/shape.cpp)
 target_link_libraries(attnc_formats PUBLIC attnc_schedules attnc::attnc attnc_json)
 target_compile_options(attnc_formats PRIVATE -O1)

@@ -27,6 +27,11 @@ Checkpoint::Checkpoint(Folder folder, const std::string& listing)
   for (const std::string& tensor : shard(listing).names()) shard_of_[tensor] = listing;
 }
 
+Checkpoint::Checkpoint(Safetensors file) : listing_(file.file()) {
+  for (const std::string& tensor : file.names()) shard_of_[tensor] = listing_;
+  opened_.emplace(listing_, std::move(file));
+}
+
 void Checkpoint::read_index(const std::string& index) {
   const Json shards = folder_.read_json(index)["weight_map"];
   if (!shards.is_object())
@@ -71,13 +76,9 @@ const Safetensors& Checkpoint::shard(const std::string& name) {
 }
 
 const Safetensors& Checkpoint::file_of(const std::string& tensor) {
-  const auto missing = [&](const std::string& file) {
-    return FormatError(file, fmt::format("there is no tensor '{}'", tensor));
-  };
-  if (!contains(tensor)) throw missing(listing_);
-  const Safetensors& file = shard(shard_of_.at(tensor));
-  if (!file.contains(tensor)) throw missing(file.file());
-  return file;
+  if (!contains(tensor))
+    throw FormatError(listing_, fmt::format("there is no tensor '{}'", tensor));
+  return shard(shard_of_.at(tensor));
 }
 
 }  // namespace attnc::model

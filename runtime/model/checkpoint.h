@@ -17,6 +17,7 @@ class Checkpoint {
   /// Returns the file that lists a folder's tensors: `named`, or else the usual one that is there.
   static std::string listing_in(const Folder& folder, const std::string& named);
   Checkpoint(Folder folder, const std::string& listing);
+  explicit Checkpoint(Safetensors file);
 
   /// The file that lists the tensors.
   const std::string& listing() const { return listing_; }

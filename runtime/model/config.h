@@ -47,6 +47,8 @@ const Family& family_of(const Fields& given);
 class Config : public Fields {
  public:
   explicit Config(const Fields& given);
+  /// Takes the settings as they are.
+  Config(Fields settings, const Family& family) : Fields(std::move(settings)), family_(family) {}
 
   const Family& family() const { return family_; }
 

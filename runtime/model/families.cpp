@@ -59,45 +59,50 @@ std::vector<Family> make_families() {
 
   // clang-format off
   return {
-      {{"gpt2"},
-       {{"decoder", "h.{}.attn.", conv1d("c_attn")},
-        {"cross", "h.{}.crossattention.", conv1d("q_attn"), "add_cross_attention"}},
-       R"({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
+      {.types = {"gpt2"},
+       .parts = {{"decoder", "h.{}.attn.", conv1d("c_attn")},
+                 {"cross", "h.{}.crossattention.", conv1d("q_attn"), "add_cross_attention"}},
+       .defaults = R"({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
            "scale_attn_weights": true, "scale_attn_by_inverse_layer_idx": false,
            "add_cross_attention": false})",
-       {{"n_embd", "hidden_size"}, {"n_layer", "num_hidden_layers"},
-        {"n_head", "num_attention_heads"}}},
+       .synonyms = {{"n_embd", "hidden_size"}, {"n_layer", "num_hidden_layers"},
+                    {"n_head", "num_attention_heads"}},
+       .input_norm = "ln_1"},
 
-      {{"bert", "roberta", "xlm-roberta"},
-       {{"encoder", "encoder.layer.{}.attention.", bert, "", "is_decoder"},
-        {"decoder", "encoder.layer.{}.attention.", bert, "is_decoder"},
-        {"cross", "encoder.layer.{}.crossattention.", bert, "add_cross_attention"}},
-       R"({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
-           "is_decoder": false, "add_cross_attention": false})"},
+      {.types = {"bert", "roberta", "xlm-roberta"},
+       .parts = {{"encoder", "encoder.layer.{}.attention.", bert, "", "is_decoder"},
+                 {"decoder", "encoder.layer.{}.attention.", bert, "is_decoder"},
+                 {"cross", "encoder.layer.{}.crossattention.", bert, "add_cross_attention"}},
+       .defaults = R"({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
+           "is_decoder": false, "add_cross_attention": false})",
+       .input_norm = ""},
 
-      {{"distilbert"},
-       {{"encoder", "transformer.layer.{}.attention.",
-         projections({"q_lin", "k_lin", "v_lin", "out_lin"}, kAlways, kAlways)}},
-       R"({"hidden_size": 768, "num_hidden_layers": 6, "num_attention_heads": 12})",
-       {{"dim", "hidden_size"}, {"n_layers", "num_hidden_layers"},
-        {"n_heads", "num_attention_heads"}}},
+      {.types = {"distilbert"},
+       .parts = {{"encoder", "transformer.layer.{}.attention.",
+                  projections({"q_lin", "k_lin", "v_lin", "out_lin"}, kAlways, kAlways)}},
+       .defaults = R"({"hidden_size": 768, "num_hidden_layers": 6, "num_attention_heads": 12})",
+       .synonyms = {{"dim", "hidden_size"}, {"n_layers", "num_hidden_layers"},
+                    {"n_heads", "num_attention_heads"}},
+       .input_norm = ""},
 
-      {{"vit"},
-       {{"encoder", "encoder.layer.{}.attention.", vit},
-        {"encoder", "layers.{}.attention.", usual("qkv_bias", kAlways)}},
-       R"({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
-           "head_dim": null, "qkv_bias": true})"},
+      {.types = {"vit"},
+       .parts = {{"encoder", "encoder.layer.{}.attention.", vit},
+                 {"encoder", "layers.{}.attention.", usual("qkv_bias", kAlways)}},
+       .defaults = R"({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
+           "head_dim": null, "qkv_bias": true})",
+       .reads_tokens = false},
 
-      {{"whisper"},
-       {{"encoder", "encoder.layers.{}.self_attn.", whisper, "", "",
-         "encoder_layers", "encoder_attention_heads"},
-        {"decoder", "decoder.layers.{}.self_attn.", whisper, "", "",
-         "decoder_layers", "decoder_attention_heads"},
-        {"cross", "decoder.layers.{}.encoder_attn.", whisper, "", "",
-         "decoder_layers", "decoder_attention_heads"}},
-       R"({"hidden_size": 384, "encoder_layers": 4, "encoder_attention_heads": 6,
+      {.types = {"whisper"},
+       .parts = {{"encoder", "encoder.layers.{}.self_attn.", whisper, "", "",
+                  "encoder_layers", "encoder_attention_heads"},
+                 {"decoder", "decoder.layers.{}.self_attn.", whisper, "", "",
+                  "decoder_layers", "decoder_attention_heads"},
+                 {"cross", "decoder.layers.{}.encoder_attn.", whisper, "", "",
+                  "decoder_layers", "decoder_attention_heads"}},
+       .defaults = R"({"hidden_size": 384, "encoder_layers": 4, "encoder_attention_heads": 6,
            "decoder_layers": 4, "decoder_attention_heads": 6})",
-       {{"d_model", "hidden_size"}}},
+       .synonyms = {{"d_model", "hidden_size"}},
+       .reads_tokens = false},
 
       {.types = {"gpt_neox"},
        .parts = {{"decoder", "layers.{}.attention.", neox}},
@@ -151,7 +156,8 @@ std::vector<Family> make_families() {
            "query_pre_attn_scalar": 256, "attn_logit_softcapping": 50, "sliding_window": 4096,
            "sliding_window_pattern": 2, "layer_types": null, "rope_theta": 1e4,
            "max_position_embeddings": 8192})",
-       .fixed = {"sliding_window_pattern"}},
+       .fixed = {"sliding_window_pattern"},
+       .gain_offset = 1},
 
       {.types = {"gemma3_text"},
        .parts = decoder(normalised),
@@ -194,6 +200,17 @@ const std::vector<Family>& families() {
   return kAll;
 }
 
+const Family& lone_layers() {
+  const auto part = [](const std::string& qkv, const std::string& out, bool transposed) {
+    const Names names = {
+        .out = {out, Module::kIfStored}, .transposed = transposed, .qkv = {qkv, Module::kIfStored}};
+    return Part{.name = "decoder", .names = names, .heads = "heads"};
+  };
+  static const Family kBoth = {
+      .parts = {part("qkv", "proj", false), part("c_attn", "c_proj", true)}};
+  return kBoth;
+}
+
 const std::map<std::string, Wrapper>& wrappers() {
   static const std::map<std::string, Wrapper> kAll = {{"gemma3", {"gemma3_text", true}},
                                                       {"llava", {"llama"}},
@@ -220,9 +237,10 @@ const std::vector<std::string>& roots() {
 
 // Older checkpoints hold a causal mask and the frequencies, which Transformers does not read
 // either. BERT keeps the normalisation after its residual sum beside its attention.
-bool is_spare(std::string_view name) {
-  return name == "bias" || name == "masked_bias" || name == "rotary_emb.inv_freq" ||
-         name.starts_with("output.LayerNorm.");
+const std::vector<std::string>& spare_tensors() {
+  static const std::vector<std::string> kAll = {"bias", "masked_bias", "rotary_emb.inv_freq",
+                                                "output.LayerNorm"};
+  return kAll;
 }
 
 }  // namespace attnc::model

@@ -11,9 +11,10 @@ namespace attnc::model {
 /// A module with a weight.
 struct Module {
   static constexpr std::string_view kAlways = "always";
+  static constexpr std::string_view kIfStored = "if stored";
 
   std::string name;
-  /// It has a bias never, if this is empty, or always, or if the setting of this name is true.
+  /// It has a bias never, if this is empty, or as above, or if the setting of this name is true.
   std::string_view bias;
 };
 
@@ -25,6 +26,7 @@ struct Names {
   bool transposed = false;  ///< Weights are [inputs, outputs].
   std::string q_norm, k_norm, sinks;
 
+  Module qkv;  ///< In place of q, k and v, it stays one matrix.
   Module q_down, q_up, kv_down, kv_up;
   std::string q_down_norm, kv_down_norm;
 };
@@ -54,6 +56,11 @@ struct Family {
   std::string_view default_rope = "{}";
   float gain_offset = 0;  ///< Added to each stored gain of a normalisation.
 
+  /// attnc.heads takes the families that run on tokens alone, and folds in the norm before
+  /// attention.
+  bool reads_tokens = true;
+  std::string_view input_norm = "input_layernorm";
+
   /// The classes that the family's publisher ships beside its weights, which attend as
   /// Transformers' do.
   std::string publisher;
@@ -61,6 +68,8 @@ struct Family {
 };
 
 const std::vector<Family>& families();
+/// The spellings of a layer in a file with no config.
+const Family& lone_layers();
 
 /// A type of model that runs the one in its `text_config` as that would run alone.
 struct Wrapper {
@@ -72,7 +81,7 @@ const std::map<std::string, Wrapper>& wrappers();
 /// What a checkpoint may put before a scope, since it depends on the class that saved it.
 const std::vector<std::string>& roots();
 
-/// Whether a tensor under a layer's scope has no part in its attention.
-bool is_spare(std::string_view name);
+/// What a model may have under a layer's scope that has no part in its attention.
+const std::vector<std::string>& spare_tensors();
 
 }  // namespace attnc::model

@@ -81,7 +81,8 @@ Scope Model::find_scope(std::string_view part, int64_t layer) {
   for (const Part* each : spellings) {
     for (const std::string& root : roots()) {
       const std::string prefix = root + fmt::format(fmt::runtime(each->scope), layer);
-      if (!checkpoint().names_under(prefix).empty()) found.push_back({prefix, each->names});
+      if (!checkpoint().names_under(prefix).empty())
+        found.push_back({prefix, *each, spare_tensors()});
     }
   }
   if (found.size() == 1) return found.front();
@@ -96,16 +97,13 @@ Scope Model::find_scope(std::string_view part, int64_t layer) {
 attnc_dtype Model::weight_type(std::string_view part, int64_t layer) {
   if (!folder_.open(listing_)) return dtype_;
   const Scope scope = find_scope(part, layer);
-  const std::string name = scope.prefix + scope.names.out.name + ".weight";
+  const std::string name = scope.prefix + scope.part.names.out.name + ".weight";
   return checkpoint().is_at_hand(name) ? checkpoint().file_of(name).float_type(name) : dtype_;
 }
 
 std::unique_ptr<LoadedLayer> Model::read(std::string_view part, int64_t layer) {
-  auto loaded = std::make_unique<LoadedLayer>(LoadedLayer{settings(part, layer)});
-  loaded->config = loaded->settings.layer_config();
-  const Scope scope = find_scope(part, layer);
-  read_tensors(*config_, checkpoint(), scope, *loaded);
-  return loaded;
+  settings(part, layer);  // A fault of the config is told before one of the weights.
+  return read_layer(*config_, checkpoint(), find_scope(part, layer), layer);
 }
 
 }  // namespace attnc::model

@@ -159,9 +159,21 @@ std::vector<std::string> Safetensors::names() const {
   return names;
 }
 
-attnc_dtype Safetensors::float_type(const std::string& name) const {
+const Safetensors::Entry& Safetensors::entry(const std::string& name) const {
   if (!contains(name)) throw FormatError(file_, fmt::format("there is no tensor '{}'", name));
-  const std::string& type = entries_.at(name).dtype;
+  return entries_.at(name);
+}
+
+std::string Safetensors::bytes(const std::string& name) const {
+  std::string bytes(entry(name).end - entry(name).begin, '\0');
+  stream_->seekg(static_cast<std::streamoff>(data_start_ + entry(name).begin))
+      .read(bytes.data(), std::ssize(bytes));
+  if (!*stream_) throw FormatError(file_, fmt::format("'{}' could not be read", name));
+  return bytes;
+}
+
+attnc_dtype Safetensors::float_type(const std::string& name) const {
+  const std::string& type = entry(name).dtype;
   if (type == "F64" || type == "F32") return ATTNC_F32;
   if (type == "F16") return ATTNC_F16;
   if (type == "BF16") return ATTNC_BF16;
@@ -171,14 +183,9 @@ attnc_dtype Safetensors::float_type(const std::string& name) const {
 }
 
 Array Safetensors::read(const std::string& name) const {
-  Array array = {float_type(name), shape(name), {}};
-  const Entry& entry = entries_.at(name);
-  const auto size = static_cast<int64_t>(entry.end - entry.begin);
-  array.bytes.resize(size);
-  stream_->seekg(static_cast<std::streamoff>(data_start_ + entry.begin))
-      .read(array.bytes.data(), size);
-  if (!*stream_) throw FormatError(file_, fmt::format("'{}' could not be read", name));
-  if (entry.dtype != "F64") return array;
+  Array array = {float_type(name), shape(name), bytes(name)};
+  if (entry(name).dtype != "F64") return array;
+  const int64_t size = std::ssize(array.bytes);
   for (int64_t i = 0; i < size / 8; ++i) {
     if (!narrow<double, float>(&array.bytes[i * 8], &array.bytes[i * 4]))
       throw FormatError(file_, fmt::format("element {} of '{}' does not fit in f32", i, name));

@@ -26,9 +26,8 @@ class Safetensors {
   const std::string& file() const { return file_; }
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const { return entries_.contains(name); }
-  const std::vector<int64_t>& shape(const std::string& name) const {
-    return entries_.at(name).shape;
-  }
+  const std::vector<int64_t>& shape(const std::string& name) const { return entry(name).shape; }
+  std::string bytes(const std::string& name) const;
 
   /// The type that `read` gives. Throws Refusal for a quantised tensor.
   attnc_dtype float_type(const std::string& name) const;
@@ -45,6 +44,7 @@ class Safetensors {
     uint64_t begin, end;
   };
 
+  const Entry& entry(const std::string& name) const;
   void parse_header(const std::string& text);
   void add_entry(const std::string& name, const nlohmann::json& value);
   void check_layout(uint64_t data_size) const;

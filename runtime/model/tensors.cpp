@@ -58,7 +58,8 @@ class TensorReader {
       : config_(config),
         checkpoint_(checkpoint),
         prefix_(scope.prefix),
-        names_(scope.names),
+        ignored_(scope.ignored),
+        names_(scope.part.names),
         layer_(layer),
         s_(layer.settings),
         c_(layer.config),
@@ -77,7 +78,10 @@ class TensorReader {
       c_.sinks = sinks.data();
     }
     for (const std::string& name : checkpoint_.names_under(prefix_)) {
-      if (used_.contains(name) || is_spare(name.substr(prefix_.size()))) continue;
+      const auto covers = [&](const std::string& item) {
+        return (name + ".").starts_with(prefix_ + item + ".");
+      };
+      if (used_.contains(name) || std::ranges::any_of(ignored_, covers)) continue;
       throw Refusal(checkpoint_.listing(),
                     fmt::format("the layer has the tensor '{}', which attnc would not use", name));
     }
@@ -92,6 +96,11 @@ class TensorReader {
 
   void read_inputs(int64_t heads) {
     const int64_t kv_rows = std::ssize(kept_.kv_heads) * s_.head_dim;
+    if (!names_.qkv.name.empty()) {
+      read({{names_.qkv, (heads * s_.head_dim) + (2 * kv_rows), c_.qkv_weight, c_.qkv_bias}},
+           s_.d_model);
+      return;
+    }
     const std::array<Target, 3> all = {{{names_.q, heads * s_.head_dim, c_.q_weight, c_.q_bias},
                                         {names_.k, kv_rows, c_.k_weight, c_.k_bias},
                                         {names_.v, kv_rows, c_.v_weight, c_.v_bias}}};
@@ -130,7 +139,9 @@ class TensorReader {
     };
     const attnc_matrix weight = names_.transposed ? transposed(matrix(".weight", {columns, rows}))
                                                   : matrix(".weight", {rows, columns});
-    const bool biased = module.bias == Module::kAlways || config_.flag(module.bias);
+    const bool biased = module.bias == Module::kIfStored
+                            ? checkpoint_.contains(prefix_ + module.name + ".bias")
+                            : module.bias == Module::kAlways || config_.flag(module.bias);
     const attnc_matrix bias = biased ? matrix(".bias", {rows}) : attnc_matrix{};
     int64_t first = 0;
     for (const Target& target : targets) {
@@ -162,6 +173,7 @@ class TensorReader {
   const Config& config_;
   Checkpoint& checkpoint_;
   const std::string& prefix_;
+  const std::vector<std::string>& ignored_;
   const Names& names_;
   LoadedLayer& layer_;
   const Settings& s_;
@@ -172,9 +184,12 @@ class TensorReader {
 
 }  // namespace
 
-void read_tensors(const Config& config, Checkpoint& checkpoint, const Scope& scope,
-                  LoadedLayer& layer) {
-  TensorReader(config, checkpoint, scope, layer).read();
+std::unique_ptr<LoadedLayer> read_layer(const Config& config, Checkpoint& checkpoint,
+                                        const Scope& scope, int64_t layer) {
+  auto loaded = std::make_unique<LoadedLayer>(LoadedLayer{{config, scope.part, layer}});
+  loaded->config = loaded->settings.layer_config();
+  TensorReader(config, checkpoint, scope, *loaded).read();
+  return loaded;
 }
 
 }  // namespace attnc::model

@@ -4,6 +4,7 @@
 #include <attnc/attnc.h>
 
 #include <deque>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -23,11 +24,12 @@ struct LoadedLayer {
 /// Where a layer's tensors are in a checkpoint.
 struct Scope {
   std::string prefix;
-  const Names& names;
+  const Part& part;
+  /// Tensors and modules after the prefix that are no part of the attention. Any other is refused.
+  std::vector<std::string> ignored;
 };
 
-/// Adds the tensors to a layer that has its settings. Any other under the scope is refused.
-void read_tensors(const Config& config, Checkpoint& checkpoint, const Scope& scope,
-                  LoadedLayer& layer);
+std::unique_ptr<LoadedLayer> read_layer(const Config& config, Checkpoint& checkpoint,
+                                        const Scope& scope, int64_t layer);
 
 }  // namespace attnc::model

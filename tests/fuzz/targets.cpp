@@ -8,9 +8,9 @@
 #include "dsl/language/derivative.h"
 #include "dsl/language/parser.h"
 #include "dsl/language/spec.h"
+#include "runtime/model/layer_file.h"
 #include "runtime/model/model.h"
 #include "tests/fuzz/random_call.h"
-#include "tools/formats/layer_weights.h"
 #include "tools/formats/npy.h"
 #include "tools/formats/shape.h"
 
@@ -65,11 +65,11 @@ void fuzz_npy(const std::string& bytes) try {
 }
 
 void fuzz_safetensors(const std::string& bytes) try {
-  const tools::Safetensors file(std::make_unique<std::istringstream>(bytes), "fuzz");
-  const tools::LayerWeights weights(file, "", file.metadata().empty() ? 2 : 0, 0);
-  const LayerConfig config = weights.config();
+  model::Safetensors file(std::make_unique<std::istringstream>(bytes), "fuzz");
+  const model::LayerChoice choice = {.heads = file.metadata().empty() ? 2 : 0};
+  const auto loaded = model::read_layer_file(std::move(file), choice);
   attnc_layer* layer = nullptr;
-  expect_invariant(attnc_layer_create(&config, nullptr, &layer) <= ATTNC_UNSUPPORTED);
+  expect_invariant(attnc_layer_create(&loaded->config, nullptr, &layer) <= ATTNC_UNSUPPORTED);
   attnc_layer_destroy(layer);
 } catch (const tools::FormatError&) {  // NOLINT(bugprone-empty-catch)
 }

@@ -4,8 +4,8 @@
 
 #include <sstream>
 
+#include "runtime/model/safetensors.h"
 #include "tools/formats/npy.h"
-#include "tools/formats/safetensors.h"
 
 namespace attnc::test {
 namespace {
@@ -17,7 +17,7 @@ std::string npy_file(const std::string& header) {
   return std::string("\x93NUMPY\1\0", 8) + static_cast<char>(header.size()) + '\0' + header;
 }
 
-tools::Safetensors safetensors_file(const std::string& header, const std::string& data = "") {
+model::Safetensors safetensors_file(const std::string& header, const std::string& data = "") {
   const uint64_t size = header.size();
   const std::string prefix(reinterpret_cast<const char*>(&size), sizeof(size));
   return {std::make_unique<std::istringstream>(prefix + header + data), "w.safetensors"};

@@ -91,8 +91,8 @@ void layer_of_model(const LayerFlags& a) {
 
 void layer_of_file(const LayerFlags& a) {
   if (a.file.path.empty()) throw CLI::RequiredError("--weights, or --model,");
-  const LayerWeights weights = a.file.read();
-  LayerConfig config = weights.config();
+  const auto loaded = a.file.read();
+  LayerConfig config = detail::copy_of(loaded->config);
   config.has_scale = a.scale ? 1 : 0;
   config.scale = a.scale.value_or(0);
   if (!a.rotary.empty())

@@ -3,14 +3,13 @@
 
 #include <CLI/CLI.hpp>
 #include <string>
-#include <vector>
 
+#include "runtime/model/layer_file.h"
 #include "tools/cli/values.h"
-#include "tools/formats/layer_weights.h"
 
 namespace attnc::tools {
 
-struct LayerFile {
+struct LayerFile : model::LayerChoice {
   /// Returns --weights, which the other flags need.
   CLI::Option* add_options(CLI::App& command) {
     auto* const weights = command.add_option("--weights", path, "A .safetensors file")
@@ -29,11 +28,9 @@ struct LayerFile {
     return weights;
   }
 
-  LayerWeights read() const { return {Safetensors::open(path), prefix, heads, kv_heads, ignored}; }
+  auto read() const { return read_layer_file(model::Safetensors::open(path), *this); }
 
-  std::string path, prefix;
-  std::vector<std::string> ignored;
-  int64_t heads = 0, kv_heads = 0;
+  std::string path;
 };
 
 }  // namespace attnc::tools

@@ -1,7 +1,9 @@
 #include <fmt/format.h>
 
+#include <attnc/attnc.hpp>
 #include <memory>
 
+#include "compiler/base/files.h"
 #include "tools/cli/command.h"
 #include "tools/cli/layer_file.h"
 
@@ -15,10 +17,9 @@ struct PruneFlags {
 };
 
 void prune(const PruneFlags& a) {
-  const LayerWeights weights = a.file.read();
-  const Pruned pruned(weights.config(), a.remove);
+  const Pruned pruned(detail::copy_of(a.file.read()->config), a.remove);
   const LayerConfig config = pruned.config();
-  write_pruned(a.output, config);
+  compiler::write_atomically(a.output, {model::pruned_file(config)});
   fmt::print("wrote {} with {} of {} heads\n", a.output, config.kept_count, config.heads);
 }
 

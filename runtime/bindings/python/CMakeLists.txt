@@ -15,7 +15,7 @@ nanobind_add_module(_native ${abi} NOMINSIZE NB_SUPPRESS_WARNINGS
   native/openmp.cpp
   native/quick_call.cpp
   native/signals.cpp)
-target_link_libraries(_native PRIVATE attnc::attnc attnc_fmt ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE attnc::attnc attnc_fmt attnc_json ${CMAKE_DL_LIBS})
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)

@@ -146,6 +146,9 @@ def test_tensors_of_the_layer_that_would_go_unused(prefix):
         save(**{name: normal(12, 8, 8)})
         assert f"'{prefix}{name}'" in cli(*LAYER, "--prefix", prefix, status=1)
         assert f"'{prefix}{name}'" in cli(*PRUNE, "--remove", 1, "--prefix", prefix, status=1)
+    for bias in (normal(8, 8), np.tri(8) - np.tri(8, k=-3), np.zeros((8, 8))):
+        save(bias=bias)
+        assert f"'{prefix}bias'" in cli(*LAYER, "--prefix", prefix, status=1)
     save(**{"mlp.up.weight": normal(4), "norm": normal(4)})
     assert "'" + prefix + "norm'" in cli(*LAYER, "--prefix", prefix, "--ignore", "mlp", status=1)
     cli(*LAYER, "--prefix", prefix, "--ignore", "mlp,norm")
@@ -163,7 +166,7 @@ def test_python_refuses_unused_tensors_too():
     with pytest.raises(ValueError, match=r"small: .*q_norm\.weight"):
         attnc.LayerWeights.load("small")
     save_file(tensors, "small", metadata | {"head_dim": "4"})
-    with pytest.raises(ValueError, match="head_dim is 4"):
+    with pytest.raises(ValueError, match='head_dim is "4"'):
         attnc.LayerWeights.load("small")
 
 

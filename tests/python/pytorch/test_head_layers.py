@@ -107,7 +107,7 @@ def test_python_and_the_command_read_each_others_files(tmp_path):
     layer = "layer", "--weights", "b.safetensors", "--input", "x.npy", "-o", "y.npy"
     cli(*layer, cwd=tmp_path)
     assert np.array_equal(np.load(tmp_path / "y.npy"), expected.layer()(X))
-    assert "heads is 6, counted before pruning" in cli(*layer, "--heads", 3, cwd=tmp_path, status=1)
+    assert 'heads is "6"; it is counted before' in cli(*layer, "--heads", 3, cwd=tmp_path, status=1)
 
     tensors = load_file(tmp_path / "b.safetensors")
     good = {
@@ -119,9 +119,9 @@ def test_python_and_the_command_read_each_others_files(tmp_path):
     }
     for change, words in [
         ({"attnc_format": "2"}, "attnc_format"),
-        ({"kept_heads": "2,x,5"}, "'x'"),
+        ({"kept_heads": "2,x,5"}, "2,x,5"),
         ({"kept_heads": "2,3,6"}, "kept_heads"),
-        ({"kept_heads": "0,3,5"}, "qkv_weight has shape"),
+        ({"kept_heads": "0,3,5"}, "'qkv.weight' has shape"),
     ]:
         save_file(tensors, tmp_path / "b.safetensors", good | change)
         assert words in cli(*layer, cwd=tmp_path, status=1)

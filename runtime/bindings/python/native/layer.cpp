@@ -135,15 +135,7 @@ void bind_layer(nb::module_& module, nb::class_<Library>& library_class) {
   const auto optional = nb::arg().none();
   library_class.def("layer", make_layer, plain, plain, optional).def("load_cache", load_cache);
   module.def("plan_pruning", plan_pruning);
-  nb::class_<Model>(module, "Model")
-      .def("__init__",
-           [](Model* self, const nb::bytes& folder) { new (self) Model(folder.c_str()); })
-      .def(
-          "read",
-          [](nb::pointer_and_handle<Model> self, int64_t layer, nb::handle part) {
-            return read_model_layer(self.h, layer, text_or_null(part));
-          },
-          plain, optional);
+  bind_checkpoints(module);
   nb::class_<Cache>(module, "Cache")
       .def("length", &Cache::length)
       .def("reorder", &Cache::reorder)

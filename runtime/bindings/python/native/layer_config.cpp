@@ -1,9 +1,12 @@
 #include "runtime/bindings/python/native/layer_config.h"
 
 #include <array>
+#include <sstream>
 #include <type_traits>
 
+#include "runtime/bindings/python/native/library.h"
 #include "runtime/call/layer/roles.h"
+#include "runtime/model/layer_file.h"
 
 namespace attnc::python {
 namespace {
@@ -77,31 +80,8 @@ nb::object view_of(const attnc_matrix& m, bool as_row, nb::handle owner) {
       .cast();
 }
 
-}  // namespace
-
-LayerFields::LayerFields(const nb::dict& fields) {
-  const auto take = [&]<class T>(const char* name, T& field, auto...) {
-    if (!fields.contains(name)) return;
-    if constexpr (std::is_pointer_v<T>) {
-      field = views.data<std::remove_pointer_t<T>>(fields[name]);
-    } else {
-      field = static_cast<T>(
-          nb::cast<std::conditional_t<std::is_integral_v<T>, T, double>>(fields[name]));
-    }
-  };
-  for_each_field(config, {}, take);
-  for_each_field(scaling, {}, take);
-  if (scaling.rope_type != 0) config.rotary_scaling = &scaling;
-  for (const runtime::MatrixField& field : runtime::kMatrixFields) {
-    if (fields.contains(field.name)) config.*field.given = views.matrix(fields[field.name]);
-  }
-}
-
-nb::tuple read_model_layer(nb::handle model, int64_t layer, const char* part) {
-  LayerConfig config = [&, &opened = nb::cast<Model&>(model)] {
-    const nb::gil_scoped_release unlocked;
-    return opened.read(layer, part);
-  }();
+/// Returns a layer's fields, and its matrices apart. Those view the memory of `owner`.
+nb::tuple fields_of(attnc_layer_config config, nb::handle owner) {
   const nb::dict fields;
   const auto give = [&]<class T>(const char* name, const T& field, auto... length) {
     if (field == T{}) return;
@@ -123,9 +103,82 @@ nb::tuple read_model_layer(nb::handle model, int64_t layer, const char* part) {
   const nb::dict matrices;
   for (const runtime::MatrixField& field : runtime::kMatrixFields) {
     const attnc_matrix& m = config.*field.given;
-    if (m.data) matrices[field.name] = view_of(m, field.is_bias, model);
+    if (m.data) matrices[field.name] = view_of(m, field.is_bias, owner);
   }
   return nb::make_tuple(fields, matrices);
+}
+
+nb::tuple read_model_layer(nb::pointer_and_handle<Model> model, int64_t layer, nb::handle part) {
+  const LayerConfig config = [&, name = text_or_null(part)] {
+    const nb::gil_scoped_release unlocked;
+    return model.p->read(layer, name);
+  }();
+  return fields_of(config, model.h);
+}
+
+nb::tuple read_pruned(const nb::bytes& bytes, const std::string& name) try {
+  auto stream = std::make_unique<std::istringstream>(std::string(bytes.c_str(), bytes.size()));
+  auto* const layer = model::read_layer_file({std::move(stream), name}, {}).release();
+  return fields_of(layer->config, nb::capsule(layer, [](void* owned) noexcept {
+                     delete static_cast<model::LoadedLayer*>(owned);
+                   }));
+} catch (const model::FormatError& error) {
+  throw nb::value_error(error.what());
+}
+
+nb::bytes write_pruned(const nb::dict& fields) {
+  const std::string bytes = model::pruned_file(LayerFields(fields).config);
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+/// Returns where each type of language model has its self-attention.
+nb::dict text_families() {
+  using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+  const nb::object record = nb::module_::import_("types").attr("SimpleNamespace");
+  const nb::dict all;
+  for (const model::Family& family : model::families()) {
+    if (!family.reads_tokens) continue;
+    const model::Part& part = family.parts.front();
+    const model::Names& n = part.names;
+    for (const std::string_view type : family.types) {
+      all[nb::cast(type)] =
+          record("part"_a = part.name, "unless"_a = part.unless, "scope"_a = part.scope,
+                 "q"_a = n.q.name, "k"_a = n.k.name, "v"_a = n.v.name, "out"_a = n.out.name,
+                 "by_head"_a = n.by_head, "q_up"_a = n.q_up.name, "kv_up"_a = n.kv_up.name,
+                 "input_norm"_a = family.input_norm, "gain_offset"_a = family.gain_offset);
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
+LayerFields::LayerFields(const nb::dict& fields) {
+  const auto take = [&]<class T>(const char* name, T& field, auto...) {
+    if (!fields.contains(name)) return;
+    if constexpr (std::is_pointer_v<T>) {
+      field = views.data<std::remove_pointer_t<T>>(fields[name]);
+    } else {
+      field = static_cast<T>(
+          nb::cast<std::conditional_t<std::is_integral_v<T>, T, double>>(fields[name]));
+    }
+  };
+  for_each_field(config, {}, take);
+  for_each_field(scaling, {}, take);
+  if (scaling.rope_type != 0) config.rotary_scaling = &scaling;
+  for (const runtime::MatrixField& field : runtime::kMatrixFields) {
+    if (fields.contains(field.name)) config.*field.given = views.matrix(fields[field.name]);
+  }
+}
+
+void bind_checkpoints(nb::module_& module) {
+  nb::class_<Model>(module, "Model")
+      .def("__init__",
+           [](Model* self, const nb::bytes& folder) { new (self) Model(folder.c_str()); })
+      .def("read", read_model_layer, nb::arg(), nb::arg().none());
+  module.def("read_pruned", read_pruned)
+      .def("write_pruned", write_pruned)
+      .def("text_families", text_families);
 }
 
 }  // namespace attnc::python

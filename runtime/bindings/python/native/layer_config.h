@@ -18,7 +18,7 @@ struct LayerFields {
   LayerConfig config;
 };
 
-/// Returns the fields of a model's layer, and its matrices apart. Those view the model's memory.
-nb::tuple read_model_layer(nb::handle model, int64_t layer, const char* part);
+/// Adds the reader of checkpoints, and its families.
+void bind_checkpoints(nb::module_& module);
 
 }  // namespace attnc::python

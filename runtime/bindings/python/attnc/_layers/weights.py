@@ -3,18 +3,17 @@
 import importlib
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from .. import _native
-from .._arrays import FLOATS, checked, contiguous
+from .._arrays import FLOATS, checked, contiguous, export
 from .._scalars import integer
 from .._tensors import torch_of
 from .layer import Layer
-
-_FORMAT = "1"
-_TENSORS = ("qkv.weight", "qkv.bias", "proj.weight", "proj.bias")
 
 
 def head_list(heads: Iterable[int], count: int, name: str) -> list[int]:
@@ -108,60 +107,45 @@ class LayerWeights:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a safetensors file atomically. It needs the package `safetensors`."""
-        tensors = {}
-        for name in _TENSORS:
-            if (array := getattr(self, name.replace(".", "_"))) is not None:
+        """Writes a safetensors file atomically."""
+        fields = {name: getattr(self, name) for name in ("heads", "kv_heads", "head_dim")}
+        fields |= {
+            "kept_heads": np.array(self.kept_heads, np.int32),
+            "kept_count": len(self.kept_heads),
+        }
+        for name in ("qkv_weight", "qkv_bias", "proj_weight", "proj_bias"):
+            if (array := getattr(self, name)) is not None:
                 array = checked(array.detach() if torch_of(array) else array, name, FLOATS, [1, 2])
-                tensors[name] = contiguous(array)
-        metadata = {name: str(getattr(self, name)) for name in ("heads", "kv_heads", "head_dim")}
-        metadata |= {"attnc_format": _FORMAT, "kept_heads": ",".join(map(str, self.kept_heads))}
-        writer = "safetensors.torch" if torch_of(self.qkv_weight) else "safetensors.numpy"
-        write_atomically(Path(path), importlib.import_module(writer).save(tensors, metadata))
+                fields[name] = export(contiguous(array))
+        write_atomically(Path(path), _native.write_pruned(fields))
 
     @staticmethod
     def load(
         path: str | os.PathLike[str], framework: Literal["numpy", "torch"] = "numpy"
     ) -> "LayerWeights":
         """Reads what `save` or `attnc prune` wrote. Any other tensor in the file is an error."""
-        from safetensors import SafetensorError, safe_open  # noqa: PLC0415
-
+        if framework not in ("numpy", "torch"):
+            raise ValueError(f"framework is {framework!r}; it must be 'numpy' or 'torch'")
+        name = os.fsencode(path).decode(errors="replace")
+        fields, views = _native.read_pruned(Path(path).read_bytes(), name)
         try:
-            with safe_open(path, framework) as file:
-                metadata = file.metadata() or {}
-                if (version := metadata.get("attnc_format")) != _FORMAT:
-                    raise ValueError(
-                        f"its attnc_format is {version}, but this attnc reads {_FORMAT}"
-                    )
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if unknown := [name for name, x in tensors.items() if not _is_known(name, x.shape)]:
-                raise ValueError(f"it has tensors that the layer would not use: {unknown}")
-            weights = LayerWeights(
-                tensors["qkv.weight"],
-                tensors["proj.weight"],
-                int(metadata["heads"]),
-                kv_heads=int(metadata["kv_heads"]),
-                qkv_bias=tensors.get("qkv.bias"),
-                proj_bias=tensors.get("proj.bias"),
-                kept_heads=map(int, metadata["kept_heads"].split(",")),
-            )
-            if (stated := int(metadata.get("head_dim", weights.head_dim))) != weights.head_dim:
-                raise ValueError(
-                    f"its head_dim is {stated}, but its weights' is {weights.head_dim}"
-                )
-            return weights
-        except KeyError as error:
-            raise ValueError(f"{path}: {error} is missing") from None
-        except TypeError as error:  # NumPy has no bfloat16.
-            raise ValueError(f"{path}: {error}; load it with framework='torch'") from None
-        except (SafetensorError, ValueError) as error:
-            raise ValueError(f"{path}: {error}") from None
+            arrays = {key: _copied(view, framework) for key, view in views.items()}
+        except TypeError:
+            raise ValueError(
+                f"{name}: NumPy has no bfloat16; load it with framework='torch'"
+            ) from None
+        heads = {key: fields.get(key) for key in ("heads", "kv_heads", "kept_heads")}
+        return LayerWeights(**arrays | heads)
 
 
-def _is_known(name: str, shape: Sequence[int]) -> bool:
-    """A checkpoint may also hold GPT-2's causal mask, and the score that it gave to hidden keys."""
-    is_mask = len(shape) > 1 and shape[-1] == shape[-2] and all(n == 1 for n in shape[:-2])
-    return name in (*_TENSORS, "masked_bias") or (name == "bias" and is_mask)
+def _copied(view: Any, framework: str) -> Any:
+    """The native module gives bfloat16 as uint16."""
+    array = view.copy()
+    if framework == "numpy":
+        return array.view("bfloat16") if view.dtype == np.uint16 else array
+    torch = importlib.import_module("torch")
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if view.dtype == np.uint16 else tensor
 
 
 def write_atomically(path: Path, contents: bytes) -> None:

@@ -1,90 +1,58 @@
-"""Where each architecture keeps its attention, and what the tools share about a whole model."""
+"""Finding a model's attention by the runtime's list of families, and what the tools share."""
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from operator import attrgetter
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._arrays import refuse_booleans
 from ._blocks import Block
 
-
-@dataclass(frozen=True)
-class _Architecture:
-    """Paths: `layers` from the base model, `inputs` from attention, and the rest from a layer."""
-
-    layers: str = "layers"
-    attention: str = "self_attn"
-    output: str = "self_attn.o_proj"
-    norm: str | None = "input_layernorm"
-    inputs: dict[str, str] = field(default_factory=lambda: {kind: f"{kind}_proj" for kind in "qkv"})
-    """As in Block. Of several paths, the first that is not None counts."""
-    gain_offset: float = 0
-
-
-_LLAMA = _Architecture()
-_BERT = _Architecture(
-    "encoder.layer",
-    "attention.self",
-    "attention.output.dense",
-    None,
-    {"q": "query", "k": "key", "v": "value"},
-)
-_ARCHITECTURES = {
-    "gpt2": _Architecture("h", "attn", "attn.c_proj", "ln_1", {"qkv": "c_attn"}),
-    **dict.fromkeys(["bert", "roberta", "xlm-roberta"], _BERT),
-    "distilbert": _Architecture(
-        "transformer.layer",
-        "attention",
-        "attention.out_lin",
-        None,
-        {kind: f"{kind}_lin" for kind in "qkv"},
-    ),
-    "gpt_neox": replace(
-        _LLAMA, attention="attention", output="attention.dense", inputs={"h": "query_key_value"}
-    ),
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gpt_oss"], _LLAMA),
-    "phi3": replace(_LLAMA, inputs={"qkv": "qkv_proj"}),
-    **dict.fromkeys(["gemma2", "gemma3_text"], replace(_LLAMA, gain_offset=1)),
-    "deepseek_v3": replace(_LLAMA, inputs={"q": "q_b_proj q_proj", "l": "kv_b_proj"}),
-}
+_FAMILIES = _native.text_families()
 
 
 def require_supported(config: Any) -> None:
     kind = getattr(config, "model_type", None)
-    if kind not in _ARCHITECTURES:
-        known = ", ".join(_ARCHITECTURES)
+    if kind not in _FAMILIES:
+        known = ", ".join(_FAMILIES)
         raise ValueError(f"the architecture {kind!r} is not supported; attnc.heads knows {known}")
 
 
 def is_causal(config: Any) -> bool:
-    return _ARCHITECTURES[config.model_type].norm is not None or bool(
-        getattr(config, "is_decoder", False)
-    )
+    family = _FAMILIES[config.model_type]
+    return bool(family.part == "decoder" or getattr(config, family.unless, False))
+
+
+def _input_paths(family: Any, config: Any) -> dict[str, str]:
+    """By the kinds of `Block.inputs`."""
+    if family.kv_up:
+        return {"q": family.q_up if config.q_lora_rank else family.q, "l": family.kv_up}
+    if family.by_head:
+        return {"h": family.q}
+    return {"".join(kinds): path for path, kinds in groupby("qkv", vars(family).__getitem__)}
 
 
 def blocks_of(model: Any) -> list[Block]:
-    require_supported(config := getattr(model, "config", None))
-    paths = _ARCHITECTURES[model.config.model_type]
-    heads = model.config.num_attention_heads
+    require_supported(getattr(model, "config", None))
+    config, family = model.config, _FAMILIES[model.config.model_type]
+    layers, _, scope = family.scope.partition(".{}.")
+    heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", heads)
 
     def block(layer: Any) -> Block:
-        attention = attrgetter(paths.attention)(layer)
-        inputs = {
-            kinds: next(
-                p for name in names.split() if (p := getattr(attention, name, None)) is not None
-            )
-            for kinds, names in paths.inputs.items()
-        }
-        output, norm = attrgetter(paths.output)(layer), paths.norm and getattr(layer, paths.norm)
-        return Block(attention, inputs, output, norm, heads, kv_heads, paths.gain_offset)
+        find = layer.get_submodule
+        attention = find((scope + family.q).rpartition(".")[0])
+        inputs = {kinds: find(scope + path) for kinds, path in _input_paths(family, config).items()}
+        norm = find(family.input_norm) if family.input_norm else None
+        return Block(
+            attention, inputs, find(scope + family.out), norm, heads, kv_heads, family.gain_offset
+        )
 
-    return [block(layer) for layer in attrgetter(paths.layers)(model.base_model)]
+    return [block(layer) for layer in model.base_model.get_submodule(layers)]
 
 
 def checked_tokens(config: Any, tokens: Any, rank: int) -> Tensor:
