@@ -73,16 +73,16 @@ add_library(attnc_runtime OBJECT
 # The reader of models has objects of its own, so a static link takes it only if it is called.
 add_library(attnc_models OBJECT
   api/model.cpp
-  model/array.cpp
-  model/checkpoint.cpp
   model/config.cpp
   model/families.cpp
-  model/folder.cpp
+  model/files/array.cpp
+  model/files/checkpoint.cpp
+  model/files/folder.cpp
+  model/files/safetensors.cpp
   model/layer_file.cpp
   model/loading.cpp
   model/model.cpp
   model/rope.cpp
-  model/safetensors.cpp
   model/settings.cpp
   model/tensors.cpp)
 target_link_libraries(attnc_models PRIVATE attnc_json)

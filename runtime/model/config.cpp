@@ -9,7 +9,7 @@
 #include <sstream>
 
 #include "runtime/base/tensor.h"
-#include "runtime/model/array.h"
+#include "runtime/model/files/array.h"
 
 namespace attnc::model {
 namespace {

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "runtime/model/families.h"
-#include "runtime/model/folder.h"
+#include "runtime/model/files/folder.h"
 
 namespace attnc::model {
 

@@ -7,7 +7,7 @@
 #include <map>
 #include <set>
 
-#include "runtime/model/array.h"
+#include "runtime/model/files/array.h"
 
 namespace attnc::model {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/model/checkpoint.h"
+#include "runtime/model/files/checkpoint.h"
 #include "runtime/model/settings.h"
 
 namespace attnc::model {

@@ -4,7 +4,7 @@
 
 #include <sstream>
 
-#include "runtime/model/safetensors.h"
+#include "runtime/model/files/safetensors.h"
 #include "tools/formats/npy.h"
 
 namespace attnc::test {

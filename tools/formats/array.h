@@ -1,7 +1,7 @@
 // The tools keep their arrays as the reader of models does.
 #pragma once
 
-#include "runtime/model/array.h"
+#include "runtime/model/files/array.h"
 
 namespace attnc::tools {
 

@@ -1,4 +1,4 @@
-#include "runtime/model/folder.h"
+#include "runtime/model/files/folder.h"
 
 #include <fmt/format.h>
 
@@ -9,7 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <system_error>
 
-#include "runtime/model/array.h"
+#include "runtime/model/files/array.h"
 
 namespace attnc::model {
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/model/folder.h"
-#include "runtime/model/safetensors.h"
+#include "runtime/model/files/folder.h"
+#include "runtime/model/files/safetensors.h"
 
 namespace attnc::model {
 

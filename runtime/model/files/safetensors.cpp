@@ -1,4 +1,4 @@
-#include "runtime/model/safetensors.h"
+#include "runtime/model/files/safetensors.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -1,4 +1,4 @@
-#include "runtime/model/checkpoint.h"
+#include "runtime/model/files/checkpoint.h"
 
 #include <fmt/format.h>
 

@@ -1,4 +1,4 @@
-#include "runtime/model/array.h"
+#include "runtime/model/files/array.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

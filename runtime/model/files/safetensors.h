@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/model/array.h"
+#include "runtime/model/files/array.h"
 
 namespace attnc::model {
 
