@@ -1,5 +1,5 @@
-// Plain attention in f64, straight from docs/attention.md. It shares no code with the runtime or
-// the kernels, and is what tests, benchmarks and the tuner check them against.
+// Plain attention in f64, straight from docs/attention.md. It shares the spec's parser with the
+// kernels, but none of their arithmetic. Tests, benchmarks and the tuner check them against it.
 #pragma once
 
 #include <attnc/attnc.h>
