@@ -18,7 +18,7 @@ def commands(tmp_path):
         program.parent.mkdir(parents=True, exist_ok=True)
         program.write_text('#!/bin/sh\necho "${0##*/}" "$@" >>log\n[ "${0##*/}" != "$FAILING" ]\n')
         program.chmod(0o755)
-    for name in ("bash", "cat", "dirname", "env", "mkdir", "nproc", "renice"):
+    for name in ("bash", "cat", "dirname", "env", "mkdir", "nice", "nproc"):
         (tmp_path / "bin" / name).symlink_to(shutil.which(name))
     (tmp_path / ".ci").mkdir()
     for name in ("tools/test", ".ci/run"):
