@@ -32,6 +32,8 @@ slopes = (2.0 ** -torch.arange(1.0, HEADS + 1)).requires_grad_()
 bias = torch.randn(HEADS, 2 * TOKENS, **SEEDED).requires_grad_()
 cap = torch.tensor(3.0, requires_grad=True)
 buckets = torch.nn.Embedding.from_pretrained(torch.randn(32, HEADS, **SEEDED), freeze=False)
+stamps = 2**40 + 10**9 * torch.arange(TOKENS)
+seconds = 1.7e9 + 7 * torch.arange(TOKENS).double()
 LEARNT = slopes, bias, cap, buckets.weight
 
 
@@ -183,6 +185,97 @@ def test_blocks_that_were_listed_by_hand_count():
     assert error(attend(q, k, v, None, blocks), expected) < 2e-6
 
 
+def test_blocks_count_wherever_they_differ_from_the_mask():
+    q, k, v = tensors(128, 128)
+    seen = torch.zeros(128, 128, dtype=torch.bool)
+    seen[:, :64] = True
+    blocks = create_block_mask(
+        lambda b, h, i, j: seen[i, j], None, None, 128, 128, "cpu", BLOCK_SIZE=64
+    )
+    expected = dense(q, k, v, None, blocks.mask_mod)
+    for _ in range(2):
+        assert error(attend(q, k, v, None, blocks), expected) < 2e-6
+        seen[21, 77], seen[22, 5] = True, False
+
+
+def test_an_index_may_be_out_of_range_only_where_it_is_hidden():
+    near, state = torch.randn(10, **SEEDED), {"span": 10}
+
+    def call(q, k, v):
+        return attend(
+            q,
+            k,
+            v,
+            lambda s, b, h, i, j: s + near[(i - j).abs()],
+            mask_mod=lambda b, h, i, j: (i - j).abs() < state["span"],
+        )
+
+    inputs = tensors(40, 40)
+    expected = dense(
+        *inputs,
+        lambda s, b, h, i, j: s + near[(i - j).abs().clamp(max=9)],
+        lambda b, h, i, j: (i - j).abs() < 10,
+    )
+    for f in (call, torch.compile(call, fullgraph=True, backend="aot_eager")):
+        state["span"] = 10
+        assert error(f(*inputs), expected) < 2e-6
+        state["span"] = 11
+        with pytest.raises(IndexError, match="out of bounds"):
+            f(*inputs)
+
+
+def test_a_broadcast_capture_is_not_spelled_out():
+    q, k, v = tensors(30, 40)
+    padding = (torch.rand(BATCH, 1, 1, 40, **SEEDED) < 0.8).expand(BATCH, 2**20, 2**20, 40)
+
+    def mask_mod(b, h, i, j):
+        return padding[b, h, i - 1, j]
+
+    assert error(attend(q, k, v, mask_mod=mask_mod), dense(q, k, v, None, mask_mod)) < 2e-6
+
+
+def test_pytorch_computes_what_the_kernel_cannot():
+    small = torch.randint(-128, 128, (40,), **SEEDED).char()
+    halves = torch.randn(40, **SEEDED).bfloat16()
+    learnt = torch.randn(40, dtype=torch.float64, **SEEDED).requires_grad_()
+
+    def score_mod(s, b, h, q, k):
+        assert isinstance(s, torch.Tensor)
+        assert (q.dtype, q.device) == (torch.int64, torch.device("cpu"))
+        s = s + small[k] / 128 + halves[q] * halves[k]
+        s += (learnt[k] * h).atan() + (learnt[h] ** 2 + (q - k).abs()).lgamma().sin()
+        return s + (stamps[k] * 1000003 >> 20) % 5
+
+    def mask_mod(b, h, q, k):
+        near = ((seconds[q] - seconds[k]).abs() <= 60) & (q < 2**40)
+        return near ^ ((q - k).abs() % 0.2 < 0.1) ^ ((q + k) // 0.3 % 2 == 0)
+
+    inputs = tensors(30, 40)
+    outs = [f(*inputs, score_mod, mask_mod=mask_mod) for f in (attend, dense)]
+    assert error(*outs) < 2e-6
+    assert error(*(torch.autograd.grad(out.square().sum(), learnt)[0] for out in outs)) < 1e-5
+
+
+def test_a_large_table_of_all_pairs_is_refused():
+    x, times = torch.zeros(1, 1, 2**14, 16), torch.arange(2**14).double()
+    with pytest.raises(NotImplementedError, match=r"float64.*268435456 elements"):
+        attend(x, x, x, mask_mod=lambda b, h, q, k: times[q] >= times[k])
+
+
+@pytest.mark.parametrize(
+    "combine", [lambda s, dot: (s + 0.5 * dot).tanh(), lambda s, dot: s * dot.sigmoid()]
+)
+def test_long_dot_products(combine):
+    a = (torch.randn(BATCH, 30, 128, **SEEDED) / 4).requires_grad_()
+    c = (torch.randn(HEADS, 40, 128, **SEEDED) / 4).requires_grad_()
+    inputs = tensors(30, 40, gradients=True)
+    out = attend(*inputs, lambda s, b, h, q, k: combine(s, torch.dot(a[b, q], c[h, k])))
+    expected = dense(*inputs, lambda s, b, h, q, k: combine(s, (a[b, q] * c[h, k]).sum(-1)))
+    assert error(out, expected) < 2e-6
+    found = (torch.autograd.grad(x.square().sum(), [a, c, *inputs]) for x in (out, expected))
+    assert max(map(error, *found)) < 1e-5
+
+
 def test_the_largest_scores():
     q, k, v = tensors(30, 50)
     _, aux = attend(q, k, v, return_aux=AuxRequest(max_scores=True), mask_mod=causal)
@@ -216,6 +309,46 @@ def test_gradients_at_ties_and_digits_near_zero():
     assert error(*(torch.autograd.grad(out.square().sum(), gates)[0] for out in outs)) < 1e-5
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.gelu(x) + F.gelu(-x, approximate="tanh") + F.softplus(x, 2, 3) + F.elu(x),
+        lambda x: x.erf() + x.erfc() / 3 + F.logsigmoid(x) + x.expm1().log1p() + x.sinh(),
+        lambda x: x.clamp(-1, 0) + x.clamp(min=x * 0 + 1) + x.maximum(-x) + F.relu6(x * 2),
+        lambda x: F.hardswish(x) + F.hardsigmoid(x) + F.softshrink(x) + F.leaky_relu(x) + x.relu(),
+    ],
+)
+def test_functions_of_the_score_and_their_gradients_at_corners(function):
+    points = torch.tensor([-4, -3, -1.2, -1, -0.5, -0.01, 0, 0.3, 0.5, 1, 1.5, 3])
+    x = points.clone().requires_grad_()
+    zeros = torch.zeros(1, 1, len(x), 16)
+    # With one key, the log-sum-exp is the score.
+    _, found = attend(
+        zeros,
+        *[zeros[:, :, :1]] * 2,
+        lambda s, b, h, q, k: function(s + x[q]),
+        return_lse=True,
+    )
+    results = found.flatten(), function(x)
+    torch.testing.assert_close(*results, rtol=2e-6, atol=1e-6)
+    gradients = [torch.autograd.grad(each.sum(), x)[0] for each in results]
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-5)
+
+
+def test_gradients_of_tied_extremes_and_of_zero_to_the_zero():
+    places = torch.randint(2, (40, 3), **SEEDED).float().requires_grad_()
+    power = torch.tensor([0.0, 0.5, 1.0, 2.0], requires_grad=True)
+
+    def score_mod(s, b, h, q, k):
+        return s + (places[q] - places[k] * 2).amax(-1) - (q * k / 900) ** power[h]
+
+    inputs = tensors(30, 40)
+    outs = [f(*inputs, score_mod) for f in (attend, dense)]
+    assert error(*outs) < 2e-6
+    found = (torch.autograd.grad(out.square().sum(), [places, power]) for out in outs)
+    assert max(map(error, *found)) < 1e-5
+
+
 def test_a_traced_value_knows_its_shape():
     assert "+ 324]" in to_spec(
         "x", 16, lambda s, b, h, q, k: s + bias[h][q + bias[h].shape[0] // 2]
@@ -230,6 +363,39 @@ def test_torch_compile_takes_it_whole():
     outs = [f(*inputs, score_mod, blocks, enable_gqa=True) for f in (compiled, flex_attention)]
     assert error(*outs) < 1e-6
     assert error(*(torch.autograd.grad(out.square().sum(), slopes)[0] for out in outs)) < 1e-5
+
+
+def test_torch_compile_with_sizes_that_become_dynamic():
+    size, places = torch.tensor(41), torch.randint(9, (130, 2), **SEEDED)
+
+    def mask_for(last, span):
+        def mask_mod(b, h, i, j):
+            x, y = places[j].unbind(-1)
+            seen = abs(i - j) < span
+            seen |= (j == last) | (x + y == i)
+            return seen & ((i / size).floor() == (j / size).floor())
+
+        return mask_mod
+
+    def call(q, k, v, span):
+        return attend(q, k, v, mask_mod=mask_for(k.shape[2] - 1, span))
+
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    for length, span in ((90, 5), (130, 9)):
+        inputs = tensors(length, length)
+        expected = dense(*inputs, None, mask_for(length - 1, span))
+        assert error(compiled(*inputs, span), expected) < 2e-6
+
+
+def test_a_graph_break_inside_a_function():
+    def mask_mod(b, h, i, j):
+        visible = i >= j
+        print(end="")
+        return visible
+
+    inputs = tensors(30, 30)
+    out = torch.compile(attend, backend="aot_eager")(*inputs, mask_mod=mask_mod)
+    assert error(out, dense(*inputs, None, causal)) < 2e-6
 
 
 def test_torch_compile_with_symbolic_constants():
@@ -255,7 +421,7 @@ class Rounded(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"score_mod": lambda s, *_: torch.erf(s)}, NotImplementedError, "'erf'"),
+        ({"score_mod": lambda s, *_: torch.lgamma(s)}, NotImplementedError, "'lgamma'"),
         ({"score_mod": lambda s, *_: s.detach()}, NotImplementedError, "'detach'"),
         ({"score_mod": lambda s, *_: s if s > 0 else -s}, NotImplementedError, "torch.where"),
         ({"score_mod": lambda s, *_: math.exp(s)}, NotImplementedError, "float"),
@@ -263,7 +429,14 @@ class Rounded(torch.autograd.Function):
         ({"score_mod": lambda s, *_: s + slopes}, ValueError, "one value"),
         ({"mask_mod": lambda b, h, q, k: q - k}, TypeError, "boolean"),
         ({"mask_mod": lambda b, h, q, k: q * 2**30 > k}, OverflowError, "32 bits"),
-        ({"mask_mod": lambda b, h, q, k: q < 2**40}, OverflowError, "32 bits"),
+        ({"mask_mod": lambda b, h, q, k: q * k * 2**27 > 5}, OverflowError, "32 bits"),
+        ({"mask_mod": lambda b, h, q, k: stamps[q] >= stamps[k]}, OverflowError, "32 bits"),
+        ({"mask_mod": lambda b, h, q, k: q // k > 1}, ZeroDivisionError, "by zero"),
+        ({"score_mod": lambda s, b, h, q, k: s + seconds[k]}, OverflowError, "float64"),
+        ({"score_mod": lambda s, b, h, q, k: s + slopes[q - k]}, IndexError, "out of bounds"),
+        ({"score_mod": lambda s, b, h, q, k: s + buckets(q - k - b)[h]}, IndexError, "out of"),
+        ({"score_mod": lambda s, *_: s + (s * 1e12).long() % 7}, OverflowError, "32 bits"),
+        ({"score_mod": lambda s, *_: F.relu(s, inplace=True)}, NotImplementedError, "in place"),
         ({"kernel_options": {"BLOCK_X": 64}}, ValueError, "BLOCK_X"),
         ({"block_mask": causal}, TypeError, "mask_mod"),
         ({"enable_gqa": False}, ValueError, "enable_gqa"),
@@ -272,6 +445,12 @@ class Rounded(torch.autograd.Function):
 def test_refusals(options, kind, message):
     with pytest.raises(kind, match=message):
         attend(*tensors(8, 8), **options)
+
+
+def test_torch_compile_does_not_hide_a_gradient_of_its_own():
+    compiled = torch.compile(attend, backend="aot_eager")
+    with pytest.raises(NotImplementedError, match=r"autograd\.Function"):
+        compiled(*tensors(8, 8, gradients=True), lambda s, *_: Rounded.apply(s))
 
 
 def test_a_spec_is_readable_and_means_the_same():
@@ -306,27 +485,39 @@ doc = "i32[][]"
         attnc.compile(text="")
 
 
+def test_a_spec_has_names_and_integers_that_the_compiler_takes():
+    friend, row, unix = torch.zeros(3, 8)
+    text = to_spec("x", 16, lambda s, b, h, q, k: s + friend[k] + row[q] + unix[k])
+    assert 'score = "s + friend_[k] + row_[row] + unix_[k]"' in text
+    with pytest.raises(OverflowError, match="32 bits"):
+        to_spec("x", 16, mask_mod=lambda b, h, q, k: stamps[q] % 7 == k)
+    with pytest.raises(NotImplementedError, match="float64"):
+        to_spec("x", 16, mask_mod=lambda b, h, q, k: seconds[q] > seconds[k])
+
+
 class RandomFunction:
-    """Python's text for a function of s, b, h, q and k. Conditions are exact, so never in doubt."""
+    """Python's text for a function of s, b, h, q, k and the length n. Conditions are exact."""
 
     INTEGERS = """{i} + {i}; {i} - {i}; {i} * 3; -{i}; abs({i}); {i} // 7; {i} // -3; {i} % 5
     {i} % -4; {i} // (k + 1); {i} & {i}; {i} | 9; {i} ^ {i}; ~{i}; {i} << h; {i} >> 2; 2 ** h
     ({i} % 9) ** 2; torch.fmod({i}, 6); torch.div({i}, -5, rounding_mode='trunc')
     torch.minimum({i}, {i}); {i}.clamp(-4, 11); {i}.clamp(min=q); torch.where({c}, {i}, 4)
     {c}.long(); {i}.sign(); ({i} / 4).int(); ({i} / 2).round().long(); ({i} / 8).ceil().long()
-    ints[{i} % 20 - 10]; {i}.to(torch.int8).long(); (points[q] - points[k]).abs().sum()
-    points[k].amax() + points[q].min(); (small[k % 10] + 200).long()
-    torch.log2({i}.abs() + 1.0).long()"""
+    ints[{i} % 20 - 10]; {i}.to(torch.int8).long(); (points[q] - points[k]).abs().sum(-1)
+    points[k].amax(-1) + points[q].min(-1).values; (small[k % 10] + 200).long()
+    torch.log2({i}.abs() + 1.0).long(); {i} % n; n - {i}; {i}.clamp(max=n - 9)
+    wide[q] * 1000003 % 11; (wide[k] >> 37) - 5"""
     CONDITIONS = """{i} < {i}; {i} >= 3; {i} == {i}; {i} != {i}; {i} > 2.5; {c} & {c}; {c} | {c}
     {c} ^ {c}; ~{c}; torch.logical_or({c}, {i}); {i}.bool(); flags[b, h, q, k]
-    (points[q] == points[k]).all()"""
+    (points[q] == points[k]).all(-1); {i} == n - 1; n - 2 != {i}; times[q] - times[k] < 0.5
+    (q / size).floor() == (k / size).floor()"""
     REALS = """{r} + {r}; {r} - 0.5; 2 - {r}; {r} * {r}.tanh(); {r} / 3
     1 / (1 + {r}.square()); {r}.sigmoid(); torch.sin({r}); ({i} * 100.0).cos()
     {r}.clamp(-1, 1).exp(); {r}.abs().log1p(); ({r}.abs() + 1).rsqrt(); ({r}.abs() + 1) ** -0.7
     {r}.cos() ** 3; 1.5 ** {r}.sin(); torch.relu({r}); torch.maximum({r}, {r})
     torch.nn.functional.softplus({r}); torch.nn.functional.silu({r}); {r}.masked_fill({c}, 1)
     {r} * {c}; torch.where({c}, {r}, {r}); {i} / 50; ({i} / 4) % 1.5; reals[h, -1, k]
-    reals[h][b][q].to(s.dtype)"""
+    reals[h, b, q].to(s.dtype); (times[k] - times[q]).float(); {r} / n; {r}.erf()"""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -346,23 +537,53 @@ class RandomFunction:
         return f"({text})"
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_functions_agree_with_pytorch(seed):
-    seeded = {"generator": torch.Generator().manual_seed(seed)}
-    names = {
-        "torch": torch,
+def random_captures(queries, keys):
+    seeded = {"generator": torch.Generator().manual_seed(keys)}
+    return {
         "ints": torch.randint(-50, 50, (10,), **seeded),
         "small": torch.randint(256, (10,), dtype=torch.uint8, **seeded),
-        "points": torch.randint(3, (40, 2), **seeded),
-        "flags": torch.rand(BATCH, HEADS, 30, 40, **seeded) < 0.5,
-        "reals": torch.randn(HEADS, BATCH, 40, **seeded),
+        "size": torch.tensor(7),
+        "points": torch.randint(3, (keys, 2), **seeded),
+        "wide": torch.randint(2**41, (keys,), **seeded),
+        "times": 1.7e9 + torch.rand(keys, dtype=torch.float64, **seeded),
+        "flags": torch.rand(BATCH, HEADS, queries, keys, **seeded) < 0.5,
+        "reals": torch.randn(HEADS, BATCH, keys, **seeded),
     }
-    make = RandomFunction(seed).text
-    terms = [make("r", 3) for _ in range(5)] + [f"{make('i', 2)} % 7 / 4" for _ in range(8)]
-    score, mask = " + ".join(terms), " ^ ".join(make("c", 3) for _ in range(4))
-    score_mod = eval(f"lambda s, b, h, q, k: {score}", names)
-    mask_mod = eval(f"lambda b, h, q, k: {mask}", names)
-    q, k, v = tensors(30, 40)
-    blocks = create_block_mask(mask_mod, BATCH, HEADS, 30, 40, "cpu")
-    expected = theirs.flex_attention(q, k, v, score_mod, blocks, enable_gqa=True)
-    assert error(attend(q, k, v, score_mod, blocks), expected) < 1e-5, (score, mask)
+
+
+class RandomAttention(torch.nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        make = RandomFunction(seed).text
+        terms = [make("r", 3) for _ in range(5)] + [f"{make('i', 2)} % 7 / 4" for _ in range(8)]
+        score, mask = " + ".join(terms), " ^ ".join(make("c", 3) for _ in range(4))
+        self.text = f"(lambda s, b, h, q, k: {score}), (lambda b, h, q, k: {mask})"
+        self.functions = eval(f"lambda n, {', '.join(random_captures(1, 1))}: ({self.text})")
+
+    def forward(self, q, k, v, captures):
+        score_mod, mask_mod = self.functions(k.shape[2], **captures)
+        return flex_attention(q, k, v, score_mod, enable_gqa=True, mask_mod=mask_mod)
+
+
+def exported(module, *inputs):
+    shapes = torch.export.AdditionalInputs()
+    for each in inputs:
+        shapes.add(each)
+    return torch.export.export(module, inputs[0], dynamic_shapes=shapes).module()
+
+
+@pytest.mark.parametrize(
+    ("seed", "how"), list(enumerate(["eager"] * 4 + ["compiled"] * 2 + ["exported"]))
+)
+def test_random_functions_agree_with_pytorch(seed, how):
+    module = call = RandomAttention(seed)
+    inputs = [(*tensors(*sizes), random_captures(*sizes)) for sizes in ((30, 40), (33, 47))]
+    if how == "compiled":
+        torch.compiler.reset()
+        call = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    elif how == "exported":
+        call = exported(module, *inputs)
+    for stance, (q, k, v, captures) in zip(("default", "fail_on_recompile"), inputs, strict=True):
+        expected = dense(q, k, v, *module.functions(k.shape[2], **captures))
+        with torch.compiler.set_stance(stance):
+            assert error(call(q, k, v, captures), expected) < 1e-5, module.text

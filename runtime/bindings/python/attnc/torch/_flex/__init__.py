@@ -1,1 +1,1 @@
-"""FlexAttention's functions become a tape, then ATen's operators, then terms, and then a spec."""
+"""FlexAttention's functions become a tape, ATen's operators, terms and tables, and then a spec."""

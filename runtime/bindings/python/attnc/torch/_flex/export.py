@@ -4,29 +4,30 @@ import collections
 import functools
 import inspect
 import json
+import math
 import re
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from ... import _command
 from ..._kernels import KEYWORDS
-from .tape import Symbol, Tape, untraceable
-from .variant import Variant, record
+from . import checks
+from .aten import kind_of
+from .steps import VARIABLES, untraceable
+from .tape import Tape, leaves_of
+from .terms import Kind, bounds_of
+from .variant import Variant, text_of
 
 _DEEPEST = 8
-
-# The language's names, the keys that [params] refuses, and the words of C that Python allows.
-_TAKEN = KEYWORDS | set(
-    """s b h q k v true false abs min max exp exp2 log tanh sqrt floor row q_length kv_length
-    inf size sigmoid log2 pow sin cos clamp score mask backward params auto bool case
-    char const default delete do double enum export float int long new operator private
-    public register short signed static struct switch template this union unsigned""".split()  # noqa: SIM905
-)
+_POSITIONS = 2**15
+"""A spec's integers must stay within 32 bits for at least this many tokens."""
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -82,30 +83,65 @@ def _variables(*functions: Any) -> dict[int, str]:
     return names
 
 
+def _objection_to(text: str) -> str:
+    """What the compiler finds wrong with the text of a spec, or nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        spec = Path(folder, "spec.toml")
+        # The compiler reads this key last. Its error stops the command before any kernel is made.
+        spec.write_text(f"arithmetic = []\n{text}", encoding="utf-8")
+        command = [_command.PROGRAM, "explain", spec, "--shape", "q=1,d=1"]
+        done = subprocess.run(
+            command, env=_command.environment(), capture_output=True, text=True, check=False
+        )
+    found = re.search(r"spec\.toml:(?!1:)\d+:\d+: error: (.*)", done.stderr)
+    return found[1] if found else ""
+
+
+@functools.cache
+def _is_taken(name: str) -> bool:
+    """Whether the compiler refuses a param of this name, or the language already has the name."""
+    start = 'name = "x"\nhead_dim = 1\n'
+    declared = (f"{start}[params]\n{name} = {value}" for value in ("0", '"i32[]"'))
+    if name in (*KEYWORDS, "v", "params") or any(map(_objection_to, declared)):
+        return True
+    return not _objection_to(f'{start}mask = "{name}"').startswith("unknown name")
+
+
 def _identifier(name: str, taken: Sequence[str]) -> str:
     name = re.sub(r"\W", "_", name, flags=re.ASCII).lstrip("_0123456789")[:48] or "param"
-    while name in _TAKEN or name in taken:
+    while name in taken or _is_taken(name):
         name += "_"
     return name
 
 
-class _RecordVariables(TorchFunctionMode):
-    """Puts `-slopes` on the tape too, so that the param is `slopes` and not its negation."""
+class _NamingTape(Tape):
+    """It records `-slopes` too, so that the param is `slopes` and not its negation."""
 
-    def __init__(self, tape: Tape, names: dict[int, str]) -> None:
-        super().__init__()
-        self._tape, self._names = tape, names
+    def __init__(self, names: dict[int, str]) -> None:
+        super().__init__(torch.device("cpu"), lifts=False)
+        self._names = names
 
-    def __torch_function__(
-        self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        leaves = tree_leaves((args, kwargs))
-        if any(type(each) is Symbol for each in leaves):
-            return self._tape.call(function, args, kwargs)
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and any(id(each) in self._names for each in leaves):
-            return self._tape.call(function, args, kwargs)
-        return result
+    def untraced(self, function: Any, args: Any, kwargs: Any) -> Any:
+        result = super().untraced(function, args, kwargs)
+        is_named = any(id(x) in self._names for x in leaves_of((*args, *kwargs.values())))
+        return self.call(function, args, kwargs) if is_named and torch.is_tensor(result) else result
+
+
+def _require_32_bits(variant: Variant, captured: dict[int, Tensor]) -> None:
+    """No Python runs beside a spec, so only the values that the tensors have now can be checked."""
+    known = dict.fromkeys(range(1, len(VARIABLES)), (0, _POSITIONS - 1))
+    for n in variant.used:
+        x = captured[n].detach()
+        if x.dtype == torch.float64:
+            checks.require_near_f32(x)
+        elif kind_of(x.dtype) == Kind.INT and x.numel() > 0:
+            known[n] = checks.range_of(x)
+    for ends in bounds_of(variant.order, known).values():
+        if any(checks.LARGEST < abs(end) < math.inf for end in ends):
+            raise OverflowError(
+                f"an integer in a score_mod or a mask_mod may reach {max(ends, key=abs)} within "
+                f"{_POSITIONS} tokens, but those of a spec have 32 bits"
+            )
 
 
 def to_spec(
@@ -122,14 +158,15 @@ def to_spec(
     present value as its default. Python's numbers are constants.
     """
     variables = _variables(score_mod, mask_mod)
-    tape = Tape(torch.device("cpu"), lifts=False)
-    with _RecordVariables(tape, variables):
-        recording = record(tape, score_mod, mask_mod)
-    unnamed = {n: x for n, x in enumerate(tape.captured) if id(x) not in variables}
-    variant = Variant(recording, {n: x.item() for n, x in unnamed.items() if x.dim() == 0})
-    names: list[str] = []
+    tape = _NamingTape(variables)
+    recording = tape.record(score_mod, mask_mod)
+    captured = dict(enumerate(tape.captured, len(VARIABLES)))
+    unnamed = {n: x for n, x in captured.items() if id(x) not in variables}
+    constants = {n: x.item() for n, x in unnamed.items() if x.dim() == 0}
+    variant = Variant(recording, constants=constants)
+    names = list(VARIABLES)
     defaults = {}
-    for n, x in enumerate(tape.captured):
+    for n, x in captured.items():
         if n in unnamed and n in variant.used:
             raise untraceable(
                 f"a tensor of shape {list(x.shape)} that has no name",
@@ -140,9 +177,14 @@ def to_spec(
             defaults[n] = x.item()
         elif x.dim() == 0 and n in variant.used:
             raise ValueError(f"{names[-1]} is {x.item()}, but a param's default must be finite")
+    _require_32_bits(variant, captured)
     if isinstance(dtype, torch.dtype):
         dtype = str(dtype).removeprefix("torch.")
     given = {"name": name, "head_dim": head_dim, "dtype": dtype} | (
         {"backward": True} if backward else {}
     )
-    return variant.text({key: json.dumps(value) for key, value in given.items()}, names, defaults)
+    keys = {key: json.dumps(value) for key, value in given.items()}
+    text = text_of(keys, variant.roots, variant.types, names, defaults)
+    if objection := _objection_to(text):
+        raise ValueError(f"the compiler refuses the spec: {objection}")
+    return text

@@ -2,11 +2,31 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .tape import untraceable
-from .terms import REAL_FUNCTIONS, Kind, Term, cast, literal, make, where
+import torch
+
+from .steps import untraceable
+from .terms import REAL_FUNCTIONS, Kind, Term, cast, literal, make, rewritten, term, where
+
+FILLS = {"scalar_tensor": 0, "full": 1, "full_like": 1}
+"""The operators that give a constant, and which of their arguments that is."""
+
+# erfc(x) = t exp(p(t) - x^2) for t = 1 / (1 + x / 2), to a relative error of 1.2e-7.
+_ERFC = [-1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806]
+_ERFC += [0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277]
+_ERF = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(6)]
+
+
+def _tied(plain: Term, shared: Term) -> Term:
+    """Two forms of one value. The second has PyTorch's gradient, at ties and other corners."""
+    return term("tied", Kind.FLOAT, [plain, shared]) if plain.kind == Kind.FLOAT else plain
+
+
+def without_ties(root: Term, has_gradient: bool) -> Term:
+    """A mask takes the plain forms, whose intervals are tighter."""
+    return rewritten(root, lambda x: x.operands[has_gradient] if x.op == "tied" else None)
 
 
 def _plain(op: str) -> Callable[..., Term]:
@@ -51,7 +71,13 @@ def _power(x: Term, y: Term) -> Term:
     if x.kind == Kind.FLOAT:
         if y.is_literal(0.5):
             return make("sqrt", x)
-        return make("exp2", y) if x.is_literal(2) else make("pow", x, y)
+        if x.is_literal(2):
+            return make("exp2", y)
+        if y.op == "literal":
+            return make("pow", x, y)
+        # 0 ** 0 has no gradient in PyTorch, and neither has 1 ** 0.
+        base = where(make("==", x, 0) & make("==", y, 0), 1.0, x)
+        return _tied(make("pow", x, y), make("pow", base, y))
     if x.is_literal(2):
         return make("<<", 1, y)
     if y.op != "literal" or not 0 <= y.value < 32:
@@ -59,10 +85,30 @@ def _power(x: Term, y: Term) -> Term:
     return functools.reduce(_plain("*"), [x] * y.value) if y.value else literal(1)
 
 
-def _extreme(op: str, x: Term, y: Term) -> Term:
-    """At a tie the language gives the gradient to `y`, and PyTorch gives half to each."""
+def _extreme(op: str, x: Term, y: Term, shares: tuple[float, float] = (0.5, 0.5)) -> Term:
+    """At a tie the language gives the gradient to `y`, and PyTorch gives each its share."""
     chosen = make(op, x, y)
-    return where(make("==", x, y), x * 0.5 + y * 0.5, chosen) if x.kind == Kind.FLOAT else chosen
+    if shares == (0, 1):
+        return chosen
+    at_tie = x if shares == (1, 0) else x * shares[0] + y * shares[1]
+    return _tied(chosen, where(make("==", x, y), at_tie, chosen))
+
+
+def shared_among_ties(extreme: Term, elements: Sequence[Term]) -> Term:
+    """The same value, with PyTorch's gradient: the mean of those of the elements that equal it."""
+    ties = [make("==", each, extreme) for each in elements]
+    gaps = [where(tie, each - extreme, 0.0) for tie, each in zip(ties, elements, strict=True)]
+    add = functools.partial(functools.reduce, functools.partial(make, "+"))
+    shared = where(make("abs", extreme) < math.inf, extreme + add(gaps) / add(ties), extreme)
+    return _tied(extreme, shared)
+
+
+@functools.cache
+def _shares_at_a_limit(is_constant: bool) -> tuple[float, float]:
+    """Asks PyTorch who gets the gradient when `clamp` meets its limit. Its releases differ."""
+    x, limit = (torch.zeros((), requires_grad=True) for _ in range(2))
+    (share,) = torch.autograd.grad(x.clamp(min=0.0) if is_constant else x.clamp(min=limit), x)
+    return share.item(), 1 - share.item()
 
 
 def _clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
@@ -70,15 +116,43 @@ def _clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
         return make("clamp", x, low, high)
     for op, limit in (("max", low), ("min", high)):
         if limit is not None:
-            x = make(op, x, limit) if literal(limit).op == "literal" else _extreme(op, x, limit)
+            x = _extreme(op, x, limit, _shares_at_a_limit(limit.op == "literal"))
     return x
+
+
+def _polynomial(x: Term, coefficients: list[float]) -> Term:
+    """The constant comes first."""
+    *rest, last = coefficients
+    return functools.reduce(lambda tail, c: tail * x + c, reversed(rest), literal(last))
 
 
 def _near_zero(x: Term, coefficients: list[float], elsewhere: Term) -> Term:
     """Uses a series in x, x^2 and so on where `elsewhere` would lose its digits to a 1."""
-    *rest, last = coefficients
-    series = functools.reduce(lambda tail, c: (tail + c) * x, reversed(rest), x * last)
-    return where(make("abs", x) < 1 / 16, series, elsewhere)
+    return where(make("abs", x) < 1 / 16, _polynomial(x, coefficients) * x, elsewhere)
+
+
+def _tail(x: Term) -> Term:
+    """erfc(|x|). At 0 it has the slope of the right side."""
+    t = make("/", 1.0, where(x < 0, -x, x) * 0.5 + 1)
+    return t * make("exp", _polynomial(t, _ERFC) - x * x)
+
+
+def _erfc(x: Term) -> Term:
+    return where(x < 0, literal(2.0) - _tail(x), _tail(x))
+
+
+def _erf(x: Term) -> Term:
+    return where(make("abs", x) < 0.5, _polynomial(x * x, _ERF) * x, literal(1.0) - _erfc(x))
+
+
+def _gelu(x: Term, *, approximate: str = "none") -> Term:
+    if approximate == "none":
+        return x * 0.5 * _erfc(x * -math.sqrt(0.5))
+    return x * make("sigmoid", (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+
+
+def _elu(x: Term, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Term:
+    return where(x > 0, x, _expm1(x * input_scale) * alpha) * scale
 
 
 def _expm1(x: Term) -> Term:
@@ -91,10 +165,6 @@ def _scaled(x: Term, alpha: Any) -> Term:
 
 def _bitwise(op: str, logical: str) -> Callable[..., Term]:
     return lambda x, y: make(logical if x.kind == Kind.BOOL else op, x, y)
-
-
-def _same(x: Term, **_: Any) -> Term:
-    return x
 
 
 COMPARING: dict[str, Callable[..., Term]] = {
@@ -118,7 +188,7 @@ OPERATORS: dict[str, Callable[..., Term]] = {
     **COMPARING,
     # Later entries replace pow and floor, which also take integers.
     **{name: _plain(name) for name in ("abs", "neg", *REAL_FUNCTIONS)},
-    **dict.fromkeys(["_to_copy", "clone", "alias", "lift_fresh_copy", "lift_fresh"], _same),
+    "_to_copy": lambda x, **_: x,
     **dict.fromkeys(["bitwise_and", "logical_and"], _bitwise("&", "&&")),
     **dict.fromkeys(["bitwise_or", "logical_or"], _bitwise("|", "||")),
     **dict.fromkeys(["bitwise_xor", "logical_xor"], _bitwise("^", "!=")),
@@ -151,7 +221,11 @@ OPERATORS: dict[str, Callable[..., Term]] = {
     "minimum": functools.partial(_extreme, "min"),
     "maximum": functools.partial(_extreme, "max"),
     "clamp": _clamp,
-    "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
+    "hardtanh": lambda x, low=-1, high=1: make("min", make("max", x, low), high),
+    "elu": _elu,
+    "gelu": _gelu,
+    "erf": _erf,
+    "erfc": _erfc,
     "relu": lambda x: make("max", x, 0),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "where": lambda condition, yes, no: where(cast(condition, Kind.BOOL), yes, no),

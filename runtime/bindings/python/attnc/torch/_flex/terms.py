@@ -3,9 +3,11 @@
 import enum
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from .steps import VARIABLES, untraceable
 
 
 class Kind(enum.IntEnum):
@@ -74,11 +76,13 @@ def literal(value: Any) -> Term:
     kind = (
         Kind.BOOL if isinstance(value, bool) else Kind.INT if isinstance(value, int) else Kind.FLOAT
     )
+    if kind == Kind.INT and abs(value) >= 2**31:
+        raise untraceable(f"the integer {value}", "the kernel's integers have 32 bits")
     return term("literal", kind, value=value)
 
 
 def cast(given: Any, kind: Kind) -> Term:
-    x = literal(given)
+    x = literal(float(given) if kind == Kind.FLOAT and type(given) is int else given)
     if x.kind == kind:
         return x
     if x.op == "literal" and math.isfinite(x.value):
@@ -121,26 +125,58 @@ def walk(*roots: Term) -> Iterator[Term]:
         yield from visit(root)
 
 
+def rewritten(root: Term, replacement: Callable[[Term], Term | None]) -> Term:
+    """`replacement` sees each term after its operands were replaced, and gives None to keep it."""
+    new: dict[Term, Term] = {}
+    for x in walk(root):
+        kept = term(x.op, x.kind, [new[each] for each in x.operands], x.value)
+        new[x] = replacement(kept) or kept
+    return new[root]
+
+
+_FROM_THE_END = "from the end"
+
+
+def from_the_end(i: Term, array: int, axis: int) -> Term:
+    """The subscript for an index of PyTorch's, which counts from the end if it is negative."""
+    positions = dict.fromkeys(range(1, len(VARIABLES)), (0, math.inf))
+    if bounds_of(walk(i), positions)[i][0] >= 0:
+        return i
+    size = term("size", Kind.INT, value=(array, axis))
+    if i.op == "literal":
+        return term("+", Kind.INT, [size, i], _FROM_THE_END)
+    return term("?", Kind.INT, [i < 0, i + size, i], _FROM_THE_END)
+
+
+def as_written(subscript: Term) -> Term:
+    """The inverse of `from_the_end`."""
+    return subscript.operands[-1] if subscript.value == _FROM_THE_END else subscript
+
+
 Bounds = tuple[float, float]
 UNKNOWN = (-math.inf, math.inf)
 
 
-def bounds_of(order: Iterable[Term], inputs: Mapping[int, Bounds]) -> dict[Term, Bounds]:
-    """The range of each integer, if it did not wrap, given those of some inputs."""
+def bounds_of(order: Iterable[Term], inputs: Mapping[Any, Bounds]) -> dict[Term, Bounds]:
+    """The range of each integer, if it did not wrap, given those of some leaves by their values."""
     found: dict[Term, Bounds] = {}
     for x in order:
         if x.kind != Kind.INT:
             found[x] = (0, 1) if x.kind == Kind.BOOL else UNKNOWN
-        elif x.op == "input":
+        elif x.op in ("input", "element", "size", "kv_length"):
             found[x] = inputs.get(x.value, UNKNOWN)
         else:
             found[x] = _bounds(x, [found[each] for each in x.operands])
     return found
 
 
+def _floored(x: float, divisor: float) -> float:
+    return x if math.isinf(x) else x // divisor
+
+
 def _bounds(x: Term, operands: list[Bounds]) -> Bounds:
-    if x.op in ("literal", "size", "element"):
-        return {"literal": (x.value, x.value), "size": (1, math.inf), "element": UNKNOWN}[x.op]
+    if x.op == "literal":
+        return x.value, x.value
     (a, b), (c, d) = operands[x.op == "?"], operands[-1]
     if x.op == "<<" and c >= 0 and d < 64:
         c, d = 2**c, 2**d
@@ -168,13 +204,21 @@ def _bounds(x: Term, operands: list[Bounds]) -> Bounds:
         case "?":
             return min(a, c), max(b, d)
         case "/" if 0 < c < math.inf:
-            return min(a / c, 0), max(b / c, 0)
+            return _floored(a, c if a < 0 else d), _floored(b, d if b < 0 else c)
         case "%" if c > 0:
-            return 0, d - 1
+            return 0, min(d - 1, b if a >= 0 else math.inf)
+        case "%" | "/":
+            most = max(abs(each) for each in ((c, d) if x.op == "%" else (a, b)))
+            return -most, most
         case ">>" if c >= 0:
             return min(a, 0), max(b, 0)
         case "&" if a >= 0 or c >= 0:
             return 0, min(high for low, high in operands if low >= 0)
         case "|" | "^" if positive:
             return 0, b + d
+        case "~":
+            return -b - 1, -a - 1
+        case "&" | "|" | "^":
+            most = 2 * max(abs(a), abs(b), abs(c), abs(d))
+            return -most, most
     return UNKNOWN

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .tape import untraceable
+from .steps import untraceable
 from .terms import REAL_FUNCTIONS, Kind, Term, walk
 
 _LEVELS = (
@@ -62,6 +62,8 @@ def _text(x: Term, operands: list[Text], inputs: Sequence[str]) -> Text:
             return text, 0 if math.isnan(x.value) else _PREFIX if text[0] == "-" else _ATOM
         case "input" | "element":
             return inputs[x.value] + "".join(f"[{each[0]}]" for each in operands), _ATOM
+        case "kv_length":
+            return x.op, _ATOM
         case "size":
             return f"size({inputs[x.value[0]]}, {x.value[1]})", _ATOM
         case "neg" | "!" | "~":
