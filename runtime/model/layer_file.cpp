@@ -18,7 +18,7 @@ bool is_causal_mask(const Safetensors& file, const std::string& name) {
   if (!file.contains(name) || file.shape(name).size() < 2) return false;
   const auto side = static_cast<size_t>(file.shape(name).back());
   const std::string bytes = file.bytes(name);
-  if (bytes.empty() || std::cmp_not_equal(*byte_count(file.shape(name), 1), side * side))
+  if (bytes.empty() || std::cmp_not_equal(byte_count(file.shape(name), 1).value_or(0), side * side))
     return false;
   const size_t size = bytes.size() / (side * side);
   const std::string zero(size, '\0');

@@ -28,9 +28,7 @@ uint64_t bits_of(const std::string& type) {
 }
 
 bool is_list_of_sizes(const nlohmann::json& value) {
-  return value.is_array() && std::all_of(value.begin(), value.end(), [](const auto& each) {
-           return each.is_number_unsigned();
-         });
+  return value.is_array() && std::ranges::all_of(value, &nlohmann::json::is_number_unsigned);
 }
 
 }  // namespace

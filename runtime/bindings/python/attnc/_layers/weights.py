@@ -134,8 +134,8 @@ class LayerWeights:
             raise ValueError(
                 f"{name}: NumPy has no bfloat16; load it with framework='torch'"
             ) from None
-        heads = {key: fields.get(key) for key in ("heads", "kv_heads", "kept_heads")}
-        return LayerWeights(**arrays | heads)
+        heads = {key: fields[key] for key in ("heads", "kv_heads")}
+        return LayerWeights(**arrays | heads, kept_heads=fields.get("kept_heads"))
 
 
 def _copied(view: Any, framework: str) -> Any:
