@@ -148,13 +148,14 @@ std::vector<std::string> run_in_children(const std::vector<std::function<std::st
   return results;
 }
 
-bool is_on_path(const std::string& program) {
+std::optional<std::filesystem::path> find_on_path(const std::string& program) {
   const char* const path = std::getenv("PATH");  // NOLINT(concurrency-mt-unsafe)
   std::istringstream directories(path ? path : "");
   for (std::string directory; std::getline(directories, directory, ':');) {
-    if (access((std::filesystem::path(directory) / program).c_str(), X_OK) == 0) return true;
+    std::filesystem::path file = std::filesystem::path(directory) / program;
+    if (access(file.c_str(), X_OK) == 0) return file;
   }
-  return false;
+  return std::nullopt;
 }
 
 void run_program(std::vector<std::string> arguments) {

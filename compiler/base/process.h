@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <chrono>
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string>
@@ -37,9 +38,9 @@ class Child {
 /// Returns their results in order.
 std::vector<std::string> run_in_children(
     const std::vector<std::function<std::string()>>& jobs,
-    const std::function<void(size_t done, size_t total)>& on_progress = {});
+    const std::function<void(size_t done, size_t total)>& on_progress);
 
-bool is_on_path(const std::string& program);
+std::optional<std::filesystem::path> find_on_path(const std::string& program);
 
 /// Runs a program found on PATH, with no shell. Throws std::runtime_error unless it exits with 0.
 void run_program(std::vector<std::string> arguments);

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <span>
 #include <sstream>
 #include <vector>
 
@@ -25,7 +26,7 @@ using Compile = std::function<Compiled(const Symbol&)>;
 struct Unit {
   InstructionSet instructions;
   Compile compile;
-  std::multimap<abi::Target, abi::cuda::Kernel*> entries;
+  std::map<abi::Target, std::vector<abi::cuda::Kernel*>> entries;
 };
 
 using Units = std::map<std::string, Unit>;
@@ -63,7 +64,7 @@ class TargetPlanner {
     std::string full = fmt::format("{}_{}", spec_.name, name);
     if (instructions.name != kSm80.name) full += fmt::format("_{}", instructions.name);
     Unit& unit = units_.try_emplace(full, Unit{instructions, compile}).first->second;
-    unit.entries.emplace(target, &entry);
+    unit.entries[target].push_back(&entry);
   }
 
   void plan_layer(abi::cuda::TargetKernels& table) {
@@ -185,33 +186,40 @@ std::string build(const std::string& name, const Unit& unit, const GenerateOptio
 
 std::string_view ptx_in(std::string_view built) { return built.substr(built.find('\n') + 1); }
 
-std::string cubin_path(const std::string& stem, abi::Target target) {
-  return fmt::format("{}.{}", stem, abi::name_of(target));
-}
-
-void assemble(const Unit& unit, std::string_view ptx, const std::string& stem) {
-  write_atomically(stem + ".ptx", {ptx});
-  for (const auto& [target, entry] : unit.entries) {
-    if (fs::exists(cubin_path(stem, target))) continue;
-    run_program({"ptxas", "--gpu-name", std::string(abi::name_of(target)), stem + ".ptx", "-o",
-                 cubin_path(stem, target)});
+void embed(const std::string& name, const Unit& unit, const std::string& built, DataObject& data) {
+  const std::string_view ptx = data.store(ptx_in(built));
+  for (const auto& [target, entries] : unit.entries) {
+    for (abi::cuda::Kernel* const entry : entries) {
+      data.point(entry->name, name);
+      data.point_at(entry->ptx, ptx.data());
+      entry->hash = hash_of(ptx);
+      std::istringstream(built) >> entry->threads >> entry->shared_bytes >> entry->rows >>
+          entry->columns;
+    }
   }
 }
 
-void embed(const std::string& name, const Unit& unit, const std::string& built,
-           const std::string& stem, DataObject& data) {
-  const std::string_view ptx = ptx_in(built);
-  const std::string_view stored_ptx = data.store(ptx);
-  std::map<abi::Target, const char*> cubins;
-  for (const auto& [target, entry] : unit.entries) {
-    data.point(entry->name, name);
-    data.point_at(entry->ptx, stored_ptx.data());
-    if (!cubins.contains(target) && fs::exists(cubin_path(stem, target)))
-      cubins[target] = data.store(read_file(cubin_path(stem, target))).data();
-    if (cubins.contains(target)) data.point_at(entry->cubin, cubins[target]);
-    entry->hash = hash_of(ptx);
-    std::istringstream(built) >> entry->threads >> entry->shared_bytes >> entry->rows >>
-        entry->columns;
+void add_cubins(const fs::path& ptxas, const Units& units, const std::vector<std::string>& built,
+                const GenerateOptions& options, const fs::path& work, DataObject& data) {
+  std::vector<Compilation> compilations;
+  std::vector<std::span<abi::cuda::Kernel* const>> users;
+  for (size_t i = 0; const auto& [name, unit] : units) {
+    const std::string_view ptx = ptx_in(built[i++]);
+    for (const auto& [target, entries] : unit.entries) {
+      const std::string gpu(abi::name_of(target));
+      const std::string stem = work / fmt::format("{}.{}", name, gpu);
+      const auto assemble = [=] {
+        write_atomically(stem + ".ptx", {ptx});
+        run_program({ptxas, "--gpu-name", gpu, stem + ".ptx", "-o", stem});
+        return read_file(stem);
+      };
+      compilations.push_back({fmt::format("{}{}\n{}", recipe_of(ptxas), gpu, ptx), assemble});
+      users.emplace_back(entries);
+    }
+  }
+  for (size_t i = 0; const std::string& cubin : compile_or_reuse(compilations, options)) {
+    const char* const stored = data.store(cubin).data();
+    for (abi::cuda::Kernel* const entry : users[i++]) data.point_at(entry->cubin, stored);
   }
 }
 
@@ -237,18 +245,9 @@ void add_kernels(const dsl::Spec& spec, const GenerateOptions& options, Library&
                             [&] { return build(name, unit, options, listings); }});
   }
   const std::vector<std::string> built = compile_or_reuse(compilations, options);
-  if (options.cubins && is_on_path("ptxas")) {
-    std::vector<std::function<std::string()>> jobs;
-    for (const auto& [name, unit] : units) {
-      jobs.emplace_back([&, ptx = ptx_in(built[jobs.size()])] {
-        assemble(unit, ptx, work / name);
-        return std::string();
-      });
-    }
-    run_in_children(jobs, options.on_progress);
-  }
-  for (size_t i = 0; const auto& [name, unit] : units)
-    embed(name, unit, built[i++], work / name, data);
+  for (size_t i = 0; const auto& [name, unit] : units) embed(name, unit, built[i++], data);
+  if (const std::optional<fs::path> ptxas = find_on_path("ptxas"); ptxas && options.cubins)
+    add_cubins(*ptxas, units, built, options, work, data);
 }
 
 std::string mlir_version() { return ATTNC_MLIR_VERSION; }

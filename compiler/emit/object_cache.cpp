@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <stdexcept>
 #include <string_view>
 
 #include "compiler/base/files.h"
@@ -27,13 +28,10 @@ namespace fs = std::filesystem;
 std::string describe_generator() {
   std::string text = attnc_generator_hash;
   const auto add_library = [](dl_phdr_info* library, size_t /*size*/, void* to) {
-    const std::string name = fs::path(library->dlpi_name).filename();
-    struct stat file = {};
-    if ((name.starts_with("libHalide") || name.starts_with("libLLVM") ||
-         name.starts_with("libMLIR")) &&
-        stat(library->dlpi_name, &file) == 0) {
-      *static_cast<std::string*>(to) +=
-          fmt::format("{} {} {}\n", name, file.st_size, file.st_mtime);
+    const std::string_view path = library->dlpi_name;
+    for (const char* compiler : {"/libHalide", "/libLLVM", "/libMLIR"}) {
+      if (path.find(compiler) != std::string_view::npos)
+        *static_cast<std::string*>(to) += recipe_of(fs::path(path));
     }
     return 0;
   };
@@ -69,6 +67,13 @@ struct CacheEntry {
 };
 
 }  // namespace
+
+std::string recipe_of(const fs::path& tool) {
+  // An install's copy keeps the whole seconds of the time, so it shares the build's objects.
+  struct stat file = {};
+  if (stat(tool.c_str(), &file) != 0) throw std::runtime_error("cannot examine " + tool.string());
+  return fmt::format("{} {} {}\n", tool.filename().string(), file.st_size, file.st_mtime);
+}
 
 // These bindings stop compiling when a struct gains a field, which the recipe would otherwise miss.
 std::string recipe_of(const dsl::Spec& spec) {

@@ -1,6 +1,7 @@
 // Compiles in child processes, and keeps each result under a hash of all that it depends on.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
@@ -18,6 +19,9 @@ struct Compilation {
 
 /// The part of a recipe for a kernel that reads the spec. It leaves out only the spec's name.
 std::string recipe_of(const dsl::Spec& spec);
+
+/// The part for a program or a library that compiles: its name, its size and when it last changed.
+std::string recipe_of(const std::filesystem::path& tool);
 
 /// Returns each result. A recipe runs once, and not at all if `options.cache` has it. Listings are
 /// not kept, so every compilation runs if the options ask for any.

@@ -67,7 +67,9 @@ def test_the_stages_are_emitted_and_the_bytes_repeat(tmp_path):
     cli("generate", *flags, "--emit", "mlir,ptx,stmt", "-o", tmp_path / "a", env=with_ptxas)
     cli("generate", *flags, "-o", tmp_path / "b", env=with_ptxas | NO_CACHE)
     archive = (tmp_path / "a" / "libdemo.a").read_bytes()
-    assert archive == (tmp_path / "b" / "libdemo.a").read_bytes()
+    assert cli("generate", *flags, "--progress", "-o", tmp_path / "kept", env=with_ptxas) == ""
+    for other in ("b", "kept"):
+        assert archive == (tmp_path / other / "libdemo.a").read_bytes()
     assert archive.count(b"\x7fELF") == 1 + 2 * (
         SHARED_KERNELS + 5
     )  # The table, and each kernel's two cubins.
