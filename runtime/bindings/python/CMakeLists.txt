@@ -7,14 +7,16 @@ if(SKBUILD_SABI_COMPONENT)
   set(abi STABLE_ABI)
 endif()
 nanobind_add_module(_native ${abi} NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/attention.cpp
   native/caches.cpp
   native/fingerprint.cpp
   native/layer.cpp
   native/layer_config.cpp
   native/module.cpp
   native/openmp.cpp
-  native/quick_call.cpp
-  native/signals.cpp)
+  native/reader.cpp
+  native/signals.cpp
+  native/torch.cpp)
 target_link_libraries(_native PRIVATE attnc::attnc attnc_fmt attnc_json ${CMAKE_DL_LIBS})
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 

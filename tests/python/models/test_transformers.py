@@ -104,7 +104,8 @@ class Masks(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.name() == "attnc::attention":
-            self.seen.append(args[3])
+            names = (each.name for each in operator._schema.arguments)
+            self.seen.append(dict(zip(names, args, strict=False)).get("mask"))
         return operator(*args, **(kwargs or {}))
 
 

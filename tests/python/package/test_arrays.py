@@ -145,6 +145,10 @@ Q, K, V = qkv()
         ({"causal": "no"}, TypeError, "causal"),
         ({"threads": 0}, ValueError, "threads"),
         ({"casual": True}, TypeError, "casual"),
+        ({"casual": None}, TypeError, "casual"),
+        ({"page_table": [[0], [0, 1]], "kv_lengths": [1, 1]}, ValueError, "shape"),
+        ({"kv_lengths": torch.tensor([1, 2**32])}, ValueError, "32 bits"),
+        ({"q_starts": []}, ValueError, "q_starts is empty"),
     ],
 )
 def test_bad_arguments_are_named(changes, kind, message):

@@ -100,7 +100,7 @@ def test_the_module(kernels, bias, pruned):
     module = attnc.torch.MultiHeadAttention(64, 4, kv_heads=2, kernels=kernels)
     module.prune_heads(pruned)
     plain = copy.deepcopy(module)
-    del plain.kernels
+    plain.kernels = attnc.torch.MultiHeadAttention(64, 4).kernels
     x = torch.from_numpy(normal(2, 20, 64))
     ys = (
         pickle.loads(pickle.dumps(module))(x, params={"bias": bias}),

@@ -13,7 +13,7 @@ import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import attnc
-from attnc._library import Library
+from attnc._library import STOCK_LIBRARY
 from support import SPECS, STAND_IN, error, normal, positions, qkv, reference
 
 STREAM = 0x5EED
@@ -218,7 +218,7 @@ def test_autograd_gives_the_cpus_gradients(driver, gpu_only, dtype, tolerance):
 def gpu_only(monkeypatch):
     """Autograd and the dispatcher unwrap a subclass, so this marks the operators' tensors again."""
     calls = []
-    attend, backward = Library.attend, Library.attend_backward
+    native = STOCK_LIBRARY.native
 
     def marked(x):
         if isinstance(x, dict):
@@ -227,17 +227,19 @@ def gpu_only(monkeypatch):
             return tuple(map(marked, x))
         return on_gpu(x) if isinstance(x, torch.Tensor) and x.ndim > 1 else x
 
-    def attend_on_gpu(self, *args, **kwargs):
+    def attend(*args):
+        if not args[-1]:  # PyTorch has not seen the call yet.
+            return None
         calls.append("forward")
-        return tuple(map(on_host, attend(self, *marked(args), **kwargs)))
+        return tuple(map(on_host, native.attend(*marked(args))))
 
-    def backward_on_gpu(self, *args, **kwargs):
+    def attend_backward(*args):
         calls.append("backward")
-        return {n: on_host(x) for n, x in backward(self, *marked(args), **marked(kwargs)).items()}
+        return native.attend_backward(*marked(args))
 
     def start():
-        monkeypatch.setattr(Library, "attend", attend_on_gpu)
-        monkeypatch.setattr(Library, "attend_backward", backward_on_gpu)
+        marking = types.SimpleNamespace(attend=attend, attend_backward=attend_backward)
+        monkeypatch.setattr(STOCK_LIBRARY, "native", marking)
         return calls
 
     return start

@@ -218,3 +218,21 @@ def test_the_module_gives_a_gradient_for_each_sample():
     assert error(each[1], torch.autograd.grad(total(weights, x[1]), layer.qkv.weight)[0]) < 1e-5
     with torch.no_grad():
         assert error(vmap(layer)(x), layer(x)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_autocast_casts_the_mask_as_pytorchs_does(dtype):
+    q, k, v = torch.randn(3, 1, 2, 9, 32)
+    mask = (300 + torch.randn(9, 9)).to(dtype)  # bfloat16 rounds these to multiples of 2.
+    rounded = mask if dtype == torch.float64 else mask.bfloat16()
+    with torch.autocast("cpu"):
+        out = sdpa(q, k, v, mask)
+    assert error(out, exact(q.bfloat16(), k.bfloat16(), v.bfloat16(), rounded)) < 8e-3
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled])
+@pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 3), (6, 2), (1, 3), (12, 4)])
+def test_keys_and_values_may_have_different_counts_of_heads(key_heads, value_heads, wrap):
+    inputs = [torch.randn(2, n, 9, 32, requires_grad=True) for n in (12, key_heads, value_heads)]
+    out = wrap(sdpa)(*inputs, enable_gqa=True)
+    assert_same_with_gradients(out, exact(*inputs, enable_gqa=True), inputs)

@@ -1,6 +1,7 @@
 """attnc.attention as a PyTorch operator: under tracers and transforms, and on other tensors."""
 
 import io
+import re
 import sys
 import warnings
 
@@ -15,11 +16,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import attnc
-from attnc.torch._ops.call import Call
 from attnc._options import OPTIONS
 from attnc.torch import MultiHeadAttention
 from attnc.torch import scaled_dot_product_attention as sdpa
-from support import BUILD, error, normal, run
+from support import BUILD, ROOT, cli, error, normal, run
 
 SPEC = """name = 'gained'
 head_dim = 32
@@ -49,7 +49,7 @@ EVERY_OPTION = {
         "mask_slopes": torch.tensor([1, 0.5, 0.25, 0.1]),
         "softcap": 3,
     },
-    "narrow": {"arithmetic": "i8"},
+    "narrow": {"arithmetic": "i8", "heads_inside": True},
     "numpy": {"mask": normal(9, 16) > -1, "kv_lengths": np.array([12, 16])},
     "dropout": {"dropout": 0.3, "dropout_seed": 2**64 - 5},
     "ragged": {"q_starts": [1, 4, 8], "kv_starts": torch.tensor([0, 9, 16])},
@@ -122,9 +122,18 @@ def assert_traces(tracer, attention, case, options):
         assert all(map(np.array_equal, actual, (exact.q, exact.k, exact.v)))
 
 
-def test_every_option_is_tested_and_has_a_field_in_the_operator():
-    assert {name for options in EVERY_OPTION.values() for name in options} >= OPTIONS
-    assert OPTIONS - set(Call._fields) == {"dropout_seed"}
+def test_every_option_is_tested_and_documented():
+    assert {name for options in EVERY_OPTION.values() for name in options} == set(OPTIONS)
+    listed = re.findall(r"^ +([a-z_, ]+):", attnc.attention.__doc__, re.MULTILINE)
+    assert set(", ".join(listed).split(", ")) == {*OPTIONS, "out"}
+    manual = (ROOT / "docs" / "python.md").read_text()
+    assert [name for name in OPTIONS if f"`{name}`" not in manual] == []
+
+
+def test_the_flags_of_the_command_are_options():
+    flags = {name.replace("-", "_") for name in re.findall(r"--([a-z-]+)", cli("run", "--help"))}
+    files = {"q", "k", "v", "output", "lse", "param", "help"}
+    assert flags - set(OPTIONS) == files
 
 
 @pytest.mark.parametrize("case", EVERY_OPTION)
@@ -332,3 +341,16 @@ def test_what_is_no_operator_runs_outside_the_graph_or_is_refused(name):
     ):
         with pytest.raises(TypeError, match="this call reads memory directly"):
             misuse()
+
+
+def test_a_param_alone_may_be_mapped_or_of_a_subclass(spec):
+    kernels, inputs, biases = attnc.compile(spec), inputs_for(), torch.randn(2, 4, 4)
+
+    def attend(bias):
+        return kernels.attention(*inputs, **PARAMS | {"bias": bias})
+
+    expected = torch.stack(list(map(attend, biases)))
+    assert torch.equal(torch.vmap(attend)(biases), expected)
+    assert torch.equal(attend(TwoTensor(*map(torch.clone, biases))).b, expected[1])
+    gradient = torch.func.grad(lambda bias: attend(bias).sin().sum())
+    assert torch.equal(torch.vmap(gradient)(biases), torch.stack(list(map(gradient, biases))))

@@ -233,14 +233,15 @@ def test_dropout_follows_pytorchs_generator_and_survives_checkpointing():
 def test_opcheck(heads_inside):
     q, k, v, mask, sinks = leaves((2, 9, 4, 32), (2, 2, 9, 32), (2, 2, 9, 32), (9, 9), [4])
     q = q.detach().transpose(1, 2).requires_grad_()
-    extras = (mask, sinks, torch.tensor(7)) if heads_inside else (None, None, None)
-    settings = (*extras, True, None, 5.0, 0.25 * heads_inside)
-    torch.library.opcheck(torch.ops.attnc.attention.default, (q, k, v, *settings, heads_inside))
-    with torch.no_grad():
-        out, lse = torch.ops.attnc.attention(q, k, v, *settings, heads_inside)
-        tensors = [x if x is None else x.detach() for x in (out, out, lse, q, k, v, *extras)]
-    arguments = (*tensors, *settings[3:], "q v mask sinks" if heads_inside else "k")
-    torch.library.opcheck(torch.ops.attnc.attention_backward.default, arguments)
+    call = {"q": q, "k": k, "v": v, "params": [], "param_names": "", "library": "stock"}
+    call |= {"causal": True, "softcap": 5.0, "heads_inside": heads_inside}
+    if heads_inside:
+        call |= {"mask": mask, "sinks": sinks, "dropout": 0.25, "dropout_seed": torch.tensor(7)}
+    torch.library.opcheck(torch.ops.attnc.attention.default, (), call)
+    call = {name: x.detach() if torch.is_tensor(x) else x for name, x in call.items()}
+    out, lse = torch.ops.attnc.attention(**call)
+    wrt = "q v mask sinks" if heads_inside else "k"
+    torch.library.opcheck(torch.ops.attnc.attention_backward.default, (out, lse, out, wrt), call)
 
 
 def by_torch(layer, x, gates):

@@ -2,16 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from ._gpu import on_gpu
 from ._tensors import (
-    is_watched,
-    may_have_tangents,
-    needs_gradient,
     refuse_gradient,
     require_readable,
     torch_of,
@@ -44,12 +41,38 @@ def checked(
     return x if is_usable(x, (1,)) else broadcast(_dense_copy(compact(x, but_last=True)), x.shape)
 
 
+def checked_heads(x: Array, name: str, gpu: Any) -> Array:
+    return checked(x, name, FLOATS, [4], gpu)
+
+
+def checked_column(x: Array, name: str, gpu: Any) -> Array:
+    return checked(x, name, ["float32"], [3], gpu)
+
+
+def checked_tokens(x: Array, name: str, gpu: Any) -> Any:
+    return contiguous(checked(x, name, FLOATS, [2, 3], gpu))
+
+
 def checked_mask(x: Array, name: str, gpu: Any = None) -> Array:
     """As `checked`, but a mask may be broadcast along its last axis too."""
     require_array(x, name, ("bool", *FLOATS, "float64"), range(5), gpu)
     if x.ndim == 0:
         x = x.reshape(1)
     return x if is_usable(x, (1, 0)) else broadcast(_dense_copy(compact(x)), x.shape)
+
+
+def narrowed_mask(mask: Any, name: str, gpu: Any) -> Any:
+    """As `checked_mask`, and in float32 if it is in float64."""
+    mask = checked_mask(mask, name, gpu)
+    if type_name(mask.dtype) != "float64":
+        return mask
+    # Finite values stay finite, because only -inf hides a key.
+    wide, limit = compact(mask), float(np.finfo(np.float32).max)
+    if torch_of(wide):
+        narrow = wide.clip(-limit, limit).where(wide.isfinite(), wide).float().contiguous()
+    else:
+        narrow = np.where(np.isfinite(wide), wide.clip(-limit, limit), wide).astype(np.float32, "C")
+    return broadcast(narrow, mask.shape)
 
 
 def require_array(x: Any, name: str, types: Sequence[str], ranks: Sequence[int], gpu: Any) -> None:
@@ -117,64 +140,24 @@ def export(x: Any) -> object:
     return x.view(np.uint16) if x.dtype.kind == "V" else x
 
 
-def are_plain(q: Any, k: Any, v: Any, out: Any) -> bool:
-    """Whether unchecked arrays lack every property that DLPack would lose. `out` may be None."""
-    kind = type(q)
-    if type(k) is not kind or type(v) is not kind or not (out is None or type(out) is kind):
-        return False
-    if kind is np.ndarray:
-        return out is None or bool(out.flags.writeable)
-    torch = sys.modules.get("torch")
-    if torch is None or kind is not torch.Tensor or is_watched(torch) or may_have_tangents(torch):
-        return False
-    if not q.is_cpu or q.requires_grad or k.requires_grad or v.requires_grad:
-        return False
-    if out is not None and (out.requires_grad or out.is_neg()):
-        return False
-    return not (q.is_neg() or k.is_neg() or v.is_neg())
-
-
-def are_plain_params(q: Any, values: Iterable[Any]) -> bool:
-    """Likewise. Each must be a number, or a tensor if `q` is one."""
-    torch = torch_of(q)
-    return all(
-        type(x) in (int, float)
-        or (
-            torch
-            and type(x) in (torch.Tensor, torch.nn.Parameter)
-            and not (needs_gradient(x) or x.is_neg())
-        )
-        for x in values
-    )
-
-
 def empty(like: Array, shape: Sequence[int], *, float32: bool = False) -> Array:
     if isinstance(like, np.ndarray):
-        return np.empty(shape, np.float32 if float32 else like.dtype)  # type: ignore[return-value]
+        return np.empty(shape, np.float32 if float32 else like.dtype.type)  # type: ignore[return-value]
     if float32:
         return like.new_empty(shape, dtype=sys.modules["torch"].float32)  # type: ignore[no-any-return]
     return like.new_empty(shape)  # type: ignore[no-any-return]
 
 
-def empty_like(x: Array) -> Array:
-    """`empty(x, x.shape)`, in half the time for the usual tensor."""
-    if isinstance(x, np.ndarray) or not x.is_contiguous():
-        return empty(x, x.shape)
-    return sys.modules["torch"].empty_like(x)  # type: ignore[no-any-return]
-
-
-def empty_stored_as(x: Array, dim: int, heads_inside: bool | None = None) -> Array:
-    """[batch, heads, length, dim]. Like `x`, it may be stored as [batch, length, heads, dim]."""
-    batch, heads, length, _ = x.shape
-    if heads_inside is None:
-        heads_inside = has_heads_inside(x)
-    if not heads_inside:
-        return empty(x, (batch, heads, length, dim))
-    if isinstance(x, np.ndarray):
-        return empty(x, (batch, length, heads, dim)).swapaxes(1, 2)
-    # Not a view, which autograd would not let the caller change in place.
-    strides = length * heads * dim, dim, heads * dim, 1
-    return x.new_empty_strided((batch, heads, length, dim), strides)  # type: ignore[no-any-return]
+def empty_heads(like: Any, shape: Sequence[int], heads_inside: bool) -> Any:
+    """[batch, heads, length, dim], which with `heads_inside` is stored with its length first."""
+    batch, heads, length, dim = shape
+    if isinstance(like, np.ndarray):
+        if heads_inside:
+            return np.empty((batch, length, heads, dim), like.dtype.type).swapaxes(1, 2)
+        return np.empty(shape, like.dtype.type)
+    # Autograd would not let the caller change a view in place.
+    head, row = (dim, heads * dim) if heads_inside else (length * dim, dim)
+    return like.new_empty_strided(shape, (heads * length * dim, head, row, 1))
 
 
 def has_heads_inside(x: Any) -> bool:
@@ -182,9 +165,8 @@ def has_heads_inside(x: Any) -> bool:
     return bool(strides[1] < strides[2])
 
 
-def workspace_beside(tensor: Any) -> Callable[[int], object]:
-    """Allocates bytes on a CUDA tensor's device, from PyTorch's own pool."""
-    return lambda size: export(empty(tensor, [size // 4 + 1], float32=True))
+def empty_bytes(like: Any, size: int) -> Any:
+    return empty(like, [size // 4 + 1], float32=True)
 
 
 def _require_shape(x: Any, name: str, shape: Shape) -> None:
@@ -211,7 +193,7 @@ def refuse_booleans(value: Any, name: str) -> None:
 
 
 def list_field(
-    value: Any, name: str, dtype: str, shape: Shape, gpu: Any, *, booleans: bool = False
+    value: Any, name: str, dtype: str, shape: Shape, gpu: Any, booleans: bool = False
 ) -> Any:
     """As `small_array`, but on the device of `gpu`. What is there already is never waited for."""
     if gpu is None:

@@ -19,6 +19,10 @@ def checked_cache_type(value: Any, name: str) -> str:
     return value
 
 
+def code_of(cache_dtype: Any) -> int:
+    return CODES[checked_cache_type(cache_dtype, "cache_dtype")]
+
+
 def checked_cache(x: Array, name: str, cache_dtype: str | None, gpu: Any = None) -> Array:
     """Keys or values, as `checked` returns them. Bytes must be whole blocks of `cache_dtype`."""
     if cache_dtype is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import empty, empty_stored_as
+from ._arrays import empty, empty_heads, has_heads_inside
 
 DIFFERENTIABLE = ("q", "k", "v", "mask", "sinks")
 PARAM = "params."
@@ -55,5 +55,5 @@ def empty_gradients(
         elif name in ("mask", "sinks"):
             results[name] = empty(q, x.shape if name == "mask" else [q.shape[1]], float32=True)
         else:
-            results[name] = empty_stored_as(x, x.shape[3])
+            results[name] = empty_heads(x, x.shape, has_heads_inside(x))
     return results

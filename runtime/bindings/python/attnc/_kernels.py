@@ -5,32 +5,13 @@ from typing import Any, Literal, overload
 
 from ._arrays import Array
 from ._gradients import Gradients, gathered
-from ._library import STOCK_LIBRARY, Library
+from ._library import STOCK_LIBRARY, Library, Values
 from ._options import split_keywords
 from ._results import check_out
 from ._statistics import Statistics
-from ._tensors import (
-    is_differentiated,
-    needs_dispatcher,
-    needs_gradient,
-    refuse_tracer,
-    torch_of,
-    without_gradients,
-)
+from ._tensors import is_compiling, needs_gradient, refuse_tracer, torch_of, without_gradients
 
 KEYWORDS = frozenset("causal threads return_lse heads rows keys wrt d_lse cache starts".split())  # noqa: SIM905
-
-
-def _needs_operator(torch: Any, q: Any, k: Any, v: Any, *others: Any) -> bool:
-    """Whether PyTorch must see the call: for autograd, a tracer, or a tensor of another kind."""
-    values = q, k, v, *others
-    if isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor):
-        return needs_dispatcher(torch, values) or is_differentiated(torch, values)
-    if any(map(needs_gradient, values)):
-        name, x = ("v", v) if isinstance(k, torch.Tensor) else ("k", k)
-        raise TypeError(f"{name} is a {type(x).__name__}; for autograd it must be a tensor")
-    refuse_tracer(q, "q")
-    return False
 
 
 class Kernels:
@@ -54,13 +35,41 @@ class Kernels:
     def __reduce__(self) -> str | tuple[Any, ...]:
         return "STOCK"  # Compiled kernels are of a subclass, which pickles their spec.
 
-    def _split(
-        self, keywords: dict[str, Any], causal: bool, threads: int | None
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _split(self, keywords: Values) -> tuple[Values, Values]:
         """The options and the spec's params."""
-        options, params = split_keywords(keywords, self._library.params)
-        options["causal"], options["threads"] = causal, threads
-        return options, params
+        if not self._library.params and "params" not in keywords:
+            return keywords, {}  # The call itself refuses what is no option.
+        return split_keywords(keywords, self._library.params)
+
+    def _attend(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        options: Values,
+        params: Values,
+        out: Any = None,
+        with_lse: bool = False,
+    ) -> Any:
+        """Every way to attend comes here. It is one native call unless PyTorch must see it."""
+        library = self._library
+        if not is_compiling():
+            result = library.native.attend(q, k, v, options, params, out, with_lse, False)
+            if result is not None:
+                return result
+        if torch_of(q) and torch_of(k) and torch_of(v):
+            from .torch._ops.operators import attend  # noqa: PLC0415
+
+            result, lse = attend(library, q, k, v, options, params)
+            if out is not None:
+                check_out(out, q, result.shape)
+                result = out.copy_(result)
+            return (result, lse) if with_lse else result
+        if torch_of(q) and any(map(needs_gradient, (q, k, v, *options.values(), *params.values()))):
+            name, x = ("v", v) if torch_of(k) else ("k", k)
+            raise TypeError(f"{name} is a {type(x).__name__}; for autograd it must be a tensor")
+        refuse_tracer(q, "q")
+        return library.native.attend(q, k, v, options, params, out, with_lse, True)
 
     @overload
     def attention(
@@ -76,9 +85,7 @@ class Kernels:
         k: Array,
         v: Array,
         *,
-        causal: bool = False,
         return_lse: bool = False,
-        threads: int | None = None,
         **options: Any,
     ) -> Array | tuple[Array, Array]:
         """softmax(scale * q k^T) v, over the keys that each query can see.
@@ -92,6 +99,7 @@ class Kernels:
         operator, so torch.compile, torch.export and torch.func take it.
 
         Options, all None by default:
+            causal: a query sees no key after its own position.
             scale: by default 1 / sqrt(dim).
             window: (left, right). A query at p sees keys p - left to p + right; None is no bound.
             q_offset: the first query's position, or one for each sequence. By default the last
@@ -110,32 +118,15 @@ class Kernels:
             indices: [batch, 1 or kv_heads, q_length, count]. A query sees only the keys in its
                 list, in which -1 is no key and none may be repeated.
             out: an array to write the output to, which is then returned.
+            heads_inside: the output is stored as [batch, q_length, heads, value_dim].
             dropout, dropout_seed: the chance that a weight is dropped, and what decides which.
             arithmetic: what the CPU may compute products in: "f32", "bf16", "i16" or "i8". By
                 default bf16 for bf16 arrays where that is faster, and otherwise f32.
+            threads: by default PyTorch's count for tensors, and every core for NumPy's arrays.
         """
-        library = self._library
-        given = library.take_out(options) if options else None
-        if not return_lse:
-            out = library.try_attend(
-                q, k, v, given, causal=causal, keywords=options, threads=threads
-            )
-            if out is not None:
-                return out  # type: ignore[no-any-return]
-        settings = self._split(options, causal, threads)
-        torch = torch_of(q)
-        if torch and _needs_operator(
-            torch, q, k, v, given, *settings[0].values(), *settings[1].values()
-        ):
-            from .torch._ops.operators import attend  # noqa: PLC0415
-
-            out, lse = attend(library, q, k, v, *settings)
-            if given is not None:
-                check_out(given, q, out.shape[3])
-                out = given.copy_(out)
-        else:
-            out, lse = library.attend(q, k, v, *settings, out=given, with_lse=return_lse)
-        return (out, lse) if return_lse else out
+        out = options.pop("out") if "out" in options and "out" not in self._library.params else None
+        options, params = self._split(options)
+        return self._attend(q, k, v, options, params, out, bool(return_lse))  # type: ignore[no-any-return]
 
     def attention_backward(
         self,
@@ -148,8 +139,6 @@ class Kernels:
         *,
         d_lse: Any = None,
         wrt: Collection[str] = ("q", "k", "v"),
-        causal: bool = False,
-        threads: int | None = None,
         **options: Any,
     ) -> Gradients:
         """The gradients of a loss, from those of `attention`'s results, `out` and `lse`.
@@ -158,9 +147,8 @@ class Kernels:
         real params, as "bias" or as "params.bias".
         """
         refuse_tracer(q, "q")
-        settings = self._split(options, causal, threads)
         gradients = self._library.attend_backward(
-            q, k, v, *settings, results=(out, lse), d_results=(d_out, d_lse), wrt=wrt
+            q, k, v, *self._split(options), results=(out, lse, d_out, d_lse), wrt=wrt
         )
         return gathered(gradients)
 
@@ -171,8 +159,6 @@ class Kernels:
         *,
         heads: Sequence[int] | None = None,
         rows: Sequence[int] | None = None,
-        causal: bool = False,
-        threads: int | None = None,
         **options: Any,
     ) -> Array:
         """The softmax weights, in q's type: [batch, heads, q_length, kv_length].
@@ -180,8 +166,7 @@ class Kernels:
         `heads` and `rows` choose some of the heads and queries. The options are `attention`'s.
         """
         refuse_tracer(q, "q")
-        settings = self._split(options, causal, threads)
-        return self._library.weights(q, k, *settings, heads=heads, rows=rows)
+        return self._library.native.weights(q, k, *self._split(options), heads, rows)
 
     def attention_statistics(
         self,
@@ -189,8 +174,6 @@ class Kernels:
         k: Array,
         *,
         keys: Any = None,
-        causal: bool = False,
-        threads: int | None = None,
         **options: Any,
     ) -> Statistics:
         """Each query's entropy and mean distance, and its weights on `keys`, in linear memory.
@@ -198,14 +181,12 @@ class Kernels:
         `keys` is [batch, q_length, count]. The options are `attention`'s.
         """
         refuse_tracer(q, "q")
-        return self._library.statistics(q, k, *self._split(options, causal, threads), keys=keys)
+        return self._library.native.statistics(q, k, *self._split(options), keys)
 
-    def describe(
-        self, q: Array, k: Array, v: Array, *, causal: bool = False, **options: Any
-    ) -> str:
+    def describe(self, q: Array, k: Array, v: Array, **options: Any) -> str:
         """Names the kernels that `attention` would choose for these arguments."""
         with without_gradients():
-            return self._library.describe(q, k, v, *self._split(options, causal, None))
+            return self._library.native.describe(q, k, v, *self._split(options))
 
 
 STOCK = Kernels(STOCK_LIBRARY)

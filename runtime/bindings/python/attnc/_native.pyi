@@ -1,10 +1,14 @@
 """The C API. A dict of fields has the names of the C struct's."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
 
 version: str
+attention_options: dict[str, str]
+layer_options: dict[str, str]
 
+_Array = TypeVar("_Array")
+_Dict: TypeAlias = dict[str, Any]
 _Stream: TypeAlias = tuple[int, int]
 
 class Library:
@@ -16,61 +20,50 @@ class Library:
     def name(self) -> str: ...
     @property
     def params(self) -> dict[str, tuple[str, int]]: ...
-    def attend(self, fields: dict[str, Any], threads: int, in_torch: bool, /) -> bool:
-        """This and the two other ways to attend return False if `out` may overlap an input."""
+    def attend(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        options: _Dict,
+        params: _Dict,
+        out: Any,
+        with_lse: bool,
+        is_seen: bool,
+        /,
+    ) -> Any:
+        """Gives None if PyTorch must see the call, unless it `is_seen` already."""
     def attend_paged(
         self,
         cache: PagedCache,
+        value_dim: int,
         sequences: list[int],
-        fields: dict[str, Any],
-        threads: int,
-        in_torch: bool,
+        q: Any,
+        options: _Dict,
+        params: _Dict,
+        out: Any,
+        with_lse: bool,
         /,
-    ) -> bool: ...
+    ) -> Any: ...
     def attend_backward(
-        self, fields: dict[str, Any], gradients: dict[str, Any], threads: int, in_torch: bool, /
-    ) -> None: ...
-    def try_attend(
         self,
-        q: object,
-        k: object,
-        v: object,
-        out: object,
-        causal: bool,
-        scale: float | None,
-        params: dict[str, Any],
-        threads: int,
-        in_torch: bool,
+        q: Any,
+        k: Any,
+        v: Any,
+        options: _Dict,
+        params: _Dict,
+        results: tuple[Any, Any, Any, Any],
+        allocate: Callable[[], _Dict],
         /,
-    ) -> bool: ...
-    def attend_on_gpu(
-        self, fields: dict[str, Any], stream: _Stream, allocate: Callable[[int], object], /
-    ) -> bool: ...
-    def attend_backward_on_gpu(
-        self,
-        fields: dict[str, Any],
-        gradients: dict[str, Any],
-        stream: _Stream,
-        allocate: Callable[[int], object],
-        /,
-    ) -> None: ...
-    def describe(self, fields: dict[str, Any], stream: _Stream | None, /) -> str: ...
-    def attention_statistics(
-        self, fields: dict[str, Any], outputs: dict[str, Any], threads: int, in_torch: bool, /
-    ) -> None: ...
-    def attention_weights(
-        self,
-        fields: dict[str, Any],
-        weights: object,
-        heads: object,
-        rows: object,
-        threads: int,
-        in_torch: bool,
-        /,
-    ) -> None: ...
+    ) -> _Dict: ...
+    def describe(self, q: Any, k: Any, v: Any, options: _Dict, params: _Dict, /) -> str: ...
+    def weights(
+        self, q: _Array, k: Any, options: _Dict, params: _Dict, heads: Any, rows: Any, /
+    ) -> _Array: ...
+    def statistics(self, q: Any, k: Any, options: _Dict, params: _Dict, keys: Any, /) -> Any: ...
     def layer(self, fields: dict[str, Any], in_torch: bool, stream: _Stream | None, /) -> Layer: ...
     def load_cache(self, saved: bytes, /) -> Cache: ...
-    def paged_cache(self, fields: dict[str, Any], /) -> PagedCache: ...
+    def paged_cache(self, fields: _Dict, options: _Dict, /) -> PagedCache: ...
 
 class PagedCache:
     def append(self, sequence: int, k: object, v: object, /) -> None: ...
@@ -95,38 +88,28 @@ class Layer:
     def describe(self) -> str: ...
     def cache(self, batch: int, capacity: int, dtype: int, stream: _Stream | None, /) -> Cache: ...
     def read_weights(self, outputs: dict[str, Any], /) -> None: ...
-    def run(self, fields: dict[str, Any], cache: Cache | None, threads: int, /) -> None: ...
-    def run_paged(
-        self, fields: dict[str, Any], cache: PagedCache, sequences: list[int], threads: int, /
-    ) -> None: ...
-    def run_on_gpu(
+    def run(
         self,
-        fields: dict[str, Any],
-        cache: Cache | None,
-        stream: _Stream,
-        allocate: Callable[[int], object],
+        gpu: Any,
+        x: Any,
+        options: _Dict,
+        params: _Dict,
+        inspect: str,
+        keys: Any,
+        cache: Cache | PagedCache | None,
+        sequences: list[int] | None,
         /,
-    ) -> None: ...
+    ) -> Any: ...
 
-def merge(
-    outs: list[Any],
-    lses: list[Any],
-    out: object,
-    lse: object,
-    threads: int,
-    in_torch: bool,
-    stream: _Stream | None,
-    /,
-) -> None: ...
-def read_pruned(contents: bytes, name: str, /) -> tuple[dict[str, Any], dict[str, Any]]: ...
-def write_pruned(fields: dict[str, Any], /) -> bytes: ...
-def text_families() -> dict[str, Any]: ...
+def merge(outs: list[_Array], lses: list[_Array], options: _Dict, /) -> tuple[_Array, _Array]: ...
+def read_pruned(contents: bytes, name: str, /) -> tuple[_Dict, _Dict]: ...
+def write_pruned(fields: _Dict, /) -> bytes: ...
+def text_families() -> _Dict: ...
 def plan_pruning(
     stored: list[int], removed: list[int], heads: int, kv_heads: int, head_dim: int, /
 ) -> tuple[list[int], list[int], list[int]]: ...
-def quantize(
-    x: object, out: object, scales: object, dtype: int, threads: int, in_torch: bool, /
-) -> None: ...
+def quantize(x: Any, out: Any, scales: Any, dtype: int, options: _Dict, /) -> None: ...
+def aligned_layout(q: Any, k: Any, v: Any, mask: Any, enable_gqa: Any, /) -> bool | None: ...
+def needs_dispatcher(values: Iterable[Any], /) -> bool: ...
 def running_target() -> str: ...
-def find_openmp(library: str, /) -> bool: ...
 def fingerprint(dense: object, /) -> int: ...

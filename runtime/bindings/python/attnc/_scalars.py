@@ -36,3 +36,14 @@ def flag(value: Any, name: str) -> bool:
     if not isinstance(value, (int, np.bool_)):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
     return bool(value)
+
+
+def item_of(value: Any) -> Any:
+    """The number in a tensor of one element. Anything else stays as it is."""
+    return value.item() if torch_of(value) and value.numel() == 1 else value
+
+
+def counted(value: Any, name: str, is_flag: bool) -> int:
+    """A spec counts a condition as 0 or 1, so its integers may be given as booleans."""
+    number = value if type(value) is int else item_of(value)
+    return int(flag(number, name)) if is_flag or type(number) is bool else integer(number, name)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._arrays import empty, export, small_array
+from ._arrays import empty
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,17 +19,12 @@ class Statistics:
     """[batch, heads, q_length, count]: p at the keys that were asked for, or None."""
 
 
-def prepare_statistics(
-    like: Any, shape: Sequence[int], keys: Any
-) -> tuple[Statistics, dict[str, Any]]:
-    """Empty results for [batch, heads, q_length], and the fields that native code fills them by."""
-    entropy, distance = (empty(like, shape, float32=True) for _ in range(2))
-    fields = {"entropy": export(entropy[..., None]), "distance": export(distance[..., None])}
-    if keys is None:
-        return Statistics(entropy, distance, None), fields
-    listed = small_array(keys, "keys", "int32", [shape[0], shape[2], None])
-    weights = empty(like, (*shape, listed.shape[2]), float32=True)
-    return Statistics(entropy, distance, weights), fields | {
-        "keys": listed,
-        "key_weights": export(weights),
-    }
+def zero_statistics(like: Any, shape: Sequence[int], count: int | None) -> Statistics:
+    """For rows of [batch, heads, q_length]. Those outside a ragged batch stay at zero."""
+
+    def zeros(*extents: int) -> Any:
+        result = empty(like, extents, float32=True)
+        result[...] = 0
+        return result
+
+    return Statistics(zeros(*shape), zeros(*shape), None if count is None else zeros(*shape, count))

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from . import _native
+
 
 def torch_of(x: object) -> Any:
     """The torch module if `x` is a tensor, or else None. A tensor means it is already imported."""
@@ -12,28 +14,10 @@ def torch_of(x: object) -> Any:
     return torch if torch is not None and isinstance(x, torch.Tensor) else None
 
 
-def is_watched(torch: Any) -> bool:
-    """Whether a tracer, mode, transform or profiler is active. They see only operators."""
-    c = torch._C
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or c._len_torch_dispatch_stack()
-        or c._is_torch_function_mode_enabled()
-        or c._are_functorch_transforms_active()
-        or c._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
-    )
-
-
-def needs_dispatcher(torch: Any, values: Iterable[Any]) -> bool:
-    """Whether a call on these values must go through PyTorch's dispatcher, as an operator."""
-    if is_watched(torch):
-        return True
-    plain = torch.Tensor, torch.nn.Parameter
-    for x in filter(torch.Tensor.__instancecheck__, values):
-        if type(x) not in plain or x.is_meta or not torch._C._has_storage(x):
-            return True
-    return False
+def is_compiling() -> bool:
+    """Whether Dynamo is tracing. It cannot follow a call into native code."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def is_causal_bias(x: object) -> bool:
@@ -80,7 +64,7 @@ def refuse_tracer(x: Any, name: str) -> None:
     if (torch := torch_of(x)) is None or torch.compiler.is_dynamo_compiling():
         return
     fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if is_watched(torch) and (torch._C._is_tracing() or (fx and fx.get_proxy_mode())):
+    if _native.needs_dispatcher(()) and (torch.jit.is_tracing() or (fx and fx.get_proxy_mode())):
         raise _not_an_operator(f"a tracer is recording what is done with {name}")
 
 

@@ -1,23 +1,26 @@
-// Python arrays as the C API's views. The package has checked their types and devices, and copied
-// what it must.
+// Python arrays as the C API's views.
 #pragma once
 
 #include <attnc/attnc.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <optional>
 #include <vector>
+
+#include "runtime/base/tensor.h"
 
 namespace attnc::python {
 
 namespace nb = nanobind;
 
 using Array = nb::ndarray<nb::ro>;
+using Described = nb::dlpack::dltensor;
 
-inline attnc_dtype dtype_of(const Array& array) {
+inline attnc_dtype dtype_of(nb::dlpack::dtype type) {
   using Code = nb::dlpack::dtype_code;
-  switch (static_cast<Code>(array.dtype().code)) {
-    case Code::Float: return array.itemsize() == 4 ? ATTNC_F32 : ATTNC_F16;
+  switch (static_cast<Code>(type.code)) {
+    case Code::Float: return type.bits == 32 ? ATTNC_F32 : ATTNC_F16;
     case Code::Bfloat:
     case Code::UInt: return ATTNC_BF16;  // NumPy cannot export bfloat16, so it comes as uint16.
     case Code::Int: return ATTNC_I8;
@@ -26,21 +29,54 @@ inline attnc_dtype dtype_of(const Array& array) {
   }
 }
 
+inline bool holds_floats(const Described& t) {
+  using Code = nb::dlpack::dtype_code;
+  const auto code = static_cast<Code>(t.dtype.code);
+  return t.dtype == nb::dtype<float>() ||
+         (t.dtype.bits == 16 && (code == Code::Float || code == Code::Bfloat));
+}
+
+inline Described described(const Array& array) {
+  return {.data = const_cast<void*>(array.data()),
+          .device = {array.device_type(), 0},
+          .ndim = static_cast<int32_t>(array.ndim()),
+          .dtype = array.dtype(),
+          .shape = const_cast<int64_t*>(array.shape_ptr()),
+          .strides = const_cast<int64_t*>(array.stride_ptr())};
+}
+
 /// Missing leading axes get an extent of 1.
-inline attnc_tensor tensor_of(const Array& array) {
-  attnc_tensor t = {const_cast<void*>(array.data()), dtype_of(array), {1, 1, 1, 1}, {0, 0, 0, 1}};
-  if (array.ndim() > 4) throw nb::value_error("an array has more than 4 dimensions");
-  for (size_t from = 0, to = 4 - array.ndim(); to < 4; ++from, ++to) {
-    t.shape[to] = static_cast<int64_t>(array.shape(from));
-    t.strides[to] = array.stride(from);
-  }
+inline attnc_tensor tensor_of(const Described& array) {
+  attnc_tensor t = {array.data, dtype_of(array.dtype), {1, 1, 1, 1}, {0, 0, 0, 1}};
+  if (array.ndim > 4) throw nb::value_error("an array has more than 4 dimensions");
+  std::copy_n(array.shape, array.ndim, &t.shape[4 - array.ndim]);
+  std::copy_n(array.strides, array.ndim, &t.strides[4 - array.ndim]);
   return t;
 }
 
-/// Keeps the arrays that it has viewed alive.
+/// Returns a view of [batch, heads, length] as rows of one element.
+inline attnc_tensor as_column(const attnc_tensor& t) {
+  return {t.data,
+          t.dtype,
+          {t.shape[1], t.shape[2], t.shape[3], 1},
+          {t.strides[1], t.strides[2], t.strides[3], 1}};
+}
+
+inline int64_t block_bytes(attnc_dtype type) {
+  return bytes_in(runtime::kernel_type(type), abi::kBlock);
+}
+
+/// Returns a view of rows of bytes as the blocks of `type`, of which they hold a whole number.
+inline attnc_tensor as_blocks(attnc_tensor bytes, attnc_dtype type) {
+  bytes.dtype = type;
+  bytes.shape[3] = bytes.shape[3] / block_bytes(type) * abi::kBlock;
+  return bytes;
+}
+
+/// Views arrays that the package has checked and exported, and keeps them alive.
 class Views {
  public:
-  attnc_tensor tensor(nb::handle object) { return tensor_of(hold(object)); }
+  attnc_tensor tensor(nb::handle object) { return tensor_of(described(hold(object))); }
 
   /// None gives an absent matrix.
   attnc_matrix matrix(nb::handle object) {
@@ -57,6 +93,12 @@ class Views {
 
   const Array& hold(nb::handle object) {
     return held_.emplace_back(nb::cast<Array>(object, false));
+  }
+
+  /// Takes an array that nothing has checked, which DLPack may be unable to describe.
+  std::optional<Described> try_hold(nb::handle object) {
+    if (!nb::try_cast(object, held_.emplace_back(), false)) return std::nullopt;
+    return described(held_.back());
   }
 
  private:

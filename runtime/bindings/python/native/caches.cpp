@@ -1,31 +1,31 @@
-#include "runtime/bindings/python/native/caches.h"
-
-#include <nanobind/stl/vector.h>
-
-#include <vector>
-
-#include "runtime/bindings/python/native/call.h"
+// Quantising, and the paged cache.
+#include "runtime/bindings/python/native/options.h"
 
 namespace attnc::python {
 namespace {
 
 void quantize_into(nb::handle x, nb::handle out, nb::handle scales, attnc_dtype type,
-                   int64_t threads, bool in_torch) {
-  Views views;
-  QuantizeArgs args;
-  args.x = views.tensor(x);
-  args.out = views.tensor(out);
+                   const nb::dict& options) {
+  Reader reader;
+  Threaded<QuantizeArgs> args;
+  read_options(reader, options, args);
+  args.x = reader.result(x);
+  args.out = reader.result(out);
   if (scales.is_none()) {
     args.out = as_blocks(args.out, type);
   } else {
-    args.scales = views.tensor(scales);
+    args.scales = reader.result(scales);
   }
+  const Options where = reader.options({}, x, args.threads);
   const nb::gil_scoped_release unlocked;
-  quantize(args, options_for({}, threads, in_torch));
+  quantize(args, where);
 }
 
-PagedCache make_paged_cache(const Library& library, const nb::dict& fields) {
+PagedCache make_paged_cache(const Library& library, const nb::dict& fields,
+                            const nb::dict& options) {
+  Reader reader;
   PagedCacheConfig config;
+  read_options(reader, options, config);
   config.pages = nb::cast<int64_t>(fields["pages"]);
   config.page_size = nb::cast<int64_t>(fields["page_size"]);
   config.kv_heads = nb::cast<int64_t>(fields["kv_heads"]);
@@ -33,11 +33,6 @@ PagedCache make_paged_cache(const Library& library, const nb::dict& fields) {
   config.value_dim = nb::cast<int64_t>(fields["value_dim"]);
   config.dtype = nb::cast<attnc_dtype>(fields["dtype"]);
   config.latent = nb::cast<bool>(fields["latent"]) ? 1 : 0;
-  if (!fields["window"].is_none()) {
-    config.has_window = 1;
-    std::tie(config.window_left, config.window_right) =
-        nb::cast<std::pair<int64_t, int64_t>>(fields["window"]);
-  }
   // A copy is bound by memory, and a second pool's threads would spin beside PyTorch's.
   return PagedCache(config, options_for(library, 1, false));
 }
@@ -50,22 +45,12 @@ void append_to(PagedCache& cache, attnc_sequence sequence, nb::handle k, nb::han
   cache.append(sequence, keys, values);
 }
 
-bool attend_paged(const Library& library, PagedCache& cache,
-                  const std::vector<attnc_sequence>& sequences, const nb::dict& fields,
-                  int64_t threads, bool in_torch) {
-  const Call call(library, fields);
-  if (may_overwrite_input(call.args)) return false;
-  const nb::gil_scoped_release unlocked;
-  cache.attention(sequences, call.args, options_for(library, threads, in_torch, call.arithmetic));
-  return true;
-}
-
 }  // namespace
 
 void bind_caches(nb::module_& module, nb::class_<Library>& library_class) {
   const nb::arg plain;
   const auto optional = nb::arg().none();
-  module.def("quantize", quantize_into, plain, plain, optional, plain, plain, plain);
+  module.def("quantize", quantize_into, plain, plain, optional, plain, plain);
   nb::class_<PagedCache>(module, "PagedCache")
       .def("append", append_to, plain, plain, optional)
       .def("create", &PagedCache::create)
@@ -74,7 +59,7 @@ void bind_caches(nb::module_& module, nb::class_<Library>& library_class) {
       .def("length", &PagedCache::length)
       .def("release", &PagedCache::release)
       .def("truncate", &PagedCache::truncate);
-  library_class.def("paged_cache", make_paged_cache).def("attend_paged", attend_paged);
+  library_class.def("paged_cache", make_paged_cache);
 }
 
 }  // namespace attnc::python

@@ -1,11 +1,11 @@
-#include "runtime/bindings/python/native/layer.h"
-
+// The layer, its cache, and models.
 #include <nanobind/stl/vector.h>
 
 #include <optional>
 #include <vector>
 
 #include "runtime/bindings/python/native/layer_config.h"
+#include "runtime/bindings/python/native/options.h"
 #include "runtime/call/layer/pruning.h"
 #include "runtime/call/layer/roles.h"
 
@@ -15,80 +15,96 @@ namespace {
 struct BoundLayer {
   Library library;
   Layer layer;
+  int64_t heads, d_model;
+  int64_t context_width;  ///< 0 unless it is a cross layer.
 };
 
 BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_torch,
                       const std::optional<Stream>& stream) {
-  const LayerFields given(fields);
+  LayerFields given(fields);
+  LayerConfig& c = given.config;
+  Reader reader;
+  read_options(reader, nb::cast<nb::dict>(fields.get("options", nb::dict())), c);
   const char* const arithmetic = text_or_null(fields["arithmetic"]);
   const nb::gil_scoped_release unlocked;
-  return {library, Layer(given.config, stream ? options_for(library, *stream)
-                                              : options_for(library, 0, in_torch, arithmetic))};
+  const Options options =
+      stream ? options_for(library, *stream) : options_for(library, 0, in_torch, arithmetic);
+  return {library, Layer(c, options), c.heads, c.proj_weight.rows,
+          c.cross ? c.k_weight.columns : 0};
 }
 
-/// attnc_layer_args, from a dict.
-struct LayerCall {
-  LayerCall(const Library& library, const nb::dict& fields)
-      : params(fill_params(library, fields["params"], views)) {
-    const attnc_tensor x = views.tensor(fields["x"]);
-    args.x = static_cast<const float*>(x.data);
-    args.dtype = x.dtype;
-    args.y = const_cast<float*>(views.data<float>(fields["y"]));
-    args.batch = nb::cast<int64_t>(fields["batch"]);
-    args.length = nb::cast<int64_t>(fields["length"]);
-    args.starts = views.data<int32_t>(fields["starts"]);
-    if (fields.contains("causal"))
-      (nb::cast<bool>(fields["causal"]) ? args.causal : args.bidirectional) = 1;
-    if (fields.contains("positions")) args.positions = views.data<int32_t>(fields["positions"]);
-    if (fields.contains("context")) {
-      const attnc_tensor context = views.tensor(fields["context"]);
-      args.context = context.data;
-      args.context_length = context.shape[2];
-    }
-    if (fields.contains("mask")) args.mask = views.tensor(fields["mask"]);
-    params.attach(args);
-    if (fields.contains("contributions"))
-      args.contributions = const_cast<float*>(views.data<float>(fields["contributions"]));
-    if (fields.contains("statistics"))
-      args.statistics =
-          &(statistics = statistics_of(nb::cast<nb::dict>(fields["statistics"]), views));
-  }
+[[noreturn]] void refuse_shape(nb::handle x, const char* name, const std::string& rule) {
+  const nb::str shape = nb::repr(nb::list(x.attr("shape")));
+  throw nb::value_error(fmt::format("{} has shape {}{}", name, shape.c_str(), rule).c_str());
+}
 
-  void run(const Layer& layer, int32_t threads) {
-    args.threads = threads;
-    const nb::gil_scoped_release unlocked;
-    with_workspace(layer.workspace_size(args),
-                   [&](void* workspace, size_t size) { layer.run(args, workspace, size); });
+void read_context(const BoundLayer& bound, nb::handle given, LayerCall& args) {
+  const attnc_tensor& context = args.context_tokens;
+  if (bound.context_width == 0)
+    throw nb::value_error("a context is given, but this is not a cross layer");
+  if (context.dtype != args.dtype) {
+    throw nb::type_error(fmt::format("context has type {}; it must be {}, as x is",
+                                     runtime::type_name(context.dtype),
+                                     runtime::type_name(args.dtype))
+                             .c_str());
   }
+  if (context.shape[1] != args.batch || context.shape[3] != bound.context_width) {
+    refuse_shape(given, "context",
+                 fmt::format("; it must be [{}, length, {}]", args.batch, bound.context_width));
+  }
+  args.context = context.data;
+  args.context_length = context.shape[2];
+}
 
-  Views views;
-  runtime::ParamBlock params;
+/// Returns the output. If `inspect` is "contributions" or "statistics", it returns those instead.
+nb::object run_layer(const BoundLayer& bound, nb::handle gpu, nb::handle x, const nb::dict& options,
+                     const nb::dict& params, std::string_view inspect, nb::handle keys,
+                     nb::handle cache,
+                     const std::optional<std::vector<attnc_sequence>>& sequences) {
+  Reader reader(gpu);
+  LayerCall args;
+  const attnc_tensor& tokens = args.tokens = reader.tokens(x, "x");
+  const nb::object shape = x.attr("shape");
+  args.x = static_cast<const float*>(tokens.data);
+  args.dtype = tokens.dtype;
+  args.batch = tokens.shape[1];
+  args.length = tokens.shape[2];
+  read_options(reader, options, args);
+  reader.attach_params(bound.library, params, args);
+  if (tokens.shape[3] != bound.d_model)
+    refuse_shape(x, "x", fmt::format(", but d_model is {}", bound.d_model));
+  if (args.starts && nb::len(shape) != 2) refuse_shape(x, "x", "; it must have 2 dimensions");
+  if (runtime::is_present(args.context_tokens)) read_context(bound, options["context"], args);
+  if (sequences && std::ssize(*sequences) != args.batch) {
+    throw nb::value_error(
+        fmt::format("{} sequences are listed, but x has {}", sequences->size(), args.batch)
+            .c_str());
+  }
+  if (sequences) {
+    args.paged_cache = nb::cast<PagedCache&>(cache).get();
+    args.sequences = sequences->data();
+  } else if (!cache.is_none()) {
+    args.cache = nb::cast<Cache&>(cache).get();
+  }
+  args.threads = runtime::i32(threads_beside(x, args.threads));
+  args.stream = reader.stream_handle();
+  if (reader.stream()) enter(*reader.stream());
+
+  const nb::object y = package::empty(x, shape);
+  args.y = static_cast<float*>(reader.result(y).data);
+  nb::object result = y;
   StatisticsArgs statistics;
-  LayerArgs args;
-};
-
-void run_layer_on_gpu(const BoundLayer& bound, const nb::dict& fields, Cache* cache,
-                      const Stream& stream, const nb::callable& allocate) {
-  LayerCall call(bound.library, fields);
-  call.args.cache = cache ? cache->get() : nullptr;
-  enter(stream);
-  call.args.stream = handle_of(stream);
-  const size_t size = bound.layer.workspace_size(call.args);
-  bound.layer.run(call.args, call.views.tensor(allocate(size)).data, size);
-}
-
-void run_layer(const BoundLayer& bound, const nb::dict& fields, Cache* cache, int32_t threads) {
-  LayerCall call(bound.library, fields);
-  call.args.cache = cache ? cache->get() : nullptr;
-  call.run(bound.layer, threads);
-}
-
-void run_layer_paged(const BoundLayer& bound, const nb::dict& fields, PagedCache& cache,
-                     const std::vector<attnc_sequence>& sequences, int32_t threads) {
-  LayerCall call(bound.library, fields);
-  call.args.paged_cache = cache.get();
-  call.args.sequences = sequences.data();
-  call.run(bound.layer, threads);
+  if (inspect == "contributions") {
+    result = package::empty_contributions(x, bound.heads);
+    args.contributions = static_cast<float*>(reader.result(result).data);
+  } else if (inspect == "statistics") {
+    const std::array rows = {tokens.shape[1], bound.heads, args.length};
+    result = reader.new_statistics(x, rows, keys, statistics);
+    args.statistics = &statistics;
+  }
+  reader.with_workspace(bound.layer.workspace_size(args),
+                        [&](void* at, size_t size) { bound.layer.run(args, at, size); });
+  return result;
 }
 
 void read_layer_weights(const BoundLayer& bound, const nb::dict& outputs) {
@@ -134,6 +150,7 @@ void bind_layer(nb::module_& module, nb::class_<Library>& library_class) {
   const nb::arg plain;
   const auto optional = nb::arg().none();
   library_class.def("layer", make_layer, plain, plain, optional).def("load_cache", load_cache);
+  module.attr("layer_options") = options_of<LayerCall>();
   module.def("plan_pruning", plan_pruning);
   bind_checkpoints(module);
   nb::class_<Cache>(module, "Cache")
@@ -145,9 +162,7 @@ void bind_layer(nb::module_& module, nb::class_<Library>& library_class) {
       .def("describe", [](const BoundLayer& bound) { return bound.layer.describe(); })
       .def("cache", make_cache, plain, plain, plain, optional)
       .def("read_weights", read_layer_weights)
-      .def("run", run_layer, plain, optional, plain)
-      .def("run_paged", run_layer_paged)
-      .def("run_on_gpu", run_layer_on_gpu, plain, optional, plain, plain);
+      .def("run", run_layer, optional, optional, plain, plain, plain, optional, optional, optional);
 }
 
 }  // namespace attnc::python

@@ -1,4 +1,4 @@
-// A library of kernels, and the parts of a call that attention and the layer share.
+// A library of kernels, and where its calls run.
 #pragma once
 
 #include <nanobind/stl/optional.h>
@@ -7,18 +7,17 @@
 #include <nanobind/stl/string_view.h>
 
 #include <attnc/attnc.hpp>
-#include <functional>
 #include <utility>
 
-#include "runtime/base/arena.h"
-#include "runtime/base/range.h"
+#include "runtime/base/error.h"
 #include "runtime/bindings/python/native/arrays.h"
-#include "runtime/bindings/python/native/gpu.h"
-#include "runtime/bindings/python/native/openmp.h"
 #include "runtime/bindings/python/native/signals.h"
-#include "runtime/call/param_block.h"
+#include "runtime/bindings/python/native/torch.h"
+#include "runtime/cuda/device.h"
 
 namespace attnc::python {
+
+inline constexpr int64_t kMostThreads = 1024;
 
 /// Never unloaded, since layers and threads may outlive the object that loaded it.
 struct Library {
@@ -41,6 +40,26 @@ inline Options options_for(const Library& library, int64_t threads, bool in_torc
   return options;
 }
 
+/// A call on tensors takes as many threads as PyTorch does, unless `threads` is above 0.
+inline int64_t threads_beside(nb::handle x, int64_t threads) {
+  const Torch* const torch = threads == 0 ? Torch::of(x) : nullptr;
+  return torch ? std::min(torch->threads(), kMostThreads) : threads;
+}
+
+/// For a call on the CPU whose first array is `x`.
+inline Options options_beside(const Library& library, nb::handle x, int64_t threads,
+                              const char* arithmetic = nullptr) {
+  return options_for(library, threads_beside(x, threads), Torch::of(x) != nullptr, arithmetic);
+}
+
+/// A GPU's ordinal and one of its streams, as PyTorch numbers them.
+using Stream = std::pair<int, uintptr_t>;
+
+/// PyTorch makes a context current only once it needs one, and this thread may not have yet.
+inline void enter(const Stream& stream) {
+  check(runtime::guarded([&] { runtime::cuda::enter_gpu(stream.first); }));
+}
+
 inline Options options_for(const Library& library, const Stream& stream) {
   enter(stream);
   Options options;
@@ -49,54 +68,8 @@ inline Options options_for(const Library& library, const Stream& stream) {
   return options;
 }
 
-/// Calls `use(workspace, size)`. Each thread keeps its workspace unless it is very large, since a
-/// fresh one would be faulted in page by page each time.
-inline void with_workspace(size_t size, const std::function<void(void*, size_t)>& use) {
-  constexpr size_t kMostToKeep = size_t{256} << 20;
-  struct Workspace {
-    runtime::Buffer memory;
-    size_t size = 0;
-  };
-  thread_local Workspace kept;
-  if (size > kMostToKeep) {
-    use(runtime::allocate(size).get(), size);
-    return;
-  }
-  // It is taken out while in use, because a signal handler may make a call of its own.
-  Workspace taken = std::exchange(kept, {});
-  if (taken.size < size) taken = {runtime::allocate(size), size};
-  use(taken.memory.get(), size);
-  kept = std::move(taken);
-}
-
-inline runtime::ParamBlock fill_params(const Library& library, nb::handle values, Views& views) {
-  runtime::ParamBlock block(*library.table);
-  for (const auto [name, value] : nb::cast<nb::dict>(values)) {
-    const abi::Param* const param = block.find(nb::cast<std::string_view>(name));
-    if (!param) throw nb::key_error(nb::cast<const char*>(name));
-    if (param->rank > 0) {
-      const Array& array = views.hold(value);
-      abi::Param::Array field = {array.data()};
-      for (int axis = 0; axis < param->rank; ++axis)
-        field.shape.at(axis) = runtime::i32(std::min<size_t>(array.shape(axis), INT32_MAX));
-      block.set(*param, field);
-    } else if (param->kind == abi::Param::kReal) {
-      block.set(*param, nb::cast<float>(value));
-    } else {
-      block.set(*param, nb::cast<int32_t>(value));
-    }
-  }
-  return block;
-}
-
-inline StatisticsArgs statistics_of(const nb::dict& fields, Views& views) {
-  StatisticsArgs statistics;
-  statistics.entropy = views.tensor(fields["entropy"]);
-  statistics.distance = views.tensor(fields["distance"]);
-  if (!fields.contains("keys")) return statistics;
-  statistics.keys = views.data<int32_t>(fields["keys"]);
-  statistics.key_weights = views.tensor(fields["key_weights"]);
-  return statistics;
-}
+void bind_attention(nb::module_& module, nb::class_<Library>& library_class);
+void bind_caches(nb::module_& module, nb::class_<Library>& library_class);
+void bind_layer(nb::module_& module, nb::class_<Library>& library_class);
 
 }  // namespace attnc::python

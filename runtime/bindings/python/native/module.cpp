@@ -5,12 +5,8 @@
 #include <optional>
 
 #include "runtime/base/error.h"
-#include "runtime/bindings/python/native/caches.h"
-#include "runtime/bindings/python/native/call.h"
 #include "runtime/bindings/python/native/fingerprint.h"
-#include "runtime/bindings/python/native/layer.h"
-#include "runtime/bindings/python/native/openmp.h"
-#include "runtime/bindings/python/native/quick_call.h"
+#include "runtime/bindings/python/native/reader.h"
 #include "runtime/call/param_block.h"
 #include "runtime/cpu/dispatch.h"
 
@@ -43,120 +39,39 @@ nb::dict params_of(const Library& library) {
   return params;
 }
 
-bool attend(const Library& library, const nb::dict& fields, int64_t threads, bool in_torch) {
-  const Call call(library, fields);
-  if (may_overwrite_input(call.args)) return false;
-  const nb::gil_scoped_release unlocked;
-  attention(call.args, options_for(library, threads, in_torch, call.arithmetic));
-  return true;
+bool needs_dispatcher(const nb::iterable& values) {
+  const Torch& torch = *Torch::get();
+  return torch.is_watched() || std::any_of(values.begin(), values.end(), [&](nb::handle x) {
+           return Torch::of(x) && !torch.is_plain(x);
+         });
 }
 
-/// `allocate(size)` gives the workspace, so that it comes from PyTorch's own pool.
-bool attend_on_gpu(const Library& library, const nb::dict& fields, const Stream& stream,
-                   const nb::callable& allocate) {
-  Call call(library, fields);
-  if (may_overwrite_input(call.args)) return false;
-  call.args.stream = handle_of(stream);
-  const Plan plan(call.args, options_for(library, stream));
-  const size_t size = plan.workspace_size();
-  plan.run(call.args, call.views.tensor(allocate(size)).data, size);
-  return true;
-}
-
-/// attnc_gradient_args, from a dict.
-struct Gradients {
-  Gradients(const nb::dict& given, Views& views) {
-    const auto tensor = [&](const char* name) {
-      return given.contains(name) ? views.tensor(given[name]) : attnc_tensor{};
-    };
-    args.d_out = tensor("d_out");
-    args.d_lse = tensor("d_lse");
-    args.d_q = tensor("d_q");
-    args.d_k = tensor("d_k");
-    args.d_v = tensor("d_v");
-    args.d_mask = tensor("d_mask");
-    args.d_sinks = static_cast<float*>(tensor("d_sinks").data);
-    for (const auto [key, value] : given) {
-      constexpr std::string_view kPrefix = "d_params.";
-      if (!nb::cast<std::string_view>(key).starts_with(kPrefix)) continue;
-      d_params.push_back({nb::cast<const char*>(key) + kPrefix.size(),
-                          static_cast<float*>(views.tensor(value).data)});
-    }
-    args.d_params = d_params.data();
-    args.d_param_count = std::ssize(d_params);
+/// If PyTorch's function would neither cast nor broadcast these tensors, this returns whether it
+/// would store its result with the heads inside, as the query is.
+std::optional<bool> aligned_layout(nb::handle q, nb::handle k, nb::handle v, nb::handle mask,
+                                   nb::handle enable_gqa) {
+  const Torch& torch = *Torch::get();
+  Reader reader(nb::none(), true);
+  const auto describe = [&](nb::handle x) {
+    return torch.has_plain_type(x) ? reader.ordinary(x) : std::nullopt;
+  };
+  if (torch.autocasts()) return std::nullopt;
+  if (!mask.is_none()) {
+    const auto m = describe(mask);
+    if (!m || !(holds_floats(*m) || m->dtype == nb::dtype<bool>())) return std::nullopt;
   }
-
-  GradientArgs args;
-  std::vector<attnc_param_gradient> d_params;
-};
-
-void attend_backward(const Library& library, const nb::dict& fields, const nb::dict& gradients,
-                     int64_t threads, bool in_torch) {
-  Call call(library, fields);
-  const Gradients g(gradients, call.views);
-  const nb::gil_scoped_release unlocked;
-  const Plan plan(call.args, options_for(library, threads, in_torch, call.arithmetic));
-  with_workspace(
-      plan.backward_workspace_size(call.args, g.args),
-      [&](void* workspace, size_t size) { plan.run_backward(call.args, g.args, workspace, size); });
-}
-
-void attend_backward_on_gpu(const Library& library, const nb::dict& fields,
-                            const nb::dict& gradients, const Stream& stream,
-                            const nb::callable& allocate) {
-  Call call(library, fields);
-  const Gradients g(gradients, call.views);
-  call.args.stream = handle_of(stream);
-  const Plan plan(call.args, options_for(library, stream));
-  const size_t size = plan.backward_workspace_size(call.args, g.args);
-  plan.run_backward(call.args, g.args, call.views.tensor(allocate(size)).data, size);
-}
-
-std::string describe(const Library& library, const nb::dict& fields,
-                     const std::optional<Stream>& stream) {
-  const Call call(library, fields);
-  const Options options =
-      stream ? options_for(library, *stream) : options_for(library, 1, false, call.arithmetic);
-  return Plan(call.args, options).describe();
-}
-
-void write_weights(const Library& library, const nb::dict& fields, nb::handle weights,
-                   nb::handle heads, nb::handle rows, int64_t threads, bool in_torch) {
-  Call call(library, fields);
-  WeightsArgs selection;
-  selection.weights = call.views.tensor(weights);
-  selection.heads = call.views.data<int32_t>(heads);
-  selection.rows = call.views.data<int32_t>(rows);
-  const nb::gil_scoped_release unlocked;
-  attention_weights(call.args, selection, options_for(library, threads, in_torch));
-}
-
-void write_statistics(const Library& library, const nb::dict& fields, const nb::dict& outputs,
-                      int64_t threads, bool in_torch) {
-  Call call(library, fields);
-  const StatisticsArgs statistics = statistics_of(outputs, call.views);
-  const nb::gil_scoped_release unlocked;
-  attention_statistics(call.args, statistics, options_for(library, threads, in_torch));
-}
-
-void merge_parts(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse,
-                 int64_t threads, bool in_torch, const std::optional<Stream>& stream) {
-  Views views;
-  std::vector<attnc_tensor> out_views(outs.size());
-  std::vector<attnc_tensor> lse_views(outs.size());
-  for (size_t p = 0; p < outs.size(); ++p) {
-    out_views[p] = views.tensor(outs[p]);
-    lse_views[p] = views.tensor(lses[p]);
+  const std::array all = {describe(q), describe(k), describe(v)};
+  for (const auto& t : all) {
+    if (!t || t->ndim != 4 || !holds_floats(*t) || t->dtype != all[0]->dtype ||
+        t->shape[0] != all[0]->shape[0])
+      return std::nullopt;
   }
-  MergeArgs args;
-  args.parts = std::ssize(out_views);
-  args.outs = out_views.data();
-  args.lses = lse_views.data();
-  args.out = views.tensor(out);
-  args.lse = views.tensor(lse);
-  if (stream) args.stream = handle_of(*stream);
-  const nb::gil_scoped_release unlocked;
-  merge(args, stream ? options_for({}, *stream) : options_for({}, threads, in_torch));
+  const int64_t heads = all[0]->shape[1];
+  const int64_t kv_heads = all[1]->shape[1];
+  if (kv_heads != all[2]->shape[1] || heads < kv_heads ||
+      (heads > kv_heads && !enable_gqa.is(Py_True)))
+    return std::nullopt;
+  return all[0]->strides[1] < all[0]->strides[2];
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -181,8 +96,6 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
   using namespace attnc;          // NOLINT(google-build-using-namespace)
   using namespace attnc::python;  // NOLINT(google-build-using-namespace)
-  const nb::arg plain;
-  const auto optional = nb::arg().none();
   nb::register_exception_translator(translate);
   nb::set_leak_warnings(false);  // typing.overload keeps the stock library alive past the check
   module.attr("version") = attnc_version();
@@ -191,21 +104,14 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
   library_class.def_static("stock", [] { return Library{&runtime::stock_library()}; })
       .def_static("load", load_library)
       .def_prop_ro("name", [](const Library& library) { return library.table->name; })
-      .def_prop_ro("params", params_of)
-      .def("attend", attend)
-      .def("attend_backward", attend_backward)
-      .def("try_attend", try_attend, plain, plain, plain, plain, plain, optional, plain, plain,
-           plain)
-      .def("attend_on_gpu", attend_on_gpu)
-      .def("attend_backward_on_gpu", attend_backward_on_gpu)
-      .def("describe", describe, plain, optional)
-      .def("attention_weights", write_weights, plain, plain, optional, optional, plain, plain)
-      .def("attention_statistics", write_statistics);
+      .def_prop_ro("params", params_of);
+  bind_attention(module, library_class);
   bind_caches(module, library_class);
   bind_layer(module, library_class);
-  module.def("merge", merge_parts, plain, plain, plain, plain, plain, plain, optional);
+  const auto any = nb::arg().none();
+  module.def("aligned_layout", aligned_layout, any, any, any, any, any);
+  module.def("needs_dispatcher", needs_dispatcher);
   module.def("running_target", running_target);
-  module.def("find_openmp", find_openmp);
   module.def("fingerprint", [](const nb::ndarray<nb::ro, nb::device::cpu>& dense) {
     const nb::gil_scoped_release unlocked;
     return fingerprint(dense.data(), dense.nbytes());

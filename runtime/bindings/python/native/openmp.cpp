@@ -1,5 +1,4 @@
-#include "runtime/bindings/python/native/openmp.h"
-
+// Running on PyTorch's OpenMP threads, where that is safe.
 #include <dlfcn.h>
 #include <pthread.h>
 
@@ -7,6 +6,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "runtime/bindings/python/native/torch.h"
 #include "runtime/bindings/shared/openmp.h"
 #include "runtime/threads/pool.h"
 

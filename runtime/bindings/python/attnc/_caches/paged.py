@@ -7,11 +7,9 @@ from .._arrays import FLOATS, Array, checked, export
 from .._cache_types import CODES, checked_cache_type
 from .._kernels import STOCK, Kernels
 from .._locks import Locked
-from .._options import checked_window
-from .._results import write_results
+from .._options import split_keywords
 from .._scalars import flag, integer
 from .._tensors import refuse_tracer
-from .._threads import workers
 
 _SUPPLIED = ("page_table", "kv_lengths", "kv_starts", "k_scales", "v_scales", "cache_dtype")
 
@@ -63,9 +61,8 @@ class PagedCache(Locked):
             window = integer(window, "window", 0), None
         self.window = window
         self._kernels = kernels
-        sides = None if window is None else checked_window(window, "window")
         self._native = kernels._library.native.paged_cache(
-            vars(self) | {"dtype": CODES[dtype], "window": sides}
+            vars(self) | {"dtype": CODES[dtype]}, {"window": window}
         )
 
     def __reduce__(self) -> NoReturn:
@@ -128,9 +125,7 @@ class PagedCache(Locked):
         q: Array,
         sequences: Iterable[int],
         *,
-        causal: bool = False,
         return_lse: bool = False,
-        threads: int | None = None,
         **options: Any,
     ) -> Array | tuple[Array, Array]:
         """`attnc.attention`, with its options, over the keys and values of `sequences`.
@@ -138,31 +133,13 @@ class PagedCache(Locked):
         q is [len(sequences), heads, q_length, dim], or has a batch of 1 that `q_starts` divides.
         """
         refuse_tracer(q, "q")
-        q, names = checked(q, "q", FLOATS, [4]), checked_sequences(sequences)
-        library = self._kernels._library
-        given = library.take_out(options)
-        settings = self._kernels._split(options, causal, threads)
+        library, names = self._kernels._library, checked_sequences(sequences)
+        out = None if "out" in library.params else options.pop("out", None)
+        options, params = split_keywords(options, library.params)
         for name in _SUPPLIED:
-            if settings[0].get(name) is not None:
+            if options.get(name) is not None:
                 raise TypeError(f"{name} is given, but the cache has its own")
-
-        def run(fields: dict[str, Any]) -> bool:
-            if (starts := fields.get("q_starts")) is not None and len(starts) != len(names) + 1:
-                raise ValueError(
-                    f"q_starts has {len(starts)} entries, but it needs {len(names) + 1}: one for "
-                    "each sequence, and the end"
-                )
-            with self._lock:
-                return library.native.attend_paged(
-                    self._native, names, fields, *workers(q, threads)
-                )
-
-        out, lse = write_results(
-            run,
-            lambda: library.query_fields(q, *settings),
-            q,
-            self.value_dim,
-            given,
-            with_lse=return_lse,
-        )
-        return (out, lse) if return_lse else out
+        with self._lock:
+            return library.native.attend_paged(  # type: ignore[no-any-return]
+                self._native, self.value_dim, names, q, options, params, out, return_lse
+            )

@@ -7,10 +7,9 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from .. import _native
-from .._arrays import FLOATS, Array, checked, export
+from .._arrays import FLOATS, Array, checked
 from .._cache_types import BLOCK, BLOCK_BYTES, CODES
 from .._tensors import refuse_tracer
-from .._threads import workers
 
 
 def _empty(like: Any, width: int, dtype: str) -> Any:
@@ -44,12 +43,10 @@ def quantize(x: Any, dtype: str, *, threads: int | None = None) -> Any:
     else:
         raise ValueError(f"x has a last extent of {dim}; {dtype} needs a multiple of {BLOCK}")
 
-    def exported(array: Any) -> object:
-        if array is not None and array.ndim > 4:
-            array = array.reshape(math.prod(array.shape[:-3]), *array.shape[-3:])
-        return array if array is None else export(array)
+    def folded(array: Any) -> Any:
+        if array is None or array.ndim <= 4:
+            return array
+        return array.reshape(math.prod(array.shape[:-3]), *array.shape[-3:])
 
-    _native.quantize(
-        exported(x), exported(out), exported(scales), CODES[dtype], *workers(x, threads)
-    )
+    _native.quantize(folded(x), folded(out), folded(scales), CODES[dtype], {"threads": threads})
     return out if scales is None else (out, scales[..., 0])

@@ -6,7 +6,6 @@ from typing import Any
 
 from .._arrays import FLOATS, checked, fetched, small_array
 from .._gpu import on_gpu
-from .._options import checked_softcap, checked_window
 from .._scalars import flag, integer, real
 
 Fields = dict[str, Any]
@@ -94,18 +93,6 @@ def positive(value: Any, name: str) -> Fields:
 
 def size(value: int | None, name: str) -> int:
     return 0 if value is None else integer(value, name, 1)
-
-
-def attention_fields(scale: Any, window: Any, softcap: Any) -> Fields:
-    fields: Fields = {}
-    if scale is not None:
-        fields |= {"has_scale": 1, "scale": real(scale, "scale")}
-    if window is not None:
-        left, right = checked_window(window, "window")
-        fields |= {"has_window": 1, "window_left": left, "window_right": right}
-    if softcap is not None:
-        fields["softcap"] = checked_softcap(softcap, "softcap")
-    return fields
 
 
 def _scaling_fields(scaling: Mapping[str, Any], pairs: int) -> Fields:

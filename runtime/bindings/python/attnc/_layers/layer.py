@@ -1,7 +1,6 @@
 """The whole attention layer."""
 
 import copy
-import math
 import os
 import sys
 from collections.abc import Mapping
@@ -14,28 +13,23 @@ from .._arrays import (
     FLOATS,
     Array,
     checked,
-    contiguous,
     empty,
     export,
-    list_field,
     small_array,
     type_name,
-    workspace_beside,
 )
 from .._cache_types import CODES, checked_cache_type
 from .._caches.cache import Cache
 from .._caches.paged import PagedCache, checked_sequences
 from .._gpu import current_stream, on_gpu
 from .._kernels import STOCK, Kernels
-from .._options import checked_arithmetic, mask_field, param_fields, split_keywords
+from .._options import checked_arithmetic, split_keywords
 from .._scalars import flag, integer
-from .._statistics import Statistics, prepare_statistics
-from .._tensors import refuse_tracer
-from .._threads import workers
+from .._statistics import Statistics
+from .._tensors import refuse_tracer, torch_of
 from .config import (
     Fields,
     Latent,
-    attention_fields,
     checked_weights,
     floats,
     latent_norms,
@@ -44,24 +38,12 @@ from .config import (
     size,
 )
 
-_NEWER_OPTIONS = frozenset(["sequences", "positions", "context"])
+_OPTIONS = frozenset([*_native.layer_options, "sequences"])
 
 
 def _unpacked_type(matrix: Any) -> str:
     """Biases are kept as f32. NumPy has no bfloat16, so the native module takes uint16 for it."""
     return "float32" if matrix.ndim == 1 else type_name(matrix.dtype).replace("bfloat16", "uint16")
-
-
-def _positions_field(positions: Any, x: Any) -> Any:
-    """One row of them may serve every sequence."""
-    gpu = on_gpu(x)
-    given = list_field(positions, "positions", "int32", None, gpu)
-    shape = tuple(x.shape[:-1])
-    if given.shape not in (shape, shape[-1:], (1, shape[-1])):
-        raise ValueError(f"positions has shape {list(given.shape)}; it must be {list(shape)}")
-    if gpu is not None:
-        return given.expand(shape[0] if len(shape) == 2 else 1, -1).contiguous()
-    return given if given.size == math.prod(shape) else np.tile(given, shape[0])
 
 
 class Layer:
@@ -150,7 +132,8 @@ class Layer:
             stored = max(config.get("kept_count", heads), 1)
             dim = config["head_dim"] = config["head_dim"] or len(weights["q_weight"]) // stored
             turnable = first.shape[0] - weights["kv_up_weight"].shape[1]
-        config |= attention_fields(scale, window, softcap) | positive(norm_epsilon, "norm_epsilon")
+        config["options"] = {"scale": scale, "window": window, "softcap": softcap}
+        config |= positive(norm_epsilon, "norm_epsilon")
         config |= rotary_fields(
             rotary, rotary_base, rotary_dim, rotary_frequencies, rotary_scaling, turnable
         )
@@ -194,7 +177,7 @@ class Layer:
             "arithmetic": None if arithmetic is None else checked_arithmetic(arithmetic)
         }
         self._kernels = kernels
-        self._in_torch = workers(like, None)[1]
+        self._in_torch = torch_of(like) is not None
         self._build(weights)
         self.heads: int = config["heads"]
         self.d_model: int = weights["proj_weight"].shape[0]
@@ -256,12 +239,8 @@ class Layer:
         *batch, length, _ = context.shape
         cache = self.cache(batch[0] if batch else 1, length, dtype)
         no_tokens = empty(context, (*batch, 0, self.d_model))
-        self._run(
-            no_tokens,
-            self._context_field(context, no_tokens, batch[0] if batch else 1),
-            cache=cache,
-            threads=threads,
-        )
+        refuse_tracer(context, "context")
+        self._call(no_tokens, {"context": context, "threads": threads}, {}, cache)
         return cache
 
     def __call__(self, x: Array, **options: Any) -> Array:
@@ -277,108 +256,50 @@ class Layer:
             context: for a cross layer, [batch, length, width] or what `project_context` made. An
                 array replaces what `cache` holds, and later calls then need only the cache.
         """
-        return self._run(x, {}, **options)
+        return self._run(x, options)  # type: ignore[no-any-return]
 
     def contributions(self, x: Array, **options: Any) -> Array:
         """Each head's part of the output, less its bias: [batch, length, heads, d_model].
 
         The options are those of a call. An `x` without a batch gives a result without one.
         """
-        x = checked(x, "x", FLOATS, [2, 3])
-        parts = empty(x, (*x.shape[:-1], self.heads, self.d_model), float32=True)
-        self._run(x, {"contributions": export(parts)}, **options)
-        return parts
+        return self._run(checked(x, "x", FLOATS, [2, 3]), options, "contributions")  # type: ignore[no-any-return]
 
     def statistics(self, x: Any, *, keys: Any = None, **options: Any) -> Statistics:
         """As `attention_statistics`. They are NaN for a head that is pruned, or gated to 0."""
-        x = checked(x, "x", FLOATS, [2, 3])
-        shape = (x.shape[0] if x.ndim == 3 else 1, self.heads, x.shape[-2])
-        statistics, outputs = prepare_statistics(x, shape, keys)
-        self._run(x, {"statistics": outputs}, **options)
-        return statistics
+        return self._run(checked(x, "x", FLOATS, [2, 3]), options, "statistics", keys)  # type: ignore[no-any-return]
 
-    def _run(
-        self,
-        x: Array,
-        outputs: dict[str, Any],
-        /,
-        *,
-        causal: bool | None = None,
-        cache: Cache | PagedCache | None = None,
-        starts: Any = None,
-        mask: Any = None,
-        threads: int | None = None,
-        **params: Any,
-    ) -> Array:
-        x = checked(x, "x", FLOATS, [2, 3] if starts is None else [2], self._gpu)
-        if x.shape[-1] != self.d_model:
-            raise ValueError(f"x has shape {list(x.shape)}, but d_model is {self.d_model}")
+    def _run(self, x: Any, keywords: Fields, *inspection: Any) -> Any:
         refuse_tracer(x, "x")
-        types = self._kernels._library.params
-        options, params = split_keywords(params, types, known=_NEWER_OPTIONS)
-        sequences, context = options.get("sequences"), options.get("context")
-        if isinstance(context, Cache):
+        cache = keywords.pop("cache", None)
+        options, params = split_keywords(keywords, self._kernels._library.params, _OPTIONS)
+        if isinstance(context := options.get("context"), Cache):
             if cache is not None or not self._config.get("cross"):
                 raise TypeError(
                     "a projected context is for a cross layer, and in place of its cache"
                 )
-            cache, context = context, None
+            cache = options.pop("context")
+        elif context is not None:
+            refuse_tracer(context, "context")
+        return self._call(x, options, params, cache, *inspection)
+
+    def _call(
+        self,
+        x: Any,
+        options: Fields,
+        params: Fields,
+        cache: Any,
+        inspect: str = "",
+        keys: Any = None,
+    ) -> Any:
+        sequences = options.pop("sequences", None)
         if isinstance(cache, PagedCache) != (sequences is not None):
             raise TypeError("a PagedCache and sequences go together, but only one is given")
-        y = empty(x, x.shape)
-        fields = {
-            "x": export(contiguous(x)),
-            "y": export(y),
-            "batch": x.shape[0] if x.ndim == 3 else 1,
-            "length": x.shape[-2],
-            "starts": None,
-            **outputs,
-            "params": param_fields(params, types, self._gpu),
-        }
-        if starts is not None:
-            fields["starts"] = list_field(starts, "starts", "int32", [None], self._gpu)
-            fields["batch"] = len(starts) - 1
-        if causal is not None:
-            fields["causal"] = flag(causal, "causal")
-        if (positions := options.get("positions")) is not None:
-            fields["positions"] = _positions_field(positions, x)
-        if context is not None:
-            fields |= self._context_field(context, x, fields["batch"])
-        if mask is not None:
-            fields["mask"] = mask_field(mask, self._gpu)
-        self._dispatch(x, fields, cache, sequences, workers(x, threads)[0])
-        return y
-
-    def _context_field(self, context: Any, x: Any, batch: int) -> Fields:
-        if not self._config.get("cross"):
-            raise ValueError("a context is given, but this is not a cross layer")
-        refuse_tracer(context, "context")
-        context = checked(context, "context", [type_name(x.dtype)], [2, 3], self._gpu)
-        width = self._layouts["k_weight"][0][1]
-        if context.shape[-1] != width or (len(context) if context.ndim == 3 else 1) != batch:
-            raise ValueError(
-                f"context has shape {list(context.shape)}; it must be [{batch}, length, {width}]"
-            )
-        return {"context": export(contiguous(context))}
-
-    def _dispatch(self, x: Any, fields: Fields, cache: Any, sequences: Any, count: int) -> None:
-        def run(native: _native.Cache | None) -> None:
-            if self._gpu is None:
-                self._native.run(fields, native, count)
-                return
-            with current_stream(self._gpu) as stream:
-                self._native.run_on_gpu(fields, native, stream, workspace_beside(x))
-
+        call = self._gpu, x, options, params, inspect, keys
         if cache is None:
-            run(None)
-        elif isinstance(cache, Cache):
-            with cache._lock:
-                run(cache._native)
-        elif isinstance(cache, PagedCache):
-            names = checked_sequences(sequences)
-            if len(names) != fields["batch"]:
-                raise ValueError(f"{len(names)} sequences are listed, but x has {fields['batch']}")
-            with cache._lock:
-                self._native.run_paged(fields, cache._native, names, count)
-        else:
+            return self._native.run(*call, None, None)
+        if not isinstance(cache, (Cache, PagedCache)):
             raise TypeError(f"cache is a {type(cache).__name__}; make one with Layer.cache")
+        names = None if sequences is None else checked_sequences(sequences)
+        with cache._lock:
+            return self._native.run(*call, cache._native, names)

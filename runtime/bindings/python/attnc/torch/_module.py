@@ -1,5 +1,6 @@
 """The layer as a PyTorch module."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -12,11 +13,10 @@ from .._kernels import STOCK, Kernels
 from .._layers.weights import LayerWeights
 from .._options import checked_arithmetic
 from .._scalars import flag, integer, real
-from ._attention import attend_dense
+from ._attention import Settings, attend_dense
 from ._conversion import copy_parameters, require_convertible
 from ._fused import can_fuse, fused_layer
-from ._operators import checked_kernels, require_tensors
-from ._ops.call import library_fields
+from ._operators import checked_kernels, checked_params, require_tensors
 from ._projections import (
     is_plain,
     parameter_like,
@@ -368,25 +368,26 @@ class MultiHeadAttention(nn.Module):
             k, v = (each[..., self._read_keys(), :, :] for each in (k, v))
         if mask is not None and self._is_pruned() and self.kernels is STOCK:
             mask = self._for_kept_heads(mask)
-        fields = library_fields(self.kernels._library, params)
-        fields |= {"causal": causal, "dropout": self._dropout(), "arithmetic": self.arithmetic}
+        settings = Settings(
+            True, self._dropout(), self.kernels, checked_params(self.kernels, params)
+        )
+        attend = functools.partial(
+            attend_dense, settings, mask=mask, causal=causal, q_offset=0, arithmetic=self.arithmetic
+        )
         if self.kernels is STOCK or not self._is_pruned():
-            heads = attend_dense(q, k, v, mask, self._group > 1, **fields)
+            heads = attend(q, k, v)
         else:
-            heads = self._attend_by_number(q, k, v, mask, fields)
+            heads = attend(*self._by_number(q, k, v))[..., self.kept_heads, :, :]
         heads = heads.transpose(-2, -3)
         return heads if gates is None else heads * gates[self.kept_heads, None].to(heads)
 
-    def _attend_by_number(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, fields: dict[str, Any]
-    ) -> Tensor:
+    def _by_number(self, *tensors: Tensor) -> list[Tensor]:
         """A spec's `h` is a head's number from before pruning, so a neighbour fills each gap."""
         places = [
             min(sum(kept < head for kept in self.kept_heads), len(self.kept_heads) - 1)
             for head in range(self.n_heads)
         ]
-        q, k, v = (each[..., places, :, :] for each in (q, k, v))
-        return attend_dense(q, k, v, mask, False, **fields)[..., self.kept_heads, :, :]
+        return [each[..., places, :, :] for each in tensors]
 
     def _for_kept_heads(self, mask: Tensor) -> Tensor:
         """What is broadcast stays so, unless each entry needs its own gradient."""

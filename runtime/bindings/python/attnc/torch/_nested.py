@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 Attend = Callable[..., Tensor]
-"""Takes dense queries, keys and values, and further fields of the operator's call."""
+"""Takes dense queries, keys and values, and further options."""
 
 
 def attend_nested(attend: Attend, query: Any, key: Any, value: Any) -> Tensor:

@@ -1,15 +1,13 @@
 """What the callers of the attention operator share."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from .._kernels import Kernels
-from ._ops.operators import attention
+from .._tensors import needs_gradient, require_dense
 from ._ops.seeds import draw_seed
-from .._tensors import require_dense
-
-__all__ = ["attention", "checked_kernels", "draw_seed", "options_of", "require_tensors"]
 
 
 def require_tensors(**tensors: Tensor | None) -> None:
@@ -31,17 +29,16 @@ def checked_kernels(kernels: Any) -> Kernels:
     return kernels
 
 
-def options_of(
-    mask: Tensor | None,
-    sinks: Tensor | None,
-    seed: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    softcap: float | None,
-    dropout: float,
-) -> dict[str, Any]:
-    """Causality is PyTorch's: the first query lines up with the first key."""
-    options = {"mask": mask, "sinks": sinks, "causal": causal, "scale": scale, "softcap": softcap}
-    if seed is not None:
-        options |= {"dropout": dropout, "dropout_seed": int(seed)}
-    return options | {"q_offset": 0}
+def checked_params(kernels: Kernels, params: Mapping[str, Any]) -> dict[str, Any]:
+    for name in params:
+        if name not in kernels._library.params:
+            raise TypeError(f"params has {name!r}, which is not a param of the kernels")
+    return dict(params)
+
+
+def dropout_options(dropout: float, *values: Any) -> dict[str, Any]:
+    """The options for a call on these values, with a seed from PyTorch's generator."""
+    return {
+        "dropout": dropout,
+        "dropout_seed": draw_seed(dropout, trains=any(map(needs_gradient, values))),
+    }

@@ -6,8 +6,7 @@ from typing import Any
 
 from .._kernels import STOCK, Kernels
 from .._options import checked_arithmetic
-from ._operators import checked_kernels
-from ._ops.call import library_fields
+from ._operators import checked_kernels, checked_params
 
 
 def register_transformers(
@@ -36,7 +35,7 @@ def register_transformers(
         STOCK if kernels is None else checked_kernels(kernels),
         {} if params is None else params,
     )
-    library_fields(settings.kernels._library, settings.params)
+    checked_params(settings.kernels, settings.params)
     loading.add_name(name)
     AttentionInterface.register(name, functools.partial(attention.forward, settings))
     AttentionMaskInterface.register(name, masks.make_mask)

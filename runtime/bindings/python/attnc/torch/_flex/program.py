@@ -224,7 +224,9 @@ class _Program:
 def _as_tensor(x: Any) -> Tensor:
     if isinstance(x, Tensor):
         return x.detach()
-    return torch.full((), x, dtype=torch.float32 if isinstance(x, (float, torch.SymFloat)) else torch.int64)
+    return torch.full(
+        (), x, dtype=torch.float32 if isinstance(x, (float, torch.SymFloat)) else torch.int64
+    )
 
 
 @torch.library.custom_op("attnc::check_flex", mutates_args=())

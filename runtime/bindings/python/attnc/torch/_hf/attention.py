@@ -8,10 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._kernels import STOCK, Kernels
-from ..._library import library_named
-from .._ops.call import Call, keywords_of, library_fields
 from ..._tensors import needs_gradient
-from .._operators import attention, draw_seed, options_of, require_tensors
+from .._operators import dropout_options, require_tensors
 from . import batching, sparse
 from .arguments import check_arguments, refusal
 from .masks import causal_mask, first_position, implied_mask
@@ -27,9 +25,8 @@ class _Weights(torch.autograd.Function):
     """Weights that may be looked at during training, but that refuse to be part of the loss."""
 
     @staticmethod
-    def forward(_ctx: Any, call: Call, query: Tensor, key: Tensor) -> Tensor:
-        library = library_named(call.library)
-        return library.weights(query, key, *keywords_of(call), heads=None, rows=None)
+    def forward(_ctx: Any, kernels: Kernels, keywords: Any, query: Tensor, key: Tensor) -> Tensor:
+        return kernels._library.native.weights(query, key, *keywords, None, None)
 
     @staticmethod
     def backward(*_: Any) -> NoReturn:
@@ -71,6 +68,11 @@ def _sinks_of(layer: torch.nn.Module, extras: dict[str, Any]) -> Tensor | None:
     return sinks
 
 
+def _observer_of(layer: Any) -> Any:
+    """Returns what attnc.heads has set. A module's own lookup is slow to say that there is none."""
+    return getattr(layer, "__dict__", {}).get("attnc_observer")
+
+
 def _with_sink_key(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,61 +97,54 @@ def forward(
     is_causal: bool | None = None,
     **extras: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    require_tensors(query=query, key=key, value=value)
     check_arguments(module, extras)
-    if dropout and not getattr(module, "training", True):  # Eager attention checks this too.
-        dropout = 0.0
-    mask, causal = attention_mask, False
-    fields: dict[str, Any] = {"heads_inside": True, "arithmetic": chosen.arithmetic}
-    has_spec = chosen.kernels is not STOCK
-    if batching.is_batched(extras):
+    kernels, params, mask = chosen.kernels, dict(chosen.params), attention_mask
+    options = {"scale": scaling, "softcap": extras.get("softcap"), "q_offset": 0}
+    has_spec, is_batched = kernels is not STOCK, batching.is_batched(extras)
+    if is_batched:
         _refuse_in_batch(module, {"attention_mask": mask, **extras})
-        fields |= batching.ragged_fields(module, extras)
+        options |= batching.ragged_options(module, extras)
     elif mask is None:
-        mask, causal = implied_mask(module, query, key, is_causal)
-    if has_spec:
-        fields |= library_fields(chosen.kernels._library, chosen.params)
-        if not causal and not batching.is_batched(extras):
-            fields |= first_position(module, query, key, mask, is_causal)
+        mask, options["causal"] = implied_mask(module, query, key, is_causal)
+    if has_spec and not options.get("causal"):
+        options["q_offset"] = first_position(module, query, key, mask, is_causal)
     mask = _with_bias(mask, extras.get("position_bias"))
     if key.dtype != value.dtype:  # as under autocast, after a rotation in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
-    query = query.expand(key.shape[0], -1, -1, -1)
-    sinks, keys = _sinks_of(module, extras), key.shape[2]
-    observer = getattr(module, "attnc_observer", None)  # attnc.heads sets one
+    batch, _, keys, _ = key.shape
+    if query.shape[0] != batch:
+        query = query.expand(batch, -1, -1, -1)
+    if dropout and not getattr(module, "training", True):  # Eager attention checks this too.
+        dropout = 0.0
+    sinks, observer = _sinks_of(module, extras), _observer_of(module)
     has_sink_key = sinks is not None and sinks.dim() == 4
     if has_spec and (has_sink_key or observer):
         raise refusal(module, "a spec's kernels with attnc.heads or with a sink for each query")
     if (indices := extras.get("indices")) is not None:
         indices = sparse.cleaned(indices, key)
         needs_more = dropout or has_sink_key or observer or extras.get("output_attentions")
-        trained = any(
-            map(needs_gradient, (query, key, value, mask, sinks, *chosen.params.values()))
-        )
+        trained = any(map(needs_gradient, (query, key, value, mask, sinks, *params.values())))
         if (
             query.is_cpu
             and not (needs_more or trained)
             and sparse.are_faster_than_mask(indices, key)
         ):
-            fields["indices"] = indices
+            options["indices"] = indices
         else:
             mask = _within(sparse.as_mask(indices, query, key), mask)
     if sinks is not None and has_sink_key:
-        if causal:
+        if options.pop("causal", False):
             mask = _with_bias(causal_mask(query, key, 0), mask)
         key, value, mask = _with_sink_key(query, key, value, mask, sinks)
-        sinks, causal = None, False
-    trains = bool(dropout) and any(
-        map(needs_gradient, (query, key, value, mask, sinks, *chosen.params.values()))
-    )
-    seed = draw_seed(dropout, trains=trains)
-    settings = mask, sinks, seed, causal, scaling, extras.get("softcap"), dropout
-    call = Call(query, key, value, *settings)._replace(**fields)
-    out, _ = attention(*call)
+        sinks = None
+    if dropout:
+        options |= dropout_options(dropout, query, key, value, mask, sinks, *params.values())
+    options |= {"mask": mask, "sinks": sinks, "heads_inside": True, "arithmetic": chosen.arithmetic}
+    out = kernels._attend(query, key, value, options, params)
 
     weights = None
     if observer:
-        observer(query, key, options_of(*settings))
+        observer(query, key, options)
     elif extras.get("output_attentions"):
-        weights = _Weights.apply(call, query, key)[..., :keys]
+        weights = _Weights.apply(kernels, (options, params), query, key)[..., :keys]
     return out.transpose(1, 2), weights

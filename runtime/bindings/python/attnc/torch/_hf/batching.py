@@ -35,8 +35,8 @@ def _window(layer: Any) -> list[int] | None:
     return [size - 1, 0] if slides and size is not None else None
 
 
-def ragged_fields(layer: torch.nn.Module, extras: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a `Call` that stand for the mask, which Transformers does not build."""
+def ragged_options(layer: torch.nn.Module, extras: dict[str, Any]) -> dict[str, Any]:
+    """The options that stand for the mask, which Transformers does not build."""
     return {
         "causal": True,
         "q_offset": None,

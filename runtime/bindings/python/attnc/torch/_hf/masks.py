@@ -119,8 +119,8 @@ def implied_mask(
 
 def first_position(
     layer: torch.nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool | None
-) -> dict[str, Any]:
-    """The field of a `Call` that says where the queries are among the keys, for a spec's `q`.
+) -> int | Tensor:
+    """The `q_offset` that says where the queries are among the keys, for a spec's `q`.
 
     A static cache has room after the last query. There a causal layer's mask shows the place, since
     a query that is not padding sees its own key and no later one.
@@ -129,9 +129,9 @@ def first_position(
     if is_causal is None:
         is_causal = getattr(layer, "is_causal", True) and type(layer).__name__ not in _NEVER_CAUSAL
     if not is_causal or rows >= keys:
-        return {"q_offset": 0}
+        return 0
     if mask is None:
-        return {"q_offset": keys - rows}
+        return keys - rows
     visible = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
     ahead = torch.arange(keys, device=mask.device) - torch.arange(rows, device=mask.device)[:, None]
-    return {"q_offsets": (ahead * visible).amax().clamp(0, keys - rows).expand(key.shape[0])}
+    return (ahead * visible).amax().clamp(0, keys - rows).expand(key.shape[0])

@@ -1,127 +1,73 @@
 """One call of attention, in the types that PyTorch's operators take."""
 
-import operator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._arrays import checked_mask, compact, refuse_booleans, small_array
-from ..._library import STOCK_LIBRARY, Library, Values
-from ..._options import LISTS, OPTIONS, SCALARS, window_sides
+from ..._gradients import DIFFERENTIABLE, PARAM
+from ..._library import Library, Values
+from ..._options import OPTIONS, checked_seed, split_keywords, window_sides
 from ..._scalars import flag, integer, real
 from ..._tensors import refuse_gradient, require_dense
 
-
-class Call(NamedTuple):
-    """The arguments of `attnc::attention`. An option that has a field here reaches both passes.
-
-    Exported programs hold these by position, so a new field goes last and has a default.
-    """
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None = None
-    sinks: Tensor | None = None
-    seed: Tensor | None = None
-    causal: bool = False
-    scale: float | None = None
-    softcap: float | None = None
-    dropout: float = 0.0
-    heads_inside: bool = False
-    """Whether the output is stored as [batch, length, heads, dim]."""
-    q_offset: int | None = 0
-    """The default is PyTorch's: the first query lines up with the first key."""
-    q_offsets: Tensor | None = None
-    window: list[int] | None = None
-    kv_lengths: Tensor | None = None
-    alibi_slopes: Tensor | None = None
-    q_starts: Tensor | None = None
-    kv_starts: Tensor | None = None
-    page_table: Tensor | None = None
-    k_scales: Tensor | None = None
-    v_scales: Tensor | None = None
-    threads: int | None = None
-    library: str = STOCK_LIBRARY.key
-    param_names: str = ""
-    """The names of `params`, with spaces between."""
-    params: list[Tensor] | None = None
-    arithmetic: str | None = None
-    indices: Tensor | None = None
-    cache_dtype: str | None = None
-    mask_slopes: Tensor | None = None
-
-
-_OPTIONS = [name for name in Call._fields if name in (*OPTIONS, "causal", "threads")]
-_options_in = operator.attrgetter(*_OPTIONS)
-
-
-def keywords_of(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options and the params, as `Library` takes them."""
-    options = dict(zip(_OPTIONS, _options_in(call), strict=True))
-    if call.seed is not None:
-        options["dropout_seed"] = call.seed
-    if call.q_offsets is not None:
-        options["q_offset"] = call.q_offsets
-    if not call.params:
-        return options, {}
-    return options, dict(zip(call.param_names.split(), call.params, strict=True))
+Call = dict[str, Any]
+"""q, k, v, the library's key, the options that are given, and each param under PARAM + its name."""
 
 
 def call_of(library: Library, q: Any, k: Any, v: Any, options: Values, params: Values) -> Call:
-    """The inverse of `keywords_of`. It copies what autograd would not notice a change in.
+    """It copies what autograd would not notice a change in.
 
     Dynamo traces this, so it must not read a tensor or fix a symbolic number. The kernel checks
     those values when it runs.
     """
-    fields: dict[str, Any] = {"q_offset": None}
-    for name, value in options.items():
-        if value is not None or name == "causal":
-            field, converted = _field(name, value)
-            fields[field] = converted
-    return Call(
-        _dense(q, "q"), _dense(k, "k"), _dense(v, "v"), **library_fields(library, params), **fields
-    )
+    call = {"q": _dense(q, "q"), "k": _dense(k, "k"), "v": _dense(v, "v"), "library": library.key}
+    for name, value in split_keywords(options, ())[0].items():
+        if value is not None:
+            call[name] = _KINDS[OPTIONS[name]][1](value, name)
+    for name, value in params.items():
+        call[PARAM + name] = _param(value, name, *library.params[name])
+    return call
 
 
-def library_fields(library: Library, params: Values) -> dict[str, Any]:
-    """The fields of a `Call` that name its kernels and hold their params."""
-    if not params:
-        return {"library": library.key}
-    for name in params:
-        if name not in library.params:
-            raise TypeError(f"params has {name!r}, which is not a param of the kernels")
-    values = [_param(x, name, *library.params[name]) for name, x in params.items()]
-    return {"library": library.key, "param_names": " ".join(params), "params": values}
+def keywords_of(call: Call) -> tuple[Values, Values]:
+    """The options and the params, as the native module takes them."""
+    options = {name: x for name, x in call.items() if name in OPTIONS}
+    return options, {name[len(PARAM) :]: x for name, x in call.items() if name.startswith(PARAM)}
 
 
-def _field(name: str, value: Any) -> tuple[str, Any]:
-    if name == "causal":
-        return name, flag(value, name)
-    if name in ("mask", "k_scales", "v_scales"):
-        return name, _dense(value, name) if isinstance(value, Tensor) else _copied(value, name)
-    if name == "sinks" and isinstance(value, Tensor):
-        return name, _dense(value, name)
-    if name in LISTS:
-        return name, _listed(value, name, LISTS[name])
-    if name == "q_offset" and not isinstance(value, (int, torch.SymInt)):
-        return "q_offsets", _listed(value, name, "int32")
-    if name in ("q_offset", "threads"):
-        return name, _integer(value, name)
-    if name == "window":
-        return name, [_integer(side, name) for side in window_sides(value)]
-    if name == "dropout_seed":
-        return "seed", _seed(value)
-    if name in ("scale", "softcap", "dropout"):
-        return name, value if isinstance(value, torch.SymFloat) else real(value, name)
-    return name, SCALARS[name](value, name)
+def arguments_of(call: Call) -> Values:
+    """The keywords of the operator, whose schema can have neither a mapping nor a union."""
+    params = keywords_of(call)[1]
+    arguments = {name: x for name, x in call.items() if not name.startswith(PARAM)}
+    if isinstance(call.get("q_offset"), Tensor):
+        arguments["q_offsets"] = arguments.pop("q_offset")
+    return {**arguments, "params": list(params.values()), "param_names": " ".join(params)}
+
+
+def call_from(names: Iterable[str], arguments: Sequence[Any]) -> Call:
+    """The inverse of `arguments_of`. The dispatcher passes them by position, less any defaults."""
+    call = {name: x for name, x in zip(names, arguments, strict=False) if x is not None}
+    if "q_offsets" in call:
+        call["q_offset"] = call.pop("q_offsets")
+    params = zip(call.pop("param_names").split(), call.pop("params"), strict=True)
+    return call | {PARAM + name: x for name, x in params}
 
 
 def _dense(x: Tensor, name: str) -> Tensor:
     require_dense(x, name)
     return x
+
+
+def _flag(value: Any, name: str) -> bool:
+    return bool(value) if isinstance(value, torch.SymBool) else flag(value, name)
+
+
+def _real(value: Any, name: str) -> Any:
+    return value if isinstance(value, torch.SymFloat) else real(value, name)
 
 
 def _integer(value: Any, name: str) -> Any:
@@ -130,16 +76,29 @@ def _integer(value: Any, name: str) -> Any:
     return integer(value, name, -(2**63), 2**63 - 1)
 
 
-def _seed(value: Any) -> Tensor:
+def _offset(value: Any, name: str) -> Any:
+    is_one = isinstance(value, (int, torch.SymInt))
+    return _integer(value, name) if is_one else _listed(value, name, "int32")
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}; it must be a string, or None")
+    return value
+
+
+def _seed(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
         return value.clone()
     if isinstance(value, torch.SymInt) or (type(value) is int and 0 <= value < 2**63):
         return torch.full((), value, dtype=torch.int64, device="cpu")
-    return torch.tensor(SCALARS["dropout_seed"](value, "dropout_seed"), dtype=torch.uint64)
+    return torch.tensor(checked_seed(value, name), dtype=torch.uint64)
 
 
-def _copied(array: Any, name: str) -> Tensor:
-    """A tensor of a NumPy array. What is broadcast stays so."""
+def _array(array: Any, name: str) -> Tensor:
+    """A NumPy array is copied, but what is broadcast stays so."""
+    if isinstance(array, Tensor):
+        return _dense(array, name)
     if torch.compiler.is_dynamo_compiling():
         return torch.as_tensor(array)
     own = np.array(compact(checked_mask(array, name)), order="C")
@@ -159,9 +118,10 @@ def _listed(value: Any, name: str, dtype: str, booleans: bool = False) -> Tensor
     refuse_gradient(value, name)
     if isinstance(value, Tensor):
         return _dense(value, name).clone()
-    if not booleans and isinstance(value, (list, tuple)):
-        refuse_booleans(value, name)  # A tensor would hide those among numbers.
-    if isinstance(value, (list, tuple)) and _is_traced(value):
+    is_list = isinstance(value, (list, tuple))
+    if is_list and not booleans:  # A tensor would hide those among numbers.
+        refuse_booleans(value, name)
+    if is_list and _is_traced(value):
         return torch.stack([_listed(each, name, dtype, booleans) for each in value])
     if isinstance(value, torch.SymInt):
         return torch.full((), value, device="cpu")
@@ -170,6 +130,11 @@ def _listed(value: Any, name: str, dtype: str, booleans: bool = False) -> Tensor
             value, dtype=torch.float32 if dtype == "float32" else None, device="cpu"
         )
     return torch.from_numpy(small_array(value, name, dtype, None, booleans=booleans))
+
+
+def _reals(value: Any, name: str) -> Tensor:
+    is_learned = name in DIFFERENTIABLE and isinstance(value, Tensor)
+    return _dense(value, name) if is_learned else _listed(value, name, "float32")
 
 
 def _param(value: Any, name: str, dtype: str, rank: int) -> Tensor:
@@ -181,3 +146,28 @@ def _param(value: Any, name: str, dtype: str, rank: int) -> Tensor:
         return torch.full((), real(value, name), dtype=torch.float32, device="cpu")
     number = int(flag(value, name)) if dtype == "bool" or isinstance(value, bool) else value
     return torch.full((), _integer(number, name), dtype=torch.int64, device="cpu")
+
+
+# For each kind of option, its type in the schema and the function that gives it that type.
+_KINDS: Mapping[str, tuple[str, Callable[[Any, str], Any]]] = {
+    "flag": ("bool", _flag),
+    "real": ("float", _real),
+    "integer": ("SymInt", _integer),
+    "offset": ("SymInt", _offset),
+    "window": ("SymInt[]", lambda x, name: [_integer(side, name) for side in window_sides(x)]),
+    "text": ("str", _text),
+    "seed": ("Tensor", _seed),
+    "array": ("Tensor", _array),
+    "int32": ("Tensor", lambda x, name: _listed(x, name, "int32")),
+    "float32": ("Tensor", _reals),
+}
+
+PARAMETERS = {
+    **{name: f"Tensor {name}" for name in "qkv"},
+    "params": "Tensor[] params",
+    "param_names": "str param_names",
+    "library": "str library",
+    **{name: f"{_KINDS[kind][0]}? {name}=None" for name, kind in OPTIONS.items()},
+    "q_offsets": "Tensor? q_offsets=None",
+}
+"""The operator's, as its schema declares them."""
