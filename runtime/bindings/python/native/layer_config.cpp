@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "runtime/bindings/python/native/library.h"
+#include "runtime/bindings/python/native/options.h"
 #include "runtime/call/layer/roles.h"
 #include "runtime/model/layer_file.h"
 
@@ -25,8 +26,6 @@ void for_each_field(attnc_layer_config& c, const Lengths& n, Visit visit) {
   ATTNC_VISIT(heads);
   ATTNC_VISIT(kv_heads);
   ATTNC_VISIT(head_dim);
-  ATTNC_VISIT(has_scale);
-  ATTNC_VISIT(scale);
   ATTNC_VISIT(rotary);
   ATTNC_VISIT(rotary_base);
   ATTNC_VISIT(rotary_dim);
@@ -36,10 +35,6 @@ void for_each_field(attnc_layer_config& c, const Lengths& n, Visit visit) {
   ATTNC_VISIT(kept_heads, c.kept_count);
   ATTNC_VISIT(bidirectional);
   ATTNC_VISIT(cross);
-  ATTNC_VISIT(has_window);
-  ATTNC_VISIT(window_left);
-  ATTNC_VISIT(window_right);
-  ATTNC_VISIT(softcap);
   ATTNC_VISIT(alibi_slopes, c.heads);
   ATTNC_VISIT(sinks, c.heads);
   ATTNC_VISIT(q_norm, c.head_dim);
@@ -47,6 +42,11 @@ void for_each_field(attnc_layer_config& c, const Lengths& n, Visit visit) {
   ATTNC_VISIT(norm_epsilon);
   ATTNC_VISIT(kv_down_norm, n.rank);
   ATTNC_VISIT(q_down_norm, n.q_rank);
+  // A model's settings of attention go by their rows in the table of options, field by field.
+  for_each_option(c, [&](const char* name, const auto& /*kind*/, auto&... fields) {
+    int place = 0;
+    (visit(fmt::format("{}.{}", name, place++).c_str(), fields), ...);
+  });
 }
 
 template <class Visit>
