@@ -1,5 +1,6 @@
 """Attention on one library of kernels."""
 
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, overload
 
@@ -9,7 +10,7 @@ from ._library import STOCK_LIBRARY, Library, Values
 from ._options import split_keywords
 from ._results import check_out
 from ._statistics import Statistics
-from ._tensors import is_compiling, needs_gradient, refuse_tracer, torch_of, without_gradients
+from ._tensors import needs_gradient, refuse_tracer, torch_of, without_gradients
 
 KEYWORDS = frozenset("causal threads return_lse heads rows keys wrt d_lse cache starts".split())  # noqa: SIM905
 
@@ -53,7 +54,8 @@ class Kernels:
     ) -> Any:
         """Every way to attend comes here. It is one native call unless PyTorch must see it."""
         library = self._library
-        if not is_compiling():
+        # Dynamo cannot follow a call into native code.
+        if (torch := sys.modules.get("torch")) is None or not torch.compiler.is_dynamo_compiling():
             result = library.native.attend(q, k, v, options, params, out, with_lse, False)
             if result is not None:
                 return result
@@ -181,7 +183,7 @@ class Kernels:
         `keys` is [batch, q_length, count]. The options are `attention`'s.
         """
         refuse_tracer(q, "q")
-        return self._library.native.statistics(q, k, *self._split(options), keys)
+        return self._library.native.statistics(q, k, *self._split(options), keys)  # type: ignore[no-any-return]
 
     def describe(self, q: Array, k: Array, v: Array, **options: Any) -> str:
         """Names the kernels that `attention` would choose for these arguments."""

@@ -14,12 +14,6 @@ def torch_of(x: object) -> Any:
     return torch if torch is not None and isinstance(x, torch.Tensor) else None
 
 
-def is_compiling() -> bool:
-    """Whether Dynamo is tracing. It cannot follow a call into native code."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
-
-
 def is_causal_bias(x: object) -> bool:
     """Whether `causal_lower_right` or `causal_upper_left` made it. Its memory holds no mask."""
     bias = sys.modules.get("torch.nn.attention.bias")

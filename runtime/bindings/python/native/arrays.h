@@ -36,6 +36,8 @@ inline bool holds_floats(const Described& t) {
          (t.dtype.bits == 16 && (code == Code::Float || code == Code::Bfloat));
 }
 
+inline bool is_mask(const Described& t) { return holds_floats(t) || t.dtype == nb::dtype<bool>(); }
+
 inline Described described(const Array& array) {
   return {.data = const_cast<void*>(array.data()),
           .device = {array.device_type(), 0},

@@ -41,9 +41,10 @@ nb::dict params_of(const Library& library) {
 
 bool needs_dispatcher(const nb::iterable& values) {
   const Torch& torch = *Torch::get();
-  return torch.is_watched() || std::any_of(values.begin(), values.end(), [&](nb::handle x) {
-           return Torch::of(x) && !torch.is_plain(x);
-         });
+  for (const nb::handle x : values) {
+    if (Torch::of(x) && !torch.is_plain(x)) return true;
+  }
+  return torch.is_watched();
 }
 
 /// If PyTorch's function would neither cast nor broadcast these tensors, this returns whether it
@@ -53,25 +54,22 @@ std::optional<bool> aligned_layout(nb::handle q, nb::handle k, nb::handle v, nb:
   const Torch& torch = *Torch::get();
   Reader reader(nb::none(), true);
   const auto describe = [&](nb::handle x) {
-    return torch.has_plain_type(x) ? reader.ordinary(x) : std::nullopt;
+    return (torch.has_plain_type(x) ? reader.ordinary(x) : std::nullopt).value_or(Described());
   };
-  if (torch.autocasts()) return std::nullopt;
-  if (!mask.is_none()) {
-    const auto m = describe(mask);
-    if (!m || !(holds_floats(*m) || m->dtype == nb::dtype<bool>())) return std::nullopt;
-  }
-  const std::array all = {describe(q), describe(k), describe(v)};
-  for (const auto& t : all) {
-    if (!t || t->ndim != 4 || !holds_floats(*t) || t->dtype != all[0]->dtype ||
-        t->shape[0] != all[0]->shape[0])
-      return std::nullopt;
-  }
-  const int64_t heads = all[0]->shape[1];
-  const int64_t kv_heads = all[1]->shape[1];
-  if (kv_heads != all[2]->shape[1] || heads < kv_heads ||
-      (heads > kv_heads && !enable_gqa.is(Py_True)))
+  const Described queries = describe(q);
+  const Described keys = describe(k);
+  const Described values = describe(v);
+  const auto is_like_queries = [&](const Described& t) {
+    return t.ndim == 4 && t.dtype == queries.dtype && t.shape[0] == queries.shape[0];
+  };
+  if (torch.autocasts() || queries.ndim != 4 || !holds_floats(queries) || !is_like_queries(keys) ||
+      !is_like_queries(values) || !(mask.is_none() || is_mask(describe(mask))))
     return std::nullopt;
-  return all[0]->strides[1] < all[0]->strides[2];
+  const int64_t heads = queries.shape[1];
+  const int64_t kv_heads = keys.shape[1];
+  const bool are_grouped = heads > kv_heads && enable_gqa.is(Py_True);
+  if (kv_heads != values.shape[1] || (heads != kv_heads && !are_grouped)) return std::nullopt;
+  return queries.strides[1] < queries.strides[2];
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {

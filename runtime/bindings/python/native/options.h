@@ -2,8 +2,6 @@
 // PyTorch's operator from it.
 #pragma once
 
-#include <fmt/format.h>
-
 #include <string_view>
 #include <tuple>
 
@@ -71,30 +69,6 @@ void for_each_option(Args& a, Row row) {
 
 #undef ATTNC_OPTION
 
-template <class Args>
-void read_options(Reader& reader, const nb::dict& options, Args& args) {
-  struct Keyword {
-    std::string_view name;
-    nb::handle value;
-    bool is_read = false;
-  };
-  std::vector<Keyword> given;
-  given.reserve(options.size());
-  for (const auto [name, value] : options)
-    given.push_back({nb::cast<std::string_view>(name), value});
-  for_each_option(args, [&](const char* name, const auto& kind, auto&... fields) {
-    for (Keyword& keyword : given) {
-      if (keyword.name != name) continue;
-      if (!keyword.value.is_none()) kind.read({reader, keyword.value, name}, fields...);
-      keyword.is_read = true;
-    }
-  });
-  for (const Keyword& keyword : given) {
-    if (!keyword.is_read)
-      throw nb::type_error(fmt::format("unexpected keyword argument '{}'", keyword.name).c_str());
-  }
-}
-
 /// Returns the name of each option that `Args` takes, with that of its kind.
 template <class Args>
 nb::dict options_of() {
@@ -103,6 +77,26 @@ nb::dict options_of() {
   for_each_option(args,
                   [&](const char* name, const auto& kind, auto&...) { names[name] = kind.kName; });
   return names;
+}
+
+/// Refuses a keyword that is no option of `Args`.
+template <class Args>
+void read_options(Reader& reader, const nb::dict& options, Args& args) {
+  std::vector<std::pair<std::string_view, nb::handle>> given;
+  given.reserve(options.size());
+  static PyObject* known = nullptr;
+  if (!known) known = options_of<Args>().release().ptr();
+  for (const auto [name, value] : options) {
+    if (PyDict_Contains(known, name.ptr()) != 1)
+      throw nb::type_error(nb::str("unexpected keyword argument {!r}").format(name).c_str());
+    if (!value.is_none()) given.emplace_back(nb::cast<std::string_view>(name), value);
+  }
+  for_each_option(args, [&](const auto& name, const auto& kind, auto&... fields) {
+    for (const auto& [keyword, value] : given) {
+      if (keyword == std::string_view(name, std::size(name) - 1))
+        kind.read({reader, value, name}, fields...);
+    }
+  });
 }
 
 }  // namespace attnc::python

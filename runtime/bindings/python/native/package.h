@@ -9,7 +9,8 @@ namespace attnc::python::package {
 /// It is found on first use. A local static would hold its lock while the import lets the GIL go.
 class Function {
  public:
-  constexpr Function(const char* module, const char* name) : module_(module), name_(name) {}
+  constexpr Function(const char* module, const char* name) noexcept
+      : module_(module), name_(name) {}
 
   nanobind::handle get() {
     if (!found_)

@@ -149,8 +149,7 @@ attnc_tensor Reader::mask(nb::handle x, const char* name) {
   return array(
       x,
       [](const Described& t) {
-        return (holds_floats(t) || t.dtype == nb::dtype<bool>()) &&
-               (has_dense_rows(t) || t.strides[t.ndim - 1] == 0);
+        return is_mask(t) && (has_dense_rows(t) || t.strides[t.ndim - 1] == 0);
       },
       [&] { return package::narrowed_mask(x, name, gpu_); });
 }

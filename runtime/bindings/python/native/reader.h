@@ -39,10 +39,8 @@ class Reader {
   static nb::handle gpu_of(nb::handle x) { return Torch::is_cuda(x) ? x : Py_None; }
   nb::handle gpu() const { return gpu_; }
   const std::optional<Stream>& stream() const { return stream_; }
-  void* stream_handle() const {
-    return reinterpret_cast<void*>(stream_ ? stream_->second
-                                           : 0);  // NOLINT(performance-no-int-to-ptr)
-  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  void* stream_handle() const { return reinterpret_cast<void*>(stream_ ? stream_->second : 0); }
   /// For a call whose first array is `x`. CUDA has neither threads nor a choice of arithmetic.
   Options options(const Library& library, nb::handle x, int64_t threads,
                   const char* arithmetic = nullptr) const {

@@ -44,7 +44,12 @@ def scaled_dot_product_attention(
     `arithmetic` is as for `attnc.attention`.
     """
     # PyTorch lines the first query up with the first key.
-    options = {"causal": is_causal, "scale": scale, "arithmetic": arithmetic, "q_offset": 0}
+    options: dict[str, Any] = {
+        "causal": is_causal,
+        "scale": scale,
+        "arithmetic": arithmetic,
+        "q_offset": 0,
+    }
     if not (dropout_p or is_dynamo_compiling()):
         heads_inside = aligned_layout(query, key, value, attn_mask, enable_gqa)
         if heads_inside is not None:

@@ -26,7 +26,8 @@ class _Weights(torch.autograd.Function):
 
     @staticmethod
     def forward(_ctx: Any, kernels: Kernels, keywords: Any, query: Tensor, key: Tensor) -> Tensor:
-        return kernels._library.native.weights(query, key, *keywords, None, None)
+        options, params = keywords
+        return kernels._library.native.weights(query, key, options, params, None, None)
 
     @staticmethod
     def backward(*_: Any) -> NoReturn:
