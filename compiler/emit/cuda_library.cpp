@@ -44,6 +44,7 @@ class TargetPlanner {
 
   void plan(abi::cuda::TargetKernels& table, std::span<abi::cuda::HeadKernels> heads) {
     table.target = own_target_;
+    table.spec_hides = !spec_.mask.empty() || (!spec_.score.empty() && spec_.minus_inf_hides);
     add(table.resolve, "resolve", resolve);
     add(table.scan_mask, "scan_mask", scan_mask);
     add(table.merge, "merge", merge);
@@ -51,6 +52,7 @@ class TargetPlanner {
     if (spec_.backward) {
       add(table.d_sinks, "d_sinks", d_sinks);
       add(table.write_sums, "write_sums", write_sums);
+      add(table.find_spoilt, "find_spoilt", find_spoilt);
     }
     plan_layer(table);
     for (size_t i = 0; i < heads.size(); ++i) plan_head(spec_.heads[i], heads[i]);

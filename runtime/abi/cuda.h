@@ -92,6 +92,9 @@ struct AttendArgs {
   int32_t pages, pages_per_sequence;
   int32_t tile_rows, tiles, splits;  ///< `tiles` is of the whole batch, for one key head.
   int32_t tile_keys, key_tiles;
+  /// A weight of 0 does not cancel a NaN. With this, a plain kernel leaves the hidden pairs out of
+  /// its products. In the forward pass, it redoes only the tiles whose `out` is not finite.
+  int32_t repairs;
 };
 
 /// What `d_rows` leaves for the other kernels of the backward pass. A key's weight is
@@ -115,6 +118,7 @@ struct GradientArgs {
   View d_out, d_lse, d_q, d_k, d_v;
   View records;  ///< Its heads are key heads, with a RowRecord for each row.
   Address d_sinks;
+  Address spoilt;  ///< The int32 that `find_spoilt` sets. A repair does nothing while it is 0.
 
   // Only the plain `d_queries` takes these.
   View cells;       ///< A Cell for each element of the mask, or of the param.
@@ -122,7 +126,8 @@ struct GradientArgs {
   int32_t cell_stride, is_adding, precision;
 };
 
-/// Writes each Cell's sum to a tensor, or zeros if there are no cells.
+/// Writes each Cell's sum to a tensor, or zeros if there are no cells. `find_spoilt` reads the
+/// tensor instead, and sets the int32 at `cells` if an element is not finite.
 struct WriteSumsArgs {
   View to;
   Address cells;
@@ -235,9 +240,10 @@ struct HeadKernels {
 };
 
 struct TargetKernels {
-  Target target;  ///< Except for sm_90a, the PTX also runs on every later capability.
+  Target target;    ///< Except for sm_90a, the PTX also runs on every later capability.
+  bool spec_hides;  ///< Whether the spec's expressions may hide a key.
   Kernel resolve, scan_mask, merge, merge_results;
-  Kernel d_sinks, write_sums;
+  Kernel d_sinks, write_sums, find_spoilt;
   Kernel project, append, place, gate;
   std::array<Kernel, 3> project_many, project_few;  ///< On tensor cores, by the count of rows.
   const HeadKernels* heads;                         ///< In the order of the library's.

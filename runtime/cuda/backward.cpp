@@ -36,6 +36,7 @@ class BackwardPlan::Call {
         params_(device_.library(), problem, gradients),
         stream_(problem.args.stream),
         records_(arena.take<RowRecord>(rows_in(problem.args.q))),
+        spoilt_(arena.take<int32_t>(1)),
         scratch_(arena.take<std::byte>(i64(size_of<Scratch>(plan.needs(problem.extents))))),
         cells_(arena.take<Cell>(std::max(rows_in(wanted_.d_mask) * wanted_.d_mask.shape[kColumn],
                                          std::ranges::max(params_.elements)))) {}
@@ -47,7 +48,22 @@ class BackwardPlan::Call {
     for (size_t n = 0; n < params_.list.size(); ++n)
       sum(plain, params_.indices.at(n), as_row(params_.list[n].data, params_.elements.at(n)));
 
-    const GradientKernels& kernels = suits_tensor_cores() ? plan_.on_tensor_cores() : plain;
+    find_gradients(suits_tensor_cores() ? plan_.on_tensor_cores() : plain);
+    if (!has_work(problem_) || !may_hide_keys(problem_, device_)) return;
+
+    zero(spoilt_, sizeof(int32_t));
+    const attnc_tensor d_sinks =
+        as_row(wanted_.d_sinks, wanted_.d_sinks ? problem_.extents.heads : 0);
+    for (const attnc_tensor& t : {wanted_.d_q, wanted_.d_k, wanted_.d_v, d_sinks})
+      for_each_element(device_.kernels().find_spoilt, t, spoilt_);
+    repairs_ = true;
+    find_gradients(plain);
+  }
+
+ private:
+  static int64_t i64(size_t size) { return static_cast<int64_t>(size); }
+
+  void find_gradients(const GradientKernels& kernels) {
     const bool of_keys = is_present(wanted_.d_k);
     const bool of_values = is_present(wanted_.d_v);
     const bool apart = kernels.d_values.name != nullptr;
@@ -56,9 +72,6 @@ class BackwardPlan::Call {
     if (of_values && apart) differentiate(kernels, kernels.d_values, Takes::keys);
     if (wanted_.d_sinks && problem_.extents.heads > 0) sum_sinks(kernels);
   }
-
- private:
-  static int64_t i64(size_t size) { return static_cast<int64_t>(size); }
 
   bool suits_tensor_cores() const {
     const std::array tensors = {wanted_.d_out, wanted_.d_q, wanted_.d_k, wanted_.d_v};
@@ -73,15 +86,19 @@ class BackwardPlan::Call {
   /// Without `cells`, this writes zeros.
   void write_sums(const attnc_tensor& to, const Cell* cells = nullptr,
                   int32_t precision = 0) const {
+    for_each_element(device_.kernels().write_sums, to, cells, precision);
+  }
+
+  void for_each_element(const abi::cuda::Kernel& kernel, const attnc_tensor& to, const void* cells,
+                        int32_t precision = 0) const {
     if (!is_present(to) || is_empty(to)) return;
     constexpr int64_t kBlockElements = 4096;
     const int64_t block_rows = ceil_div(kBlockElements, to.shape[kColumn]);
-    device_.load(device_.kernels().write_sums)
-        .launch(
-            {ceil_div(rows_in(to), block_rows)}, stream_,
-            abi::cuda::WriteSumsArgs{view_of(to), address_of(cells), kernel_type(to.dtype),
-                                     precision, i32(to.shape[kHead]), i32(to.shape[kRow]),
-                                     i32(to.shape[kColumn]), i32(rows_in(to)), i32(block_rows)});
+    device_.load(kernel).launch(
+        {ceil_div(rows_in(to), block_rows)}, stream_,
+        abi::cuda::WriteSumsArgs{view_of(to), address_of(cells), kernel_type(to.dtype), precision,
+                                 i32(to.shape[kHead]), i32(to.shape[kRow]), i32(to.shape[kColumn]),
+                                 i32(rows_in(to)), i32(block_rows)});
   }
 
   void zero_what_no_block_writes() const {
@@ -106,13 +123,15 @@ class BackwardPlan::Call {
             .records = {address_of(records_), problem_.args.q_starts ? 0 : e.kv_heads * head, head,
                         record},
             .d_sinks = address_of(wanted_.d_sinks),
+            .spoilt = address_of(spoilt_),
             .summand = GradientArgs::kNothing};
   }
 
   void launch(const GradientKernels& kernels, const abi::cuda::Kernel& kernel, Takes takes,
               GradientArgs args) {
     if (!has_work(problem_)) return;
-    const Grid grid(kernel, device_.gpu(), problem_, takes);
+    Grid grid(kernel, device_.gpu(), problem_, takes);
+    if (repairs_) grid = grid.for_repair();
     if (grid.blocks == 0) return;
     Arena arena(scratch_);
     const Scratch scratch(arena, Needs::exactly(problem_, grid));
@@ -175,8 +194,10 @@ class BackwardPlan::Call {
   WantedParams params_;
   Handle stream_;
   RowRecord* records_;
+  int32_t* spoilt_;
   std::byte* scratch_;
   Cell* cells_;
+  bool repairs_ = false;
   const GradientKernels* recorded_ = nullptr;
   std::pair<const GradientKernels*, Takes> prepared_;
 };

@@ -82,6 +82,13 @@ bool has_lists(const Problem& problem) {
   return a.q_starts || a.kv_starts || a.kv_lengths || a.q_offsets;
 }
 
+bool may_hide_keys(const Problem& problem, const Device& device) {
+  const attnc_attention_args& a = problem.args;
+  const bool all_are_last = problem.extents.q_length == 1 && !a.has_q_offset && !a.q_offsets;
+  return is_present(a.mask) || a.has_window || (a.causal && !all_are_last) ||
+         device.kernels().spec_hides;
+}
+
 bool is_aligned(const attnc_tensor& tensor) {
   const abi::cuda::View view = view_of(tensor);
   return (view.data | view.batch | view.head | view.row) % abi::cuda::kCopyBytes == 0;
@@ -242,6 +249,7 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
       .splits = i32(grid.splits),
       .tile_keys = i32(grid.tile_keys),
       .key_tiles = i32(grid.key_tiles),
+      .repairs = grid.repairs ? 1 : 0,
   };
   describe_mask(args.mask, a);
 

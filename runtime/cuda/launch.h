@@ -20,6 +20,9 @@ bool is_aligned(const attnc_tensor& tensor);
 /// Whether they can take the problem's inputs and its dropout.
 bool suits_tensor_cores(const Problem& problem);
 
+/// Whether some query may not see one of its sequence's keys. Only then is a repair launched.
+bool may_hide_keys(const Problem& problem, const Device& device);
+
 abi::cuda::View view_of(const attnc_tensor& tensor);
 std::span<const std::byte> params_of(const Problem& problem, const attnc_library& library);
 
@@ -31,6 +34,16 @@ struct Grid {
   Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem,
        Takes takes = Takes::rows_and_a_split);
 
+  /// A repair seldom has work, so it neither splits the keys nor scans the mask.
+  Grid for_repair() const {
+    Grid grid = *this;
+    grid.splits = 1;
+    grid.mask_heads = grid.mask_columns = 0;
+    grid.repairs = true;
+    return grid;
+  }
+
+  bool repairs = false;
   int64_t tile_rows, tile_keys;
   int64_t tiles, key_tiles = 0;  ///< Of the whole batch, for one key head.
   int64_t blocks, splits = 1;

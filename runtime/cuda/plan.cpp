@@ -106,14 +106,21 @@ void Plan::check_options(const Problem& problem) const {
 void Plan::run(const Problem& problem, void* workspace, const InLayer* layer) const {
   if (!has_work(problem)) return;
   Choice choice = kernel_for(problem, !layer || layer->ring_rows == 0);
-  launch(problem, choice, workspace, layer);
+  attend(problem, choice, workspace, layer);
 }
 
-void Plan::launch(const Problem& problem, Choice& choice, void* workspace,
+void Plan::attend(const Problem& problem, Choice& choice, void* workspace,
+                  const InLayer* layer) const {
+  launch(problem, choice, {*choice.attend.kernel, device_.gpu(), problem}, workspace, layer);
+  if (!may_hide_keys(problem, device_)) return;
+  Choice repair = {plain_};
+  launch(problem, repair, repair_grid(problem), workspace, layer);
+}
+
+void Plan::launch(const Problem& problem, Choice& choice, const Grid& grid, void* workspace,
                   const InLayer* layer) const {
   const attnc_library& library = device_.library();
   const Function& attend = choice.attend;
-  const Grid grid(*attend.kernel, device_.gpu(), problem);
   Arena arena(workspace);
   const Scratch scratch(arena, Needs::exactly(problem, grid));
   abi::cuda::AttendArgs args = arguments_of(problem, grid, scratch, &attend != &plain_, library);
@@ -127,7 +134,8 @@ void Plan::launch(const Problem& problem, Choice& choice, void* workspace,
   }
 
   Handle stream = problem.args.stream;
-  prologue_.launch(args, grid, stream);
+  // Unless the batch is ragged, what `resolve` has written does not depend on the grid.
+  if (!grid.repairs || args.owners != 0) prologue_.launch(args, grid, stream);
   attend.launch({grid.blocks, grid.splits}, stream, args, params_of(problem, library),
                 choice.maps ? *choice.maps : std::span<abi::cuda::TensorMap>());
   if (grid.splits > 1) merge_.launch({grid.blocks, grid.tile_rows}, stream, args);
@@ -145,8 +153,9 @@ void Plan::run_once(const Problem& problem) const {
   check(problem);
   if (!has_work(problem)) return;
   Choice choice = kernel_for(problem);
-  const Needs needs = Needs::exactly(problem, {*choice.attend.kernel, device_.gpu(), problem});
-  const auto use = [&](void* workspace) { launch(problem, choice, workspace, nullptr); };
+  Needs needs = Needs::exactly(problem, {*choice.attend.kernel, device_.gpu(), problem});
+  needs.include(Needs::exactly(problem, repair_grid(problem)));
+  const auto use = [&](void* workspace) { attend(problem, choice, workspace, nullptr); };
   needs.any() ? with_workspace(size_of<Scratch>(needs), problem.args.stream, use) : use(nullptr);
 }
 

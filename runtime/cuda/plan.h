@@ -48,7 +48,13 @@ class Plan {
   };
 
   Choice kernel_for(const Problem& problem, bool may_use_tma = true) const;
-  void launch(const Problem& problem, Choice& choice, void* workspace, const InLayer* layer) const;
+  /// Runs the chosen kernel, and then any repair.
+  void attend(const Problem& problem, Choice& choice, void* workspace, const InLayer* layer) const;
+  void launch(const Problem& problem, Choice& choice, const Grid& grid, void* workspace,
+              const InLayer* layer) const;
+  Grid repair_grid(const Problem& problem) const {
+    return Grid(*plain_.kernel, device_.gpu(), problem).for_repair();
+  }
 
   Device device_;
   Signature signature_;

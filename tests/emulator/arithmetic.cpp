@@ -275,7 +275,8 @@ Action arithmetic_action(const std::string& name, const Instruction& instruction
   const std::string to(instruction.type.name);
   const std::string from(instruction.source.name);
   // A tensor map's parameter holds its place in the launch, which serves as its address.
-  if (name == "mov" || name == "cvta.param") return move_action(instruction);
+  if (name == "mov" || name == "cvta.param" || name == "cvta.to.global")
+    return move_action(instruction);
   if (name == "selp")
     return lanewise(
         [](const Instruction&, Bits a, Bits b, Bits c) { return (c & 1) != 0 ? a : b; });

@@ -34,6 +34,7 @@ Compiled merge(const Symbol& symbol);
 Compiled merge_results(const Symbol& symbol);
 Compiled d_sinks(const Symbol& symbol);
 Compiled write_sums(const Symbol& symbol);
+Compiled find_spoilt(const Symbol& symbol);
 Compiled project(const Symbol& symbol);
 Compiled append(const Symbol& symbol);
 Compiled place(const Symbol& symbol);

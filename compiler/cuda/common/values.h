@@ -100,6 +100,11 @@ Expr load_widened(const Expr& type, std::span<const dsl::DType> types, const Exp
 /// Halide would fold a NaN that it could see, so this makes one from its bits.
 Expr zero_or_nan(const Expr& is_zero);
 
+/// Halide's comparisons assume finite numbers, so this reads the bits.
+inline Expr is_not_finite(const Expr& value) {
+  return (Halide::reinterpret<uint32_t>(value) & 0x7F800000) == 0x7F800000;
+}
+
 /// Returns the size in bytes of an element of an abi::Type.
 Expr size_of(const Expr& type);
 

@@ -71,12 +71,26 @@ Compiled write_sums(const Symbol& symbol) {
             const Expr largest = load(Halide::UInt(32), largest_in(cell), has_cells);
             // A term that is not finite has the exponent of infinity, and so its sum is not finite
             // either.
-            const Expr value = Halide::strict_float(total * power_of_two(128 - ARG(precision)) *
-                                                    power_of_two(exponent_of(largest)));
+            const Expr value = Halide::strict_float(
+                (total * power_of_two(128 - ARG(precision)) * power_of_two(exponent_of(largest))) +
+                zero_or_nan(largest <= 0x7F800000));
             b.store_as(ARG(type),
                        advance(to.at_flat(first + i, ARG(heads), ARG(rows)), x, size_of(ARG(type))),
                        value);
           });
+  return b.finish(symbol);
+}
+
+Compiled find_spoilt(const Symbol& symbol) {
+  BlockBuilder b(sizeof(abi::cuda::WriteSumsArgs), 256);
+  const View tensor = ATTNC_VIEW(b.values(), WriteSumsArgs, to);
+  const Expr first = b.values().block_x() * ARG(block_rows);
+  b.share(
+      ARG(columns), min(ARG(block_rows), ARG(all_rows) - first), [&](const Expr& x, const Expr& i) {
+        const Expr row = tensor.at_flat(first + i, ARG(heads), ARG(rows));
+        const Expr value = load_widened(ARG(type), kFloats, advance(row, x, size_of(ARG(type))));
+        b.when(is_not_finite(value), [&] { b.store(ARG(cells), 1); });
+      });
   return b.finish(symbol);
 }
 

@@ -13,24 +13,41 @@ class PlainAttention : PlainScorer {
 
   Compiled build(const Symbol& symbol) {
     b_.when(work_.is_active(), [&] {
-      stage_queries();
-      start_softmax();
-      b_.fill(values_, {value_dim_.padded, s_.rows}, [](const Expr&, const Expr&) { return 0.0f; });
-      b_.given(a_.prior.values, values_);
-      b_.barrier();
-      walk([&] {
-        score();
-        softmax();
-        drop(scores_);
-        b_.given(a_.value, stage_values(false));
-        multiply(a_.result.values, a_.block_values, values_, value_dim_, s_.rows);
-      });
-      finish();
+      const Expr is_spoilt = find_spoilt_output();
+      b_.when(!repairs() || is_spoilt, [&] { attend(); });
     });
     return b_.finish(symbol, s_.rows, s_.keys);
   }
 
  private:
+  Expr find_spoilt_output() {
+    const Expr& width = value_dim_.exact;
+    return b_.any_of(
+        select(repairs(), work_.row_count() * width, 0), [&](const Expr& n, const Expr& wanted) {
+          const Expr i = quotient(n, width);
+          const Expr address =
+              advance(work_.row_address(work_.out, i), n - (i * width), size_of(ARG(type)));
+          return is_not_finite(load_widened(ARG(type), spec_.dtypes, address, wanted));
+        });
+  }
+
+  void attend() {
+    stage_queries();
+    start_softmax();
+    b_.fill(values_, {value_dim_.padded, s_.rows}, [](const Expr&, const Expr&) { return 0.0f; });
+    b_.given(a_.prior.values, values_);
+    b_.barrier();
+    walk([&] {
+      score();
+      b_.when(repairs(), [&] { note_hidden(); });
+      const Memory rescale = softmax();
+      drop(scores_);
+      b_.given(a_.value, stage_values(false));
+      accumulate(a_.result.values, a_.block_values, values_, value_dim_, rescale);
+    });
+    finish();
+  }
+
   void finish() {
     const auto each_value = [&](const std::function<void(const Expr&, const Expr&)>& body) {
       b_.share(value_dim_.exact, work_.row_count(), body);

@@ -21,7 +21,8 @@ class PlainGradient : PlainScorer {
   }
 
   Compiled build(const Symbol& symbol) {
-    b_.when(work_.is_active(), [&] {
+    const Expr is_spoilt = load(Halide::Int(32), ARG(spoilt), repairs()) != 0;
+    b_.when(work_.is_active() && (!repairs() || is_spoilt), [&] {
       if (pass_ == Pass::rows) {
         d_rows();
       } else if (pass_ == Pass::queries) {
@@ -51,7 +52,11 @@ class PlainGradient : PlainScorer {
   void find_d_logits() {
     drop(kept_);
     b_.given(g_.value, stage_values(true));
-    multiply(g_.d_logits, g_.d_kept, d_logits_, all_keys(), s_.rows);
+    const Func seen;
+    seen(g_.j, g_.i) =
+        Halide::strict_float(select(hidden_.read(g_.j, g_.i) != 0, 0.0f, g_.d_logits(g_.j, g_.i)));
+    multiply(seen, g_.d_kept, d_logits_, all_keys(), s_.rows);
+    b_.given(g_.d_logits, d_logits_);
   }
 
   void d_rows() {
@@ -68,6 +73,7 @@ class PlainGradient : PlainScorer {
     b_.barrier();
     walk([&] {
       score();
+      note_hidden();
       b_.given(delta.rescale, softmax());
       find_d_logits();
       b_.compute(b_.spread(delta.result), total, {s_.rows});
@@ -88,6 +94,7 @@ class PlainGradient : PlainScorer {
       if (step.derivative.defined())
         fill_pairs(derivative, derivative.read(a_.j, a_.i) * step.derivative);
     });
+    note_hidden();
     b_.given(g_.logits, func_of([&](const Expr& j, const Expr& i) {
                return gradients_.logit_of_real_row(scores_.read(j, i), i);
              }));
@@ -127,7 +134,7 @@ class PlainGradient : PlainScorer {
       b_.when(gradients_.d_q.is_present(), [&] {
         find_d_scores();
         b_.given(g_.key, stage_keys(false));
-        multiply(g_.d_query.result, g_.d_query.tile, total, dim_, s_.rows);
+        accumulate(g_.d_query.result, g_.d_query.tile, total, dim_);
       });
     });
     const Expr type = ARG(attend.type);
@@ -171,8 +178,8 @@ class PlainGradient : PlainScorer {
       stage_records();
       recompute_tile();
       find_d_scores();
-      multiply(g_.d_value.result, g_.d_value.tile, d_values, value_dim_, s_.keys);
-      multiply(g_.d_key.result, g_.d_key.tile, d_keys, dim_, s_.keys);
+      accumulate(g_.d_value.result, g_.d_value.tile, d_values, value_dim_);
+      accumulate(g_.d_key.result, g_.d_key.tile, d_keys, dim_);
     });
     const Expr type = ARG(attend.cache_type);
     const auto store = [&](const Memory& total, const Width& width, const View& to) {

@@ -125,6 +125,33 @@ void PlainScorer::multiply(const Func& f, const dsl::Reduction& sum, const Memor
   b_.barrier();
 }
 
+void PlainScorer::accumulate(const Func& f, const dsl::Product& product, const Memory& to,
+                             const Width& columns, const Func& rescale) {
+  const bool of_keys = keeps_ == Keeps::keys;
+  const int rows = of_keys ? s_.keys : s_.rows;
+  b_.when(repairs(), [&] {
+    const Halide::RDom term(0, of_keys ? s_.rows : s_.keys);
+    b_.fill(to, {columns.padded, rows}, [&](const Expr& x, const Expr& row) {
+      const std::vector<Expr> pair = {of_keys ? row : Expr(term), of_keys ? Expr(term) : row};
+      const Expr seen = Halide::strict_float(
+          select(hidden_.read(pair) != 0, 0.0f, product.left(pair) * product.right(x, term)));
+      const Expr prior = to.read(x, row);
+      return (rescale.defined() ? rescale(row) * prior : prior) + sum(seen);
+    });
+    b_.barrier();
+  });
+  b_.when(!repairs(), [&] { multiply(f, product, to, columns, rows); });
+}
+
+void PlainScorer::note_hidden() {
+  compute_pairs(func_of([&](const Expr& j, const Expr& i) {
+                  const Expr is_hidden =
+                      Halide::strict_float(scores_.read(j, i) == -dsl::kInfinity);
+                  return select(is_hidden || i >= work_.row_count(), 1, 0);
+                }),
+                hidden_);
+}
+
 void PlainScorer::score(const std::function<void(const dsl::Attention::Step&)>& before) {
   b_.given(a_.key, stage_keys(true));
   multiply(a_.scores, a_.dot, scores_, all_keys(), s_.rows);

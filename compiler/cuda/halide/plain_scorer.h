@@ -36,6 +36,13 @@ class PlainScorer {
   /// Computes a product, whose extents are at most `columns` and exactly `rows`.
   void multiply(const Func& f, const dsl::Reduction& sum, const Memory& to, const Width& columns,
                 int rows);
+  /// Computes `f`, which is `rescale` times `to` plus a product over the tile's pairs. `to` has a
+  /// row for each of what the block keeps. A repair leaves out the pairs that are `hidden_`.
+  void accumulate(const Func& f, const dsl::Product& product, const Memory& to,
+                  const Width& columns, const Func& rescale = {});
+  Expr repairs() { return ATTNC_ATTEND(b_.values(), repairs) != 0; }
+  /// Fills `hidden_` from the logits in `scores_`.
+  void note_hidden();
   Width all_keys() const { return {s_.keys, s_.keys, s_.keys}; }
 
   /// Leaves the logits in `scores_`. `before` runs first in each step that is taken.
@@ -59,6 +66,7 @@ class PlainScorer {
   Memory max_ = b_.shared(s_.rows);
   Memory sum_ = b_.shared(s_.rows);
   Memory scores_ = b_.shared(s_.keys, s_.rows);
+  Memory hidden_ = b_.shared(s_.keys, s_.rows, Halide::Int(32));
   // NOLINTEND(misc-non-private-member-variables-in-classes)
 
  private:

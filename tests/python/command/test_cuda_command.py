@@ -33,7 +33,7 @@ def test_every_stock_kernel_assembles_whole_and_without_spills(tmp_path):
     tiles = {file: int(d[1]) for file in files if (d := re.search(r"_tile_d(\d+)", file.name))}
     # Each type has three forward kernels and three backward ones, or four at the widest.
     assert sorted(tiles.values()) == sorted([32, 64, 80, 96, 128, 192, 256] * 12 + [256] * 2)
-    assert len(files) == len(tiles) + 9 * 4 + SHARED_KERNELS + 2 + 4
+    assert len(files) == len(tiles) + 9 * 4 + SHARED_KERNELS + 3 + 4
 
     small = [file for file in files if tiles.get(file, 256) <= 128 or "_project_" in file.name]
     jobs = [(file, "sm_80") for file in files] + [(file, "sm_90") for file in small]

@@ -49,7 +49,7 @@ TEST_P(OnGpu, DropoutDropsWhatTheReferenceDoes) {
   }
 }
 
-// NaN would spread from a tile that is computed, since a weight of 0 does not cancel it.
+// A tile that is computed would meet the NaN, and its repair would change the bits.
 TEST_P(OnGpu, ADenseMaskSkipsTheTilesThatItHides) {
   for (const attnc_dtype stored : {ATTNC_BOOL, ATTNC_F16}) {
     for (const int64_t rows : {1, 70}) {
