@@ -90,7 +90,11 @@ void PagePool::grow(std::span<const Growth> growths, Copy copy) {
       const int32_t shared = holder->pages.back();
       holder->pages.back() = take();
       copy(shared, holder->pages.back(), holder->length % page_size_);
-      can_abandon_ ? replaced_.push_back({holder, shared}) : drop(shared);
+      if (can_abandon_) {
+        replaced_.emplace_back(holder, shared);
+      } else {
+        drop(shared);
+      }
     }
     while (holder->end() < pages_for(length)) holder->pages.push_back(take());
   }

@@ -54,7 +54,7 @@ void Run::check(const Plan& plan, const Problem& problem) const {
 
 void Run::attend(const Plan& plan, const Problem& problem, void* workspace) const {
   plan.run(problem, workspace);
-  if (statistics) statistics_plan_->run(problem, *statistics);
+  if (statistics && statistics_plan_) statistics_plan_->run(problem, *statistics);
 }
 
 Activations Run::take_activations(Arena& arena, int64_t rows, int64_t widest) const {
