@@ -1,6 +1,7 @@
 """The options of the layer and of the module, against PyTorch in f64."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
 import attnc
 import attnc.torch
-from support import cli, error
+from support import cli, error, normal
 
 
 @pytest.fixture(autouse=True)
@@ -194,3 +195,35 @@ def test_a_converted_module_attends_to_a_context():
     assert error(module(x, context=context), source(x, context, context)[0]) < 1e-5
     with pytest.raises(ValueError, match="neither causal nor rotary"):
         module(x, causal=True, context=context)
+
+
+LINEAR = {"rope_type": "linear", "factor": 2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind", "message"),
+    [
+        ({"kv_heads": 0}, ValueError, "kv_heads is 0"),
+        ({"gates": [1.0]}, ValueError, r"gates has shape \[1\]; it must be \[2\]"),
+        ({"q_norm": [1.0] * 32}, ValueError, r"q_norm has shape \[32\]; it must be \[16\]"),
+        ({"k_norm": [1.0] * 16, "norm_epsilon": 0}, ValueError, "norm_epsilon is 0"),
+        ({"softcap": 1e-50}, ValueError, "softcap is 0"),
+        ({"cross": "yes"}, TypeError, "cross is 'yes'"),
+        ({"rotary": "half"}, ValueError, "rotary is 'half'; it must be one of halves, interleaved"),
+        ({"rotary_dim": 8, "rotary_frequencies": [1.0] * 8}, ValueError, r"it must be \[4\]"),
+        ({"rotary_scaling": {"factor": 2}}, ValueError, "has no rope_type"),
+        ({"rotary_scaling": {"type": "dynamic"}}, ValueError, "rope_type is 'dynamic'"),
+        ({"rotary_scaling": LINEAR | {"mscale": 1}}, TypeError, "mscale"),
+        ({"rotary_scaling": LINEAR | {"factor": -1}}, ValueError, "factor is -1"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, kind, message):
+    with pytest.raises(kind, match=message):
+        attnc.Layer(normal(96, 32), normal(32, 32), 2, **{"rotary": "halves"} | settings)
+
+
+def test_a_layer_keeps_its_own_copy_of_each_list():
+    gates, x = [1.0, 0.5], normal(5, 32)
+    layer = attnc.Layer(normal(96, 32), normal(32, 32), 2, gates=gates)
+    gates[0] = 9.0
+    assert error(pickle.loads(pickle.dumps(layer))(x), layer(x)) == 0

@@ -57,6 +57,12 @@ def checked_arithmetic(value: Any, name: str = "arithmetic") -> str:
     return value
 
 
+def chosen(value: Any, name: str, words: str) -> int:
+    if not isinstance(value, str) or value not in (choices := words.split()):
+        raise ValueError(f"{name} is {value!r}; it must be one of {words.replace(' ', ', ')}")
+    return choices.index(value) + 1
+
+
 def position_rows(positions: Any, batch: int, length: int, gpu: Any) -> Any:
     """[batch, length]. One row of them may serve every sequence."""
     given = list_field(positions, "positions", "int32", None, gpu)

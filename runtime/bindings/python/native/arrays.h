@@ -78,23 +78,8 @@ inline attnc_tensor as_blocks(attnc_tensor bytes, attnc_dtype type) {
 /// Views arrays that the package has checked and exported, and keeps them alive.
 class Views {
  public:
-  attnc_tensor tensor(nb::handle object) { return tensor_of(described(hold(object))); }
-
-  /// None gives an absent matrix.
-  attnc_matrix matrix(nb::handle object) {
-    if (object.is_none()) return {};
-    const attnc_tensor t = tensor(object);
-    return {t.data, t.dtype, t.shape[2], t.shape[3], t.strides[2], t.strides[3]};
-  }
-
-  /// Of a dense array. None gives null.
-  template <class T>
-  const T* data(nb::handle object) {
-    return object.is_none() ? nullptr : static_cast<const T*>(hold(object).data());
-  }
-
-  const Array& hold(nb::handle object) {
-    return held_.emplace_back(nb::cast<Array>(object, false));
+  attnc_tensor tensor(nb::handle object) {
+    return tensor_of(described(held_.emplace_back(nb::cast<Array>(object, false))));
   }
 
   /// Takes an array that nothing has checked, which DLPack may be unable to describe.

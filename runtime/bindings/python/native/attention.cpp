@@ -36,10 +36,8 @@ class Call {
     args.sequences = args.q.shape[0];
     read_options(reader, keywords, args);
     reader.attach_params(library, params, args);
-    if (args.dropout != 0 && keywords.get("dropout_seed", nb::none()).is_none()) {
-      throw nb::value_error(
-          "dropout needs a dropout_seed: a new one each step, the same in both passes");
-    }
+    require(args.dropout == 0 || !keywords.get("dropout_seed", nb::none()).is_none(),
+            "dropout needs a dropout_seed: a new one each step, the same in both passes");
     args.stream = reader.stream_handle();
     options = reader.options(library, q, args.threads, args.arithmetic);
   }
@@ -153,12 +151,9 @@ nb::object attend_paged(const Library& library, PagedCache& cache, int64_t value
                         const nb::dict& options, const nb::dict& params, nb::handle out,
                         bool with_lse) {
   Call call(library, q, options, params);
-  if (call.args.q_starts && call.args.sequences != std::ssize(sequences)) {
-    throw nb::value_error(
-        fmt::format("q_starts has {} entries, but it needs {}: one for each sequence, and the end",
-                    call.args.sequences + 1, sequences.size() + 1)
-            .c_str());
-  }
+  require(!call.args.q_starts || call.args.sequences == std::ssize(sequences),
+          "q_starts has {} entries, but it needs {}: one for each sequence, and the end",
+          call.args.sequences + 1, sequences.size() + 1);
   return call.write(value_dim, out, with_lse, [&] {
     const nb::gil_scoped_release unlocked;
     cache.attention(sequences, call.args, call.options);

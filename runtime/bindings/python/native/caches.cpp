@@ -28,8 +28,6 @@ PagedCache make_paged_cache(const Library& library, const nb::dict& fields,
   read_options(reader, options, config);
   config.pages = nb::cast<int64_t>(fields["pages"]);
   config.page_size = nb::cast<int64_t>(fields["page_size"]);
-  config.kv_heads = nb::cast<int64_t>(fields["kv_heads"]);
-  config.head_dim = nb::cast<int64_t>(fields["head_dim"]);
   config.value_dim = nb::cast<int64_t>(fields["value_dim"]);
   config.dtype = nb::cast<attnc_dtype>(fields["dtype"]);
   config.latent = nb::cast<bool>(fields["latent"]) ? 1 : 0;

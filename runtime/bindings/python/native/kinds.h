@@ -2,8 +2,6 @@
 // which the package chooses its type in PyTorch's operator.
 #pragma once
 
-#include <fmt/format.h>
-
 #include <array>
 #include <concepts>
 
@@ -40,20 +38,28 @@ struct Real {
 
 /// The C API would take 0 for no value.
 struct Positive : Real {
-  static void read(Given x, float& field) {
+  static void read(Given x, auto& field) {
     Real::read(x, field);
-    if (field != 0) return;
-    const nb::str text = nb::str("{} is {}; it must be positive, or None").format(x.name, x.value);
-    throw nb::value_error(text.c_str());
+    require(field > 0, "{} is {}; it must be positive, or None", x.name, field);
   }
 };
 
-struct Threads {
+struct Count {
   static constexpr const char* kName = "integer";
   template <class T>
-  static void read(Given x, T& field) {
-    field = static_cast<T>(Reader::integer(x.value, x.name, 1, kMostThreads));
+  void read(Given x, T& field) const {
+    field = static_cast<T>(Reader::integer(x.value, x.name, 1, most));
   }
+  int64_t most = INT32_MAX;
+};
+
+/// One of some words, which the C API numbers from 1.
+struct Choice {
+  static constexpr const char* kName = "text";
+  void read(Given x, int32_t& field) const {
+    field = nb::cast<int32_t>(package::chosen(x.value, x.name, words));
+  }
+  const char* words;
 };
 
 struct Seed {
@@ -123,8 +129,7 @@ struct Starts {
   static constexpr const char* kName = Integers::kName;
   static void read(Given x, const int32_t*& field, int64_t& sequences) {
     Integers(kAny).read(x, field, sequences);
-    if (--sequences < 0)
-      throw nb::value_error(fmt::format("{} is empty; it needs at least a 0", x.name).c_str());
+    require(--sequences >= 0, "{} is empty; it needs at least a 0", x.name);
   }
 };
 

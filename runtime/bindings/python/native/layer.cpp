@@ -1,4 +1,5 @@
 // The layer, its cache, and models.
+#include <fmt/ranges.h>
 #include <nanobind/stl/vector.h>
 
 #include <optional>
@@ -21,10 +22,8 @@ struct BoundLayer {
 
 BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_torch,
                       const std::optional<Stream>& stream) {
-  LayerFields given(fields);
-  LayerConfig& c = given.config;
-  Reader reader;
-  read_options(reader, nb::cast<nb::dict>(fields.get("options", nb::dict())), c);
+  const LayerFields given(fields);
+  const LayerConfig& c = given.config;
   const char* const arithmetic = text_or_null(fields["arithmetic"]);
   const nb::gil_scoped_release unlocked;
   const Options options =
@@ -33,25 +32,15 @@ BoundLayer make_layer(const Library& library, const nb::dict& fields, bool in_to
           c.cross ? c.k_weight.columns : 0};
 }
 
-[[noreturn]] void refuse_shape(nb::handle x, const char* name, const std::string& rule) {
-  const nb::str shape = nb::repr(nb::list(x.attr("shape")));
-  throw nb::value_error(fmt::format("{} has shape {}{}", name, shape.c_str(), rule).c_str());
-}
-
-void read_context(const BoundLayer& bound, nb::handle given, LayerCall& args) {
+void read_context(const BoundLayer& bound, LayerCall& args) {
   const attnc_tensor& context = args.context_tokens;
-  if (bound.context_width == 0)
-    throw nb::value_error("a context is given, but this is not a cross layer");
-  if (context.dtype != args.dtype) {
-    throw nb::type_error(fmt::format("context has type {}; it must be {}, as x is",
-                                     runtime::type_name(context.dtype),
-                                     runtime::type_name(args.dtype))
-                             .c_str());
-  }
-  if (context.shape[1] != args.batch || context.shape[3] != bound.context_width) {
-    refuse_shape(given, "context",
-                 fmt::format("; it must be [{}, length, {}]", args.batch, bound.context_width));
-  }
+  require(bound.context_width > 0, "a context is given, but this is not a cross layer");
+  require<nb::type_error>(context.dtype == args.dtype,
+                          "context has type {}; it must be {}, as x is",
+                          runtime::type_name(context.dtype), runtime::type_name(args.dtype));
+  require(context.shape[1] == args.batch && context.shape[3] == bound.context_width,
+          "context has shape {}; it must be [{}, length, {}]", std::span(context.shape).last(3),
+          args.batch, bound.context_width);
   args.context = context.data;
   args.context_length = context.shape[2];
 }
@@ -71,16 +60,15 @@ nb::object run_layer(const BoundLayer& bound, nb::handle gpu, nb::handle x, cons
   args.length = tokens.shape[2];
   read_options(reader, options, args);
   reader.attach_params(bound.library, params, args);
-  if (tokens.shape[3] != bound.d_model)
-    refuse_shape(x, "x", fmt::format(", but d_model is {}", bound.d_model));
-  if (args.starts && nb::len(shape) != 2) refuse_shape(x, "x", "; it must have 2 dimensions");
-  if (runtime::is_present(args.context_tokens)) read_context(bound, options["context"], args);
-  if (sequences && std::ssize(*sequences) != args.batch) {
-    throw nb::value_error(
-        fmt::format("{} sequences are listed, but x has {}", sequences->size(), args.batch)
-            .c_str());
-  }
+  const auto extents = std::span(tokens.shape).last(nb::len(shape));
+  require(extents.back() == bound.d_model, "x has shape {}, but d_model is {}", extents,
+          bound.d_model);
+  require(!args.starts || extents.size() == 2, "x has shape {}; it must have 2 dimensions",
+          extents);
+  if (runtime::is_present(args.context_tokens)) read_context(bound, args);
   if (sequences) {
+    require(std::ssize(*sequences) == args.batch, "{} sequences are listed, but x has {}",
+            sequences->size(), args.batch);
     args.paged_cache = nb::cast<PagedCache&>(cache).get();
     args.sequences = sequences->data();
   } else if (!cache.is_none()) {

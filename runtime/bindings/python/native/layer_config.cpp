@@ -12,59 +12,15 @@
 namespace attnc::python {
 namespace {
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it names a member.
-#define ATTNC_VISIT(field, ...) visit(#field, c.field __VA_OPT__(, ) __VA_ARGS__)
-
-/// How long a layer's lists are. Only reading them needs this.
-struct Lengths {
-  int64_t pairs = 0, q_rank = 0, rank = 0;
-};
-
-/// Calls `visit(name, field)` on each number, and `visit(name, field, length)` on each list.
-template <class Visit>
-void for_each_field(attnc_layer_config& c, const Lengths& n, Visit visit) {
-  ATTNC_VISIT(heads);
-  ATTNC_VISIT(kv_heads);
-  ATTNC_VISIT(head_dim);
-  ATTNC_VISIT(rotary);
-  ATTNC_VISIT(rotary_base);
-  ATTNC_VISIT(rotary_dim);
-  ATTNC_VISIT(rotary_frequencies, n.pairs);
-  ATTNC_VISIT(gates, c.heads);
-  ATTNC_VISIT(kept_count);
-  ATTNC_VISIT(kept_heads, c.kept_count);
-  ATTNC_VISIT(bidirectional);
-  ATTNC_VISIT(cross);
-  ATTNC_VISIT(alibi_slopes, c.heads);
-  ATTNC_VISIT(sinks, c.heads);
-  ATTNC_VISIT(q_norm, c.head_dim);
-  ATTNC_VISIT(k_norm, c.head_dim);
-  ATTNC_VISIT(norm_epsilon);
-  ATTNC_VISIT(kv_down_norm, n.rank);
-  ATTNC_VISIT(q_down_norm, n.q_rank);
-  // A model's settings of attention go by their rows in the table of options, field by field.
-  for_each_option(c, [&](const char* name, const auto& /*kind*/, auto&... fields) {
-    int place = 0;
-    (visit(fmt::format("{}.{}", name, place++).c_str(), fields), ...);
+/// Calls `visit(key, kind, field, last)` on each field of each row. `last` is the row's last field.
+template <class Settings, class Visit>
+void for_each_field(Settings& settings, Visit visit) {
+  for_each_option(settings, [&](const char* name, const auto& kind, auto&... fields) {
+    const auto& last = std::get<sizeof...(fields) - 1>(std::tie(fields...));
+    std::string key = name;
+    ((visit(key.c_str(), kind, fields, last), key += '+'), ...);
   });
 }
-
-template <class Visit>
-void for_each_field(attnc_rotary_scaling& c, const Lengths& n, Visit visit) {
-  ATTNC_VISIT(rope_type);
-  ATTNC_VISIT(factor);
-  ATTNC_VISIT(original_max_position_embeddings);
-  ATTNC_VISIT(low_freq_factor);
-  ATTNC_VISIT(high_freq_factor);
-  ATTNC_VISIT(beta_fast);
-  ATTNC_VISIT(beta_slow);
-  ATTNC_VISIT(no_truncate);
-  ATTNC_VISIT(attention_factor);
-  ATTNC_VISIT(short_factor, n.pairs);
-  ATTNC_VISIT(long_factor, n.pairs);
-}
-
-#undef ATTNC_VISIT
 
 /// NumPy has no bfloat16, so that comes as uint16.
 nb::object view_of(const attnc_matrix& m, bool as_row, nb::handle owner) {
@@ -80,32 +36,38 @@ nb::object view_of(const attnc_matrix& m, bool as_row, nb::handle owner) {
       .cast();
 }
 
-/// Returns a layer's fields, and its matrices apart. Those view the memory of `owner`.
-nb::tuple fields_of(attnc_layer_config config, nb::handle owner) {
+nb::dict saved(LayerSettings& settings) {
   const nb::dict fields;
-  const auto give = [&]<class T>(const char* name, const T& field, auto... length) {
+  const auto give = [&]<class T>(const char* key, const auto& kind, const T& field,
+                                 const auto& last) {
     if (field == T{}) return;
     if constexpr (std::is_pointer_v<T>) {
-      fields[name] =
-          nb::ndarray<nb::numpy, std::remove_pointer_t<T>>(field, {static_cast<size_t>(length)...})
-              .cast(nb::rv_policy::copy);
+      auto length = static_cast<size_t>(kind.shape[0]);
+      if constexpr (std::is_same_v<T, const int32_t*>) length = last;
+      fields[key] = nb::ndarray<nb::numpy, std::remove_pointer_t<T>>(field, {length})
+                        .cast(nb::rv_policy::copy);
     } else {
-      fields[name] = field;
+      fields[key] = field;
     }
   };
-  const Lengths lengths = {config.rotary_dim / 2, config.q_down_weight.rows,
-                           config.kv_up_weight.columns};
-  for_each_field(config, lengths, give);
-  if (config.rotary_scaling) {
-    attnc_rotary_scaling scaling = *config.rotary_scaling;
-    for_each_field(scaling, lengths, give);
-  }
+  for_each_field(settings, give);
+  settings.scaling.pairs = settings.pairs();
+  for_each_field(settings.scaling, give);
+  return fields;
+}
+
+/// Returns a layer's fields, and its matrices apart. Those view the memory of `owner`.
+nb::tuple fields_of(const attnc_layer_config& config, nb::handle owner) {
+  LayerSettings settings;
+  static_cast<attnc_layer_config&>(settings) = config;
+  if (config.rotary_scaling)
+    static_cast<attnc_rotary_scaling&>(settings.scaling) = *config.rotary_scaling;
   const nb::dict matrices;
   for (const runtime::MatrixField& field : runtime::kMatrixFields) {
     const attnc_matrix& m = config.*field.given;
     if (m.data) matrices[field.name] = view_of(m, field.is_bias, owner);
   }
-  return nb::make_tuple(fields, matrices);
+  return nb::make_tuple(saved(settings), matrices);
 }
 
 nb::tuple read_model_layer(nb::pointer_and_handle<Model> model, int64_t layer, nb::handle part) {
@@ -126,8 +88,8 @@ nb::tuple read_pruned(const nb::bytes& bytes, const std::string& name) try {
   throw nb::value_error(error.what());
 }
 
-nb::bytes write_pruned(const nb::dict& fields) {
-  const std::string bytes = model::pruned_file(LayerFields(fields).config);
+nb::bytes write_pruned(const nb::dict& matrices, const nb::dict& options) {
+  const std::string bytes = model::pruned_file(LayerFields(matrices, options).config);
   return nb::bytes(bytes.data(), bytes.size());
 }
 
@@ -153,22 +115,29 @@ nb::dict text_families() {
 
 }  // namespace
 
-LayerFields::LayerFields(const nb::dict& fields) {
-  const auto take = [&]<class T>(const char* name, T& field, auto...) {
-    if (!fields.contains(name)) return;
+LayerFields::LayerFields(const nb::dict& fields, const nb::dict& options, nb::handle scaling) {
+  const auto take = [&]<class T>(const char* key, const auto& /*kind*/, T& field,
+                                 const auto& /*last*/) {
+    if (!fields.contains(key)) return;
     if constexpr (std::is_pointer_v<T>) {
-      field = views.data<std::remove_pointer_t<T>>(fields[name]);
+      field = static_cast<T>(views_.tensor(fields[key]).data);
     } else {
-      field = static_cast<T>(
-          nb::cast<std::conditional_t<std::is_integral_v<T>, T, double>>(fields[name]));
+      field = nb::cast<T>(fields[key]);
     }
   };
-  for_each_field(config, {}, take);
-  for_each_field(scaling, {}, take);
-  if (scaling.rope_type != 0) config.rotary_scaling = &scaling;
   for (const runtime::MatrixField& field : runtime::kMatrixFields) {
-    if (fields.contains(field.name)) config.*field.given = views.matrix(fields[field.name]);
+    if (!fields.contains(field.name)) continue;
+    const attnc_tensor t = views_.tensor(fields[field.name]);
+    config.*field.given = {t.data, t.dtype, t.shape[2], t.shape[3], t.strides[2], t.strides[3]};
   }
+  for_each_field(config, take);
+  for_each_field(config.scaling, take);
+  read_options(reader_, options, config);
+  config.scaling.pairs = config.pairs();
+  if (!scaling.is_none()) read_options(reader_, nb::cast<nb::dict>(scaling), config.scaling);
+  require(scaling.is_none() || config.scaling.rope_type != 0, "rotary_scaling has no rope_type");
+  if (config.scaling.rope_type != 0) config.rotary_scaling = &config.scaling;
+  if (config.kv_down_weight.data) config.head_dim = config.dim();
 }
 
 void bind_checkpoints(nb::module_& module) {
@@ -176,6 +145,13 @@ void bind_checkpoints(nb::module_& module) {
       .def("__init__",
            [](Model* self, const nb::bytes& folder) { new (self) Model(folder.c_str()); })
       .def("read", read_model_layer, nb::arg(), nb::arg().none());
+  module.def(
+      "layer_fields",
+      [](const nb::dict& fields, const nb::dict& options, nb::handle scaling) {
+        LayerFields given(fields, options, scaling);
+        return saved(given.config);
+      },
+      nb::arg(), nb::arg(), nb::arg().none());
   module.def("read_pruned", read_pruned)
       .def("write_pruned", write_pruned)
       .def("text_families", text_families);

@@ -3,19 +3,21 @@
 
 #include <attnc/attnc.hpp>
 
-#include "runtime/bindings/python/native/arrays.h"
+#include "runtime/bindings/python/native/options.h"
 
 namespace attnc::python {
 
-/// The package has checked the length of each list.
-struct LayerFields {
-  explicit LayerFields(const nb::dict& fields);
-  LayerFields(const LayerFields&) = delete;
-  LayerFields& operator=(const LayerFields&) = delete;
+class LayerFields {
+ public:
+  /// Takes the matrices and any fields that were saved, and then the user's keywords.
+  explicit LayerFields(const nb::dict& fields, const nb::dict& options = {},
+                       nb::handle scaling = nb::none());
 
-  Views views;
-  RotaryScaling scaling;
-  LayerConfig config;
+  LayerSettings config;
+
+ private:
+  Views views_;
+  Reader reader_;
 };
 
 /// Adds the reader of checkpoints, and its families.

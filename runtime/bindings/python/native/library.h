@@ -24,6 +24,12 @@ struct Library {
   const attnc_library* table;
 };
 
+/// Raises a ValueError, or the error that `kMake` makes, unless the condition holds.
+template <auto kMake = nb::value_error, class... Values>
+void require(bool holds, fmt::format_string<Values...> format, Values&&... values) {
+  if (!holds) throw kMake(fmt::format(format, std::forward<Values>(values)...).c_str());
+}
+
 /// The text lives as long as the object does.
 inline const char* text_or_null(nb::handle text) {
   return text.is_none() ? nullptr : nb::cast<const char*>(text);

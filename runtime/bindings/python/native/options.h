@@ -25,6 +25,29 @@ struct LayerCall : LayerArgs {
   attnc_tensor tokens = {}, context_tokens = {};
 };
 
+struct ScalingSettings : RotaryScaling {
+  int64_t pairs = 0;
+};
+
+struct LayerSettings : LayerConfig {
+  int64_t dim() const {
+    if (head_dim > 0) return head_dim;
+    return kv_down_weight.data
+               ? q_weight.rows / std::max<int64_t>(kept_heads ? kept_count : heads, 1)
+               : proj_weight.rows / std::max<int64_t>(heads, 1);
+  }
+  /// How many pairs of a head's components rotate.
+  int64_t pairs() const {
+    const int64_t most = kv_down_weight.data ? kv_down_weight.rows - kv_up_weight.columns : dim();
+    return (rotary_dim > 0 ? rotary_dim : most) / 2;
+  }
+
+  ScalingSettings scaling;
+};
+
+inline int64_t heads_of(const attnc_attention_args& a) { return a.q.shape[1]; }
+inline int64_t heads_of(const attnc_layer_config& a) { return a.heads; }
+
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are fields.
 #define ATTNC_OPTION(name, kind, ...) \
   if constexpr (requires { kind, std::tie(__VA_ARGS__); }) row(name, kind, __VA_ARGS__)
@@ -35,15 +58,20 @@ struct LayerCall : LayerArgs {
 template <class Args, class Row>
 void for_each_option(Args& a, Row row) {
   using namespace kinds;  // NOLINT(google-build-using-namespace)
+  ATTNC_OPTION("heads", Count(), a.heads);
+  ATTNC_OPTION("kv_heads", Count(), a.kv_heads);
+  ATTNC_OPTION("head_dim", Count(), a.head_dim);
+  ATTNC_OPTION("kept_heads", Integers(kAny), a.kept_heads, a.kept_count);
+
   ATTNC_OPTION("mask", Mask(), a.mask);
   ATTNC_OPTION("causal", Flag(), a.causal);
   ATTNC_OPTION("causal", Negation(), a.bidirectional);
   ATTNC_OPTION("scale", Real(), a.scale, a.has_scale);
   ATTNC_OPTION("softcap", Positive(), a.softcap);
   ATTNC_OPTION("window", Window(), a.window_left, a.window_right, a.has_window);
-  ATTNC_OPTION("sinks", Reals(a.q.shape[1]), a.sinks);
-  ATTNC_OPTION("alibi_slopes", Reals(a.q.shape[1]), a.alibi_slopes);
-  ATTNC_OPTION("mask_slopes", Reals(a.q.shape[1]), a.mask_slopes);
+  ATTNC_OPTION("sinks", Reals(heads_of(a)), a.sinks);
+  ATTNC_OPTION("alibi_slopes", Reals(heads_of(a)), a.alibi_slopes);
+  ATTNC_OPTION("mask_slopes", Reals(heads_of(a)), a.mask_slopes);
   ATTNC_OPTION("dropout", Real(), a.dropout);
   ATTNC_OPTION("dropout_seed", Seed(), a.dropout_seed);
 
@@ -62,9 +90,33 @@ void for_each_option(Args& a, Row row) {
   ATTNC_OPTION("positions", Positions{a.tokens}, a.positions);
   ATTNC_OPTION("context", Tokens(), a.context_tokens);
 
+  ATTNC_OPTION("cross", Flag(), a.cross);
+  ATTNC_OPTION("gates", Reals(a.heads), a.gates);
+  ATTNC_OPTION("q_norm", Reals(a.dim()), a.q_norm);
+  ATTNC_OPTION("k_norm", Reals(a.dim()), a.k_norm);
+  ATTNC_OPTION("q_down_norm", Reals(a.q_weight.columns), a.q_down_norm);
+  ATTNC_OPTION("kv_down_norm", Reals(a.kv_up_weight.columns), a.kv_down_norm);
+  ATTNC_OPTION("norm_epsilon", Positive(), a.norm_epsilon);
+  ATTNC_OPTION("rotary", Choice{"halves interleaved"}, a.rotary);
+  ATTNC_OPTION("rotary_base", Real(), a.rotary_base);
+  ATTNC_OPTION("rotary_dim", Count(), a.rotary_dim);
+  ATTNC_OPTION("rotary_frequencies", Reals(a.pairs()), a.rotary_frequencies);
+
+  ATTNC_OPTION("rope_type", Choice{"linear llama3 yarn longrope"}, a.rope_type);
+  ATTNC_OPTION("original_max_position_embeddings", Count(), a.original_max_position_embeddings);
+  ATTNC_OPTION("truncate", Negation(), a.no_truncate);
+  ATTNC_OPTION("factor", Positive(), a.factor);
+  ATTNC_OPTION("low_freq_factor", Positive(), a.low_freq_factor);
+  ATTNC_OPTION("high_freq_factor", Positive(), a.high_freq_factor);
+  ATTNC_OPTION("beta_fast", Positive(), a.beta_fast);
+  ATTNC_OPTION("beta_slow", Positive(), a.beta_slow);
+  ATTNC_OPTION("attention_factor", Positive(), a.attention_factor);
+  ATTNC_OPTION("short_factor", Reals(a.pairs), a.short_factor);
+  ATTNC_OPTION("long_factor", Reals(a.pairs), a.long_factor);
+
   ATTNC_OPTION("heads_inside", Flag(), a.heads_inside);
   ATTNC_OPTION("arithmetic", Arithmetic(), a.arithmetic);
-  ATTNC_OPTION("threads", Threads(), a.threads);
+  ATTNC_OPTION("threads", Count{kMostThreads}, a.threads);
 }
 
 #undef ATTNC_OPTION
@@ -87,9 +139,10 @@ void read_options(Reader& reader, const nb::dict& options, Args& args) {
   static PyObject* known = nullptr;
   if (!known) known = options_of<Args>().release().ptr();
   for (const auto [name, value] : options) {
-    if (PyDict_Contains(known, name.ptr()) != 1)
-      throw nb::type_error(nb::str("unexpected keyword argument {!r}").format(name).c_str());
-    if (!value.is_none()) given.emplace_back(nb::cast<std::string_view>(name), value);
+    const auto text = nb::cast<std::string_view>(name);
+    require<nb::type_error>(PyDict_Contains(known, name.ptr()) == 1,
+                            "unexpected keyword argument '{}'", text);
+    if (!value.is_none()) given.emplace_back(text, value);
   }
   for_each_option(args, [&](const auto& name, const auto& kind, auto&... fields) {
     for (const auto& [keyword, value] : given) {

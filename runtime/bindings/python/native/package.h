@@ -39,6 +39,7 @@ ATTNC_FROM(_cache_types, code_of);
 ATTNC_FROM(_gpu, current_stream);
 ATTNC_FROM(_options, checked_arithmetic);
 ATTNC_FROM(_options, checked_seed);
+ATTNC_FROM(_options, chosen);
 ATTNC_FROM(_options, position_rows);
 ATTNC_FROM(_options, window_sides);
 ATTNC_FROM(_results, check_out);

@@ -62,7 +62,8 @@ class PagedCache(Locked):
         self.window = window
         self._kernels = kernels
         self._native = kernels._library.native.paged_cache(
-            vars(self) | {"dtype": CODES[dtype]}, {"window": window}
+            vars(self) | {"dtype": CODES[dtype]},
+            {"kv_heads": kv_heads, "head_dim": head_dim, "window": window},
         )
 
     def __reduce__(self) -> NoReturn:

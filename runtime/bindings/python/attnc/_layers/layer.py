@@ -9,34 +9,17 @@ from typing import Any, Literal
 import numpy as np
 
 from .. import _native
-from .._arrays import (
-    FLOATS,
-    Array,
-    checked,
-    empty,
-    export,
-    small_array,
-    type_name,
-)
+from .._arrays import FLOATS, Array, checked, empty, export, fetched, type_name
 from .._cache_types import CODES, checked_cache_type
 from .._caches.cache import Cache
 from .._caches.paged import PagedCache, checked_sequences
 from .._gpu import current_stream, on_gpu
 from .._kernels import STOCK, Kernels
 from .._options import checked_arithmetic, split_keywords
-from .._scalars import flag, integer
+from .._scalars import integer
 from .._statistics import Statistics
 from .._tensors import refuse_tracer, torch_of
-from .config import (
-    Fields,
-    Latent,
-    checked_weights,
-    floats,
-    latent_norms,
-    positive,
-    rotary_fields,
-    size,
-)
+from .config import Fields, Latent, checked_weights, scaling_options
 
 _OPTIONS = frozenset([*_native.layer_options, "sequences"])
 
@@ -44,6 +27,13 @@ _OPTIONS = frozenset([*_native.layer_options, "sequences"])
 def _unpacked_type(matrix: Any) -> str:
     """Biases are kept as f32. NumPy has no bfloat16, so the native module takes uint16 for it."""
     return "float32" if matrix.ndim == 1 else type_name(matrix.dtype).replace("bfloat16", "uint16")
+
+
+def _fields(saved: Fields, weights: Fields, options: Fields, scaling: Any = None) -> Fields:
+    """A layer's configuration as plain numbers, with its own copy of each list."""
+    matrices = {name: export(w) for name, w in weights.items()}
+    on_host = {name: fetched(value, name) for name, value in options.items()}
+    return _native.layer_fields(saved | matrices, on_host, scaling)
 
 
 class Layer:
@@ -112,35 +102,20 @@ class Layer:
             qkv_weight, qkv_bias, proj_weight=proj_weight, proj_bias=proj_bias,
             gate_weight=gate_weight, gate_bias=gate_bias,
         )  # fmt: skip
-        first = next(iter(weights.values()))
-        heads = integer(heads, "heads", 1)
-        if flag(cross, "cross") and causal:
-            raise ValueError("a cross layer cannot be causal")
-        config: Fields = {
-            "heads": heads,
-            "kv_heads": size(kv_heads, "kv_heads"),
-            "head_dim": size(head_dim, "head_dim"),
-            "cross": int(cross),
-            "bidirectional": int(causal is not None and not flag(causal, "causal")),
-        }
-        if kept_heads is not None:
-            kept = small_array(kept_heads, "kept_heads", "int32", [None])
-            config |= {"kept_heads": kept, "kept_count": len(kept)}
-        dim = turnable = config["head_dim"] or first.shape[1] // heads
+        options = {
+            "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "kept_heads": kept_heads,
+            "causal": causal, "cross": cross, "scale": scale, "window": window, "softcap": softcap,
+            "alibi_slopes": alibi_slopes, "sinks": sinks, "gates": gates, "q_norm": q_norm,
+            "k_norm": k_norm, "norm_epsilon": norm_epsilon, "rotary": rotary,
+            "rotary_base": rotary_base, "rotary_dim": rotary_dim,
+            "rotary_frequencies": rotary_frequencies,
+        }  # fmt: skip
         if isinstance(qkv_weight, Latent):
-            config |= latent_norms(qkv_weight, weights)
-            stored = max(config.get("kept_count", heads), 1)
-            dim = config["head_dim"] = config["head_dim"] or len(weights["q_weight"]) // stored
-            turnable = first.shape[0] - weights["kv_up_weight"].shape[1]
-        config["options"] = {"scale": scale, "window": window, "softcap": softcap}
-        config |= positive(norm_epsilon, "norm_epsilon")
-        config |= rotary_fields(
-            rotary, rotary_base, rotary_dim, rotary_frequencies, rotary_scaling, turnable
-        )
-        for name, value in (("gates", gates), ("alibi_slopes", alibi_slopes), ("sinks", sinks)):
-            config |= floats(value, name, heads)
-        config |= floats(q_norm, "q_norm", dim) | floats(k_norm, "k_norm", dim)
-        self._set_up(config, weights, kernels, arithmetic, first)
+            options |= {name: getattr(qkv_weight, name) for name in ("q_down_norm", "kv_down_norm")}
+        config = _fields({}, weights, options, scaling_options(rotary_scaling))
+        if cross and causal:
+            raise ValueError("a cross layer cannot be causal")
+        self._set_up(config, weights, kernels, arithmetic, next(iter(weights.values())))
 
     @classmethod
     def from_pretrained(
@@ -164,7 +139,7 @@ class Layer:
         if part not in (None, "encoder", "decoder", "cross"):
             raise ValueError(f"part is {part!r}; it must be 'encoder', 'decoder', 'cross' or None")
         config, weights = _native.Model(path).read(integer(layer, "layer"), part)
-        config |= floats(gates, "gates", config["heads"])
+        config = _fields(config, weights, {"gates": gates})
         torch = sys.modules.get("torch")
         self = object.__new__(cls)
         self._set_up(config, weights, kernels, arithmetic, torch and torch.empty(0, device="cpu"))

@@ -108,16 +108,13 @@ class LayerWeights:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file atomically."""
-        fields = {name: getattr(self, name) for name in ("heads", "kv_heads", "head_dim")}
-        fields |= {
-            "kept_heads": np.array(self.kept_heads, np.int32),
-            "kept_count": len(self.kept_heads),
-        }
+        matrices = {}
         for name in ("qkv_weight", "qkv_bias", "proj_weight", "proj_bias"):
             if (array := getattr(self, name)) is not None:
                 array = checked(array.detach() if torch_of(array) else array, name, FLOATS, [1, 2])
-                fields[name] = export(contiguous(array))
-        write_atomically(Path(path), _native.write_pruned(fields))
+                matrices[name] = export(contiguous(array))
+        heads = {n: getattr(self, n) for n in ("heads", "kv_heads", "head_dim", "kept_heads")}
+        write_atomically(Path(path), _native.write_pruned(matrices, heads))
 
     @staticmethod
     def load(
