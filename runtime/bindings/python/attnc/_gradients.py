@@ -36,10 +36,15 @@ def gathered(gradients: Mapping[str, Any]) -> Gradients:
 
 
 def empty_gradients(
-    arguments: Mapping[str, Any], params: Mapping[str, Any], wanted: Collection[str]
+    q: Any,
+    k: Any,
+    v: Any,
+    options: Mapping[str, Any],
+    params: Mapping[str, Any],
+    wanted: Collection[str],
 ) -> dict[str, Any]:
     """`params` has all the spec's params, with None for a scalar that is left at its default."""
-    q, results = arguments["q"], {}
+    arguments, results = {**options, "q": q, "k": k, "v": v}, {}
     for name in [wanted] if isinstance(wanted, str) else wanted:
         if name not in DIFFERENTIABLE:
             if (param := name.removeprefix(PARAM)) not in params:

@@ -149,10 +149,8 @@ class Kernels:
         real params, as "bias" or as "params.bias".
         """
         refuse_tracer(q, "q")
-        gradients = self._library.attend_backward(
-            q, k, v, *self._split(options), results=(out, lse, d_out, d_lse), wrt=wrt
-        )
-        return gathered(gradients)
+        native, results = self._library.native, (out, lse, d_out, d_lse)
+        return gathered(native.attend_backward(q, k, v, *self._split(options), results, wrt))
 
     def attention_weights(
         self,

@@ -1,10 +1,9 @@
 """The libraries of kernels that this process has loaded."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from . import _native
-from ._gradients import empty_gradients
 
 Values = dict[str, Any]
 
@@ -18,23 +17,6 @@ class Library:
         self.key = key
         """What a traced graph knows it by. It is the same in every process."""
         _by_key[key] = self
-
-    def attend_backward(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        options: Values,
-        params: Values,
-        *,
-        results: tuple[Any, Any, Any, Any],
-        wrt: Collection[str],
-    ) -> Values:
-        """Takes out, lse, d_out and d_lse, and gives the gradients that `wrt` names."""
-        arguments = {**options, "q": q, "k": k, "v": v}, {**dict.fromkeys(self.params), **params}
-        return self.native.attend_backward(
-            q, k, v, options, params, results, lambda: empty_gradients(*arguments, wrt)
-        )
 
 
 _by_key: dict[str, Library] = {}

@@ -1,6 +1,6 @@
 """The C API. A dict of fields has the names of the C struct's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeVar
 
 version: str
@@ -53,7 +53,7 @@ class Library:
         options: _Dict,
         params: _Dict,
         results: tuple[Any, Any, Any, Any],
-        allocate: Callable[[], _Dict],
+        wrt: Iterable[str],
         /,
     ) -> _Dict: ...
     def describe(self, q: Any, k: Any, v: Any, options: _Dict, params: _Dict, /) -> str: ...

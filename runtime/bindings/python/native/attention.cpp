@@ -160,11 +160,11 @@ nb::object attend_paged(const Library& library, PagedCache& cache, int64_t value
   });
 }
 
-/// `results` is the output, the log-sum-exp, and their gradients. `allocate` gives the gradients
-/// that are wanted, by name, once the arguments have been checked.
+/// `results` is the output, the log-sum-exp, and their gradients. It returns the gradients that
+/// `wrt` names.
 nb::dict attend_backward(const Library& library, nb::handle q, nb::handle k, nb::handle v,
                          const nb::dict& options, const nb::dict& params, const nb::tuple& results,
-                         const nb::callable& allocate) {
+                         nb::handle wrt) {
   Call call(library, q, options, params, Reader::gpu_of(q));
   Reader& reader = call.reader;
   call.read_cache(k, v);
@@ -174,7 +174,11 @@ nb::dict attend_backward(const Library& library, nb::handle q, nb::handle k, nb:
   d.d_out = reader.floats(results[2], "d_out");
   if (!results[3].is_none()) d.d_lse = reader.column(results[3], "d_lse");
 
-  const auto wanted = nb::cast<nb::dict>(allocate());
+  const nb::dict every_param;
+  for (const abi::Param& param : std::span(library.table->params, library.table->param_count))
+    every_param[param.name] = params.get(param.name, nb::none());
+  const auto wanted =
+      nb::cast<nb::dict>(package::empty_gradients(q, k, v, options, every_param, wrt));
   const auto tensor = [&](const char* name) {
     return wanted.contains(name) ? reader.result(wanted[name]) : attnc_tensor{};
   };

@@ -37,6 +37,7 @@ ATTNC_FROM(_arrays, narrowed_mask);
 ATTNC_FROM(_cache_types, checked_cache);
 ATTNC_FROM(_cache_types, code_of);
 ATTNC_FROM(_gpu, current_stream);
+ATTNC_FROM(_gradients, empty_gradients);
 ATTNC_FROM(_options, checked_arithmetic);
 ATTNC_FROM(_options, checked_seed);
 ATTNC_FROM(_options, chosen);

@@ -43,13 +43,15 @@ class Layer:
 
     qkv_weight is [(heads + 2 * kv_heads) * head_dim, d_model]: all Q rows, then K, then V. It may
     also be a tuple of the three, and qkv_bias then too, or a `Latent`. proj_weight is
-    [d_model, heads * head_dim]. They may be float32, float16 or bfloat16.
+    [d_model, heads * head_dim]. They may be float32, float16 or bfloat16. By default `kv_heads` is
+    `heads`, and `head_dim` is d_model / heads.
 
     `causal` is what a call is unless it says otherwise. `scale`, `window`, `softcap`,
     `alibi_slopes` and `sinks` are as for attention. A `cross` layer takes its keys and values from
     a call's context, and needs the three weights apart.
 
-    `q_norm` and `k_norm`, of [head_dim], are the gains of an RMS normalisation of each head.
+    `q_norm` and `k_norm`, of [head_dim], are the gains of an RMS normalisation of each head, with
+    `norm_epsilon` (1e-6).
 
     `rotary` pairs components as "halves" (Llama) or "interleaved" (GPT-J). It turns the first
     `rotary_dim` of them, by `rotary_frequencies` or else by the powers of `rotary_base` (10000).
@@ -72,48 +74,25 @@ class Layer:
         proj_weight: Any,
         heads: int,
         *,
-        kv_heads: int | None = None,
-        head_dim: int | None = None,
         qkv_bias: Any = None,
         proj_bias: Any = None,
-        scale: float | None = None,
-        rotary: Literal["halves", "interleaved"] | None = None,
-        rotary_base: float | None = None,
-        rotary_dim: int | None = None,
-        rotary_frequencies: Any = None,
-        gates: Any = None,
-        kept_heads: Any = None,
-        kernels: Kernels = STOCK,
-        arithmetic: str | None = None,
-        causal: bool | None = None,
-        cross: bool = False,
-        window: tuple[int | None, int | None] | None = None,
-        softcap: float | None = None,
-        alibi_slopes: Any = None,
-        sinks: Any = None,
-        q_norm: Any = None,
-        k_norm: Any = None,
-        norm_epsilon: float | None = None,
-        rotary_scaling: Mapping[str, Any] | None = None,
         gate_weight: Any = None,
         gate_bias: Any = None,
+        rotary_scaling: Mapping[str, Any] | None = None,
+        kernels: Kernels = STOCK,
+        arithmetic: str | None = None,
+        **options: Any,
     ) -> None:
         weights = checked_weights(
             qkv_weight, qkv_bias, proj_weight=proj_weight, proj_bias=proj_bias,
             gate_weight=gate_weight, gate_bias=gate_bias,
         )  # fmt: skip
-        options = {
-            "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "kept_heads": kept_heads,
-            "causal": causal, "cross": cross, "scale": scale, "window": window, "softcap": softcap,
-            "alibi_slopes": alibi_slopes, "sinks": sinks, "gates": gates, "q_norm": q_norm,
-            "k_norm": k_norm, "norm_epsilon": norm_epsilon, "rotary": rotary,
-            "rotary_base": rotary_base, "rotary_dim": rotary_dim,
-            "rotary_frequencies": rotary_frequencies,
-        }  # fmt: skip
+        options["heads"] = heads
         if isinstance(qkv_weight, Latent):
-            options |= {name: getattr(qkv_weight, name) for name in ("q_down_norm", "kv_down_norm")}
+            norms = {name: getattr(qkv_weight, name) for name in ("q_down_norm", "kv_down_norm")}
+            options = dict(**norms, **options)
         config = _fields({}, weights, options, scaling_options(rotary_scaling))
-        if cross and causal:
+        if options.get("cross") and options.get("causal"):
             raise ValueError("a cross layer cannot be causal")
         self._set_up(config, weights, kernels, arithmetic, next(iter(weights.values())))
 
@@ -215,7 +194,8 @@ class Layer:
         cache = self.cache(batch[0] if batch else 1, length, dtype)
         no_tokens = empty(context, (*batch, 0, self.d_model))
         refuse_tracer(context, "context")
-        self._call(no_tokens, {"context": context, "threads": threads}, {}, cache)
+        options = {"context": context, "threads": threads}
+        self._native.run(self._gpu, no_tokens, options, {}, "", None, cache._native, None)
         return cache
 
     def __call__(self, x: Array, **options: Any) -> Array:
@@ -244,7 +224,7 @@ class Layer:
         """As `attention_statistics`. They are NaN for a head that is pruned, or gated to 0."""
         return self._run(checked(x, "x", FLOATS, [2, 3]), options, "statistics", keys)  # type: ignore[no-any-return]
 
-    def _run(self, x: Any, keywords: Fields, *inspection: Any) -> Any:
+    def _run(self, x: Any, keywords: Fields, inspect: str = "", keys: Any = None) -> Any:
         refuse_tracer(x, "x")
         cache = keywords.pop("cache", None)
         options, params = split_keywords(keywords, self._kernels._library.params, _OPTIONS)
@@ -256,17 +236,6 @@ class Layer:
             cache = options.pop("context")
         elif context is not None:
             refuse_tracer(context, "context")
-        return self._call(x, options, params, cache, *inspection)
-
-    def _call(
-        self,
-        x: Any,
-        options: Fields,
-        params: Fields,
-        cache: Any,
-        inspect: str = "",
-        keys: Any = None,
-    ) -> Any:
         sequences = options.pop("sequences", None)
         if isinstance(cache, PagedCache) != (sequences is not None):
             raise TypeError("a PagedCache and sequences go together, but only one is given")

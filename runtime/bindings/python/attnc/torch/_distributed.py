@@ -11,6 +11,8 @@ from .._kernels import STOCK
 from .._layers.weights import LayerWeights
 from .._partial import merge
 
+_SHARDABLE = {"causal", "scale", "window", "softcap", "alibi_slopes", "sinks", "mask"}
+
 
 class ShardedLayer:
     """Each rank runs an equal run of the heads, and one all-reduce sums their parts.
@@ -58,38 +60,20 @@ def _gathered(x: Tensor, group: Any) -> list[Tensor]:
 
 
 def attention_over_shards(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    group: Any = None,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    window: tuple[int | None, int | None] | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Any = None,
-    sinks: Any = None,
-    mask: Tensor | None = None,
+    q: Tensor, k: Tensor, v: Tensor, group: Any = None, **options: Any
 ) -> Tensor:
     """Attention over the keys of all ranks, joined in the order of the ranks.
 
     Every rank passes the same `q` and gets the whole output. `k`, `v` and `mask` are of its own
-    keys, of which it may have any number.
+    keys, of which it may have any number. The other options are `causal`, `scale`, `window`,
+    `softcap`, `alibi_slopes` and `sinks`.
     """
+    if others := options.keys() - _SHARDABLE:
+        raise TypeError(f"unexpected keyword argument {min(others)!r}")
     rank = dist.get_rank(group)
+    if rank > 0:
+        options["sinks"] = None
     lengths = torch.cat(_gathered(torch.tensor([k.shape[2]]), group))
-    out, lse = STOCK.attention(
-        q,
-        k,
-        v,
-        return_lse=True,
-        q_offset=int(lengths[rank:].sum()) - q.shape[2],
-        causal=causal,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks if rank == 0 else None,
-        mask=mask,
-    )
+    offset = int(lengths[rank:].sum()) - q.shape[2]
+    out, lse = STOCK.attention(q, k, v, return_lse=True, q_offset=offset, **options)
     return merge(_gathered(out, group), _gathered(lse, group))[0]

@@ -8,27 +8,26 @@ from torch import Tensor
 from ..._arrays import empty_heads
 from ..._cache_types import width_of
 from ..._gradients import empty_gradients
-from ..._library import library_named
+from ..._library import Values, library_named
 from ..._results import empty_lse
 from .call import Call, keywords_of
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def _arguments(call: Call) -> tuple[Any, Any, Any, Values, Values]:
+    return call["q"], call["k"], call["v"], *keywords_of(call)
+
+
 def forward(call: Call) -> Any:
     native = library_named(call["library"]).native
-    return native.attend(call["q"], call["k"], call["v"], *keywords_of(call), None, True, True)
+    return native.attend(*_arguments(call), None, True, True)
 
 
 def backward(call: Call) -> list[Tensor]:
-    gradients = library_named(call["library"]).attend_backward(
-        call["q"],
-        call["k"],
-        call["v"],
-        *keywords_of(call),
-        results=(call["out"], call["lse"], call["d_out"], call.get("d_lse")),
-        wrt=call["wrt"].split(),
-    )
+    native = library_named(call["library"]).native
+    results = call["out"], call["lse"], call["d_out"], call.get("d_lse")
+    gradients = native.attend_backward(*_arguments(call), results, call["wrt"].split())
     return list(gradients.values())
 
 
@@ -40,7 +39,7 @@ def fake_forward(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def fake_backward(call: Call) -> list[Tensor]:
-    return list(empty_gradients(call, keywords_of(call)[1], call["wrt"].split()).values())
+    return list(empty_gradients(*_arguments(call), call["wrt"].split()).values())
 
 
 def _check_shapes(call: Call) -> None:
