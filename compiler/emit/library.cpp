@@ -208,6 +208,8 @@ class TargetPlanner {
     add<cpu::softmax>(table.softmax[Arithmetic::f32], "softmax", Arithmetic::f32);
     add<cpu::drop>(table.drop, "drop");
     add<cpu::merge>(table.merge, "merge");
+    add<cpu::from_logit>(table.from_logit, "from_logit");
+    add<cpu::to_logit>(table.to_logit, "to_logit");
     add<cpu::summarise>(table.summarise, "summarise");
     add<cpu::rotate>(table.rotate, "rotate");
     add<cpu::normalise>(table.normalise, "normalise");
@@ -253,6 +255,7 @@ class TargetPlanner {
     begin_unit("backward");
     add<cpu::delta>(table.delta, "delta");
     add<cpu::running_delta>(table.running_delta, "running_delta");
+    add<cpu::row_gradients>(table.row_gradients, "row_gradients");
     add<cpu::restore>(table.restore, "restore");
     add<cpu::recompute_weights>(table.recompute_weights[Arithmetic::f32], "recompute_weights",
                                 Arithmetic::f32);

@@ -110,8 +110,9 @@ void Attention::define_steps(const BlockOptions& options) {
     steps.back().derivative = derivative;
   }
   change(abi::kAlibi, strict_float(s() - slope(i) * Halide::cast<float>(abs(q - k))));
+  mask_slope(i) = 1.0f;
   step(abi::kBias, strict_float(s() != -kInfinity && bias(j, i) != -kInfinity),
-       at_least(strict_float(s() + bias(j, i)), kLowest));
+       at_least(strict_float(s() + mask_slope(i) * bias(j, i)), kLowest));
   hide(abi::kBand, band_begin(i) <= k && k < band_end(i));
 }
 
@@ -148,14 +149,22 @@ Func normalize(const Partial& partial, const Expr& limit) {
 
 Epilogue::Epilogue(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom) {
   Lets lets;
-  const Expr logit = lets.bind(sink);
-  const Expr peak = lets.bind(at_least(logit, max));
-  const Expr share = lets.bind(exp_below(max, peak));
-  const Expr of_sink = lets.bind(exp_below(logit, peak, headroom));
-  const Expr total = lets.bind(strict_float((share * sum) + of_sink));
+  Expr rescale = 1.0f;
+  peak = max;
+  total = sum;
+  if (sink.defined()) {
+    const Expr logit = lets.bind(sink);
+    peak = lets.bind(at_least(logit, max));
+    rescale = lets.bind(exp_below(max, peak));
+    const Expr of_sink = lets.bind(exp_below(logit, peak, headroom));
+    total = lets.bind(strict_float((rescale * sum) + of_sink));
+  }
   const Expr whole = lets.bind(strict_float(total * Halide::cast<float>(1 << headroom)));
-  factor = lets.around(strict_float(select(sum == 0.0f, 0.0f, share / total)));
-  log_sum_exp = lets.around(strict_float(peak + lets.bind(log_of(whole))));
+  factor = strict_float(select(sum == 0.0f, 0.0f, rescale / total));
+  share = strict_float(select(whole == 0.0f, 0.0f, 1.0f / whole));
+  log_sum_exp = strict_float(peak + lets.bind(log_of(whole)));
+  for (Expr* result : {&peak, &total, &factor, &share, &log_sum_exp})
+    *result = lets.around(*result);
 }
 
 }  // namespace attnc::dsl

@@ -76,6 +76,7 @@ class Attention {
   Func head = placeholder("head", 1, Halide::Int(32));              ///< (i)
   Func slope = placeholder("slope", 1);                             ///< (i): of ALiBi
   Func bias = placeholder("bias", 2);                               ///< (j, i): the dense mask
+  Func mask_slope{"mask_slope"};                                    ///< (i): 1 unless it is given
   Func band_begin = placeholder("band_begin", 1, Halide::Int(32));  ///< (i): the first key that
   Func band_end = placeholder("band_end", 1, Halide::Int(32));      ///< causality, the window and
                                                                     ///< the length allow; the end
@@ -120,11 +121,15 @@ Expr weighted_mean(const Expr& total, const Expr& factor, const Expr& limit);
 /// (x, i): `values / sum`, or zeros for a row that saw no key.
 Func normalize(const Partial& partial, const Expr& limit);
 
-/// How a row's maximum and sum, and its sink, make its results. A sink of -infinity is none.
+/// How a row's maximum and sum, and its sink, make its results. A sink of -infinity is none, and so
+/// is one that is undefined.
 struct Epilogue {
   Epilogue(const Expr& max, const Expr& sum, const Expr& sink, const Expr& headroom);
 
-  Expr factor, log_sum_exp;
+  Expr peak, total;  ///< The maximum and the sum, with the sink as one more logit.
+  Expr factor;       ///< Takes the row's values to its output.
+  Expr share;        ///< A logit's weight is exp(logit - peak) times this.
+  Expr log_sum_exp;
 };
 
 }  // namespace attnc::dsl

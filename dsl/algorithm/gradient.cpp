@@ -25,9 +25,9 @@ Gradient::Gradient(const Extents& extents, const Dropout& dropout, const Element
     sum.result(x, row) = sum.prior(x, row) + sum.tile.total(x, row);
   };
 
-  // D = sum_j P dP - dL, where the sum is dO . O and so needs no keys.
+  // sum_j P dP = dO . O, which needs no keys.
   output_dot.total(i) += d_output(output_dot.r, i) * output(output_dot.r, i);
-  delta(i) = output_dot.total(i) - d_lse(i);
+  mean(i) = output_dot.total(i);
 
   // P = exp(S - L), and P' is P after dropout.
   weights(j, i) = math.exp_below(logits(j, i), peak(i), 0, exp_degree(arithmetic)) * share(i);
@@ -54,12 +54,13 @@ RunningDelta::RunningDelta(const Expr& keys) : block{Func("block_delta"), RDom(0
   result(i) = rescale(i) * prior(i) + block.total(i);
 }
 
-// A sink is a key without a value, so its gradient is -P D.
+// D = sum_j P dP - dL. A sink is a key without a value, so its gradient is -P D.
 RowGradient::RowGradient(const Epilogue& row, const Expr& total, const Expr& d_lse,
                          const Expr& sink) {
-  const Expr is_empty = Halide::strict_float(row.log_sum_exp == -kInfinity);
-  delta = select(is_empty, 0.0f, chain(row.factor, total) - d_lse);
-  d_sink = select(is_empty, 0.0f, 0.0f - (exp_below(sink, row.log_sum_exp) * delta));
+  const Expr is_empty = Halide::strict_float(row.total == 0.0f);
+  delta = select(is_empty, 0.0f, strictly(Strict::subtract, chain(row.factor, total), d_lse));
+  const Expr weight = strictly(Strict::multiply, exp_below(sink, row.peak), row.share);
+  d_sink = strictly(Strict::subtract, 0.0f, strictly(Strict::multiply, weight, delta));
 }
 
 RestoredTile::RestoredTile(const Expr& headroom) {

@@ -40,7 +40,7 @@ struct Gradient {
   Func value = placeholder("value", 2);            ///< (x, j)
   Func output = placeholder("output", 2);          ///< (x, i)
   Func d_output = placeholder("d_output", 2);      ///< (x, i)
-  Func d_lse = placeholder("d_lse", 1);            ///< (i)
+  Func delta = placeholder("delta", 1);            ///< (i): as RowGradient gives it
   Func logits = placeholder("logits", 2);          ///< (j, i): as Attention gives them
   Func derivative = placeholder("derivative", 2);  ///< (j, i): of a logit by its score
   Func peak = placeholder("peak", 1);    ///< (i): the log-sum-exp is peak - log(share). The two
@@ -48,7 +48,7 @@ struct Gradient {
 
   // Stages.
   Reduction output_dot;       ///< (i)
-  Func delta{"delta"};        ///< (i)
+  Func mean{"mean"};          ///< (i): of dP under the weights
   Func weights{"weights"};    ///< (j, i)
   Func kept_weights;          ///< (j, i)
   Product d_kept;             ///< (j, i)
@@ -71,6 +71,7 @@ struct RunningDelta {
 };
 
 /// How RunningDelta's result over all of a row's keys makes D, and the gradient of its sink.
+/// Gradient's `mean` is such a result, for a factor of 1.
 struct RowGradient {
   RowGradient(const Epilogue& row, const Expr& total, const Expr& d_lse, const Expr& sink);
 

@@ -145,13 +145,13 @@ struct SequenceFacts {
   int32_t index, q_offset, q_length, kv_length;
 };
 
-/// Changes a tile of scores in place. The four tables and `slopes` have an entry for each row.
+/// Changes a tile of scores in place. The four tables and the slopes have an entry for each row.
 struct AdjustArgs {
   float* scores;
   float* derivatives;  ///< Of each result by its score. Only the backward pass's kernel writes it.
   float* inputs;  ///< What the spec's score took as `s`. That kernel writes it if `keeps_inputs`.
   const int32_t *positions, *heads, *band_begins, *band_ends;
-  const float* slopes;
+  const float *slopes, *mask_slopes;
   const float* bias;
   const void* params;
   const int32_t* keys;  ///< The position of each key. Only the kernel for chosen keys reads it.
@@ -218,6 +218,13 @@ struct MergeArgs {
   int32_t rows, vectors;
 };
 
+/// `from_logit` takes a logit in `max` to the maximum and sum of that one term, or of none for
+/// -infinity. `to_logit` does the reverse, so it leaves the log-sum-exp in `max`.
+struct RowArgs {
+  float *max, *sum;
+  int32_t rows, headroom;
+};
+
 /// Adds a tile to the statistics of its rows. `totals` would normalise the weights.
 struct SummariseArgs {
   const float *weights, *totals;
@@ -263,10 +270,10 @@ struct GateArgs {
 // The backward pass, in the names of dsl/algorithm/gradient.h. Its staged rows have a stride of
 // odd_lines(dim), and its totals are padded to whole vectors.
 
-/// `delta` holds the gradient of the log-sum-exp, and is replaced.
+/// mean = the dot product of each row of the other two.
 struct DeltaArgs {
   const float *output, *d_output;
-  float* delta;
+  float* mean;
   int32_t rows, vectors;
 };
 
@@ -275,6 +282,15 @@ struct RunningDeltaArgs {
   const float *terms, *rescale;
   float* total;
   int32_t rows, vectors;
+};
+
+/// Replaces each row's sum by its share, the gradient of its log-sum-exp by D, and its sink by the
+/// sink's gradient. The maximum and the sum include the sink.
+struct RowGradientArgs {
+  RowArgs row;
+  const float* total;  ///< Of `running_delta`, or the mean of `delta`.
+  float *delta, *sinks;
+  int32_t is_mean;
 };
 
 /// Makes the weights and d_logits of a saved tile. `saved_max` is overwritten.

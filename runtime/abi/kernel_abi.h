@@ -14,7 +14,7 @@
 
 namespace attnc::abi {
 
-inline constexpr uint32_t kVersion = 5;
+inline constexpr uint32_t kVersion = 6;
 
 /// The part of an attention schedule that the runtime's loops carry out.
 struct Blocking {
@@ -49,6 +49,7 @@ struct BackwardSteps {
   Kernel<AdjustArgs> adjust;
   Kernel<DeltaArgs> delta;
   Kernel<RunningDeltaArgs> running_delta;
+  Kernel<RowGradientArgs> row_gradients;
   Kernel<RestoreArgs> restore;
   ByArithmetic<Kernel<RecomputeWeightsArgs>> recompute_weights;
   Kernel<ChainArgs> d_scores;
@@ -103,6 +104,7 @@ struct TargetKernels {
   ByArithmetic<Kernel<SoftmaxArgs>> softmax;
   Kernel<DropArgs> drop;
   Kernel<MergeArgs> merge;
+  Kernel<RowArgs> from_logit, to_logit;
   Kernel<SummariseArgs> summarise;
   Kernel<RotateArgs> rotate;
   Kernel<NormaliseArgs> normalise;

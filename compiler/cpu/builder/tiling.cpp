@@ -79,6 +79,15 @@ Func vectorized(Func f, int lanes, int rows) {
 
 int rows_at_once(const KernelBuilder& k) { return std::min(8, k.lanes()); }
 
+void store_each_row(KernelBuilder& k, const Expr& rows, const Var& i, const Expr& value,
+                    const Memory& destination) {
+  for (const Span& some : cover(rows, rows_at_once(k), {1})) {
+    const Func f("of_row");
+    f(i) = value;
+    k.compute(vectorized(f, some.step), destination, {some.range()});
+  }
+}
+
 void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int lanes,
                             int unrolled) {
   const Var x = out.args()[0];

@@ -71,6 +71,10 @@ Func vectorized(Func f, int lanes, int rows);
 /// How many rows a pass over a tile takes at once, if it has that many.
 int rows_at_once(const KernelBuilder& k);
 
+/// Stores `value`, an expression in `i`, for each of `rows` rows.
+void store_each_row(KernelBuilder& k, const Expr& rows, const Halide::Var& i, const Expr& value,
+                    const Memory& destination);
+
 /// `out(x, i)` is a function of `sum(x, i) = sum over r of left(r, i) * right(r, x)`. Each step of
 /// r loads a few vectors of `right` and multiplies them by a broadcast of `left` for each row. The
 /// loop over r is `kStride`, which takes `unrolled` steps at a time.

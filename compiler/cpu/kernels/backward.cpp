@@ -78,12 +78,10 @@ void d_logits(Kernel<abi::LogitsArgs>& k, RegisterTile largest, int value_dim,
 
 void delta(Kernel<abi::DeltaArgs>& k) {
   const Expr width = k.scalar(k.args.vectors) * k.lanes();
-  const Memory result = k.tile(k.args.delta);
   const Gradient g({.value_dim = width});
   k.given(g.output, k.tile(k.args.output, {abi::odd_lines(width)}));
   k.given(g.d_output, k.tile(k.args.d_output, {abi::odd_lines(width)}));
-  k.given(g.d_lse, result);
-  k.compute(reduced_by_rows(g.delta, g.output_dot, 1, k.lanes()), result,
+  k.compute(reduced_by_rows(g.mean, g.output_dot, 1, k.lanes()), k.tile(k.args.mean),
             {{0, k.scalar(k.args.rows)}});
 }
 
@@ -99,6 +97,22 @@ void running_delta(Kernel<abi::RunningDeltaArgs>& k) {
     k.given(d.prior, total);
     k.compute(reduced_by_rows(d.result, d.block, rows.step, k.lanes()), total, {rows.range()});
   }
+}
+
+void row_gradients(Kernel<abi::RowGradientArgs>& k) {
+  const Halide::Var i("i");
+  const abi::RowArgs& of = k.args.row;
+  const Expr rows = k.scalar(of.rows);
+  const Memory sum = k.tile(of.sum);
+  const Memory delta = k.tile(k.args.delta);
+  const Memory sinks = k.tile(k.args.sinks);
+  dsl::Epilogue row(k.tile(of.max).read(i), sum.read(i), {}, k.scalar(of.headroom));
+  row.factor = select(k.scalar(k.args.is_mean) != 0, 1.0f, row.factor);
+  const dsl::RowGradient g(row, k.tile(k.args.total).read(i), delta.read(i), sinks.read(i));
+  // Each result replaces an input that the later ones do not read.
+  store_each_row(k, rows, i, g.d_sink, sinks);
+  store_each_row(k, rows, i, g.delta, delta);
+  store_each_row(k, rows, i, row.share, sum);
 }
 
 void restore(Kernel<abi::RestoreArgs>& k) {

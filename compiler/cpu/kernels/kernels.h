@@ -41,6 +41,7 @@ void d_value(Kernel<abi::AccumulateArgs>& k, RegisterTile tile, int value_dim,
              Arithmetic arithmetic);
 void delta(Kernel<abi::DeltaArgs>& k);
 void running_delta(Kernel<abi::RunningDeltaArgs>& k);
+void row_gradients(Kernel<abi::RowGradientArgs>& k);
 void restore(Kernel<abi::RestoreArgs>& k);
 void recompute_weights(Kernel<abi::RecomputeWeightsArgs>& k, Arithmetic arithmetic);
 void d_scores(Kernel<abi::ChainArgs>& k);
@@ -57,6 +58,8 @@ void scan_mask(Kernel<abi::ScanMaskArgs>& k);
 void softmax(Kernel<abi::SoftmaxArgs>& k, Arithmetic arithmetic);
 void drop(Kernel<abi::DropArgs>& k);
 void merge(Kernel<abi::MergeArgs>& k);
+void from_logit(Kernel<abi::RowArgs>& k);
+void to_logit(Kernel<abi::RowArgs>& k);
 
 // quantising.cpp: specialised by type and arithmetic.
 void quantise(Kernel<abi::QuantiseArgs>& k, dsl::DType type, Arithmetic arithmetic);

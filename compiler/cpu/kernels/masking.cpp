@@ -93,6 +93,7 @@ void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind) {
   k.given(a.band_begin, k.tile(k.args.band_begins));
   k.given(a.band_end, k.tile(k.args.band_ends));
   k.given(a.slope, k.tile(k.args.slopes));
+  k.given(a.mask_slope, k.tile(k.args.mask_slopes));
   k.given(a.bias, k.tile(k.args.bias, {k.scalar(k.args.bias_stride)}));
 
   const Expr steps = k.scalar(k.args.steps.taken);

@@ -1,4 +1,4 @@
-// The schedules of the running softmax, of dropout and of the merge.
+// The schedules of the running softmax, of dropout, of the merge and of the epilogue.
 #include "compiler/cpu/builder/operands.h"
 #include "compiler/cpu/kernels/kernels.h"
 #include "dsl/algorithm/attention.h"
@@ -67,6 +67,22 @@ void merge(Kernel<abi::MergeArgs>& k) {
   k.compute(vectorized(both.values, k.lanes()), values, {{0, width}, rows});
   k.compute(both.sum, sum, {rows});
   k.compute(copy_of(both.max), max, {rows});
+}
+
+void from_logit(Kernel<abi::RowArgs>& k) {
+  const Halide::Var i("i");
+  const Expr rows = k.scalar(k.args.rows);
+  const Memory max = k.tile(k.args.max);
+  const dsl::Epilogue row(dsl::kLowest, 0.0f, max.read(i), k.scalar(k.args.headroom));
+  store_each_row(k, rows, i, row.total, k.tile(k.args.sum));
+  store_each_row(k, rows, i, row.peak, max);
+}
+
+void to_logit(Kernel<abi::RowArgs>& k) {
+  const Halide::Var i("i");
+  const Memory max = k.tile(k.args.max);
+  const dsl::Epilogue row(max.read(i), k.tile(k.args.sum).read(i), {}, k.scalar(k.args.headroom));
+  store_each_row(k, k.scalar(k.args.rows), i, row.log_sum_exp, max);
 }
 
 }  // namespace attnc::compiler::cpu

@@ -40,6 +40,7 @@ BackwardWorker::BackwardWorker(Arena& arena, const Selection& selection, int64_t
                             : selection.largest(&abi::Blocking::tile_rows),
                         abi::kMaxKeyBlock),
       delta_(arena.take<float>(max_rows)),
+      d_sinks_(arena.take<float>(max_rows)),
       kept_weights_(take_tile(arena, selection)),
       d_logits_(take_tile(arena, selection)),
       derivatives_(take_tile(arena, selection)),
@@ -102,8 +103,15 @@ void BackwardWorker::prepare_rows() {
 
   recomputes_ ? recompute_results() : use_stored_results();
   for (int64_t r = 0; r < rows.count; ++r) {
-    if (normaliser_.sum[r] == 0) delta_[r] = 0;
+    delta_[r] = d_lse_of(r);
+    d_sinks_[r] = sink_of(r);
   }
+  call(kernels_.backward.row_gradients,
+       {{normaliser_.max, normaliser_.sum, i32(rows.count), headroom_},
+        normaliser_.values,
+        delta_,
+        d_sinks_,
+        recomputes_ ? 0 : 1});
   d_queries_.clear(rows.count);
 }
 
@@ -122,30 +130,32 @@ float BackwardWorker::d_lse_of(int64_t row) const {
   return is_present(job_->gradients.d_lse) ? rows.scalar(job_->gradients.d_lse, row) : 0;
 }
 
-void BackwardWorker::use_stored_results() {
-  outputs_.load(Arithmetic::f32, locate(problem_->args.out));
-  for (int64_t r = 0; r < rows.count; ++r) delta_[r] = d_lse_of(r);
-  call(kernels_.backward.delta, {outputs_.words(), d_outputs_.words(), delta_, i32(rows.count),
-                                 i32(ceil_div(selection_.signature.value_dim, kernels_.lanes))});
+float BackwardWorker::sink_of(int64_t row) const {
+  return problem_->args.sinks ? problem_->args.sinks[rows.heads[row]] : -INFINITY;
+}
 
+void BackwardWorker::use_stored_results() {
+  const auto lse_of = [&](int64_t r) { return rows.scalar(problem_->args.lse, r); };
+  normaliser_.set_logits(kernels_, rows.count, headroom_, lse_of);
   // Rounding a log-sum-exp above this moves its weights by over 4e-6. A row that a mask of -1e9
   // covers would even lose its log(keys). Such rows are summed again.
   constexpr float kLargestExact = 128;
-  const float* const sinks = problem_->args.sinks;
   bool exact = true;
-  for (int64_t r = 0; r < rows.count; ++r) {
-    const float lse = rows.scalar(problem_->args.lse, r);
-    normaliser_.set_logit(r, lse, 0);
-    // A row whose sink has all the weight gives zeros, so its d_out has no effect, even if NaN.
-    if (sinks && lse == sinks[rows.heads[r]] && !std::isfinite(delta_[r]) &&
-        are_finite(static_cast<const float*>(outputs_.from(r).staged),
-                   selection_.signature.value_dim))
-      delta_[r] = -d_lse_of(r);
-    exact = exact && (normaliser_.sum[r] == 0 || std::abs(lse) <= kLargestExact);
+  for (int64_t r = 0; r < rows.count; ++r)
+    exact = exact && (normaliser_.sum[r] == 0 || std::abs(normaliser_.max[r]) <= kLargestExact);
+  if (!exact) find_max_and_sum(normaliser_, KeyBlock::kLogits);
+
+  const int64_t width = selection_.signature.value_dim;
+  float* const means = normaliser_.values;
+  outputs_.load(Arithmetic::f32, locate(problem_->args.out));
+  call(kernels_.backward.delta, {outputs_.words(), d_outputs_.words(), means, i32(rows.count),
+                                 i32(ceil_div(width, kernels_.lanes))});
+  // A row whose sink has all the weight gives zeros, so its d_out has no effect, even if NaN.
+  for (int64_t r = 0; problem_->args.sinks && r < rows.count; ++r) {
+    if (!std::isfinite(means[r]) && lse_of(r) == sink_of(r) &&
+        are_finite(static_cast<const float*>(outputs_.from(r).staged), width))
+      means[r] = 0;
   }
-  if (exact) return;
-  find_max_and_sum(normaliser_, KeyBlock::kLogits);
-  invert_sums();
 }
 
 // dP - D cancels whatever the values have in common, and would leave the rounding of a 16-bit
@@ -171,14 +181,6 @@ void BackwardWorker::recompute_results() {
   });
   scores_ = scratch.weights;
   d_logits_ = scratch.terms;
-  for (int64_t r = 0; r < rows.count; ++r)
-    delta_[r] = (normaliser_.values[r] / normaliser_.sum[r]) - d_lse_of(r);
-  invert_sums();
-}
-
-void BackwardWorker::invert_sums() {
-  for (float& sum : std::span(normaliser_.sum, rows.count))
-    sum = sum == 0 ? 0 : 1 / std::ldexp(sum, headroom_);
 }
 
 float* BackwardWorker::apply_dropout(const Tile& tile) {
@@ -293,20 +295,15 @@ void BackwardWorker::add_to_params(const Tile& tile) {
   }
 }
 
-// A sink is a key without a value, so its gradient is -P D. The gradients of a row's logits sum to
-// dL, which leaves the rest for a mask that is the same for all keys.
+// The gradients of a row's logits sum to dL. The sink's leaves the rest for a mask that is the same
+// for all keys.
 void BackwardWorker::add_what_misses_the_keys() {
   const attnc_gradient_args& wanted = job_->gradients;
-  const float* const sinks = problem_->args.sinks;
   const bool flat_mask = is_present(wanted.d_mask) && wanted.d_mask.shape[kColumn] == 1;
   for (int64_t r = 0; (wanted.d_sinks || flat_mask) && r < rows.count; ++r) {
     if (normaliser_.sum[r] == 0) continue;
-    const int64_t head = rows.heads[r];
-    const float weight =
-        sinks ? std::exp(sinks[head] - normaliser_.max[r]) * normaliser_.sum[r] : 0;
-    const float d_sink = -weight * delta_[r];
-    job_->d_sinks[(rows.sequence.index * problem_->extents.heads) + head] += d_sink;
-    if (flat_mask) rows.mask_element(wanted.d_mask, r) += d_lse_of(r) - d_sink;
+    job_->d_sinks[(rows.sequence.index * problem_->extents.heads) + rows.heads[r]] += d_sinks_[r];
+    if (flat_mask) rows.mask_element(wanted.d_mask, r) += d_lse_of(r) - d_sinks_[r];
   }
 }
 

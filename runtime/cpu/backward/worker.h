@@ -45,11 +45,10 @@ class BackwardWorker : Scorer {
   /// `as_rows` already has `factor` times the tensor's rows.
   void load(RowOperand& operand, const attnc_tensor& tensor, const Staged& as_rows, float factor);
   float d_lse_of(int64_t row) const;
-  /// Each of these two leaves the rows' D in `delta_`, and their peak and share in
-  /// `normaliser_`.
+  float sink_of(int64_t row) const;
+  /// Each of these two leaves in `normaliser_` what abi::RowGradientArgs takes.
   void use_stored_results();
   void recompute_results();
-  void invert_sums();
   /// Returns the weights in `scores_` after any dropout.
   float* apply_dropout(const Tile& tile);
   bool has_derivative() const;
@@ -75,7 +74,7 @@ class BackwardWorker : Scorer {
   Staged outputs_, d_outputs_;
   RowOperand query_operand_, d_output_operand_;
   Staged interleaved_tile_;
-  float* delta_;
+  float *delta_, *d_sinks_;
   float *kept_weights_, *d_logits_, *derivatives_;
   const void** key_rows_;
   float* divisors_;

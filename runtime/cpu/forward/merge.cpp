@@ -60,17 +60,20 @@ class Merger {
                                                           .stride = i32(part_.stride),
                                                           .count = i32(rows.size()),
                                                           .width = i32(width_)});
+      part_.set_logits(kernels_, rows.size(), headroom_, [&](int64_t r) {
+        return scalar_of(args_.lses[p], batch, head, rows.begin + r);
+      });
       for (int64_t r = 0; r < rows.size(); ++r) {
-        part_.set_logit(r, scalar_of(args_.lses[p], batch, head, rows.begin + r), headroom_);
         if (part_.sum[r] == 0) std::fill_n(part_.values + (r * part_.stride), part_.stride, 0.0f);
       }
       total_.merge(kernels_, part_, rows.size());
     }
     total_.normalize(kernels_, locate(args_.out), args_.out.dtype, rows.size(), width_,
                      largest_finite(args_.out.dtype));
-    for (int64_t r = 0; is_present(args_.lse) && r < rows.size(); ++r) {
-      scalar_of(args_.lse, batch, head, rows.begin + r) = total_.log_sum_exp(r, headroom_);
-    }
+    if (!is_present(args_.lse)) return;
+    const float* const lses = total_.take_log_sum_exps(kernels_, rows.size(), headroom_);
+    for (int64_t r = 0; r < rows.size(); ++r)
+      scalar_of(args_.lse, batch, head, rows.begin + r) = lses[r];
   }
 
  private:

@@ -60,8 +60,8 @@ void ForwardWorker::finish(const Partial& partial) {
   partial.normalize(kernels_, locate(args.out).rows, args.out.dtype, rows.count,
                     selection_.signature.value_dim, problem_->output_limit());
   if (!is_present(args.lse)) return;
-  for (int64_t r = 0; r < rows.count; ++r)
-    rows.scalar(args.lse, r) = partial.log_sum_exp(r, headroom_);
+  const float* const lses = partial.take_log_sum_exps(kernels_, rows.count, headroom_);
+  for (int64_t r = 0; r < rows.count; ++r) rows.scalar(args.lse, r) = lses[r];
 }
 
 void ForwardWorker::write_weights(const void* const* out, attnc_dtype type) {

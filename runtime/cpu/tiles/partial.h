@@ -31,15 +31,19 @@ struct Partial {
     std::fill_n(values, rows * stride, 0.0f);
   }
 
-  /// Makes a row's maximum and sum those of one term with this logit, or of none for -infinity.
-  void set_logit(int64_t row, float logit, int32_t headroom) const {
-    const bool none = logit == -std::numeric_limits<float>::infinity();
-    max[row] = none ? std::numeric_limits<float>::lowest() : logit;
-    sum[row] = none ? 0 : std::ldexp(1.0f, -headroom);
+  /// Makes each row's maximum and sum those of one term with this logit, or of none for -infinity.
+  template <class Logit>
+  void set_logits(const abi::TargetKernels& kernels, int64_t rows, int32_t headroom,
+                  Logit logit_of) const {
+    for (int64_t r = 0; r < rows; ++r) max[r] = logit_of(r);
+    call(kernels.from_logit, {max, sum, i32(rows), headroom});
   }
 
-  float log_sum_exp(int64_t row, int32_t headroom) const {
-    return max[row] + std::log(sum[row] * static_cast<float>(int64_t{1} << headroom));
+  /// Returns each row's log-sum-exp, which takes the place of its maximum.
+  const float* take_log_sum_exps(const abi::TargetKernels& kernels, int64_t rows,
+                                 int32_t headroom) const {
+    call(kernels.to_logit, {max, sum, i32(rows), headroom});
+    return max;
   }
 
   void merge(const abi::TargetKernels& kernels, const Partial& other, int64_t rows) const {

@@ -31,6 +31,7 @@ QueryRows::QueryRows(Arena& arena, int64_t capacity)
       band_begins(arena.take<int32_t>(capacity)),
       band_ends(arena.take<int32_t>(capacity)),
       slopes(arena.take<float>(capacity)),
+      mask_slopes(arena.take<float>(capacity)),
       streams(arena.take<abi::Stream>(capacity)),
       mask_rows(arena.take<const void*>(capacity)) {}
 
@@ -96,8 +97,10 @@ void QueryRows::describe(const Problem& problem) {
   if (const float* by_head = problem.args.alibi_slopes) {
     std::transform(heads, heads + count, slopes, [&](int32_t head) { return by_head[head]; });
   }
-  if (is_present(problem.args.mask))
-    locate(broadcast(problem.args.mask), sequence.index, head_names, 0, mask_rows);
+  if (!is_present(problem.args.mask)) return;
+  locate(broadcast(problem.args.mask), sequence.index, head_names, 0, mask_rows);
+  const float* const by_head = problem.args.mask_slopes;
+  for (int64_t r = 0; r < count; ++r) mask_slopes[r] = by_head ? by_head[heads[r]] : 1;
 }
 
 void QueryRows::locate(const attnc_tensor& tensor, int64_t batch, const int32_t* by_head,

@@ -57,7 +57,7 @@ class QueryRows {
 
   // An entry for each row.
   int32_t *queries, *heads, *head_names, *positions, *band_begins, *band_ends;
-  float* slopes;
+  float *slopes, *mask_slopes;
   abi::Stream* streams;
   const void** mask_rows;
 

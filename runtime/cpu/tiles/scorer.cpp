@@ -93,9 +93,9 @@ void Scorer::pad_pointers(int64_t count) {
 void Scorer::reset(const Partial& partial, bool first) const {
   partial.clear(rows.count);
   const float* const sinks = problem_->args.sinks;
-  for (int64_t r = 0; first && sinks && r < rows.count; ++r) {
-    partial.set_logit(r, sinks[rows.heads[r]], headroom_);
-  }
+  if (!first || !sinks) return;
+  partial.set_logits(kernels_, rows.count, headroom_,
+                     [&](int64_t r) { return sinks[rows.heads[r]]; });
 }
 
 // A few rows stand for all, since this only paces the prefetches.
@@ -236,6 +236,7 @@ abi::AdjustArgs Scorer::adjust_args(const Tile& tile, Range keys, int32_t steps)
           .band_begins = rows.band_begins + first,
           .band_ends = rows.band_ends + first,
           .slopes = rows.slopes + first,
+          .mask_slopes = rows.mask_slopes + first,
           .bias = tile.bias,
           .params = problem_->params(*selection_.backend.library),
           .keys = tile.key_positions,

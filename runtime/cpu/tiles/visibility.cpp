@@ -100,8 +100,7 @@ const void* Visibility::gather_mask(const void* row, const Tile& tile, int64_t r
 int64_t Visibility::load_dense_mask(const Tile& tile) {
   const attnc_tensor mask = broadcast(problem_->args.mask);
   const void* const* const rows = rows_.mask_rows + tile.rows.begin;
-  const float* const slopes = problem_->args.mask_slopes;
-  const bool by_head = (mask.strides[kHead] != 0 || slopes) && rows_.head_range.size() > 1;
+  const bool by_head = mask.strides[kHead] != 0 && rows_.head_range.size() > 1;
   const bool one_row = mask.strides[kRow] == 0 && !by_head;
   const bool one_column = mask.strides[kColumn] == 0;
   const int64_t count = one_row ? 1 : tile.rows.size();
@@ -111,16 +110,12 @@ int64_t Visibility::load_dense_mask(const Tile& tile) {
                        ? gather_mask(rows[r], tile, r)
                        : static_cast<const std::byte*>(rows[r]) + skip;
   }
-  // Each row may have a slope of its own.
-  Range{0, count}.for_pieces(slopes ? 1 : count, [&](Range part) {
-    call(kernels_.widen[kernel_type(mask.dtype)],
-         {.rows = pointers_ + part.begin,
-          .tile = bias_ + (part.begin * stride_),
-          .factor = slopes ? slopes[rows_.heads[tile.rows.begin + part.begin]] : 1,
-          .stride = i32(stride_),
-          .count = i32(part.size()),
-          .width = one_column ? 1 : i32(tile.keys.size())});
-  });
+  call(kernels_.widen[kernel_type(mask.dtype)], {.rows = pointers_,
+                                                 .tile = bias_,
+                                                 .factor = 1,
+                                                 .stride = i32(stride_),
+                                                 .count = i32(count),
+                                                 .width = one_column ? 1 : i32(tile.keys.size())});
   for (int64_t r = 0; one_column && r < count; ++r) {
     float* const row = bias_ + (r * stride_);
     std::fill_n(row + 1, round_up(tile.keys.size(), kernels_.lanes) - 1, *row);

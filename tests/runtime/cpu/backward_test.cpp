@@ -131,6 +131,15 @@ TEST_P(Backward, RowsWhoseScoresAreHugeKeepTheirWeights) {
   }
 }
 
+TEST_P(Backward, ASinkAmongHugeScoresKeepsItsShare) {
+  AttentionArgs args = make({.q = 11, .kv = 3, .dim = 8});
+  args.mask = memory.poisoned(ATTNC_F32, {1, 1, 11, 3});
+  fill(args.mask, -1e9);
+  fill(args.q, 0.0);
+  args.sinks = memory.copy<float>({-1e9});
+  EXPECT_TRUE(matches_reference(args, make_gradients(memory, args)));
+}
+
 // Each gradient is checked alone, since those of the values would hide an error in the others.
 TEST_P(Backward, KeysAndValuesMayShareAnOffset) {
   for (const attnc_dtype stored : {ATTNC_F16, ATTNC_BF16}) {
