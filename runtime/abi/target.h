@@ -11,7 +11,7 @@
 namespace attnc::abi {
 
 /// What a machine may have. No bit implies another.
-enum Feature : uint16_t {
+enum Feature : uint32_t {  // NOLINT(performance-enum-size)
   kX86 = 1,
   kArm = 2,
   kCuda = 4,
@@ -27,7 +27,7 @@ inline uint32_t cpu_features() {
 #ifdef __x86_64__
   static const uint32_t features = [] {
     __builtin_cpu_init();
-    const auto bit = [](Feature feature, bool has) { return has ? feature : 0; };
+    const auto bit = [](Feature feature, bool has) { return has ? uint32_t{feature} : 0U; };
     return kX86 |
            bit(kAvx2, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                           __builtin_cpu_supports("f16c") && __builtin_cpu_supports("bmi2")) |
@@ -71,9 +71,9 @@ struct TargetRow {
   const char* name;
   uint32_t needs;
   // The rest concerns CPUs.
-  std::string_view triple = {};  ///< In Halide's words, with its features.
-  int lanes = 0;                 ///< f32 values in a vector register.
-  int registers = 0;             ///< Vector registers.
+  std::string_view triple;  ///< In Halide's words, with its features.
+  int lanes = 0;            ///< f32 values in a vector register.
+  int registers = 0;        ///< Vector registers.
   ByArithmetic<Form> forms = {};
   uint32_t wants = 0;  ///< Without these features, the target runs only if it is named.
 
