@@ -1,5 +1,6 @@
 #include "dsl/algorithm/arithmetic.h"
 
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -47,14 +48,15 @@ Expr dithered(const Expr& value, const Expr& key) {
   return reinterpret<uint32_t>(value + rounder) >> 8;
 }
 
-/// A Hadamard transform of each 16 components, divided by 16 so that it cannot overflow. It keeps
-/// dot products but for a factor, and spreads the few large components that real queries and keys
-/// have, which would otherwise take all of i8's levels.
-Func rotated(const Func& rows) {
+/// A Hadamard transform of each `group` of components, divided by that so that it cannot overflow.
+/// It keeps dot products but for a factor, and spreads the few large components that real queries
+/// and keys have, which would otherwise take all of i8's levels.
+Func rotated(const Func& rows, int group) {
   const Var x("x");
   const Var row("row");
   Func result("rotated");
-  result(x, row) = hadamard(strictly(Strict::multiply, rows(x, row), 1.0f / kRotatedLanes));
+  result(x, row) =
+      hadamard(strictly(Strict::multiply, rows(x, row), 1.0f / static_cast<float>(group)), group);
   return result;
 }
 
@@ -124,12 +126,13 @@ Operand::Operand(Arithmetic arithmetic, const Func& values, const Grid& grid)
 }
 
 Operand score_operand(Arithmetic arithmetic, const Func& rows, const Expr& width,
-                      const Expr& zero_point) {
+                      const Expr& zero_point, int group) {
   if (!is_integer(arithmetic)) return {arithmetic, rows};
   const Operand::Grid grid = {width, score_levels(arithmetic, width), zero_point};
   if (arithmetic == Arithmetic::i16) return {arithmetic, rows, grid};
-  static_assert(kRotatedLanes == 4 * 4, "each side's gain makes up for half of the division");
-  return {arithmetic, rotated(rows), {width, grid.levels, zero_point, 4}};
+  // Each side's gain makes up for half of the division.
+  const float gain = std::sqrt(static_cast<float>(group));
+  return {arithmetic, rotated(rows, group), {width, grid.levels, zero_point, gain}};
 }
 
 KeyOffsets::KeyOffsets(const Func& key_words, const Expr& depth, int zero_point)

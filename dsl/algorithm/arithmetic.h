@@ -66,9 +66,10 @@ struct Operand {
   Func across;     ///< (x, word): words of the same component of neighbouring rows
 };
 
-/// The operands of Q K^T. The rows have `width` components, of which any padding is zeros.
+/// The operands of Q K^T. The rows have `width` components, of which any padding is zeros. i8
+/// first rotates each `group` of them, which is a power of two.
 Operand score_operand(Arithmetic arithmetic, const Func& rows, const Expr& width,
-                      const Expr& zero_point = 0);
+                      const Expr& zero_point = 0, int group = 1);
 
 /// What each key's dot products start from, which cancels the queries' zero point.
 struct KeyOffsets {

@@ -12,18 +12,17 @@ inline constexpr const char* kZipped = "attnc_zipped";
 inline constexpr const char* kUnzipped = "attnc_unzipped";
 inline constexpr const char* kHalfOf = "attnc_half_of";
 
-/// The size of the Hadamard transform.
-inline constexpr int kRotatedLanes = 16;
-
 /// The dot product of the narrow elements in two 32-bit words.
 inline Expr packed_dot(abi::Arithmetic arithmetic, const Expr& left, const Expr& right) {
   return opaque_call(is_integer(arithmetic) ? Halide::Int(32) : Halide::Float(32), kPackedDot,
                      {left, right, static_cast<int>(arithmetic)});
 }
 
-/// The Hadamard transform of `value` over each kRotatedLanes of the innermost index, which must be
+/// The Hadamard transform of `value` over each `group` of the innermost index, which must be
 /// vectorised by a multiple of that.
-inline Expr hadamard(const Expr& value) { return opaque_call(value.type(), kHadamard, {value}); }
+inline Expr hadamard(const Expr& value, int group) {
+  return opaque_call(value.type(), kHadamard, {value, group});
+}
 
 /// The word of two halfwords, in the order of lanes that is cheapest to make. The innermost index
 /// must be vectorised by two whole vectors.

@@ -64,7 +64,7 @@ void store_in_strips(KernelBuilder& k, const Func& rows, const Memory& strips, c
 // A narrow row is summed to the end of its last vector, since i8's rotation fills that.
 Depth::Depth(const KernelBuilder& k, const Expr& dim, Arithmetic arithmetic) {
   const Expr vectors = vectors_in(dim, k.lanes());
-  terms = arithmetic == Arithmetic::f32 ? whole_strides(dim, arithmetic) : vectors * k.lanes();
+  terms = arithmetic == Arithmetic::f32 ? whole_strides(k, dim, arithmetic) : vectors * k.lanes();
   words = vectors * (k.lanes() / per_word(arithmetic));
   in_strips = vectors_in(words, k.lanes()) * k.lanes();
 }

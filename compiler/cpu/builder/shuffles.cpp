@@ -116,11 +116,12 @@ class LowerShuffles : public IRMutator {
   // Each level replaces the lanes a and b that differ in one bit by a + b and a - b.
   Expr hadamard(const Halide::Internal::Call* op) {
     const int lanes = op->type.lanes();
-    if (lanes % dsl::kRotatedLanes != 0)
+    const int64_t group = Halide::Internal::as_const_int(op->args[1]).value_or(1);
+    if (lanes % group != 0)
       throw std::logic_error("a rotation needs whole groups of lanes in each vector");
     dsl::Lets lets;
     Expr value = lets.bind(mutate(op->args[0]));
-    for (int bit = 1; bit < dsl::kRotatedLanes; bit *= 2) {
+    for (int bit = 1; bit < group; bit *= 2) {
       std::vector<int> partners(lanes);
       std::vector<Expr> signs(lanes);
       for (int x = 0; x < lanes; ++x) {

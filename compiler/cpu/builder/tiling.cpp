@@ -58,8 +58,12 @@ std::vector<Patch> cover_product(const Expr& rows, const Expr& vectors, Register
   return patches;
 }
 
-Expr whole_strides(const Expr& terms, Arithmetic arithmetic) {
-  const int stride = kUnrolled * per_word(arithmetic);
+int steps_in_stride(const KernelBuilder& k, Arithmetic arithmetic) {
+  return std::min(kUnrolled, k.lanes() / per_word(arithmetic));
+}
+
+Expr whole_strides(const KernelBuilder& k, const Expr& terms, Arithmetic arithmetic) {
+  const int stride = steps_in_stride(k, arithmetic) * per_word(arithmetic);
   return vectors_in(terms, stride) * stride;
 }
 

@@ -55,8 +55,11 @@ struct Patch {
 std::vector<Patch> cover_product(const Expr& rows, const Expr& vectors, RegisterTile largest,
                                  int lanes);
 
+/// kUnrolled, unless that many words have more terms than a vector has lanes.
+int steps_in_stride(const KernelBuilder& k, Arithmetic arithmetic);
+
 /// Staged operands are padded with zeros to whole vectors, so a reduction needs no tail.
-Expr whole_strides(const Expr& terms, Arithmetic arithmetic);
+Expr whole_strides(const KernelBuilder& k, const Expr& terms, Arithmetic arithmetic);
 
 /// How many vectors hold `width` values.
 Expr vectors_in(const Expr& width, int lanes);

@@ -24,7 +24,7 @@ void accumulate(Kernel<abi::AccumulateArgs>& k, RegisterTile largest, int fixed_
        cover_product(of_queries ? rows : keys, vectors, largest, k.lanes())) {
     const Gradient g({.arithmetic = arithmetic,
                       .rows = vectors_in(rows, per_word(arithmetic)) * per_word(arithmetic),
-                      .keys = whole_strides(keys, arithmetic)});
+                      .keys = whole_strides(k, keys, arithmetic)});
     const Gradient::Sum& sum = g.*which;
     k.given(sum.tile.left, tile);
     k.given(sum.tile.right, staged);

@@ -7,7 +7,8 @@ namespace {
 
 /// LLVM regroups a chain of plain integer additions, and then runs out of registers.
 int unrolled(const KernelBuilder& k, Arithmetic arithmetic) {
-  return is_integer(arithmetic) && !k.target().fuses(arithmetic) ? 1 : kUnrolled;
+  return is_integer(arithmetic) && !k.target().fuses(arithmetic) ? 1
+                                                                 : steps_in_stride(k, arithmetic);
 }
 
 }  // namespace
@@ -47,7 +48,7 @@ void prefill_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
   const Memory weight_scales = k.tile(k.args.weight_scales);
   k.look_ahead(k.args.ahead, in.rows * in.vectors);
   for (const auto& [tile, region] : cover_product(in.rows, in.vectors, largest, k.lanes())) {
-    const dsl::Attention a = in.bind(k, whole_strides(in.keys, arithmetic), values);
+    const dsl::Attention a = in.bind(k, whole_strides(k, in.keys, arithmetic), values);
     k.given(a.rounded_weights.step, weight_scales);
     schedule_outer_product(a.result.values, a.block_values, tile, k.lanes(),
                            unrolled(k, arithmetic));

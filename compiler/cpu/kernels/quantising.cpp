@@ -31,7 +31,7 @@ void quantise(Kernel<abi::QuantiseArgs>& k, dsl::DType type, Arithmetic arithmet
   const Expr zero_point =
       select(k.scalar(k.args.is_query) != 0, k.target().zero_point(arithmetic), 0);
   const dsl::Operand operand =
-      dsl::score_operand(arithmetic, in.values, in.columns.extent, zero_point);
+      dsl::score_operand(arithmetic, in.values, in.columns.extent, zero_point, k.lanes());
   if (arithmetic == Arithmetic::i8) {
     k.compute(vectorized(operand.values, k.lanes(), rows_at_once(k)),
               k.tile(k.args.spare, {in.columns.extent}), {in.columns, in.rows});
