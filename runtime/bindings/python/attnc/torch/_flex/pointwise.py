@@ -151,6 +151,10 @@ def _gelu(x: Term, *, approximate: str = "none") -> Term:
     return x * make("sigmoid", (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
 
 
+def _hardtanh(x: Term, low: Any = -1, high: Any = 1) -> Term:
+    return make("min", make("max", x, low), high)
+
+
 def _elu(x: Term, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Term:
     return where(x > 0, x, _expm1(x * input_scale) * alpha) * scale
 
@@ -221,7 +225,9 @@ OPERATORS: dict[str, Callable[..., Term]] = {
     "minimum": functools.partial(_extreme, "min"),
     "maximum": functools.partial(_extreme, "max"),
     "clamp": _clamp,
-    "hardtanh": lambda x, low=-1, high=1: make("min", make("max", x, low), high),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
     "elu": _elu,
     "gelu": _gelu,
     "erf": _erf,
