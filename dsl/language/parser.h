@@ -13,7 +13,7 @@
 namespace attnc::dsl {
 
 inline constexpr int kMaxNesting = 64;
-inline constexpr int kMaxNodes = 512;
+inline constexpr int kMaxNodes = 2048;
 
 class ExpressionError : public std::runtime_error {
  public:

@@ -162,7 +162,7 @@ TEST(Expression, Limits) {
   EXPECT_THAT(error_in_mask(std::string(100000, '!')), HasSubstr("limit of 64"));
   std::string chain = "on";
   for (int i = 0; i < 10000; ++i) chain += " && on";
-  EXPECT_THAT(error_in_mask(chain), HasSubstr("limit of 512"));
+  EXPECT_THAT(error_in_mask(chain), HasSubstr("limit of 2048"));
 }
 
 TEST(Expression, PrecedenceAndArithmetic) {

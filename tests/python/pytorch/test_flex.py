@@ -430,6 +430,7 @@ class Rounded(torch.autograd.Function):
         ({"mask_mod": lambda b, h, q, k: q - k}, TypeError, "boolean"),
         ({"mask_mod": lambda b, h, q, k: q * 2**30 > k}, OverflowError, "32 bits"),
         ({"mask_mod": lambda b, h, q, k: q * k * 2**27 > 5}, OverflowError, "32 bits"),
+        ({"mask_mod": lambda b, h, q, k: 1 << (q + k) * 5 > 9}, OverflowError, "32 bits"),
         ({"mask_mod": lambda b, h, q, k: stamps[q] >= stamps[k]}, OverflowError, "32 bits"),
         ({"mask_mod": lambda b, h, q, k: q // k > 1}, ZeroDivisionError, "by zero"),
         ({"score_mod": lambda s, b, h, q, k: s + seconds[k]}, OverflowError, "float64"),
@@ -483,6 +484,11 @@ doc = "i32[][]"
     assert error(out, dense(q, k, v, score_mod, grid_documents)) < 2e-6
     with pytest.raises(ValueError, match="<text>:1:1"):
         attnc.compile(text="")
+
+
+def test_a_spec_may_have_a_long_dot_product():
+    a, c = torch.zeros(2, BATCH, HEADS, 8, 128)
+    assert "c[b][h][k][127]" in to_spec("x", 16, lambda s, b, h, q, k: s + a[b, h, q] @ c[b, h, k])
 
 
 def test_a_spec_has_names_and_integers_that_the_compiler_takes():

@@ -89,12 +89,14 @@ def _objection_to(text: str) -> str:
         spec = Path(folder, "spec.toml")
         # The compiler reads this key last. Its error stops the command before any kernel is made.
         spec.write_text(f"arithmetic = []\n{text}", encoding="utf-8")
-        command = [_command.PROGRAM, "explain", spec, "--shape", "q=1,d=1"]
+        command = [_command.PROGRAM, "generate", spec, "-o", folder]
         done = subprocess.run(
             command, env=_command.environment(), capture_output=True, text=True, check=False
         )
-    found = re.search(r"spec\.toml:(?!1:)\d+:\d+: error: (.*)", done.stderr)
-    return found[1] if found else ""
+    found = re.search(r"spec\.toml:(\d+):\d+: error: (.*)", done.stderr)
+    if found is None:
+        raise RuntimeError(f"the attnc command failed: {done.stderr.strip()}")
+    return "" if found[1] == "1" else found[2]
 
 
 @functools.cache

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .checks import distinct
 from .steps import VARIABLES, Step, needed_by, replay
 from .terms import Kind, Term, term
 
@@ -55,7 +56,7 @@ def _require_room(axes: Axes, width: int, reason: str, given: Given) -> None:
     if not axes >= PAIRS:
         return
     count = width * math.prod([given.sizes[axis] for axis in axes])
-    held = [x.numel() for x in given.inputs.values() if isinstance(x, Tensor)]
+    held = [distinct(x).numel() for x in given.inputs.values() if isinstance(x, Tensor)]
     if all(statically_known_true(count > most) for most in (_MOST_PAIRS, *held)):
         raise NotImplementedError(
             f"{reason}. PyTorch could compute it for every pair, but that takes {count} elements"

@@ -201,7 +201,9 @@ class Tape(TorchFunctionMode):
         is_wider = result.is_floating_point() or x.dtype == torch.bool != result.dtype
         if result.shape != x.shape or (is_wider and not x.is_floating_point()):
             raise untraceable(f"{name} in place, which would change its operand's type or shape,")
-        return self._bound(x, self._traced[self.call(Tensor.to, (result, x.dtype), {})])
+        result = self.call(Tensor.to, (result, x.dtype), {})
+        self._bound(x, self._traced[result])
+        return x if x.is_meta else result  # type: ignore[no-any-return]
 
     def _result(self, name: str, function: Any, first: int) -> int:
         variables = [self._stand_in(n) for n in range(first, len(VARIABLES))]
@@ -223,7 +225,7 @@ class Tape(TorchFunctionMode):
         if name in _LIFTING_SYMBOLS:
             if not self._is_symbolic or all(has_static_value(x) for x in numbers):
                 return None
-        elif len(given) != 2:
+        elif len(given) != 2 or not isinstance(given[0], Tensor):
             return None
         types = [x.dtype for x in given if isinstance(x, Tensor)]
         if not all(each in _WIDE for each in types):

@@ -178,7 +178,9 @@ def _bounds(x: Term, operands: list[Bounds]) -> Bounds:
     if x.op == "literal":
         return x.value, x.value
     (a, b), (c, d) = operands[x.op == "?"], operands[-1]
-    if x.op == "<<" and c >= 0 and d < 64:
+    if x.op == "<<":
+        if c < 0 or d >= 64:
+            return UNKNOWN
         c, d = 2**c, 2**d
     products = [0 if 0 in (m, n) else m * n for m in (a, b) for n in (c, d)]
     positive = a >= 0 and c >= 0
