@@ -13,6 +13,7 @@ using abi::kTargets;
 
 std::optional<abi::Target> provider_of(abi::Target id, abi::Arithmetic arithmetic) {
   const CpuTarget& target = target_of(id);
+  if (is_cuda(id) && arithmetic == abi::Arithmetic::f32) return id;
   if (target.forms[arithmetic] == abi::Form::none) return std::nullopt;
   const auto provides = [&](const CpuTarget& other) {
     return other.runs_on(target.needs) && other.lanes == target.lanes &&

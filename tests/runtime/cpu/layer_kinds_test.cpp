@@ -289,6 +289,12 @@ TEST(LayerKindsValidation, ASlidCacheRefusesWhatNeedsItsDroppedTokens) {
   EXPECT_EQ(cache.length(0), 6);
 }
 
+std::vector<std::byte> saved(const Cache& cache) {
+  std::vector<std::byte> bytes(cache.saved_size());
+  cache.save(bytes.data(), bytes.size());
+  return bytes;
+}
+
 TEST(LayerKindsValidation, ACallThatIsStoppedCompletesOrLeavesItsCacheAsItWas) {
   Memory memory;
   LayerConfig sliding = make_config(memory, 16, 2, 2, 8);
@@ -317,24 +323,20 @@ TEST(LayerKindsValidation, ACallThatIsStoppedCompletesOrLeavesItsCacheAsItWas) {
         args.context_length = config.cross ? length : 0;
         return args;
       };
-      const auto saved = [&] {
-        std::vector<std::byte> bytes(cache.saved_size());
-        cache.save(bytes.data(), bytes.size());
-        return bytes;
-      };
       questions_left = INT64_MAX;
       layer.run(call_of(5));
-      const std::vector<std::byte> before = saved();
+      const std::vector<std::byte> before = saved(cache);
       LayerArgs args = call_of(tokens);
       if (config.cross) args.statistics = &statistics;
+      int64_t& countdown = by_memory ? allocations().failing : questions_left;
+      const attnc_status stopped = by_memory ? ATTNC_OUT_OF_MEMORY : ATTNC_INTERRUPTED;
       for (int64_t n = 0;; ++n) {
-        (by_memory ? allocations().failing : questions_left) =
-            n + (by_memory ? allocations().count : 0);
+        countdown = n + (by_memory ? allocations().count : 0);
         const attnc_status status = attnc_layer_run(layer.get(), &args, nullptr, 0);
         allocations().failing = -1;
         if (status == ATTNC_OK) break;
-        ASSERT_EQ(status, by_memory ? ATTNC_OUT_OF_MEMORY : ATTNC_INTERRUPTED);
-        ASSERT_EQ(saved(), before) << tokens << " tokens, stopped at " << n;
+        ASSERT_EQ(status, stopped);
+        ASSERT_EQ(saved(cache), before) << tokens << " tokens, stopped at " << n;
       }
       EXPECT_EQ(cache.length(0), config.cross ? tokens : 5 + tokens);
     }
