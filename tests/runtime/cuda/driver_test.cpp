@@ -186,6 +186,7 @@ TEST_F(Cuda, DropoutIsNotCapturedSinceEachReplayWouldHaveOneSeed) {
   args.stream = &args;
   args.dropout = 0.5;
   const GradientArgs gradients = make_gradients(memory, args);
+  ASSERT_TRUE(matches_reference(args, gradients));  // Kernels cannot be loaded during a capture.
   driver = {.capturing = true};
   EXPECT_EQ(attnc_attention(&args, &options), ATTNC_UNSUPPORTED);
   EXPECT_THAT(attnc_last_error(), HasSubstr("dropout cannot be captured"));
