@@ -54,6 +54,7 @@ attnc_status attnc_prune(const attnc_layer_config* config, const int32_t* heads,
     const LayerShape shape(whole);
     require(count == 0 || (count > 0 && heads),
             "the list to prune is null, or has a negative count");
+    if (whole.norm_across_heads) unsupported("a layer with norm_across_heads cannot be pruned");
     const int64_t kv_heads = whole.kv_heads == 0 ? whole.heads : whole.kv_heads;
     const Pruning plan = plan_pruning(shape.map.stored.heads, std::span(heads, count), whole.heads,
                                       kv_heads, shape.head_dim);

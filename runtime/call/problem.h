@@ -54,6 +54,8 @@ struct HeadNames {
   int64_t all = 0;
 };
 
+class DistanceBias;
+
 class Problem {
  public:
   enum class Wants : uint8_t { output, weights };
@@ -166,6 +168,7 @@ class Problem {
   Signature signature{};
   Extents extents{};
   float scale = 1;
+  const DistanceBias* distance_bias = nullptr;  ///< Only a layer on the CPU has one.
 
  private:
   void check_queries();

@@ -1,11 +1,14 @@
 #include "tools/reference/layer.h"
 
+#include <algorithm>
 #include <cmath>
 #include <complex>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "tools/reference/elements.h"
+#include "tools/reference/head.h"
 
 namespace attnc::reference {
 namespace {
@@ -76,18 +79,17 @@ class Heads {
       const auto keys = all.begin() + (c_.heads * dim_);
       add_heads(q_, {all.begin(), keys}, c_.q_norm, position);
       add_heads(k_, {keys, keys + (kv_heads_ * dim_)}, c_.k_norm, position);
-      v_.insert(v_.end(), keys + (kv_heads_ * dim_), all.end());
+      add_heads(v_, {keys + (kv_heads_ * dim_), all.end()}, c_.v_norm, {});
     } else {
       if (!x.empty()) add_heads(q_, linear(x.data(), c_.q_weight, c_.q_bias), c_.q_norm, position);
       if (source.empty()) return;
       add_heads(k_, linear(source.data(), c_.k_weight, c_.k_bias), c_.k_norm, position);
-      const Vector values = linear(source.data(), c_.v_weight, c_.v_bias);
-      v_.insert(v_.end(), values.begin(), values.end());
+      add_heads(v_, linear(source.data(), c_.v_weight, c_.v_bias), c_.v_norm, {});
     }
   }
 
   /// Every entry of the batch is this sequence.
-  attnc_attention_args call(const attnc_layer_args& args) {
+  attnc_attention_args call(const attnc_layer_args& args, int64_t b) {
     const auto view = [&](std::vector<float>& values, int64_t heads, int64_t dim) {
       return attnc_tensor{values.data(),
                           ATTNC_F32,
@@ -110,14 +112,34 @@ class Heads {
     a.softcap = c_.softcap;
     a.alibi_slopes = c_.alibi_slopes;
     a.sinks = c_.sinks;
+    if (c_.distance_bias) a.mask = with_distances(a, b);
     return a;
   }
 
  private:
-  void add_heads(std::vector<float>& to, Vector heads, const float* gains, int64_t position) const {
+  /// Returns the mask of sequence `b`, plus the bias of each pair's distance.
+  attnc_tensor with_distances(const attnc_attention_args& a, int64_t b) {
+    const int64_t length = a.q.shape[2];
+    const int64_t reach = c_.distance_count / 2;
+    for (int64_t h = 0; h < c_.heads; ++h) {
+      const float* const middle = c_.distance_bias + (h * c_.distance_count) + reach;
+      for (int64_t i = 0; i < length; ++i) {
+        for (int64_t j = 0; j < length; ++j) {
+          mask_.push_back(static_cast<float>(Head(a, b, h).bias(i, j)) +
+                          middle[std::clamp(j - i, -reach, reach)]);
+        }
+      }
+    }
+    return attnc_bhsd(mask_.data(), ATTNC_F32, 1, c_.heads, length, length);
+  }
+
+  /// Heads without a position do not turn.
+  void add_heads(std::vector<float>& to, Vector heads, const float* gains,
+                 std::optional<int64_t> position) const {
+    if (c_.norm_across_heads) normalise(c_, heads, gains);
     for (int64_t first = 0; first < std::ssize(heads); first += dim_) {
-      normalise(c_, std::span(heads).subspan(first, dim_), gains);
-      rotate(c_, &heads[first], dim_, position);
+      if (!c_.norm_across_heads) normalise(c_, std::span(heads).subspan(first, dim_), gains);
+      if (position) rotate(c_, &heads[first], dim_, *position);
     }
     to.insert(to.end(), heads.begin(), heads.end());
   }
@@ -145,7 +167,7 @@ class Heads {
 
   const attnc_layer_config& c_;
   int64_t kv_heads_, value_dim_, dim_;
-  std::vector<float> q_, k_, v_;
+  std::vector<float> q_, k_, v_, mask_;
 };
 
 Vector gated_heads(const attnc_layer_config& config, const attnc_attention_args& attention,
@@ -182,7 +204,7 @@ Distance compare_layer(const attnc_layer_config& config, const attnc_layer_args&
       all.add({},
               row_of(args.context, type, (b * args.context_length) + j, config.k_weight.columns),
               0);
-    const attnc_attention_args attention = all.call(args);
+    const attnc_attention_args attention = all.call(args, b);
     for (int64_t i = 0; i < length; ++i) {
       Vector heads = gated_heads(config, attention, spec, b, i);
       const Vector logits = linear(row_of(args.x, type, first + i, d_model).data(),

@@ -20,6 +20,10 @@ int64_t checked_kv_heads(const attnc_layer_config& config) {
 
 LayerShape::Kind kind_of(const attnc_layer_config& config) {
   using enum LayerShape::Kind;
+  if (config.borrows_cache) {
+    require(!config.cross, "borrows_cache and cross are both set");
+    return borrowing;
+  }
   if (!is_present(config.kv_down_weight)) return config.cross ? cross : self;
   if (config.cross) unsupported("latent attention is not offered across to a context");
   return latent;
@@ -76,11 +80,12 @@ LayerShape::LayerShape(const attnc_layer_config& config)
   kind == Kind::latent ? find_latent_sizes(config) : find_sizes(config);
   expect_weights(config);
   check_weights(config);
+  check_norms(config);
   take_options(config);
 }
 
 void LayerShape::find_sizes(const attnc_layer_config& config) {
-  const bool apart = kind == Kind::cross || is_present(config.q_weight);
+  const bool apart = kind != Kind::self || is_present(config.q_weight);
   d_model = apart ? checked_columns(config.q_weight, "q_weight", "d_model")
                   : checked_columns(config.qkv_weight, "qkv_weight", "d_model");
   context_dim = kind == Kind::cross
@@ -124,6 +129,7 @@ void LayerShape::expect_weights(const attnc_layer_config& config) {
     return;
   }
   weights_[Role::q] = {{{head, head_dim}}, {{layer, q_rank > 0 ? q_rank : d_model}}};
+  if (kind == Kind::borrowing) return;
   if (kind != Kind::latent) {
     weights_[Role::k] = weights_[Role::v] = {{{kv_head, head_dim}}, {{layer, context_dim}}};
     return;
@@ -153,20 +159,33 @@ void LayerShape::check_weights(const attnc_layer_config& config) {
           type_name(config.q_weight.dtype), type_name(type), type_name(config.v_weight.dtype));
 }
 
+void LayerShape::check_norms(const attnc_layer_config& config) const {
+  const bool of_heads = config.q_norm || config.k_norm || config.v_norm;
+  require(kind != Kind::latent || !of_heads,
+          "q_norm, k_norm or v_norm is given, but latent attention has q_down_norm and "
+          "kv_down_norm");
+  require(kind != Kind::borrowing || !(config.k_norm || config.v_norm),
+          "k_norm or v_norm is given, but the layer borrows its keys and values");
+  require(!config.q_down_norm || q_rank > 0, "q_down_norm is given, but q_down_weight is not");
+  require(!config.kv_down_norm || rank > 0, "kv_down_norm is given, but kv_down_weight is not");
+  require(config.norm_epsilon == 0 || of_heads || config.q_down_norm || config.kv_down_norm,
+          "norm_epsilon is set, but nothing is normalised");
+  if (!config.norm_across_heads) return;
+  require(of_heads, "norm_across_heads is set, but no head is normalised");
+  if (heads < named_heads)
+    unsupported("norm_across_heads needs every head, so none may be pruned or have a gate of 0");
+}
+
 void LayerShape::take_options(const attnc_layer_config& config) {
   options_ = checked_attention_options(config);
   check_slopes_and_sinks(config.alibi_slopes, config.sinks, named_heads);
   rotates_ = config.rotary != ATTNC_ROTARY_NONE;
-  require(kind != Kind::cross || !(config.has_window || config.alibi_slopes || rotates_),
-          "a cross layer has no window, alibi_slopes or rotary embedding, since its queries have "
-          "no positions in the context");
-  require(kind != Kind::latent || !(config.q_norm || config.k_norm),
-          "q_norm or k_norm is given, but latent attention has q_down_norm and kv_down_norm");
-  require(!config.q_down_norm || q_rank > 0, "q_down_norm is given, but q_down_weight is not");
-  require(!config.kv_down_norm || rank > 0, "kv_down_norm is given, but kv_down_weight is not");
-  require(config.norm_epsilon == 0 || config.q_norm || config.k_norm || config.q_down_norm ||
-              config.kv_down_norm,
-          "norm_epsilon is set, but nothing is normalised");
+  if (config.distance_bias || config.distance_count != 0)
+    distance_bias_.emplace(config.distance_bias, named_heads, config.distance_count);
+  require(kind != Kind::cross ||
+              !(config.has_window || config.alibi_slopes || distance_bias_ || rotates_),
+          "a cross layer has no window, alibi_slopes, distance_bias or rotary embedding, since its "
+          "queries have no positions in the context");
   for (const int32_t name : map.live.heads) {
     if (config.alibi_slopes) alibi_slopes_.push_back(config.alibi_slopes[name]);
     if (config.sinks) sinks_.push_back(config.sinks[name]);
@@ -194,6 +213,9 @@ void LayerShape::check(const attnc_layer_args& args) const {
   require(!(args.causal && args.bidirectional), "causal and bidirectional are both set");
   require(!args.positions || rotates_,
           "positions is given, but the layer has no rotary embedding to use them");
+  require(kind != Kind::borrowing || args.cache,
+          "this layer borrows its keys and values, so it needs the cache of the layer that makes "
+          "them, which cannot be a paged one");
   if (kind != Kind::cross) {
     require(!args.context && args.context_length == 0,
             "a context is given, but this is not a cross layer");

@@ -5,9 +5,11 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "runtime/base/matrix.h"
+#include "runtime/call/distance_bias.h"
 #include "runtime/call/layer/head_map.h"
 #include "runtime/call/layer/roles.h"
 #include "runtime/call/problem.h"
@@ -36,7 +38,7 @@ struct Slice {
 /// A layer's sizes, checked against its weights.
 class LayerShape {
  public:
-  enum class Kind : uint8_t { self, cross, latent };
+  enum class Kind : uint8_t { self, borrowing, cross, latent };
 
   explicit LayerShape(const attnc_layer_config& config);
 
@@ -60,7 +62,9 @@ class LayerShape {
   const std::vector<float>& sinks() const { return sinks_; }
   /// Checks such a call, whose heads keep their names.
   Problem problem(const attnc_attention_args& call, Range some) const {
-    return Problem(call, Problem::Wants::output, {&map.live.heads[some.begin], named_heads});
+    Problem problem(call, Problem::Wants::output, {&map.live.heads[some.begin], named_heads});
+    if (distance_bias_) problem.distance_bias = &*distance_bias_;
+    return problem;
   }
 
   Kind kind;
@@ -82,12 +86,14 @@ class LayerShape {
   void find_latent_sizes(const attnc_layer_config& config);
   void expect_weights(const attnc_layer_config& config);
   void check_weights(const attnc_layer_config& config);
+  void check_norms(const attnc_layer_config& config) const;
   void take_options(const attnc_layer_config& config);
 
   std::map<Role, Weight> weights_;
   attnc_attention_args options_{};
   bool rotates_ = false;
   std::vector<float> alibi_slopes_, sinks_;
+  std::optional<DistanceBias> distance_bias_;
 };
 
 }  // namespace attnc::runtime

@@ -15,7 +15,8 @@ namespace attnc::runtime {
 struct NewTokens {
   int64_t batch, length;
   const int32_t* starts = nullptr;
-  bool replace = false;  ///< Whether they take the place of all that the cache holds.
+  bool replace = false;   ///< Whether they take the place of all that the cache holds.
+  bool are_held = false;  ///< Whether they are its last already. A paged cache does not take those.
 
   int64_t count() const { return starts ? length : batch * length; }
   Range of(int64_t b) const {

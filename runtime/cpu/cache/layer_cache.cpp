@@ -79,6 +79,14 @@ void Cache::reserve(const NewTokens& tokens) {
   for (int64_t b = 0; b < batch(); ++b) {
     const int64_t more = tokens.of(b).size();
     Range& kept = kept_[b] = tokens.replace ? Range{} : held_[b];
+    if (tokens.are_held) {
+      const int64_t needs = more + (kept.begin > 0 ? window_ : 0);
+      require(needs <= kept.size(),
+              "sequence {} of the borrowed cache holds {} tokens, but the call needs {}; run the "
+              "layer that fills it first, with room for the tokens and their window",
+              b, kept.size(), needs);
+      kept.end -= more;
+    }
     if (more > capacity() - kept.size()) {
       require(
           window_ >= 0,
@@ -92,7 +100,8 @@ void Cache::reserve(const NewTokens& tokens) {
     needed.rows = std::max<int64_t>(needed.rows, reserved_[b]);
   }
   if (needed.rows > capacity()) overflow_.emplace(*library_, needed);
-  can_abandon_ = overflow_ || std::ranges::equal(kept_, held_, {}, &Range::size, &Range::size);
+  can_abandon_ = overflow_ || tokens.are_held ||
+                 std::ranges::equal(kept_, held_, {}, &Range::size, &Range::size);
 }
 
 void Cache::attach(attnc_attention_args& args, Range heads) {

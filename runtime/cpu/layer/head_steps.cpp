@@ -52,8 +52,8 @@ void Rotary::reorder(std::span<int64_t> rows, int64_t head_dim, int64_t first) c
   }
 }
 
-std::vector<int64_t> Rotary::order(int64_t head_dim) const {
-  std::vector<int64_t> components = every_index(head_dim);
+std::vector<int64_t> Rotary::order(int64_t head_dim, int64_t heads) const {
+  std::vector<int64_t> components = every_index(heads * head_dim);
   reorder(components, head_dim);
   return components;
 }

@@ -24,6 +24,10 @@ class Norm {
 
   bool enabled() const { return !gains_.empty(); }
   void apply(RowView<float> heads, int64_t count) const;
+  /// Cuts `length` components into pieces as wide as the gains, and normalises each.
+  void apply_along(float* row, int64_t length) const {
+    if (enabled()) apply({row, width_}, length / width_);
+  }
 
  private:
   const abi::TargetKernels* kernels_;
@@ -46,8 +50,8 @@ class Rotary {
   /// Puts the rows of a weight in that order. Each head has `head_dim` of them, and turns from
   /// `first` on.
   void reorder(std::span<int64_t> rows, int64_t head_dim, int64_t first = 0) const;
-  /// The components of one head in that order.
-  std::vector<int64_t> order(int64_t head_dim) const;
+  /// The components of some heads in that order.
+  std::vector<int64_t> order(int64_t head_dim, int64_t heads = 1) const;
 
   struct Angles {
     Angles(Arena& arena, const Backend& backend, int64_t head_dim);

@@ -14,8 +14,13 @@ std::vector<Slice> slices_of_x(const LayerShape& shape, const Rotary& rotary) {
     return slice;
   };
   if (shape.has(Role::qkv)) return {turned(Role::qkv, shape.heads + shape.kv_heads)};
-  if (shape.kind == LayerShape::Kind::cross) return {turned(Role::q, 0)};
+  if (shape.kind != LayerShape::Kind::self) return {turned(Role::q, shape.heads)};
   return {turned(Role::q, shape.heads), turned(Role::k, shape.kv_heads), turned(Role::v, 0)};
+}
+
+/// Returns how many of these heads are normalised together.
+int64_t in_one_norm(const attnc_layer_config& config, int64_t heads) {
+  return config.norm_across_heads ? heads : 1;
 }
 
 }  // namespace
@@ -23,8 +28,14 @@ std::vector<Slice> slices_of_x(const LayerShape& shape, const Rotary& rotary) {
 OrdinaryAttention::OrdinaryAttention(const Backend& backend, const attnc_layer_config& config,
                                      const LayerShape& shape)
     : rotary_(backend, config, shape.head_dim),
-      q_norm_(backend, config.q_norm, "q_norm", rotary_.order(shape.head_dim), config.norm_epsilon),
-      k_norm_(backend, config.k_norm, "k_norm", rotary_.order(shape.head_dim), config.norm_epsilon),
+      q_norm_(backend, config.q_norm, "q_norm",
+              rotary_.order(shape.head_dim, in_one_norm(config, shape.heads)), config.norm_epsilon),
+      k_norm_(backend, config.k_norm, "k_norm",
+              rotary_.order(shape.head_dim, in_one_norm(config, shape.kv_heads)),
+              config.norm_epsilon),
+      v_norm_(backend, config.v_norm, "v_norm",
+              every_index(shape.head_dim * in_one_norm(config, shape.kv_heads)),
+              config.norm_epsilon),
       of_x_(backend, config, slices_of_x(shape, rotary_)) {
   if (shape.kind != LayerShape::Kind::cross) return;
   of_context_.emplace(
@@ -36,9 +47,7 @@ OrdinaryAttention::Call::Call(Arena& arena, const OrdinaryAttention& layer, cons
                               RowView<float> out)
     : layer_(layer),
       run_(run),
-      sources_(is_cross() ? NewTokens{run.args.batch, run.args.context_length, nullptr,
-                                      run.args.context != nullptr}
-                          : run.batch),
+      sources_(find_sources()),
       context_(run.take_activations(arena, run.args.batch * run.args.context_length,
                                     run.shape.context_dim)),
       q_(Run::take_rows(arena, run.tokens,
@@ -48,6 +57,14 @@ OrdinaryAttention::Call::Call(Arena& arena, const OrdinaryAttention& layer, cons
                      : q_.from(q_.data ? run.shape.q_width() : 0)),
       out_(out),
       workspace_(run.take_workspace(arena, [&](const auto& bundle) { return plan_for(bundle); })) {}
+
+NewTokens OrdinaryAttention::Call::find_sources() const {
+  const attnc_layer_args& args = run_.args;
+  if (is_cross()) return {args.batch, args.context_length, nullptr, args.context != nullptr};
+  NewTokens tokens = run_.batch;
+  tokens.are_held = run_.shape.kind == LayerShape::Kind::borrowing;
+  return tokens;
+}
 
 Plan OrdinaryAttention::Call::plan_for(const HeadMap::Bundle& bundle) const {
   const int64_t dim = run_.shape.head_dim;
@@ -86,24 +103,28 @@ void OrdinaryAttention::Call::place() const {
   const Rotary& rotary = layer_.rotary_;
   const Norm& q_norm = layer_.q_norm_;
   const Norm& k_norm = layer_.k_norm_;
-  if (s.heads == 0 || !(run_.cache || rotary.enabled() || q_norm.enabled() || k_norm.enabled()))
-    return;
+  const Norm& v_norm = layer_.v_norm_;
+  const bool normalises = q_norm.enabled() || k_norm.enabled() || v_norm.enabled();
+  if (s.heads == 0 || !(run_.cache || rotary.enabled() || normalises)) return;
   const auto normalise_queries = [&](const Run::Token& token) {
-    q_norm.apply({q_[token.row], s.head_dim}, s.heads);
+    q_norm.apply_along(q_[token.row], s.q_width());
   };
   if (is_cross() && q_norm.enabled()) run_.for_each_token(run_.batch, q_.stride, normalise_queries);
 
   const attnc_tensor k = heads_in(kv_, 1, sources_.count(), {0, s.kv_heads}, s.head_dim);
   const attnc_tensor v =
       heads_in(kv_, 1, sources_.count(), {s.kv_heads, 2 * s.kv_heads}, s.head_dim);
+  const int64_t new_heads = sources_.are_held ? 0 : s.kv_heads;
+  const int64_t width = new_heads * s.head_dim;
   run_.for_each_token(sources_, kv_.stride, [&](const Run::Token& token) {
-    k_norm.apply({kv_[token.row], s.head_dim}, s.kv_heads);
+    k_norm.apply_along(kv_[token.row], width);
+    v_norm.apply_along(kv_[token.row] + width, width);
     if (!is_cross()) {
       normalise_queries(token);
       run_.aim(rotary, token);
-      rotary.apply(token.angles, {q_[token.row], s.head_dim}, s.heads + s.kv_heads);
+      rotary.apply(token.angles, {q_[token.row], s.head_dim}, s.heads + new_heads);
     }
-    run_.store(token, k, v);
+    if (!sources_.are_held) run_.store(token, k, v);
   });
 }
 

@@ -1,4 +1,4 @@
-// The heads of a layer that projects its keys and values from x, or else from a context.
+// The heads of a layer that projects its keys and values from x or a context, or borrows them.
 #pragma once
 
 #include <attnc/attnc.h>
@@ -33,6 +33,7 @@ class OrdinaryAttention {
 
    private:
     bool is_cross() const { return layer_.of_context_.has_value(); }
+    NewTokens find_sources() const;
     Plan plan_for(const HeadMap::Bundle& bundle) const;
     Problem problem_for(const HeadMap::Bundle& bundle) const;
 
@@ -46,8 +47,8 @@ class OrdinaryAttention {
 
  private:
   Rotary rotary_;
-  Norm q_norm_, k_norm_;
-  Linear of_x_;  // It makes the queries, and the keys and values too unless the next does.
+  Norm q_norm_, k_norm_, v_norm_;
+  Linear of_x_;  // It makes the queries, and in self-attention the keys and values too.
   std::optional<Linear> of_context_;
 };
 

@@ -97,6 +97,7 @@ void QueryRows::describe(const Problem& problem) {
   if (const float* by_head = problem.args.alibi_slopes) {
     std::transform(heads, heads + count, slopes, [&](int32_t head) { return by_head[head]; });
   }
+  if (problem.distance_bias) std::fill_n(mask_slopes, count, 1.0f);
   if (!is_present(problem.args.mask)) return;
   locate(broadcast(problem.args.mask), sequence.index, head_names, 0, mask_rows);
   const float* const by_head = problem.args.mask_slopes;

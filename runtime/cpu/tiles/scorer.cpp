@@ -212,6 +212,8 @@ void Scorer::score(const Tile& tile, float* derivatives) {
                 .scratch = decode_scratch_});
   const int32_t steps = steps_.taken | (tile.steps & ~abi::kBand);
   if (steps != 0) adjust(tile, tile.keys, steps, derivatives);
+  if (problem_->distance_bias)
+    adjust(visibility_.biased_by_distance(tile), tile.keys, abi::kBias, nullptr);
   if ((tile.steps & abi::kBand) != 0) hide_outside_band(tile);
   if (careful_) hidden_.note(tile.rows, tile.keys, scores_);
 }

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "runtime/base/tensor.h"
+#include "runtime/call/distance_bias.h"
 
 namespace attnc::runtime {
 
@@ -68,6 +69,22 @@ Tile Visibility::trim(Range rows, Range keys) {
   // The band also hides the padding of the last vector.
   const Range padded = {tile.keys.begin, round_up(tile.keys.end, kernels_.lanes)};
   if ((padded & rows_.seen_by_all(rows)).size() < padded.size()) tile.steps |= abi::kBand;
+  return tile;
+}
+
+Tile Visibility::biased_by_distance(Tile tile) {
+  for (int64_t r = tile.rows.begin; r < tile.rows.end; ++r) {
+    pointers_[r - tile.rows.begin] =
+        problem_->distance_bias->from(rows_.head_names[r], tile.keys.begin - rows_.positions[r]);
+  }
+  call(kernels_.widen[kernel_type(ATTNC_F32)], {.rows = pointers_,
+                                                .tile = gathered_,
+                                                .factor = 1,
+                                                .stride = i32(stride_),
+                                                .count = i32(tile.rows.size()),
+                                                .width = i32(tile.keys.size())});
+  tile.bias = gathered_;
+  tile.bias_stride = i32(stride_);
   return tile;
 }
 

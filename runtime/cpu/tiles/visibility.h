@@ -39,6 +39,9 @@ class Visibility {
   /// valid until the next call.
   Tile trim(Range rows, Range keys);
 
+  /// The tile with the problem's bias by distance in place of its own.
+  Tile biased_by_distance(Tile tile);
+
  private:
   abi::Visibility classify_by_spec(Range rows, Range keys) const;
   void trim_by_spec(Tile& tile) const;

@@ -13,6 +13,13 @@ namespace {
 LayerShape offered_shape(const attnc_layer_config& config) {
   if (is_present(config.kv_down_weight))
     unsupported("a latent layer is not offered on CUDA; use a CPU target");
+  const auto refuse = [](bool is_set, std::string_view name) {
+    if (is_set) unsupported("a layer's {} is not offered on CUDA; use a CPU target", name);
+  };
+  refuse(config.v_norm, "v_norm");
+  refuse(config.norm_across_heads, "norm_across_heads");
+  refuse(config.distance_bias, "distance_bias");
+  refuse(config.borrows_cache, "borrows_cache");
   return LayerShape(config);
 }
 

@@ -17,9 +17,11 @@
 
 #ifdef __cplusplus
 extern "C" {
-#define ATTNC_INIT_(type) {sizeof(type)}
+#define ATTNC_INIT_(type) \
+  { sizeof(type) }
 #else
-#define ATTNC_INIT_(type) {.struct_size = sizeof(type)}
+#define ATTNC_INIT_(type) \
+  { .struct_size = sizeof(type) }
 #endif
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
@@ -496,6 +498,21 @@ typedef struct attnc_layer_config {
   /* Optional with those: [q_rank, d_model] and [q_rank]. q_weight then has q_rank columns. */
   attnc_matrix q_down_weight, q_down_bias;
   const float* q_down_norm;
+
+  /* The rest are for the CPU alone. */
+  const float* v_norm; /* Optional, [head_dim]: as k_norm, for the values. */
+  /* Not 0: each of q_norm, k_norm and v_norm normalises all of its heads together, as in OLMo 2,
+   * and has head_dim gains for each. No head may then be pruned, or have a gate of 0. */
+  int32_t norm_across_heads;
+
+  /* Optional, [heads, distance_count], as in T5. The count is odd, and the logit of query i and key
+   * j gains column distance_count / 2 + j - i, or else the nearest one. Not for a cross layer. */
+  const float* distance_bias;
+  int64_t distance_count;
+
+  /* Not 0: the layer has no k_weight or v_weight, as in the last layers of Gemma 4. Each call needs
+   * the `cache` that another layer has just appended the same tokens to, and leaves it as it is. */
+  int32_t borrows_cache;
 } attnc_layer_config;
 #define ATTNC_LAYER_CONFIG_INIT ATTNC_INIT_(attnc_layer_config)
 
@@ -631,7 +648,8 @@ ATTNC_API attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_lay
 /* ---- Models ---------------------------------------------------------------------------------- */
 
 /* A folder with config.json and safetensors, as Transformers saves them. One call at a time may use
- * it. `part` is "encoder", "decoder" or "cross", and may be null if the model has only one. */
+ * it. `part` is "encoder", "decoder" or "cross", or a tower, "text" or "vision". It may be null if
+ * the model has only one. */
 typedef struct attnc_model attnc_model;
 
 ATTNC_API attnc_status attnc_model_open(const char* folder, attnc_model** model);
@@ -641,7 +659,8 @@ ATTNC_API attnc_status attnc_model_layers(const attnc_model* model, const char* 
                                           int64_t* count);
 
 /* Reads one layer's tensors, for attnc_layer_create or attnc_prune. The configuration lives until
- * the next read, and no longer than the model. Its proj_weight has d_model rows. */
+ * the next read, and no longer than the model. Its proj_weight has d_model rows. A layer of a
+ * hybrid model that has no softmax attention is ATTNC_UNSUPPORTED. */
 ATTNC_API attnc_status attnc_model_read(attnc_model* model, const char* part, int64_t layer,
                                         const attnc_layer_config** config);
 

@@ -102,6 +102,25 @@ def test_a_latent_layer_without_norms_or_rotation_is_a_plain_one():
     assert error(latent(x, cache=latent.cache(2, 7)), expected) < 1e-5
 
 
+def test_a_borrowed_cache_must_hold_the_tokens_and_their_window():
+    q_w, k_w, v_w, proj_w = torch.randn(4, 16, 16) / 4
+    lender = attnc.Layer((q_w, k_w, v_w), proj_w, 2, window=(3, 0))
+    borrower = attnc.Layer((q_w, None, None), proj_w, 2, window=(3, 0), borrows_cache=True)
+    x, cache = torch.randn(1, 9, 16), lender.cache(1, 5)
+    with pytest.raises(ValueError, match="needs the cache of the layer that makes them"):
+        borrower(x)
+    with pytest.raises(ValueError, match="holds 0 tokens, but the call needs 9"):
+        borrower(x, cache=cache)
+    y = lender(x, cache=cache)
+    with pytest.raises(ValueError, match="holds 5 tokens, but the call needs 6"):
+        borrower(x[:, 6:], cache=cache)
+    assert error(borrower(x[:, 7:], cache=cache), y[:, 7:]) < 1e-6
+    with pytest.raises(ValueError, match="k_weight is absent"):
+        attnc.Layer((q_w, None, None), proj_w, 2)
+    with pytest.raises(ValueError, match="k_weight is given"):
+        attnc.Layer((q_w, k_w, v_w), proj_w, 2, borrows_cache=True)
+
+
 def test_a_context_replaces_what_a_cache_holds():
     layer = attnc.Layer(
         (torch.randn(16, 16), *torch.randn(2, 16, 10)), torch.randn(16, 16), 2, cross=True

@@ -49,6 +49,22 @@ struct AnyLayer {
     c.window_right = -1;
   }
 
+  /// Adds some of the steps that CUDA lacks.
+  void add_cpu_steps() {
+    if (!c.cross && m.chance(0.7)) {
+      c.distance_count = m.pick({1, 3, 21, 601});
+      c.distance_bias = some_floats(m, c.heads * c.distance_count);
+    }
+    if (c.kv_down_weight.data) return;
+    c.norm_across_heads = m.pick({0, 1});
+    if (c.norm_across_heads) {
+      std::ranges::replace(gates, 0.0f, 2.0f);
+      c.q_norm = some_floats(m, c.heads * c.head_dim);
+      c.k_norm = maybe_floats(c.kv_heads * c.head_dim);
+    }
+    c.v_norm = maybe_floats(c.head_dim * (c.norm_across_heads ? c.kv_heads : 1));
+  }
+
   const float* maybe_floats(int64_t count) const {
     return m.chance(0.5) ? some_floats(m, count) : nullptr;
   }
@@ -203,6 +219,60 @@ TEST_P(LayerKinds, StepsThroughABoundedCacheThatIsSavedAndReorderedMatchTheRefer
   }
 }
 
+TEST_P(CpuLayerKinds, DistancesAndWiderNormsMatchTheReferenceWholeAndInSteps) {
+  for (uint32_t seed = 0; seed < 45; ++seed) {
+    memory = Memory(seed);
+    AnyLayer a(memory, kind_for(seed));
+    a.add_cpu_steps();
+    const Layer layer(a.c, options);
+    LayerArgs whole = a.call(2, 45);
+    Cache cache(layer, 2, a.c.has_window ? a.c.window_left + 2 : 50);
+    run_in_steps(memory, a, whole, [&](LayerArgs step) {
+      step.cache = cache.get();
+      layer.run(step);
+    });
+    ASSERT_LE(reference::compare_layer(a.c, whole).relative(), 1e-5) << "seed " << seed;
+
+    whole = a.call(1, seed % 15 == 0 ? 300 : 33);
+    whole.bidirectional = 1;
+    if (!a.c.cross && memory.chance(0.5))
+      whole.mask = memory.normal(ATTNC_F32, {1, 1, memory.pick({1L, whole.length}), whole.length});
+    layer.run(whole);
+    ASSERT_LE(reference::compare_layer(a.c, whole).relative(), 1e-5) << "seed " << seed;
+  }
+}
+
+/// Returns a layer like the one given, but without its keys and values.
+LayerConfig borrowing(LayerConfig c) {
+  c.borrows_cache = 1;
+  c.k_weight = c.v_weight = c.k_bias = c.v_bias = {};
+  c.k_norm = nullptr;
+  if (!c.q_norm) c.norm_epsilon = 0;
+  return c;
+}
+
+TEST_P(CpuLayerKinds, ABorrowerIsALayerWithTheLendersKeysAndValues) {
+  for (uint32_t seed = 0; seed < 30; ++seed) {
+    memory = Memory(seed);
+    AnyLayer a(memory, LayerKind::self);
+    if (a.c.qkv_weight.data) continue;
+    const Layer lender(a.c, options);
+    a.project(a.c.q_weight, a.c.q_bias, a.c.q_weight.rows, a.c.q_weight.columns);
+    const Layer borrower(borrowing(a.c), options);
+    const LayerArgs whole = a.call(2, 45);
+    Cache cache(lender, 2, a.c.has_window ? a.c.window_left + 25 : 45);
+    run_in_steps(memory, a, whole, [&](LayerArgs step) {
+      step.cache = cache.get();
+      LayerArgs first = step;
+      first.y = memory.copy(std::vector<float>(step.length * a.c.proj_weight.rows));
+      lender.run(first);
+      borrower.run(step);
+    });
+    ASSERT_EQ(cache.length(1), whole.length);
+    ASSERT_LE(reference::compare_layer(a.c, whole).relative(), 1e-5) << "seed " << seed;
+  }
+}
+
 TEST_P(CpuLayerKinds, ALatentLayerTakesAPagedCache) {
   for (uint32_t seed = 0; seed < 10; ++seed) {
     memory = Memory(seed);
@@ -346,11 +416,11 @@ TEST(LayerKindsValidation, ACallThatIsStoppedCompletesOrLeavesItsCacheAsItWas) {
 TEST(LayerKindsValidation, AnOptionThatWouldDoNothingIsRefused) {
   Memory memory;
   const LayerConfig plain = make_config(memory, 16, 2, 2, 8);
-  const auto error_with = [&](auto change) {
+  const auto error_with = [&](auto change, attnc_status status = ATTNC_INVALID_ARGUMENT) {
     LayerConfig config = plain;
     change(config);
     attnc_layer* layer = nullptr;
-    return error_of(attnc_layer_create(&config, nullptr, &layer));
+    return error_of(attnc_layer_create(&config, nullptr, &layer), status);
   };
   EXPECT_THAT(error_with([](LayerConfig& c) { c.k_weight = c.proj_weight; }),
               HasSubstr("k_weight is given"));
@@ -358,6 +428,20 @@ TEST(LayerKindsValidation, AnOptionThatWouldDoNothingIsRefused) {
   EXPECT_THAT(error_with([](LayerConfig& c) { c.norm_epsilon = 1; }),
               HasSubstr("nothing is normalised"));
   EXPECT_THAT(error_with([](LayerConfig& c) { c.window_left = 4; }), HasSubstr("has_window is 0"));
+  EXPECT_THAT(error_with([](LayerConfig& c) { c.norm_across_heads = 1; }),
+              HasSubstr("no head is normalised"));
+  const std::vector<float> gates = {0, 1};
+  const auto without_a_head = [&](LayerConfig& c) {
+    c.norm_across_heads = 1;
+    c.k_norm = some_floats(memory, 16);
+    c.gates = gates.data();
+  };
+  EXPECT_THAT(error_with(without_a_head, ATTNC_UNSUPPORTED), HasSubstr("needs every head"));
+  EXPECT_THAT(error_with([&](LayerConfig& c) {
+                c.distance_bias = some_floats(memory, 8);
+                c.distance_count = 4;
+              }),
+              HasSubstr("an odd number"));
   RotaryScaling scaling;
   scaling.rope_type = ATTNC_ROPE_LINEAR;
   scaling.factor = scaling.beta_fast = 2;

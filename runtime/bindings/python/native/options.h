@@ -36,6 +36,11 @@ struct LayerSettings : LayerConfig {
                ? q_weight.rows / std::max<int64_t>(kept_heads ? kept_count : heads, 1)
                : proj_weight.rows / std::max<int64_t>(heads, 1);
   }
+  /// How many gains the queries' normalisation has, and then the keys' or the values'.
+  int64_t q_gains() const { return dim() * (norm_across_heads ? heads : 1); }
+  int64_t kv_gains() const {
+    return norm_across_heads && kv_heads > 0 ? dim() * kv_heads : q_gains();
+  }
   /// How many pairs of a head's components rotate.
   int64_t pairs() const {
     const int64_t most = kv_down_weight.data ? kv_down_weight.rows - kv_up_weight.columns : dim();
@@ -91,9 +96,13 @@ void for_each_option(Args& a, Row row) {
   ATTNC_OPTION("context", Tokens(), a.context_tokens);
 
   ATTNC_OPTION("cross", Flag(), a.cross);
+  ATTNC_OPTION("borrows_cache", Flag(), a.borrows_cache);
   ATTNC_OPTION("gates", Reals(a.heads), a.gates);
-  ATTNC_OPTION("q_norm", Reals(a.dim()), a.q_norm);
-  ATTNC_OPTION("k_norm", Reals(a.dim()), a.k_norm);
+  ATTNC_OPTION("distance_bias", Reals(a.heads, kAny), a.distance_bias, a.distance_count);
+  ATTNC_OPTION("norm_across_heads", Flag(), a.norm_across_heads);
+  ATTNC_OPTION("q_norm", Reals(a.q_gains()), a.q_norm);
+  ATTNC_OPTION("k_norm", Reals(a.kv_gains()), a.k_norm);
+  ATTNC_OPTION("v_norm", Reals(a.kv_gains()), a.v_norm);
   ATTNC_OPTION("q_down_norm", Reals(a.q_weight.columns), a.q_down_norm);
   ATTNC_OPTION("kv_down_norm", Reals(a.kv_up_weight.columns), a.kv_down_norm);
   ATTNC_OPTION("norm_epsilon", Positive(), a.norm_epsilon);

@@ -53,7 +53,8 @@ def checked_weights(inputs: Any, bias: Any, **others: Any) -> Fields:
         required = ["kv_down_weight", "kv_up_weight", "q_weight"]
     elif isinstance(inputs, tuple):
         given = _three(inputs, "weight") | ({} if bias is None else _three(bias, "bias"))
-        required = ["q_weight", "k_weight", "v_weight"]
+        borrows = inputs[1] is None and inputs[2] is None
+        required = ["q_weight"] if borrows else ["q_weight", "k_weight", "v_weight"]
     else:
         given, required = {"qkv_weight": inputs, "qkv_bias": bias}, ["qkv_weight"]
     gpu = on_gpu(given[required[0]])
