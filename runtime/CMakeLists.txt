@@ -80,6 +80,7 @@ add_library(attnc_models OBJECT
   model/files/folder.cpp
   model/files/safetensors.cpp
   model/layer_file.cpp
+  model/layer_types.cpp
   model/loading.cpp
   model/model.cpp
   model/rope.cpp

@@ -50,9 +50,9 @@ bool may_change_attention(const std::string& key, const Json& value) {
 
 Json settings_of(const Fields& given) {
   // In these, null means none or says to derive the value. Elsewhere it stands for the default.
-  static const Words kNullable = {"attn_logit_softcapping", "head_dim",
-                                  "num_key_value_heads",    "q_lora_rank",
-                                  "rope_interleave",        "sliding_window"};
+  static const Words kNullable = {"attn_logit_softcapping", "head_dim",      "num_key_value_heads",
+                                  "per_layer_config",       "q_lora_rank",   "rope_interleave",
+                                  "rope_local_base_freq",   "sliding_window"};
   const Family& family = family_of(given);
   Json settings = Json::parse(family.defaults);
   for (const char* key : {"model_type", "is_causal", "attnc_kept_heads"})
@@ -62,6 +62,7 @@ Json settings_of(const Fields& given) {
     if (settings.contains("rope_theta")) settings.emplace(key, nullptr);
   }
   for (const auto& [key, value] : given.all().items()) {
+    if (std::ranges::count(family.unread, key) > 0) continue;
     const auto synonym = family.synonyms.find(key);
     const std::string& name = synonym == family.synonyms.end() ? key : synonym->second;
     if (!settings.contains(name)) {
@@ -127,6 +128,7 @@ const Family& family_of(const Fields& given) {
       if (given["model_type"] == known.emplace_back(type)) return family;
     }
   }
+  for (const auto& [type, towers] : wrappers()) known.emplace_back(type);
   throw Refusal(given.file(), fmt::format("model_type is {}, but attnc knows only {}",
                                           shown(given["model_type"]), fmt::join(known, ", ")));
 }

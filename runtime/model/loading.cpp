@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <set>
 
@@ -12,24 +11,31 @@
 namespace attnc::model {
 namespace {
 
+Fields settings_of_tower(const Fields& whole, const Tower& tower) {
+  const std::string& key = whole.has(tower.replaced_by) ? tower.replaced_by : tower.key;
+  Json given = whole.has(key) || tower.part.empty() ? whole[key] : Json::object();
+  if (!given.is_object()) whole.reject(key, "it must be an object");
+  if (given["model_type"].is_null()) given["model_type"] = tower.usual;
+  const Fields own(given, whole.file());
+  if (tower.is_only && own["model_type"] != tower.usual) own.refuse("model_type");
+  // Only a Mistral that stands alone is taken for the variant that has types of layer.
+  if (own["model_type"] == "mistral" && own.has("layer_types")) own.refuse("layer_types");
+  return own;
+}
+
 /// A model with images must be known too, since some, like PaliGemma, change how its text attends.
-Fields text_part(const Fields& whole) {
+std::vector<std::pair<std::string_view, Fields>> towers_of(const Fields& whole) {
   const Json& type = whole["model_type"];
   if (!type.is_string() || !wrappers().contains(type)) {
     family_of(whole);
     if (whole.has("text_config")) whole.refuse("text_config");
-    return whole;
+    return {{"", whole}};
   }
   if (!whole.flag("is_causal", true)) whole.refuse("is_causal");
-  Json text = whole["text_config"];
-  if (!text.is_object()) whole.reject("text_config", "it must be an object");
-  const auto& [usual, is_only] = wrappers().at(type);
-  if (text["model_type"].is_null()) text["model_type"] = usual;
-  const Fields part(text, whole.file());
-  if (is_only && part["model_type"] != usual) part.refuse("model_type");
-  // Only a Mistral that stands alone is taken for the variant that has types of layer.
-  if (part["model_type"] == "mistral" && part.has("layer_types")) part.refuse("layer_types");
-  return part;
+  std::vector<std::pair<std::string_view, Fields>> towers;
+  for (const Tower& tower : wrappers().at(type))
+    towers.emplace_back(tower.part, settings_of_tower(whole, tower));
+  return towers;
 }
 
 /// A class is "module.Class", after "owner/repository--" if it is another repository's.
@@ -101,17 +107,20 @@ attnc_dtype dtype_named(const Fields& config, attnc_dtype otherwise) {
 
 }  // namespace
 
-Loading::Loading(const Folder& folder) : settings({}, "") {
+Loading::Loading(const Folder& folder) {
   refuse_other_weights(folder);
   const Fields whole(folder.read_json("config.json"), folder.path_of("config.json"));
   // This names other configs, of which the release of Transformers picks one.
   if (!whole["configuration_files"].empty()) whole.refuse("configuration_files");
-  settings = text_part(whole);
-  for (const Fields* config : std::array<const Fields*, 2>{&settings, &whole}) {
-    refuse_other_code(*config, family_of(settings));
-    refuse_quantising(*config);
-    dtype = dtype_named(*config, dtype);
+  towers = towers_of(whole);
+  for (const auto& [name, settings] : towers) {
+    for (const Fields* config : {&settings, &whole}) {
+      refuse_other_code(*config, family_of(settings));
+      refuse_quantising(*config);
+      dtype = dtype_named(*config, dtype);
+    }
   }
+  type = (towers.size() == 1 ? towers.front().second : whole)["model_type"];
   const char* const key = "transformers_weights";
   if (!whole.has(key)) return;
   if (whole[key].is_string()) weights = whole[key];

@@ -4,6 +4,9 @@
 #include <attnc/attnc.h>
 
 #include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "runtime/model/config.h"
 
@@ -13,7 +16,9 @@ namespace attnc::model {
 struct Loading {
   explicit Loading(const Folder& folder);
 
-  Fields settings;  ///< Those of the language model, which a model with images keeps apart.
+  std::string type;
+  /// The settings of each tower, by its name. A model that is read as one has no name.
+  std::vector<std::pair<std::string_view, Fields>> towers;
   attnc_dtype dtype = ATTNC_F32;  ///< The type that the config says the weights have.
   std::string weights;            ///< The file or the index that the config names, if it names one.
 };

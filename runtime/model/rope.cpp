@@ -21,13 +21,13 @@ Json parameters_of(const Config& config, bool slides) {
   if (older && newer && config["rope_parameters"] != config["rope_scaling"])
     config.reject("rope_scaling", "but rope_parameters says otherwise; keep one of them");
   const char* const key = older ? "rope_scaling" : "rope_parameters";
-  if (!config.has(key)) return Json::parse(config.family().default_rope);
-  Json all = config[key];
-  if (config.has("rope_local_base_freq") && newer) {
+  Json all = config.has(key) ? config[key] : Json::parse(config.family().default_rope);
+  const bool by_type = config.all().contains("rope_local_base_freq");
+  if (by_type && (newer || (!older && !all.empty()))) {
     if (!all.contains("sliding_attention") && !all.contains("full_attention"))
       config.reject(key, "it must have an entry for each type of layer");
     all = Json(all[slides ? "sliding_attention" : "full_attention"]);
-  } else if (config.has("rope_local_base_freq") && older) {
+  } else if (by_type && older) {
     // Releases of Transformers differ in whether they read this family's "type".
     if (!all.contains("rope_type")) config.reject(key, "it must have a rope_type");
     if (slides) all = nullptr;
@@ -36,7 +36,7 @@ Json parameters_of(const Config& config, bool slides) {
   return all.is_null() ? Json::object() : all;
 }
 
-void refuse_unknown(const Fields& given) {
+void refuse_unknown(const Fields& given, const Family& family) {
   static const std::set<std::string> kKnown = {"attention_factor",
                                                "beta_fast",
                                                "beta_slow",
@@ -55,6 +55,8 @@ void refuse_unknown(const Fields& given) {
                                                "truncate",
                                                "type"};
   for (const auto& [key, value] : given.all().items()) {
+    // Text has one position on all the axes, so it does not matter how the pairs are shared out.
+    if (family.position_axes && (key == "mrope_section" || key == "mrope_interleaved")) continue;
     if (!value.is_null() && !kKnown.contains(key)) given.refuse(key);
   }
 }
@@ -107,12 +109,23 @@ void read_yarn(const Fields& given, Rope& rope) {
   rope.score_factor = growth(all) * growth(all);
 }
 
+/// Only a share of the pairs turn, but they pair up and are as fast as if all did.
+std::vector<float> proportional(const Fields& given, double base, int64_t dim, double share) {
+  const auto width = static_cast<double>(dim);
+  std::vector<float> frequencies(dim / 2);
+  for (int64_t i = 0; i < static_cast<int64_t>(share * width / 2); ++i) {
+    frequencies[i] = static_cast<float>(std::pow(base, -2 * static_cast<double>(i) / width) /
+                                        given.positive("factor", 1));
+  }
+  return frequencies;
+}
+
 }  // namespace
 
 Rope::Rope(const Config& config, int64_t dim, bool slides)
     : pairing(config.flag("rope_interleave") ? ATTNC_ROTARY_INTERLEAVED : ATTNC_ROTARY_HALVES) {
   const Fields given(parameters_of(config, slides), config.file());
-  refuse_unknown(given);
+  refuse_unknown(given, config.family());
   const bool local = slides && config.has("rope_local_base_freq");
   base = static_cast<float>(
       given.positive("rope_theta", config.positive(local ? "rope_local_base_freq" : "rope_theta")));
@@ -120,6 +133,11 @@ Rope::Rope(const Config& config, int64_t dim, bool slides)
   const char* const partial = "partial_rotary_factor";
   const Fields& where = given.has(partial) ? given : config;
   const double share = where.positive(partial, 1);
+  if (given["rope_type"] == "proportional" && share <= 1 && !given.has("mscale_all_dim")) {
+    turned = dim;
+    frequencies = proportional(given, base, dim, share);
+    return;
+  }
   if (share != 1 && !config.family().partial_rotary) where.refuse(partial);
   turned = share > 1 ? 0 : static_cast<int64_t>(static_cast<double>(dim) * share);
   if (turned == 0 || turned % 2 != 0)

@@ -3,36 +3,64 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <numeric>
 #include <utility>
 
 #include "runtime/base/tensor.h"
 #include "runtime/model/config.h"
+#include "runtime/model/layer_types.h"
 
 namespace attnc::model {
 namespace {
 
-const Json& entry_for_layer(const Config& config, std::string_view key, int64_t layer) {
-  if (!config[key].is_array() || std::cmp_less_equal(config[key].size(), layer))
-    config.reject(key, "it must be a list with an entry for each layer");
-  return config[key][layer];
+/// Returns the sizes that one layer has in place of the config's.
+Fields own_sizes(const Config& config, int64_t layer, LayerType type) {
+  const Json& listed = config["per_layer_config"];
+  Json own = Json::object();
+  if (listed == true) {
+    if (type == LayerType::full) own["head_dim"] = config.count("global_head_dim");
+    if (type == LayerType::full && config.flag("attention_k_eq_v"))
+      own["num_key_value_heads"] = config["num_global_key_value_heads"];
+    return {own, config.file()};
+  }
+  const char* const rule = "it must have an object under the number of each layer that it lists";
+  if (!listed.is_null() && !listed.is_object()) config.reject("per_layer_config", rule);
+  for (const auto& [number, sizes] : listed.items()) {
+    int64_t index = 0;
+    const char* const end = number.data() + number.size();
+    if (std::from_chars(number.data(), end, index).ptr != end || !sizes.is_object())
+      config.reject("per_layer_config", rule);
+    if (index == layer) own = sizes;
+  }
+  for (const auto& [key, value] : own.items()) {
+    if (key != "head_dim" && key != "num_key_value_heads") Fields(own, config.file()).refuse(key);
+  }
+  return {own, config.file()};
 }
 
-int64_t window_of(const Config& config, int64_t layer) {
-  const int64_t size =
-      config.flag("use_sliding_window", true) ? config.count("sliding_window", 0) : 0;
-  if (config.has("layer_types")) {
-    const Json& type = entry_for_layer(config, "layer_types", layer);
-    if (type == "full_attention") return 0;
-    if (type != "sliding_attention")
-      Fields({{"a layer's type", type}}, config.file()).refuse("a layer's type");
-    if (size == 0) config.reject("layer_types", "but no sliding_window is in use");
-    return size;
-  }
-  if (config.has("sliding_window_pattern"))
-    return (layer + 1) % config.count("sliding_window_pattern") == 0 ? 0 : size;
-  return layer >= config.count("max_window_layers", 0, 0) ? size : 0;
+/// Half of a direction's buckets hold one distance each. The rest widen up to the reach.
+std::vector<int64_t> buckets_of(const Config& config, bool causal) {
+  constexpr int64_t kLongestReach = 1 << 16;
+  const int64_t count = config.count("relative_attention_num_buckets", {}, 4) / (causal ? 1 : 2);
+  const int64_t exact = count / 2;
+  const int64_t reach = config.count("relative_attention_max_distance", {}, exact + 1);
+  if (reach > kLongestReach) config.refuse("relative_attention_max_distance");
+  // These are in f32, as the model's are, since some distances lie on the edge of a bucket.
+  const auto span =
+      static_cast<float>(std::log(static_cast<double>(reach) / static_cast<double>(exact)));
+  const auto bucket = [&](int64_t distance) {
+    if (distance < exact) return distance;
+    const float share = std::log(static_cast<float>(distance) / static_cast<float>(exact)) / span;
+    return std::min(exact + static_cast<int64_t>(share * static_cast<float>(count - exact)),
+                    count - 1);
+  };
+  std::vector<int64_t> buckets;
+  for (int64_t before = reach; before >= 0; --before) buckets.push_back(bucket(before));
+  for (int64_t after = 1; after <= reach; ++after)
+    buckets.push_back(causal ? 0 : count + bucket(after));
+  return buckets;
 }
 
 std::vector<int32_t> kept_heads_of(const Config& config, int64_t layer, int64_t heads) {
@@ -55,11 +83,23 @@ Settings::Settings(const Config& config, const Part& part, int64_t layer)
       cross(part.name == "cross"),
       d_model(config.count("hidden_size")),
       heads(config.count(part.heads)),
-      kv_heads(config.count("num_key_value_heads", heads)),
-      window(window_of(config, layer)),
       softcap(config.positive("attn_logit_softcapping", 0)),
       epsilon(config.positive("rms_norm_eps", 0)) {
+  const LayerType type = type_of_layer(config, layer);
+  if (type == LayerType::other)
+    throw Refusal(config.file(), fmt::format("layer {} has no softmax attention", layer));
+  const Fields own = own_sizes(config, layer, type);
+  kv_heads = own.count("num_key_value_heads", config.count("num_key_value_heads", heads));
+  window = type == LayerType::sliding ? window_size(config) : 0;
+  values_are_keys = config.flag("attention_k_eq_v") && window == 0;
+  borrows = layer >= first_borrower(config);
+  lends = is_lender(config, layer);
+  if (!part.names.buckets.empty()) buckets = buckets_of(config, causal);
+
   if (config.flag("is_causal", causal) != causal && !cross) config.refuse("is_causal");
+  // With "vision" the text stays causal, and an image's tokens come with a mask.
+  const char* const both_ways = "use_bidirectional_attention";
+  if (config.has(both_ways) && config[both_ways] != "vision") config.refuse(both_ways);
   if (heads > runtime::kMaxHeads)
     config.reject(part.heads, fmt::format("the limit is {}", runtime::kMaxHeads));
   if (heads % kv_heads != 0)
@@ -72,13 +112,14 @@ Settings::Settings(const Config& config, const Part& part, int64_t layer)
     head_dim = config.count("qk_nope_head_dim") + shared;
     value_dim = config.count("v_head_dim");
   } else {
-    head_dim = value_dim = config.count("head_dim", d_model / heads);
+    head_dim = value_dim = own.count("head_dim", config.count("head_dim", d_model / heads));
     if (head_dim == 0) config.reject(part.heads, "it must be at most the model's width");
   }
-  if (config.has("rope_theta")) rope.emplace(config, rank > 0 ? shared : head_dim, window > 0);
+  if (rotates(config, layer)) rope.emplace(config, rank > 0 ? shared : head_dim, window > 0);
 
   if (config.flag("scale_attn_weights", true))
     scale /= std::sqrt(config.positive("query_pre_attn_scalar", head_dim));
+  scale = config.positive("attention_multiplier", scale);
   if (config.flag("scale_attn_by_inverse_layer_idx")) scale /= static_cast<double>(layer + 1);
   if (rope && rank > 0) scale *= rope->score_factor;
 
@@ -93,12 +134,13 @@ attnc_layer_config Settings::layer_config() {
   c.scale = static_cast<float>(scale);
   c.bidirectional = causal ? 0 : 1;
   c.cross = cross ? 1 : 0;
+  c.borrows_cache = borrows ? 1 : 0;
   c.softcap = static_cast<float>(softcap);
   c.norm_epsilon = static_cast<float>(epsilon);
   if (window > 0) {
     c.has_window = 1;
     c.window_left = window - 1;
-    c.window_right = -1;
+    c.window_right = causal ? -1 : c.window_left;
   }
   if (std::ssize(kept_heads) < heads) {
     c.kept_heads = kept_heads.data();
@@ -107,6 +149,7 @@ attnc_layer_config Settings::layer_config() {
   if (!rope) return c;
   c.rotary = rope->pairing;
   c.rotary_base = rope->base;
+  if (!rope->frequencies.empty()) c.rotary_frequencies = rope->frequencies.data();
   c.rotary_dim = rope->turned;
   if (rope->scaling.rope_type != 0) c.rotary_scaling = &rope->scaling;
   if (rope->scaling.rope_type == ATTNC_ROPE_LONGROPE) {

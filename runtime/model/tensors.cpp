@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -33,12 +32,12 @@ float element_of(const Array& array, int64_t index) {
   return std::bit_cast<float>(array.dtype == ATTNC_BF16 ? bits << 16 : bits);
 }
 
-/// From each head's q, k and v in turn, to all of q, and then k, and then v.
-void sort_by_projection(Array& array, int64_t heads) {
-  const size_t size = array.bytes.size() / (3 * heads);
+/// From each head's rows of some projections in turn, to all the rows of each projection in turn.
+void sort_by_projection(Array& array, int64_t heads, int64_t projections) {
+  const size_t size = array.bytes.size() / (projections * heads);
   std::string sorted;
-  for (int64_t n = 0; n < 3 * heads; ++n)
-    sorted.append(array.bytes, ((3 * (n % heads)) + (n / heads)) * size, size);
+  for (int64_t n = 0; n < projections * heads; ++n)
+    sorted.append(array.bytes, ((projections * (n % heads)) + (n / heads)) * size, size);
   array.bytes = std::move(sorted);
 }
 
@@ -58,6 +57,7 @@ class TensorReader {
       : config_(config),
         checkpoint_(checkpoint),
         prefix_(scope.prefix),
+        root_(scope.root),
         ignored_(scope.ignored),
         names_(scope.part.names),
         layer_(layer),
@@ -66,11 +66,13 @@ class TensorReader {
         kept_(s_.kept_heads, s_.heads / s_.kv_heads) {}
 
   void read() {
+    // Gemma 4 is published with these, though the layer never uses them.
+    if (s_.borrows) ignored_.insert(ignored_.end(), {names_.k.name, names_.v.name, names_.k_norm});
     const int64_t heads = std::ssize(kept_.heads);
     s_.rank > 0 ? read_latent(heads) : read_inputs(heads);
     read({{names_.out, s_.d_model, c_.proj_weight, c_.proj_bias}}, heads * s_.value_dim);
-    c_.q_norm = gains(names_.q_norm, s_.head_dim);
-    c_.k_norm = gains(names_.k_norm, s_.head_dim);
+    read_norms();
+    if (!s_.buckets.empty()) read_buckets();
     if (!names_.sinks.empty()) {
       const Array& stored = tensor(names_.sinks, {heads});
       std::vector<float>& sinks = layer_.lists.emplace_back(s_.heads);
@@ -101,15 +103,43 @@ class TensorReader {
            s_.d_model);
       return;
     }
-    const std::array<Target, 3> all = {{{names_.q, heads * s_.head_dim, c_.q_weight, c_.q_bias},
-                                        {names_.k, kv_rows, c_.k_weight, c_.k_bias},
-                                        {names_.v, kv_rows, c_.v_weight, c_.v_bias}}};
-    for (const auto* first = all.begin(); first != all.end();) {
-      const auto* const end = std::find_if(
+    std::vector<Target> all = {{names_.q, heads * s_.head_dim, c_.q_weight, c_.q_bias}};
+    if (!names_.gate.name.empty())
+      all.push_back({names_.gate, heads * s_.head_dim, c_.gate_weight, c_.gate_bias});
+    if (!s_.borrows) all.push_back({names_.k, kv_rows, c_.k_weight, c_.k_bias});
+    if (!s_.borrows && !s_.values_are_keys)
+      all.push_back({names_.v, kv_rows, c_.v_weight, c_.v_bias});
+    for (auto first = all.begin(); first != all.end();) {
+      const auto end = std::find_if(
           first, all.end(), [&](const Target& t) { return t.module.name != first->module.name; });
       read({first, end}, s_.d_model);
       first = end;
     }
+    if (!s_.values_are_keys) return;
+    c_.v_weight = c_.k_weight;
+    c_.v_bias = c_.k_bias;
+  }
+
+  void read_norms() {
+    const Family& family = config_.family();
+    const bool across = family.norm_across_heads;
+    c_.norm_across_heads = across ? 1 : 0;
+    c_.q_norm = gains(names_.q_norm, s_.head_dim * (across ? s_.heads : 1));
+    if (s_.borrows) return;
+    c_.k_norm = gains(names_.k_norm, s_.head_dim * (across ? s_.kv_heads : 1));
+    if (family.normalises_values) c_.v_norm = layer_.lists.emplace_back(s_.head_dim, 1.0f).data();
+  }
+
+  void read_buckets() {
+    const Array& stored = tensor_named(root_ + names_.buckets,
+                                       {config_.count("relative_attention_num_buckets"), s_.heads});
+    std::vector<float>& biases = layer_.lists.emplace_back();
+    for (int64_t h = 0; h < s_.heads; ++h) {
+      for (const int64_t bucket : s_.buckets)
+        biases.push_back(element_of(stored, (bucket * s_.heads) + h));
+    }
+    c_.distance_bias = biases.data();
+    c_.distance_count = std::ssize(s_.buckets);
   }
 
   void read_latent(int64_t heads) {
@@ -133,7 +163,8 @@ class TensorReader {
     for (const Target& target : targets) rows += target.rows;
     const auto matrix = [&](const char* kind, const std::vector<int64_t>& shape) {
       Array& array = tensor(module.name + kind, shape);
-      if (names_.by_head && targets.size() > 1) sort_by_projection(array, std::ssize(kept_.heads));
+      if (names_.by_head && targets.size() > 1)
+        sort_by_projection(array, std::ssize(kept_.heads), std::ssize(targets));
       return attnc_dense(array.bytes.data(), array.dtype, shape[0],
                          shape.size() == 2 ? shape[1] : 1);
     };
@@ -161,7 +192,11 @@ class TensorReader {
   }
 
   Array& tensor(const std::string& short_name, const std::vector<int64_t>& shape) {
-    const std::string& name = *used_.insert(prefix_ + short_name).first;
+    return tensor_named(prefix_ + short_name, shape);
+  }
+
+  Array& tensor_named(const std::string& name, const std::vector<int64_t>& shape) {
+    used_.insert(name);
     const Safetensors& file = checkpoint_.file_of(name);
     Array& array = layer_.matrices.emplace_back(file.read(name));
     if (array.shape == shape) return array;
@@ -172,8 +207,8 @@ class TensorReader {
 
   const Config& config_;
   Checkpoint& checkpoint_;
-  const std::string& prefix_;
-  const std::vector<std::string>& ignored_;
+  const std::string &prefix_, &root_;
+  std::vector<std::string> ignored_;
   const Names& names_;
   LoadedLayer& layer_;
   const Settings& s_;

@@ -27,6 +27,7 @@ struct Scope {
   const Part& part;
   /// Tensors and modules after the prefix that are no part of the attention. Any other is refused.
   std::vector<std::string> ignored;
+  std::string root;  ///< The start of the prefix, which the model's other tensors have too.
 };
 
 std::unique_ptr<LoadedLayer> read_layer(const Config& config, Checkpoint& checkpoint,

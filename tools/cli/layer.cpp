@@ -119,7 +119,7 @@ void add_layer(CLI::App& app) {
   model->needs(
       command.add_option("--layer", a->layer, "Which of its layers, from 0")->needs(model));
   command.add_option("--part", a->part, "Which kind of attention, if it has several")
-      ->check(CLI::IsMember({"encoder", "decoder", "cross"}))
+      ->check(CLI::IsMember({"encoder", "decoder", "cross", "text", "vision"}))
       ->needs(model);
   command
       .add_option("--context", a->context, "What a cross layer attends to, shaped as the input is")

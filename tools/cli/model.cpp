@@ -17,6 +17,7 @@ template <class Visit>
 void for_each_layer(model::Model& model, Visit visit) {
   for (const std::string_view part : model.parts()) {
     for (int64_t layer = 0; layer < model.layers(part); ++layer) {
+      if (!model.attends(part, layer)) continue;
       const model::Settings settings = model.settings(part, layer);
       visit(settings, runtime::type_name(model.weight_type(part, layer)));
     }

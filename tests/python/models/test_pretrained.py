@@ -4,6 +4,8 @@ import copy
 import json
 import pickle
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import attnc
-from families import CONFIGS, YARN, attention_calls, inputs_for, tiny_model
+from families import CONFIGS, GEMMA4, TOWERS, YARN, attention_calls, inputs_for, tiny_model
 from support import BUILD, ROOT, cli, error, run
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,7 +36,7 @@ def check_every_layer(model, folder, **sizes):
     for call in attention_calls(model, **inputs_for(model.config, **sizes)):
         layer = layer_for(folder, call)
         assert error(layer(call.x, context=call.context), call.y) < 1e-4, (call.part, call.layer)
-        if call.part != "encoder":
+        if call.causal or call.part == "cross":
             assert error(token_by_token(layer, call), call.y) < 1e-4, (call.part, call.layer)
 
 
@@ -62,6 +64,8 @@ def test_each_family_matches_its_own_attention(name, tmp_path):
         "google-bert/bert-base-uncased",
         "google/vit-base-patch16-224",
         "openai/whisper-tiny",
+        "facebook/dinov2-small",
+        "google-t5/t5-small",
     ],
 )
 def test_every_layer_of_a_real_model(download, name):
@@ -69,6 +73,99 @@ def test_every_layer_of_a_real_model(download, name):
     torch.manual_seed(0)
     model = hf.AutoModel.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     check_every_layer(model, folder, batch=1, length=20)
+
+
+def test_a_name_on_the_hub(download, tmp_path, monkeypatch):
+    folder, x = download(SMOL), torch.randn(3, 576)
+    monkeypatch.chdir(tmp_path)
+    by_name = attnc.Layer.from_pretrained(SMOL, 2, revision="main")
+    assert torch.equal(by_name(x), attnc.Layer.from_pretrained(folder, 2)(x))
+    saved("llama", tmp_path / SMOL)
+    assert attnc.Layer.from_pretrained(SMOL, 0).d_model == 64
+    with pytest.raises(ValueError, match="revision is given"):
+        attnc.Layer.from_pretrained(SMOL, 0, revision="main")
+
+
+def test_a_name_that_cannot_be_downloaded(monkeypatch):
+    def offline(*_args, **_options):
+        raise OSError("no network")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    with pytest.raises(ValueError, match=r"'a/b' is not a folder, .* downloaded: no network"):
+        attnc.Layer.from_pretrained("a/b", 0)
+    with pytest.raises(ValueError, match="this is not a folder"):
+        attnc.Layer.from_pretrained(Path("a/b"), 0)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(ValueError, match="install huggingface_hub"):
+        attnc.Layer.from_pretrained("a/b", 0)
+
+
+@pytest.mark.parametrize(("buckets", "reach"), [(32, 128), (64, 256), (8, 32), (13, 100)])
+def test_every_distance_is_in_the_bucket_that_t5_gives_it(buckets, reach, tmp_path):
+    sizes = {"relative_attention_num_buckets": buckets, "relative_attention_max_distance": reach}
+    model = tiny_model("t5", **sizes, num_layers=1, num_decoder_layers=1)
+    model.save_pretrained(tmp_path)
+    check_every_layer(model, tmp_path, batch=1, length=reach + 20)
+    call = attention_calls(model, **inputs_for(model.config))[0]
+    assert error(pickle.loads(pickle.dumps(layer_for(tmp_path, call)))(call.x), call.y) < 1e-4
+
+
+def test_dinov2_under_the_names_of_its_modules(tmp_path):
+    check_every_layer(saved("dinov2", tmp_path, save_original_format=False), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["clip", "siglip"])
+def test_a_tower_that_is_saved_alone(name, tmp_path):
+    model = tiny_model(name)
+    for call in attention_calls(model, **inputs_for(model.config)):
+        getattr(model, f"{call.part}_model").save_pretrained(tmp_path)
+        assert error(attnc.Layer.from_pretrained(tmp_path, call.layer)(call.x), call.y) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5", "granite 4"])
+def test_a_hybrid_model_has_only_its_softmax_layers(name, tmp_path):
+    saved(name, tmp_path)
+    with pytest.raises(ValueError, match="layer 0 has no softmax attention"):
+        output_of(tmp_path, 0)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4 with values from keys"])
+@pytest.mark.parametrize("step", [1, 30])
+def test_the_last_layers_of_gemma_4_borrow_the_caches_of_earlier_ones(name, step, tmp_path):
+    types = ["sliding_attention", "full_attention"] * 2
+    fields = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": types}
+    model = tiny_model(name, **({"text_config": GEMMA4 | fields} if name == "gemma4" else fields))
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    unused = {key.replace(".0.", ".2."): x.clone() for key, x in tensors.items() if "k_" in key}
+    save_file(unused | tensors, tmp_path / "model.safetensors")
+
+    calls = attention_calls(model, **inputs_for(model.config))
+    layers = [pickle.loads(pickle.dumps(layer_for(tmp_path, call))) for call in calls]
+    caches = [layers[0].cache(2, 6 + step), layers[1].cache(2, 30)] * 2
+    for part in torch.arange(30).split(step):
+        for call, layer, cache in zip(calls, layers, caches, strict=True):
+            assert error(layer(call.x[:, part], cache=cache), call.y[:, part]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("modernbert", {"position_embedding_type": "sans_pos", "global_rope_theta": 1.6e5}),
+        ("smollm3", {"max_window_layers": 28}),
+        ("lfm2", {}),
+        ("qwen3_moe", {"max_window_layers": 48}),
+        ("qwen3_5_moe", {"attn_output_gate": True}),
+        ("gemma4 with values from keys", {"use_bidirectional_attention": "vision"}),
+        ("t5", {}),
+        ("clip", {"text_config": {"hidden_size": 8}, "text_config_dict": TOWERS["text_config"]}),
+    ],
+)
+def test_a_config_that_leaves_transformers_to_derive_the_rest(name, published, tmp_path):
+    model = saved(name, tmp_path)
+    kind, fields = CONFIGS[name]
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | fields | published))
+    check_every_layer(model, tmp_path)
 
 
 def test_longrope_never_mixes_its_factors_in_a_cache(tmp_path):
@@ -231,6 +328,12 @@ def test_a_setting_that_is_not_understood_is_refused_by_name(changes, message, t
     ("name", "changes", "message"),
     [
         ("bert", {"is_causal": True}, "is_causal is true"),
+        ("mpnet", {"relative_attention_num_buckets": 64}, "num_buckets is 64"),
+        ("modernbert", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "rope_scaling is"),
+        ("modernbert", {"sliding_window": 3}, "sliding_window is 3"),
+        ("qwen3_5_moe", {"attn_output_gate": False}, "attn_output_gate is false"),
+        ("gemma4 with values from keys", {"use_bidirectional_attention": "all"}, '"all"'),
+        ("gemma4 with values from keys", {"per_layer_config": {"01": {"skip": ["mlp"]}}}, "skip"),
         (
             "gemma2",
             {"model_type": "paligemma", "text_config": {"model_type": "gemma2"}},
@@ -432,7 +535,7 @@ def test_generate_tune_and_link_for_a_model(tmp_path):
     [
         name
         for name, (kind, _) in CONFIGS.items()
-        if kind not in ("vit", "whisper") and "cross" not in name and "as a" not in name
+        if kind in attnc._native.text_families() and "cross" not in name and "as a" not in name
     ],
 )
 def test_a_pruned_model_is_saved_and_loaded(name, tmp_path):

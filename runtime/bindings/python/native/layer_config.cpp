@@ -1,6 +1,7 @@
 #include "runtime/bindings/python/native/layer_config.h"
 
 #include <array>
+#include <span>
 #include <sstream>
 #include <type_traits>
 
@@ -42,8 +43,11 @@ nb::dict saved(LayerSettings& settings) {
                                  const auto& last) {
     if (field == T{}) return;
     if constexpr (std::is_pointer_v<T>) {
-      auto length = static_cast<size_t>(kind.shape[0]);
-      if constexpr (std::is_same_v<T, const int32_t*>) length = last;
+      size_t length = 1;
+      for (int64_t extent : std::span(kind.shape).first(kind.rank)) {
+        if constexpr (requires { extent = last; }) extent = extent == kinds::kAny ? last : extent;
+        length *= extent;
+      }
       fields[key] = nb::ndarray<nb::numpy, std::remove_pointer_t<T>>(field, {length})
                         .cast(nb::rv_policy::copy);
     } else {
@@ -99,7 +103,7 @@ nb::dict text_families() {
   const nb::object record = nb::module_::import_("types").attr("SimpleNamespace");
   const nb::dict all;
   for (const model::Family& family : model::families()) {
-    if (!family.reads_tokens) continue;
+    if (!family.has_head_tools) continue;
     const model::Part& part = family.parts.front();
     const model::Names& n = part.names;
     for (const std::string_view type : family.types) {

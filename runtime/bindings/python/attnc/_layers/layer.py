@@ -20,8 +20,10 @@ from .._scalars import integer
 from .._statistics import Statistics
 from .._tensors import refuse_tracer, torch_of
 from .config import Fields, Latent, checked_weights, scaling_options
+from .hub import folder_of
 
 _OPTIONS = frozenset([*_native.layer_options, "sequences"])
+_PARTS = ("encoder", "decoder", "cross", "text", "vision")
 
 
 def _unpacked_type(matrix: Any) -> str:
@@ -48,10 +50,15 @@ class Layer:
 
     `causal` is what a call is unless it says otherwise. `scale`, `window`, `softcap`,
     `alibi_slopes` and `sinks` are as for attention. A `cross` layer takes its keys and values from
-    a call's context, and needs the three weights apart.
+    a call's context, and needs the three weights apart. With `borrows_cache` the second and third
+    are None, and each call takes the cache that another layer has just appended its tokens to.
 
-    `q_norm` and `k_norm`, of [head_dim], are the gains of an RMS normalisation of each head, with
-    `norm_epsilon` (1e-6).
+    `q_norm`, `k_norm` and `v_norm`, of [head_dim], are the gains of an RMS normalisation of each
+    head, with `norm_epsilon` (1e-6). With `norm_across_heads`, each normalises all of its heads
+    together, and has head_dim gains for each.
+
+    `distance_bias` is [heads, 2 * reach + 1]. The logit of query i and key j gains its column
+    reach + j - i, or else the nearest one.
 
     `rotary` pairs components as "halves" (Llama) or "interleaved" (GPT-J). It turns the first
     `rotary_dim` of them, by `rotary_frequencies` or else by the powers of `rotary_base` (10000).
@@ -101,23 +108,23 @@ class Layer:
         cls,
         folder: str | os.PathLike[str],
         layer: int,
-        part: Literal["encoder", "decoder", "cross"] | None = None,
+        part: Literal["encoder", "decoder", "cross", "text", "vision"] | None = None,
         *,
+        revision: str | None = None,
         gates: Any = None,
         kernels: Kernels = STOCK,
         arithmetic: str | None = None,
     ) -> "Layer":
         """One layer of the model in a folder with config.json and safetensors, as it computes it.
 
+        "owner/name" that is no folder is downloaded from the Hugging Face Hub, at `revision`.
         A model with several kinds of attention needs `part`. If PyTorch has been imported, the
         layer runs on its threads.
         """
-        path = os.fsencode(folder)
-        if b"\0" in path:
-            raise ValueError(f"folder is {folder!r}, which has a null character")
-        if part not in (None, "encoder", "decoder", "cross"):
-            raise ValueError(f"part is {part!r}; it must be 'encoder', 'decoder', 'cross' or None")
-        config, weights = _native.Model(path).read(integer(layer, "layer"), part)
+        if part not in (None, *_PARTS):
+            raise ValueError(f"part is {part!r}; it must be None or one of {', '.join(_PARTS)}")
+        index = integer(layer, "layer")
+        config, weights = _native.Model(folder_of(folder, revision)).read(index, part)
         config = _fields(config, weights, {"gates": gates})
         torch = sys.modules.get("torch")
         self = object.__new__(cls)
