@@ -48,12 +48,8 @@ bool may_change_attention(const std::string& key, const Json& value) {
          !has_word(key, kHarmlessSigns) && !kHarmless.contains(key);
 }
 
-Json settings_of(const Fields& given) {
-  // In these, null means none or says to derive the value. Elsewhere it stands for the default.
-  static const Words kNullable = {"attn_logit_softcapping", "head_dim",      "num_key_value_heads",
-                                  "per_layer_config",       "q_lora_rank",   "rope_interleave",
-                                  "rope_local_base_freq",   "sliding_window"};
-  const Family& family = family_of(given);
+/// Returns the family's own settings, and those that any family or any rotary embedding has.
+Json defaults_of(const Family& family) {
   Json settings = Json::parse(family.defaults);
   for (const char* key : {"model_type", "is_causal", "attnc_kept_heads"})
     settings.emplace(key, nullptr);
@@ -61,6 +57,16 @@ Json settings_of(const Fields& given) {
                           "original_max_position_embeddings"}) {
     if (settings.contains("rope_theta")) settings.emplace(key, nullptr);
   }
+  return settings;
+}
+
+Json settings_of(const Fields& given) {
+  // In these, null means none or says to derive the value. Elsewhere it stands for the default.
+  static const Words kNullable = {"attn_logit_softcapping", "head_dim",      "num_key_value_heads",
+                                  "per_layer_config",       "q_lora_rank",   "rope_interleave",
+                                  "rope_local_base_freq",   "sliding_window"};
+  const Family& family = family_of(given);
+  Json settings = defaults_of(family);
   for (const auto& [key, value] : given.all().items()) {
     if (std::ranges::count(family.unread, key) > 0) continue;
     const auto synonym = family.synonyms.find(key);

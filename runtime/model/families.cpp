@@ -21,7 +21,7 @@ Names usual(std::string_view inputs_bias, std::string_view out_bias) {
 }
 
 template <class Value>
-Names with(Names names, Value Names::*member, const std::type_identity_t<Value>& value) {
+Names with(Names names, Value Names::* member, const std::type_identity_t<Value>& value) {
   names.*member = value;
   return names;
 }

@@ -28,7 +28,7 @@ bool attends_in_hybrid(const Config& config, int64_t layer) {
   if (config.has("full_attention_interval"))
     return ends_period(config, "full_attention_interval", layer);
   const Json& listed = config["full_attn_idxs"];
-  return listed == true || std::find(listed.begin(), listed.end(), layer) != listed.end();
+  return listed == true || std::ranges::count(listed, Json(layer)) > 0;
 }
 
 bool slides(const Config& config, int64_t layer) {

@@ -12,7 +12,8 @@ namespace attnc::model {
 namespace {
 
 Fields settings_of_tower(const Fields& whole, const Tower& tower) {
-  const std::string& key = whole.has(tower.replaced_by) ? tower.replaced_by : tower.key;
+  const bool is_replaced = !tower.replaced_by.empty() && whole.has(tower.replaced_by);
+  const std::string& key = is_replaced ? tower.replaced_by : tower.key;
   Json given = whole.has(key) || tower.part.empty() ? whole[key] : Json::object();
   if (!given.is_object()) whole.reject(key, "it must be an object");
   if (given["model_type"].is_null()) given["model_type"] = tower.usual;

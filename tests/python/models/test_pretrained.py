@@ -129,6 +129,12 @@ def test_a_hybrid_model_has_only_its_softmax_layers(name, tmp_path):
         output_of(tmp_path, 0)
 
 
+def test_generate_skips_the_layers_that_do_not_attend(tmp_path):
+    saved("lfm2", tmp_path)
+    cli("generate", "--model", tmp_path, "--target", "avx2", "-o", tmp_path / "out")
+    assert (tmp_path / "out" / "liblfm2.a").exists()
+
+
 @pytest.mark.parametrize("name", ["gemma4", "gemma4 with values from keys"])
 @pytest.mark.parametrize("step", [1, 30])
 def test_the_last_layers_of_gemma_4_borrow_the_caches_of_earlier_ones(name, step, tmp_path):
