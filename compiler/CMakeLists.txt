@@ -31,6 +31,7 @@ add_library(attnc_cpu_kernels OBJECT
   cpu/kernels/prefill.cpp
   cpu/kernels/projection.cpp
   cpu/kernels/quantising.cpp
+  cpu/kernels/short.cpp
   cpu/kernels/softmax.cpp
   cpu/kernels/staging.cpp
   cpu/kernels/statistics.cpp)

@@ -70,6 +70,9 @@ add_library(attnc_runtime OBJECT
   threads/cores.cpp
   threads/pool.cpp)
 
+# A vector load of fields that were just stored one by one stalls, and short heads feel each stall.
+target_compile_options(attnc_runtime PRIVATE -fno-tree-slp-vectorize)
+
 # The reader of models has objects of its own, so a static link takes it only if it is called.
 add_library(attnc_models OBJECT
   api/model.cpp

@@ -85,6 +85,7 @@ class TargetPlanner {
       }
     }
     plan_shared(table);
+    plan_short(table);
     for (const Arithmetic arithmetic : abi::kArithmetics) {
       if (arithmetic != Arithmetic::f32 &&
           heads.front().prefill[arithmetic].arithmetic == arithmetic)
@@ -148,7 +149,24 @@ class TargetPlanner {
     add_product<cpu::prefill_weighted_sum>(table.weighted_sum, id, "_weigh", s.weighted_sum,
                                            value_dim, id.arithmetic);
     table.blocking = staged_blocking(s, tuned);
+    table.blocking.short_keys = s.short_keys;
+    table.blocking.short_rows = s.short_rows;
     table.arithmetic = id.arithmetic;
+  }
+
+  void plan_short(abi::TargetKernels& table) {
+    const cpu::ShortSchedule s = cpu::short_schedule(target_);
+    begin_unit("short_score");
+    add<cpu::short_score>(table.short_products.score, "product", s.tile);
+    begin_unit("short_weigh");
+    add<cpu::short_weighted_sum>(table.short_products.weighted_sum, "product", s.tile);
+    table.short_products.blocking = staged_blocking(s, false);
+    begin_unit("short_steps");
+    add<cpu::short_softmax>(table.short_steps.softmax[Arithmetic::f32], "softmax");
+    add<cpu::drop>(table.short_steps.drop, "drop", true);
+    begin_unit("short_spec");
+    add<cpu::adjust>(table.short_steps.adjust, "adjust", std::cref(spec_),
+                     cpu::Adjusting::short_tile);
   }
 
   void plan_backward(const KernelId& id, abi::Backward& table) {
@@ -199,14 +217,14 @@ class TargetPlanner {
 
   void plan_shared(abi::TargetKernels& table) {
     begin_unit("spec");
-    add<cpu::adjust>(table.adjust, "adjust", std::cref(spec_), cpu::Adjusting::forward);
+    add<cpu::adjust>(table.steps.adjust, "adjust", std::cref(spec_), cpu::Adjusting::forward);
     add<cpu::adjust>(table.adjust_chosen, "adjust_chosen", std::cref(spec_),
                      cpu::Adjusting::chosen_keys);
     if (!spec_.mask.empty()) add<cpu::classify>(table.classify, "classify", std::cref(spec_));
     begin_unit("shared");
     add<cpu::scan_mask>(table.scan_mask, "scan_mask");
-    add<cpu::softmax>(table.softmax[Arithmetic::f32], "softmax", Arithmetic::f32);
-    add<cpu::drop>(table.drop, "drop");
+    add<cpu::softmax>(table.steps.softmax[Arithmetic::f32], "softmax", Arithmetic::f32);
+    add<cpu::drop>(table.steps.drop, "drop", false);
     add<cpu::merge>(table.merge, "merge");
     add<cpu::from_logit>(table.from_logit, "from_logit");
     add<cpu::to_logit>(table.to_logit, "to_logit");
@@ -223,10 +241,9 @@ class TargetPlanner {
       if (!stored && is_blocked(type)) continue;
       begin_unit(named("moves"));
       add<cpu::widen>(table.widen.at(slot(type)), named("widen"), type);
-      if (stored) add<cpu::pack>(table.pack.at(slot(type)), named("pack"), type);
-      if (stored || type == DType::f32) {
-        add<cpu::narrow>(table.narrow.at(slot(type)), named("narrow"), type);
-      }
+      if (!stored && type != DType::f32) continue;
+      add<cpu::pack>(table.pack.at(slot(type)), named("pack"), type);
+      add<cpu::narrow>(table.narrow.at(slot(type)), named("narrow"), type);
     }
   }
 
@@ -234,7 +251,7 @@ class TargetPlanner {
     abi::Quantisers& kernels = table.quantisers[arithmetic];
     begin_unit(fmt::format("shared_in_{}{}", name_of(arithmetic),
                            target_.zero_point(arithmetic) != 0 ? "_biased" : ""));
-    add<cpu::softmax>(table.softmax[arithmetic], "softmax", arithmetic);
+    add<cpu::softmax>(table.steps.softmax[arithmetic], "softmax", arithmetic);
     add<cpu::transpose>(kernels.transpose, "transpose", arithmetic);
     add<cpu::quantise_weights>(kernels.quantise_weights, "quantise_weights", arithmetic);
     if (spec_.backward && !is_integer(arithmetic)) {

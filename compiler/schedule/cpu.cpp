@@ -62,12 +62,25 @@ PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
       .edge_rows = long_blocks || target.lanes < 16 ? 12 : 24,
       .item_rows = (target.lanes < 16 ? 384 : 768) * (narrow && small ? 2 : 1),
       .prefetch = 1,
+      .short_keys = narrow ? 24 : 96,
+      .short_rows = narrow ? 32 : 96,
   };
+}
+
+ShortSchedule short_schedule(const CpuTarget& target) {
+  const RegisterTile tile = general_tile(target);
+  return {.tile = tile,
+          .key_block = 96,
+          .tile_rows = std::min(abi::kMaxShortRows, 4 * target.lanes),
+          .edge_rows = 16,
+          .item_rows = 256,
+          .prefetch = 1};
 }
 
 // Blocks of floats are read fastest at about 32 KB, which mostly stays in L1. A quantised or
 // latent cache is bound by arithmetic, and longer blocks spend less time between kernels.
 DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache) {
+  if (head.dim == dsl::HeadShape::kAny) head = {64, 64};
   const unsigned key_bytes = bytes_in(cache, head.dim + head.value_dim);
   const unsigned block_bytes = (is_quantised(cache) || head.dim > 256 ? 144U : 32U) << 10;
   return {

@@ -17,6 +17,14 @@ struct PrefillSchedule {
   RegisterTile score;         ///< Query rows x vectors of keys.
   RegisterTile weighted_sum;  ///< Query rows x vectors of value components.
   int key_block, tile_rows, edge_rows, item_rows, prefetch;  ///< See abi::Blocking.
+  int short_keys, short_rows;                                ///< Likewise.
+};
+
+/// Few keys, or too few query rows to repay staging: the queries are in the lanes. It serves every
+/// head, so it has no knobs but the two of prefill that say where it ends.
+struct ShortSchedule {
+  RegisterTile tile;  ///< Keys x vectors of queries, and query rows x vectors of value components.
+  int key_block, tile_rows, edge_rows, item_rows, prefetch;  ///< See abi::Blocking.
 };
 
 /// Few query rows: keys and values are read once, where they are.
@@ -41,6 +49,7 @@ struct ProjectionSchedule {
 
 PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
                                 abi::Arithmetic arithmetic);
+ShortSchedule short_schedule(const CpuTarget& target);
 DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache);
 DecodeSchedule default_integer_decode(const CpuTarget& target);
 BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head,

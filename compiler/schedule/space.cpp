@@ -36,7 +36,9 @@ std::vector<Knob> knobs(PrefillSchedule& s) {
           {"tile_rows", &s.tile_rows, 1, 256, {24, 48, 60, 96}, true},
           {"edge_rows", &s.edge_rows, 1, 256, {12, 24, 30, 48}},
           {"item_rows", &s.item_rows, 1, 2048, {192, 384, 768, 1536}},
-          {"prefetch", &s.prefetch, 0, 1, {0, 1}}};
+          {"prefetch", &s.prefetch, 0, 1, {0, 1}},
+          {"short_keys", &s.short_keys, 0, 1 << 20, {0, 32, 64, 128, 256, 512, 1024}},
+          {"short_rows", &s.short_rows, 0, 1 << 20, {0, 32, 64, 128}}};
 }
 
 std::vector<Knob> knobs(DecodeSchedule& s) {
@@ -205,11 +207,10 @@ std::vector<KernelId> tensor_core_kernels(const dsl::Spec& spec, abi::Target tar
   return kernels;
 }
 
-/// In f32, decode is compiled for one head, and reads no part of a block.
+/// Decode reads no part of a block.
 bool is_offered_in_f32(const KernelId& kernel) {
-  if (kernel.stage != Stage::decode) return true;
-  return kernel.head.dim != dsl::HeadShape::kAny &&
-         (!is_blocked(kernel.type) || kernel.head.has_whole_blocks());
+  return kernel.stage != Stage::decode || !is_blocked(kernel.type) ||
+         kernel.head.has_whole_blocks();
 }
 
 }  // namespace

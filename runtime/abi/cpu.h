@@ -32,7 +32,13 @@ constexpr Integer odd_lines(const Integer& width) {
 inline constexpr int kFewRows = 16;
 
 inline constexpr int kMaxKeyBlock = 256;
-inline constexpr int kScoreStride = odd_lines(kMaxKeyBlock);  ///< Of every tile of scores.
+inline constexpr int kScoreStride = odd_lines(kMaxKeyBlock);  ///< Of a tile of scores.
+
+/// The short schedule has the queries in the lanes, so its tiles of scores are transposed. Where
+/// its kernels take `rows` and `vectors`, those count keys and vectors of queries. They read and
+/// write whole vectors of each table that has an entry for each query.
+inline constexpr int kMaxShortRows = 64;
+inline constexpr int kShortStride = odd_lines(kMaxShortRows);
 
 /// Of a tile of weights as words along its rows.
 constexpr int weight_stride(Arithmetic arithmetic) {
@@ -126,10 +132,12 @@ struct Operand {
   Rows rows;
   const float* scales;     ///< One for each row, of integers only.
   const int32_t* offsets;  ///< Likewise, of staged keys against a zero point only.
+  int32_t stride;          ///< Of the short schedule only, whose `staged` rows may lie anywhere.
 };
 
 /// scores = queries * keys^T. Queries and staged keys have `dim` padded to whole vectors, and the
-/// queries a stride of odd_lines of their words.
+/// queries a stride of odd_lines of their words. In the short schedule, the queries are in strips
+/// and the keys are not padded.
 struct ScoreArgs {
   const void* queries;
   const float* query_scales;  ///< One for each row, unless the arithmetic is f32.
@@ -152,7 +160,7 @@ struct AdjustArgs {
   float* inputs;  ///< What the spec's score took as `s`. That kernel writes it if `keeps_inputs`.
   const int32_t *positions, *heads, *band_begins, *band_ends;
   const float *slopes, *mask_slopes;
-  const float* bias;
+  const float* bias;  ///< In the short schedule it is in strips, of the depth `bias_stride`.
   const void* params;
   const int32_t* keys;  ///< The position of each key. Only the kernel for chosen keys reads it.
   Steps steps;
@@ -199,7 +207,7 @@ struct DropArgs {
 };
 
 /// output = rescale * output + weights * values. Staged values are padded with zeros to whole
-/// vectors of keys, at a stride of odd_lines(dim).
+/// vectors of keys, at a stride of odd_lines(dim). The short schedule pads only their rows.
 struct WeightedSumArgs {
   void* weights;
   const float* weight_scales;  ///< One for each row, of integers only.

@@ -25,6 +25,8 @@ struct Blocking {
   int32_t prefetch;   ///< Whether the next block is prefetched.
   int32_t streams;    ///< The lists that the products take their prefetches from.
   int32_t tuned;
+  /// Prefill leaves to the short schedule a sequence with at most so many keys, or so many rows.
+  int32_t short_keys, short_rows;
 };
 
 /// The two products of attention under one schedule. Null if they were not generated.
@@ -33,6 +35,13 @@ struct Products {
   Kernel<WeightedSumArgs> weighted_sum;
   Blocking blocking;
   Arithmetic arithmetic;
+};
+
+/// The steps between the two products, for one layout of their tile.
+struct TileSteps {
+  Kernel<AdjustArgs> adjust;
+  ByArithmetic<Kernel<SoftmaxArgs>> softmax;
+  Kernel<DropArgs> drop;
 };
 
 /// The five products of the backward pass, likewise.
@@ -95,14 +104,14 @@ struct TargetKernels {
   int32_t lanes;
   std::array<Kernel<WidenArgs>, kTypeCount> widen, pack;
   std::array<Kernel<NarrowArgs>, kTypeCount> narrow;
-  Kernel<AdjustArgs> adjust, adjust_chosen;
+  Products short_products;  ///< In f32, for any head dimension.
+  TileSteps steps, short_steps;
+  Kernel<AdjustArgs> adjust_chosen;
   Kernel<ClassifyArgs> classify;  ///< Null if the spec has no mask.
   Kernel<ScanMaskArgs> scan_mask;
   ByArithmetic<Quantisers> quantisers;
   /// Decode on a quantised cache's own integers, for any head dimensions in whole blocks.
   ByArithmetic<std::array<Products, kTypeCount>> integer_decode;
-  ByArithmetic<Kernel<SoftmaxArgs>> softmax;
-  Kernel<DropArgs> drop;
   Kernel<MergeArgs> merge;
   Kernel<RowArgs> from_logit, to_logit;
   Kernel<SummariseArgs> summarise;

@@ -22,6 +22,7 @@ struct Range {
   bool empty() const { return end <= begin; }
   int64_t last() const { return end - 1; }
 
+  bool operator==(const Range&) const = default;
   Range operator&(Range other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }

@@ -41,7 +41,7 @@ std::string arithmetics_in(const attnc_library& library) {
   std::vector<abi::Arithmetic> all(abi::kArithmetics.begin(), abi::kArithmetics.end());
   std::erase_if(all, [&](abi::Arithmetic arithmetic) {
     return std::ranges::none_of(std::span(library.targets, library.target_count),
-                                [&](const auto& cpu) { return cpu.softmax[arithmetic]; });
+                                [&](const auto& cpu) { return cpu.steps.softmax[arithmetic]; });
   });
   return all.empty() ? "by type" : list_of(all, [](abi::Arithmetic a) { return name_of(a); });
 }

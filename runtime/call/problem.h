@@ -4,6 +4,7 @@
 #include <attnc/attnc.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <string_view>
@@ -104,6 +105,13 @@ class Problem {
 
   /// Whether each value is the start of its key, as in latent attention.
   bool values_are_in_keys() const;
+
+  /// Whether a token's keys of all the heads lie side by side, and so do its values.
+  bool has_heads_in_tokens() const {
+    return std::ranges::all_of(std::array{&args.k, &args.v}, [](const attnc_tensor* t) {
+      return t->strides[kHead] * element_size(t->dtype) == row_bytes(*t);
+    });
+  }
 
   /// With chosen keys, each query walks its own list, where it would have walked the keys.
   bool has_indices() const { return args.index_heads != 0; }

@@ -74,7 +74,7 @@ Backend::Backend(const attnc_options* options) {
 }
 
 Arithmetic Backend::permitted(bool all_bf16) const {
-  const bool has_bf16 = kernels->softmax[Arithmetic::bf16] != nullptr;
+  const bool has_bf16 = kernels->steps.softmax[Arithmetic::bf16] != nullptr;
   return arithmetic.value_or(all_bf16 && has_bf16 ? Arithmetic::bf16 : Arithmetic::f32);
 }
 
@@ -100,7 +100,6 @@ void Selection::choose(Arithmetic arithmetic) {
                                         : backend.kernels->integer_decode[each].at(type);
     if (!decode && products.score && (each == Arithmetic::f32 || whole_blocks)) decode = &products;
   }
-  few_rows = decode ? decode : &head->prefill[Arithmetic::f32];
 }
 
 Selection Selection::in(Arithmetic arithmetic) const {
@@ -116,15 +115,23 @@ Selection Selection::for_backward() const {
   return selection;
 }
 
-std::string Selection::describe(int64_t rows) const {
+// Decode leaves no lane idle, so it keeps its few rows unless there are hardly more keys.
+const abi::Products& Selection::for_shape(int64_t rows, int64_t keys) const {
+  const abi::Blocking& end = prefill->blocking;
+  const bool is_short = rows > abi::kFewRows ? keys <= end.short_keys || rows <= end.short_rows
+                                             : keys <= std::min<int64_t>(end.short_keys, 2 * rows);
+  return is_short ? backend.kernels->short_products : for_rows(rows);
+}
+
+std::string Selection::describe(const abi::Products& chosen) const {
   const auto origin = [](const auto& p) { return p.blocking.tuned ? "tuned" : "default"; };
   std::string text = fmt::format("{}: {} {}, {} prefill schedule", backend.library->name,
                                  name_of(*backend.kernels),
                                  runtime::describe(*backend.library, signature), origin(*prefill));
-  if (decode) text += fmt::format(", {} decode schedule", origin(*decode));
+  text += fmt::format(", {} decode schedule", origin(*decode));
   const abi::Backward& gradient = fastest(head->backward, permitted);
   if (gradient.score) text += fmt::format(", {} backward schedule", origin(gradient));
-  return text + fmt::format(", arithmetic={}", name_of(for_rows(rows).arithmetic));
+  return text + fmt::format(", arithmetic={}", name_of(chosen.arithmetic));
 }
 
 Selection checked_selection(const Backend& backend, const Problem& problem) {

@@ -4,6 +4,7 @@
 #include <attnc/attnc.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -29,7 +30,11 @@ int64_t checked_threads(int64_t threads);
 struct Backend {
   explicit Backend(const attnc_options* options);
 
-  int64_t padded(int64_t width) const { return round_up(width, kernels->lanes); }
+  // Short heads would feel a division, and the lanes are a power of two.
+  int64_t padded(int64_t width) const { return (width + kernels->lanes - 1) & -kernels->lanes; }
+  int64_t vectors_in(int64_t width) const {
+    return padded(width) >> std::countr_zero<uint32_t>(kernels->lanes);
+  }
 
   /// What the caller permits, or else the default for operands that are or are not all bf16. That
   /// is never an integer kind, even in place of a bf16 that this target lacks.
@@ -41,6 +46,13 @@ struct Backend {
   std::optional<Arithmetic> arithmetic;
 };
 
+/// How the products read keys and values, and what their lanes hold.
+enum class Schedule : uint8_t {
+  kStaged,  ///< Prefill and the backward pass: copies, with the keys in the lanes.
+  kDecode,  ///< Through row tables, in any type.
+  kShort,   ///< As rows of f32, with the queries in the lanes.
+};
+
 /// The products for one signature.
 struct Selection {
   Selection(const Backend& backend, const Signature& signature);
@@ -50,26 +62,44 @@ struct Selection {
   /// The same for the backward pass. Fails if the library has none.
   Selection for_backward() const;
 
-  /// The schedule for `rows` query rows that share a key head.
+  /// The products for `rows` query rows that share a key head, if the sequence is long.
   const abi::Products& for_rows(int64_t rows) const {
-    return rows <= abi::kFewRows ? *few_rows : *prefill;
+    return rows <= abi::kFewRows ? *decode : *prefill;
+  }
+  /// Likewise for a sequence of any length.
+  const abi::Products& for_shape(int64_t rows, int64_t keys) const;
+  const abi::Products& for_sequence(const Problem& problem, const Sequence& s) const {
+    const int64_t rows = problem.rows_together(s.q_length);
+    return problem.has_indices() ? for_rows(rows) : for_shape(rows, s.kv_length);
+  }
+  const abi::Products& for_extents(const Extents& e) const {
+    return e.index_count > 0 ? for_rows(e.group()) : for_shape(e.q_length * e.group(), e.kv_length);
   }
   /// The largest value among the schedules that may run, which scratch must have room for.
   int64_t largest(int32_t abi::Blocking::* field) const {
     if (backward) return backward->blocking.*field;
-    return std::max(prefill->blocking.*field, few_rows->blocking.*field);
+    return std::max({prefill->blocking.*field, decode->blocking.*field,
+                     backend.kernels->short_products.blocking.*field});
   }
-  bool is_decode(const abi::Products& products) const { return &products == decode; }
-  /// Names the arithmetic of sequences with `rows` query rows for a key head.
-  std::string describe(int64_t rows) const;
+  /// How many floats hold a tile of scores in any of them.
+  int64_t tile_size() const {
+    const int64_t short_block = backend.kernels->short_products.blocking.key_block;
+    return std::max(largest(&abi::Blocking::tile_rows) * abi::kScoreStride,
+                    short_block * abi::kShortStride);
+  }
+  Schedule schedule_of(const abi::Products& products) const {
+    if (&products == decode) return Schedule::kDecode;
+    return &products == &backend.kernels->short_products ? Schedule::kShort : Schedule::kStaged;
+  }
+  /// Names the arithmetic that `chosen` computes in.
+  std::string describe(const abi::Products& chosen) const;
 
   Backend backend;
   Signature signature;
   const abi::HeadKernels* head;
   Arithmetic permitted = Arithmetic::f32;
   const abi::Products* prefill = nullptr;
-  const abi::Products* few_rows = nullptr;  ///< The decode schedule, or else prefill in f32.
-  const abi::Products* decode = nullptr;    ///< Null if no kernel reads this cache in place.
+  const abi::Products* decode = nullptr;
   const abi::Backward* backward = nullptr;  ///< Null unless this is for the backward pass.
 
  private:

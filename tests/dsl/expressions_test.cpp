@@ -180,7 +180,7 @@ TEST_P(Expressions, EachHeadMayHaveItsOwnSlopeForTheMask) {
 std::vector<float> adjusted(const tools::LoadedLibrary& library, std::vector<float> scores,
                             const void* params) {
   const int32_t zero = 0;
-  runtime::call(library.table().targets->adjust,
+  runtime::call(library.table().targets->steps.adjust,
                 {.scores = scores.data(),
                  .positions = &zero,
                  .heads = &zero,

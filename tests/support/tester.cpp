@@ -6,6 +6,7 @@
 
 #include "runtime/base/tensor.h"
 #include "runtime/call/library.h"
+#include "runtime/cpu/dispatch.h"
 #include "tools/reference/attention.h"
 #include "tools/reference/elements.h"
 #include "tools/reference/gradient.h"
@@ -198,18 +199,37 @@ void OnTarget::SetUp() {
   const std::string_view parameter = GetParam();
   target = parameter.substr(0, parameter.find('_'));
   options.target = target.c_str();
-  if (parameter != target) {
+  const bool is_short = parameter.ends_with("_short");
+  if (parameter != target && !is_short && !parameter.ends_with("_staged")) {
     options.arithmetic = GetParam() + target.size() + 1;
     arithmetic = dsl::parse_arithmetic(options.arithmetic).value_or(arithmetic);
   }
-  if (abi::can_run(compiler::parse_targets({target}).front().id)) return;
-  const bool needs_avx512 =
-      arithmetic == abi::Arithmetic::bf16 || arithmetic == abi::Arithmetic::i8;
-  if (!needs_avx512 || !kSplitLibrary || !abi::can_run(abi::Target::avx2))
-    GTEST_SKIP() << "this CPU cannot run " << GetParam();
-  target = "avx512-bf16";
-  options.target = "avx2";
-  options.library = kSplitLibrary;
+  const bool is_forced = parameter != target;
+  if (!abi::can_run(compiler::parse_targets({target}).front().id)) {
+    const bool needs_avx512 =
+        arithmetic == abi::Arithmetic::bf16 || arithmetic == abi::Arithmetic::i8;
+    if (!needs_avx512 || !kSplitLibrary || !abi::can_run(abi::Target::avx2))
+      GTEST_SKIP() << "this CPU cannot run " << GetParam();
+    target = "avx512-bf16";
+    options.target = "avx2";
+    options.library = kSplitLibrary;
+  }
+  if (is_forced) end_short_schedule_at(is_short ? INT32_MAX : 0);
+}
+
+void OnTarget::end_short_schedule_at(int32_t size) {
+  const runtime::Backend backend(&options);
+  library_ = *backend.library;
+  kernels_ = *backend.kernels;
+  heads_.assign(kernels_.heads, kernels_.heads + library_.head_count);
+  for (abi::HeadKernels& head : heads_) {
+    for (const abi::Arithmetic each : abi::kArithmetics)
+      head.prefill[each].blocking.short_keys = head.prefill[each].blocking.short_rows = size;
+  }
+  kernels_.heads = heads_.data();
+  library_.targets = &kernels_;
+  library_.target_count = 1;
+  options.library = &library_;
 }
 
 compiler::GenerateOptions OnTarget::generating() const {

@@ -8,9 +8,11 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "compiler/emit/options.h"
 #include "dsl/language/spec.h"
+#include "runtime/abi/kernel_abi.h"
 #include "tests/support/gpu.h"
 #include "tests/support/memory.h"
 
@@ -57,7 +59,8 @@ std::string error_of(attnc_status actual, attnc_status expected = ATTNC_INVALID_
 /// Runs each test on a target, if this CPU has it. "cuda" is the Halide kernel of a GPU, and
 /// "cuda_f16" and "cuda_bf16" are its tensor cores, and with "_90a" those of sm_90a. "avx2_i16" is
 /// that target with that arithmetic. A CPU without the instructions of bf16 or i8 runs their
-/// kernels as compiled for AVX2.
+/// kernels as compiled for AVX2. "avx2_short" takes the short schedule wherever it can. Neither
+/// "avx2_staged" nor a narrow arithmetic ever does, so that small cases reach their kernels too.
 class OnTarget : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override;
@@ -93,7 +96,12 @@ class OnTarget : public testing::TestWithParam<const char*> {
   std::string target;
 
  private:
+  void end_short_schedule_at(int32_t size);
+
   int64_t smallest_dim_ = 0;
+  attnc_library library_{};
+  abi::TargetKernels kernels_{};
+  std::vector<abi::HeadKernels> heads_;
 };
 
 std::string test_name_of(std::string parameter);
@@ -106,10 +114,12 @@ std::string test_name_of(std::string parameter);
   })
 #ifdef __x86_64__
 #define ATTNC_CPUS "x86-64", "avx2", "avx512"
+#define ATTNC_SCHEDULES "avx2_staged", "avx512_staged", "avx2_short"
 #define ATTNC_NARROW \
   "avx2_i16", "avx512_i16", "avx512-vnni_i16", "avx512-vnni_i8", "avx512-bf16_bf16"
 #else
 #define ATTNC_CPUS "arm64"
+#define ATTNC_SCHEDULES "arm64_staged"
 #define ATTNC_NARROW "avx2_i16"  // which is skipped
 #endif
 #define ATTNC_GPUS "cuda", "cuda_f16", "cuda_bf16", "cuda_90a_f16", "cuda_90a_bf16"

@@ -106,7 +106,7 @@ TEST(Ratios, TheSlowerACandidateTheSoonerItIsDropped) {
 /// Duels the stock library with a copy whose softmax is `softmax`.
 Verdict duel_against(abi::Kernel<abi::SoftmaxArgs> softmax, std::chrono::seconds limit) {
   abi::TargetKernels kernels = *runtime::Backend(nullptr).kernels;
-  if (softmax) kernels.softmax[abi::Arithmetic::f32] = softmax;
+  if (softmax) kernels.steps.softmax[abi::Arithmetic::f32] = softmax;
   attnc_library table = runtime::stock_library();
   table.targets = &kernels;
   table.target_count = 1;
@@ -114,7 +114,7 @@ Verdict duel_against(abi::Kernel<abi::SoftmaxArgs> softmax, std::chrono::seconds
   std::memcpy(words.data(), &table, sizeof(table));
 
   const ParamValues params(table, {});
-  const auto workload = Workload::make(parse_shape("q=40,d=32"), params);
+  const auto workload = Workload::make(parse_shape("q=100,d=32"), params);
   const compiler::Clock::time_point end = compiler::Clock::now() + limit;
   return Duel{{workload.get()}, 1, 1, end, end}.run({}, {{}, words});
 }
@@ -171,7 +171,7 @@ TEST(Assign, ShapesGoToTheKernelThatTheRuntimeWouldChoose) {
   for (const Assignment& a : assign(spec, shapes, abi::Target::avx2))
     found.push_back(a.kernel.text() + " " + std::to_string(a.shapes.size()));
   EXPECT_THAT(found, testing::ElementsAre("avx2 prefill d=64 2", "avx2 decode d=64 i8 1",
-                                          "avx2 prefill d=any 1", "avx2 projection f32 1"));
+                                          "avx2 decode d=any f32 1", "avx2 projection f32 1"));
 }
 
 }  // namespace

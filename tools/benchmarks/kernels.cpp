@@ -66,7 +66,7 @@ void softmax(benchmark::State& state) {
   Tile t(state.range(0));
   const abi::SoftmaxArgs args = {t.scores,       t.take(t.rows), t.take(t.rows), t.take(t.rows),
                                  t.take(t.rows), t.rows,         t.vectors};
-  while (state.KeepRunning()) call(t.backend.kernels->softmax[abi::Arithmetic::f32], args);
+  while (state.KeepRunning()) call(t.backend.kernels->steps.softmax[abi::Arithmetic::f32], args);
   t.count(state, "scores", 1);
 }
 

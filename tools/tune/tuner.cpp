@@ -80,10 +80,10 @@ compiler::KernelId kernel_for(const dsl::Spec& spec, const Shape& shape, abi::Ta
 
   if (shape.rows_together() > abi::kFewRows)
     return fastest(spec, shape, {target, compiler::Stage::prefill, head});
-  const compiler::KernelId decode =
+  compiler::KernelId decode =
       fastest(spec, shape, {target, compiler::Stage::decode, exact, shape.cache_dtype});
-  if (head == exact || is_integer(decode.arithmetic)) return decode;
-  return fastest(spec, {}, {target, compiler::Stage::prefill, head});
+  if (!is_integer(decode.arithmetic)) decode.head = head;
+  return decode;
 }
 
 /// Returns the spec without the dimensions, types and arithmetics that are not tuned.

@@ -53,12 +53,12 @@ void store_in_strips(KernelBuilder& k, const Func& rows, const Memory& strips, c
   const Var lane("lane");
   const Var d("d");
   const Var strip("strip");
-  Func transposed("strips");
-  transposed(lane, d, strip) = rows(d, (strip * k.lanes()) + lane);
+  Func in_strips("strips");
+  in_strips(lane, d, strip) = rows(d, (strip * k.lanes()) + lane);
 
   // One strided store for each lane: Halide joins them into a transpose in registers.
-  transposed.vectorize(d, k.lanes(), Halide::TailStrategy::RoundUp).unroll(lane);
-  k.compute(transposed, strips, {{0, k.lanes()}, {0, depth}, {0, count}});
+  in_strips.vectorize(d, k.lanes(), Halide::TailStrategy::RoundUp).unroll(lane);
+  k.compute(in_strips, strips, {{0, k.lanes()}, {0, depth}, {0, count}});
 }
 
 // A narrow row is summed to the end of its last vector, since i8's rotation fills that.
@@ -75,6 +75,10 @@ Expr constant_or(KernelBuilder& k, int dim, const int32_t& member) {
 
 Memory score_tile(KernelBuilder& k, const float* const& member) {
   return k.tile(member, {abi::kScoreStride});
+}
+
+Memory short_tile(KernelBuilder& k, const float* const& member) {
+  return k.tile(member, {abi::kShortStride});
 }
 
 Region whole_tile(KernelBuilder& k, const int32_t& rows, const int32_t& vectors) {

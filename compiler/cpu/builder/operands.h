@@ -40,8 +40,9 @@ struct Depth {
 /// A head dimension that the kernel is specialised by, or else the argument that gives it.
 Expr constant_or(KernelBuilder& k, int dim, const int32_t& member);
 
-/// A tile of scores, and all of one that has these rows and vectors.
+/// A tile of scores, the short schedule's, and all of one that has these rows and vectors.
 Memory score_tile(KernelBuilder& k, const float* const& member);
+Memory short_tile(KernelBuilder& k, const float* const& member);
 Region whole_tile(KernelBuilder& k, const int32_t& rows, const int32_t& vectors);
 
 /// The key scales of a cache that is not quantised.

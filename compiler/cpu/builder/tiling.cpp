@@ -58,6 +58,17 @@ std::vector<Patch> cover_product(const Expr& rows, const Expr& vectors, Register
   return patches;
 }
 
+std::vector<Patch> cover_any_width(const Expr& rows, const Expr& vectors, RegisterTile largest,
+                                   int lanes, int most_rows) {
+  std::vector<Patch> patches;
+  for (const Span& across : cover(vectors, largest.vectors, {3, 2, 1})) {
+    const int fitting = largest.rows * largest.vectors / across.step;
+    for (const Span& down : cover_rows(rows, std::max(std::min(fitting, most_rows), largest.rows)))
+      patches.push_back({{down.step, across.step}, {across.range(lanes), down.range()}});
+  }
+  return patches;
+}
+
 int steps_in_stride(const KernelBuilder& k, Arithmetic arithmetic) {
   return std::min(kUnrolled, k.lanes() / per_word(arithmetic));
 }
@@ -68,6 +79,14 @@ Expr whole_strides(const KernelBuilder& k, const Expr& terms, Arithmetic arithme
 }
 
 Expr vectors_in(const Expr& width, int lanes) { return simplify((width + lanes - 1) / lanes); }
+
+Func transposed(const Func& f) {
+  const Var first = f.args()[0];
+  const Var second = f.args()[1];
+  Func result("transposed");
+  result(second, first) = f(first, second);
+  return result;
+}
 
 Func vectorized(Func f, int lanes) {
   return lanes == 1 ? f : f.vectorize(f.args()[0], lanes, TailStrategy::RoundUp);
@@ -107,8 +126,8 @@ void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int
            TailStrategy::RoundUp)
       .reorder(x, i, row_tile, column_tile);
   in_registers(out);
-  sum.total.compute_at(out, row_tile).store_in(MemoryType::Register);
-  in_registers(sum.total);
+  sum.total.compute_at(out, row_tile).reorder_storage(x, i).store_in(MemoryType::Register);
+  in_registers(sum.total.reorder(x, i));
   const RVar step("step");
   in_registers(sum.total.update()
                    .reorder(x, i, sum.r)

@@ -55,6 +55,11 @@ struct Patch {
 std::vector<Patch> cover_product(const Expr& rows, const Expr& vectors, RegisterTile largest,
                                  int lanes);
 
+/// Likewise, but a narrower tile is taller, up to `most_rows`, so that it has as many sums. This
+/// suits a product whose rows may be only a few vectors wide.
+std::vector<Patch> cover_any_width(const Expr& rows, const Expr& vectors, RegisterTile largest,
+                                   int lanes, int most_rows);
+
 /// kUnrolled, unless that many words have more terms than a vector has lanes.
 int steps_in_stride(const KernelBuilder& k, Arithmetic arithmetic);
 
@@ -63,6 +68,9 @@ Expr whole_strides(const KernelBuilder& k, const Expr& terms, Arithmetic arithme
 
 /// How many vectors hold `width` values.
 Expr vectors_in(const Expr& width, int lanes);
+
+/// `f` with its two indices exchanged. They keep their names.
+Func transposed(const Func& f);
 
 /// Whole vectors along the first index of `f`.
 Func vectorized(Func f, int lanes);

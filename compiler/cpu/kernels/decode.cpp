@@ -15,6 +15,7 @@ using dsl::DType;
 using Halide::TailStrategy;
 using Halide::Var;
 
+constexpr int kAny = dsl::HeadShape::kAny;
 constexpr int kBytesPerStride = 512;
 constexpr int kMultiplyAddsPerStride = 64;
 
@@ -32,12 +33,12 @@ int steps_per_stride(const KernelBuilder& k, RegisterTile tile, DType cache, int
 /// widening them in order. So the products take each such stretch of components *dealt*: first the
 /// even ones, and then the odd.
 bool is_dealt(const KernelBuilder& k, DType cache, int dim) {
-  return cache == DType::bf16 && dim % (2 * k.lanes()) == 0;
+  return cache == DType::bf16 && dim != kAny && dim % (2 * k.lanes()) == 0;
 }
 
 /// (column, row) of a cache in f32, in the order that the products take its components.
-Func cached(KernelBuilder& k, const abi::Rows& rows, DType cache, int dim) {
-  if (!is_dealt(k, cache, dim)) return stored_rows(k, rows, cache, dim);
+Func cached(KernelBuilder& k, const abi::Rows& rows, DType cache, int dim, const Expr& width) {
+  if (!is_dealt(k, cache, dim)) return stored_rows(k, rows, cache, width);
   const Var x("x");
   const Var row("row");
   const int lanes = k.lanes();
@@ -75,14 +76,15 @@ Memory reordered(KernelBuilder& k, const Func& from, const float* const& to, int
 // The head dimension is in the lanes. A tile is rows x keys, each with a vector of partial sums.
 void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DType cache,
                   int streams) {
-  const int steps = k.target().vectors_in(dim);
+  const Expr width = constant_or(k, dim, k.args.dim);
+  const Expr steps = vectors_in(width, k.lanes());
   const ScoreOperands in(k, steps * k.lanes(), Arithmetic::f32);
   const Expr keys = in.vectors * k.lanes();
-  const Func stored = cached(k, k.args.keys.rows, cache, dim);
+  const Func stored = cached(k, k.args.keys.rows, cache, dim, width);
   const Memory queries = is_dealt(k, cache, dim)
                              ? reordered(k, in.queries, k.args.scratch.tile, dim, in.rows, true)
                              : in.queries;
-  k.look_ahead(k.args.ahead, in.rows * keys * steps, streams);
+  k.look_ahead(k.args.ahead, in.rows * keys * (dim == kAny ? 1 : steps), streams);
 
   for (const Span& rows : cover_few_rows(in.rows, largest.rows)) {
     const int room =
@@ -102,14 +104,16 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
         .vectorize(a.j)
         .unroll(a.i);
     const Halide::RVar step("step");
-    const int unrolled = steps_per_stride(k, tile, cache, steps);
+    // The general kernel knows no divisor of its steps, so it counts each tile as one.
+    const int counted = std::max(k.target().vectors_in(dim), 1);
+    const int unrolled = steps_per_stride(k, tile, cache, counted);
     schedule_lane_reduction(dots, row_tile, a.dot, k.lanes(), step)
         .update()
         .reorder(a.i, a.j)
         .split(step, Halide::RVar(kStride), step, unrolled)
         .unroll(step);
     k.compute(dots, in.scores, {{0, keys}, rows.range()});
-    k.pace(unrolled == steps ? kRowTile : kStride, tile.rows * tile.vectors * unrolled);
+    k.pace(unrolled == counted ? kRowTile : kStride, tile.rows * tile.vectors * unrolled);
   }
 
   // A tile's rows are narrower than a vector, so the rest is cheaper as a pass of its own.
@@ -121,9 +125,10 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
 
 void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
                          DType cache, int streams) {
-  const WeightedSumOperands in(k, value_dim, Arithmetic::f32);
+  const Expr width = constant_or(k, value_dim, k.args.dim);
+  const WeightedSumOperands in(k, width, Arithmetic::f32);
   const Expr keys = vectors_in(in.keys, k.lanes()) * k.lanes();
-  const Func stored = cached(k, k.args.values.rows, cache, value_dim);
+  const Func stored = cached(k, k.args.values.rows, cache, value_dim, width);
   k.look_ahead(k.args.ahead, in.rows * in.vectors * keys, streams);
   if (cache == DType::i8) {
     const dsl::Attention a({});
@@ -141,9 +146,11 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
     const int widest = widened_for(largest, rows.step);
     const bool one_more = vectors == widest + 1 && fits_registers(k.target(), {rows.step, vectors});
     for (const Span& columns :
-         cover_columns(vectors / unit, std::max((one_more ? vectors : widest) / unit, 1))) {
+         value_dim == kAny
+             ? cover(in.vectors, widest, {4, 3, 2, 1})
+             : cover_columns(vectors / unit, std::max((one_more ? vectors : widest) / unit, 1))) {
       const RegisterTile tile = {rows.step, columns.step * unit};
-      const int unrolled = steps_per_stride(k, tile, cache, k.lanes());
+      const int unrolled = steps_per_stride(k, tile, cache, value_dim == kAny ? 4 : k.lanes());
       const dsl::Attention a = in.bind(k, keys, stored);
       Func result = a.result.values;
       if (dealt) {

@@ -19,6 +19,10 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, dsl:
 void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, int value_dim,
                          dsl::DType cache, int streams);
 
+// short.cpp: the same for every head dimension and type.
+void short_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest);
+void short_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest);
+
 // integer_decode.cpp: specialised by the cache's type, and not by the head dimension.
 void integer_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, dsl::DType cache,
                    Arithmetic arithmetic, int streams);
@@ -47,7 +51,7 @@ void recompute_weights(Kernel<abi::RecomputeWeightsArgs>& k, Arithmetic arithmet
 void d_scores(Kernel<abi::ChainArgs>& k);
 
 // masking.cpp: specialised by the spec's expressions.
-enum class Adjusting : uint8_t { forward, with_derivatives, chosen_keys };
+enum class Adjusting : uint8_t { forward, with_derivatives, chosen_keys, short_tile };
 void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind);
 int32_t steps_with_derivatives(const dsl::Spec& spec, const CpuTarget& target);
 void param_terms(Kernel<abi::ParamTermsArgs>& k, const dsl::Spec& spec);
@@ -56,7 +60,8 @@ void scan_mask(Kernel<abi::ScanMaskArgs>& k);
 
 // softmax.cpp
 void softmax(Kernel<abi::SoftmaxArgs>& k, Arithmetic arithmetic);
-void drop(Kernel<abi::DropArgs>& k);
+void short_softmax(Kernel<abi::SoftmaxArgs>& k);
+void drop(Kernel<abi::DropArgs>& k, bool is_short);
 void merge(Kernel<abi::MergeArgs>& k);
 void from_logit(Kernel<abi::RowArgs>& k);
 void to_logit(Kernel<abi::RowArgs>& k);

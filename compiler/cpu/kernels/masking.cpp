@@ -88,22 +88,27 @@ int32_t steps_with_derivatives(const dsl::Spec& spec, const CpuTarget& target) {
 // an unused one costs nothing, and no combination of options needs a kernel of its own.
 void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind) {
   const bool with_derivatives = kind == Adjusting::with_derivatives;
+  const bool is_short = kind == Adjusting::short_tile;
+  const auto laid = [&](const Func& f) { return is_short ? transposed(f) : f; };
   const dsl::Attention a =
       algorithm_of(k, k.args, options_of(k, k.args, spec, kind == Adjusting::chosen_keys));
   k.given(a.band_begin, k.tile(k.args.band_begins));
   k.given(a.band_end, k.tile(k.args.band_ends));
   k.given(a.slope, k.tile(k.args.slopes));
   k.given(a.mask_slope, k.tile(k.args.mask_slopes));
-  k.given(a.bias, k.tile(k.args.bias, {k.scalar(k.args.bias_stride)}));
+  const Expr bias_stride = k.scalar(k.args.bias_stride);
+  k.given(a.bias, is_short
+                      ? from_strips(k, k.tile(k.args.bias, {k.lanes(), bias_stride * k.lanes()}))
+                      : k.tile(k.args.bias, {bias_stride}));
 
   const Expr steps = k.scalar(k.args.steps.taken);
-  const Memory scores = score_tile(k, k.args.scores);
+  const Memory scores = (is_short ? short_tile : score_tile)(k, k.args.scores);
   const Memory derivatives = score_tile(k, k.args.derivatives);
   const Region tile = whole_tile(k, k.args.rows, k.args.vectors);
   const auto set_derivatives = [&](const Expr& value, const Expr& condition) {
     k.compute(pass_of(k, a, value), derivatives, tile, condition);
   };
-  k.given(a.scores, scores);
+  k.given(a.scores, laid(scores));
   if (with_derivatives) set_derivatives(1.0f, dsl::always());
   for (const dsl::Attention::Step& step : a.steps) {
     const Expr applies = (steps & int{step.kind}) != 0;
@@ -113,10 +118,12 @@ void adjust(Kernel<abi::AdjustArgs>& k, const dsl::Spec& spec, Adjusting kind) {
     }
     if (with_derivatives && step.derivative.defined())
       set_derivatives(derivatives.read(a.j, a.i) * step.derivative, applies);
-    Func pass = vectorized(step.after, k.lanes());
-    // With rows inside, what a mask gathers or divides for its keys is done once for all rows.
-    if (step.kind == abi::kMask) pass.reorder(a.i, a.j);
+    Func pass = vectorized(laid(step.after), k.lanes());
+    // With the tile's rows inside, what a step gathers or divides for a vector is done only once.
+    if (is_short) pass.reorder(a.j, a.i);
+    if (!is_short && step.kind == abi::kMask) pass.reorder(a.i, a.j);
     k.compute(pass, scores, tile, applies);
+    k.given(step.after, laid(scores));
   }
   k.shortcut_gathers();
 }

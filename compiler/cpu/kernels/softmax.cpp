@@ -13,44 +13,84 @@ Func copy_of(const Func& f) {
   return copy;
 }
 
+/// What the softmax keeps for each row, in either layout of its tile.
+struct RunningSoftmax {
+  explicit RunningSoftmax(Kernel<abi::SoftmaxArgs>& k)
+      : headroom(k.scalar(k.args.headroom)),
+        max(k.tile(k.args.max)),
+        sum(k.tile(k.args.sum)),
+        rescale(k.tile(k.args.rescale)),
+        new_max(k.tile(k.args.spare)) {}
+
+  dsl::Attention bind(KernelBuilder& k, Arithmetic arithmetic, const Expr& keys,
+                      const Func& logits) const {
+    dsl::Attention a({.arithmetic = arithmetic, .keys = keys, .headroom = headroom});
+    k.given(a.logits, logits);
+    k.given(a.prior.max, max);
+    k.given(a.prior.sum, sum);
+    return a;
+  }
+
+  Expr headroom;
+  Memory max, sum, rescale, new_max;
+};
+
 }  // namespace
 
 void softmax(Kernel<abi::SoftmaxArgs>& k, Arithmetic arithmetic) {
   const Expr keys = k.scalar(k.args.vectors) * k.lanes();
-  const Expr headroom = k.scalar(k.args.headroom);
+  const RunningSoftmax in(k);
   const Memory scores = score_tile(k, k.args.scores);
-  const Memory max = k.tile(k.args.max);
-  const Memory sum = k.tile(k.args.sum);
-  const Memory rescale = k.tile(k.args.rescale);
-  const Memory new_max = k.tile(k.args.spare);
 
   // Several rows at once hide the latency of the reductions and share their last steps.
   const Expr row_count = k.scalar(k.args.rows);
   for (const Span& rows : cover(row_count, rows_at_once(k), {4, 1})) {
-    const dsl::Attention a({.arithmetic = arithmetic, .keys = keys, .headroom = headroom});
-    k.given(a.logits, scores);
-    k.given(a.prior.max, max);
-    k.given(a.prior.sum, sum);
+    const dsl::Attention a = in.bind(k, arithmetic, keys, scores);
     const auto reduce_rows = [&](const Func& f, const dsl::Reduction& reduction) {
       return reduced_by_rows(f, reduction, rows.step, k.lanes());
     };
-    k.compute(reduce_rows(a.result.max, a.block_max), new_max, {rows.range()});
-    k.compute(vectorized(a.rescale, rows.step), rescale, {rows.range()});
+    k.compute(reduce_rows(a.result.max, a.block_max), in.new_max, {rows.range()});
+    k.compute(vectorized(a.rescale, rows.step), in.rescale, {rows.range()});
     k.compute(vectorized(a.weights, k.lanes(), std::min(rows.step, 4)), scores,
               {{0, keys}, rows.range()});
-    k.compute(reduce_rows(a.result.sum, a.block_sum), sum, {rows.range()});
-    k.compute(vectorized(copy_of(new_max), rows.step), max, {rows.range()});
+    k.compute(reduce_rows(a.result.sum, a.block_sum), in.sum, {rows.range()});
+    k.compute(vectorized(copy_of(in.new_max), rows.step), in.max, {rows.range()});
   }
 }
 
-void drop(Kernel<abi::DropArgs>& k) {
+// Each lane has a row to itself, so the reductions run down the keys.
+void short_softmax(Kernel<abi::SoftmaxArgs>& k) {
+  const RunningSoftmax in(k);
+  const Expr keys = k.scalar(k.args.rows);
+  const Memory scores = short_tile(k, k.args.scores);
+  for (const Span& vectors : cover(k.scalar(k.args.vectors), 4, {2, 1})) {
+    const dsl::Attention a = in.bind(k, Arithmetic::f32, keys, transposed(scores));
+    const Halide::Range rows = vectors.range(k.lanes());
+    const int width = vectors.step * k.lanes();
+    const auto reduce_keys = [&](const Func& f, dsl::Reduction reduction) {
+      reduction.total.compute_at(vectorized(f, width), a.i).vectorize(a.i).update().vectorize(a.i);
+      return f;
+    };
+    k.compute(reduce_keys(a.result.max, a.block_max), in.new_max, {rows});
+    k.compute(vectorized(a.rescale, k.lanes()), in.rescale, {rows});
+    k.compute(vectorized(transposed(a.weights), width).reorder(a.j, a.i), scores,
+              {rows, {0, keys}});
+    k.given(a.weights, transposed(scores));
+    k.compute(reduce_keys(a.result.sum, a.block_sum), in.sum, {rows});
+    k.compute(vectorized(copy_of(in.new_max), k.lanes()), in.max, {rows});
+  }
+}
+
+void drop(Kernel<abi::DropArgs>& k, bool is_short) {
   const dsl::Dropout dropout = {.first_key = k.scalar(k.args.first_key),
                                 .threshold = k.scalar(k.args.threshold),
                                 .factor = k.scalar(k.args.factor),
                                 .stream = k.tile(k.args.streams, {2})};
   const dsl::Attention a({.dropout = dropout});
-  k.given(a.weights, score_tile(k, k.args.weights));
-  k.compute(vectorized(a.kept_weights, k.lanes()), score_tile(k, k.args.kept),
+  const auto tile = is_short ? short_tile : score_tile;
+  const auto laid = [&](const Func& f) { return is_short ? transposed(f) : f; };
+  k.given(a.weights, laid(tile(k, k.args.weights)));
+  k.compute(vectorized(laid(a.kept_weights), k.lanes()), tile(k, k.args.kept),
             whole_tile(k, k.args.rows, k.args.vectors));
 }
 

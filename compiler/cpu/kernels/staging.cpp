@@ -16,11 +16,14 @@ struct Widening {
       : count(k.scalar(k.args.count)), stride(k.scalar(k.args.stride)) {
     const Expr width = k.scalar(k.args.width);
     padded_width = vectors_in(width, k.lanes()) * k.lanes();
-    values = widened_rows(k, k.args.rows, k.args.scales, type, width);
+    const Var x("x");
+    const Var i("i");
+    const Func stored = widened_rows(k, k.args.rows, k.args.scales, type, width);
+    values(x, i) = Halide::strict_float(stored(x, i) * k.scalar(k.args.factor));
   }
 
   Expr count, stride, padded_width;
-  Func values;
+  Func values{"values"};
 };
 
 /// Stores the scales and then the codes. Each finds a block's peak for itself, which is cheap.
@@ -50,12 +53,11 @@ void widen(Kernel<abi::WidenArgs>& k, DType type) {
   const Widening in(k, type);
   const Var x("x");
   const Var i("i");
-  const Expr factor = k.scalar(k.args.factor);
   const Memory tile = k.tile(k.args.tile, {in.stride});
   for (const Span& rows : cover(in.count, kRowsCopiedAtOnce, {1})) {
-    const Func scaled("scaled");
-    scaled(x, i) = Halide::strict_float(in.values(x, i) * factor);
-    k.compute(vectorized(scaled, k.lanes(), rows.step), tile, {{0, in.padded_width}, rows.range()});
+    const Func copy("copy");
+    copy(x, i) = in.values(x, i);
+    k.compute(vectorized(copy, k.lanes(), rows.step), tile, {{0, in.padded_width}, rows.range()});
   }
 }
 

@@ -17,10 +17,23 @@ Item start_of(const Problem& problem, const Task& task) {
           Splits(problem, task.sequence)[std::max<int64_t>(task.split, 0)]};
 }
 
+/// All of a task that is a run worth prefetching, or else nothing.
+Item run_of(const Problem& problem, const Task& task) {
+  const int64_t heads = task.run > 1 && task.is_far ? task.run * task.heads.size() : 0;
+  return {task.sequence,
+          {task.heads.begin, task.heads.begin + heads},
+          task.rows,
+          problem.band(task.sequence)};
+}
+
 void run_task(const Problem& problem, const abi::TargetKernels& kernels, const Task& task,
               const Task& next, ForwardWorker& worker) {
   worker.rows.assign(problem, task.sequence, task.heads, task.rows);
   worker.begin(*task.products);
+  if (task.run > 1) {
+    worker.take_run(task.run, run_of(problem, next));
+    return;
+  }
   const Splits splits(problem, task.sequence);
   const auto fold = [&](int64_t split, const Partial& into) {
     const bool last = task.split >= 0 || split + 1 == splits.count();

@@ -14,10 +14,7 @@ class Plan {
   Plan(const Selection& selection, const Extents& largest, const Executor& executor);
   Plan(const Backend& backend, const Problem& largest);
 
-  std::string describe() const {
-    return selection_.describe((largest_.index_count > 0 ? 1 : largest_.q_length) *
-                               largest_.group());
-  }
+  std::string describe() const { return selection_.describe(selection_.for_extents(largest_)); }
   size_t workspace_size() const { return workspace_size_; }
   const Selection& selection() const { return selection_; }
   const Extents& largest() const { return largest_; }

@@ -17,6 +17,10 @@ constexpr int64_t kStripesPerThread = 2;
 constexpr int64_t kMaxStripeBytes = 1280 << 10;
 constexpr int64_t kMaxStripeRows = 64;
 
+// One run is prefetched during another, so L2 must hold two.
+constexpr int64_t kMaxRunBytes = 160 << 10;
+constexpr int64_t kRunsInL2 = 6;
+
 // Beyond this, a sequence's splits are left to one thread each item.
 constexpr int64_t kSpreadBytesPerThread = 1 << 20;
 
@@ -33,6 +37,18 @@ double cost_of(const Problem& problem, const Sequence& s) {
   return rows == 0 ? 0
                    : static_cast<double>(std::max<int64_t>(rows, 8) * walks_of(problem, s)) *
                          static_cast<double>(keys * width);
+}
+
+/// How many key heads, up to `limit`, a task should take of a sequence with one item for each.
+int64_t run_length(const Problem& problem, const Sequence& s, double limit) {
+  const attnc_attention_args& args = problem.args;
+  if (problem.has_indices() || s.kv_length > Splits::kMinKeys) return 1;
+  const int64_t bytes =
+      (problem.rows_together(s.q_length) * (row_bytes(args.q) + row_bytes(args.out))) +
+      (s.kv_length * (row_bytes(args.k) + row_bytes(args.v)));
+  const double most = std::min(limit, double{kMaxRunBytes} / static_cast<double>(bytes + 1));
+  const int64_t heads = std::max<int64_t>(problem.extents.kv_heads, 1);
+  return ceil_div(heads, ceil_div(heads, static_cast<int64_t>(std::max(most, 1.0))));
 }
 
 size_t spread_size(const Extents& largest, int64_t padded_width, int64_t threads) {
@@ -81,12 +97,9 @@ TaskList::TaskList(Arena& arena, const Selection& selection, const Extents& larg
 int64_t TaskList::stripe_of(const Problem& problem, const Sequence& s, double limit) const {
   const attnc_attention_args& args = problem.args;
   const int64_t group = problem.extents.group();
-  const abi::Products& products = selection_.for_rows(group);
-  const auto has_heads_in_tokens = [](const attnc_tensor& t) {
-    return t.strides[kHead] * element_size(t.dtype) == row_bytes(t);
-  };
-  if (s.q_length != 1 || group == 0 || problem.has_indices() || !selection_.is_decode(products) ||
-      !has_heads_in_tokens(args.k) || !has_heads_in_tokens(args.v))
+  const abi::Products& products = selection_.for_sequence(problem, s);
+  if (s.q_length != 1 || group == 0 || problem.has_indices() ||
+      selection_.schedule_of(products) != Schedule::kDecode || !problem.has_heads_in_tokens())
     return 1;
   const int64_t block_bytes = products.blocking.key_block * (row_bytes(args.k) + row_bytes(args.v));
   const int64_t most = std::min(kMaxStripeBytes / block_bytes, kMaxStripeRows / group);
@@ -96,7 +109,7 @@ int64_t TaskList::stripe_of(const Problem& problem, const Sequence& s, double li
 }
 
 SplitResults TaskList::split_results(const Entry& entry, int64_t rows, int64_t item) const {
-  const int64_t tile_rows = selection_.for_rows(rows).blocking.tile_rows;
+  const int64_t tile_rows = entry.products->blocking.tile_rows;
   const int64_t tallest =
       entry.stripe * std::min(rows, ceil_div(ceil_div(rows, tile_rows), entry.items) * tile_rows);
   const size_t size = SplitResults(nullptr, tallest, padded_width_).size(entry.splits);
@@ -113,18 +126,23 @@ Executor TaskList::divide(const Problem& problem, const Executor& available) {
 
   size_t spread_used = 0;
   task_count_ = 0;
+  threads_ = executor.threads;
   for (int64_t b = 0; b < extents.sequences; ++b) {
     const Sequence s = problem.sequence(b);
     const int64_t rows = problem.rows_together(s.q_length);
     const int64_t walks = walks_of(problem, s);
-    const abi::Blocking& blocking = selection_.for_rows(rows).blocking;
+    const abi::Products& products = selection_.for_sequence(problem, s);
+    const abi::Blocking& blocking = products.blocking;
     const int64_t tiles = ceil_div(rows, blocking.tile_rows);
     Entry& entry = entries_[b];
     const double shares = executor.threads == 1 ? 0 : cost_of(problem, s) / share;
     const auto cut_into = [&](int64_t splits) {
       const double most_shares = static_cast<double>(splits) * kTasksPerThread / kStripesPerThread;
-      return Entry{task_count_, stripe_of(problem, s, most_shares / shares),
-                   ceil_div(tiles, blocking.item_rows / blocking.tile_rows), splits,
+      return Entry{&products,
+                   task_count_,
+                   stripe_of(problem, s, most_shares / shares),
+                   ceil_div(tiles, blocking.item_rows / blocking.tile_rows),
+                   splits,
                    spread_ + spread_used};
     };
     entry = cut_into(1);
@@ -143,7 +161,10 @@ Executor TaskList::divide(const Problem& problem, const Executor& available) {
         entry.items = std::clamp(ceil_div(wanted, walks), entry.items, tiles);
       }
     }
-    task_count_ += extents.kv_heads / entry.stripe * walks * entry.items * entry.splits;
+    if (entry.stripe == 1 && entry.items == 1)
+      entry.run = run_length(problem, s, double{kTasksPerThread} / kStripesPerThread / shares);
+    task_count_ +=
+        ceil_div(extents.kv_heads, entry.stripe * entry.run) * walks * entry.items * entry.splits;
   }
   return executor;
 }
@@ -156,12 +177,12 @@ Task TaskList::task(const Problem& problem, int64_t index) const {
   const Sequence s = problem.sequence(entry - entries_);
   const int64_t group = problem.extents.group();
   const int64_t rows = problem.rows_together(s.q_length);
-  const abi::Products& products = selection_.for_rows(rows);
+  const abi::Products& products = *entry->products;
   const int64_t tiles = ceil_div(rows, products.blocking.tile_rows);
 
   const int64_t unit = (index - entry->first_task) / entry->splits;
   const int64_t walks = walks_of(problem, s);
-  const int64_t kv_head = unit / entry->items / walks * entry->stripe;
+  const int64_t kv_head = unit / entry->items / walks * entry->stripe * entry->run;
   const int64_t rows_before = unit / entry->items % walks * rows;
   // The last rows come first: under a causal mask they have the most keys.
   const int64_t item = entry->items - 1 - (unit % entry->items);
@@ -176,6 +197,8 @@ Task TaskList::task(const Problem& problem, int64_t index) const {
       .products = &products,
       .heads = {kv_head * group, (kv_head + entry->stripe) * group},
       .rows = {first_row(item), first_row(item + 1) * entry->stripe},
+      .run = std::min(entry->run, problem.extents.kv_heads - kv_head),
+      .is_far = task_count_ > kRunsInL2 * threads_,
       .split = spread ? (index - entry->first_task) % entry->splits : -1,
       .split_results = spread ? split_results(*entry, rows, unit) : SplitResults(nullptr, 0, 0)};
 }

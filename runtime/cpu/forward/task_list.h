@@ -8,6 +8,9 @@
 //
 // Where a cache has its heads inside its tokens, one head's rows are slow to read alone. An item of
 // one query then takes a stripe of neighbouring key heads, each in turn for each block.
+//
+// A head with few rows and keys takes little longer than it does to set up. A task then takes a run
+// of such items, one key head after another, and they share that work.
 #pragma once
 
 #include <cstdint>
@@ -62,6 +65,8 @@ struct Task {
   Sequence sequence;
   const abi::Products* products;
   Range heads, rows;
+  int64_t run;    ///< How many items it takes, of which `heads` are the first one's.
+  bool is_far;    ///< Whether the call has so many runs that they cannot all be in L2.
   int64_t split;  ///< -1: all of them.
   SplitResults split_results;
 };
@@ -81,11 +86,13 @@ class TaskList {
 
  private:
   struct Entry {
+    const abi::Products* products;
     int64_t first_task;
     int64_t stripe;  // key heads in each item
     int64_t items;   // for each walk of each stripe
     int64_t splits;  // tasks for each item
     std::byte* split_results;
+    int64_t run = 1;  // items in each task
   };
 
   /// The most key heads, up to `limit`, that an item of this sequence should take.
@@ -97,7 +104,7 @@ class TaskList {
   Entry* entries_;
   size_t spread_size_;
   std::byte* spread_;
-  int64_t task_count_ = 0;
+  int64_t task_count_ = 0, threads_ = 1;
 };
 
 }  // namespace attnc::runtime

@@ -9,14 +9,12 @@ ForwardWorker::ForwardWorker(Arena& arena, const Selection& selection, int64_t m
     : Scorer(arena, selection, max_rows, problem),
       total(arena, max_rows, selection.backend.padded(selection.signature.value_dim)),
       part(arena, max_rows, total.stride),
-      saved_weights_(
-          arena.take<float>(selection.largest(&abi::Blocking::tile_rows), abi::kScoreStride)) {}
+      saved_weights_(arena.take<float>(abi::kFewRows, abi::kScoreStride)) {}
 
 void ForwardWorker::begin(const abi::Products& products) {
   weighted_sum_ = products.weighted_sum;
-  reading_ = selection_.is_decode(products) ? KeyBlock::kInPlace : KeyBlock::kForward;
   Scorer::begin(products.score, products.blocking, products.arithmetic,
-                reading_ == KeyBlock::kInPlace);
+                selection_.schedule_of(products));
 }
 
 void ForwardWorker::weights_of(const Tile& tile, const Partial& partial) {
@@ -26,13 +24,15 @@ void ForwardWorker::weights_of(const Tile& tile, const Partial& partial) {
 }
 
 void ForwardWorker::add_values(const Tile& tile, const Partial& partial) {
-  if (careful_) std::copy_n(scores_, tile.rows.size() * abi::kScoreStride, saved_weights_);
-  const abi::Operand values = reading_ == KeyBlock::kInPlace
-                                  ? block_.values.in_place(tile.keys.begin)
-                                  : block_.values.interleaved(tile.keys.begin);
-  call(weighted_sum_, {.weights = as_words(tile, scores_, values.scales),
+  // Only decode's product may overwrite its weights.
+  const bool saves = careful_ && schedule_ == Schedule::kDecode;
+  if (saves) std::copy_n(scores_, tile.rows.size() * abi::kScoreStride, saved_weights_);
+  const KeyBlock::Side& values = block_.values;
+  const int64_t first = tile.keys.begin;
+  const bool is_staged = schedule_ == Schedule::kStaged;
+  call(weighted_sum_, {.weights = as_words(tile, scores_, values.interleaved(first).scales),
                        .weight_scales = weight_scales_,
-                       .values = values,
+                       .values = is_staged ? values.interleaved(first) : values.in_place(first),
                        .ahead = share_of_lookahead(tile, selection_.signature.value_dim),
                        .rescale = rescale_,
                        .output = partial.values + (tile.rows.begin * partial.stride),
@@ -40,19 +40,31 @@ void ForwardWorker::add_values(const Tile& tile, const Partial& partial) {
                        .keys = i32(tile.keys.size()),
                        .dim = i32(selection_.signature.value_dim),
                        .scratch = decode_scratch_});
-  if (careful_) block_.quarantine.add(saved_weights_, hidden_, partial.values);
+  if (careful_) block_.quarantine.add(saves ? saved_weights_ : scores_, hidden_, partial.values);
 }
 
 // Care changes no bit of a tile whose values are finite, so the item's other rows do not feel it.
 void ForwardWorker::fold(Range keys, const Partial& partial, bool first, const Item& next) {
   do {
     reset(partial, first);
-    for_each_tile(keys, reading_, &next, [&](const Tile& tile) {
+    // The short schedule reads no key beside its tiles, so only a step can hide one.
+    bool may_hide = !is_short() || steps_.taken != 0;
+    for_each_tile(keys, KeyBlock::kForward, &next, [&](const Tile& tile) {
+      may_hide |= tile.steps != 0;
       weights_of(tile, partial);
       add_values(tile, partial);
     });
-    careful_ = !careful_ && is_spoilt(partial);
+    careful_ = !careful_ && may_hide && is_spoilt(partial);
   } while (careful_);
+}
+
+void ForwardWorker::take_run(int64_t items, const Item& next) {
+  look_ahead_to(next, items);
+  for (int64_t n = 0; n < items; ++n) {
+    if (n > 0) next_group();
+    fold({0, rows.sequence.kv_length}, total, true, next);
+    finish(total);
+  }
 }
 
 void ForwardWorker::finish(const Partial& partial) {

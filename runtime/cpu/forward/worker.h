@@ -20,6 +20,10 @@ class ForwardWorker : public Scorer {
   /// probably follow.
   void fold(Range keys, const Partial& partial, bool first, const Item& next);
 
+  /// Folds and finishes this item, and then the same rows of the next key heads, `items` in all.
+  /// `next` is the whole of the run that will probably follow.
+  void take_run(int64_t items, const Item& next);
+
   /// Writes the output and the log-sum-exp.
   void finish(const Partial& partial);
 
@@ -38,18 +42,17 @@ class ForwardWorker : public Scorer {
   void weights_of(const Tile& tile, const Partial& partial);
   void add_values(const Tile& tile, const Partial& partial);
 
-  float* saved_weights_;  // for a careful walk, since the product may overwrite its own
+  float* saved_weights_;  // for a careful walk
   abi::Kernel<abi::WeightedSumArgs> weighted_sum_ = nullptr;
-  KeyBlock::Use reading_ = KeyBlock::kForward;
 };
 
 // Against each row's final maximum, the second pass makes every block's weights comparable.
 template <class Visit>
 void ForwardWorker::sweep_weights(Visit visit) {
-  find_max_and_sum(total, reading_);
+  find_max_and_sum(total, KeyBlock::kForward);
   reset(part, false);
   std::copy_n(total.max, rows.count, part.max);
-  for_each_tile({0, rows.sequence.kv_length}, reading_, nullptr, [&](const Tile& tile) {
+  for_each_tile({0, rows.sequence.kv_length}, KeyBlock::kForward, nullptr, [&](const Tile& tile) {
     weights_of(tile, part);
     visit(tile, scores_);
   });

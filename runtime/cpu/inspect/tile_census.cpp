@@ -19,12 +19,14 @@ TileCensus::Scratch::Scratch(Arena& arena, const Selection& selection, const Pro
 TileCensus::TileCensus(const Selection& selection, const Problem& problem)
     : selection_(selection),
       problem_(problem),
-      blocking_(selection.backward
-                    ? selection.backward->blocking
-                    : selection.for_rows(problem.rows_together(problem.extents.q_length)).blocking),
+      blocking_(selection.backward ? selection.backward->blocking
+                                   : selection.for_extents(problem.extents).blocking),
       memory_(allocate(size_of<Scratch>(selection))),
       arena_(memory_.get()),
-      scratch_(arena_, selection, &problem) {}
+      scratch_(arena_, selection, &problem) {
+  if (!selection.backward)
+    scratch_.visibility.begin(selection.schedule_of(selection.for_extents(problem.extents)));
+}
 
 int64_t TileCensus::strips() const {
   return ceil_div(problem_.rows_together(problem_.extents.q_length), blocking_.tile_rows);
@@ -63,17 +65,17 @@ void TileCensus::evaluate(Range keys, int32_t steps) const {
   const abi::TargetKernels& kernels = *selection_.backend.kernels;
   const QueryRows& rows = scratch_.rows;
   std::fill_n(scratch_.scores, rows.count * abi::kScoreStride, 0.0f);
-  call(kernels.adjust, {.scores = scratch_.scores,
-                        .positions = rows.positions,
-                        .heads = rows.head_names,
-                        .band_begins = rows.band_begins,
-                        .band_ends = rows.band_ends,
-                        .params = problem_.params(*selection_.backend.library),
-                        .steps = {steps},
-                        .sequence = rows.sequence.facts(),
-                        .rows = i32(rows.count),
-                        .vectors = i32(ceil_div(keys.size(), kernels.lanes)),
-                        .first_key = i32(keys.begin)});
+  call(kernels.steps.adjust, {.scores = scratch_.scores,
+                              .positions = rows.positions,
+                              .heads = rows.head_names,
+                              .band_begins = rows.band_begins,
+                              .band_ends = rows.band_ends,
+                              .params = problem_.params(*selection_.backend.library),
+                              .steps = {steps},
+                              .sequence = rows.sequence.facts(),
+                              .rows = i32(rows.count),
+                              .vectors = i32(ceil_div(keys.size(), kernels.lanes)),
+                              .first_key = i32(keys.begin)});
 }
 
 }  // namespace attnc::runtime

@@ -84,7 +84,7 @@ std::string Layer::describe() const {
   };
   const Selection for_f32 = with(ATTNC_F32);
   const Arithmetic for_bf16 = with(ATTNC_BF16).prefill->arithmetic;
-  return fmt::format("{}{}, {} projection schedule", for_f32.describe(kMaxExtent),
+  return fmt::format("{}{}, {} projection schedule", for_f32.describe(*for_f32.prefill),
                      for_bf16 == for_f32.prefill->arithmetic ? "" : " (bf16 if x is)",
                      proj_.tuned(proj_.fastest(for_f32.permitted)) ? "tuned" : "default");
 }

@@ -129,6 +129,24 @@ void KeyBlock::Side::locate(const KeySource& source, const attnc_tensor& tensor,
   stored_ = {rows_, tensor.dtype, count, width_, scales_};
 }
 
+bool KeyBlock::Side::find_floats(const KeySource& source, const attnc_tensor& tensor, Range keys) {
+  constexpr int64_t kMostStride = INT32_MAX / (2 * abi::kMaxKeyBlock);
+  if (tensor.dtype != ATTNC_F32 || source.problem->args.page_table ||
+      std::abs(tensor.strides[kRow]) > kMostStride)
+    return false;
+  const Sequence& s = source.sequence;
+  first_ = keys.begin;
+  floats_ = &scalar_of(tensor, s.kv_batch, source.kv_head, s.kv_start + keys.begin);
+  stride_ = tensor.strides[kRow];
+  return true;
+}
+
+void KeyBlock::Side::copy_floats(Staged& into) {
+  into.load(Staged::kRows, Arithmetic::f32, stored_);
+  floats_ = into.words();
+  stride_ = into.stride();
+}
+
 KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
     : keys(arena, selection, selection.signature.dim, true, selection.backward != nullptr),
       values(arena, selection, selection.signature.value_dim, selection.backward != nullptr,
@@ -136,20 +154,29 @@ KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
       quarantine(arena, selection.backend, Quarantine::kKeys, abi::kMaxKeyBlock,
                  selection.backward ? keys.width_ : values.width_) {}
 
-void KeyBlock::load(const KeySource& source, Range range, Use use, Arithmetic arithmetic,
-                    bool careful) {
+void KeyBlock::load(const KeySource& source, Range range, Use use, Schedule schedule,
+                    Arithmetic arithmetic, bool careful) {
   const attnc_attention_args& args = source.problem->args;
   const auto sifted = [&](const StoredRows& rows) {
     return careful ? quarantine.sift(rows, range.begin) : rows;
   };
-  keys.locate(source, args.k, args.k_scales, range);
-  if (use >= kBackward) keys.interleaved_.load(arithmetic, sifted(keys.stored_));
-  if (use == kQueryGradient) return;
-  if (use != kInPlace) keys.strips_.load(arithmetic, keys.stored_);
+  const bool is_short = schedule == Schedule::kShort;
+  if (!is_short || !keys.find_floats(source, args.k, range)) {
+    keys.locate(source, args.k, args.k_scales, range);
+    if (use >= kBackward) keys.interleaved_.load(arithmetic, sifted(keys.stored_));
+    if (use == kQueryGradient) return;
+    if (is_short) keys.copy_floats(keys.strips_);
+    if (schedule == Schedule::kStaged) keys.strips_.load(arithmetic, keys.stored_);
+  }
   if (values.width_ == 0) return;
+  // The short schedule reads whole vectors of each value.
+  if (is_short && !careful && values.width_ == values.backend_.padded(values.width_) &&
+      values.find_floats(source, args.v, range))
+    return;
   values.locate(source, args.v, args.v_scales, range);
-  if (use <= kForward) values.stored_ = sifted(values.stored_);
-  if (use == kInPlace) return;
+  if (use == kForward) values.stored_ = sifted(values.stored_);
+  if (is_short) values.copy_floats(values.interleaved_);
+  if (schedule != Schedule::kStaged) return;
   (use == kForward ? values.interleaved_ : values.strips_).load(arithmetic, values.stored_);
 }
 

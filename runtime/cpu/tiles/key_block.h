@@ -53,7 +53,11 @@ class KeyBlock {
    public:
     /// Each of these three is from key `first` on.
     abi::Operand in_place(int64_t first) const {
-      return {.rows = stored_.rows + (first - first_), .scales = stored_.scales + (first - first_)};
+      const int64_t skipped = first - first_;
+      return {.staged = floats_ + (skipped * stride_),
+              .rows = stored_.rows + skipped,
+              .scales = stored_.scales + skipped,
+              .stride = i32(stride_)};
     }
     abi::Operand in_strips(int64_t first) const { return strips_.from(first - first_); }
     abi::Operand interleaved(int64_t first) const { return interleaved_.from(first - first_); }
@@ -64,18 +68,23 @@ class KeyBlock {
     Side(Arena& arena, const Selection& selection, int64_t width, bool strips, bool interleaved);
     void locate(const KeySource& source, const attnc_tensor& tensor, const attnc_tensor& row_scales,
                 Range keys);
+    /// Points `floats_` at the tensor itself, if its rows are as the short schedule reads them.
+    bool find_floats(const KeySource& source, const attnc_tensor& tensor, Range keys);
+    /// Points `floats_` at a copy of the located rows.
+    void copy_floats(Staged& into);
 
     const Backend& backend_;
     int64_t width_, first_ = 0;
     const void** rows_;
     float *scales_, *zeros_;
     StoredRows stored_{};
+    const float* floats_ = nullptr;  // Only the short schedule reads these, at this stride.
+    int64_t stride_ = 0;
     Staged strips_, interleaved_;
   };
 
-  /// How a block is read: where it lies, or staged for the products of a pass.
+  /// The products that read a block.
   enum Use : uint8_t {
-    kInPlace,
     kForward,        ///< Q K^T and P V.
     kLogits,         ///< Q K^T and dO V^T.
     kBackward,       ///< Those two, and dS K.
@@ -85,7 +94,8 @@ class KeyBlock {
   KeyBlock(Arena& arena, const Selection& selection);
 
   /// `range` begins on a whole vector. A `careful` load sifts the operand of the sum over keys.
-  void load(const KeySource& source, Range range, Use use, Arithmetic arithmetic, bool careful);
+  void load(const KeySource& source, Range range, Use use, Schedule schedule, Arithmetic arithmetic,
+            bool careful);
 
   Side keys, values;
   Quarantine quarantine;  ///< Of the values of P V, or the keys of dS K.

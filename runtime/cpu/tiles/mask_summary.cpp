@@ -16,11 +16,11 @@ constexpr double kMostCells = 1 << 20;
 
 /// `kHidden` is the bits of -infinity, or of false.
 template <class Bits, Bits kHidden>
-uint8_t flags_of(const std::byte* row, Range columns) {
+uint8_t flags_of(const void* row, Range columns) {
   Bits visible = 0;
   Bits non_zero = 0;
   for (int64_t j = columns.begin; j < columns.end; ++j) {
-    const Bits x = reinterpret_cast<const Bits*>(row)[j];
+    const Bits x = static_cast<const Bits*>(row)[j];
     visible |= x ^ kHidden;
     non_zero |= kHidden == 0 ? x == 0 : static_cast<Bits>(x << 1);
   }
@@ -28,6 +28,15 @@ uint8_t flags_of(const std::byte* row, Range columns) {
 }
 
 }  // namespace
+
+uint8_t mask_flags(attnc_dtype type, const void* row, Range columns) {
+  switch (type) {
+    case ATTNC_F32: return flags_of<uint32_t, 0xFF800000>(row, columns);
+    case ATTNC_F16: return flags_of<uint16_t, 0xFC00>(row, columns);
+    case ATTNC_BF16: return flags_of<uint16_t, 0xFF80>(row, columns);
+    default: return flags_of<uint8_t, 0>(row, columns);
+  }
+}
 
 MaskSummary::MaskSummary(Arena& arena, const Extents& largest)
     : capacity_(static_cast<int64_t>(
@@ -73,15 +82,8 @@ int32_t MaskSummary::flags(int64_t sequence, Range queries, Range keys) const {
 
 uint8_t MaskSummary::scan(int64_t batch, Range rows, Range columns) const {
   uint8_t all = 0;
-  for (int64_t i = rows.begin; i < rows.end && all != kMixed; ++i) {
-    const std::byte* const row = row_of(mask_, batch, 0, i);
-    switch (mask_.dtype) {
-      case ATTNC_F32: all |= flags_of<uint32_t, 0xFF800000>(row, columns); break;
-      case ATTNC_F16: all |= flags_of<uint16_t, 0xFC00>(row, columns); break;
-      case ATTNC_BF16: all |= flags_of<uint16_t, 0xFF80>(row, columns); break;
-      default: all |= flags_of<uint8_t, 0>(row, columns);
-    }
-  }
+  for (int64_t i = rows.begin; i < rows.end && all != kMixed; ++i)
+    all |= mask_flags(mask_.dtype, row_of(mask_, batch, 0, i), columns);
   return all;
 }
 

@@ -8,6 +8,9 @@
 
 namespace attnc::runtime {
 
+/// The abi::MaskFlag bits of some elements of a mask's row.
+uint8_t mask_flags(attnc_dtype type, const void* row, Range columns);
+
 /// The first thread that asks about a cell reads it, so there is no pass of its own to wait for.
 class MaskSummary {
  public:

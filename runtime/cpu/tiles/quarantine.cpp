@@ -17,19 +17,18 @@ bool are_finite(const float* numbers, int64_t count) {
 }
 
 HiddenPairs::HiddenPairs(Arena& arena, const Selection& selection)
-    : backend_(selection.backend),
-      is_hidden_(
-          arena.take<bool>(selection.largest(&abi::Blocking::tile_rows), abi::kScoreStride)) {}
+    : backend_(selection.backend), is_hidden_(arena.take<bool>(selection.tile_size())) {}
 
 template <class Visit>
 void HiddenPairs::for_each_pair(Visit visit) const {
-  const int64_t width = backend_.padded(keys.size());
-  for (int64_t row = 0; row < rows.size() * abi::kScoreStride; row += abi::kScoreStride) {
-    for (int64_t pair = row; pair < row + width; ++pair) visit(pair);
+  const int64_t width = is_short_ ? keys.size() : backend_.padded(keys.size());
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    for (int64_t key = 0; key < width; ++key) visit(pair_at(row, key));
   }
 }
 
-void HiddenPairs::note(Range tile_rows, Range tile_keys, const float* logits) {
+void HiddenPairs::note(Range tile_rows, Range tile_keys, const float* logits, bool is_short) {
+  is_short_ = is_short;
   rows = tile_rows;
   keys = tile_keys;
   for_each_pair([&](int64_t pair) { is_hidden_[pair] = logits[pair] == -INFINITY; });
@@ -84,7 +83,7 @@ void Quarantine::add(const float* pairs, const HiddenPairs& hidden, float* total
     if (sifted_rows_[held] != zeros_) continue;
     const float* const row = widen(held);
     for (int64_t s = 0; s < sums.size(); ++s) {
-      const int64_t pair = of_keys ? (s * abi::kScoreStride) + t : (t * abi::kScoreStride) + s;
+      const int64_t pair = of_keys ? hidden.pair_at(s, t) : hidden.pair_at(t, s);
       if (hidden.has(pair)) continue;
       float* const sum = total + ((sums.begin + s) * backend_.padded(stored_.width));
       std::transform(sum, sum + stored_.width, row, sum,

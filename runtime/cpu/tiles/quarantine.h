@@ -19,9 +19,13 @@ class HiddenPairs {
  public:
   HiddenPairs(Arena& arena, const Selection& selection);
 
-  void note(Range tile_rows, Range tile_keys, const float* logits);
+  void note(Range tile_rows, Range tile_keys, const float* logits, bool is_short);
   /// Zeroes the hidden pairs of a tile that has the stride of scores.
   void clear(float* pairs) const;
+  /// Where the tile has a pair, whose row and key count from the tile's first.
+  int64_t pair_at(int64_t row, int64_t key) const {
+    return is_short_ ? (key * abi::kShortStride) + row : (row * abi::kScoreStride) + key;
+  }
   bool has(int64_t pair) const { return is_hidden_[pair]; }
 
   Range rows, keys;
@@ -32,6 +36,7 @@ class HiddenPairs {
 
   const Backend& backend_;
   bool* is_hidden_;
+  bool is_short_ = false;
 };
 
 /// Holds the rows of one operand that are not finite.

@@ -32,7 +32,7 @@ QueryRows::QueryRows(Arena& arena, int64_t capacity)
       band_ends(arena.take<int32_t>(capacity)),
       slopes(arena.take<float>(capacity)),
       mask_slopes(arena.take<float>(capacity)),
-      streams(arena.take<abi::Stream>(capacity)),
+      streams(arena.take<abi::Stream>(round_up(capacity, 16))),
       mask_rows(arena.take<const void*>(capacity)) {}
 
 void QueryRows::assign(const Problem& problem, const Sequence& of, Range group, Range rows) {
@@ -69,6 +69,14 @@ void QueryRows::assign(const Problem& problem, const Sequence& of, int32_t head,
   describe(problem);
 }
 
+void QueryRows::next_group(const Problem& problem) {
+  const int32_t group = i32(head_range.size());
+  head_range = {head_range.end, head_range.end + group};
+  key_heads = {key_heads.end, key_heads.end + 1};
+  for (int32_t& head : std::span(heads, count)) head += group;
+  describe_heads(problem);
+}
+
 void QueryRows::describe(const Problem& problem) {
   key_heads = problem.extents.key_heads_of(head_range);
   each_ = count / key_heads.size();
@@ -85,6 +93,10 @@ void QueryRows::describe(const Problem& problem) {
   tabulate(positions, queries, [offset = i32(sequence.q_offset)](int32_t q) { return offset + q; });
   tabulate(band_begins, positions, [&](int32_t p) { return problem.band(sequence, p).begin; });
   tabulate(band_ends, positions, [&](int32_t p) { return problem.band(sequence, p).end; });
+  describe_heads(problem);
+}
+
+void QueryRows::describe_heads(const Problem& problem) {
   if (head_range.size() == 1) {
     std::fill_n(head_names, count, problem.name_of(head_range.begin));
   } else {

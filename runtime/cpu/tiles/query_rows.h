@@ -22,6 +22,9 @@ class QueryRows {
   void assign(const Problem& problem, const Sequence& of, int32_t head, const int32_t* chosen,
               int64_t chosen_count);
 
+  /// Moves on to the same rows of the next key head.
+  void next_group(const Problem& problem);
+
   /// Gives every row this band.
   void see_only(Range keys) const {
     std::fill_n(band_begins, count, i32(keys.begin));
@@ -47,6 +50,7 @@ class QueryRows {
   Range seen_by_any(Range rows) const { return {band_begins[rows.begin], band_ends[rows.last()]}; }
   Range seen_by_all(Range rows) const { return {band_begins[rows.last()], band_ends[rows.begin]}; }
   Range all() const { return {0, count}; }
+  Range query_range() const { return {queries[0], queries[count - 1] + 1}; }
 
   /// The rows that read one of `key_heads`.
   Range reading(int64_t kv_head) const { return all().piece(kv_head - key_heads.begin, each_); }
@@ -63,6 +67,7 @@ class QueryRows {
 
  private:
   void describe(const Problem& problem);
+  void describe_heads(const Problem& problem);
   void locate(const attnc_tensor& tensor, int64_t batch, const int32_t* by_head, int64_t first_row,
               const void** pointers) const;
 

@@ -12,8 +12,11 @@ namespace {
 Lookahead make_lookahead(Arena& arena, const Selection& selection, int64_t max_rows) {
   const int64_t widest =
       std::max(selection.signature.dim, selection.signature.value_dim) * element_size(ATTNC_F32);
-  const int64_t rows = 2 * (max_rows + (2 * selection.largest(&abi::Blocking::key_block)));
-  return {arena, rows * ceil_div(widest, Lookahead::kLine)};
+  const int64_t key_block = selection.largest(&abi::Blocking::key_block);
+  const int64_t rows = 2 * (max_rows + (2 * key_block));
+  const int64_t of_mask =
+      max_rows * ceil_div(key_block * element_size(ATTNC_F32), Lookahead::kLine);
+  return {arena, (rows * ceil_div(widest, Lookahead::kLine)) + of_mask};
 }
 
 abi::DecodeScratch make_decode_scratch(Arena& arena, const Selection& selection) {
@@ -21,7 +24,7 @@ abi::DecodeScratch make_decode_scratch(Arena& arena, const Selection& selection)
       ceil_div(std::max(selection.signature.dim, selection.signature.value_dim), abi::kBlock);
   const int64_t parts = abi::kFewRows * blocks;
   auto* const tile = arena.take<float>(parts, abi::kBlock);
-  if (!is_integer(selection.few_rows->arithmetic)) return {tile};
+  if (!is_integer(selection.decode->arithmetic)) return {tile};
   return {.tile = tile,
           .words = arena.take<uint16_t>(parts, abi::DecodeScratch::kKeyStride),
           .steps = arena.take<float>(parts),
@@ -41,7 +44,7 @@ Scorer::Scorer(Arena& arena, const Selection& selection, int64_t max_rows, const
       block_(arena, selection),
       pointers_(arena.take<const void*>(selection.backend.padded(max_rows))),
       queries_(arena, selection.backend, Staged::kRows, max_rows, selection.signature.dim),
-      scores_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), abi::kScoreStride)),
+      scores_(arena.take<float>(selection.tile_size())),
       rescale_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
       weight_scales_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
       decode_scratch_(make_decode_scratch(arena, selection)),
@@ -56,9 +59,13 @@ Scorer::Scorer(Arena& arena, const Selection& selection, int64_t max_rows, const
 }
 
 void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& blocking,
-                   Arithmetic arithmetic, bool in_place) {
+                   Arithmetic arithmetic, Schedule schedule) {
+  const bool in_place = schedule == Schedule::kDecode;
   score_ = score;
-  softmax_ = kernels_.softmax[arithmetic];
+  schedule_ = schedule;
+  tile_steps_ = is_short() ? &kernels_.short_steps : &kernels_.steps;
+  softmax_ = tile_steps_->softmax[arithmetic];
+  visibility_.begin(schedule);
   blocking_ = blocking;
   arithmetic_ = in_place ? Arithmetic::f32 : arithmetic;
   headroom_ = headroom_for(rows.sequence.kv_length + 1);
@@ -67,8 +74,21 @@ void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& block
   run_bytes_ = source_.run_bytes(in_place ? blocking.key_block : 1, rows.key_heads.size());
   query_factor_ = problem_->query_factor();
   steps_ = problem_->steps(*selection_.backend.library, query_factor_);
+  has_lookahead_ = false;
+  stage_queries();
+}
+
+void Scorer::next_group() {
+  rows.next_group(*problem_);
+  visibility_.next_group();
+  ++source_.kv_head;
+  stage_queries();
+}
+
+void Scorer::stage_queries() {
   const QueryFactors factors = query_factors(arithmetic_);
-  queries_.load(arithmetic_, locate(problem_->args.q), factors.in_words);
+  queries_.load(is_short() ? Staged::kStrips : Staged::kRows, arithmetic_, locate(problem_->args.q),
+                factors.in_words);
   if (arithmetic_ == Arithmetic::bf16)
     std::fill_n(queries_.scales(), rows.count, factors.in_scales);
 }
@@ -113,10 +133,10 @@ Rounds Scorer::rounds_of(const Sequence& sequence, Range band, Range keys) const
   if (problem_->has_indices())
     return {keys & problem_->walk(sequence), blocking_.key_block, Rounds::kAscending};
   // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.
-  const Range whole = {round_down(band.begin, kernels_.lanes),
-                       std::min(round_up(band.end, kernels_.lanes), sequence.kv_length)};
+  const Range whole = {band.begin & -kernels_.lanes,
+                       std::min(selection_.backend.padded(band.end), sequence.kv_length)};
   const bool in_halves =
-      use_ == KeyBlock::kInPlace && blocking_.streams == Rounds::kStreamsOfHalves;
+      schedule_ == Schedule::kDecode && blocking_.streams == Rounds::kStreamsOfHalves;
   const auto halves = rows.key_heads.size() > 1 ? Rounds::kHalvesInTurn : Rounds::kHalvesTogether;
   return {(keys & band).empty() ? Range{} : keys & whole, blocking_.key_block,
           in_halves ? halves : Rounds::kAscending};
@@ -134,18 +154,63 @@ void Scorer::look_ahead(const Rounds& rounds, int64_t n, const Item* next) {
   lookahead_.clear(run_bytes_);
   if (!blocking_.prefetch) return;
   const bool last = n + 1 == rounds.count();
+  const bool has_many_rows = next && schedule_ != Schedule::kDecode && !problem_->has_indices();
   if (!last) source_.prefetch(rounds[n + 1], rows.key_heads.size(), lookahead_);
-  if (next && use_ != KeyBlock::kInPlace && !problem_->has_indices())
-    prefetch_rows(*next, first, rounds.keys());
+  if (!last && has_many_rows)
+    prefetch_mask(rows.sequence, rows.head_range, rows.query_range(), rounds[n + 1][0]);
+  if (has_many_rows) prefetch_rows(*next, first, rounds.keys());
   if (next && last) {
     const Range key_heads = problem_->extents.key_heads_of(next->heads);
     const Sequence& s = next->sequence;
     const int64_t query = next->rows.begin / next->heads.size();
     const Range band = {problem_->band(s, s.q_offset + query).begin, problem_->band(s).end};
-    KeySource(*problem_, s, key_heads.begin, query)
-        .prefetch(rounds_of(s, band, next->keys)[0], key_heads.size(), lookahead_);
+    const Round round = rounds_of(s, band, next->keys)[0];
+    KeySource(*problem_, s, key_heads.begin, query).prefetch(round, key_heads.size(), lookahead_);
+    if (has_many_rows) prefetch_mask(s, next->heads, next->queries(), round[0]);
   }
   lookahead_.cut_into(blocking_.streams);
+}
+
+void Scorer::look_ahead_to(const Item& next, int64_t items) {
+  const Sequence& s = next.sequence;
+  const Range key_heads = problem_->extents.key_heads_of(next.heads);
+  const int64_t stripe =
+      problem_->has_heads_in_tokens() ? std::max<int64_t>(key_heads.size(), 1) : 1;
+  has_lookahead_ = true;
+  lookahead_.clear(source_.run_bytes(next.keys.size(), stripe));
+  if (!blocking_.prefetch || next.heads.empty()) return;
+  tile_pairs_ =
+      std::max(pairs_among({0, rows.sequence.kv_length}), 1.0f) * static_cast<float>(items);
+  for (int64_t head = key_heads.begin; head < key_heads.end; head += stripe)
+    KeySource(*problem_, s, head).prefetch({next.keys}, stripe, lookahead_);
+  if (schedule_ != Schedule::kDecode) {
+    prefetch(problem_->args.q, s, next.heads, {0, s.q_length});
+    prefetch(problem_->args.out, s, next.heads, {0, s.q_length});
+    prefetch_mask(s, next.heads, {0, s.q_length}, next.keys);
+  }
+  lookahead_.cut_into(blocking_.streams);
+}
+
+void Scorer::prefetch(const attnc_tensor& t, const Sequence& s, Range heads, Range queries) {
+  const int64_t size = element_size(t.dtype);
+  const int64_t together = t.strides[kHead] * size == row_bytes(t) ? heads.size() : 1;
+  for (int64_t head = heads.begin; head < heads.end; head += together) {
+    lookahead_.add({row_of(t, s.q_batch, head, s.q_start + queries.begin), queries.size(),
+                    t.strides[kRow] * size, together * row_bytes(t)});
+  }
+}
+
+// A mask that the heads share is mostly summarised, or still in the caches.
+void Scorer::prefetch_mask(const Sequence& s, Range heads, Range queries, Range keys) {
+  if (!is_present(problem_->args.mask)) return;
+  const attnc_tensor mask = broadcast(problem_->args.mask);
+  if (mask.strides[kHead] == 0 || mask.strides[kRow] == 0 || mask.strides[kColumn] == 0) return;
+  const int64_t size = element_size(mask.dtype);
+  for (int64_t head = heads.begin; head < heads.end; ++head) {
+    const std::byte* const first = row_of(mask, s.index, problem_->name_of(head), queries.begin);
+    lookahead_.add({first + (keys.begin * size), queries.size(), mask.strides[kRow] * size,
+                    keys.size() * size});
+  }
 }
 
 // Between two items lie the output of one and the queries of the next. They are as tall as the
@@ -162,21 +227,14 @@ void Scorer::prefetch_rows(const Item& next, Range block, Range keys) {
       const float part = std::min(pairs / span, 1.0f);
       return queries.end - static_cast<int64_t>(part * static_cast<float>(queries.size()));
     };
-    const Range due = {before(after + tile_pairs_), before(after)};
-    for (int64_t head = heads.begin; head < heads.end; ++head) {
-      lookahead_.add({row_of(t, s.q_batch, head, s.q_start + due.begin), due.size(),
-                      t.strides[kRow] * element_size(t.dtype), row_bytes(t)});
-    }
+    prefetch(t, s, heads, {before(after + tile_pairs_), before(after)});
   };
-  const int64_t group = next.heads.size();
-  const Sequence& s = next.sequence;
-  const Range queries = {next.rows.begin / group, ceil_div(next.rows.end, group)};
-  add(problem_->args.out, rows.sequence, rows.head_range,
-      {rows.queries[0], rows.queries[rows.count - 1] + 1});
-  add(problem_->args.q, s, next.heads, queries);
+  add(problem_->args.out, rows.sequence, rows.head_range, rows.query_range());
+  add(problem_->args.q, next.sequence, next.heads, next.queries());
 }
 
 abi::Lookahead Scorer::share_of_lookahead(const Tile& tile, int64_t width) {
+  if (lookahead_.empty()) return {};
   const auto pairs = static_cast<float>(tile.rows.size() * tile.keys.size());
   const auto both = static_cast<float>(selection_.signature.dim + selection_.signature.value_dim);
   return lookahead_.take(std::min(pairs * static_cast<float>(width) / (both * tile_pairs_), 1.0f));
@@ -200,14 +258,15 @@ bool Scorer::is_spoilt(const Partial& partial) const {
 void Scorer::score(const Tile& tile, float* derivatives) {
   const int64_t first = tile.rows.begin;
   const abi::Operand queries = queries_.from(first);
+  const Extent extent = extent_of(tile, tile.keys);
   call(score_, {.queries = queries.staged,
                 .query_scales = queries.scales,
-                .keys = use_ == KeyBlock::kInPlace ? block_.keys.in_place(tile.keys.begin)
-                                                   : block_.keys.in_strips(tile.keys.begin),
+                .keys = schedule_ == Schedule::kStaged ? block_.keys.in_strips(tile.keys.begin)
+                                                       : block_.keys.in_place(tile.keys.begin),
                 .ahead = share_of_lookahead(tile, selection_.signature.dim),
                 .scores = scores_,
-                .rows = i32(tile.rows.size()),
-                .vectors = vectors_of(tile),
+                .rows = extent.rows,
+                .vectors = extent.vectors,
                 .dim = i32(selection_.signature.dim),
                 .scratch = decode_scratch_});
   const int32_t steps = steps_.taken | (tile.steps & ~abi::kBand);
@@ -215,15 +274,15 @@ void Scorer::score(const Tile& tile, float* derivatives) {
   if (problem_->distance_bias)
     adjust(visibility_.biased_by_distance(tile), tile.keys, abi::kBias, nullptr);
   if ((tile.steps & abi::kBand) != 0) hide_outside_band(tile);
-  if (careful_) hidden_.note(tile.rows, tile.keys, scores_);
+  if (careful_) hidden_.note(tile.rows, tile.keys, scores_, is_short());
 }
 
 // The band is the last step, and hides nothing in the vectors that all the rows see.
 void Scorer::hide_outside_band(const Tile& tile) {
   const Range seen = rows.seen_by_all(tile.rows);
-  const int64_t end = tile.keys.begin + (int64_t{vectors_of(tile)} * kernels_.lanes);
-  const int64_t left = std::clamp(round_up(seen.begin, kernels_.lanes), tile.keys.begin, end);
-  const int64_t right = std::clamp(round_down(seen.end, kernels_.lanes), left, end);
+  const int64_t end = visibility_.above(tile.keys.end);
+  const int64_t left = std::clamp(visibility_.above(seen.begin), tile.keys.begin, end);
+  const int64_t right = std::clamp(visibility_.below(seen.end), left, end);
   for (const Range fringe : {Range{tile.keys.begin, left}, Range{right, end}}) {
     if (!fringe.empty()) adjust(tile, fringe, abi::kBand, nullptr);
   }
@@ -231,43 +290,46 @@ void Scorer::hide_outside_band(const Tile& tile) {
 
 abi::AdjustArgs Scorer::adjust_args(const Tile& tile, Range keys, int32_t steps) const {
   const int64_t first = tile.rows.begin;
-  return {.scores = scores_ + (keys.begin - tile.keys.begin),
-          .inputs = spec_inputs_,
-          .positions = rows.positions + first,
-          .heads = rows.head_names + first,
-          .band_begins = rows.band_begins + first,
-          .band_ends = rows.band_ends + first,
-          .slopes = rows.slopes + first,
-          .mask_slopes = rows.mask_slopes + first,
-          .bias = tile.bias,
-          .params = problem_->params(*selection_.backend.library),
-          .keys = tile.key_positions,
-          .steps = {steps, steps_.arguments},
-          .sequence = rows.sequence.facts(),
-          .bias_stride = tile.bias_stride,
-          .rows = i32(tile.rows.size()),
-          .vectors = i32(ceil_div(keys.size(), kernels_.lanes)),
-          .first_key = i32(keys.begin),
-          .keeps_inputs = spec_inputs_ ? 1 : 0};
+  const Extent extent = extent_of(tile, keys);
+  return {
+      .scores = scores_ + ((keys.begin - tile.keys.begin) * (is_short() ? abi::kShortStride : 1)),
+      .inputs = spec_inputs_,
+      .positions = rows.positions + first,
+      .heads = rows.head_names + first,
+      .band_begins = rows.band_begins + first,
+      .band_ends = rows.band_ends + first,
+      .slopes = rows.slopes + first,
+      .mask_slopes = rows.mask_slopes + first,
+      .bias = tile.bias,
+      .params = problem_->params(*selection_.backend.library),
+      .keys = tile.key_positions,
+      .steps = {steps, steps_.arguments},
+      .sequence = rows.sequence.facts(),
+      .bias_stride = tile.bias_stride,
+      .rows = extent.rows,
+      .vectors = extent.vectors,
+      .first_key = i32(keys.begin),
+      .keeps_inputs = spec_inputs_ ? 1 : 0};
 }
 
 void Scorer::adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives) {
   // The band of chosen keys is of places in their block, so it takes the plain kernel.
   const bool chosen = tile.key_positions && steps != abi::kBand;
-  const auto forward = chosen ? kernels_.adjust_chosen : kernels_.adjust;
+  const auto forward = chosen ? kernels_.adjust_chosen : tile_steps_->adjust;
   abi::AdjustArgs args = adjust_args(tile, keys, steps);
   args.derivatives = derivatives;
   call(derivatives ? kernels_.backward.adjust : forward, args);
 }
 
 void Scorer::softmax(const Tile& tile, const Partial& partial) {
+  const Extent extent = extent_of(tile, tile.keys);
   call(softmax_, {.scores = scores_,
                   .max = partial.max + tile.rows.begin,
                   .sum = partial.sum + tile.rows.begin,
                   .rescale = rescale_,
                   .spare = spare_,
-                  .rows = i32(tile.rows.size()),
-                  .vectors = vectors_of(tile),
+                  .rows = extent.rows,
+                  .vectors = extent.vectors,
                   .headroom = headroom_});
 }
 
@@ -288,14 +350,15 @@ void Scorer::find_max_and_sum(const Partial& partial, KeyBlock::Use use) {
 }
 
 void Scorer::drop(const Tile& tile, float* kept) const {
-  call(kernels_.drop, {.weights = scores_,
-                       .kept = kept,
-                       .streams = rows.streams[tile.rows.begin].data(),
-                       .factor = problem_->dropout_factor(),
-                       .threshold = problem_->dropout_threshold(),
-                       .rows = i32(tile.rows.size()),
-                       .vectors = vectors_of(tile),
-                       .first_key = i32(tile.keys.begin)});
+  const Extent extent = extent_of(tile, tile.keys);
+  call(tile_steps_->drop, {.weights = scores_,
+                           .kept = kept,
+                           .streams = rows.streams[tile.rows.begin].data(),
+                           .factor = problem_->dropout_factor(),
+                           .threshold = problem_->dropout_threshold(),
+                           .rows = extent.rows,
+                           .vectors = extent.vectors,
+                           .first_key = i32(tile.keys.begin)});
 }
 
 }  // namespace attnc::runtime

@@ -17,6 +17,8 @@ namespace attnc::runtime {
 struct Item {
   Sequence sequence;
   Range heads, rows, keys;
+
+  Range queries() const { return {rows.begin / heads.size(), ceil_div(rows.end, heads.size())}; }
 };
 
 /// A row's result depends on the tile and block boundaries alone. Those are fixed multiples counted
@@ -34,10 +36,15 @@ class Scorer {
   QueryRows rows;
 
  protected:
-  /// Begins an item: stages the queries of `rows`, which the caller has assigned. Products that
-  /// read the cache `in_place` take queries and weights in f32, whatever their arithmetic.
+  /// Begins an item: stages the queries of `rows`, which the caller has assigned. Decode takes
+  /// queries and weights in f32, whatever its arithmetic.
   void begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& blocking,
-             Arithmetic arithmetic, bool in_place = false);
+             Arithmetic arithmetic, Schedule schedule = Schedule::kStaged);
+
+  /// Begins the item with the same rows of the next key head.
+  void next_group();
+  /// Has the products of `items` such items prefetch all of `next`, and nothing else.
+  void look_ahead_to(const Item& next, int64_t items);
 
   /// Block by block, in the order of their Rounds. `next` is what will probably follow, if known.
   template <class Visit>
@@ -76,8 +83,19 @@ class Scorer {
   /// The part of a tile's share that goes to its product over keys or values of this `width`.
   abi::Lookahead share_of_lookahead(const Tile& tile, int64_t width);
   int32_t vectors_of(const Tile& tile) const {
-    return i32(ceil_div(tile.keys.size(), kernels_.lanes));
+    return i32(selection_.backend.vectors_in(tile.keys.size()));
   }
+
+  /// The `rows` and `vectors` of some of a tile's keys, as the schedule's kernels count them.
+  struct Extent {
+    int32_t rows, vectors;
+  };
+  Extent extent_of(const Tile& tile, Range keys) const {
+    const auto [down, across] =
+        is_short() ? std::pair(keys, tile.rows) : std::pair(tile.rows, keys);
+    return {i32(down.size()), i32(selection_.backend.vectors_in(across.size()))};
+  }
+  bool is_short() const { return schedule_ == Schedule::kShort; }
 
   const Selection& selection_;
   const abi::TargetKernels& kernels_;
@@ -89,6 +107,7 @@ class Scorer {
   float* spec_inputs_ = nullptr;  ///< If set, derivatives come with what the spec took as `s`.
   float* weight_scales_;          ///< Those of the last `as_words`.
   abi::DecodeScratch decode_scratch_;
+  Schedule schedule_ = Schedule::kStaged;
   Arithmetic arithmetic_ = Arithmetic::f32;  ///< Of what is staged.
   float query_factor_ = 1;                   ///< The part of the scale that `queries_` includes.
   abi::Steps steps_{};                       ///< Those that every tile takes.
@@ -97,6 +116,7 @@ class Scorer {
   HiddenPairs hidden_;
 
  private:
+  void stage_queries();
   void hide_outside_band(const Tile& tile);
   void adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives);
   /// Calls `enter` before the first visible tile of a block, and `visit` on each.
@@ -109,15 +129,19 @@ class Scorer {
   /// Makes the lookahead of round `n`.
   void look_ahead(const Rounds& rounds, int64_t n, const Item* next);
   void prefetch_rows(const Item& next, Range block, Range keys);
+  /// These add a tensor that is shaped as q is, and the dense mask.
+  void prefetch(const attnc_tensor& t, const Sequence& s, Range heads, Range queries);
+  void prefetch_mask(const Sequence& s, Range heads, Range queries, Range keys);
   /// About how many pairs of a row and one of `keys` are inside the band.
   float pairs_among(Range keys) const;
 
   abi::Kernel<abi::ScoreArgs> score_ = nullptr;
   abi::Kernel<abi::SoftmaxArgs> softmax_ = nullptr;
+  const abi::TileSteps* tile_steps_ = nullptr;
   abi::Blocking blocking_{};
-  KeyBlock::Use use_ = KeyBlock::kInPlace;
   KeySource source_;
   Lookahead lookahead_;
+  bool has_lookahead_ = false;  // Whether one list serves the whole walk.
   int64_t run_bytes_ = 0;
   float tile_pairs_ = 0;  // in the round's part of the band
   Visibility visibility_;
@@ -126,15 +150,14 @@ class Scorer {
 
 template <class Visit>
 void Scorer::for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visit visit) {
-  use_ = use;
   const Rounds rounds = rounds_of(rows.sequence, rows.seen_by_any(rows.all()), keys);
   for (int64_t n = 0; n < rounds.count(); ++n) {
-    bool prefetching = false;
+    bool prefetching = has_lookahead_;
     for (const Range block : rounds[n]) {
       if (block.empty()) continue;
       for (KeySource head = source_; head.kv_head < rows.key_heads.end; ++head.kv_head) {
         const auto enter = [&] {
-          block_.load(head, block, use_, arithmetic_, careful_);
+          block_.load(head, block, use, schedule_, arithmetic_, careful_);
           if (!std::exchange(prefetching, true)) look_ahead(rounds, n, next);
         };
         visit_block(rows.reading(head.kv_head), problem_->has_indices() ? choose(block) : block,
@@ -153,7 +176,7 @@ void Scorer::visit_block(Range readers, Range block, Enter enter, Visit visit) {
     if (seen == abi::kHidden) return;
     // Where an edge crosses the block, lower tiles follow it more closely.
     tall.for_each(seen == abi::kMixed ? blocking_.edge_rows : blocking_.tile_rows, [&](Range low) {
-      const Tile tile = visibility_.trim(low, block);
+      const Tile& tile = visibility_.trim(low, block);
       if (tile.keys.empty()) return;
       if (!std::exchange(entered, true)) enter();
       visit(tile);

@@ -19,24 +19,24 @@ Staged::Staged(Arena& arena, const Backend& backend, Layout layout, int64_t capa
       untransposed_(
           arena.take<float>(layout == kStrips ? kRowsAtATime : 0, abi::odd_lines(width))) {}
 
-void Staged::load(Arithmetic arithmetic, const StoredRows& stored, float factor) {
-  const bool across = layout_ == kInterleaved;
+void Staged::load(Layout layout, Arithmetic arithmetic, const StoredRows& stored, float factor) {
+  const bool across = layout == kInterleaved;
   const int64_t words = backend_.padded(width_) / (across ? 1 : per_word(arithmetic));
-  stride_ = layout_ == kStrips ? backend_.padded(words) : abi::odd_lines(words);
+  stride_ = layout == kStrips ? backend_.padded(words) : abi::odd_lines(words);
   shift_ = across ? std::countr_zero<unsigned>(per_word(arithmetic)) : 0;
-  arithmetic == Arithmetic::f32 ? widen(stored, factor) : quantise(arithmetic, stored, factor);
+  arithmetic == Arithmetic::f32 ? widen(layout == kStrips, stored, factor)
+                                : quantise(arithmetic, stored, factor);
 }
 
-void Staged::widen(const StoredRows& stored, float factor) {
+void Staged::widen(bool strips, const StoredRows& stored, float factor) {
   const abi::TargetKernels& kernels = *backend_.kernels;
-  const bool strips = layout_ == kStrips;
   call((strips ? kernels.pack : kernels.widen)[kernel_type(stored.type)],
        {.rows = stored.rows,
         .scales = stored.scales,
         .tile = words_,
         .factor = factor,
         .stride = i32(stride_),
-        .count = i32(strips ? ceil_div(stored.count, kernels.lanes) : stored.count),
+        .count = i32(strips ? backend_.vectors_in(stored.count) : stored.count),
         .width = i32(stored.width)});
 }
 

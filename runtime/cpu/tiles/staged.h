@@ -29,8 +29,12 @@ class Staged {
   /// Has room for `capacity` rows of `width` in any arithmetic.
   Staged(Arena& arena, const Backend& backend, Layout layout, int64_t capacity, int64_t width);
 
-  /// Copies `factor` times the rows. Strips take no factor.
-  void load(Arithmetic arithmetic, const StoredRows& stored, float factor = 1);
+  /// Copies `factor` times the rows.
+  void load(Arithmetic arithmetic, const StoredRows& stored, float factor = 1) {
+    load(layout_, arithmetic, stored, factor);
+  }
+  /// Likewise in another layout. Only in f32 is there room for one that it was not made for.
+  void load(Layout layout, Arithmetic arithmetic, const StoredRows& stored, float factor = 1);
 
   /// From `row` on, which is the first of a strip or of a word if the layout has those.
   abi::Operand from(int64_t row) const {
@@ -39,6 +43,7 @@ class Staged {
             .offsets = offsets_ + row};
   }
   const float* words() const { return words_; }
+  int64_t stride() const { return stride_; }
   float* scales() const { return scales_; }
 
  private:
@@ -46,7 +51,7 @@ class Staged {
   /// L1.
   static constexpr int64_t kRowsAtATime = 32;
 
-  void widen(const StoredRows& stored, float factor);
+  void widen(bool strips, const StoredRows& stored, float factor);
   void quantise(Arithmetic arithmetic, const StoredRows& stored, float factor);
 
   const Backend& backend_;

@@ -15,11 +15,23 @@ Visibility::Visibility(Arena& arena, const Selection& selection, const Problem* 
       problem_(problem),
       rows_(rows),
       stride_(selection.largest(&abi::Blocking::key_block)),
+      grain_(kernels_.lanes),
       pointers_(arena.take<const void*>(selection.largest(&abi::Blocking::tile_rows))),
       bias_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), stride_)),
       gathered_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), stride_)),
       flags_(arena.take<int32_t>(stride_)),
       chosen_(arena.take<int32_t>(stride_)) {}
+
+void Visibility::begin(Schedule schedule) {
+  grain_ = schedule == Schedule::kShort ? 1 : kernels_.lanes;
+  repeats_ = false;
+  last_block_ = {};
+}
+
+void Visibility::next_group() {
+  const attnc_tensor& mask = problem_->args.mask;
+  repeats_ = !kernels_.classify && (mask.shape[kHead] <= 1 || mask.strides[kHead] == 0);
+}
 
 Range Visibility::choose(const KeySource& source, Range entries) {
   int64_t count = 0;
@@ -57,17 +69,23 @@ abi::Visibility Visibility::classify(Range rows, Range keys) const {
   return std::min(classify_by_spec(rows, any), uniform ? abi::kVisible : abi::kMixed);
 }
 
-Tile Visibility::trim(Range rows, Range keys) {
+const Tile& Visibility::trim(Range rows, Range keys) {
+  if (repeats_ && rows == last_.rows && keys == last_block_) return last_;
+  last_block_ = keys;
+  return last_ = make_tile(rows, keys);
+}
+
+Tile Visibility::make_tile(Range rows, Range keys) {
   Tile tile = {rows, keys & rows_.seen_by_any(rows)};
   if (tile.keys.empty()) return tile;
-  tile.keys.begin = round_down(tile.keys.begin, kernels_.lanes);
+  tile.keys.begin = below(tile.keys.begin);
   if (kernels_.classify) trim_by_spec(tile);
   if (is_present(problem_->args.mask) && !tile.keys.empty()) trim_by_dense_mask(tile);
 
   if (problem_->has_indices()) tile.key_positions = positions_of(tile.keys);
 
   // The band also hides the padding of the last vector.
-  const Range padded = {tile.keys.begin, round_up(tile.keys.end, kernels_.lanes)};
+  const Range padded = {tile.keys.begin, above(tile.keys.end)};
   if ((padded & rows_.seen_by_all(rows)).size() < padded.size()) tile.steps |= abi::kBand;
   return tile;
 }
@@ -76,6 +94,11 @@ Tile Visibility::biased_by_distance(Tile tile) {
   for (int64_t r = tile.rows.begin; r < tile.rows.end; ++r) {
     pointers_[r - tile.rows.begin] =
         problem_->distance_bias->from(rows_.head_names[r], tile.keys.begin - rows_.positions[r]);
+  }
+  // The dense mask's bias may be needed again, so this takes the buffer that it did not.
+  if (grain_ == 1) {
+    transpose_bias(tile, ATTNC_F32, tile.rows.size(), bias_);
+    return tile;
   }
   call(kernels_.widen[kernel_type(ATTNC_F32)], {.rows = pointers_,
                                                 .tile = gathered_,
@@ -113,8 +136,7 @@ const void* Visibility::gather_mask(const void* row, const Tile& tile, int64_t r
   return to;
 }
 
-// Widens the tile's part of the mask into an additive one. Returns how many distinct rows it has.
-int64_t Visibility::load_dense_mask(const Tile& tile) {
+int64_t Visibility::locate_dense_mask(const Tile& tile) {
   const attnc_tensor mask = broadcast(problem_->args.mask);
   const void* const* const rows = rows_.mask_rows + tile.rows.begin;
   const bool by_head = mask.strides[kHead] != 0 && rows_.head_range.size() > 1;
@@ -127,6 +149,13 @@ int64_t Visibility::load_dense_mask(const Tile& tile) {
                        ? gather_mask(rows[r], tile, r)
                        : static_cast<const std::byte*>(rows[r]) + skip;
   }
+  return count;
+}
+
+// Whatever its type, the mask becomes an additive one.
+void Visibility::widen_dense_mask(Tile& tile, int64_t count) const {
+  const attnc_tensor mask = broadcast(problem_->args.mask);
+  const bool one_column = mask.strides[kColumn] == 0;
   call(kernels_.widen[kernel_type(mask.dtype)], {.rows = pointers_,
                                                  .tile = bias_,
                                                  .factor = 1,
@@ -137,7 +166,31 @@ int64_t Visibility::load_dense_mask(const Tile& tile) {
     float* const row = bias_ + (r * stride_);
     std::fill_n(row + 1, round_up(tile.keys.size(), kernels_.lanes) - 1, *row);
   }
-  return count;
+  tile.bias = bias_;
+  tile.bias_stride = count == 1 ? 0 : i32(stride_);
+}
+
+// If both ends of the first row are visible and one is not 0, a scan could spare nothing.
+bool Visibility::is_a_bias(const Tile& tile) const {
+  const attnc_tensor mask = broadcast(problem_->args.mask);
+  if (!is_float(mask.dtype) || mask.strides[kColumn] == 0) return false;
+  const int32_t first = mask_flags(mask.dtype, pointers_[0], {0, 1});
+  const int32_t last =
+      mask_flags(mask.dtype, pointers_[0], {tile.keys.size() - 1, tile.keys.size()});
+  return (first & last & abi::kSomeVisible) != 0 && ((first | last) & abi::kSomeNonZero) != 0;
+}
+
+void Visibility::transpose_bias(Tile& tile, attnc_dtype type, int64_t count, float* to) const {
+  const int64_t padded_rows = round_up(tile.rows.size(), kernels_.lanes);
+  std::fill(pointers_ + count, pointers_ + padded_rows, pointers_[0]);
+  tile.bias = to;
+  tile.bias_stride = i32(round_up(tile.keys.size(), kernels_.lanes));
+  call(kernels_.pack[kernel_type(type)], {.rows = pointers_,
+                                          .tile = to,
+                                          .factor = 1,
+                                          .stride = tile.bias_stride,
+                                          .count = i32(padded_rows / kernels_.lanes),
+                                          .width = i32(tile.keys.size())});
 }
 
 void Visibility::trim_by_dense_mask(Tile& tile) {
@@ -147,24 +200,36 @@ void Visibility::trim_by_dense_mask(Tile& tile) {
     if (flags == abi::kSomeNonZero) tile.keys.end = tile.keys.begin;
     if (flags != (abi::kSomeVisible | abi::kSomeNonZero)) return;
   }
-  const int64_t distinct_rows = load_dense_mask(tile);
+  const int64_t count = locate_dense_mask(tile);
+  const attnc_dtype type = problem_->args.mask.dtype;
+  const bool is_short = grain_ == 1;
+  const bool is_bias = is_a_bias(tile);
+  if (is_bias) tile.steps |= abi::kBias;
+  if (is_bias && is_short && kernels_.pack[kernel_type(type)]) {
+    transpose_bias(tile, type, count, gathered_);
+    return;
+  }
+  widen_dense_mask(tile, count);
+  if (!is_bias) scan_dense_mask(tile, count);
+  if (!is_short || (tile.steps & abi::kBias) == 0) return;
+  for (int64_t r = 0; r < count; ++r) pointers_[r] = tile.bias + (r * stride_);
+  transpose_bias(tile, ATTNC_F32, count, gathered_);
+}
+
+void Visibility::scan_dense_mask(Tile& tile, int64_t count) const {
   call(kernels_.scan_mask, {.bias = bias_,
                             .flags = flags_,
                             .stride = i32(stride_),
-                            .rows = i32(distinct_rows),
+                            .rows = i32(count),
                             .vectors = i32(ceil_div(tile.keys.size(), kernels_.lanes))});
   Range kept = {0, tile.keys.size()};
   while (!kept.empty() && (flags_[kept.begin] & abi::kSomeVisible) == 0) ++kept.begin;
   while (!kept.empty() && (flags_[kept.last()] & abi::kSomeVisible) == 0) --kept.end;
-  if (!kept.empty()) {
-    kept = {round_down(kept.begin, kernels_.lanes),
-            std::min(round_up(kept.end, kernels_.lanes), tile.keys.size())};
-  }
+  if (!kept.empty()) kept = {below(kept.begin), std::min(above(kept.end), tile.keys.size())};
   int32_t flags = 0;
   for (int64_t j = kept.begin; j < kept.end; ++j) flags |= flags_[j];
   if ((flags & abi::kSomeNonZero) != 0) tile.steps |= abi::kBias;
-  tile.bias = bias_ + kept.begin;
-  tile.bias_stride = distinct_rows == 1 ? 0 : i32(stride_);
+  tile.bias += kept.begin;
   tile.keys = {tile.keys.begin + kept.begin, tile.keys.begin + kept.end};
 }
 

@@ -12,7 +12,8 @@
 
 namespace attnc::runtime {
 
-/// Query rows of a work item against keys of a block. The keys begin on a whole vector.
+/// Query rows of a work item against keys of a block. Keys that are in the lanes begin on a whole
+/// vector.
 struct Tile {
   Range rows, keys;
   int32_t steps = 0;  ///< The abi::Step bits that hide keys in it.
@@ -29,24 +30,39 @@ class Visibility {
   /// Lets it spare the tiles that the dense mask wholly hides or leaves as they are.
   void use(const MaskSummary* summary) { summary_ = summary; }
 
+  void begin(Schedule schedule);
+  /// Follows QueryRows::next_group. If all heads see the same keys, the last tile is not made
+  /// again.
+  void next_group();
+  /// The nearest keys at which the schedule can cut a tile.
+  int64_t below(int64_t key) const { return key & -grain_; }
+  int64_t above(int64_t key) const { return below(key + grain_ - 1); }
+
   /// Makes a block of the chosen keys among `entries`, which it numbers on from the first entry.
   Range choose(const KeySource& source, Range entries);
 
   /// A first look, by the band and the spec's mask. It may say kMixed of a tile that is not.
   abi::Visibility classify(Range rows, Range keys) const;
 
-  /// The tile without the vectors of keys at either end that none of its rows sees. Its bias is
+  /// The tile without the vectors of keys at either end that none of its rows sees. It is
   /// valid until the next call.
-  Tile trim(Range rows, Range keys);
+  const Tile& trim(Range rows, Range keys);
 
   /// The tile with the problem's bias by distance in place of its own.
   Tile biased_by_distance(Tile tile);
 
  private:
+  Tile make_tile(Range rows, Range keys);
   abi::Visibility classify_by_spec(Range rows, Range keys) const;
   void trim_by_spec(Tile& tile) const;
   void trim_by_dense_mask(Tile& tile);
-  int64_t load_dense_mask(const Tile& tile);
+  /// Points `pointers_` at the tile's part of the mask, and returns how many distinct rows it has.
+  int64_t locate_dense_mask(const Tile& tile);
+  bool is_a_bias(const Tile& tile) const;
+  /// These two make the tile's bias from that many of `pointers_`.
+  void widen_dense_mask(Tile& tile, int64_t count) const;
+  void transpose_bias(Tile& tile, attnc_dtype type, int64_t count, float* to) const;
+  void scan_dense_mask(Tile& tile, int64_t count) const;
   const int32_t* positions_of(Range keys) const { return chosen_ + (keys.begin - first_chosen_); }
   /// Copies the elements of a row of the mask at a tile's chosen keys.
   const void* gather_mask(const void* row, const Tile& tile, int64_t r) const;
@@ -56,11 +72,14 @@ class Visibility {
   const Problem* problem_;
   const QueryRows& rows_;
   const MaskSummary* summary_ = nullptr;
-  int64_t stride_;
+  int64_t stride_, grain_;
   const void** pointers_;
   float *bias_, *gathered_;
   int32_t *flags_, *chosen_;
   int64_t first_chosen_ = 0;
+  bool repeats_ = false;
+  Range last_block_;
+  Tile last_;
 };
 
 }  // namespace attnc::runtime

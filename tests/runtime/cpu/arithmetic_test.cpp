@@ -33,19 +33,21 @@ TEST_P(Choice, TheFastestPermittedKernelRuns) {
     const std::string text = Plan(make_args(memory, sizes), options).describe();
     return text.substr(text.rfind("arithmetic=") + 11);
   };
-  EXPECT_EQ(chosen("f32", {.q = 17, .type = ATTNC_BF16}), "f32");
-  EXPECT_EQ(chosen("i16", {.q = 17}), i16);
-  EXPECT_EQ(chosen("bf16", {.q = 17}), has_bf16 ? "bf16" : i16);
-  EXPECT_EQ(chosen("i8", {.q = 17, .dim = 72}), has_i8 ? "i8" : i16);
-  EXPECT_EQ(chosen("i8", {.q = 16}), "f32");
-  EXPECT_EQ(chosen("i8", {.q = 16, .dim = 72}), "f32");
-  EXPECT_EQ(chosen("i16", {.heads = 17, .kv_heads = 1}), i16);
+  EXPECT_EQ(chosen("f32", {.q = 33, .type = ATTNC_BF16}), "f32");
+  EXPECT_EQ(chosen("i16", {.q = 33}), i16);
+  EXPECT_EQ(chosen("bf16", {.q = 33}), has_bf16 ? "bf16" : i16);
+  EXPECT_EQ(chosen("i8", {.q = 33, .dim = 72}), has_i8 ? "i8" : i16);
+  EXPECT_EQ(chosen("i8", {.q = 16, .kv = 300}), "f32");
+  EXPECT_EQ(chosen("i8", {.q = 16, .kv = 300, .dim = 72}), "f32");
+  EXPECT_EQ(chosen("i16", {.heads = 33, .kv_heads = 1, .kv = 25}), i16);
+  // The short schedule, which the tests of a narrow arithmetic turn off, has only f32.
+  EXPECT_EQ(chosen("i16", {.q = 33, .kv = 24}), is_narrow() ? i16 : "f32");
 
   // Integers are only ever asked for.
-  EXPECT_EQ(chosen(nullptr, {.q = 17, .type = ATTNC_BF16}), has_bf16 ? "bf16" : "f32");
-  EXPECT_EQ(chosen(nullptr, {.q = 17, .type = ATTNC_BF16, .cache = ATTNC_I8}), "f32");
-  EXPECT_EQ(chosen(nullptr, {.q = 17, .cache = ATTNC_BF16}), "f32");
-  EXPECT_EQ(chosen(nullptr, {.q = 17, .type = ATTNC_F16}), "f32");
+  EXPECT_EQ(chosen(nullptr, {.q = 33, .type = ATTNC_BF16}), has_bf16 ? "bf16" : "f32");
+  EXPECT_EQ(chosen(nullptr, {.q = 33, .type = ATTNC_BF16, .cache = ATTNC_I8}), "f32");
+  EXPECT_EQ(chosen(nullptr, {.q = 33, .cache = ATTNC_BF16}), "f32");
+  EXPECT_EQ(chosen(nullptr, {.q = 33, .type = ATTNC_F16}), "f32");
 }
 
 // A narrow kernel that quietly fell back to f32 would pass every other test.

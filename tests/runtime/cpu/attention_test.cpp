@@ -10,8 +10,8 @@
 namespace attnc::test {
 namespace {
 
-ATTNC_ON(Attention, ATTNC_CPUS, ATTNC_NARROW, ATTNC_GPUS);
-ATTNC_ON(CpuAttention, ATTNC_CPUS, ATTNC_NARROW);
+ATTNC_ON(Attention, ATTNC_CPUS, ATTNC_SCHEDULES, ATTNC_NARROW, ATTNC_GPUS);
+ATTNC_ON(CpuAttention, ATTNC_CPUS, ATTNC_SCHEDULES, ATTNC_NARROW);
 ATTNC_ON(GpuAttention, ATTNC_GPUS);
 
 std::set<int64_t> around(std::initializer_list<int64_t> edges) {
@@ -57,11 +57,45 @@ TEST_P(CpuAttention, LengthsAroundEveryBlockEdge) {
   }
 }
 
+TEST_P(CpuAttention, LengthsAroundTheEndOfTheShortSchedule) {
+  const runtime::Selection selection(runtime::Backend(&options), {ATTNC_F32, ATTNC_F32, 64, 64});
+  const abi::Blocking& end = selection.prefill->blocking;
+  if (end.short_keys == 0 || end.short_keys == INT32_MAX) GTEST_SKIP() << "a schedule is forced";
+  const auto is_short = [&](int64_t rows, int64_t keys) {
+    EXPECT_TRUE(matches_reference(make_args(memory, {.heads = 3, .q = rows, .kv = keys})));
+    return selection.schedule_of(selection.for_shape(rows, keys)) == runtime::Schedule::kShort;
+  };
+  for (const int64_t keys : around({end.short_keys}))
+    EXPECT_EQ(is_short(end.short_rows + 200, keys), keys <= end.short_keys);
+  for (const int64_t rows : around({end.short_rows}))
+    EXPECT_EQ(is_short(rows, end.short_keys + 200), rows <= end.short_rows);
+}
+
+// A mask that the heads share is trimmed once for a run, and any other for each head.
+TEST_P(CpuAttention, RunsOfShortHeadsKeepEachHeadsOptions) {
+  for (uint32_t seed = 0; seed < seeds(24); ++seed) {
+    memory = Memory(seed);
+    const Sizes s = {.batch = 9,
+                     .heads = memory.pick({13, 26}),
+                     .kv_heads = 13,
+                     .q = memory.pick(1, 20),
+                     .kv = memory.pick(1, 40),
+                     .dim = memory.pick({24, 32}),
+                     .layout = memory.pick({Layout::bhsd, Layout::bshd})};
+    AttentionArgs args = make_args(memory, s);
+    args.mask = memory.normal(ATTNC_F32, {s.batch, seed % 2 == 0 ? 1 : s.heads, s.q, s.kv});
+    args.sinks = static_cast<float*>(memory.normal(ATTNC_F32, {1, 1, 1, s.heads}).data);
+    args.causal = memory.chance(0.5) ? 1 : 0;
+    options.threads = memory.pick({1, 3});
+    ASSERT_TRUE(matches_reference(args)) << "seed " << seed;
+  }
+}
+
 TEST_P(CpuAttention, EveryDimensionAndCacheTypeInDecodeAndPrefill) {
   for (const int64_t dim : {32, 64, 80, 96, 128, 256}) {
     for (const attnc_dtype cache : {ATTNC_F32, ATTNC_F16, ATTNC_BF16, ATTNC_I8}) {
       const runtime::Selection selection(runtime::Backend(&options), {ATTNC_F32, cache, dim, dim});
-      for (const int64_t kv : around({selection.few_rows->blocking.key_block})) {
+      for (const int64_t kv : around({selection.decode->blocking.key_block})) {
         for (const int64_t heads : {1, 2, 7, 16, 17, 40}) {
           const AttentionArgs args = make_args(
               memory, {.heads = heads, .kv_heads = 1, .kv = kv, .dim = dim, .cache = cache});
@@ -76,8 +110,10 @@ TEST_P(CpuAttention, EveryDimensionAndCacheTypeInDecodeAndPrefill) {
 TEST_P(CpuAttention, TheGeneralKernelTakesEveryDimension) {
   for (int64_t dim = 1; dim <= 576; ++dim) {
     Memory own;
-    ASSERT_TRUE(matches_reference(
-        make_args(own, {.q = is_narrow() ? 17 : 7, .kv = 19, .dim = dim, .value_dim = 577 - dim})));
+    ASSERT_TRUE(matches_reference(make_args(own, {.q = is_narrow() || dim % 2 == 0 ? 17 : 7,
+                                                  .kv = 19,
+                                                  .dim = dim,
+                                                  .value_dim = 577 - dim})));
   }
   EXPECT_THAT(Plan(make_args(memory, {.dim = 72}), options).describe(),
               testing::HasSubstr("general kernel"));

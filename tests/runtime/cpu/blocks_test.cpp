@@ -14,7 +14,7 @@ using runtime::row_of;
 using testing::EndsWith;
 using testing::HasSubstr;
 
-ATTNC_ON(Blocks, ATTNC_CPUS, ATTNC_NARROW);
+ATTNC_ON(Blocks, ATTNC_CPUS, ATTNC_SCHEDULES, ATTNC_NARROW);
 ATTNC_ON(Quantize, ATTNC_CPUS);
 
 constexpr std::array kIntegers = {ATTNC_I8, ATTNC_Q8_0, ATTNC_Q4_0};

@@ -15,9 +15,10 @@ using testing::ElementsAre;
 using testing::IsNan;
 using testing::Not;
 
-ATTNC_ON(EdgeCase, ATTNC_CPUS, ATTNC_NARROW, ATTNC_GPUS);
-ATTNC_ON(BeyondF16, ATTNC_CPUS, ATTNC_NARROW, "cuda", "cuda_bf16", "cuda_90a_bf16");
-ATTNC_ON(InF32, ATTNC_CPUS, ATTNC_NARROW, "cuda");
+ATTNC_ON(EdgeCase, ATTNC_CPUS, ATTNC_SCHEDULES, ATTNC_NARROW, ATTNC_GPUS);
+ATTNC_ON(BeyondF16, ATTNC_CPUS, ATTNC_SCHEDULES, ATTNC_NARROW, "cuda", "cuda_bf16",
+         "cuda_90a_bf16");
+ATTNC_ON(InF32, ATTNC_CPUS, ATTNC_SCHEDULES, ATTNC_NARROW, "cuda");
 ATTNC_ON(TooSlowToEmulate, ATTNC_CPUS, "cuda_bf16");
 
 // One size for the decode schedule and one for prefill.

@@ -9,7 +9,7 @@
 namespace attnc::test {
 namespace {
 
-ATTNC_ON(Hidden, ATTNC_CPUS, ATTNC_NARROW, ATTNC_GPUS);
+ATTNC_ON(Hidden, ATTNC_CPUS, ATTNC_SCHEDULES, ATTNC_NARROW, ATTNC_GPUS);
 
 attnc_tensor one_row(const attnc_tensor& t, int64_t b, int64_t h, int64_t row) {
   return slice(slice(slice(t, 0, b, 1), 1, h, 1), 2, row, 1);

@@ -14,7 +14,7 @@ using runtime::i32;
 using testing::HasSubstr;
 
 ATTNC_ON(LayerKinds, ATTNC_CPUS, "cuda");
-ATTNC_ON(CpuLayerKinds, ATTNC_CPUS);
+ATTNC_ON(CpuLayerKinds, ATTNC_CPUS, ATTNC_SCHEDULES);
 ATTNC_ON(NarrowLayerKinds, ATTNC_NARROW);
 
 enum class LayerKind : uint8_t { self, cross, latent };
