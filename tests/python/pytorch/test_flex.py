@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import random
+import re
 import sys
 
 import pytest
@@ -254,6 +255,22 @@ def test_pytorch_computes_what_the_kernel_cannot():
     outs = [f(*inputs, score_mod, mask_mod=mask_mod) for f in (attend, dense)]
     assert error(*outs) < 2e-6
     assert error(*(torch.autograd.grad(out.square().sum(), learnt)[0] for out in outs)) < 1e-5
+
+
+def test_a_lookup_inside_a_lookup_becomes_a_table(monkeypatch):
+    starts, specs = torch.tensor([0, 70, 140, 210, 280]), []
+
+    def compiled(text, cuda):
+        specs.append(text)
+        return attnc.compile(text=text, cuda=cuda)
+
+    def packed(b, h, q, k):
+        return (k >= starts[doc[b, q]]) & (k <= q)
+
+    monkeypatch.setattr("attnc.torch._flex.program.compile_spec", compiled)
+    inputs = tensors()
+    assert error(attend(*inputs, mask_mod=packed), dense(*inputs, None, packed)) < 2e-6
+    assert [re.findall(r"p\d+(?=\[)", text) for text in specs] == [["p2"]]
 
 
 def test_a_large_table_of_all_pairs_is_refused():

@@ -42,11 +42,13 @@ _EXACT_IN_REALS = {"where", "neg", "abs", "add", "sub", "mul", "div", "floor"}
 
 
 class _Risk(enum.IntEnum):
-    """How a kernel could differ from PyTorch."""
+    """How a kernel could do worse than PyTorch."""
 
     NONE = 0
-    OVERFLOW = 1
-    ROUNDING = 2
+    NO_SKIPPING = 1
+    """The kernel cannot bound an element whose index is itself looked up."""
+    OVERFLOW = 2
+    ROUNDING = 3
 
 
 class _Array(NamedTuple):
@@ -278,6 +280,8 @@ class Lowering:
         reads_array = any(x.reads_array for x in operands)
         # An operand that lacks the gap is a table of its own, which then puts nothing at risk.
         inherited = [x.risk for x in operands if "gap" in x.axes or "gap" not in axes]
+        if name in ("index", "embedding") and any(x.reads_array for x in operands[1:]):
+            inherited.append(_Risk.NO_SKIPPING)
         count = math.prod(getattr(node.meta.get("val"), "shape", ()))
         width = max([count, *(x.width for x in operands)]) if axes >= PAIRS else 1
         return _Facts(axes, max([_risk_of(node, reads_array), *inherited]), reads_array, width)
@@ -333,7 +337,8 @@ class Lowering:
 
     def _reader(self, node: Node) -> Reader:
         name, (shape, dtype, _) = name_of(node), self._arrays[node]
-        args: Any = torch.fx.map_arg(node.args or (None,), self._arrays.__getitem__)
+        array_of: Any = self._arrays.__getitem__
+        args: Any = torch.fx.map_arg(node.args or (None,), array_of)
         x = args[0]
         # A score is only as exact as f32 is, so what reads it may round differently.
         exact = "s" not in self._facts[node].axes

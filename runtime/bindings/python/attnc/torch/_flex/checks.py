@@ -6,6 +6,7 @@ pairs at which one of them spoils the result. It skips tiles as any other does.
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -109,7 +110,7 @@ def probe_of(roots: Mapping[str, Term], chosen: Sequence[Suspect], first_extent:
         elif x.op == "?":
             found = by[0] | (by[1] if by[1] is by[2] else where(x.operands[0], by[1], by[2]))
         else:
-            found = functools.reduce(Term.__or__, dict.fromkeys(by), no)
+            found = functools.reduce(operator.or_, dict.fromkeys(by), no)
         spoilt[x] = found | own.get(x, no)
     mask, score = (roots.get(key, literal(True)) for key in ("mask", "score"))
     return spoilt.get(mask, no) | (mask & spoilt.get(score, no))

@@ -22,7 +22,7 @@ from . import checks
 from .aten import kind_of
 from .steps import VARIABLES, untraceable
 from .tape import Tape, leaves_of
-from .terms import Kind, bounds_of
+from .terms import Bounds, Kind, bounds_of
 from .variant import Variant, text_of
 
 _DEEPEST = 8
@@ -89,7 +89,7 @@ def _objection_to(text: str) -> str:
         spec = Path(folder, "spec.toml")
         # The compiler reads this key last. Its error stops the command before any kernel is made.
         spec.write_text(f"arithmetic = []\n{text}", encoding="utf-8")
-        command = [_command.PROGRAM, "generate", spec, "-o", folder]
+        command: list[str | Path] = [_command.PROGRAM, "generate", spec, "-o", folder]
         done = subprocess.run(
             command, env=_command.environment(), capture_output=True, text=True, check=False
         )
@@ -131,7 +131,7 @@ class _NamingTape(Tape):
 
 def _require_32_bits(variant: Variant, captured: dict[int, Tensor]) -> None:
     """No Python runs beside a spec, so only the values that the tensors have now can be checked."""
-    known = dict.fromkeys(range(1, len(VARIABLES)), (0, _POSITIONS - 1))
+    known: dict[int, Bounds] = dict.fromkeys(range(1, len(VARIABLES)), (0, _POSITIONS - 1))
     for n in variant.used:
         x = captured[n].detach()
         if x.dtype == torch.float64:

@@ -156,7 +156,7 @@ def _hardtanh(x: Term, low: Any = -1, high: Any = 1) -> Term:
 
 
 def _elu(x: Term, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Term:
-    return where(x > 0, x, _expm1(x * input_scale) * alpha) * scale
+    return where(x > 0, x, _expm1(x * input_scale) * alpha) * literal(scale)
 
 
 def _expm1(x: Term) -> Term:

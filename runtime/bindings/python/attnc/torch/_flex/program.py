@@ -5,7 +5,7 @@ Dynamo does not look inside. Other tracers do, and see the checks as one operato
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -81,12 +81,12 @@ def _attention(
     **options: Any,
 ) -> Any:
     """The one call of the kernels. `inputs` has those that the roots read."""
-    q, _, v = tensors
+    q, k, v = tensors
     dims = int(q.shape[3]), int(v.shape[3])
     kernels = _kernels_for(tuple(roots.items()), tuple(types), dims, q.dtype, trains, q.is_cuda)
     params = {f"p{n - len(VARIABLES)}": _param(x, types[n][0], trains) for n, x in inputs.items()}
     given = {name: value for name, value in options.items() if value is not None}
-    return kernels.attention(*tensors, **given, **params)
+    return kernels.attention(q, k, v, **given, **params)
 
 
 def _with_fold(
@@ -116,7 +116,7 @@ class _Program:
         self._rounded = [n for n, dtype in types.items() if dtype == torch.float64]
         self._arrays = [n for n in variant.used if variant.types[n][1] > 0]
         self._suspects = functools.lru_cache(maxsize=64)(self._find_suspects)
-        self._probe = functools.cache(
+        self._probe: Callable[..., Term] = functools.cache(
             functools.partial(checks.probe_of, variant.roots, first_extent=len(variant.types))
         )
 
@@ -151,7 +151,7 @@ class _Program:
         inputs = {n: inputs[n] for n in variant.used}
         offsets = None
         if all(map(checks.has_values, (*tensors[:2], *inputs.values()))):
-            self.check(*tensors[:2], inputs, scale)
+            self.check(tensors[0], tensors[1], inputs, scale)
         else:
             # The terms read `row`, so an offset does nothing but keep the operator in the graph.
             values = [_as_tensor(x) for x in inputs.values()]

@@ -57,7 +57,7 @@ def element(x: Tensor, index: Any) -> Tensor:
     if not all(is_position(each) or is_whole_axis(each) for each in items):
         x = x[tuple([slice(None) if is_position(each) else each for each in items])]
     indices = [_as_index(each, x) if is_position(each) else None for each in items]
-    return x if all(each is None for each in indices) else torch.ops.aten.index(x, indices)  # type: ignore[no-any-return]
+    return x if all(each is None for each in indices) else torch.ops.aten.index(x, indices)
 
 
 def _as_index(position: Any, x: Tensor) -> Tensor:

@@ -33,8 +33,8 @@ REAL_FUNCTIONS = (
 )
 
 
-def _infix(op: str, *, reflected: bool = False) -> Any:
-    return lambda x, y: make(op, y, x) if reflected else make(op, x, y)
+def _infix(op: str) -> Callable[["Term", Any], "Term"]:
+    return lambda x, y: make(op, x, y)
 
 
 @dataclass(frozen=True, eq=False)
