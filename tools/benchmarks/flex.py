@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
+from attn_gym import masks as gym
 from torch import Tensor
-from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention, or_masks
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import attnc.torch
 from problems import Problem, square
@@ -17,29 +17,46 @@ HEADS, TOKENS, SIDE = 4, 4096, 64
 Function = Callable[..., Tensor]
 
 
+def _masks() -> dict[str, Function]:
+    """Those of attention-gym, PyTorch's collection of examples."""
+    offsets = torch.tensor([0, 700, 1000, 1900, 2100, 2500, 3300, 3600, TOKENS])
+    images = torch.stack([offsets[:-1], offsets[1:]], 1)
+    tree = gym.build_tree_ancestor_matrix([(n - 1) // 2 for n in range(TOKENS)], "cpu")
+    video = {"prompt_length": 96, "num_frames": 10, "token_per_frame": 400}
+    return {
+        "Causal": gym.causal_mask,
+        "Window of 512": gym.generate_sliding_window(512),
+        "Dilated window": gym.generate_dilated_sliding_window(512, 2),
+        "Window and global tokens": gym.generate_global_sliding_window(
+            256, torch.arange(TOKENS) % 1000 == 0
+        ),
+        "Prefix LM": gym.generate_prefix_lm_mask(1024),
+        "Documents": gym.generate_doc_mask_mod(gym.causal_mask, offsets),
+        "Packed documents": gym.generate_packed_causal_doc_mask_mod(offsets),
+        "Shared prefix": gym.generate_shared_prefix_mask_mod(
+            offsets, torch.tensor([0, 0, 0, 3, 3, 5, 5, 5])
+        ),
+        "Batches": gym.batchify_mask_mod(gym.causal_mask, 500),
+        "Block diffusion": gym.generate_block_diffusion_mask(TOKENS // 2, 32),
+        "Flamingo": gym.generate_vision_cross_attention_mask_mod(images, TOKENS // 8),
+        "Tree of drafts": gym.generate_jetspec_tree_causal_mask_mod(1024, tree),
+        "Blocks of drafts": gym.generate_jetspec_training_mask_mod(1024, 16),
+        "Neighbourhood": gym.generate_natten(SIDE, SIDE, 13, 13),
+        "Tiled neighbourhood": gym.generate_tiled_natten(SIDE, SIDE, 13, 13, 8, 8),
+        "Morton neighbourhood": gym.generate_morton_natten(SIDE, SIDE, 13, 13),
+        "Sliding tiles, 2-D": gym.generate_sta_mask_mod_2d((SIDE, SIDE), (24, 24), (8, 8)),
+        "Sliding tiles, 3-D": gym.generate_sta_mask_mod_3d((16,) * 3, (12,) * 3, (4,) * 3),
+        "Video, in space": gym.generate_spatial_head_mask_mod(**video),
+        "Video, in time": gym.generate_temporal_head_mask_mod(**video),
+    }
+
+
 def _variants() -> dict[str, tuple[Function | None, Function | None]]:
-    doc = torch.arange(TOKENS) // 512
     slopes = 2.0 ** -(2.0 * torch.arange(1, HEADS + 1))
     bias = torch.randn(HEADS, 2 * TOKENS - 1)
-
-    def causal(_b: Any, _h: Any, q: Any, k: Any) -> Any:
-        return q >= k
-
-    def documents(_b: Any, _h: Any, q: Any, k: Any) -> Any:
-        return doc[q] == doc[k]
-
-    def neighbours(_b: Any, _h: Any, q: Any, k: Any) -> Any:
-        x, y = (each.clamp(6, SIDE - 7) for each in (q // SIDE, q % SIDE))
-        return ((x - k // SIDE).abs() <= 6) & ((y - k % SIDE).abs() <= 6)
-
     return {
-        "Causal": (None, causal),
-        "Window of 512": (None, and_masks(causal, lambda _b, _h, q, k: q - k < 512)),
-        "Dilated window": (None, lambda _b, _h, q, k: ((q - k).abs() <= 512) & ((q - k) % 2 == 0)),
-        "Prefix LM": (None, or_masks(causal, lambda _b, _h, _q, k: k < 1024)),
-        "8 documents": (None, and_masks(causal, documents)),
-        "2-D neighbourhood, 13 x 13": (None, neighbours),
-        "ALiBi, causal": (lambda s, _b, h, q, k: s + slopes[h] * (k - q), causal),
+        **{name: (None, mask) for name, mask in _masks().items()},
+        "ALiBi, causal": (lambda s, _b, h, q, k: s + slopes[h] * (k - q), gym.causal_mask),
         "Softcap": (lambda s, _b, _h, _q, _k: 30 * torch.tanh(s / 30), None),
         "Relative bias": (lambda s, _b, h, q, k: s + bias[h, q - k + TOKENS - 1], None),
     }

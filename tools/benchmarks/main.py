@@ -15,6 +15,8 @@ from timing import Outcome, check, race
 COMMAND = Path(__file__).resolve().parents[2] / "build" / "bin" / "attnc"
 SUITE_NAMES = [
     "prefill",
+    "shapes",
+    "drawn",
     "bf16",
     "i16",
     "i8",
@@ -35,6 +37,7 @@ SUITE_NAMES = [
     "model",
     "overhead",
 ]
+CEILING_SAMPLES = 10
 
 # PyTorch's own code and both libraries that it may call, and attnc.
 HELD_TO_AVX2 = {
@@ -50,10 +53,11 @@ def info(*flags: str) -> dict[str, str]:
     return dict(line.split(": ", 1) for line in printed.splitlines())
 
 
-def work(suite: str, threads: int, rounds: int) -> None:
+def work(suite: str, threads: int, rounds: int, seed: int) -> None:
     """In a process of its own, since peers read their threads and instruction sets as they load."""
     import torch  # noqa: PLC0415
 
+    from shapes import drawn  # noqa: PLC0415
     from suites import SUITES  # noqa: PLC0415
 
     torch.set_num_threads(threads)
@@ -61,9 +65,10 @@ def work(suite: str, threads: int, rounds: int) -> None:
     torch.manual_seed(0)
     outcomes = []
     peak = bandwidth = 0.0
-    for match in SUITES[suite]():
+    for number, match in enumerate(drawn(seed) if suite == "drawn" else SUITES[suite]()):
         # A busy host can halve one measurement of a ceiling, so the suite keeps the highest.
-        facts = info("--ceilings", "--threads", str(threads))
+        if number < CEILING_SAMPLES:
+            facts = info("--ceilings", "--threads", str(threads))
         key = "peak GFLOP/s" if match.arithmetic == "f32" else f"peak Gop/s in {match.arithmetic}"
         if key not in facts:
             print(f"{suite} is left out, since this CPU lacks {match.arithmetic}.", file=sys.stderr)
@@ -91,7 +96,7 @@ def work(suite: str, threads: int, rounds: int) -> None:
         print(json.dumps(dataclasses.asdict(outcome)))
 
 
-def measure(suite: str, threads: int, rounds: int) -> list[Outcome]:
+def measure(suite: str, threads: int, rounds: int, seed: int) -> list[Outcome]:
     environment = {
         **os.environ,
         "OMP_NUM_THREADS": str(threads),
@@ -99,7 +104,7 @@ def measure(suite: str, threads: int, rounds: int) -> list[Outcome]:
     }
     flags = ["--worker", "--threads", str(threads), "--rounds", str(rounds), "--suites", suite]
     printed = subprocess.check_output(
-        [sys.executable, __file__, *flags], env=environment, text=True
+        [sys.executable, __file__, *flags, f"--seed={seed}"], env=environment, text=True
     )
     return [Outcome(**json.loads(line)) for line in printed.splitlines() if line.startswith("{")]
 
@@ -109,17 +114,21 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITE_NAMES, default=SUITE_NAMES)
     parser.add_argument("--threads", nargs="+", type=int, help="by default 1, and all")
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--seed", type=int, default=0, help="of the shapes of the suite 'drawn'")
     parser.add_argument("-o", "--output", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
-        work(arguments.suites[0], arguments.threads[0], arguments.rounds)
+        work(arguments.suites[0], arguments.threads[0], arguments.rounds, arguments.seed)
         return
 
     facts = info()
     counts = arguments.threads or sorted({1, int(facts["threads"])})
     outcomes = [
-        o for suite in arguments.suites for n in counts for o in measure(suite, n, arguments.rounds)
+        o
+        for suite in arguments.suites
+        for n in counts
+        for o in measure(suite, n, arguments.rounds, arguments.seed)
     ]
     packages = ["torch", "onnxruntime", "openvino", "transformers"]
     results = {

@@ -66,7 +66,8 @@ def tables(outcomes: list[Outcome]) -> str:
         ]
         lines += [*map(row, rows), ""]
         if rows[0].flop:
-            lines += [f"Geometric mean: {_geometric_means(rows)}.", ""]
+            worst = min(o.speedup(o.fastest_peer()) for o in rows)
+            lines += [f"Geometric mean: {_geometric_means(rows)}. Worst: {worst:.2f}x.", ""]
     return "\n".join(lines)
 
 

@@ -29,6 +29,7 @@ from problems import (
     square,
 )
 from serving import serving
+from shapes import drawn, shapes
 from timing import OURS, OURS_IN_F32, Contender, Match, Matches, rotating
 
 SPECS = Path(__file__).resolve().parents[2] / "examples" / "specs"
@@ -315,6 +316,8 @@ SUITES: dict[str, Callable[[], Matches]] = {
     suite.__name__: suite
     for suite in (
         prefill,
+        shapes,
+        drawn,
         bf16,
         i16,
         i8,
