@@ -130,9 +130,8 @@ void KeyBlock::Side::locate(const KeySource& source, const attnc_tensor& tensor,
 }
 
 bool KeyBlock::Side::find_floats(const KeySource& source, const attnc_tensor& tensor, Range keys) {
-  constexpr int64_t kMostStride = INT32_MAX / (2 * abi::kMaxKeyBlock);
   if (tensor.dtype != ATTNC_F32 || source.problem->args.page_table ||
-      std::abs(tensor.strides[kRow]) > kMostStride)
+      std::abs(tensor.strides[kRow]) > kMaxTileStride)
     return false;
   const Sequence& s = source.sequence;
   first_ = keys.begin;

@@ -13,6 +13,9 @@
 
 namespace attnc::runtime {
 
+/// A kernel can read a tensor as a tile, with 32-bit offsets, if its rows are no further apart.
+inline constexpr int64_t kMaxTileStride = INT32_MAX / (2 * abi::kMaxKeyBlock);
+
 /// Finds the rows of one key head of one sequence, contiguous or paged.
 ///
 /// With chosen keys, a range is of entries in one query's list, and stands for those of its keys

@@ -49,6 +49,7 @@ class QueryRows {
   /// The keys inside the band of some, or of all, of `rows`.
   Range seen_by_any(Range rows) const { return {band_begins[rows.begin], band_ends[rows.last()]}; }
   Range seen_by_all(Range rows) const { return {band_begins[rows.last()], band_ends[rows.begin]}; }
+  bool are_consecutive() const { return are_consecutive_; }
   Range all() const { return {0, count}; }
   Range query_range() const { return {queries[0], queries[count - 1] + 1}; }
 

@@ -200,11 +200,11 @@ void Scorer::prefetch(const attnc_tensor& t, const Sequence& s, Range heads, Ran
   }
 }
 
-// A mask that the heads share is mostly summarised, or still in the caches.
 void Scorer::prefetch_mask(const Sequence& s, Range heads, Range queries, Range keys) {
-  if (!is_present(problem_->args.mask)) return;
+  if (!visibility_.has_read_bias()) return;
   const attnc_tensor mask = broadcast(problem_->args.mask);
-  if (mask.strides[kHead] == 0 || mask.strides[kRow] == 0 || mask.strides[kColumn] == 0) return;
+  if (mask.strides[kRow] == 0 || mask.strides[kColumn] == 0) return;
+  if (mask.strides[kHead] == 0) heads.end = heads.begin + 1;
   const int64_t size = element_size(mask.dtype);
   for (int64_t head = heads.begin; head < heads.end; ++head) {
     const std::byte* const first = row_of(mask, s.index, problem_->name_of(head), queries.begin);

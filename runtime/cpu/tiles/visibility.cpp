@@ -180,6 +180,17 @@ bool Visibility::is_a_bias(const Tile& tile) const {
   return (first & last & abi::kSomeVisible) != 0 && ((first | last) & abi::kSomeNonZero) != 0;
 }
 
+bool Visibility::find_bias(Tile& tile, int64_t count) const {
+  const attnc_tensor& mask = problem_->args.mask;
+  const int64_t stride = count == 1 ? 0 : mask.strides[kRow];
+  if (mask.dtype != ATTNC_F32 || (count > 1 && !rows_.are_consecutive()) ||
+      above(tile.keys.end) != tile.keys.end || std::abs(stride) > kMaxTileStride)
+    return false;
+  tile.bias = static_cast<const float*>(pointers_[0]);
+  tile.bias_stride = i32(stride);
+  return true;
+}
+
 void Visibility::transpose_bias(Tile& tile, attnc_dtype type, int64_t count, float* to) const {
   const int64_t padded_rows = round_up(tile.rows.size(), kernels_.lanes);
   std::fill(pointers_ + count, pointers_ + padded_rows, pointers_[0]);
@@ -209,6 +220,7 @@ void Visibility::trim_by_dense_mask(Tile& tile) {
     transpose_bias(tile, type, count, gathered_);
     return;
   }
+  if (is_bias && !is_short && find_bias(tile, count)) return;
   widen_dense_mask(tile, count);
   if (!is_bias) scan_dense_mask(tile, count);
   if (!is_short || (tile.steps & abi::kBias) == 0) return;

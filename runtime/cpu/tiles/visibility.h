@@ -48,6 +48,9 @@ class Visibility {
   /// valid until the next call.
   const Tile& trim(Range rows, Range keys);
 
+  /// Whether the last tile read the dense mask, as the next then probably will.
+  bool has_read_bias() const { return (last_.steps & abi::kBias) != 0; }
+
   /// The tile with the problem's bias by distance in place of its own.
   Tile biased_by_distance(Tile tile);
 
@@ -59,6 +62,8 @@ class Visibility {
   /// Points `pointers_` at the tile's part of the mask, and returns how many distinct rows it has.
   int64_t locate_dense_mask(const Tile& tile);
   bool is_a_bias(const Tile& tile) const;
+  /// Points the tile at the mask itself, if `adjust` can read it there.
+  bool find_bias(Tile& tile, int64_t count) const;
   /// These two make the tile's bias from that many of `pointers_`.
   void widen_dense_mask(Tile& tile, int64_t count) const;
   void transpose_bias(Tile& tile, attnc_dtype type, int64_t count, float* to) const;
