@@ -25,6 +25,17 @@ Expr zip(const Expr& a, const Expr& b, int half) {
   return Shuffle::make({a, b}, sources);
 }
 
+/// In each `width` lanes, takes the even or the odd fours of `a`, and then those of `b`.
+Expr deal(const Expr& a, const Expr& b, int width, int odd) {
+  const int lanes = a.type().lanes();
+  std::vector<int> sources(lanes);
+  for (int x = 0; x < lanes; ++x) {
+    const int four = (x % (width / 2) / 4 * 2) + odd;
+    sources[x] = (x % width < width / 2 ? 0 : lanes) + (x / width * width) + (4 * four) + (x % 4);
+  }
+  return Shuffle::make({a, b}, sources);
+}
+
 class LowerShuffles : public IRMutator {
   using IRMutator::visit;
 
@@ -149,22 +160,18 @@ class LowerShuffles : public IRMutator {
       rows[y] = lets.bind(Shuffle::make_concat(pieces));
     }
 
-    // Two rounds of zips transpose every 4 x 4.
+    // Deals move each 4 x 4 to its place, and two rounds of zips transpose it there. If the zips
+    // came first, LLVM would repeat them in narrower vectors.
+    for (int bit = 4; bit < width; bit *= 2) {
+      const std::vector<Expr> before = rows;
+      for (int y = 0; y < width; ++y)
+        rows[y] = lets.bind(deal(before[y & ~bit], before[y | bit], width, y / bit % 2));
+    }
     for (int round = 0; round < 2; ++round) {
       const std::vector<Expr> before = rows;
       for (int y = 0; y < width; ++y) {
         const int first = (y / 4 * 4) + (y % 4 / 2);
         rows[y] = lets.bind(zip(before[first], before[first + 2], y % 2));
-      }
-    }
-    // Each further level swaps the off-diagonal quarters of every block.
-    for (int bit = 4; bit < width; bit *= 2) {
-      const std::vector<Expr> before = rows;
-      for (int y = 0; y < width; ++y) {
-        std::vector<int> sources(lanes);
-        for (int x = 0; x < lanes; ++x)
-          sources[x] = ((x & bit) == 0 ? x : lanes + x - bit) + (y & bit);
-        rows[y] = lets.bind(Shuffle::make({before[y & ~bit], before[y | bit]}, sources));
       }
     }
     return lets.around(Shuffle::make_concat(rows));
