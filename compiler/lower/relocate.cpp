@@ -107,8 +107,9 @@ class Relocate : public Hoister {
     if (!is_const_one(access.whole)) {
       const Expr part = Select::make(
           access.inside, load_from(row, access.index_in_row(), access.inside), make_zero(op->type));
-      value = Call::make(op->type, Call::if_then_else, {access.whole, value, part},
-                         Call::PureIntrinsic);
+      value = location.masks_cheaply ? part
+                                     : Call::make(op->type, Call::if_then_else,
+                                                  {access.whole, value, part}, Call::PureIntrinsic);
     }
     return Variable::make(op->type, hoist(value));
   }

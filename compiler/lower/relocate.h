@@ -15,6 +15,9 @@ struct Location {
 
   // The other fields describe row tables.
   Halide::Expr width;  ///< If this is defined, loads past it give 0 and stores past it are dropped.
+  /// Whether every load that may pass `width` is masked. A branch would part products from their
+  /// sums.
+  bool masks_cheaply = false;
   bool is_row_table = false;
 
   /// A row may be cut into blocks of `size` bytes, each with `elements` of the buffer from the byte

@@ -38,10 +38,12 @@ Memory KernelBuilder::tile(const Field& field, std::vector<Expr> strides, Halide
 
 Memory KernelBuilder::rows(const abi::Rows& member, Halide::Type type, const Expr& width) {
   const bool ragged = width.defined() && !ir::can_prove(width % lanes() == 0);
-  return cutter_.declare(type, {row_stride_},
-                         {.pointer = pointer(field_of(member)),
-                          .width = ragged ? width : Expr(),
-                          .is_row_table = true});
+  return cutter_.declare(
+      type, {row_stride_},
+      {.pointer = pointer(field_of(member)),
+       .width = ragged ? width : Expr(),
+       .masks_cheaply = (target_.needs & (type.bits() == 32 ? abi::kAvx2 : abi::kAvx512)) != 0,
+       .is_row_table = true});
 }
 
 Memory KernelBuilder::rows(const abi::Rows& member, Halide::Type type, Location::Blocks blocks,
