@@ -45,6 +45,7 @@ add_library(attnc_runtime OBJECT
   cpu/layer/latent_attention.cpp
   cpu/layer/layer.cpp
   cpu/layer/ordinary_attention.cpp
+  cpu/layer/padding.cpp
   cpu/layer/run.cpp
   cpu/projection/activations.cpp
   cpu/projection/linear.cpp

@@ -21,7 +21,7 @@ struct attnc_layer {
 struct attnc_cache {
   const Cache& to_save() const {
     if (const Cache* const on_cpu = std::get_if<Cache>(&cache)) return *on_cpu;
-    unsupported("saving or copying a cache is not offered on CUDA; use a CPU target");
+    unsupported("reading, saving or copying a cache is not offered on CUDA; use a CPU target");
   }
 
   std::variant<Cache, cuda::Cache> cache;
@@ -137,6 +137,22 @@ attnc_status attnc_cache_reorder(attnc_cache* cache, const int32_t* sources, int
     std::visit([&](auto& c) { c.reorder({sources, static_cast<size_t>(count)}); },
                non_null(cache, "cache").cache);
   });
+}
+
+attnc_status attnc_cache_select(const attnc_cache* cache, const int32_t* sources, int64_t count,
+                                int64_t capacity, attnc_cache** selected) {
+  return guarded([&] {
+    attnc_cache*& result = non_null(selected, "selected");
+    require(count == 0 || (count > 0 && sources), "sources is null, or has a negative count");
+    result = new attnc_cache{
+        non_null(cache, "cache").to_save().select({sources, static_cast<size_t>(count)}, capacity)};
+  });
+}
+
+attnc_status attnc_cache_read(const attnc_cache* cache, const attnc_tensor* k,
+                              const attnc_tensor* v) {
+  return guarded(
+      [&] { non_null(cache, "cache").to_save().read(non_null(k, "k"), non_null(v, "v")); });
 }
 
 attnc_status attnc_cache_saved_size(const attnc_cache* cache, size_t* size) {

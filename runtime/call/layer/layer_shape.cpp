@@ -216,12 +216,20 @@ void LayerShape::check(const attnc_layer_args& args) const {
   require(kind != Kind::borrowing || args.cache,
           "this layer borrows its keys and values, so it needs the cache of the layer that makes "
           "them, which cannot be a paged one");
+  const bool has_angles = is_present(args.rotary_cos) || is_present(args.rotary_sin);
+  require(!has_angles || rotates_, "rotary_cos is given, but the layer has no rotary embedding");
+  require(!has_angles || !args.positions, "positions and rotary_cos are both given");
+  require(args.padding || !args.skip_padding, "skip_padding is set, but padding is not given");
+  if (args.padding && (args.starts || args.contributions || args.statistics))
+    unsupported("padding is not offered with starts, contributions or statistics");
   if (kind != Kind::cross) {
     require(!args.context && args.context_length == 0,
             "a context is given, but this is not a cross layer");
     return;
   }
   require(!args.causal, "a cross layer cannot be causal");
+  require(!args.skip_padding, "skip_padding is set, but a cross layer's padding is its context's");
+  require(!args.padding || args.context, "padding is given, but not the context that has it");
   require(args.context_length >= 0 && args.context_length <= kMaxExtent,
           "context_length is {}; it must be from 0 to {}", args.context_length, kMaxExtent);
 }

@@ -49,6 +49,7 @@ class LayerShape {
   Slice slice(Role role, const HeadSet& some) const;
   bool is_all_bf16() const;
 
+  int64_t source_width() const { return kind == Kind::cross ? context_dim : d_model; }
   int64_t q_width() const { return heads * head_dim; }
   int64_t qkv_width() const { return (heads + (2 * kv_heads)) * head_dim; }
 

@@ -7,27 +7,30 @@
 
 namespace attnc::runtime {
 
-void Converter::copy(const attnc_tensor& from, Place source, const CacheRows& to,
-                     Place target) const {
+void Converter::copy(const CacheRows& from, Place source, const CacheRows& to, Place target) const {
   const abi::TargetKernels& kernels = *backend_.kernels;
-  const int32_t width = i32(from.shape[kColumn]);
+  const int32_t width = i32(from.rows.shape[kColumn]);
   const int32_t stride = i32(backend_.padded(width));
-  Range{0, from.shape[kHead]}.for_pieces(kRows, [&](Range heads) {
+  Range{0, from.rows.shape[kHead]}.for_pieces(kRows, [&](Range heads) {
     std::array<const void*, kRows> inputs{};
     std::array<const void*, kRows> outputs{};
     std::array<float, kRows> scales{};
     for (int64_t n = 0; n < heads.size(); ++n) {
-      inputs[n] = row_of(from, source.batch, heads.begin + n, source.row);
+      inputs[n] = row_of(from.rows, source.batch, heads.begin + n, source.row);
       outputs[n] = row_of(to.rows, target.batch, heads.begin + n, target.row);
-      scales[n] = 1;
+      scales[n] = is_present(from.scales)
+                      ? scalar_of(from.scales, source.batch, heads.begin + n, source.row)
+                      : 1;
     }
     const int32_t count = i32(heads.size());
-    call(kernels.widen[kernel_type(from.dtype)], {.rows = inputs.data(),
-                                                  .tile = tile_,
-                                                  .factor = 1,
-                                                  .stride = stride,
-                                                  .count = count,
-                                                  .width = width});
+    call(kernels.widen[kernel_type(from.rows.dtype)], {.rows = inputs.data(),
+                                                       .scales = scales.data(),
+                                                       .tile = tile_,
+                                                       .factor = 1,
+                                                       .stride = stride,
+                                                       .count = count,
+                                                       .width = width});
+    scales.fill(1);
     call(kernels.narrow[kernel_type(to.rows.dtype)],
          {tile_, scales.data(), outputs.data(), stride, count, width});
     for (int64_t n = 0; is_present(to.scales) && n < count; ++n)
@@ -68,7 +71,7 @@ void quantize(const Backend& backend, const attnc_quantize_args& args) {
   team.share(batch * heads * runs, [&](const Converter& converter, int64_t task) {
     const Range run = Range{0, rows}.piece(task % runs, kRun);
     const Place place = {task / runs / heads, task / runs % heads};
-    converter.copy(some_heads(x, run), place,
+    converter.copy({some_heads(x, run)}, place,
                    {some_heads(to.rows, run), some_heads(to.scales, run)}, place);
   });
 }

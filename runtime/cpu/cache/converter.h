@@ -1,4 +1,4 @@
-// Copies rows of floats into a cache's type.
+// Copies rows of floats into a cache's type, and back.
 #pragma once
 
 #include <attnc/attnc.h>
@@ -28,7 +28,7 @@ class Converter {
       : backend_(backend), tile_(arena.take<float>(kRows, backend.padded(widest))) {}
 
   /// Copies one token.
-  void copy(const attnc_tensor& from, Place source, const CacheRows& to, Place target) const;
+  void copy(const CacheRows& from, Place source, const CacheRows& to, Place target) const;
 
  private:
   static constexpr int64_t kRows = 8;

@@ -19,11 +19,10 @@ CacheStorage::Sizes checked_sizes(const CacheStorage::Sizes& s) {
 
 Cache::Cache(const Backend& backend, const CacheStorage::Sizes& sizes, std::vector<int32_t> heads,
              int64_t window)
-    : library_(backend.library),
-      kernels_(backend.kernels),
+    : backend_(backend),
       heads_(std::move(heads)),
       window_(window < sizes.rows ? window : -1),
-      storage_(*library_, checked_sizes(sizes)),
+      storage_(*backend.library, checked_sizes(sizes)),
       held_(batch()),
       has_long_keys_(batch()),
       kept_(batch()),
@@ -71,6 +70,46 @@ void Cache::reorder(std::span<const int32_t> sources) {
   has_long_keys_ = std::move(has_long_keys);
 }
 
+Cache Cache::select(std::span<const int32_t> sources, int64_t new_capacity) const {
+  CacheStorage::Sizes sizes = storage_.sizes();
+  sizes.slots = std::ssize(sources);
+  sizes.rows = new_capacity;
+  Cache copy(backend_, sizes, heads_, window_);
+  require(copy.window_ == window_, "the capacity is {}, but it must be above the window's {}",
+          new_capacity, window_);
+  for (int64_t b = 0; b < copy.batch(); ++b) {
+    check_sequence_index(sources[b], batch());
+    const Range held = copy.held_[b] = held_[sources[b]];
+    require(held.size() <= new_capacity, "the capacity is {}, but sequence {} holds {} tokens",
+            new_capacity, sources[b], held.size());
+    copy.has_long_keys_[b] = has_long_keys_[sources[b]];
+    storage_.move_to_front(sources[b], {0, held.size()}, copy.storage_, b);
+  }
+  return copy;
+}
+
+void Cache::read(const attnc_tensor& k, const attnc_tensor& v) const {
+  const CacheStorage::Sizes& s = storage_.sizes();
+  if (s.latent) unsupported("a latent cache holds no keys and values of the heads");
+  const int64_t rows = k.shape[kRow];
+  check_output(k, "k", ATTNC_F32, {s.slots, s.heads, rows, s.dim});
+  check_output(v, "v", ATTNC_F32, {s.slots, s.heads, rows, s.value_dim});
+  check_data(k, "k");
+  check_data(v, "v");
+  const Buffer scratch = allocate(size_of<Converter>(backend_, s.dim));
+  Arena arena(scratch.get());
+  const Converter converter(arena, backend_, s.dim);
+  for (int64_t b = 0; b < batch(); ++b) {
+    const int64_t missing = rows - held_[b].size();
+    for (int64_t head = 0; missing > 0 && head < s.heads; ++head) {
+      zero_rows(k, b, head, {0, missing});
+      zero_rows(v, b, head, {0, missing});
+    }
+    for (int64_t row = std::max<int64_t>(missing, 0); row < rows; ++row)
+      storage_.load(converter, {b, row - missing}, k, v, {b, row});
+  }
+}
+
 void Cache::reserve(const NewTokens& tokens) {
   require(batch() == tokens.batch, "the cache has {} sequences, but the batch is {}", batch(),
           tokens.batch);
@@ -99,7 +138,7 @@ void Cache::reserve(const NewTokens& tokens) {
     reserved_[b] = i32(kept.size() + more);
     needed.rows = std::max<int64_t>(needed.rows, reserved_[b]);
   }
-  if (needed.rows > capacity()) overflow_.emplace(*library_, needed);
+  if (needed.rows > capacity()) overflow_.emplace(*backend_.library, needed);
   can_abandon_ = overflow_ || tokens.are_held ||
                  std::ranges::equal(kept_, held_, {}, &Range::size, &Range::size);
 }
@@ -117,7 +156,7 @@ void Cache::claim() {
   for (int64_t b = 0; b < batch(); ++b) {
     const int64_t first = held_[b].begin;
     if (!kept_[b].empty() && (overflow_ || kept_[b].begin > first))
-      storage_.move_to_front(b, {kept_[b].begin - first, kept_[b].end - first}, storage());
+      storage_.move_to_front(b, {kept_[b].begin - first, kept_[b].end - first}, storage(), b);
   }
   if (!can_abandon_) held_ = kept_;
 }
@@ -125,7 +164,7 @@ void Cache::claim() {
 void Cache::commit() {
   for (int64_t b = 0; b < batch(); ++b) {
     const Range last = {std::max<int64_t>(reserved_[b] - capacity(), 0), reserved_[b]};
-    if (overflow_) overflow_->move_to_front(b, last, storage_);
+    if (overflow_) overflow_->move_to_front(b, last, storage_, b);
     held_[b] = {kept_[b].begin + last.begin, kept_[b].begin + last.end};
   }
   overflow_.reset();

@@ -22,7 +22,7 @@ class Cache final : public GrowingCache {
   Cache(const Backend& backend, const CacheStorage::Sizes& sizes, std::vector<int32_t> heads,
         int64_t window);
 
-  const abi::TargetKernels* kernels() const { return kernels_; }
+  const abi::TargetKernels* kernels() const { return backend_.kernels; }
   int64_t batch() const { return storage_.sizes().slots; }
   const std::vector<int32_t>& heads() const { return heads_; }
   int64_t window() const { return window_; }
@@ -30,6 +30,8 @@ class Cache final : public GrowingCache {
   int32_t length(int64_t sequence) const;
   void truncate(int64_t sequence, int64_t to);
   void reorder(std::span<const int32_t> sources);
+  Cache select(std::span<const int32_t> sources, int64_t new_capacity) const;
+  void read(const attnc_tensor& k, const attnc_tensor& v) const;
 
   const CacheStorage& storage() const override { return overflow_ ? *overflow_ : storage_; }
   int64_t capacity() const override { return storage_.sizes().rows; }
@@ -60,8 +62,7 @@ class Cache final : public GrowingCache {
   template <class Visit>
   void for_each_run(Visit visit) const;
 
-  const attnc_library* library_;
-  const abi::TargetKernels* kernels_;
+  Backend backend_;
   std::vector<int32_t> heads_;
   int64_t window_;
   CacheStorage storage_;

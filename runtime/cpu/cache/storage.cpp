@@ -46,16 +46,24 @@ void CacheStorage::attach(attnc_attention_args& args, Range heads) const {
 
 void CacheStorage::store(const Converter& converter, const attnc_tensor& k, const attnc_tensor& v,
                          Place source, Place target) const {
-  converter.copy(k, source, keys_, target);
-  if (!sizes_.latent) converter.copy(v, source, values_, target);
+  converter.copy({k}, source, keys_, target);
+  if (!sizes_.latent) converter.copy({v}, source, values_, target);
 }
 
-void CacheStorage::move_to_front(int64_t slot, Range tokens, const CacheStorage& to) const {
+void CacheStorage::load(const Converter& converter, Place source, const attnc_tensor& k,
+                        const attnc_tensor& v, Place target) const {
+  converter.copy(keys_, source, {k}, target);
+  converter.copy(values_, source, {v}, target);
+}
+
+void CacheStorage::move_to_front(int64_t slot, Range tokens, const CacheStorage& to,
+                                 int64_t to_slot) const {
   const auto sources = tensors();
   const auto targets = to.tensors();
   for (size_t n = 0; n < sources.size(); ++n) {
     for (int64_t head = 0; is_present(sources[n]) && head < sizes_.heads; ++head) {
-      std::memmove(row_of(targets[n], slot, head, 0), row_of(sources[n], slot, head, tokens.begin),
+      std::memmove(row_of(targets[n], to_slot, head, 0),
+                   row_of(sources[n], slot, head, tokens.begin),
                    tokens.size() * row_bytes(sources[n]));
     }
   }

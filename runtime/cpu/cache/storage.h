@@ -36,8 +36,12 @@ class CacheStorage {
   void store(const Converter& converter, const attnc_tensor& k, const attnc_tensor& v, Place source,
              Place target) const;
 
-  /// Copies some tokens of a slot to the start of that slot in `to`, which may be this storage.
-  void move_to_front(int64_t slot, Range tokens, const CacheStorage& to) const;
+  /// Undoes `store`, to rounding.
+  void load(const Converter& converter, Place source, const attnc_tensor& k, const attnc_tensor& v,
+            Place target) const;
+
+  /// Copies some tokens of a slot to the start of a slot in `to`, which may be this storage.
+  void move_to_front(int64_t slot, Range tokens, const CacheStorage& to, int64_t to_slot) const;
 
   /// Calls `visit` with each tensor that has memory of its own.
   template <class Visit>

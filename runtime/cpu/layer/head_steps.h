@@ -44,6 +44,7 @@ class Rotary {
   Rotary(const Backend& backend, const attnc_layer_config& config, int64_t dim);
 
   bool enabled() const { return frequencies_.pairs() > 0; }
+  int64_t pairs() const { return frequencies_.pairs(); }
   bool depends_on_length() const { return frequencies_.depend_on_length(); }
   bool is_long(int64_t length) const { return length > frequencies_.original_length(); }
 

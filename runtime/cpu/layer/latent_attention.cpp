@@ -85,7 +85,7 @@ LatentAttention::Call::Call(Arena& arena, const LatentAttention& layer, const Ru
 // A cache's mask is as wide as the cache, and statistics come from a single call.
 LatentAttention::Call::Form LatentAttention::Call::form_of(int64_t b) const {
   if (!run_.cache) return Form::expanded;
-  const bool is_prompt = run_.cache->first_new(b) == 0 && run_.batch.of(b).size() > abi::kFewRows;
+  const bool is_prompt = run_.cache->first_new(b) == 0 && run_.sources.of(b).size() > abi::kFewRows;
   return is_prompt && !is_present(run_.args.mask) && !run_.statistics ? Form::expanded
                                                                       : Form::absorbed;
 }
@@ -110,6 +110,7 @@ attnc_attention_args LatentAttention::Call::call_for(Form form) const {
     call.k = view(k_, shape_.head_dim);
     call.v = view(v_, shape_.value_dim);
     call.out = view(out_, shape_.value_dim);
+    run_.leave_out_padding(call);
   } else {
     call.q = view(absorbed_q_, shape_.rank + shape_.shared);
     call.out = view(latent_out_, shape_.rank);
@@ -148,17 +149,21 @@ void LatentAttention::Call::project_inputs() const {
   } else {
     run_.project(layer_.q_, run_.x(), q_);
   }
-  run_.project(layer_.kv_down_, run_.x(), latent_);
+  run_.project_sources(layer_.kv_down_, latent_, {0, layer_.kv_down_.width()});
 }
 
 void LatentAttention::Call::place() const {
   const attnc_tensor row = heads_in(latent_, 1, run_.tokens, {0, 1}, shape_.rank + shape_.shared);
   const Rotary& rotary = layer_.rotary_;
-  run_.for_each_token(run_.batch, q_.stride, [&](const Run::Token& token) {
-    layer_.kv_norm_.apply(latent_.from(0, token.row), 1);
+  const auto place_queries = [&](const Run::Token& token) {
     run_.aim(rotary, token);
     rotary.apply(token.angles, {q_[token.row] + shape_.head_dim - shape_.shared, shape_.head_dim},
                  shape_.heads);
+  };
+  if (run_.apart) run_.for_each_token(run_.batch, q_.stride, place_queries);
+  run_.for_each_token(run_.sources, q_.stride, [&](const Run::Token& token) {
+    layer_.kv_norm_.apply(latent_.from(0, token.row), 1);
+    run_.apart ? run_.aim(rotary, token) : place_queries(token);
     rotary.apply(token.angles, latent_.from(shape_.rank, token.row), 1);
     run_.store(token, row, {});
   });
@@ -169,7 +174,7 @@ void LatentAttention::Call::attend(Form form) const {
   attnc_attention_args call = call_for(form);
   bool any = false;
   for (int64_t b = 0; b < run_.args.batch; ++b) {
-    const int64_t length = form == Form::absorbed ? call.kv_lengths[b] : run_.batch.of(b).size();
+    const int64_t length = form == Form::absorbed ? call.kv_lengths[b] : run_.sources.of(b).size();
     lengths_[b] = form_of(b) == form ? i32(length) : 0;
     any = any || form_of(b) == form;
   }
@@ -182,7 +187,8 @@ void LatentAttention::Call::for_each_head(Form form, Visit visit) const {
   for (int64_t first = 0, end = 0; first < run_.args.batch; first = end) {
     while (end < run_.args.batch && form_of(end) == form_of(first)) ++end;
     if (form_of(first) != form) continue;
-    const Range rows = {run_.batch.of(first).begin, run_.batch.of(end - 1).end};
+    const Tokens& all = form == Form::expanded ? run_.sources : run_.batch;
+    const Range rows = {all.of(first).begin, all.of(end - 1).end};
     const auto work = static_cast<double>(std::max<int64_t>(rows.size(), 8) * q_.stride);
     run_.executor.for_work(work * static_cast<double>(shape_.rank))
         .share(shape_.heads, [&](int64_t, Executor::Queue& queue) {

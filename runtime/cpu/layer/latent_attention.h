@@ -26,7 +26,6 @@ class LatentAttention {
    public:
     Call(Arena& arena, const LatentAttention& layer, const Run& run, RowView<float> out);
 
-    NewTokens appended() const { return run_.batch; }
     void check() const;
     void project_inputs() const;
     void place() const;

@@ -117,7 +117,8 @@ class Layer::Call {
       : layer_(layer),
         shape_(layer.shape_),
         args_(args),
-        run_(arena, layer.selection_.backend, shape_, args, cache),
+        padding_(arena, shape_, args),
+        run_(arena, layer.selection_.backend, shape_, padding_, cache),
         width_(shape_.heads * shape_.value_dim),
         output_(Run::take_rows(arena, run_.type == ATTNC_F32 ? 0 : run_.tokens, shape_.d_model)),
         logits_(Run::take_rows(arena, layer.gate_ ? run_.tokens : 0, width_)),
@@ -135,7 +136,11 @@ class Layer::Call {
                                   shape_.named_heads, args_.length, 1));
       fill_with_nan(*run_.statistics);
     }
-    const auto compute = [&] { take_steps(shape_, args_, *this); };
+    const auto compute = [&] {
+      padding_.gather(run_.executor);
+      take_steps(shape_, run_.args, *this);
+      padding_.scatter(run_.executor);
+    };
     run_.cache ? run_.cache->fill(compute) : compute();
   }
 
@@ -150,17 +155,17 @@ class Layer::Call {
 
   void project_output() const {
     run_.project(layer_.proj_, {heads_.data, ATTNC_F32, heads_.stride, width_},
-                 run_.type == ATTNC_F32 ? RowView<float>{args_.y, shape_.d_model} : output_);
+                 run_.type == ATTNC_F32 ? RowView<float>{run_.args.y, shape_.d_model} : output_);
     if (run_.type != ATTNC_F32)
-      run_.activations.narrow(output_, {args_.y, run_.type, shape_.d_model, shape_.d_model});
+      run_.activations.narrow(output_, {run_.args.y, run_.type, shape_.d_model, shape_.d_model});
     if (args_.contributions) write_contributions();
   }
 
  private:
   void check_activations() const {
     if (run_.type != ATTNC_F32) require_type(*run_.backend.library, run_.type);
-    check_data(attnc_bhsd(args_.x, run_.type, 1, 1, run_.tokens, 1), "x");
-    check_data(attnc_bhsd(args_.y, run_.type, 1, 1, run_.tokens, 1), "y");
+    check_data(attnc_bhsd(args_.x, run_.type, 1, 1, token_count(args_), 1), "x");
+    check_data(attnc_bhsd(args_.y, run_.type, 1, 1, token_count(args_), 1), "y");
     if (!args_.starts) return;
     check_starts(args_.starts, "starts", args_.batch, run_.tokens);
     require(args_.starts[0] == 0 && args_.starts[args_.batch] == run_.tokens,
@@ -169,7 +174,7 @@ class Layer::Call {
   }
 
   void reserve(GrowingCache& cache) const {
-    cache.reserve(attention_.appended());
+    cache.reserve(run_.sources);
     const bool counts_keys = is_present(args_.mask) || args_.statistics ||
                              run_.backend.library->has_score || run_.backend.kernels->classify;
     require(!counts_keys || !cache.has_slid(),
@@ -218,6 +223,7 @@ class Layer::Call {
   const Layer& layer_;
   const LayerShape& shape_;
   const attnc_layer_args& args_;
+  Padding padding_;
   Run run_;
   int64_t width_;
   RowView<float> output_;  // before it is narrowed to y

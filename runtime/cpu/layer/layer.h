@@ -33,8 +33,7 @@ class Layer {
 
  private:
   /// Each kind has a Call, which carves its workspace and writes the heads' outputs. It has
-  /// `appended`, the tokens that go into a cache, then `check`, which writes nothing, and
-  /// the first three steps of `take_steps`.
+  /// `check`, which writes nothing, and the first three steps of `take_steps`.
   using Heads = std::variant<OrdinaryAttention, LatentAttention>;
 
   template <class Kind>

@@ -47,39 +47,36 @@ OrdinaryAttention::Call::Call(Arena& arena, const OrdinaryAttention& layer, cons
                               RowView<float> out)
     : layer_(layer),
       run_(run),
-      sources_(find_sources()),
-      context_(run.take_activations(arena, run.args.batch * run.args.context_length,
-                                    run.shape.context_dim)),
+      first_key_(is_cross() ? 0 : run.shape.q_width()),
       q_(Run::take_rows(arena, run.tokens,
-                        is_cross() ? run.shape.q_width() : run.shape.qkv_width())),
-      kv_(is_cross() ? Run::take_rows(arena, context_.tokens(),
-                                      run.shape.qkv_width() - run.shape.q_width())
-                     : q_.from(q_.data ? run.shape.q_width() : 0)),
+                        run.apart ? run.shape.q_width() : run.shape.qkv_width())),
+      projected_sources_(
+          run.apart ? Run::take_rows(arena, run.sources.count(),
+                                     first_key_ + run.shape.qkv_width() - run.shape.q_width())
+                    : q_),
+      kv_(projected_sources_.from(projected_sources_.data ? first_key_ : 0)),
       out_(out),
       workspace_(run.take_workspace(arena, [&](const auto& bundle) { return plan_for(bundle); })) {}
 
-NewTokens OrdinaryAttention::Call::find_sources() const {
-  const attnc_layer_args& args = run_.args;
-  if (is_cross()) return {args.batch, args.context_length, nullptr, args.context != nullptr};
-  NewTokens tokens = run_.batch;
-  tokens.are_held = run_.shape.kind == LayerShape::Kind::borrowing;
-  return tokens;
-}
-
 Plan OrdinaryAttention::Call::plan_for(const HeadMap::Bundle& bundle) const {
   const int64_t dim = run_.shape.head_dim;
-  return run_.plan(run_.key_type(), dim, dim, bundle, is_cross() ? sources_.length : run_.tokens);
+  const bool has_dense_context = is_cross() && !run_.args.padding;
+  return run_.plan(run_.key_type(), dim, dim, bundle,
+                   has_dense_context ? run_.sources.length : run_.sources.count());
 }
 
 Problem OrdinaryAttention::Call::problem_for(const HeadMap::Bundle& bundle) const {
   attnc_attention_args call = attention_args(run_.shape, run_.args, bundle, q_, kv_, out_);
+  run_.leave_out_padding(call);
   if (run_.cache) run_.cache->attach(call, bundle.kv_heads);
   return run_.problem(call, bundle.heads);
 }
 
 void OrdinaryAttention::Call::check() const {
   run_.prepare(layer_.rotary_);
-  check_data(attnc_bhsd(run_.args.context, run_.type, 1, 1, context_.tokens(), 1), "context");
+  check_data(
+      attnc_bhsd(run_.args.context, run_.type, 1, run_.args.batch, run_.args.context_length, 1),
+      "context");
   for (int64_t b = 0; is_cross() && !run_.args.context && b < run_.args.batch; ++b) {
     require(run_.batch.of(b).empty() || (run_.cache && run_.cache->first_new(b) > 0),
             "a cross layer needs a context, or a cache that holds one, but sequence {} has neither",
@@ -91,10 +88,11 @@ void OrdinaryAttention::Call::check() const {
 
 void OrdinaryAttention::Call::project_inputs() const {
   if (run_.shape.heads == 0) return;
-  run_.project(layer_.of_x_, run_.x(), q_);
-  if (!layer_.of_context_ || !run_.args.context) return;
-  const int64_t width = run_.shape.context_dim;
-  run_.project(*layer_.of_context_, context_, {run_.args.context, run_.type, width, width}, kv_);
+  const LayerShape& s = run_.shape;
+  run_.project(layer_.of_x_, run_.x(), q_, {0, run_.apart ? s.q_width() : layer_.of_x_.width()});
+  if (!run_.apart || run_.sources.are_held || run_.sources.count() == 0) return;
+  const Linear& linear = layer_.of_context_ ? *layer_.of_context_ : layer_.of_x_;
+  run_.project_sources(linear, projected_sources_, {first_key_, linear.width()});
 }
 
 // All of these steps take a token while it is in L1.
@@ -106,25 +104,25 @@ void OrdinaryAttention::Call::place() const {
   const Norm& v_norm = layer_.v_norm_;
   const bool normalises = q_norm.enabled() || k_norm.enabled() || v_norm.enabled();
   if (s.heads == 0 || !(run_.cache || rotary.enabled() || normalises)) return;
-  const auto normalise_queries = [&](const Run::Token& token) {
+  const auto place_queries = [&](const Run::Token& token) {
     q_norm.apply_along(q_[token.row], s.q_width());
+    run_.aim(rotary, token);
+    rotary.apply(token.angles, {q_[token.row], s.head_dim}, s.heads);
   };
-  if (is_cross() && q_norm.enabled()) run_.for_each_token(run_.batch, q_.stride, normalise_queries);
+  if (run_.apart && (q_norm.enabled() || rotary.enabled()))
+    run_.for_each_token(run_.batch, q_.stride, place_queries);
 
-  const attnc_tensor k = heads_in(kv_, 1, sources_.count(), {0, s.kv_heads}, s.head_dim);
+  const attnc_tensor k = heads_in(kv_, 1, run_.sources.count(), {0, s.kv_heads}, s.head_dim);
   const attnc_tensor v =
-      heads_in(kv_, 1, sources_.count(), {s.kv_heads, 2 * s.kv_heads}, s.head_dim);
-  const int64_t new_heads = sources_.are_held ? 0 : s.kv_heads;
-  const int64_t width = new_heads * s.head_dim;
-  run_.for_each_token(sources_, kv_.stride, [&](const Run::Token& token) {
+      heads_in(kv_, 1, run_.sources.count(), {s.kv_heads, 2 * s.kv_heads}, s.head_dim);
+  const int64_t width = s.kv_heads * s.head_dim;
+  run_.for_each_token(run_.sources, kv_.stride, [&](const Run::Token& token) {
+    run_.apart ? run_.aim(rotary, token) : place_queries(token);
+    if (run_.sources.are_held) return;
     k_norm.apply_along(kv_[token.row], width);
     v_norm.apply_along(kv_[token.row] + width, width);
-    if (!is_cross()) {
-      normalise_queries(token);
-      run_.aim(rotary, token);
-      rotary.apply(token.angles, {q_[token.row], s.head_dim}, s.heads + new_heads);
-    }
-    if (!sources_.are_held) run_.store(token, k, v);
+    rotary.apply(token.angles, {kv_[token.row], s.head_dim}, s.kv_heads);
+    run_.store(token, k, v);
   });
 }
 

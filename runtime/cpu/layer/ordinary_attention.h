@@ -23,7 +23,6 @@ class OrdinaryAttention {
    public:
     Call(Arena& arena, const OrdinaryAttention& layer, const Run& run, RowView<float> out);
 
-    NewTokens appended() const { return sources_; }
     void check() const;
     void project_inputs() const;
     void place() const;
@@ -33,15 +32,13 @@ class OrdinaryAttention {
 
    private:
     bool is_cross() const { return layer_.of_context_.has_value(); }
-    NewTokens find_sources() const;
     Plan plan_for(const HeadMap::Bundle& bundle) const;
     Problem problem_for(const HeadMap::Bundle& bundle) const;
 
     const OrdinaryAttention& layer_;
     const Run& run_;
-    NewTokens sources_;  // Those that the keys and values are made from.
-    Activations context_;
-    RowView<float> q_, kv_, out_;
+    int64_t first_key_;  // The keys' first column among the outputs of their projection.
+    RowView<float> q_, projected_sources_, kv_, out_;
     std::byte* workspace_;
   };
 

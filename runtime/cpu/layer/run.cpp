@@ -8,22 +8,28 @@ Arithmetic permitted_for(const Backend& backend, const LayerShape& shape, attnc_
   return backend.permitted(input == ATTNC_BF16 && shape.is_all_bf16());
 }
 
-Run::Run(Arena& arena, const Backend& backend, const LayerShape& shape,
-         const attnc_layer_args& args, GrowingCache* cache)
+Run::Run(Arena& arena, const Backend& backend, const LayerShape& shape, const Padding& padding,
+         GrowingCache* cache)
     : backend(backend),
       shape(shape),
-      args(args),
+      args(padding.args()),
       cache(cache),
-      batch{args.batch, args.length, args.starts},
+      batch(padding.queries()),
+      sources(padding.sources()),
+      apart(shape.kind == LayerShape::Kind::cross || (args.padding && !args.skip_padding)),
       tokens(token_count(args)),
       executor(make_executor()),
       type(activation_type(args)),
       permitted(permitted_for(backend, shape, type)),
       activations(take_activations(
           arena, tokens, std::max({shape.d_model, shape.heads * shape.value_dim, shape.q_rank}))),
+      source_rows_(padding.source_rows()),
+      source_activations_(
+          take_activations(arena, apart ? sources.count() : 0, shape.source_width())),
       scratch_size_(static_cast<int64_t>(size_of<Scratch>(backend, shape))),
       scratch_(arena.take<std::byte>(executor.threads, scratch_size_)),
-      reach_(arena.take<int64_t>(args.batch)) {}
+      reach_(arena.take<int64_t>(args.batch)),
+      q_offsets_(arena.take<int32_t>(args.batch)) {}
 
 Executor Run::make_executor() {
   Executor own = backend.executor;
@@ -46,6 +52,29 @@ Plan Run::plan(attnc_dtype cache_type, int64_t dim, int64_t value_dim,
           executor};
 }
 
+void Run::leave_out_padding(attnc_attention_args& call) const {
+  if (!args.padding) return;
+  call.kv_starts = sources.starts;
+  for (attnc_tensor* t : {&call.k, &call.v}) {
+    t->shape[kBatch] = 1;
+    t->shape[kRow] = sources.count();
+  }
+}
+
+Problem Run::problem(attnc_attention_args call, Range heads) const {
+  // The last real query lines up with the last key.
+  if (apart && batch.padding) {
+    for (int64_t b = 0; b < args.batch; ++b) {
+      const int64_t keys = call.kv_lengths ? call.kv_lengths[b] : sources.of(b).size();
+      q_offsets_[b] = i32(keys + batch.after(b) - batch.length);
+    }
+    call.q_offsets = q_offsets_;
+  }
+  Problem problem = shape.problem(call, heads);
+  if (call.page_table) problem.start_pages_at(cache->first_pages());
+  return problem;
+}
+
 void Run::check(const Plan& plan, const Problem& problem) const {
   problem.check_contents(*backend.library);
   if (args.statistics && !statistics_plan_)
@@ -63,20 +92,44 @@ Activations Run::take_activations(Arena& arena, int64_t rows, int64_t widest) co
 }
 
 void Run::project(const Linear& linear, const Activations& converter,
-                  const Activations::Stored& input, RowView<float> output) const {
+                  const Activations::Stored& input, RowView<float> output, Range outputs) const {
   const Arithmetic arithmetic = linear.fastest(permitted);
   linear.apply(arithmetic, converter.as_words(input, arithmetic), output, converter.tokens(),
-               executor);
+               executor, outputs);
+}
+
+void Run::project_sources(const Linear& linear, RowView<float> output, Range outputs) const {
+  const int64_t width = shape.source_width();
+  project(linear, apart ? source_activations_ : activations, {source_rows_, type, width, width},
+          output, outputs);
+}
+
+void Run::check_angles(const attnc_tensor& table, std::string_view name, int64_t pairs) const {
+  const bool ragged = args.starts && !args.padding;
+  check_input(
+      table, name, ATTNC_F32,
+      {1, ragged || table.shape[kHead] == 1 ? 1 : args.batch,
+       args.padding ? batch.padded_length : args.length, std::max(table.shape[kColumn], pairs)});
 }
 
 void Run::prepare(const Rotary& rotary) const {
+  const bool has_angles = is_present(args.rotary_cos) || is_present(args.rotary_sin);
+  if (has_angles) {
+    check_angles(args.rotary_cos, "rotary_cos", rotary.pairs());
+    check_angles(args.rotary_sin, "rotary_sin", rotary.pairs());
+  }
   for (int64_t b = 0; b < args.batch; ++b) {
-    const Range rows = batch.of(b);
+    const Range rows = sources.of(b);
     const int64_t before = cache ? cache->first_new(b) : 0;
+    require(!apart || before == 0 || batch.before(b) == 0,
+            "sequence {} has padding between its cache and its tokens, which needs skip_padding",
+            b);
     reach_[b] = before + rows.size();
-    if (!rotary.depends_on_length() || rows.empty()) continue;
-    if (args.positions)
-      reach_[b] = *std::max_element(args.positions + rows.begin, args.positions + rows.end) + 1L;
+    if (!rotary.depends_on_length() || rows.empty() || has_angles) continue;
+    if (args.positions) {
+      const int32_t* const first = args.positions + sources.origin(b, rows.begin);
+      reach_[b] = *std::max_element(first, first + rows.size()) + 1L;
+    }
     if (!cache) continue;
     // Turning the cached keys again would not do, since earlier layers made them by the old
     // factors.
@@ -90,8 +143,18 @@ void Run::prepare(const Rotary& rotary) const {
 }
 
 void Run::aim(const Rotary& rotary, const Token& token) const {
-  rotary.aim(token.angles, args.positions ? args.positions[token.row] : token.index,
-             reach_[token.b]);
+  if (!is_present(args.rotary_cos)) {
+    rotary.aim(token.angles, args.positions ? args.positions[token.origin] : token.index,
+               reach_[token.b]);
+    return;
+  }
+  const auto copy = [&](const attnc_tensor& table, float* to) {
+    const int64_t length = table.shape[kRow];
+    std::copy_n(&scalar_of(broadcast(table), 0, token.origin / length, token.origin % length),
+                rotary.pairs(), to);
+  };
+  copy(args.rotary_cos, token.angles.cos);
+  copy(args.rotary_sin, token.angles.sin);
 }
 
 }  // namespace attnc::runtime

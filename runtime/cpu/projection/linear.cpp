@@ -122,14 +122,15 @@ void Linear::multiply_block(const Product& product, Range rows, Range columns) c
 }
 
 void Linear::multiply(const Product& product, int64_t rows, const Executor& available) const {
-  if (rows == 0 || width_ == 0) return;
+  const int64_t width = product.outputs.size();
+  if (rows == 0 || width == 0) return;
   if (product.depths.empty()) {
     for (int64_t r = 0; r < rows; ++r) std::copy_n(product.bias, width_, product.output[r]);
     return;
   }
   const abi::ProjectionBlocking& blocking = kernel(product.arithmetic).blocking;
   const Executor executor = available.for_work(static_cast<double>(std::max<int64_t>(rows, 8)) *
-                                               static_cast<double>(product.depths.size() * width_));
+                                               static_cast<double>(product.depths.size() * width));
 
   // Equal blocks of rows, and narrower blocks of columns if the threads would run short.
   const int64_t row_block =
@@ -137,13 +138,15 @@ void Linear::multiply(const Product& product, int64_t rows, const Executor& avai
   const int64_t row_blocks = ceil_div(rows, row_block);
   const int64_t wanted = executor.threads == 1 ? 1 : ceil_div(6 * executor.threads, row_blocks);
   const int64_t column_block = std::min<int64_t>(
-      blocking.column_block, round_up(ceil_div(width_, wanted), blocking.tile_columns));
+      blocking.column_block, round_up(ceil_div(width, wanted), blocking.tile_columns));
 
   // Rows run inside columns, so that a block of weights is read from memory once.
-  executor.share(row_blocks * ceil_div(width_, column_block), [&](int64_t, Executor::Queue& queue) {
+  const int64_t first = product.outputs.begin / column_block;
+  const int64_t column_blocks = ceil_div(product.outputs.end, column_block) - first;
+  executor.share(row_blocks * column_blocks, [&](int64_t, Executor::Queue& queue) {
     queue.drain([&](int64_t task) {
       multiply_block(product, Range{0, rows}.piece(task % row_blocks, row_block),
-                     Range{0, width_}.piece(task / row_blocks, column_block));
+                     product.outputs.piece(first + (task / row_blocks), column_block));
     });
   });
 }

@@ -30,7 +30,13 @@ class Linear {
   /// overlap.
   void apply(Arithmetic arithmetic, RowView<const float> input, RowView<float> output, int64_t rows,
              const Executor& executor) const {
-    multiply({arithmetic, input, output, bias_.data(), {0, depth_}}, rows, executor);
+    apply(arithmetic, input, output, rows, executor, {0, width_});
+  }
+  /// Likewise for some of the outputs. It also writes those before them in their first vector.
+  void apply(Arithmetic arithmetic, RowView<const float> input, RowView<float> output, int64_t rows,
+             const Executor& executor, Range outputs) const {
+    outputs.begin = round_down(outputs.begin, kernels_->lanes);
+    multiply({arithmetic, input, output, bias_.data(), {0, depth_}, outputs}, rows, executor);
   }
 
   /// The part of that sum which some columns of an f32 input make, without the bias. Weights may be
@@ -38,13 +44,14 @@ class Linear {
   void apply_part(RowView<const float> input, Range columns, RowView<float> output, int64_t rows,
                   const Executor& executor) const {
     columns.begin = round_down(columns.begin, stored_.per_word());
-    multiply({Arithmetic::f32, input, output, zeros_.data(), columns}, rows, executor);
+    multiply({Arithmetic::f32, input, output, zeros_.data(), columns, {0, width_}}, rows, executor);
   }
 
   /// Undoes the constructor, into those matrices of `outputs` that are present. They are checked,
   /// and their biases are f32.
   void unpack(const attnc_layer_config& outputs) const;
 
+  int64_t width() const { return width_; }
   attnc_dtype type() const { return stored_.type(); }
   bool tuned(Arithmetic arithmetic) const { return kernel(arithmetic).blocking.tuned != 0; }
 
@@ -54,7 +61,7 @@ class Linear {
     RowView<const float> input;
     RowView<float> output;
     const float* bias;
-    Range depths;
+    Range depths, outputs;
   };
 
   void multiply(const Product& product, int64_t rows, const Executor& available) const;

@@ -96,6 +96,8 @@ size_t Layer::workspace_size(const attnc_layer_args& args, const Cache* cache) c
   shape_.check(args);
   if (args.paged_cache || args.sequences)
     unsupported("a paged cache is not offered on CUDA; use the layer's own, or a CPU target");
+  if (args.padding || is_present(args.rotary_cos) || is_present(args.rotary_sin))
+    unsupported("padding and rotary_cos are not offered on CUDA; use starts and positions");
   if (args.contributions || args.statistics)
     unsupported(
         "the heads' contributions and statistics are not offered on CUDA; use a CPU target");

@@ -578,6 +578,17 @@ ATTNC_API attnc_status attnc_cache_truncate(attnc_cache* cache, int64_t sequence
 ATTNC_API attnc_status attnc_cache_reorder(attnc_cache* cache, const int32_t* sources,
                                            int64_t count);
 
+/* Creates a cache of `count` sequences with another capacity, whose sequence b is a copy of
+ * sources[b]. The capacity must have room for the tokens that those hold. */
+ATTNC_API attnc_status attnc_cache_select(const attnc_cache* cache, const int32_t* sources,
+                                          int64_t count, int64_t capacity, attnc_cache** selected);
+
+/* Writes each sequence's last n keys and values to k and v, f32 [batch, kv_heads, n, head_dim],
+ * after zeros if it holds fewer. Interleaved rotary pairs read as halves. Not for a latent layer.
+ */
+ATTNC_API attnc_status attnc_cache_read(const attnc_cache* cache, const attnc_tensor* k,
+                                        const attnc_tensor* v);
+
 /* The bytes that saving a cache takes. They grow with its tokens, and not with its capacity. */
 ATTNC_API attnc_status attnc_cache_saved_size(const attnc_cache* cache, size_t* size);
 
@@ -632,11 +643,26 @@ typedef struct attnc_layer_args {
    * values replace what `cache` holds, and later calls pass that cache and no context. */
   const void* context;
   int64_t context_length;
+
+  /* The rest are for the CPU alone. */
+
+  /* Optional, [batch, 2]: how many tokens at each sequence's start, and at its end, are padding. Of
+   * a cross layer, they are the context's. Padding has no key or value, takes no room in a cache,
+   * and is not counted by places or by a mask's columns. Not with starts, contributions or
+   * statistics. */
+  const int32_t* padding;
+  /* Not 0: padding has no query either, so its rows of y are zeros and a mask's rows do not count
+   * it. Padding at the start of a sequence that already has tokens in the cache needs this. */
+  int32_t skip_padding;
+
+  /* Optional, in place of positions: the cosine and the sine that turn each pair of each row of x.
+   * Each is f32 [1, batch or 1, length, at least rotary_dim / 2]. */
+  attnc_tensor rotary_cos, rotary_sin;
 } attnc_layer_args;
 #define ATTNC_LAYER_ARGS_INIT ATTNC_INIT_(attnc_layer_args)
 
-/* The size is enough for any call that has the same cache and threads as `largest`, and no more
- * sequences, tokens or context. */
+/* The size is enough for any call that has the same cache and threads as `largest`, no more
+ * sequences, tokens or context, and padding or skip_padding only as `largest` has them. */
 ATTNC_API attnc_status attnc_layer_workspace_size(const attnc_layer* layer,
                                                   const attnc_layer_args* largest, size_t* size);
 

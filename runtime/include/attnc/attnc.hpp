@@ -256,6 +256,10 @@ class Cache {
   Cache(const Layer& layer, int64_t batch, int64_t capacity, attnc_dtype dtype = ATTNC_F32)
       : cache_(detail::make(attnc_cache_create, attnc_cache_destroy, layer.get(), batch, capacity,
                             dtype)) {}
+  /// Sequence b is a copy of the other's sequence `sources[b]`.
+  Cache(const Cache& other, const std::vector<int32_t>& sources, int64_t capacity)
+      : cache_(detail::make(attnc_cache_select, attnc_cache_destroy, other.cache_.get(),
+                            sources.data(), static_cast<int64_t>(sources.size()), capacity)) {}
   /// Loads what `save` wrote.
   Cache(const void* bytes, size_t size, const Options& options = {})
       : cache_(detail::make(attnc_cache_load, attnc_cache_destroy, bytes, size, &options)) {}
@@ -277,6 +281,9 @@ class Cache {
   }
   void reorder(const std::vector<int32_t>& sources) {
     check(attnc_cache_reorder(get(), sources.data(), static_cast<int64_t>(sources.size())));
+  }
+  void read(const attnc_tensor& k, const attnc_tensor& v) const {
+    check(attnc_cache_read(cache_.get(), &k, &v));
   }
   attnc_cache* get() { return cache_.get(); }
 

@@ -1,4 +1,5 @@
 // Self, cross and latent layers with every option, whole and through their caches.
+#include <array>
 #include <cmath>
 
 #include "runtime/base/range.h"
@@ -11,6 +12,7 @@ namespace attnc::test {
 namespace {
 
 using runtime::i32;
+using runtime::Range;
 using testing::HasSubstr;
 
 ATTNC_ON(LayerKinds, ATTNC_CPUS, "cuda");
@@ -271,6 +273,151 @@ TEST_P(CpuLayerKinds, ABorrowerIsALayerWithTheLendersKeysAndValues) {
     ASSERT_EQ(cache.length(1), whole.length);
     ASSERT_LE(reference::compare_layer(a.c, whole).relative(), 1e-5) << "seed " << seed;
   }
+}
+
+/// A padded call, and the same call with a mask in place of its padding.
+struct PaddedCall {
+  PaddedCall(Memory& m, const AnyLayer& a, int64_t length)
+      : masked(a.call(3, length)),
+        padded(masked),
+        keys(a.c.cross ? masked.context_length : length) {
+    std::vector<int32_t> padding;
+    std::vector<float> mask;
+    for (int64_t b = 0; b < masked.batch; ++b) {
+      const int64_t before = m.chance(0.5) ? m.pick(0, keys) : 0;
+      real.push_back({before, m.pick(before, keys)});
+      padding.insert(padding.end(), {i32(before), i32(keys - real[b].end)});
+      for (int64_t j = 0; j < keys; ++j) mask.push_back(is_real(b, j) ? 0 : -INFINITY);
+    }
+    masked.mask = attnc_bhsd(m.copy(mask), ATTNC_F32, masked.batch, 1, 1, keys);
+    padded.padding = m.copy(padding);
+  }
+
+  bool is_real(int64_t b, int64_t j) const { return j >= real[b].begin && j < real[b].end; }
+
+  LayerArgs masked, padded;
+  int64_t keys;
+  std::vector<Range> real;
+};
+
+void expect_padding_is_a_mask(Memory& m, LayerKind kind, const Options& options, double bound) {
+  AnyLayer a(m, kind);
+  if (m.chance(0.3)) a.add_cpu_steps();
+  a.c.bidirectional = m.pick({0, 1});
+  PaddedCall call(m, a, m.pick({1, 4, 40}));
+  std::vector<int32_t> positions(3 * call.keys);
+  for (int32_t& position : positions) position = i32(m.pick(0, 1000));
+  if (a.c.rotary != ATTNC_ROTARY_NONE && m.chance(0.5))
+    call.masked.positions = call.padded.positions = m.copy(positions);
+  const Layer layer(a.c, options);
+  Cache cache(layer, 3, 60);
+  if (m.chance(0.5)) call.padded.cache = cache.get();
+  layer.run(call.padded);
+  ASSERT_LE(reference::compare_layer(a.c, call.masked).relative(), bound);
+  EXPECT_EQ(cache.length(1), call.padded.cache ? call.real[1].size() : 0);
+  if (a.c.cross) return;
+
+  // Skipping changes only the padded rows, and does not read them.
+  const std::vector<float> whole = a.output_of(call.padded);
+  std::vector<float> x(call.padded.x, call.padded.x + whole.size());
+  const int64_t width = a.c.proj_weight.rows;
+  const auto is_real = [&](int64_t n) {
+    return call.is_real(n / width / call.keys, n / width % call.keys);
+  };
+  for (int64_t n = 0; n < std::ssize(x); ++n) x[n] = is_real(n) ? x[n] : NAN;
+  for (int64_t b = 0; b < 3; ++b) cache.truncate(b, 0);
+  call.padded.x = call.padded.y = m.copy(x);
+  call.padded.skip_padding = 1;
+  layer.run(call.padded);
+  for (int64_t n = 0; n < std::ssize(x); ++n)
+    ASSERT_NEAR(call.padded.y[n], is_real(n) ? whole[n] : 0, is_real(n) ? 10 * bound : 0) << n;
+}
+
+TEST_P(CpuLayerKinds, PaddingIsAMaskOfKeys) {
+  for (uint32_t seed = 0; seed < 120; ++seed) {
+    SCOPED_TRACE(seed);
+    memory = Memory(seed);
+    ASSERT_NO_FATAL_FAILURE(expect_padding_is_a_mask(memory, kind_for(seed), options, 1e-5));
+  }
+}
+
+TEST_P(NarrowLayerKinds, PaddingIsAMaskOfKeys) {
+  for (uint32_t seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE(seed);
+    memory = Memory(seed);
+    expect_padding_is_a_mask(memory, kind_for(seed), options, 2 * bound(ATTNC_F32));
+  }
+}
+
+TEST_P(CpuLayerKinds, GivenAnglesTurnAsTheirPositionsDo) {
+  LayerConfig config = make_config(memory, 24, 4, 2, 8);
+  config.rotary = ATTNC_ROTARY_HALVES;
+  config.rotary_base = 81;
+  LayerArgs args = make_call(memory, config, 2, 5);
+  const std::vector<int32_t> positions = {7, 1, 4, 0, 9, 3, 3, 8, 2, 5};
+  std::vector<float> cos;
+  std::vector<float> sin;
+  for (const int32_t position : positions) {
+    for (const double period : {1, 3, 9, 27, 0}) {
+      cos.push_back(static_cast<float>(std::cos(position / period)));
+      sin.push_back(static_cast<float>(std::sin(position / period)));
+    }
+  }
+  args.rotary_cos = attnc_bhsd(memory.copy(cos), ATTNC_F32, 1, 2, 5, 5);
+  args.rotary_sin = attnc_bhsd(memory.copy(sin), ATTNC_F32, 1, 2, 5, 5);
+  const Layer layer(config, options);
+  layer.run(args);
+  args.rotary_sin.shape[3] = 3;
+  EXPECT_THAT(error_of(attnc_layer_run(layer.get(), &args, nullptr, 0)), HasSubstr("rotary_sin"));
+  args.positions = positions.data();
+  EXPECT_LE(reference::compare_layer(config, args).relative(), 1e-5);
+}
+
+TEST_P(CpuLayerKinds, ASelectedCacheHoldsTheKeysAndValuesOfItsSources) {
+  std::vector<float> weights(96 * 32UL);
+  for (size_t row = 0; row < 96; ++row) weights[(row * 32) + (row % 32)] = row < 64 ? 1 : 2;
+  LayerConfig config = make_config(memory, 32, 1, 1, 32);
+  config.qkv_weight = attnc_dense(weights.data(), ATTNC_F32, 96, 32);
+  const Layer layer(config, options);
+  for (const attnc_dtype type : {ATTNC_F32, ATTNC_I8, ATTNC_Q8_0}) {
+    LayerArgs args = make_call(memory, config, 2, 4);
+    const std::array padding = {0, 0, 2, 0};
+    Cache cache(layer, 2, 4, type);
+    args.cache = cache.get();
+    args.padding = padding.data();
+    layer.run(args);
+    const attnc_tensor k = memory.poisoned(ATTNC_F32, {3, 1, 3, 32});
+    const attnc_tensor v = memory.poisoned(ATTNC_F32, {3, 1, 3, 32});
+    Cache(cache, {1, 0, 1}, 9).read(k, v);
+    const std::array rows = {-1, 6, 7, 1, 2, 3, -1, 6, 7};
+    for (int64_t n = 0; n < 9L * 32; ++n) {
+      const float key = rows.at(n / 32) < 0 ? 0 : args.x[(rows.at(n / 32) * 32L) + (n % 32)];
+      const float error = type == ATTNC_F32 ? 0 : 0.02f;
+      ASSERT_NEAR(static_cast<const float*>(k.data)[n], key, error);
+      ASSERT_NEAR(static_cast<const float*>(v.data)[n], 2 * key, 2 * error);
+    }
+    EXPECT_THROW(Cache(cache, {0}, 3), Error);
+    EXPECT_THROW(Cache(cache, {2}, 9), Error);
+  }
+}
+
+TEST(LayerKindsValidation, PaddingMustFitItsSequenceAndItsCache) {
+  Memory memory;
+  const LayerConfig config = make_config(memory, 16, 2, 2, 8);
+  const Layer layer(config);
+  Cache cache(layer, 1, 9);
+  LayerArgs args = make_call(memory, config, 1, 3);
+  args.cache = cache.get();
+  const auto error_with = [&](std::array<int32_t, 2> padding) {
+    args.padding = padding.data();
+    return error_of(attnc_layer_run(layer.get(), &args, nullptr, 0));
+  };
+  EXPECT_THAT(error_with({2, 2}), HasSubstr("padding[0] is 2 and 2"));
+  EXPECT_THAT(error_with({-1, 0}), HasSubstr("padding[0] is -1 and 0"));
+  args.padding = nullptr;
+  layer.run(args);
+  EXPECT_THAT(error_with({1, 0}), HasSubstr("needs skip_padding"));
+  EXPECT_EQ(cache.length(0), 3);
 }
 
 TEST_P(CpuLayerKinds, ALatentLayerTakesAPagedCache) {

@@ -111,6 +111,11 @@ Cache make_cache(const BoundLayer& bound, int64_t batch, int64_t capacity, attnc
   return {bound.layer, batch, capacity, type};
 }
 
+void read_cache(const Cache& cache, nb::handle k, nb::handle v) {
+  Views views;
+  cache.read(views.tensor(k), views.tensor(v));
+}
+
 nb::bytes save_cache(const Cache& cache) {
   const size_t size = cache.saved_size();
   PyObject* const fresh = PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size));
@@ -143,8 +148,11 @@ void bind_layer(nb::module_& module, nb::class_<Library>& library_class) {
   bind_checkpoints(module);
   nb::class_<Cache>(module, "Cache")
       .def("length", &Cache::length)
+      .def("read", read_cache)
       .def("reorder", &Cache::reorder)
       .def("save", save_cache)
+      .def("select", [](const Cache& cache, const std::vector<int32_t>& sources,
+                        int64_t capacity) { return Cache(cache, sources, capacity); })
       .def("truncate", &Cache::truncate);
   nb::class_<BoundLayer>(module, "Layer")
       .def("describe", [](const BoundLayer& bound) { return bound.layer.describe(); })

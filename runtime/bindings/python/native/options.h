@@ -94,6 +94,10 @@ void for_each_option(Args& a, Row row) {
   ATTNC_OPTION("starts", Starts(), a.starts, a.batch);
   ATTNC_OPTION("positions", Positions{a.tokens}, a.positions);
   ATTNC_OPTION("context", Tokens(), a.context_tokens);
+  ATTNC_OPTION("padding", Integers(a.batch, int64_t{2}), a.padding);
+  ATTNC_OPTION("skip_padding", Flag(), a.skip_padding);
+  ATTNC_OPTION("rotary_cos", Tokens(), a.rotary_cos);
+  ATTNC_OPTION("rotary_sin", Tokens(), a.rotary_sin);
 
   ATTNC_OPTION("cross", Flag(), a.cross);
   ATTNC_OPTION("borrows_cache", Flag(), a.borrows_cache);

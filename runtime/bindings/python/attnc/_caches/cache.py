@@ -40,6 +40,13 @@ class Cache(Locked):
         with self._lock:
             self._native.reorder(listed)
 
+    def select(self, sources: Any, capacity: int) -> "Cache":
+        """A new cache with that capacity, whose sequence b is a copy of sequence `sources[b]`."""
+        listed = small_array(fetched(sources, "sources"), "sources", "int32", [None]).tolist()
+        with self._lock:
+            native = self._native.select(listed, integer(capacity, "capacity", 0))
+        return Cache(native, len(listed), self._kernels)
+
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             return vars(self) | {"_native": self._native.save(), "_mutex": None}

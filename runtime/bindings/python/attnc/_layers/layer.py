@@ -215,6 +215,9 @@ class Layer:
             sequences: with a PagedCache, the one that each entry of the batch is appended to.
             starts: divides [length, d_model] into a ragged batch.
             positions: each token's, for the rotary embedding. By default they follow the cache's.
+            rotary_cos, rotary_sin: in their place, float32 [batch or 1, length, pairs or more].
+            padding: [batch, 2], the tokens at each sequence's start and end that have no key.
+            skip_padding: they have no query either, and their output is zeros.
             context: for a cross layer, [batch, length, width] or what `project_context` made. An
                 array replaces what `cache` holds, and later calls then need only the cache.
         """
