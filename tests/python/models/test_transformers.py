@@ -1,6 +1,9 @@
 """What attn_implementation="attnc" does with a model's arguments and masks, and what it says."""
 
+import copy
 import importlib
+import pickle
+import sys
 import warnings
 
 import pytest
@@ -11,7 +14,8 @@ from transformers.masking_utils import build_selection_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import attnc.torch
-from support import error, qkv, reference
+from attnc.torch._hf.fallback import _warn_once
+from support import BUILD, error, qkv, reference, run
 from tiny.models import build, model_classes
 
 attnc.torch.register_transformers()
@@ -251,3 +255,79 @@ def test_continuous_batching_generates_what_eager_does(kind):
     results = model.generate_batch(prompts, generation, continuous_batching_config=batching)
     assert [each.generated_tokens for each in results.values()] == expected
     assert model.config._attn_implementation == "attnc"
+
+
+@pytest.fixture
+def left_to_pytorch():
+    _warn_once.cache_clear()
+    return lambda reason: pytest.warns(UserWarning, match=f"attnc leaves these calls .*: {reason}")
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert", "gemma2", "t5"])
+def test_a_model_in_float64_runs_on_pytorch(kind, left_to_pytorch):
+    built = tiny(kind)
+    with left_to_pytorch("float64") as said:
+        out = built.twin("attnc").double()(**built.inputs)[0]
+    assert len(said) == 1
+    # Eager attention takes its softmax in float32.
+    assert error(out, built.twin("eager").double()(**built.inputs)[0]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {},
+        {"position_bias": torch.linspace(-2, 2, 324).view(4, 9, 9)},
+        {"softcap": 1.5, "output_attentions": True},
+        {"s_aux": torch.arange(4.0)},
+        {"sinks": torch.linspace(-2, 2, 72).view(2, 4, 9, 1), "output_attentions": True},
+        {"indices": torch.arange(54).view(2, 9, 3) % 7},
+        {
+            "write_index": [],
+            "cu_seq_lens_q": torch.tensor([0, 2, 9]),
+            "cu_seq_lens_k": torch.tensor([0, 5, 12]),
+        },
+    ],
+)
+def test_pytorch_applies_each_argument_to_a_wide_head(layer, extras, left_to_pytorch):
+    q, k, v = Q, K, V
+    if "write_index" in extras:
+        layer.config = hf.MistralConfig(sliding_window=4)
+        q, k, v = map(torch.from_numpy, qkv(batch=1, queries=9, keys=12, dim=16))
+    expected = forward(layer, q, k, v, None, scaling=0.3, **extras)
+    wide = (torch.nn.functional.pad(x, (0, 600)) for x in (q, k))
+    with left_to_pytorch("head dimension over 576"):
+        results = forward(layer, *wide, v, None, scaling=0.3, **extras)
+    for ours, theirs in zip(results, expected, strict=True):
+        assert ours is theirs is None or error(ours, theirs) < 1e-5
+
+
+def test_forward_mode_runs_on_pytorch(layer, left_to_pytorch):
+    def plain(q):
+        scores = (q @ K.repeat_interleave(2, 1).mT / 4).masked_fill(~CAUSAL, -torch.inf)
+        return (scores.softmax(3) @ V.repeat_interleave(2, 1)).transpose(1, 2)
+
+    with left_to_pytorch("forward mode"):
+        ours = torch.func.jvp(lambda q: forward(layer, q, K, V, None)[0], (Q,), (Q.cos(),))
+    assert error(ours[1], torch.func.jvp(plain, (Q,), (Q.cos(),))[1]) < 1e-5
+
+
+WORKER = """
+import pickle, sys, torch
+with open(sys.argv[1], "rb") as file:
+    for model, ids, expected in pickle.load(file):
+        assert torch.equal(model(ids)[0], expected)
+"""
+
+
+def test_a_pickled_model_runs_in_a_process_that_has_not_imported_attnc(tmp_path):
+    attnc.torch.register_transformers("narrow", arithmetic="i16")
+    built, ids = tiny("llama"), torch.arange(5, 45)[None]
+    models = [copy.deepcopy(built.twin(name)) for name in ("attnc", "narrow")]
+    runs = [(model, ids, model(ids)[0]) for model in models]
+    assert not torch.equal(runs[0][2], runs[1][2])
+    (tmp_path / "models").write_bytes(pickle.dumps(runs))
+    run(
+        sys.executable, "-c", WORKER, tmp_path / "models", env={"PYTHONPATH": str(BUILD / "python")}
+    )
+    assert b"attnc" not in pickle.dumps(built.eager.config)

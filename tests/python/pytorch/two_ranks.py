@@ -6,9 +6,43 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnc.torch
 from support import error, normal, qkv
+
+
+def check_the_switch():
+    """DTensors against whole tensors, for each placement of the query and of the rest."""
+    mesh = init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    for kv_heads, mask_heads, own, others in [
+        (4, 4, Shard(1), Shard(1)),
+        (2, 1, Shard(1), Replicate()),
+        (1, 4, Shard(1), Replicate()),
+        (2, 4, Shard(0), Replicate()),
+        (4, 4, Shard(2), Shard(2)),
+        (4, 1, Replicate(), Shard(0)),
+    ]:
+        shapes = (2, 4, 6, 8), (2, kv_heads, 9, 8), (2, kv_heads, 9, 8), (1, mask_heads, 6, 9)
+        whole = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        placements = own, others, others, Replicate()
+        parts = [
+            distribute_tensor(x.detach(), mesh, [each]).requires_grad_()
+            for x, each in zip(whole, placements, strict=True)
+        ]
+        with attnc.torch.enable() as calls:
+            out = sdpa(*parts, enable_gqa=True)
+            with torch.inference_mode():
+                assert torch.equal(sdpa(*parts, enable_gqa=True).to_local(), out.to_local())
+        assert (calls.taken, calls.declined) == (2, {})
+        assert out.placements == (Replicate() if own == Shard(2) else own,)
+        expected = sdpa(*whole, enable_gqa=True)
+        assert error(out.full_tensor(), expected) < 1e-5
+        ours = torch.autograd.grad(out.full_tensor().sin().sum(), parts)
+        theirs = torch.autograd.grad(expected.sin().sum(), whole)
+        assert max(map(error, (x.full_tensor() for x in ours), theirs)) < 1e-5
 
 
 def check(rank, store):
@@ -39,6 +73,7 @@ def check(rank, store):
         own = slice(cut, None) if rank else slice(cut)
         out = attnc.torch.attention_over_shards(q, k[:, :, own], v[:, :, own], **options)
         assert error(out, attnc.attention(q, k, v, **options)) < 1e-5
+    check_the_switch()
     dist.destroy_process_group()
     print(f"rank {rank} agrees")
 

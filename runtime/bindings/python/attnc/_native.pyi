@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeVar
 
 version: str
+max_head_dim: int
 attention_options: dict[str, str]
 layer_options: dict[str, str]
 
@@ -112,7 +113,15 @@ def plan_pruning(
     stored: list[int], removed: list[int], heads: int, kv_heads: int, head_dim: int, /
 ) -> tuple[list[int], list[int], list[int]]: ...
 def quantize(x: Any, out: Any, scales: Any, dtype: int, options: _Dict, /) -> None: ...
-def aligned_layout(q: Any, k: Any, v: Any, mask: Any, enable_gqa: Any, /) -> bool | None: ...
+def aligned_layout(q: Any, k: Any, v: Any, mask: Any, enable_gqa: Any, /) -> bool | None:
+    """Whether the query has its heads inside, or None if PyTorch would cast or broadcast."""
+
+def fused_layout(q: Any, k: Any, v: Any, mask: Any, enable_gqa: bool, /) -> int | None:
+    """How PyTorch's fused kernel stores its result, or None unless the call suits it and attnc.
+
+    0 is contiguous, 1 has the heads inside, and 2 is any other order of the query's.
+    """
+
 def needs_dispatcher(values: Iterable[Any], /) -> bool: ...
 def running_target() -> str: ...
 def fingerprint(dense: object, /) -> int: ...

@@ -7,6 +7,7 @@
 #include "runtime/base/error.h"
 #include "runtime/bindings/python/native/fingerprint.h"
 #include "runtime/bindings/python/native/reader.h"
+#include "runtime/call/library.h"
 #include "runtime/call/param_block.h"
 #include "runtime/cpu/dispatch.h"
 
@@ -47,29 +48,77 @@ bool needs_dispatcher(const nb::iterable& values) {
   return torch.is_watched();
 }
 
-/// If PyTorch's function would neither cast nor broadcast these tensors, this returns whether it
-/// would store its result with the heads inside, as the query is.
+/// The tensors of a call to PyTorch's scaled_dot_product_attention. One that is absent, or that
+/// native code cannot read, has no dimensions.
+class Operands {
+ public:
+  Operands(nb::handle q, nb::handle k, nb::handle v, nb::handle mask)
+      : q_(describe(q)),
+        k_(describe(k)),
+        v_(describe(v)),
+        mask_(mask.is_none() ? std::nullopt : std::optional(describe(mask))) {}
+
+  /// Whether PyTorch's function would neither cast nor broadcast them.
+  bool are_aligned(bool enable_gqa) const {
+    const auto is_like_queries = [&](const Described& t) {
+      return t.ndim == 4 && t.dtype == q_.dtype && t.shape[0] == q_.shape[0];
+    };
+    if (Torch::get()->autocasts() || q_.ndim != 4 || !holds_floats(q_) || !is_like_queries(k_) ||
+        !is_like_queries(v_) || (mask_ && !is_mask(*mask_)))
+      return false;
+    const int64_t heads = q_.shape[1];
+    const int64_t kv_heads = k_.shape[1];
+    return kv_heads == v_.shape[1] && (heads == kv_heads || (heads > kv_heads && enable_gqa));
+  }
+
+  /// Whether aligned tensors suit both attnc and PyTorch's fused kernel.
+  bool suit_both() const {
+    const auto suits = [&](const Described& t) {
+      return t.shape[3] == q_.shape[3] && t.strides[3] == 1;
+    };
+    const auto mask_suits = [&](const Described& t) {
+      return (t.ndim == 2 || t.ndim == 4) &&
+             (t.dtype == q_.dtype || t.dtype == nb::dtype<float>() || t.dtype == nb::dtype<bool>());
+    };
+    return q_.shape[3] <= runtime::kMaxHeadDim && suits(q_) && suits(k_) && suits(v_) &&
+           (!mask_ || mask_suits(*mask_));
+  }
+
+  bool has_heads_inside() const { return q_.strides[1] < q_.strides[2]; }
+
+  /// Whether the query's axes are stored in this order, from the outermost.
+  bool has_order(int first, int second, int third) const {
+    const auto precedes = [&](int a, int b) {
+      return q_.shape[a] == 1 || q_.shape[b] == 1 ||
+             (q_.strides[a] > q_.strides[b] && q_.strides[b] > 0);
+    };
+    return precedes(first, second) && precedes(second, third) && precedes(first, third);
+  }
+
+ private:
+  Described describe(nb::handle x) {
+    const bool is_plain = Torch::get()->has_plain_type(x);
+    return (is_plain ? reader_.ordinary(x) : std::nullopt).value_or(Described());
+  }
+
+  Reader reader_{nb::none(), true};
+  Described q_, k_, v_;
+  std::optional<Described> mask_;
+};
+
 std::optional<bool> aligned_layout(nb::handle q, nb::handle k, nb::handle v, nb::handle mask,
                                    nb::handle enable_gqa) {
-  const Torch& torch = *Torch::get();
-  Reader reader(nb::none(), true);
-  const auto describe = [&](nb::handle x) {
-    return (torch.has_plain_type(x) ? reader.ordinary(x) : std::nullopt).value_or(Described());
-  };
-  const Described queries = describe(q);
-  const Described keys = describe(k);
-  const Described values = describe(v);
-  const auto is_like_queries = [&](const Described& t) {
-    return t.ndim == 4 && t.dtype == queries.dtype && t.shape[0] == queries.shape[0];
-  };
-  if (torch.autocasts() || queries.ndim != 4 || !holds_floats(queries) || !is_like_queries(keys) ||
-      !is_like_queries(values) || !(mask.is_none() || is_mask(describe(mask))))
-    return std::nullopt;
-  const int64_t heads = queries.shape[1];
-  const int64_t kv_heads = keys.shape[1];
-  const bool are_grouped = heads > kv_heads && enable_gqa.is(Py_True);
-  if (kv_heads != values.shape[1] || (heads != kv_heads && !are_grouped)) return std::nullopt;
-  return queries.strides[1] < queries.strides[2];
+  const Operands operands(q, k, v, mask);
+  if (!operands.are_aligned(enable_gqa.is(Py_True))) return std::nullopt;
+  return operands.has_heads_inside();
+}
+
+std::optional<int> fused_layout(nb::handle q, nb::handle k, nb::handle v, nb::handle mask,
+                                bool enable_gqa) {
+  const Operands operands(q, k, v, mask);
+  if (!operands.are_aligned(enable_gqa) || !operands.suit_both()) return std::nullopt;
+  if (operands.has_order(0, 1, 2)) return 0;
+  return operands.has_order(0, 2, 1) ? 1 : 2;
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -97,6 +146,7 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
   nb::register_exception_translator(translate);
   nb::set_leak_warnings(false);  // typing.overload keeps the stock library alive past the check
   module.attr("version") = attnc_version();
+  module.attr("max_head_dim") = runtime::kMaxHeadDim;
 
   nb::class_<Library> library_class(module, "Library");
   library_class.def_static("stock", [] { return Library{&runtime::stock_library()}; })
@@ -108,6 +158,7 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
   bind_layer(module, library_class);
   const auto any = nb::arg().none();
   module.def("aligned_layout", aligned_layout, any, any, any, any, any);
+  module.def("fused_layout", fused_layout, any, any, any, any, nb::arg());
   module.def("needs_dispatcher", needs_dispatcher);
   module.def("running_target", running_target);
   module.def("fingerprint", [](const nb::ndarray<nb::ro, nb::device::cpu>& dense) {

@@ -3,9 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import flash_attn
 from ._attention import scaled_dot_product_attention
 from ._distributed import ShardedLayer, attention_over_shards
 from ._module import MultiHeadAttention
+from ._switch.control import Calls, disable, enable
 from ._transformers import register_transformers
 
 if TYPE_CHECKING:
@@ -13,9 +15,13 @@ if TYPE_CHECKING:
     from ._flex.export import to_spec
 
 __all__ = [
+    "Calls",
     "MultiHeadAttention",
     "ShardedLayer",
     "attention_over_shards",
+    "disable",
+    "enable",
+    "flash_attn",
     "flex_attention",
     "register_transformers",
     "scaled_dot_product_attention",

@@ -177,8 +177,8 @@ def _attend_batches(
         _, dropout, kernels, params = settings
         if dropout:
             options = options | dropout_options(dropout, q, k, v, mask, *params.values())
-        # As in PyTorch, the result is stored as the query is.
-        options = options | {"mask": mask, "heads_inside": has_heads_inside(q)}
+        # By default the result is stored as the query is, as in PyTorch.
+        options = {"heads_inside": has_heads_inside(q)} | options | {"mask": mask}
         return kernels._attend(q, k, v, options, params)  # type: ignore[no-any-return]
     if mask is not None and mask.dim() > 3:
         if not batch_axes_merge(mask, len(batch)):

@@ -44,9 +44,13 @@ def rotated(x: Tensor, positions: Tensor, pairing: str, base: Any, dim: Any) -> 
     # The angles are in f64, as the fused layer's are.
     steps = torch.arange(0, dim, 2, dtype=torch.float64, device=x.device)
     angles = positions[..., None, :, None].double() * base ** (-steps / dim)
-    cos, sin = angles.cos().float(), angles.sin().float()
-    axis = -2 if pairing == "halves" else -1
+    return turned(x, angles.cos().float(), angles.sin().float(), pairing)
+
+
+def turned(x: Tensor, cos: Tensor, sin: Tensor, pairing: str) -> Tensor:
+    """Turns as many pairs of components as `cos` and `sin` have columns."""
+    axis, dim = -2 if pairing == "halves" else -1, 2 * cos.shape[-1]
     pairs = torch.unflatten(x[..., :dim].float(), -1, (2, -1) if axis == -2 else (-1, 2))
     first, second = pairs.unbind(axis)
-    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
-    return torch.cat([turned.flatten(-2).to(x.dtype), x[..., dim:]], -1)
+    pairs = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
+    return torch.cat([pairs.flatten(-2).to(x.dtype), x[..., dim:]], -1)

@@ -2,11 +2,26 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from .._kernels import STOCK, Kernels
 from .._options import checked_arithmetic
 from ._operators import checked_kernels, checked_params
+
+
+@dataclass(frozen=True)
+class _Registration:
+    """Unpickling this registers the name."""
+
+    name: str
+    settings: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ensure_registered, (self.name, *self.settings)
+
+    def __deepcopy__(self, _memo: Any) -> "_Registration":
+        return self
 
 
 def register_transformers(
@@ -36,14 +51,19 @@ def register_transformers(
         {} if params is None else params,
     )
     checked_params(settings.kernels, settings.params)
-    loading.add_name(name)
+    loading.add_name(name, _Registration(name, settings))
     AttentionInterface.register(name, functools.partial(attention.forward, settings))
     AttentionMaskInterface.register(name, masks.make_mask)
 
 
-def ensure_registered() -> None:
-    """Registers "attnc", but keeps the settings that the user has given it."""
+def ensure_registered(
+    name: str = "attnc",
+    arithmetic: str | None = None,
+    kernels: Kernels | None = None,
+    params: Mapping[str, Any] | None = None,
+) -> None:
+    """Registers the name, but keeps any settings that the user has given it."""
     from ._hf import loading  # noqa: PLC0415
 
-    if "attnc" not in loading.NAMES:
-        register_transformers()
+    if name not in loading.NAMES:
+        register_transformers(name, arithmetic, kernels, params=params)

@@ -9,10 +9,11 @@ from torch.nn.functional import pad
 
 from ..._kernels import STOCK, Kernels
 from ..._tensors import needs_gradient
-from .._operators import dropout_options, require_tensors
-from . import batching, sparse
+from .._operators import dropout_options
+from .._ops.composite import causal_mask, within
+from . import batching, fallback, sparse
 from .arguments import check_arguments, refusal
-from .masks import causal_mask, first_position, implied_mask
+from .masks import first_position, implied_mask
 
 
 class Settings(NamedTuple):
@@ -43,12 +44,6 @@ def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
 
 
-def _within(visible: Tensor, mask: Tensor | None) -> Tensor:
-    if mask is None or mask.dtype == torch.bool:
-        return visible if mask is None else visible & mask
-    return mask.masked_fill(~visible, -torch.inf)
-
-
 def _refuse_in_batch(layer: torch.nn.Module, arguments: dict[str, Any]) -> None:
     """These would be indexed by the whole batch's tokens, and not by each request's."""
     for name in ("attention_mask", "position_bias", "indices", "sinks", "output_attentions"):
@@ -61,7 +56,8 @@ def _sinks_of(layer: torch.nn.Module, extras: dict[str, Any]) -> Tensor | None:
     sinks: Tensor | None = extras.get("sinks")
     if sinks is None:
         return extras.get("s_aux")
-    require_tensors(sinks=sinks)
+    if not isinstance(sinks, Tensor):
+        raise TypeError(f"sinks is a {type(sinks).__name__}; it must be a tensor")
     if extras.get("s_aux") is not None:
         raise refusal(layer, "both the 'sinks' and the 's_aux' argument")
     if sinks.dim() != 1 and (sinks.dim() != 4 or sinks.shape[3] != 1):
@@ -121,9 +117,11 @@ def forward(
     has_sink_key = sinks is not None and sinks.dim() == 4
     if has_spec and (has_sink_key or observer):
         raise refusal(module, "a spec's kernels with attnc.heads or with a sink for each query")
+    # PyTorch can neither run a spec nor show attnc.heads what it needs.
+    lack = None if has_spec or observer else fallback.lack(query, value)
     if (indices := extras.get("indices")) is not None:
         indices = sparse.cleaned(indices, key)
-        needs_more = dropout or has_sink_key or observer or extras.get("output_attentions")
+        needs_more = lack or dropout or has_sink_key or observer or extras.get("output_attentions")
         trained = any(map(needs_gradient, (query, key, value, mask, sinks, *params.values())))
         if (
             query.is_cpu
@@ -132,15 +130,19 @@ def forward(
         ):
             options["indices"] = indices
         else:
-            mask = _within(sparse.as_mask(indices, query, key), mask)
+            mask = within(sparse.as_mask(indices, query, key), mask)
     if sinks is not None and has_sink_key:
         if options.pop("causal", False):
-            mask = _with_bias(causal_mask(query, key, 0), mask)
+            mask = _with_bias(causal_mask(query, key), mask)
         key, value, mask = _with_sink_key(query, key, value, mask, sinks)
         sinks = None
+    options |= {"mask": mask, "sinks": sinks, "heads_inside": True, "arithmetic": chosen.arithmetic}
+    if lack:
+        wants_weights = bool(extras.get("output_attentions"))
+        out, weights = fallback.attend(lack, query, key, value, options, dropout, wants_weights)
+        return out.transpose(1, 2).contiguous(), None if weights is None else weights[..., :keys]
     if dropout:
         options |= dropout_options(dropout, query, key, value, mask, sinks, *params.values())
-    options |= {"mask": mask, "sinks": sinks, "heads_inside": True, "arithmetic": chosen.arithmetic}
     out = kernels._attend(query, key, value, options, params)
 
     weights = None

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 ARGUMENTS = ("read_index", "write_index", "logits_indices", "logits_processor_args")
@@ -33,6 +34,18 @@ def _window(layer: Any) -> list[int] | None:
     kinds = getattr(layer.config, "layer_types", None)
     slides = kinds is None or kinds[layer.layer_idx] == "sliding_attention"
     return [size - 1, 0] if slides and size is not None else None
+
+
+def ragged_mask(options: dict[str, Any], query: Tensor, key: Tensor) -> Tensor:
+    """The mask that `ragged_options` stand for."""
+    q_starts, kv_starts = options["q_starts"].long(), options["kv_starts"].long()
+    rows, keys = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
+    request = (torch.searchsorted(q_starts, rows, right=True) - 1).clamp(max=len(q_starts) - 2)
+    last = rows - q_starts[request + 1] + kv_starts[request + 1]
+    first = kv_starts[request]
+    if options["window"] is not None:
+        first = first.maximum(last - options["window"][0])
+    return keys.ge(first[:, None]) & keys.le(last[:, None])
 
 
 def ragged_options(layer: torch.nn.Module, extras: dict[str, Any]) -> dict[str, Any]:

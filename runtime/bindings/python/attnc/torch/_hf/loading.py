@@ -9,14 +9,14 @@ import inspect
 import warnings
 from typing import Any
 
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from . import batching
 from .classes import calls_interface, has_own_sdpa, namespaces
 from .masks import forget_conventions
 
-NAMES: set[str] = set()
-"""Those that attnc has been registered under."""
+NAMES: dict[str, object] = {}
+"""Those that attnc has been registered under, each with what registers it when it is unpickled."""
 
 
 @functools.cache
@@ -64,6 +64,19 @@ def _warn_if_unused(model: Any) -> None:
         _warn_once(model.__class__, "none uses Transformers' attention interface")
 
 
+def _rebuilt(_registration: object, make: Any, arguments: Any) -> Any:
+    return make(*arguments)
+
+
+def _reduce_config(config: Any, protocol: Any) -> Any:
+    """A pickled model carries its implementation, for a process that has not registered it."""
+    reduced: Any = super(PreTrainedConfig, config).__reduce_ex__(protocol)
+    name = getattr(config, "_attn_implementation", None)
+    if not isinstance(name, str) or name not in NAMES:
+        return reduced
+    return _rebuilt, (NAMES[name], *reduced[:2]), *reduced[2:]
+
+
 @functools.cache
 def _install() -> None:
     choose, finish = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
@@ -88,10 +101,11 @@ def _install() -> None:
 
     PreTrainedModel.get_correct_attn_implementation = get_correct_attn_implementation
     PreTrainedModel.post_init = post_init
+    PreTrainedConfig.__reduce_ex__ = _reduce_config
     batching.admit(NAMES)
 
 
-def add_name(name: str) -> None:
+def add_name(name: str, registration: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"name is {name!r}; it must be a string")
     if name not in NAMES and name != "attnc" and name in ("eager", *AttentionInterface()):
@@ -99,5 +113,5 @@ def add_name(name: str) -> None:
     # Transformers reads these as a request for its own kernels, or for some from its hub.
     if not name or any(word in name for word in ("flash", "sdpa", "flex", "paged", "/", "|")):
         raise ValueError(f"name is {name!r}, which Transformers would take for another's")
-    NAMES.add(name)
+    NAMES[name] = registration
     _install()

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from .._ops.composite import causal_mask
 from .classes import has_own_attention, model_classes, same_package, untraced
 
 # These models declare that they support "sdpa", but with its masks they differ from "eager".
@@ -90,11 +91,6 @@ def make_mask(*arguments: Any, **options: Any) -> Any:
         return eager_mask(*arguments, **options)
     _forbid_misread_skips(config, options)
     return sdpa_mask(*arguments, **options)
-
-
-def causal_mask(query: Tensor, key: Tensor, offset: int) -> Tensor:
-    shape = query.shape[2], key.shape[2]
-    return torch.ones(shape, dtype=torch.bool, device=query.device).tril(offset)
 
 
 def _is_causal(layer: torch.nn.Module, config: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._library import STOCK_LIBRARY
+from ..._library import STOCK_LIBRARY, library_named
 from .call import Call
 
 _BATCHED = frozenset(["q", "k", "v", "mask", "out", "lse", "d_out", "d_lse"])
@@ -37,7 +37,7 @@ def _joinable(call: Call, tensors: Call) -> Call | None:
     """
     q = call["q"]
     if (
-        call["library"] != STOCK_LIBRARY.key
+        library_named(call["library"]).native is not STOCK_LIBRARY.native
         or not _BATCHED.issuperset(tensors)
         or "mask" in call.get("wrt", "").split()
         or not all(call[name].dim() == 5 and call[name].shape[1] == q.shape[1] for name in "qkv")

@@ -14,9 +14,9 @@ from torch.autograd.function import _SingleLevelFunction
 
 from ... import _native
 from ..._gradients import DIFFERENTIABLE, PARAM
-from ..._library import Library, Values
+from ..._library import Library, Values, library_named
 from ..._tensors import is_differentiated
-from . import batching, passes
+from . import batching, composite, passes
 from .call import PARAMETERS, Call, arguments_of, call_from, call_of
 
 DEVICES = ("cpu", "cuda")
@@ -99,6 +99,12 @@ def _beside(x: Any, gradient: Tensor) -> Tensor:
     return gradient.cpu() if x.is_cpu and not gradient.is_cpu else gradient
 
 
+def _leaves_to_pytorch(call: Call, what: str) -> bool:
+    if on_decline := library_named(call["library"]).on_decline:
+        on_decline(what)
+    return on_decline is not None
+
+
 class _Node(_SingleLevelFunction):
     """Unlike an autograd.Function, it may run inside the dispatcher under torch.func."""
 
@@ -132,17 +138,30 @@ class _Attention(_Node):
             return (None,) * len(ctx.needs_input_grad)
         call = ctx.others | dict(zip(("out", "lse", *ctx.names), ctx.saved_tensors, strict=True))
         call["d_out"] = torch.zeros_like(call["out"]) if d_out is None else d_out
-        results = _backward(call | {"d_lse": d_lse, "wrt": " ".join(wrt)})
+        call |= {"d_lse": d_lse, "wrt": " ".join(wrt)}
+        # autograd's own vmap, as in is_grads_batched, cannot map attnc's operator.
+        is_batched = torch._C._functorch.is_legacy_batchedtensor(call["d_out"])
+        is_left = is_batched and _leaves_to_pytorch(call, "batched gradients")
+        results = composite.gradients(call) if is_left else _backward(call)
         gradients = {n: _beside(call[n], x) for n, x in zip(wrt, results, strict=True)}
         return None, None, None, *map(gradients.get, ctx.names)
 
 
 class _AttentionBackward(_Node):
-    """It raises, where once_differentiable would let a second derivative be silently 0."""
+    """It may raise, where once_differentiable would let a second derivative be silently 0."""
 
     @staticmethod
-    def backward(*_: Any) -> NoReturn:
-        raise NotImplementedError("attnc cannot differentiate twice")
+    def forward(ctx: Any, run: Kernel, others: Call, names: Any, *tensors: Tensor) -> Any:
+        ctx.save_for_backward(*tensors)
+        ctx.others, ctx.names = others, names
+        return _Node.forward(ctx, run, others, names, *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *d_gradients: Tensor) -> Any:
+        if not _leaves_to_pytorch(ctx.others, "second derivative"):
+            raise NotImplementedError("attnc cannot differentiate twice")
+        call = ctx.others | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        return None, None, None, *map(composite.second_gradients(call, d_gradients).get, ctx.names)
 
 
 attention = _Operator(
