@@ -41,12 +41,11 @@ def pytorch(problem: Problem) -> Entries:
         yield "PyTorch (ungrouped)", form(problem.ungrouped())
 
 
-def pytorch_linears(weight: Tensor, rows: int, *, frozen: bool) -> Iterator[tuple[str, Linear]]:
+def pytorch_linears(weight: Tensor, rows: int) -> Iterator[tuple[str, Linear]]:
     """`linear` calls MKL, which on some AMD CPUs has half the speed of PyTorch's own oneDNN."""
     yield "PyTorch", functools.partial(linear, weight=weight)
     ops = torch.ops.mkldnn
-    if frozen:
-        weight = ops._reorder_linear_weight(weight, rows)
+    weight = ops._reorder_linear_weight(weight, rows)
     yield (
         "PyTorch (oneDNN Linear)",
         lambda x: ops._linear_pointwise(x, weight, None, "none", [], ""),

@@ -1,5 +1,6 @@
 """What is raced against what."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -165,9 +166,9 @@ def _torch_layer(x: Tensor, heads: int, qkv: peers.Linear, proj: peers.Linear) -
 
 
 def _layers(
-    make: Callable[[attnc.torch.MultiHeadAttention], Any], *, frozen: bool, type_name: str = "f32"
+    make: Callable[[attnc.torch.MultiHeadAttention], Any], type_name: str = "f32"
 ) -> Matches:
-    """A peer may pack the weights ahead of time only if they are `frozen` for attnc too."""
+    """A peer may pack the weights ahead of time, as attnc does."""
     for name, (batch, length, d_model, heads) in LAYERS.items():
         module = attnc.torch.MultiHeadAttention(d_model, heads)
         x = torch.randn(batch, length, d_model)
@@ -177,7 +178,7 @@ def _layers(
         module, x = module.to(TYPES[type_name]), x.to(TYPES[type_name])
         weights = (module.qkv.weight, module.proj.weight)
         contenders[OURS] = Contender(partial(make(module), x))
-        forms = (peers.pytorch_linears(w, batch * length, frozen=frozen) for w in weights)
+        forms = (peers.pytorch_linears(w, batch * length) for w in weights)
         for (who, qkv), (_, proj) in zip(*forms, strict=True):
             contenders[who] = Contender(partial(_torch_layer, x, heads, qkv, proj))
         exact = _torch_layer(
@@ -195,15 +196,21 @@ def _packed_layer(m: attnc.torch.MultiHeadAttention) -> attnc.Layer:
 
 
 def layer() -> Matches:
-    return _layers(_packed_layer, frozen=True)
+    return _layers(_packed_layer)
 
 
 def bf16_layer() -> Matches:
-    return _layers(_packed_layer, frozen=True, type_name="bf16")
+    return _layers(_packed_layer, type_name="bf16")
+
+
+def _fused_copy(m: attnc.torch.MultiHeadAttention) -> attnc.torch.MultiHeadAttention:
+    twin = copy.deepcopy(m)
+    attnc.torch.fuse(twin)
+    return twin
 
 
 def module() -> Matches:
-    return _layers(lambda m: m, frozen=False)
+    return _layers(_fused_copy)
 
 
 def heads() -> Matches:

@@ -9,7 +9,6 @@ endif()
 nanobind_add_module(_native ${abi} NOMINSIZE NB_SUPPRESS_WARNINGS
   native/attention.cpp
   native/caches.cpp
-  native/fingerprint.cpp
   native/layer.cpp
   native/layer_config.cpp
   native/module.cpp

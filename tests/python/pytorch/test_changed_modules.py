@@ -12,16 +12,26 @@ from torch.nn.utils import parametrizations, prune
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from attnc.torch import MultiHeadAttention
+from attnc.torch import MultiHeadAttention, fuse
+from attnc.torch._fusion.weights import Packed
 from support import error
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*weight_norm.* is deprecated", "ignore:attnc leaves a call"
+)
 
 
 @pytest.fixture
 def layer():
     torch.manual_seed(0)
     return MultiHeadAttention(32, 4, bias=True).eval()
+
+
+@pytest.fixture(params=["plain", "fused"])
+def either(layer, request):
+    if request.param == "fused":
+        assert fuse(layer).fused == [""]
+    return layer
 
 
 X = torch.randn(2, 5, 32, generator=torch.Generator().manual_seed(0))
@@ -34,9 +44,9 @@ def by_torch(layer, x):
 
 
 def is_fused(layer):
-    with torch.no_grad(), torch.profiler.profile() as profile:
+    with torch.no_grad():
         layer(X)
-    return any(event.name == "attnc::layer" for event in profile.events())
+    return isinstance(layer.qkv.weight, Packed)
 
 
 class Adapted(nn.Linear):
@@ -103,7 +113,8 @@ projections = pytest.mark.parametrize("name", ["qkv", "proj"])
 
 @projections
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_projection_runs_with_and_without_gradients(layer, name, change):
+def test_a_changed_projection_runs_with_and_without_gradients(either, name, change):
+    layer = either
     with torch.no_grad():
         layer(X)
     setattr(layer, name, CHANGES[change](getattr(layer, name)))
@@ -151,7 +162,8 @@ def global_hook():
         pytest.param(lambda: patched(nn.functional, "linear"), id="functional.linear"),
     ],
 )
-def test_a_change_to_every_linear_is_followed_while_it_lasts(layer, change):
+def test_a_change_to_every_linear_is_followed_while_it_lasts(either, change):
+    layer = either
     plain = layer(X)
     with change():
         y, expected = layer(X), by_torch(layer, X)
@@ -160,6 +172,8 @@ def test_a_change_to_every_linear_is_followed_while_it_lasts(layer, change):
 
 
 def test_only_a_plain_layer_is_fused(layer):
+    assert not is_fused(layer)
+    fuse(layer)
     assert is_fused(layer)
     with layer.qkv.register_forward_hook(lambda *_: None):
         assert not is_fused(layer)
@@ -168,7 +182,8 @@ def test_only_a_plain_layer_is_fused(layer):
 
 
 @torch.no_grad()
-def test_plain_projections_that_the_fused_layer_cannot_take(layer):
+def test_plain_projections_that_the_fused_layer_cannot_take(either):
+    layer = either
     assert error(copy.deepcopy(layer).double()(X), by_torch(layer, X)) < 1e-5
     layer.proj = nn.Linear(32, 10)
     assert error(layer(X), by_torch(layer, X)) < 1e-5

@@ -8,6 +8,7 @@
 #include "runtime/bindings/python/native/library.h"
 #include "runtime/bindings/python/native/options.h"
 #include "runtime/call/layer/roles.h"
+#include "runtime/model/config.h"
 #include "runtime/model/layer_file.h"
 
 namespace attnc::python {
@@ -97,6 +98,52 @@ nb::bytes write_pruned(const nb::dict& matrices, const nb::dict& options) {
   return nb::bytes(bytes.data(), bytes.size());
 }
 
+/// Reads the config of a model that is in memory.
+void read_config(model::Config* self, const std::string& json) try {
+  new (self) model::Config(model::Fields(model::Json::parse(json), "its config"));
+} catch (const model::FormatError& error) {
+  throw nb::value_error(error.what());
+}
+
+/// Returns each spelling of a kind of attention that the model has, as its index and its scope.
+nb::dict scopes_of(const model::Config& config) {
+  const nb::dict scopes;
+  const std::vector<model::Part>& parts = config.family().parts;
+  for (size_t n = 0; n < parts.size(); ++n) {
+    if (config.flag(parts[n].only_if, true) && !config.flag(parts[n].unless))
+      scopes[nb::cast(n)] = parts[n].scope;
+  }
+  return scopes;
+}
+
+/// Returns a layer's fields without its tensors, and where those are under its scope.
+nb::dict outline_of(const model::Config& config, size_t index, int64_t layer) try {
+  using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+  const model::Family& family = config.family();
+  const model::Names& n = family.parts.at(index).names;
+  model::Settings s(config, family.parts[index], layer);
+  if (s.borrows || s.lends) throw nb::value_error("it shares its keys with another layer");
+  const nb::object dict = nb::module_::import_("builtins").attr("dict");
+  const nb::object inputs = s.rank > 0
+                                ? dict("q"_a = (s.q_rank > 0 ? n.q_up : n.q).name,
+                                       "q_down"_a = s.q_rank > 0 ? n.q_down.name : "",
+                                       "kv_down"_a = n.kv_down.name, "kv_up"_a = n.kv_up.name)
+                                : dict("q"_a = n.q.name, "gate"_a = n.gate.name, "k"_a = n.k.name,
+                                       "v"_a = s.values_are_keys ? "" : n.v.name);
+  const nb::object gains =
+      dict("q_norm"_a = n.q_norm, "k_norm"_a = n.k_norm, "kv_down_norm"_a = n.kv_down_norm,
+           "q_down_norm"_a = s.q_rank > 0 ? n.q_down_norm : "");
+  attnc_layer_config c = s.layer_config();
+  c.norm_across_heads = family.norm_across_heads ? 1 : 0;
+  return nb::cast<nb::dict>(dict(
+      "fields"_a = fields_of(c, nb::none())[0], "inputs"_a = inputs, "out"_a = n.out.name,
+      "gains"_a = gains, "sinks"_a = n.sinks, "by_head"_a = n.by_head,
+      "transposed"_a = n.transposed, "gain_offset"_a = family.gain_offset,
+      "normalises_values"_a = family.normalises_values, "values_are_keys"_a = s.values_are_keys));
+} catch (const model::FormatError& error) {
+  throw nb::value_error(error.what());
+}
+
 /// Returns where each type of language model has its self-attention.
 nb::dict text_families() {
   using namespace nb::literals;  // NOLINT(google-build-using-namespace)
@@ -149,6 +196,10 @@ void bind_checkpoints(nb::module_& module) {
       .def("__init__",
            [](Model* self, const nb::bytes& folder) { new (self) Model(folder.c_str()); })
       .def("read", read_model_layer, nb::arg(), nb::arg().none());
+  nb::class_<model::Config>(module, "Config")
+      .def("__init__", read_config)
+      .def("scopes", scopes_of)
+      .def("outline", outline_of);
   module.def(
       "layer_fields",
       [](const nb::dict& fields, const nb::dict& options, nb::handle scaling) {

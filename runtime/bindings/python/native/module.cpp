@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "runtime/base/error.h"
-#include "runtime/bindings/python/native/fingerprint.h"
 #include "runtime/bindings/python/native/reader.h"
 #include "runtime/call/library.h"
 #include "runtime/call/param_block.h"
@@ -161,8 +160,4 @@ NB_MODULE(_native, module) {      // NOLINT(performance-unnecessary-value-param)
   module.def("fused_layout", fused_layout, any, any, any, any, nb::arg());
   module.def("needs_dispatcher", needs_dispatcher);
   module.def("running_target", running_target);
-  module.def("fingerprint", [](const nb::ndarray<nb::ro, nb::device::cpu>& dense) {
-    const nb::gil_scoped_release unlocked;
-    return fingerprint(dense.data(), dense.nbytes());
-  });
 }

@@ -125,7 +125,19 @@ class Layer:
             raise ValueError(f"part is {part!r}; it must be None or one of {', '.join(_PARTS)}")
         index = integer(layer, "layer")
         config, weights = _native.Model(folder_of(folder, revision)).read(index, part)
-        config = _fields(config, weights, {"gates": gates})
+        return cls._from_fields(config, {"gates": gates}, weights, arithmetic, kernels)
+
+    @classmethod
+    def _from_fields(
+        cls,
+        saved: Fields,
+        options: Fields,
+        weights: Fields,
+        arithmetic: str | None,
+        kernels: Kernels = STOCK,
+    ) -> "Layer":
+        """`saved` is what the reader of models says, and `options` add to it."""
+        config = _fields(saved, weights, options)
         torch = sys.modules.get("torch")
         self = object.__new__(cls)
         self._set_up(config, weights, kernels, arithmetic, torch and torch.empty(0, device="cpu"))
@@ -152,12 +164,14 @@ class Layer:
         with current_stream(self._gpu) as stream:
             self._native = self._kernels._library.native.layer(fields, self._in_torch, stream)
 
+    def _unpacked(self) -> Fields:
+        weights = {name: np.empty(*layout) for name, layout in self._layouts.items()}
+        self._native.read_weights(weights)
+        return weights
+
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The weights are unpacked, because their packing depends on the CPU."""
-        weights = self._kept_alive
-        if self._gpu is None:
-            weights = {name: np.empty(*layout) for name, layout in self._layouts.items()}
-            self._native.read_weights(weights)
+        weights = self._unpacked() if self._gpu is None else self._kept_alive
         return vars(self) | dict.fromkeys(["_native", "_gpu", "_kept_alive"]), weights
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from . import flash_attn
 from ._attention import scaled_dot_product_attention
 from ._distributed import ShardedLayer, attention_over_shards
+from ._fusion.models import Report, fuse, unfuse
 from ._module import MultiHeadAttention
 from ._switch.control import Calls, disable, enable
 from ._transformers import register_transformers
@@ -17,15 +18,18 @@ if TYPE_CHECKING:
 __all__ = [
     "Calls",
     "MultiHeadAttention",
+    "Report",
     "ShardedLayer",
     "attention_over_shards",
     "disable",
     "enable",
     "flash_attn",
     "flex_attention",
+    "fuse",
     "register_transformers",
     "scaled_dot_product_attention",
     "to_spec",
+    "unfuse",
 ]
 
 # These import Dynamo, which takes as long again as PyTorch does.

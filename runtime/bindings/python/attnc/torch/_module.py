@@ -15,7 +15,8 @@ from .._options import checked_arithmetic
 from .._scalars import flag, integer, real
 from ._attention import Settings, attend_dense
 from ._conversion import copy_parameters, require_convertible
-from ._fused import can_fuse, fused_layer
+from ._cuda_layer import can_fuse, fused_layer
+from ._fusion.weights import unpack
 from ._operators import checked_kernels, checked_params, require_tensors
 from ._projections import (
     is_plain,
@@ -46,14 +47,10 @@ class MultiHeadAttention(nn.Module):
     `causal` is the default of its calls. `kv_heads` gives grouped heads. The rotary options are as
     for `attnc.Layer`.
 
-    A call runs the fused layer unless it has a gradient, dropout, autocast or a context, or
-    something has changed what `qkv` or `proj` does: a hook, an adapter, a parametrisation or
-    another module. Such a call runs those submodules around attnc's attention.
+    A call runs `qkv` and `proj` around attnc's attention. For inference on the CPU, `fuse` makes
+    that one call of attnc's layer. On CUDA it is one wherever that gives the same result.
 
-    The fused layer packs the weights on the first call, and again whenever they or the gates have
-    changed. Noticing that takes one read of them in each call, which `attnc.Layer` does without.
-
-    `arithmetic` is as for `attnc.Layer`. Submodules that are run keep to their own types.
+    `arithmetic` is as for attention. In a fused module it is as for `attnc.Layer`.
 
     `kernels` are from `attnc.compile`, and a call passes them its `params`. The submodules then run
     around their attention.
@@ -150,11 +147,7 @@ class MultiHeadAttention(nn.Module):
         y: Tensor
         if self._can_fuse(call):
             weights = self.qkv.weight, self.qkv.bias, self.proj.weight, self.proj.bias
-            y = fused_layer(
-                call.x, *weights, call.gates, mask, self.n_heads, self.kept_heads, call.causal,
-                self.arithmetic, self.kv_heads, self.rotary, self.rotary_base, self.rotary_dim,
-                call.positions,
-            )  # fmt: skip
+            y = fused_layer(call.x, *weights, mask, self.n_heads, self.kv_heads, call.causal)
         else:
             y = project(self.proj, self._attend(call).flatten(-2))
         return y.transpose(0, 1) if y.dim() == 3 and not self.batch_first else y
@@ -193,6 +186,7 @@ class MultiHeadAttention(nn.Module):
 
         An error changes nothing. Adapters and parametrisations cannot shrink, and are refused.
         """
+        unpack(*self.parameters())
         for name, projection, axis in (("qkv", self.qkv, 0), ("proj", self.proj, 1)):
             if not isinstance(projection, nn.Linear):
                 raise ValueError(
@@ -270,23 +264,14 @@ class MultiHeadAttention(nn.Module):
         return [len(self.kept_heads) * dim, keys * dim, keys * dim]
 
     def _can_fuse(self, call: _Call) -> bool:
-        # On CUDA each call makes its layer anew, and these would have it wait to upload tables.
+        # A layer with these would have each call wait to upload its tables.
         has_tables = self.rotary or call.gates is not None or self._is_pruned()
         return (
-            not self._dropout()
+            call.x.is_cuda
+            and not (has_tables or self._dropout() or call.params)
             and self.kernels is STOCK
-            and not call.params
             and call.context is None
-            and not (has_tables and call.x.is_cuda)
-            and can_fuse(
-                self.qkv,
-                self.proj,
-                sum(self._widths()),
-                call.x,
-                call.gates,
-                call.mask,
-                call.positions,
-            )
+            and can_fuse(self.qkv, self.proj, sum(self._widths()), call.x, call.mask)
         )
 
     def _checked_input(self, x: Tensor, name: str) -> Tensor:

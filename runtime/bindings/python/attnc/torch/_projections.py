@@ -32,13 +32,15 @@ def is_ordinary(tensor: object) -> bool:
     )
 
 
+def linear_is_pytorchs() -> bool:
+    return _IS_PYTORCHS and nn.Linear.forward is _FORWARD and nn.functional.linear is _linear
+
+
 def is_plain(projection: nn.Module) -> bool:
     """Whether calling it would only apply its weight and bias, so that the call may be skipped."""
     return (
         type(projection) is nn.Linear
-        and _IS_PYTORCHS
-        and nn.Linear.forward is _FORWARD
-        and nn.functional.linear is _linear
+        and linear_is_pytorchs()
         and "forward" not in vars(projection)
         and not has_hooks(projection)
         and not any(getattr(module_globals, f"_global_{kind}") for kind in _HOOKS)

@@ -24,6 +24,7 @@ _HARMLESS = (
 # These change the result, though the eager function does not take them.
 _UNSUPPORTED = ("head_mask", "cache", "block_indices", "block_table")
 
+CHANGE_ATTENTION = frozenset(_UNDERSTOOD + _UNSUPPORTED)
 _ACCEPTED = frozenset(_UNDERSTOOD + _HARMLESS)
 
 

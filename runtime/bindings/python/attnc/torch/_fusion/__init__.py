@@ -1,0 +1,1 @@
+"""Whole layers inside a model."""
