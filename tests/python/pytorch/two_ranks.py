@@ -34,8 +34,9 @@ def check_the_switch():
         ]
         with attnc.torch.enable() as calls:
             out = sdpa(*parts, enable_gqa=True)
+            detached = [x.detach() for x in parts]
             with torch.inference_mode():
-                assert torch.equal(sdpa(*parts, enable_gqa=True).to_local(), out.to_local())
+                assert torch.equal(sdpa(*detached, enable_gqa=True).to_local(), out.to_local())
         assert (calls.taken, calls.declined) == (2, {})
         assert out.placements == (Replicate() if own == Shard(2) else own,)
         expected = sdpa(*whole, enable_gqa=True)
