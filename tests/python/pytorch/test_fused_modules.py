@@ -49,9 +49,11 @@ def test_pytorchs_module(batch_first):
             y, weights = fused(x, source, source, need_weights=False, **options)
             assert weights is None
             assert error(y, module(x, source, source, need_weights=False, **options)[0]) < 1e-5
-    alone = X[1], X[0], X[0]
-    alone = alone[0], alone[1], alone[1], PADDING[1], False
+    alone = X[1], X[0], X[0], PADDING[1], False
     assert error(fused(*alone)[0], module(*alone)[0]) < 1e-5
+    apart = X[1], X[0], X[2], None, False
+    with pytest.warns(UserWarning, match="different tensors"):
+        assert error(fused(*apart)[0], module(*apart)[0]) < 1e-5
     with pytest.warns(UserWarning, match="need_weights"):
         assert error(fused(x, x, x)[1], module(x, x, x)[1]) < 1e-5
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..._kernels import STOCK
 from ..._layers.config import Fields
 from ..._layers.layer import Layer
+from .._projections import is_intercepted, is_ordinary
 from .calls import Call
 from .classes import Swapped, own_class
 from .fusion import Arguments, Fusion, Recipe
@@ -47,6 +48,13 @@ def _as_batch(x: Tensor, batch_first: bool) -> Tensor:
 
 def _like_input(y: Tensor, x: Tensor, batch_first: bool) -> Tensor:
     return y[0] if x.dim() == 2 else y if batch_first else y.transpose(0, 1).contiguous()
+
+
+def _are_same(first: Tensor, second: Tensor) -> bool:
+    """Programs often transpose or slice one tensor for each argument."""
+    if first is second or torch.compiler.is_compiling() or is_intercepted(first):
+        return first is second
+    return is_ordinary(first) and is_ordinary(second) and first.is_cpu and first.is_set_to(second)
 
 
 def _shown(mask: Tensor | None, shapes: dict[tuple[int, ...], tuple[int, ...]]) -> Tensor | None:
@@ -98,7 +106,7 @@ class TorchFusion(_SelfOrCross):
     ) -> Call:
         if need_weights:
             raise DeclinedError("need_weights is true")
-        if key is not value:
+        if not _are_same(key, value):
             raise DeclinedError("its keys and values come from different tensors")
         has_mask = key_padding_mask is not None or attn_mask is not None
         if query.is_nested or key.is_nested:
@@ -114,7 +122,7 @@ class TorchFusion(_SelfOrCross):
         ):
             raise DeclinedError("its arguments do not fit")
         x = _as_batch(query, module.batch_first)
-        context = None if key is query else _as_batch(key, module.batch_first)
+        context = None if _are_same(key, query) else _as_batch(key, module.batch_first)
         if is_causal and key_padding_mask is None and context is None and not self.cross:
             return Call(x, causal=True)
         batch, rows, heads = x.shape[0], x.shape[1], module.num_heads

@@ -116,21 +116,15 @@ class TransformersFusion(Fusion):
         if self.cross:
             kwargs[self.words["context"]] = x.flip(2)
         elif "position_bias" in self.takes:
-            kwargs["position_bias"] = (
-                torch.arange(length, dtype=x.dtype).expand(1, 1, length, -1).sin()
-            )
+            kwargs["position_bias"] = x[None, :1, :, :1].mT.sin().expand(visible.shape)
         required: Fields = {"position_embeddings": None, "shared_kv_states": {}}
         kwargs |= {name: value for name, value in required.items() if name in self.takes}
+        angles = torch.arange(length * self.pairs, dtype=x.dtype).view(1, length, self.pairs)
         # Most families have each angle twice, and some once.
-        for copies in (2, 1):
-            angles = (
-                torch.arange(length * self.pairs, dtype=x.dtype)
-                .view(1, length, -1 if self.pairs else 0)
-                .tile(copies)
-            )
-            self.angle_width = angles.shape[2]
+        for table in (angles.tile(2), angles):
+            self.angle_width = table.shape[2]
             if self.pairs:
-                kwargs["position_embeddings"] = angles.cos(), angles.sin()
+                kwargs["position_embeddings"] = table.cos(), table.sin()
             yield (x,), kwargs
 
     def read(self, module: Any, *args: Any, **kwargs: Any) -> Call:
