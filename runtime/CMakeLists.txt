@@ -50,6 +50,7 @@ add_library(attnc_runtime OBJECT
   cpu/projection/activations.cpp
   cpu/projection/linear.cpp
   cpu/projection/packed_weights.cpp
+  cpu/projection/rounding.cpp
   cpu/tiles/key_block.cpp
   cpu/tiles/mask_summary.cpp
   cpu/tiles/quarantine.cpp

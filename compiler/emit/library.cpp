@@ -80,8 +80,9 @@ class TargetPlanner {
           break;
         case Stage::backward: plan_backward(id, of_head().backward[id.arithmetic]); break;
         case Stage::projection:
-          plan_projection(id, id.arithmetic == Arithmetic::f32 ? table.projection.at(slot(id.type))
-                                                               : table.bf16_projection);
+          plan_projection(id, id.arithmetic == Arithmetic::f32
+                                  ? table.projection.at(slot(id.type))
+                                  : table.narrow_projection[id.arithmetic]);
       }
     }
     plan_shared(table);
@@ -212,6 +213,7 @@ class TargetPlanner {
                       .row_block = schedule.row_block,
                       .column_block = schedule.column_block,
                       .depth_block = schedule.depth_block,
+                      .prefetch = schedule.prefetch,
                       .tuned = tuned};
   }
 
@@ -265,6 +267,8 @@ class TargetPlanner {
       add<cpu::quantise>(kernels.quantise.at(slot(type)), "quantise_" + name, type, arithmetic);
       add<cpu::interleave>(kernels.interleave.at(slot(type)), "interleave_" + name, type,
                            arithmetic);
+      if (!is_quantised(type))
+        add<cpu::round_rows>(kernels.round_rows.at(slot(type)), "round_" + name, type, arithmetic);
     }
   }
 

@@ -119,11 +119,14 @@ BackwardSchedule default_backward(const CpuTarget& target, dsl::HeadShape head,
   };
 }
 
+// L2 holds the block of weights that is in use and the one that is being prefetched. In integers,
+// each block of depth costs a step for every row and column, so those blocks are longer.
 ProjectionSchedule default_projection(const CpuTarget& target, abi::Arithmetic arithmetic) {
   return {.tile = general_tile(target),
           .row_block = 96,
-          .column_block = 256,
-          .depth_block = 256 * per_word(arithmetic)};
+          .column_block = 128,
+          .depth_block = is_integer(arithmetic) ? 1024 : 256 * per_word(arithmetic),
+          .prefetch = 1};
 }
 
 }  // namespace attnc::compiler::cpu

@@ -44,7 +44,7 @@ struct BackwardSchedule {
 
 struct ProjectionSchedule {
   RegisterTile tile;
-  int row_block, column_block, depth_block;
+  int row_block, column_block, depth_block, prefetch;  ///< See abi::ProjectionBlocking.
 };
 
 PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,

@@ -54,8 +54,9 @@ std::vector<Knob> knobs(ProjectionSchedule& s) {
   return {{"tile_rows", &s.tile.rows, 1, kMaxTileSide, kTileRows, true},
           {"tile_vectors", &s.tile.vectors, 1, kMaxTileSide, kTileVectors},
           {"row_block", &s.row_block, 1, abi::kMaxRowBlock, {48, 96, 120, 192, 384}},
-          {"column_block", &s.column_block, 4, 4096, {128, 192, 256, 384, 768}},
-          {"depth_block", &s.depth_block, 1, 4096, {128, 192, 256, 384, 512, 1024}}};
+          {"column_block", &s.column_block, 4, 4096, {64, 128, 192, 256, 384, 768}},
+          {"depth_block", &s.depth_block, 1, abi::kMaxDepthBlock, {128, 192, 256, 384, 512, 1024}},
+          {"prefetch", &s.prefetch, 0, 1, {0, 1}}};
 }
 
 std::vector<Knob> knobs(BackwardSchedule& s) {
@@ -180,7 +181,7 @@ struct Promise {
   bool operator()(const ProjectionSchedule& s) const {
     return is_full(s.tile, kMaxTileSide) &&
            bytes(s.depth_block, s.tile.vectors) <= 4 * machine.l1_bytes &&
-           kFloat * s.row_block * s.depth_block <= machine.l2_bytes / 2;
+           kFloat * s.row_block * s.depth_block / per_word(arithmetic) <= machine.l2_bytes / 2;
   }
   // Fragments and addresses take a quarter of a thread's 255 registers.
   bool operator()(const TileSchedule& s) const { return accumulators(s, head) <= 192; }
@@ -234,12 +235,14 @@ std::optional<KernelId> kernel_on(abi::Target target, KernelId wanted) {
                        (wanted.stage == Stage::projection && wanted.type == dsl::DType::bf16));
   const bool on_integers = wanted.stage == Stage::decode && is_integer(wanted.arithmetic) &&
                            is_quantised(wanted.type) && wanted.head.has_whole_blocks();
+  const bool in_integers = wanted.stage == Stage::projection && is_integer(wanted.arithmetic);
   const bool offered = (wanted.arithmetic == abi::Arithmetic::f32 && is_offered_in_f32(wanted)) ||
-                       wanted.stage == Stage::prefill || rounds || on_integers;
+                       wanted.stage == Stage::prefill || rounds || on_integers || in_integers;
   const std::optional<abi::Target> provider = provider_of(target, wanted.arithmetic);
   if (!offered || !provider) return std::nullopt;
   wanted.target = *provider;
   if (on_integers) wanted.head = {};
+  if (in_integers) wanted.type = dsl::DType::f32;
   return wanted;
 }
 

@@ -29,11 +29,13 @@ struct KernelId {
   abi::Target target;
   Stage stage;
   dsl::HeadShape head;                ///< Not of a projection.
-  dsl::DType type = dsl::DType::f32;  ///< Of decode's cache, or of a projection's weights.
+  dsl::DType type = dsl::DType::f32;  ///< Of decode's cache, or of a floating projection's weights.
   abi::Arithmetic arithmetic = abi::Arithmetic::f32;
 
   bool has_head() const { return stage != Stage::projection; }
-  bool has_type() const { return stage == Stage::decode || stage == Stage::projection; }
+  bool has_type() const {
+    return stage == Stage::decode || (stage == Stage::projection && !is_integer(arithmetic));
+  }
 
   /// Such as "avx2 decode d=64 bf16".
   std::string text() const;

@@ -122,14 +122,14 @@ class EntryReader {
       expect((id.head.dim == 0) == (id.head.value_dim == 0),
              "both dimensions must be \"any\", or neither");
     }
+    if (rest_.contains("arithmetic"))
+      id.arithmetic = abi::kArithmetics.at(one_of("arithmetic", abi::kArithmeticNames));
     if (id.has_type()) {
       const std::string name = text("dtype");
       id.type = dsl::parse_dtype(name).value_or(dsl::DType::boolean);
       expect(id.type != dsl::DType::boolean,
              "dtype is '{}'; it must be f32, f16, bf16, i8, q8_0 or q4_0", name);
     }
-    if (rest_.contains("arithmetic"))
-      id.arithmetic = abi::kArithmetics.at(one_of("arithmetic", abi::kArithmeticNames));
     const std::optional<KernelId> provided = kernel_on(id.target, id);
     expect(provided.has_value(), "there is no such kernel as {}", id.text());
     return provided.value_or(id);

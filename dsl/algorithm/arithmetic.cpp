@@ -28,6 +28,12 @@ Expr score_levels(Arithmetic arithmetic, const Expr& width) {
   return floor(46340.0f / sqrt(cast<float>(max(width, 2))));
 }
 
+/// No partial sum of a dot product exceeds the product of its rows' L2 norms. Rounding adds at most
+/// half a level to each element, and so at most 32 to the norm of a block.
+constexpr float kLongestRow = 46300;
+static_assert(abi::kMaxDepthBlock <= 64 * 64 && kLongestRow + 32 < 46340,
+              "a block's sum of a projection must fit in i32");
+
 /// Rounds to the nearest, ties to even, but never from a finite value to infinity. A NaN must be
 /// quiet, as any result of arithmetic is.
 Expr bf16_bits(const Expr& value) {
@@ -57,6 +63,18 @@ Func rotated(const Func& rows, int group) {
   Func result("rotated");
   result(x, row) =
       hadamard(strictly(Strict::multiply, rows(x, row), 1.0f / static_cast<float>(group)), group);
+  return result;
+}
+
+/// A Hadamard transform would gather an offset that all components share into one of them. After
+/// these changes of sign, it leaves such an offset evenly spread.
+Func flipped(const Func& rows) {
+  static_assert(abi::kDepthGroup == 8 * 8);
+  const Var x("x");
+  const Var row("row");
+  const Expr place = x % abi::kDepthGroup;
+  Func result("flipped");
+  result(x, row) = rows(x, row) * select(popcount(place & (place >> 3)) % 2 == 0, 1.0f, -1.0f);
   return result;
 }
 
@@ -98,9 +116,23 @@ Operand::Operand(Arithmetic arithmetic, const Func& values, const Grid& grid)
     range = Func("range");
     range(row) = at_least(reinterpret<float>(peak.total(row)),
                           grid.levels * std::numeric_limits<float>::min());
-    step(row) = strictly(Strict::multiply, range(row), grid.gain / grid.levels);
+    levels = Func("levels");
+    if (grid.longest > 0) {
+      // The squares of the values themselves could overflow or vanish. An infinite value makes
+      // these NaN, and so the step, since its row's elements say nothing of a result's sign.
+      const Expr element =
+          strictly(Strict::multiply, value, strictly(Strict::divide, grid.levels, range(row)));
+      squares = {Func("squares"), peak.r};
+      squares.total(row) += element * element;
+      const Expr share = Halide::strict_float(grid.longest / sqrt(squares.total(row)));
+      levels(row) = strictly(Strict::multiply, grid.levels, at_most(share, 1.0f));
+    } else {
+      levels(row) = grid.levels;
+    }
+    step(row) =
+        strictly(Strict::multiply, range(row), strictly(Strict::divide, grid.gain, levels(row)));
     inverse = Func("inverse");
-    inverse(row) = strictly(Strict::divide, grid.levels, range(row));
+    inverse(row) = strictly(Strict::divide, levels(row), range(row));
 
     bits(x, row) = grid.of_weights ? dithered(values(x, row) * inverse(row), x)
                                    : nearest(values(x, row) * inverse(row), grid.zero_point);
@@ -133,6 +165,19 @@ Operand score_operand(Arithmetic arithmetic, const Func& rows, const Expr& width
   // Each side's gain makes up for half of the division.
   const float gain = std::sqrt(static_cast<float>(group));
   return {arithmetic, rotated(rows, group), {width, grid.levels, zero_point, gain}};
+}
+
+// Real activations have a few large components. If i16's levels allowed for rows of nothing else,
+// as those of scores do, a deep row would get under 11 bits.
+Operand projection_operand(Arithmetic arithmetic, const Func& rows, const Expr& width,
+                           const Expr& zero_point) {
+  if (!is_integer(arithmetic)) return {arithmetic, rows};
+  Operand::Grid grid = {
+      .width = width, .levels = 32767.0f, .zero_point = zero_point, .longest = kLongestRow};
+  if (arithmetic == Arithmetic::i16) return {arithmetic, rows, grid};
+  grid.levels = 127.0f;
+  grid.gain = std::sqrt(static_cast<float>(abi::kDepthGroup));
+  return {arithmetic, rotated(flipped(rows), abi::kDepthGroup), grid};
 }
 
 KeyOffsets::KeyOffsets(const Func& key_words, const Expr& depth, int zero_point)

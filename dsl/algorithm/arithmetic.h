@@ -40,7 +40,7 @@ Expr dither_of(const Expr& key);
 ///
 /// Every row has a step of its own, so no row, however large, costs another any accuracy.
 struct Operand {
-  /// How values are rounded. Only the last field concerns bf16 too.
+  /// How values are rounded. Only `of_weights` concerns bf16 too.
   struct Grid {
     Expr width = 1;       ///< Of the rows.
     Expr levels = 1.0f;   ///< The element that a row's largest magnitude becomes.
@@ -50,6 +50,9 @@ struct Operand {
     /// Weights are never near the largest float and seldom ties, which makes bf16's rounding
     /// cheaper. As integers they are never negative, and are dithered.
     bool of_weights = false;
+
+    /// If this is set, a row takes fewer levels where its elements would have a greater L2 norm.
+    float longest = 0;
   };
 
   Operand() = default;
@@ -57,19 +60,26 @@ struct Operand {
   Operand(Arithmetic arithmetic, const Func& values, const Grid& grid);
 
   Func values;
-  Reduction peak;  ///< (row): the bits of the largest magnitude, which put NaN above all
-  Func range;      ///< (row): that magnitude, unless its step would be denormal
-  Func step;       ///< (row): 1 in a floating arithmetic
-  Func inverse;    ///< (row): takes a value to its element
-  Func elements;   ///< (x, row)
-  Func along;      ///< (word, row): words of neighbours in a row
-  Func across;     ///< (x, word): words of the same component of neighbouring rows
+  Reduction peak;     ///< (row): the bits of the largest magnitude, which put NaN above all
+  Func range;         ///< (row): that magnitude, unless its step would be denormal
+  Reduction squares;  ///< (row): of the elements that all the levels would give, if that matters
+  Func levels;        ///< (row): the element that `range` becomes
+  Func step;          ///< (row): 1 in a floating arithmetic
+  Func inverse;       ///< (row): takes a value to its element
+  Func elements;      ///< (x, row)
+  Func along;         ///< (word, row): words of neighbours in a row
+  Func across;        ///< (x, word): words of the same component of neighbouring rows
 };
 
 /// The operands of Q K^T. The rows have `width` components, of which any padding is zeros. i8
 /// first rotates each `group` of them, which is a power of two.
 Operand score_operand(Arithmetic arithmetic, const Func& rows, const Expr& width,
                       const Expr& zero_point = 0, int group = 1);
+
+/// The operands of one block of a projection's depth. The rows have `width` components, which is
+/// whole groups.
+Operand projection_operand(Arithmetic arithmetic, const Func& rows, const Expr& width,
+                           const Expr& zero_point = 0);
 
 /// What each key's dot products start from, which cancels the queries' zero point.
 struct KeyOffsets {

@@ -2,13 +2,20 @@
 
 namespace attnc::dsl {
 
-Projection::Projection(Arithmetic arithmetic, const Expr& depth)
-    : product{{Func("product"), RDom(0, depth / per_word(arithmetic), "d")},
-              Operand(arithmetic, input).along,
-              Operand(arithmetic, weight).along} {
+Projection::Projection(Arithmetic arithmetic, const Expr& depth, int zero_point)
+    : inputs(projection_operand(arithmetic, input, depth, zero_point)),
+      weights(projection_operand(arithmetic, weight, depth)),
+      product{{Func("product"), RDom(0, depth / per_word(arithmetic), "d")},
+              inputs.along,
+              weights.along} {
   const RDom& d = product.r;
+  if (zero_point != 0) product.total(x, i) = offset(x);
   product.total(x, i) += dot_of_words(arithmetic, product.left(d, i), product.right(d, x));
-  result(x, i) = prior(x, i) + product.total(x, i);
+  Expr added = Halide::cast<float>(product.total(x, i));
+  // The two steps are applied in turn, since their product may underflow.
+  if (is_integer(arithmetic))
+    added = strictly(Strict::multiply, added, weights.step(x)) * inputs.step(i);
+  result(x, i) = prior(x, i) + added;
 }
 
 Rotation::Rotation() {

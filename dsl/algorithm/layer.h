@@ -7,15 +7,17 @@ namespace attnc::dsl {
 
 /// Y = prior + X W^T. The prior is the bias, or the sum over earlier parts of the depth.
 struct Projection {
-  /// The arithmetic is a floating one, and `depth` is in whole words of it.
-  Projection(Arithmetic arithmetic, const Expr& depth);
+  /// `depth` is in whole words of the arithmetic, and `zero_point` is that of the input's elements.
+  Projection(Arithmetic arithmetic, const Expr& depth, int zero_point = 0);
 
   Var i{"i"}, x{"x"};
-  Func input = placeholder("input", 2);    ///< (d, i)
-  Func weight = placeholder("weight", 2);  ///< (d, x)
-  Func prior = placeholder("prior", 2);    ///< (x, i)
-  Product product;                         ///< (x, i)
-  Func result{"projected"};                ///< (x, i)
+  Func input = placeholder("input", 2);                     ///< (d, i)
+  Func weight = placeholder("weight", 2);                   ///< (d, x)
+  Func prior = placeholder("prior", 2);                     ///< (x, i)
+  Func offset = placeholder("offset", 1, Halide::Int(32));  ///< (x): the KeyOffsets of the weights
+  Operand inputs, weights;
+  Product product;           ///< (x, i)
+  Func result{"projected"};  ///< (x, i)
 };
 
 /// Turns each pair (first, second) through an angle. Every Func is indexed (pair, row).

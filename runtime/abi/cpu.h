@@ -241,14 +241,35 @@ struct SummariseArgs {
   int32_t rows, vectors, first_key;
 };
 
+/// A projection sums its depth a block at a time. In integers, each row of each block has a step.
+inline constexpr int kMaxDepthBlock = 4096;
+
+/// In a narrow arithmetic, a projection's rows are padded to whole *groups* of this many terms. i8
+/// rotates each group.
+inline constexpr int kDepthGroup = 64;
+
+/// words = one block of some rows of a projection's input, or of its weights.
+struct RoundArgs {
+  Rows rows;
+  void* words;
+  float* steps;              ///< One for each row. Only integers use this and the scratch.
+  float *ranges, *inverses;  ///< Scratch, one for each row.
+  float* spare;              ///< Scratch, as large as the padded rows.
+  int32_t stride, count, width, is_input;
+};
+
 /// output = prior + input * weights^T, with weights in strips: [strip][strip_depth][lanes].
-/// There, bf16 weights are words of two. The input is `depth` words of the arithmetic.
+/// There, bf16 weights are words of two. The input is `depth` words of the arithmetic, which in
+/// integers is whole groups.
 struct ProjectArgs {
   Rows input, prior, output;
+  const float *input_steps, *weight_steps;  ///< One for each row and column, of integers only.
+  const int32_t* offsets;                   ///< One for each column, against a zero point only.
   const void* weights;
   /// The same address, for each word's second half. LLVM cannot tell, so it loads the word again.
   /// If it kept the word in a register, it would spill accumulators.
   const void* weights_again = weights;
+  Lookahead ahead;
   int32_t strip_depth, rows, depth, width;
 };
 

@@ -84,6 +84,7 @@ inline constexpr int kMaxRowBlock = 384;
 struct ProjectionBlocking {
   int32_t tile_rows, tile_columns;  ///< The register tile, which blocks are multiples of.
   int32_t row_block, column_block, depth_block;
+  int32_t prefetch;  ///< Whether the next block of weights is prefetched.
   int32_t tuned;
 };
 
@@ -95,6 +96,7 @@ struct Projection {
 /// What a narrow arithmetic needs besides its products.
 struct Quantisers {
   std::array<Kernel<QuantiseArgs>, kTypeCount> quantise, interleave;
+  std::array<Kernel<RoundArgs>, kTypeCount> round_rows;
   Kernel<TransposeArgs> transpose;
   Kernel<QuantiseWeightsArgs> quantise_weights;
 };
@@ -119,7 +121,7 @@ struct TargetKernels {
   Kernel<NormaliseArgs> normalise;
   Kernel<GateArgs> gate;
   std::array<Projection, kTypeCount> projection;  ///< In f32, by the type of the weights.
-  Projection bf16_projection;
+  ByArithmetic<Projection> narrow_projection;
   BackwardSteps backward;
   const HeadKernels* heads;  ///< In the order of the library's.
 };

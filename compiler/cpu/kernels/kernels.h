@@ -32,6 +32,7 @@ void integer_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
 // projection.cpp
 void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
              Arithmetic arithmetic);
+void round_rows(Kernel<abi::RoundArgs>& k, dsl::DType type, Arithmetic arithmetic);
 void rotate(Kernel<abi::RotateArgs>& k);
 void normalise(Kernel<abi::NormaliseArgs>& k);
 void gate(Kernel<abi::GateArgs>& k);

@@ -10,6 +10,12 @@ namespace attnc::compiler::cpu {
 
 namespace {
 
+/// A product prefetches before each *stretch* of this many steps. A whole tile would take longer
+/// than the prefetches that a core can have in flight.
+constexpr int kStretchSteps = 16;
+constexpr const char* kStretch = "stretch";
+static_assert(abi::kDepthGroup % (kStretchSteps * per_word(Arithmetic::i8)) == 0);
+
 /// (d, x) in f32, of weights in strips. Those of bf16 are in pairs, which its arithmetic reads too.
 Func widened_weights(Kernel<abi::ProjectArgs>& k, dsl::DType type, const Expr& strip_depth) {
   const Halide::Var d("d");
@@ -30,13 +36,19 @@ Func widened_weights(Kernel<abi::ProjectArgs>& k, dsl::DType type, const Expr& s
 
 void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
              Arithmetic arithmetic) {
-  const Expr depth = k.scalar(k.args.depth) * per_word(arithmetic);
+  const Expr words = k.scalar(k.args.depth);
+  const Expr stretches = vectors_in(words, kStretchSteps);
+  const Expr depth =
+      (is_integer(arithmetic) ? stretches * kStretchSteps : words) * per_word(arithmetic);
   const Expr width = k.scalar(k.args.width);
   const Expr row_count = k.scalar(k.args.rows);
   const Expr strip_depth = k.scalar(k.args.strip_depth);
   const Memory input = k.rows(k.args.input, dsl::word_type(arithmetic));
   const Memory prior = k.rows(k.args.prior, Halide::Float(32), width);
   const Memory output = k.rows(k.args.output, Halide::Float(32), width);
+  const Memory input_steps = k.tile(k.args.input_steps);
+  const Memory weight_steps = k.tile(k.args.weight_steps);
+  const Memory offsets = k.tile(k.args.offsets);
   const Func weights = arithmetic == Arithmetic::f32 ? widened_weights(k, type, strip_depth)
                                                      : from_strips(k, k.args.weights, strip_depth,
                                                                    dsl::word_type(arithmetic));
@@ -48,18 +60,56 @@ void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
   // LLVM loads pairs of bf16 weights early, which leaves AVX2 registers for six strips, not eight.
   const int widest = type == dsl::DType::bf16 ? 3 * tile.vectors : k.target().registers;
 
+  k.look_ahead(k.args.ahead, row_count * vectors_in(width, k.lanes()) * stretches);
+
   // One or two rows take many strips at once, since memory serves several streams faster than one.
   for (const Span& rows : cover_rows(row_count, tile.rows)) {
     const int vectors = std::min(widened_for(tile, rows.step), widest);
     for (const Span& columns : cover(vectors_in(width, k.lanes()), vectors, {tile.vectors, 1})) {
-      const dsl::Projection p(arithmetic, depth);
+      dsl::Projection p(arithmetic, depth, k.target().zero_point(arithmetic));
       k.given(p.product.left, input);
       k.given(p.product.right, weights);
+      k.given(p.inputs.step, input_steps);
+      k.given(p.weights.step, weight_steps);
+      k.given(p.offset, offsets);
       k.given(p.prior, prior);
       schedule_outer_product(p.result, p.product, {rows.step, columns.step}, k.lanes(), unrolled);
+      p.product.total.update().split(Halide::RVar(kStride), Halide::RVar(kStretch),
+                                     Halide::RVar(kStride), kStretchSteps / unrolled);
       k.compute(p.result, output, {columns.range(k.lanes()), rows.range()});
+      k.pace(kStretch, rows.step * columns.step);
     }
   }
+}
+
+// Each row is summed alone, and so in the same order however many there are.
+void round_rows(Kernel<abi::RoundArgs>& k, dsl::DType type, Arithmetic arithmetic) {
+  constexpr int kGroup = abi::kDepthGroup;
+  const Expr width = k.scalar(k.args.width);
+  const Halide::Range columns(0, vectors_in(width, kGroup) * kGroup);
+  const Halide::Range rows(0, k.scalar(k.args.count));
+  const Expr zero_point =
+      select(k.scalar(k.args.is_input) != 0, k.target().zero_point(arithmetic), 0);
+  Func stored = stored_rows(k, k.args.rows, type, width);
+  const dsl::Operand operand =
+      dsl::projection_operand(arithmetic, stored, columns.extent, zero_point);
+  if (is_integer(arithmetic)) {
+    const Memory inverses = k.tile(k.args.inverses);
+    const Halide::Var x = stored.args()[0];
+    const bool rotates = arithmetic == Arithmetic::i8;
+    if (rotates) stored.compute_at(operand.values, x).vectorize(x, k.lanes()).unroll(x);
+    k.compute(vectorized(operand.values, rotates ? kGroup : k.lanes()),
+              k.tile(k.args.spare, {columns.extent}), {columns, rows});
+    k.compute(reduced_by_rows(operand.range, operand.peak, 1, kGroup), k.tile(k.args.ranges),
+              {rows});
+    k.compute(reduced_by_rows(operand.levels, operand.squares, 1, kGroup), inverses, {rows});
+    k.compute(operand.step, k.tile(k.args.steps), {rows});
+    k.compute(operand.inverse, inverses, {rows});
+  }
+  const Memory words = k.tile(k.args.words, {k.scalar(k.args.stride) * per_word(arithmetic)},
+                              dsl::element_type(arithmetic));
+  k.compute(vectorized(operand.elements, is_integer(arithmetic) ? kGroup : k.lanes()), words,
+            {columns, rows});
 }
 
 void rotate(Kernel<abi::RotateArgs>& k) {

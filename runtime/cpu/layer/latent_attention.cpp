@@ -15,7 +15,7 @@ Slice turned_at_end(const LayerShape& shape, Role role, const Rotary& rotary, in
 }
 
 void apply_alone(const Linear& linear, RowView<float> input, RowView<float> output, Range rows) {
-  linear.apply(Arithmetic::f32, {input[rows.begin], input.stride}, output.from(0, rows.begin),
+  linear.apply(Arithmetic::f32, {{input[rows.begin], input.stride}}, output.from(0, rows.begin),
                rows.size(), {});
 }
 

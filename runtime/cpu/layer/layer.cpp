@@ -84,9 +84,11 @@ std::string Layer::describe() const {
   };
   const Selection for_f32 = with(ATTNC_F32);
   const Arithmetic for_bf16 = with(ATTNC_BF16).prefill->arithmetic;
-  return fmt::format("{}{}, {} projection schedule", for_f32.describe(*for_f32.prefill),
+  const Arithmetic projected = proj_.fastest(for_f32.permitted);
+  return fmt::format("{}{}, {} projection schedule{}", for_f32.describe(*for_f32.prefill),
                      for_bf16 == for_f32.prefill->arithmetic ? "" : " (bf16 if x is)",
-                     proj_.tuned(proj_.fastest(for_f32.permitted)) ? "tuned" : "default");
+                     proj_.tuned(projected) ? "tuned" : "default",
+                     projected == Arithmetic::f32 ? "" : fmt::format(" in {}", name_of(projected)));
 }
 
 void Layer::read_weights(const attnc_unpacked_weights& out) const {

@@ -87,15 +87,16 @@ void Run::attend(const Plan& plan, const Problem& problem, void* workspace) cons
 }
 
 Activations Run::take_activations(Arena& arena, int64_t rows, int64_t widest) const {
-  const bool converts = type != ATTNC_F32 || Linear::may_round(backend, permitted);
+  const bool converts =
+      type != ATTNC_F32 || Linear::offered(*backend.kernels, permitted) != Arithmetic::f32;
   return {arena, backend, executor, rows, converts ? widest : 0};
 }
 
 void Run::project(const Linear& linear, const Activations& converter,
                   const Activations::Stored& input, RowView<float> output, Range outputs) const {
   const Arithmetic arithmetic = linear.fastest(permitted);
-  linear.apply(arithmetic, converter.as_words(input, arithmetic), output, converter.tokens(),
-               executor, outputs);
+  linear.apply(arithmetic, converter.as_words(input, linear.rounding(arithmetic)), output,
+               converter.tokens(), executor, outputs);
 }
 
 void Run::project_sources(const Linear& linear, RowView<float> output, Range outputs) const {

@@ -8,8 +8,7 @@
 namespace attnc::runtime {
 namespace {
 
-/// The widest vector's lanes, which are a multiple of every other's.
-constexpr int64_t kGroup = 16;
+constexpr int64_t kGroup = Rounding::kMostRows;
 
 }  // namespace
 
@@ -18,8 +17,9 @@ Activations::Activations(Arena& arena, const Backend& backend, const Executor& e
     : backend_(backend),
       executor_(executor),
       tokens_(tokens),
-      words_(
-          arena.take<float>(round_up(tokens, kGroup), widest == 0 ? 0 : abi::odd_lines(widest))) {}
+      words_(arena.take<float>(
+          tokens, widest == 0 ? 0 : abi::odd_lines(round_up(widest, abi::kDepthGroup)))),
+      steps_{arena.take<float>(ceil_div(widest, abi::kDepthGroup), tokens), tokens} {}
 
 template <class Visit>
 void Activations::for_each_group(const Stored& stored, Visit visit) const {
@@ -29,37 +29,32 @@ void Activations::for_each_group(const Stored& stored, Visit visit) const {
     queue.drain([&](int64_t group) {
       const Range tokens = Range{0, tokens_}.piece(group, kGroup);
       std::array<const void*, kGroup> table{};
-      for (int64_t r = 0; r < kGroup; ++r) {
-        table.at(r) = static_cast<const std::byte*>(stored.data) +
-                      (std::min(tokens.begin + r, tokens.last()) * stride);
-      }
+      for (int64_t r = 0; r < tokens.size(); ++r)
+        table.at(r) = static_cast<const std::byte*>(stored.data) + ((tokens.begin + r) * stride);
       visit(tokens, table.data());
     });
   });
 }
 
-RowView<const float> Activations::as_words(const Stored& input, Arithmetic arithmetic) const {
+Activations::Words Activations::as_words(const Stored& input, const Rounding& rounding) const {
+  const Arithmetic arithmetic = rounding.arithmetic();
   if (input.width == 0 || (input.type == ATTNC_F32 && arithmetic == Arithmetic::f32))
-    return {static_cast<const float*>(input.data), input.stride};
-  const abi::TargetKernels& kernels = *backend_.kernels;
-  const int32_t width = i32(input.width);
-  const int32_t stride = abi::odd_lines(i32(backend_.padded(width) / per_word(arithmetic)));
+    return {{static_cast<const float*>(input.data), input.stride}};
+  const RowView<float> words = {words_, abi::odd_lines(rounding.words_in(input.width))};
   for_each_group(input, [&](Range tokens, abi::Rows rows) {
-    float* const to = words_ + (tokens.begin * stride);
     if (arithmetic == Arithmetic::f32) {
-      call(kernels.widen[kernel_type(input.type)],
-           {rows, nullptr, to, 1, stride, i32(tokens.size()), width});
-    } else {
-      call(kernels.quantisers[arithmetic].quantise[kernel_type(input.type)],
-           {.rows = rows,
-            .words = to,
-            .factor = 1,
-            .stride = stride,
-            .count = i32(ceil_div(tokens.size(), kernels.lanes)),
-            .width = width});
+      call(backend_.kernels->widen[kernel_type(input.type)],
+           {rows, nullptr, words[tokens.begin], 1, i32(words.stride), i32(tokens.size()),
+            i32(input.width)});
+      return;
     }
+    Range{0, input.width}.for_pieces(rounding.block(), [&](Range depths) {
+      rounding.round({rows, input.type, tokens.size(), depths}, Rounding::Side::input,
+                     words.from(depths.begin / per_word(arithmetic), tokens.begin),
+                     steps_[depths.begin / rounding.block()] + tokens.begin);
+    });
   });
-  return {words_, stride};
+  return {{words.data, words.stride}, {steps_.data, steps_.stride}};
 }
 
 void Activations::narrow(RowView<float> sums, const Stored& output) const {

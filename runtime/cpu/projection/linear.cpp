@@ -11,8 +11,29 @@
 namespace attnc::runtime {
 namespace {
 
-bool permits_bf16(Arithmetic permitted) {
-  return std::ranges::count(at_least_as_exact(permitted), Arithmetic::bf16) > 0;
+/// With under four vector products for each cache line of weights, there is no arithmetic to hide
+/// the reads behind, and prefetches only slow them.
+int64_t fewest_rows_to_prefetch(int lanes) { return std::max(2, lanes / 4); }
+
+/// Has room to list a megabyte of weights for a kernel to prefetch.
+class NextWeights {  // NOLINT(*-member-init): the room is filled as needed
+ public:
+  /// The result is valid until the next call.
+  abi::Lookahead list(Lookahead::Run block) {
+    Arena arena(room_.data());
+    Lookahead ahead(arena, std::ssize(room_) - abi::Lookahead::kMaxStreams);
+    ahead.clear(block.bytes);
+    ahead.add(block);
+    ahead.cut_into(abi::Lookahead::kMaxStreams);
+    return ahead.take(1);
+  }
+
+ private:
+  alignas(kCacheLine) std::array<uintptr_t, 1024> room_;
+};
+
+bool reads_as_stored(Arithmetic arithmetic, attnc_dtype type) {
+  return arithmetic == Arithmetic::f32 || (arithmetic == Arithmetic::bf16 && type == ATTNC_BF16);
 }
 
 int64_t height_of(const std::vector<Slice>& slices) {
@@ -62,22 +83,26 @@ Linear::Linear(const Backend& backend, const attnc_layer_config& config, std::ve
   for (const Slice& slice : slices_)
     append_widened(backend, matrix_of(config, slice.role, true), slice.rows, bias_);
   bias_.resize(zeros_.size());
-  if (type() != ATTNC_BF16 && may_round(backend, backend.permitted(false)))
-    rounded_ = PackedWeights::rounded(backend, gather(config, slices_, type()));
+  const Arithmetic arithmetic = offered(*kernels_, backend.permitted(false));
+  if (!reads_as_stored(arithmetic, type()))
+    rounded_.emplace(backend, gather(config, slices_, type()), rounding(arithmetic));
 }
 
-bool Linear::may_round(const Backend& backend, Arithmetic permitted) {
-  return backend.kernels->bf16_projection.project && permits_bf16(permitted);
+Arithmetic Linear::offered(const abi::TargetKernels& kernels, Arithmetic permitted) {
+  for (const Arithmetic arithmetic : at_least_as_exact(permitted)) {
+    if (kernels.narrow_projection[arithmetic].project) return arithmetic;
+  }
+  return Arithmetic::f32;
 }
 
 Arithmetic Linear::fastest(Arithmetic permitted) const {
-  const bool offered = kernels_->bf16_projection.project && (rounded_ || type() == ATTNC_BF16);
-  return offered && permits_bf16(permitted) ? Arithmetic::bf16 : Arithmetic::f32;
+  const Arithmetic arithmetic = offered(*kernels_, permitted);
+  return copy_for(arithmetic) || reads_as_stored(arithmetic, type()) ? arithmetic : Arithmetic::f32;
 }
 
 const abi::Projection& Linear::kernel(Arithmetic arithmetic) const {
   return arithmetic == Arithmetic::f32 ? kernels_->projection.at(kernel_type(type()))
-                                       : kernels_->bf16_projection;
+                                       : kernels_->narrow_projection[arithmetic];
 }
 
 void Linear::unpack(const attnc_layer_config& outputs) const {
@@ -93,7 +118,8 @@ void Linear::unpack(const attnc_layer_config& outputs) const {
   }
 }
 
-void Linear::multiply_block(const Product& product, Range rows, Range columns) const {
+void Linear::multiply_block(const Product& product, Range rows, Range columns,
+                            Range next_columns) const {
   std::array<const void*, abi::kMaxRowBlock> inputs;   // NOLINT(*-member-init): filled as needed
   std::array<const void*, abi::kMaxRowBlock> biases;   // NOLINT(*-member-init)
   std::array<const void*, abi::kMaxRowBlock> outputs;  // NOLINT(*-member-init)
@@ -101,23 +127,38 @@ void Linear::multiply_block(const Product& product, Range rows, Range columns) c
     biases[r] = product.bias + columns.begin;
     outputs[r] = product.output[rows.begin + r] + columns.begin;
   }
-  const abi::Projection& projection = kernel(product.arithmetic);
-  const PackedWeights& weights =
-      product.arithmetic != Arithmetic::f32 && rounded_ ? *rounded_ : stored_;
-  const int terms = per_word(product.arithmetic);
-  const int64_t block = round_up(projection.blocking.depth_block, weights.per_word());
-  product.depths.for_pieces(block, [&](Range depths) {
+  const Arithmetic arithmetic = product.arithmetic;
+  const RoundedWeights* const rounded = copy_for(arithmetic);
+  const Strips& weights = rounded ? static_cast<const Strips&>(*rounded) : stored_;
+  const Rounding blocks = rounding(arithmetic);
+  const bool prefetches = kernel(arithmetic).blocking.prefetch != 0 &&
+                          rows.size() >= fewest_rows_to_prefetch(kernels_->lanes);
+  const Range first = product.depths.piece(product.depths.begin / blocks.block(), blocks.block());
+  NextWeights next;  // NOLINT(*-member-init)
+  product.depths.for_pieces(blocks.block(), [&](Range depths) {
+    const int64_t block = depths.begin / blocks.block();
     for (int64_t r = 0; r < rows.size(); ++r)
-      inputs[r] = product.input[rows.begin + r] + (depths.begin / terms);
-    call(projection.project,
-         {.input = inputs.data(),
-          .prior = depths.begin == product.depths.begin ? biases.data() : outputs.data(),
-          .output = outputs.data(),
-          .weights = weights.at(columns.begin, depths.begin),
-          .strip_depth = i32(weights.strip_depth()),
-          .rows = i32(rows.size()),
-          .depth = i32(ceil_div(depths.size(), terms)),
-          .width = i32(columns.size())});
+      inputs[r] = product.input.rows[rows.begin + r] + (depths.begin / per_word(arithmetic));
+    abi::ProjectArgs args = {.input = inputs.data(),
+                             .prior = depths.begin == first.begin ? biases.data() : outputs.data(),
+                             .output = outputs.data(),
+                             .weights = weights.at(columns.begin, depths.begin),
+                             .strip_depth = i32(weights.strip_depth()),
+                             .rows = i32(rows.size()),
+                             .depth = i32(ceil_div(depths.size(), per_word(arithmetic))),
+                             .width = i32(columns.size())};
+    if (prefetches) {
+      const Range deeper = product.depths.piece(block + 1, blocks.block());
+      args.ahead = next.list(deeper.empty() ? weights.run_of(next_columns, first)
+                                            : weights.run_of(columns, deeper));
+    }
+    if (is_integer(arithmetic)) {
+      args.depth = i32(blocks.words_in(depths.size()));
+      args.input_steps = product.input.steps[block] + rows.begin;
+      args.weight_steps = rounded->steps(block) + columns.begin;
+      args.offsets = rounded->offsets(block) + columns.begin;
+    }
+    call(kernel(arithmetic).project, args);
   });
 }
 
@@ -143,10 +184,13 @@ void Linear::multiply(const Product& product, int64_t rows, const Executor& avai
   // Rows run inside columns, so that a block of weights is read from memory once.
   const int64_t first = product.outputs.begin / column_block;
   const int64_t column_blocks = ceil_div(product.outputs.end, column_block) - first;
+  const auto columns_of = [&](int64_t task) {
+    return product.outputs.piece(first + (task / row_blocks), column_block);
+  };
   executor.share(row_blocks * column_blocks, [&](int64_t, Executor::Queue& queue) {
     queue.drain([&](int64_t task) {
-      multiply_block(product, Range{0, rows}.piece(task % row_blocks, row_block),
-                     product.outputs.piece(first + (task / row_blocks), column_block));
+      multiply_block(product, Range{0, rows}.piece(task % row_blocks, row_block), columns_of(task),
+                     columns_of(queue.likely_after(task)));
     });
   });
 }

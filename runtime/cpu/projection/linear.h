@@ -11,6 +11,7 @@
 #include "runtime/base/matrix.h"
 #include "runtime/call/layer/layer_shape.h"
 #include "runtime/cpu/dispatch.h"
+#include "runtime/cpu/projection/activations.h"
 #include "runtime/cpu/projection/packed_weights.h"
 
 namespace attnc::runtime {
@@ -20,21 +21,25 @@ class Linear {
   /// Of slices of checked weights, one above another. They all have the same columns.
   Linear(const Backend& backend, const attnc_layer_config& config, std::vector<Slice> slices);
 
-  /// Whether any projection would run in bf16, given that arithmetic and the weights for it.
-  static bool may_round(const Backend& backend, Arithmetic permitted);
+  /// The fastest arithmetic with a projection that is at least as exact as `permitted`.
+  static Arithmetic offered(const abi::TargetKernels& kernels, Arithmetic permitted);
 
-  /// The fastest arithmetic of these weights that is at least as exact as `permitted`.
+  /// The same, unless these weights have no copy for it. It is then f32.
   Arithmetic fastest(Arithmetic permitted) const;
+
+  Rounding rounding(Arithmetic arithmetic) const {
+    return {*kernels_, arithmetic, depth_, kernel(arithmetic).blocking.depth_block};
+  }
 
   /// output = input * weight^T + bias, where the input is words of `arithmetic`. The two must not
   /// overlap.
-  void apply(Arithmetic arithmetic, RowView<const float> input, RowView<float> output, int64_t rows,
-             const Executor& executor) const {
+  void apply(Arithmetic arithmetic, const Activations::Words& input, RowView<float> output,
+             int64_t rows, const Executor& executor) const {
     apply(arithmetic, input, output, rows, executor, {0, width_});
   }
   /// Likewise for some of the outputs. It also writes those before them in their first vector.
-  void apply(Arithmetic arithmetic, RowView<const float> input, RowView<float> output, int64_t rows,
-             const Executor& executor, Range outputs) const {
+  void apply(Arithmetic arithmetic, const Activations::Words& input, RowView<float> output,
+             int64_t rows, const Executor& executor, Range outputs) const {
     outputs.begin = round_down(outputs.begin, kernels_->lanes);
     multiply({arithmetic, input, output, bias_.data(), {0, depth_}, outputs}, rows, executor);
   }
@@ -44,7 +49,8 @@ class Linear {
   void apply_part(RowView<const float> input, Range columns, RowView<float> output, int64_t rows,
                   const Executor& executor) const {
     columns.begin = round_down(columns.begin, stored_.per_word());
-    multiply({Arithmetic::f32, input, output, zeros_.data(), columns, {0, width_}}, rows, executor);
+    multiply({Arithmetic::f32, {input}, output, zeros_.data(), columns, {0, width_}}, rows,
+             executor);
   }
 
   /// Undoes the constructor, into those matrices of `outputs` that are present. They are checked,
@@ -58,22 +64,27 @@ class Linear {
  private:
   struct Product {
     Arithmetic arithmetic;
-    RowView<const float> input;
+    Activations::Words input;
     RowView<float> output;
     const float* bias;
     Range depths, outputs;
   };
 
   void multiply(const Product& product, int64_t rows, const Executor& available) const;
-  void multiply_block(const Product& product, Range rows, Range columns) const;
+  /// It prefetches each block of weights during the one before, and so some of `next_columns`.
+  void multiply_block(const Product& product, Range rows, Range columns, Range next_columns) const;
 
   const abi::Projection& kernel(Arithmetic arithmetic) const;
+  /// The rounded weights, if they are in this arithmetic.
+  const RoundedWeights* copy_for(Arithmetic arithmetic) const {
+    return rounded_ && rounded_->arithmetic() == arithmetic ? &*rounded_ : nullptr;
+  }
 
   const abi::TargetKernels* kernels_;
   std::vector<Slice> slices_;
   int64_t depth_, width_;
   PackedWeights stored_;
-  std::optional<PackedWeights> rounded_;  // to bf16, if the caller permits that for another type
+  std::optional<RoundedWeights> rounded_;  // if the caller permits an arithmetic that needs it
   std::vector<float> bias_, zeros_;
 };
 

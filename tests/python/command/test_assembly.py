@@ -76,6 +76,10 @@ PRODUCTS = [
         for product, *loop in (("score", "vpdpbusd", 8, 1, 8), ("weigh", "vpdpwssd", 8, 2, 8))
     ),
     Product("avx512-bf16", "projection_bf16_in_bf16", "vdpbf16ps", 6, 4),
+    Product("avx2", "projection_in_i16", "vpmaddwd", 6, 2, 1),
+    Product("avx512", "projection_in_i16", "vpmaddwd", 6, 4, 1),
+    Product("avx512-vnni", "projection_in_i16", "vpdpwssd", 6, 4),
+    Product("avx512-vnni", "projection_in_i8", "vpdpbusd", 6, 4),
 ]
 
 # What the first CPUs with each target's instructions had, in the names of GNU as.

@@ -217,6 +217,16 @@ def test_real_models_keep_their_predictions_in_each_arithmetic(download, name):
         assert kl > 0 or running_arithmetic(arithmetic) == "f32"
         assert abs(change) < 0.003
 
+    modules = [m for path, m in model.named_modules() if path.endswith((".attn", ".self_attn"))]
+    assert len(modules) == model.config.num_hidden_layers
+    for arithmetic, bound in {"i16": 1e-5, "bf16": 3e-4, "i8": 3e-3}.items():
+        for index, module in enumerate(modules):
+            layer = attnc.Layer.from_pretrained(folder, index, arithmetic=arithmetic)
+            module.forward = lambda hidden_states, layer=layer, **_: (layer(hidden_states), None)
+        kl = divergence(exact, predictions(model, tokens)[0])
+        print(f"{name}, whole layers in {running_arithmetic(arithmetic)}: KL {kl:.1e}")
+        assert kl < bound
+
 
 @pytest.mark.parametrize("name", ["eager", "sdpa", "flash_attnc", "me/attnc", ""])
 def test_a_name_that_means_something_else_is_refused(name):

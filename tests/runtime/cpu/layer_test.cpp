@@ -1,7 +1,9 @@
 // The layer and its cache.
 #include "tools/reference/layer.h"
 
+#include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <map>
 
 #include "runtime/base/range.h"
@@ -121,6 +123,77 @@ TEST_P(CpuLayers, EveryTileOfTheProjectionRoundsAlike) {
     std::fill_n(args.y, together.size(), NAN);
     layer.run(args);
     EXPECT_TRUE(std::equal(args.y, args.y + (args.batch * 203), together.begin())) << args.batch;
+  }
+}
+
+// In these tests each sequence has one token, so a layer is the product of two projections.
+
+TEST_P(CpuLayers, ProjectionsOfAnyDepthHaveTheErrorOfTheirArithmetic) {
+  for (const int64_t d_model : {63, 64, 65, 1024, 1025, 2130}) {
+    const attnc_dtype type = ATTNC_F32 + runtime::i32(d_model % 3);
+    const LayerConfig config = make_config(memory, d_model, 1, 1, 36, type);
+    const LayerArgs args = make_call(memory, config, 19, 1);
+    const Layer layer(config, options);
+    layer.run(args);
+    const double error = reference::compare_layer(config, args).relative();
+    EXPECT_LE(error, bound(ATTNC_F32)) << d_model;
+    if (!is_narrow()) continue;
+    EXPECT_GT(error, reference::tolerance(ATTNC_F32, "f32")) << d_model;
+    EXPECT_THAT(layer.describe(), testing::EndsWith(" in " + std::string(name_of(arithmetic))));
+  }
+}
+
+TEST_P(CpuLayers, ProjectionsOfEqualTermsDoNotOverflow) {
+  constexpr int64_t kModel = 4096;
+  LayerConfig config = make_config(memory, kModel, 1, 1, 4);
+  const float* const weights = memory.copy(std::vector(12 * kModel, 0.75f / kModel));
+  config.qkv_weight = attnc_dense(weights, ATTNC_F32, 12, kModel);
+  LayerArgs args = make_call(memory, config, 1, 1);
+  for (const float each : {3.0f, -3.0f}) {
+    args.x = memory.copy(std::vector(kModel, each));
+    Layer(config, options).run(args);
+    EXPECT_LE(reference::compare_layer(config, args).relative(), bound(ATTNC_F32)) << each;
+  }
+}
+
+TEST_P(CpuLayers, ATokenIsProjectedAlikeWhateverIsBesideIt) {
+  constexpr int64_t kModel = 1100;
+  constexpr int64_t kTokens = 101;
+  const LayerConfig config = make_config(memory, kModel, 1, 1, 32);
+  const Layer layer(config, options);
+  LayerArgs all = make_call(memory, config, kTokens, 1);
+  std::vector<float> x(all.x, all.x + (kTokens * kModel));
+  const std::vector<float> factors = {1e-15f, 1e15f, 1};
+  for (int64_t i = 0; i < std::ssize(x); ++i) x[i] *= factors[i / kModel % 3];
+  std::fill_n(x.begin(), kModel, 0.0f);
+  x[kModel + 7] = NAN;
+  x[(3 * kModel) - 1] = INFINITY;
+  all.x = memory.copy(x);
+  all.threads = 3;
+  layer.run(all);
+  EXPECT_THAT(std::vector(all.y, all.y + kModel), testing::Each(0));
+  EXPECT_TRUE(
+      std::none_of(all.y + kModel, all.y + (3 * kModel), [](float y) { return std::isfinite(y); }));
+
+  LayerArgs one = make_call(memory, config, 1, 1);
+  one.threads = 1;
+  for (const int64_t token : {3, 4, 5, 16, 53, 54, 100}) {
+    one.x = all.x + (token * kModel);
+    layer.run(one);
+    EXPECT_TRUE(std::equal(one.y, one.y + kModel, all.y + (token * kModel))) << token;
+    EXPECT_LE(reference::compare_layer(config, one).relative(), bound(ATTNC_F32)) << token;
+  }
+}
+
+TEST_P(CpuLayers, WeightsAreReadBackUnrounded) {
+  for (const attnc_dtype type : {ATTNC_F32, ATTNC_F16, ATTNC_BF16}) {
+    LayerConfig config = make_config(memory, 70, 1, 1, 10, type);
+    config.qkv_weight = attnc_dense(config.qkv_weight.data, type, 30, 70);
+    UnpackedWeights weights;
+    weights.qkv_weight = memory.poisoned(type, {1, 1, 30, 70});
+    Layer(config, options).read_weights(weights);
+    const size_t bytes = size_t{30} * 70 * (type == ATTNC_F32 ? 4 : 2);
+    EXPECT_EQ(std::memcmp(weights.qkv_weight.data, config.qkv_weight.data, bytes), 0) << type;
   }
 }
 

@@ -71,7 +71,7 @@ class Layer:
     `gates` multiplies each head's output, and a head with a gate of 0 costs nothing. `kept_heads`
     is for the weights of a pruned layer, which `LayerWeights` keeps track of.
 
-    `arithmetic` is as for attention, and "bf16" and "i8" put the projections in bf16 too. By
+    `arithmetic` is as for attention, and the projections run in it too, on a rounded copy. By
     default a call runs in bf16 if x and the weights are all bfloat16 and that is faster.
     """
 
