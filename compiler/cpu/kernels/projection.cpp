@@ -32,14 +32,21 @@ Func widened_weights(Kernel<abi::ProjectArgs>& k, dsl::DType type, const Expr& s
   return f;
 }
 
+/// Returns `words(d, i)` without those before `first`.
+Func from_word(const Func& words, const Expr& first) {
+  const Halide::Var d("d");
+  const Halide::Var i("i");
+  const Func f("later_words");
+  f(d, i) = words(d + first, i);
+  return f;
+}
+
 }  // namespace
 
 void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
              Arithmetic arithmetic) {
   const Expr words = k.scalar(k.args.depth);
-  const Expr stretches = vectors_in(words, kStretchSteps);
-  const Expr depth =
-      (is_integer(arithmetic) ? stretches * kStretchSteps : words) * per_word(arithmetic);
+  const Expr stretches = words / kStretchSteps;
   const Expr width = k.scalar(k.args.width);
   const Expr row_count = k.scalar(k.args.rows);
   const Expr strip_depth = k.scalar(k.args.strip_depth);
@@ -52,6 +59,16 @@ void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
   const Func weights = arithmetic == Arithmetic::f32 ? widened_weights(k, type, strip_depth)
                                                      : from_strips(k, k.args.weights, strip_depth,
                                                                    dsl::word_type(arithmetic));
+  const auto product_over = [&](const Expr& first, const Expr& count, const Memory& start) {
+    dsl::Projection p(arithmetic, count * per_word(arithmetic), k.target().zero_point(arithmetic));
+    k.given(p.product.left, from_word(input, first));
+    k.given(p.product.right, from_word(weights, first));
+    k.given(p.inputs.step, input_steps);
+    k.given(p.weights.step, weight_steps);
+    k.given(p.offset, offsets);
+    k.given(p.prior, start);
+    return p;
+  };
 
   // A row's tile depends on the batch, so all tiles must round alike. LLVM keeps a chain of fused
   // multiply-adds in order, but regroups plain additions.
@@ -60,25 +77,29 @@ void project(Kernel<abi::ProjectArgs>& k, RegisterTile tile, dsl::DType type,
   // LLVM loads pairs of bf16 weights early, which leaves AVX2 registers for six strips, not eight.
   const int widest = type == dsl::DType::bf16 ? 3 * tile.vectors : k.target().registers;
 
-  k.look_ahead(k.args.ahead, row_count * vectors_in(width, k.lanes()) * stretches);
+  k.look_ahead(k.args.ahead, row_count * vectors_in(width, k.lanes()) * max(stretches, 1));
 
   // One or two rows take many strips at once, since memory serves several streams faster than one.
   for (const Span& rows : cover_rows(row_count, tile.rows)) {
     const int vectors = std::min(widened_for(tile, rows.step), widest);
     for (const Span& columns : cover(vectors_in(width, k.lanes()), vectors, {tile.vectors, 1})) {
-      dsl::Projection p(arithmetic, depth, k.target().zero_point(arithmetic));
-      k.given(p.product.left, input);
-      k.given(p.product.right, weights);
-      k.given(p.inputs.step, input_steps);
-      k.given(p.weights.step, weight_steps);
-      k.given(p.offset, offsets);
-      k.given(p.prior, prior);
+      dsl::Projection p = product_over(0, stretches * kStretchSteps, prior);
       schedule_outer_product(p.result, p.product, {rows.step, columns.step}, k.lanes(), unrolled);
       p.product.total.update().split(Halide::RVar(kStride), Halide::RVar(kStretch),
                                      Halide::RVar(kStride), kStretchSteps / unrolled);
       k.compute(p.result, output, {columns.range(k.lanes()), rows.range()});
       k.pace(kStretch, rows.step * columns.step);
     }
+  }
+
+  // The last few words get a pass of their own, since a ragged stretch would spill a large tile.
+  if (is_integer(arithmetic)) return;
+  const Expr rest = words % kStretchSteps;
+  for (const Span& rows : cover(row_count, 4, {1})) {
+    const dsl::Projection p = product_over(words - rest, rest, output);
+    schedule_outer_product(p.result, p.product, {rows.step, 1}, k.lanes(), 1);
+    k.compute(p.result, output, {{0, vectors_in(width, k.lanes()) * k.lanes()}, rows.range()},
+              rest > 0);
   }
 }
 
