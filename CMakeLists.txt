@@ -12,7 +12,7 @@ option(ATTNC_STOCK_ANY_MACHINE "Give the stock kernels the schedules of other CP
 set(ATTNC_GENERATOR "" CACHE FILEPATH "An attnc command that runs here. With it, only the runtime is built")
 set(ATTNC_STOCK_OBJECT "" CACHE FILEPATH "Another build's stock kernels, instead of generating them")
 set(ATTNC_CACHE_DIR "" CACHE PATH "A folder that keeps generated objects, so that each is compiled once")
-set(ATTNC_LLAMA_SOURCE "" CACHE PATH "A llama.cpp source tree, to build libggml-attnc.so against")
+set(ATTNC_LLAMA_SOURCE "" CACHE PATH "A source tree of llama.cpp or whisper.cpp, to build libggml-attnc.so against")
 # Most of a file's time goes on the headers of Halide, MLIR and fmt, which a batch reads once.
 option(CMAKE_UNITY_BUILD "Compile sources in batches" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 20)

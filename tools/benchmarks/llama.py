@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PROGRAMS = ROOT / "build" / "llama" / "build" / "bin"
+PROGRAMS = Path(os.environ.get("LLAMA_PROGRAMS", ROOT / "build" / "llama" / "build" / "bin"))
 MODEL = ROOT / "build" / "llama" / "SmolLM2-135M-Instruct-q8_0.gguf"
 BACK_END = ROOT / "build" / "lib" / "libggml-attnc.so"
 ACTIVE = "is running attention on"

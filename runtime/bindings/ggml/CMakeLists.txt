@@ -1,13 +1,18 @@
-# The back end for llama.cpp. It needs only ggml's headers, since the program that loads it has ggml.
+# The back end for llama.cpp and whisper.cpp. It needs only ggml's headers, since the program that
+# loads it has ggml.
 set(ggml ${ATTNC_LLAMA_SOURCE}/ggml)
 if(NOT EXISTS ${ggml}/src/ggml-backend-impl.h)
-  message(FATAL_ERROR "ATTNC_LLAMA_SOURCE is ${ATTNC_LLAMA_SOURCE}, which is not a llama.cpp source tree")
+  message(FATAL_ERROR "${ATTNC_LLAMA_SOURCE} is not a source tree of llama.cpp or whisper.cpp")
 endif()
 file(STRINGS ${ggml}/src/ggml-backend-impl.h version REGEX "define GGML_BACKEND_API_VERSION")
 string(REGEX MATCH "[0-9]+" version "${version}")
-if(NOT version EQUAL 3)
+file(STRINGS ${ggml}/include/ggml.h compute_flag REGEX GGML_TENSOR_FLAG_COMPUTE)
+if(NOT compute_flag)
+  message(FATAL_ERROR "The ggml in ${ATTNC_LLAMA_SOURCE} is too old for attnc, which needs that of "
+                      "whisper.cpp 1.8.4 or later.")
+elseif(NOT version MATCHES "^[23]$")
   message(FATAL_ERROR "The ggml in ${ATTNC_LLAMA_SOURCE} has version ${version} of the back end interface, "
-                      "but attnc is written for version 3. `tools/setup ggml` fetches a tree that has it.")
+                      "but attnc is written for 2 and 3. `tools/setup ggml` fetches a tree that suits it.")
 endif()
 
 add_library(ggml-attnc MODULE backend.cpp node.cpp runner.cpp threads.cpp)

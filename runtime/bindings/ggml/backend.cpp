@@ -1,6 +1,7 @@
 // attnc as one of ggml's devices: an accelerator on host memory that takes only fused attention.
 #include <ggml-backend-impl.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -30,13 +31,13 @@ const char* arithmetic() {
 // With `-fa auto`, a new llama.cpp context first lays out graphs of one token for each sequence,
 // and turns fused attention off if that lands on another device than the CPU. Nothing marks those
 // graphs, whose keys need not come from a cache. So this thread declines attention until it sees a
-// longer batch, or is told to compute.
+// longer batch, or is told to compute. A probe always has a mask, which most encoders lack.
 thread_local bool may_be_probed = false;
 
 bool is_probe(const ggml_tensor& node) {
   constexpr int64_t kMostSequences = 256;
   if (node.src[0]->ne[1] * node.src[0]->ne[3] > kMostSequences) may_be_probed = false;
-  return may_be_probed;
+  return may_be_probed && node.src[3];
 }
 
 /// llama.cpp pads its cache to 256 keys. For one token on so few, leaving ggml's graph costs more
@@ -56,14 +57,30 @@ bool supports(ggml_backend_dev_t /*device*/, const ggml_tensor* node) {
          (is_expressible(*node) && !is_probe(*node) && !is_too_small(*node));
 }
 
-Runner& runner_of(ggml_backend_t backend) { return *static_cast<Runner*>(backend->context); }
+// llama.cpp's vision and audio encoders give their count of threads to the CPU's back end alone. So
+// a back end that has been given none follows the latest that another was given.
+std::atomic<int32_t> latest_threads = 0;
+
+struct Context {
+  int32_t threads() const {
+    const int32_t given = own_threads > 0 ? own_threads : latest_threads.load();
+    return given > 0 ? given : attnc_default_threads();
+  }
+
+  Runner runner;
+  int32_t own_threads = 0;
+};
+
+Context& context_of(ggml_backend_t backend) { return *static_cast<Context*>(backend->context); }
 
 void set_threads(ggml_backend_t backend, int threads) {
   may_be_probed = false;
-  runner_of(backend).set_threads(threads);
+  latest_threads = context_of(backend).own_threads = std::clamp(threads, 1, 1024);
 }
 
 ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) try {
+  Context& context = context_of(backend);
+  const int32_t threads = context.threads();
   for (int n = 0; n < ggml_graph_n_nodes(graph); ++n) {
     const ggml_tensor& node = *ggml_graph_node(graph, n);
     if (computes_nothing(node) || ggml_is_empty(&node) ||
@@ -71,11 +88,11 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) try {
       continue;
     if (!is_expressible(node))
       throw std::runtime_error(std::string("cannot compute ") + ggml_op_desc(&node));
-    const Plan& plan = runner_of(backend).run(node);
+    const Plan& plan = context.runner.run(node, threads);
     static std::atomic_flag announced;
     if (!announced.test_and_set())
       say(std::string("version ") + attnc_version() + " is running attention on " +
-          plan.describe());
+          plan.describe() + ", threads=" + std::to_string(threads));
   }
   return GGML_STATUS_SUCCESS;
 } catch (const std::bad_alloc&) {
@@ -91,12 +108,12 @@ ggml_backend_t create_backend(ggml_backend_dev_t device, const char* /*params*/)
   const ggml_backend_i functions = {.get_name = [](ggml_backend_t) { return kName; },
                                     .free =
                                         [](ggml_backend_t backend) {
-                                          delete &runner_of(backend);
+                                          delete &context_of(backend);
                                           delete backend;
                                         },
                                     .graph_compute = compute};
   may_be_probed = true;
-  return new ggml_backend{&guid, functions, device, new Runner(arithmetic())};
+  return new ggml_backend{&guid, functions, device, new Context{Runner(arithmetic())}};
 }
 
 ggml_backend_dev_t device_of(ggml_backend_reg_t registry, size_t /*index*/) {
@@ -109,10 +126,7 @@ ggml_backend_dev_t device_of(ggml_backend_reg_t registry, size_t /*index*/) {
        .get_type = [](ggml_backend_dev_t) { return kType; },
        .get_props =
            [](ggml_backend_dev_t, ggml_backend_dev_props* props) {
-             *props = {.name = kName,
-                       .description = kDescription,
-                       .type = kType,
-                       .caps = {.mmap_support = true}};
+             *props = {.name = kName, .description = kDescription, .type = kType};
            },
        .init_backend = create_backend,
        .get_buffer_type = [](ggml_backend_dev_t) { return ggml_backend_cpu_buffer_type(); },

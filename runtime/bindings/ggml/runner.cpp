@@ -10,9 +10,8 @@ namespace attnc::ggml {
 
 Runner::Runner(const char* arithmetic) : arithmetic_(arithmetic) {}
 
-void Runner::set_threads(int32_t threads) { threads_ = std::clamp(threads, 1, 1024); }
-
-const Plan& Runner::run(const ggml_tensor& node) {
+const Plan& Runner::run(const ggml_tensor& node, int32_t threads) {
+  threads_ = threads;
   const AttentionArgs& args = arguments_.of(node);
   const Plan& plan = plan_for(args);
   plan.run(args, workspace_);

@@ -18,10 +18,8 @@ class Runner {
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
 
-  void set_threads(int32_t threads);
-
   /// Returns the plan that ran. Throws attnc::Error and std::bad_alloc.
-  const Plan& run(const ggml_tensor& node);
+  const Plan& run(const ggml_tensor& node, int32_t threads);
 
  private:
   /// The threads, the cache's type, the two counts of heads and the two dimensions.
@@ -35,7 +33,7 @@ class Runner {
   const Plan& plan_for(const AttentionArgs& args);
 
   const char* arithmetic_;
-  int32_t threads_ = attnc_default_threads();
+  int32_t threads_ = 1;  // of the call that is running, for the plans' executors
   Arguments arguments_;
   std::map<Signature, Entry> plans_;
   Workspace workspace_;

@@ -26,6 +26,7 @@ BUILDS = {
     "ATTNC_ARITHMETIC=i8 tools/llama": "nothing, likewise",
     "export GGML_BACKEND_PATH": "the Ggml tests",
     "llama-": "tools/llama --check",
+    "whisper-cli": "the Ggml tests",
     "tools/gpu-check": "test_cuda_command.py",
     "python3 gpu-check": "test_cuda_command.py",
 }

@@ -11,6 +11,7 @@
 #include <numeric>
 #include <random>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -192,6 +193,13 @@ TEST_F(Ggml, ItStaysOutOfTheProbeOfAutomaticFusion) {
   EXPECT_FALSE(takes({.keys = 256, .cache_name = "cache_k_l0 (view) (permuted)"}));
 }
 
+// An encoder turns fused attention off for good if its device declines the first graph.
+TEST_F(Ggml, ItTakesASmallImageFromTheStart) {
+  load();
+  start_context();
+  EXPECT_TRUE(takes({.kv_heads = 6, .queries = 196, .keys = 196, .mask_heads = 0}));
+}
+
 /// Loads the back end in a process of its own, since it reads the environment and speaks only once.
 class GgmlDeathTest : public Ggml {
  protected:
@@ -201,6 +209,18 @@ class GgmlDeathTest : public Ggml {
     setenv("ATTNC_ARITHMETIC", arithmetic, 1);  // NOLINT(concurrency-mt-unsafe)
     if (!ggml_backend_load(ATTNC_BACK_END)) std::_Exit(3);
     load();
+    attend_and_exit();
+  }
+
+  void run_an_encoder_beside_a_model_with(int threads) {
+    load();
+    set_threads(threads);
+    const ggml_backend_ptr model = std::move(attnc);
+    start_context();
+    attend_and_exit();
+  }
+
+  void attend_and_exit() {
     result_of(node_of({.queries = 40}), attnc.get());
     std::_Exit(0);
   }
@@ -213,6 +233,11 @@ TEST_F(GgmlDeathTest, ItSaysWhatRunsOrWhyNothingDoes) {
   extra_overhead = 16;
   EXPECT_EXIT(try_loading(""), testing::ExitedWithCode(3), HasSubstr("another version of ggml"));
   extra_overhead = 0;
+}
+
+TEST_F(GgmlDeathTest, AnEncoderTakesTheThreadsOfItsModel) {
+  EXPECT_EXIT(run_an_encoder_beside_a_model_with(7), testing::ExitedWithCode(0),
+              HasSubstr("threads=7\n"));
 }
 
 }  // namespace
