@@ -6,6 +6,7 @@ add_library(attnc_runtime OBJECT
   api/inspect.cpp
   api/layer.cpp
   api/merge.cpp
+  api/projection.cpp
   api/prune.cpp
   api/tensor.cpp
   base/error.cpp

@@ -17,11 +17,9 @@
 
 #ifdef __cplusplus
 extern "C" {
-#define ATTNC_INIT_(type) \
-  { sizeof(type) }
+#define ATTNC_INIT_(type) {sizeof(type)}
 #else
-#define ATTNC_INIT_(type) \
-  { .struct_size = sizeof(type) }
+#define ATTNC_INIT_(type) {.struct_size = sizeof(type)}
 #endif
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
@@ -670,6 +668,20 @@ ATTNC_API attnc_status attnc_layer_workspace_size(const attnc_layer* layer,
  * and their window are more than a cache has room for. */
 ATTNC_API attnc_status attnc_layer_run(const attnc_layer* layer, const attnc_layer_args* args,
                                        void* workspace, size_t workspace_size);
+
+/* One projection by itself, on the CPU, for a host whose operator cannot be a whole layer. It owns
+ * a packed copy of its [width, depth] weight, and is immutable. Its products are always in f32. */
+typedef struct attnc_projection attnc_projection;
+
+ATTNC_API attnc_status attnc_projection_create(const attnc_matrix* weight,
+                                               const attnc_options* options,
+                                               attnc_projection** projection);
+ATTNC_API void attnc_projection_destroy(attnc_projection* projection);
+
+/* y = x times the weight's transpose. x is dense [rows, depth], and y is dense [rows, width]. They
+ * must not overlap. */
+ATTNC_API attnc_status attnc_projection_run(const attnc_projection* projection, const float* x,
+                                            float* y, int64_t rows);
 
 /* ---- Models ---------------------------------------------------------------------------------- */
 

@@ -251,6 +251,20 @@ class Layer {
   detail::Handle<attnc_layer> layer_;
 };
 
+class Projection {
+ public:
+  explicit Projection(const attnc_matrix& weight, const Options& options = {})
+      : projection_(
+            detail::make(attnc_projection_create, attnc_projection_destroy, &weight, &options)) {}
+
+  void run(const float* x, float* y, int64_t rows) const {
+    check(attnc_projection_run(projection_.get(), x, y, rows));
+  }
+
+ private:
+  detail::Handle<attnc_projection> projection_;
+};
+
 class Cache {
  public:
   Cache(const Layer& layer, int64_t batch, int64_t capacity, attnc_dtype dtype = ATTNC_F32)
