@@ -19,10 +19,10 @@ def download():
     """Returns the folder of a pretrained model, or skips the test if the hub is out of reach."""
     from huggingface_hub import snapshot_download  # noqa: PLC0415
 
-    def fetch(name):
-        files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.*", "merges.txt"]
+    def fetch(name, only=None):
+        usual = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.*", "merges.txt"]
         try:
-            return snapshot_download(name, allow_patterns=files)
+            return snapshot_download(name, allow_patterns=only or usual)
         except OSError as failure:
             pytest.skip(f"{name} could not be downloaded: {failure}")
 

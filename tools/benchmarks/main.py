@@ -35,6 +35,8 @@ SUITE_NAMES = [
     "avx2",
     "i16_avx2",
     "model",
+    "onnx",
+    "i16_onnx",
     "overhead",
 ]
 CEILING_SAMPLES = 10

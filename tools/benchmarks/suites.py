@@ -16,6 +16,7 @@ import attnc
 import attnc.torch
 import peers
 from flex import flex
+from minilm import i16_onnx, onnx
 from pretrained import pretrained
 from problems import (
     DECODE,
@@ -343,6 +344,8 @@ SUITES: dict[str, Callable[[], Matches]] = {
         avx2,
         i16_avx2,
         model,
+        onnx,
+        i16_onnx,
         overhead,
     )
 }

@@ -5,6 +5,8 @@ attnc_headers(fmt fmt/format.h "FMT_VERSION >= 90000")
 target_compile_definitions(attnc_fmt INTERFACE FMT_HEADER_ONLY)
 attnc_headers(json nlohmann/json.hpp "NLOHMANN_JSON_VERSION_MAJOR == 3 && NLOHMANN_JSON_VERSION_MINOR >= 11")
 attnc_headers(toml toml++/toml.h "TOML_LIB_MAJOR == 3 && TOML_LIB_MINOR >= 3")
+attnc_headers(onnxruntime onnxruntime_cxx_api.h "ORT_API_VERSION >= 24"
+              PATH_SUFFIXES onnxruntime onnxruntime/core/session WITHOUT "the provider for ONNX Runtime")
 
 set(ATTNC_HAS_CUDA OFF)
 if(ATTNC_GENERATOR)

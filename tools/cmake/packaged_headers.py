@@ -1,9 +1,10 @@
-"""Prints the folder with a library's headers, for a build under pip whose system lacks them.
+"""Prints the folder with a library's headers, for a build whose system lacks them.
 
 usage: packaged_headers.py NAME FOLDER
 """
 
 import asyncio
+import os
 import sys
 from importlib.metadata import distribution
 from pathlib import Path
@@ -14,11 +15,16 @@ FROM_PYPI = {
 }
 """These are among the build's requirements."""
 
-FROM_CONDA_FORGE = {"toml": ("tomlplusplus", ">=3.3,<4"), "cli11": ("cli11", ">=2.1,<3")}
+FROM_CONDA_FORGE = {
+    "toml": ("tomlplusplus", ">=3.3,<4", "include"),
+    "cli11": ("cli11", ">=2.1,<3", "include"),
+    # The provider loads in the release of its headers, and in later ones.
+    "onnxruntime": ("onnxruntime-cpp", "1.24.* *cpu", "include/onnxruntime/core/session"),
+}
 """PyPI has no package of these."""
 
 
-async def unpack(package: str, versions: str, folder: Path) -> Path:
+async def unpack(package: str, versions: str, inside: str, folder: Path) -> Path:
     import rattler  # noqa: PLC0415 - a build without isolation may lack it, and not need it.
 
     solution = await rattler.solve(
@@ -30,7 +36,7 @@ async def unpack(package: str, versions: str, folder: Path) -> Path:
     # Its dependencies are for a compiled form that attnc does not use.
     wanted = [record for record in solution if record.name.normalized == package]
     await rattler.install(wanted, folder / package, folder / "cache", show_progress=False)
-    return folder / package / "include"
+    return folder / package / inside
 
 
 def main(name: str, folder: str) -> None:
@@ -43,3 +49,6 @@ def main(name: str, folder: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # rattler's threads can abort the interpreter while it shuts down.
+    sys.stdout.flush()
+    os._exit(0)

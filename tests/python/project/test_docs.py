@@ -102,6 +102,9 @@ def test_the_commands_specs_and_python_of_a_page(page, shell, tmp_path, download
     if "--model SmolLM2" in page.read_text():
         (tmp_path / "SmolLM2").symlink_to(download("HuggingFaceTB/SmolLM2-135M-Instruct"))
         np.save(tmp_path / "tokens.npy", normal(1, 9, 576))
+    if "attnc.onnxruntime" in "".join(blocks(page, "python")):
+        minilm = Path(download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        (tmp_path / "model.onnx").symlink_to(minilm / "onnx" / "model.onnx")
     for spec in blocks(page, "toml"):
         (tmp_path / f"{re.search(r'name = .([a-z]+)', spec)[1]}.toml").write_text(spec)
     for entry in blocks(page, "json"):

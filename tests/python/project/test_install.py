@@ -142,6 +142,7 @@ def test_a_wheel_from_git_works_in_a_new_environment(tmp_path):
         compiled = attnc.compile(sys.argv[1]).attention(x, x, x, span=8, keep=0)
         assert np.allclose(compiled, attnc.attention(x, x, x, window=(7, 0)), atol=1e-6)
         assert (pathlib.Path(attnc.__file__).parent / "heads" / "report.html").exists()
+        assert (pathlib.Path(attnc.__file__).parent / "lib" / "libonnxruntime-attnc.so").exists()
         print(attnc.__file__)"""
     printed = run(
         programs / "python", "-I", "-c", code, SPECS / "sliding_window.toml", cwd=tmp_path

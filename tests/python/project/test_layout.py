@@ -17,6 +17,7 @@ KEPT_APART = {
     "compiler/cuda/": r"compiler/cpu/",
     "runtime/cuda/": r"runtime/cpu/",
     "runtime/bindings/ggml/": r"runtime/(?!include/|bindings/(ggml|shared)/)",
+    "runtime/bindings/onnxruntime/": r"runtime/(?!include/|bindings/onnxruntime/)",
     "tools/reference/": r"runtime/(?!include/)|dsl/(?!language/)|compiler/(?!base/)",
 }
 

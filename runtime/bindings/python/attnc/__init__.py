@@ -44,7 +44,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # So that these need no import of their own, and PyTorch is loaded only for them.
-    if name in ("heads", "torch"):
+    # So that these need no import of their own, and their hosts are loaded only for them.
+    if name in ("heads", "onnxruntime", "torch"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module 'attnc' has no attribute {name!r}")
