@@ -1,4 +1,5 @@
 // What libonnxruntime-attnc.so exports.
+#include <memory>
 #include <span>
 #include <string>
 
@@ -42,7 +43,7 @@ OrtEpFactory make_factory() {
   factory.CreateEp = [](OrtEpFactory*, const OrtHardwareDevice* const*,
                         const OrtKeyValuePairs* const*, size_t, const OrtSessionOptions* options,
                         const OrtLogger* logger, OrtEp** made) noexcept {
-    return guarded([&] { *made = new Provider(options, logger); });
+    return guarded([&] { *made = std::make_unique<Provider>(options, logger).release(); });
   };
   factory.ReleaseEp = [](OrtEpFactory*, OrtEp* made) noexcept {
     delete static_cast<Provider*>(made);

@@ -183,8 +183,8 @@ class GroupQueryAttention {
     const bool in_place = past && past->shape() == shape && past->data() == present.data();
     const Tensor zero = tensor_of(std::vector<Number>(shape[3]), fresh.type, {shape[3]});
     for (int64_t b = 0; b < shape[0]; ++b) {
-      const auto tokens = [&](const Tensor& t, int64_t first, int64_t end) {
-        return t.sliced(0, b, 1).sliced(2, first, end - first);
+      const auto tokens = [&](const Tensor& t, int64_t from, int64_t to) {
+        return t.sliced(0, b, 1).sliced(2, from, to - from);
       };
       const int64_t end = band.offsets[b] + queries;
       const int64_t old = end - count;

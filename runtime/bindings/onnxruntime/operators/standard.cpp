@@ -58,7 +58,7 @@ class StandardAttention {
       Shape shape = mask.shape();
       shape.back() = keys;
       const Tensor whole =
-          tensor_of({is_boolean ? 0 : -INFINITY}, mask.type, {}).expanded(shape).copied();
+          tensor_of({is_boolean ? 0 : -HUGE_VALL}, mask.type, {}).expanded(shape).copied();
       copy(mask, whole.sliced(-1, 0, mask.extent(-1)));
       mask = whole;
     }

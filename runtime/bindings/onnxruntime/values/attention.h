@@ -13,7 +13,7 @@ namespace attnc::ort {
 class Attention : public Source {
  public:
   /// Checks the shapes, and broadcasts the terms.
-  Attention(Scores scores, Tensor v, Band band, std::optional<Tensor> sinks = {});
+  Attention(Scores given, Tensor values, Band band, std::optional<Tensor> sinks = {});
 
   /// The result is stored token by token, as the projection after it would like.
   Tensor result() const;

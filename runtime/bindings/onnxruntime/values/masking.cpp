@@ -10,8 +10,6 @@ namespace attnc::ort {
 namespace {
 
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
-/// No model's scores come near this.
-constexpr float kBeyondAnyScore = 1e30f;
 /// Under this much less than 0, exp gives 0 in f32.
 constexpr float kUnderflow = 110;
 /// A mask that is milder than this is a bias, and is not worth a bound on the scores.
@@ -89,7 +87,7 @@ Keys Band::seen_by(int64_t sequence, int64_t first, int64_t last) const {
 
 Masking::Masking(std::vector<Term> terms, Band band, const Shape& scores,
                  const std::function<float()>& bound)
-    : terms_(std::move(terms)), band_(std::move(band)), scores_(scores), gap_(kBeyondAnyScore) {
+    : terms_(std::move(terms)), band_(std::move(band)), scores_(scores) {
   if (terms_.empty() || size_of(scores) == 0) return;
   merge_repeats();
   scan();

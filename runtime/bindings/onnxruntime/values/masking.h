@@ -70,6 +70,9 @@ class Masking {
   Tensor mask() const;
 
  private:
+  /// No model's scores come near this.
+  static constexpr float kBeyondAnyScore = 1e30f;
+
   struct Row {
     Keys kept;     // from the first key that matters to the last
     float top;     // the mask's highest value among the keys that are surely seen
@@ -88,8 +91,8 @@ class Masking {
 
   std::vector<Term> terms_;
   Band band_;
-  Shape scores_, distinct_;  // The second has an extent of 1 wherever the mask repeats.
-  float gap_;                // A key this far under its row's top has no weight.
+  Shape scores_, distinct_;      // The second has an extent of 1 wherever the mask repeats.
+  float gap_ = kBeyondAnyScore;  // A key this far under its row's top has no weight.
   std::vector<Row> rows_;
   bool band_suffices_ = true;
 };

@@ -17,7 +17,7 @@ void add_to_rows(const Tensor& from, const Tensor& bias, const Tensor& to) {
     std::vector<float> row(source.width());
     for (int64_t r = begin; r < end; ++r) {
       source.load(r, row.data());
-      std::transform(row.begin(), row.end(), added, row.begin(), std::plus());
+      std::ranges::transform(row, std::span(added, row.size()), row.begin(), std::plus());
       target.store(r, row.data());
     }
   });
