@@ -148,11 +148,27 @@ class TargetPlanner {
 
   void add_tiled(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type) {
     entry.tuned = options_.tuned.contains(id) ? 1 : 0;
+    if (!entry.tuned) {
+      add_default(entry, id, type);
+      return;
+    }
+    const auto tuned = std::get<TileSchedule>(options_.tuned.at(id));
+    add_schedule(entry, id, type, tuned);
+    if (const int room = shared_bytes(tuned, id.head); room > kLeastSharedBytes)
+      add_default(smaller_than(entry, room), id, type);
+  }
+
+  void add_default(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type) {
     const auto standard = std::get<TileSchedule>(default_schedule(id));
-    const auto chosen = entry.tuned ? std::get<TileSchedule>(options_.tuned.at(id)) : standard;
-    add_schedule(entry, id, type, chosen);
-    if (shared_bytes(chosen, id.head) > kLeastSharedBytes)
-      add_schedule(data_.point<abi::cuda::Kernel>(entry.smaller, 1).front(), id, type, standard);
+    add_schedule(entry, id, type, standard);
+    if (const auto compact = compact_prefill(id.head); compact && id.stage == Stage::prefill)
+      add_schedule(smaller_than(entry, room_for_two(standard, id.head)), id, type, *compact);
+  }
+
+  /// Returns the entry that runs instead on a GPU that gives a block less than `room`.
+  abi::cuda::Kernel& smaller_than(abi::cuda::Kernel& entry, int room) {
+    entry.room = room;
+    return data_.point<abi::cuda::Kernel>(entry.smaller, 1).front();
   }
 
   void add_schedule(abi::cuda::Kernel& entry, const KernelId& id, dsl::DType type,

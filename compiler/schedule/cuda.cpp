@@ -37,6 +37,18 @@ TileSchedule default_prefill(dsl::HeadShape head) {
   return {.rows = 64, .keys = 32, .warps = 4, .stages = 2};
 }
 
+// A block that is alone leaves the tensor cores idle at each of its barriers. The GPUs with little
+// shared memory also have slower tensor cores, which 16 rows a warp can feed.
+std::optional<TileSchedule> compact_prefill(dsl::HeadShape head) {
+  const auto two_fit = [&](const TileSchedule& s) {
+    return room_for_two(s, head) <= kLeastSharedBytes;
+  };
+  TileSchedule compact = default_prefill(head);
+  compact.rows = kMmaSide * compact.warps;
+  if (two_fit(default_prefill(head)) || !two_fit(compact)) return std::nullopt;
+  return compact;
+}
+
 // Decode is bound by memory, so a block is one warp, with 16 KB or more on its way.
 TileSchedule default_decode(dsl::HeadShape head) {
   const int keys = widest(head) <= 64 ? 64 : 32;
@@ -75,6 +87,11 @@ bool holds_both_gradients(dsl::HeadShape head) { return head.dim + head.value_di
 
 int shared_bytes(const TileSchedule& s, dsl::HeadShape head) {
   return 2 * ((s.rows * head.dim) + (s.stages * s.keys * (head.dim + head.value_dim)));
+}
+
+// The driver reserves a kilobyte for each block.
+int room_for_two(const TileSchedule& s, dsl::HeadShape head) {
+  return (2 * shared_bytes(s, head)) + 1024;
 }
 
 int accumulators(const TileSchedule& s, dsl::HeadShape head) {

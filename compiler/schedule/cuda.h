@@ -1,6 +1,8 @@
 // CUDA schedules: plain structs of named numbers, and their defaults.
 #pragma once
 
+#include <optional>
+
 #include "dsl/language/spec.h"
 
 namespace attnc::compiler::cuda {
@@ -57,6 +59,8 @@ bool suits_warp_groups(dsl::HeadShape head);
 inline constexpr int kLeastSharedBytes = 99 * 1024;
 
 TileSchedule default_prefill(dsl::HeadShape head);
+/// For a GPU that has room for only one block of the default, if two blocks of this fit on any.
+std::optional<TileSchedule> compact_prefill(dsl::HeadShape head);
 TileSchedule default_decode(dsl::HeadShape head);
 TileSchedule default_dropout(dsl::HeadShape head);
 GroupSchedule default_groups(dsl::HeadShape head);
@@ -68,6 +72,8 @@ TileSchedule default_gradient(dsl::HeadShape head, Pass pass);
 bool holds_both_gradients(dsl::HeadShape head);
 
 int shared_bytes(const TileSchedule& schedule, dsl::HeadShape head);
+/// Two blocks fit a multiprocessor if it can give one block this much shared memory.
+int room_for_two(const TileSchedule& schedule, dsl::HeadShape head);
 
 /// The registers that each thread needs for its scores and sums alone.
 int accumulators(const TileSchedule& schedule, dsl::HeadShape head);

@@ -1,5 +1,7 @@
 #include "dsl/algorithm/attention.h"
 
+#include <algorithm>
+
 namespace attnc::dsl {
 
 using Halide::strict_float;
@@ -83,8 +85,15 @@ void Attention::define_steps(const BlockOptions& options) {
     logits = after;
   };
   const auto hide = [&](abi::Step kind, const Expr& visible) { step(kind, visible, s()); };
+  // Before the band and the dense mask, only a spec can have hidden a key.
+  const auto is_visible = [&] {
+    const auto is_of_spec = [](const Step& each) {
+      return each.kind == abi::kMask || each.kind == abi::kScore;
+    };
+    return std::ranges::any_of(steps, is_of_spec) ? strict_float(s() != -kInfinity) : always();
+  };
   const auto change = [&](abi::Step kind, const Expr& score, const Expr& derivative = {}) {
-    step(kind, strict_float(s() != -kInfinity), at_least(score, kLowest));
+    step(kind, is_visible(), score);
     steps.back().derivative = derivative;
   };
 
@@ -95,23 +104,22 @@ void Attention::define_steps(const BlockOptions& options) {
   };
 
   const Expr scale = options.argument_of(abi::kScale);
-  change(abi::kScale, strict_float(s() * scale), scale);
+  change(abi::kScale, at_least(strict_float(s() * scale), kLowest), scale);
   const Expr cap = options.argument_of(abi::kSoftcap);
   const Expr squashed = options.math.tanh_of_ratio(s(), cap);
-  change(abi::kSoftcap, cap * squashed, 1.0f - (squashed * squashed));
+  change(abi::kSoftcap, strictly(Strict::multiply, cap, squashed), 1.0f - (squashed * squashed));
   steps.back().rises = true;
   if (!options.mask.empty()) hide(abi::kMask, of_spec(options.mask));
   spec_input = logits;
   if (!options.score.empty()) {
     const Expr score = of_spec(options.score);
-    const Expr derivative = of_spec(differentiate(options.score));
-    step(abi::kScore, strict_float(s() != -kInfinity),
-         options.minus_inf_hides ? score : at_least(score, kLowest));
-    steps.back().derivative = derivative;
+    change(abi::kScore, options.minus_inf_hides ? score : at_least(score, kLowest),
+           of_spec(differentiate(options.score)));
   }
-  change(abi::kAlibi, strict_float(s() - slope(i) * Halide::cast<float>(abs(q - k))));
+  change(abi::kAlibi,
+         at_least(strict_float(s() - slope(i) * Halide::cast<float>(abs(q - k))), kLowest));
   mask_slope(i) = 1.0f;
-  step(abi::kBias, strict_float(s() != -kInfinity && bias(j, i) != -kInfinity),
+  step(abi::kBias, is_visible() && strict_float(bias(j, i) != -kInfinity),
        at_least(strict_float(s() + mask_slope(i) * bias(j, i)), kLowest));
   hide(abi::kBand, band_begin(i) <= k && k < band_end(i));
 }

@@ -48,9 +48,8 @@ Expr cos_of(const Expr& x);
 /// The functions of attention's own steps. A target may have cheaper ones.
 struct Elementary {
   std::function<Expr(const Expr&, const Expr&, const Expr&, int)> exp_below = dsl::exp_below;
-  Expr (*tanh_of_ratio)(const Expr&, const Expr&) = [](const Expr& x, const Expr& unit) {
-    return tanh_of(Halide::strict_float(x / unit));
-  };
+  std::function<Expr(const Expr&, const Expr&)> tanh_of_ratio =
+      [](const Expr& x, const Expr& unit) { return tanh_of(Halide::strict_float(x / unit)); };
 };
 
 }  // namespace attnc::dsl

@@ -24,6 +24,9 @@ inline constexpr int kMaxParamBytes = 1536;
 /// The most blocks that share the keys of one tile.
 inline constexpr int kMaxSplits = 128;
 
+/// A split with fewer keys would save less time than merging it costs.
+inline constexpr int kMinSplitKeys = 256;
+
 /// The decode kernel takes sequences whose rows fit in this many of its tiles.
 inline constexpr int kDecodeTiles = 2;
 
@@ -43,7 +46,8 @@ struct View {
 struct Sequence {
   int32_t q_start, q_length, kv_start, kv_length, q_offset;
   int32_t first_tile, first_key_tile;
-  int32_t sound;  ///< If not, it has no keys and its results are NaN.
+  int32_t sound;               ///< If not, it has no keys and its results are NaN.
+  int32_t splits, first_part;  ///< These are set only if the call has `part_tiles`.
 };
 
 /// What `scan_mask` finds in a tile of a dense mask.
@@ -55,7 +59,8 @@ struct MaskTile {
 /// Of `resolve`, `scan_mask`, `attend` and `merge`.
 ///
 /// The heads of a group share their keys, so a *row* is a query of one head: query-major, and
-/// counted within a sequence and a group. A block takes one tile of rows and one split of the keys.
+/// counted within a sequence and a group. A *part* is one tile of rows with one split of its keys.
+/// The first `part_blocks` blocks take a part each, and the rest take the tiles that are not split.
 struct AttendArgs {
   View q, k, v, out, lse, mask, k_scales, v_scales;
   Address q_starts, kv_starts, kv_lengths, q_offsets, page_table, slopes, sinks;
@@ -65,7 +70,8 @@ struct AttendArgs {
   Address sequences;   ///< Sequence[batch]. 0 if there are no lists, and all are alike.
   Address owners;      ///< int32[tiles]: each tile's sequence. 0 unless the queries are ragged.
   Address key_owners;  ///< int32[key_tiles]: likewise, for a kernel whose blocks take keys.
-  Address partials;    ///< [block][split][tile_rows]: value_dim values, the maximum and the sum.
+  Address part_tiles;  ///< int32[parts]: each part's tile. 0 if every tile has `splits` parts.
+  Address partials;    ///< [key head][part][tile_rows]: value_dim values, the maximum and the sum.
   Address mask_tiles;  ///< MaskTile[key head][tile of rows][tile of keys]. 0 if it is not scanned.
   int32_t mask_tiles_per_head, mask_tiles_per_row;  ///< The first is 0 if the heads share a mask.
 
@@ -81,16 +87,20 @@ struct AttendArgs {
   int32_t headroom;
   // These follow from others. An argument, unlike a value computed from it, takes no register.
   float temperature_in_bits, real_headroom;
+  float inverse_cap, cap_exponent;      ///< exp(2 score / cap) is 2^(score * cap_exponent).
   int32_t type, cache_type, mask_type;  ///< abi::Type
   int32_t dim, value_dim;
   int32_t batch, kv_heads, group;
+  uint32_t inverse_group, group_shift;  ///< row / group is (row * inverse_group) >> group_shift.
   int32_t q_length, kv_length;  ///< Of the tensors, or for pages what a sequence's table can hold.
   int32_t q_offset, has_q_offset;
   int32_t covers_all;  ///< Whether q_starts must run from the first row to the last.
   int32_t mask_rows, mask_columns, mask_stride;
-  int32_t page_shift;  ///< Without a table, the keys wrap around in one page of this size.
+  int32_t mask_in_pairs;  ///< Whether one aligned load can read an even column and the next.
+  int32_t page_shift;     ///< Without a table, the keys wrap around in one page of this size.
   int32_t pages, pages_per_sequence;
-  int32_t tile_rows, tiles, splits;  ///< `tiles` is of the whole batch, for one key head.
+  int32_t tile_rows, tiles, parts;  ///< The counts are of the whole batch, for one key head.
+  int32_t splits, part_blocks;
   int32_t tile_keys, key_tiles;
   /// A weight of 0 does not cancel a NaN. With this, a plain kernel leaves the hidden pairs out of
   /// its products. In the forward pass, it redoes only the tiles whose `out` is not finite.
@@ -221,7 +231,8 @@ struct Kernel {
   int32_t threads, shared_bytes;
   int32_t rows, columns;  ///< What a block takes at a time. Attention's columns are keys.
   int32_t tuned;
-  const Kernel* smaller;  ///< The default, if some GPUs have too little shared memory for this.
+  int32_t room;           ///< A GPU that gives a block less shared memory runs `smaller` instead.
+  const Kernel* smaller;  ///< Null if `room` is 0.
 };
 
 /// The backward pass. A block of the first two takes a tile of rows, and of the others one of keys.

@@ -130,7 +130,7 @@ class BackwardPlan::Call {
   void launch(const GradientKernels& kernels, const abi::cuda::Kernel& kernel, Takes takes,
               GradientArgs args) {
     if (!has_work(problem_)) return;
-    Grid grid(kernel, device_.gpu(), problem_, takes);
+    Grid grid(kernel, problem_, takes);
     if (repairs_) grid = grid.for_repair();
     if (grid.blocks == 0) return;
     Arena arena(scratch_);
@@ -214,8 +214,8 @@ Needs BackwardPlan::needs(const Extents& largest) const {
   Needs all;
   for (const GradientKernels* each : {&forward_.head().plain_gradient, &on_tensor_cores()}) {
     if (!each->d_rows.name) continue;
-    all.include(Needs::at_most(each->d_rows, forward_.device().gpu(), largest, 0, Takes::rows));
-    all.include(Needs::at_most(each->d_keys, forward_.device().gpu(), largest, 0, Takes::keys));
+    all.include(Needs::at_most(each->d_rows, largest, Takes::rows));
+    all.include(Needs::at_most(each->d_keys, largest, Takes::keys));
   }
   return all;
 }

@@ -61,7 +61,7 @@ const abi::cuda::TargetKernels& choose_target(const attnc_library& library, cons
       wanted, gpu.capability / 10, gpu.capability % 10, library.name, list_targets(library));
 }
 
-Handle load_function(const abi::cuda::Kernel& kernel) {
+Function load_function(const abi::cuda::Kernel& kernel, const Gpu& gpu) {
   // A cubin loads only on one generation of GPUs, with a driver as new as its ptxas. PTX is the
   // fallback.
   Handle module = nullptr;
@@ -70,9 +70,11 @@ Handle load_function(const abi::cuda::Kernel& kernel) {
   }
   try {
     Handle function = nullptr;
+    int blocks = 0;
     driver().find_function(&function, module, kernel.name);
     driver().set_function_attribute(function, kMaxDynamicShared, kernel.shared_bytes);
-    return function;
+    driver().occupancy(&blocks, function, kernel.threads, kernel.shared_bytes);
+    return {&kernel, function, int64_t{blocks} * gpu.multiprocessors};
   } catch (...) {
     driver().unload_module.attempt(module);  // The first failure is the one to report.
     throw;
@@ -139,14 +141,14 @@ Device::Device(const attnc_options& options)
 
 Function Device::load(const abi::cuda::Kernel& kernel) const {
   if (!kernel.name) return {};
-  if (kernel.smaller && kernel.shared_bytes > gpu_.shared_bytes) return load(*kernel.smaller);
+  if (gpu_.shared_bytes < kernel.room) return load(*kernel.smaller);
   // The key is the kernel's hash, since a new library may be loaded at an unloaded one's address.
-  static std::map<std::tuple<uint64_t, abi::Target, uint64_t>, Handle> loaded;
+  static std::map<std::tuple<uint64_t, abi::Target, uint64_t>, Function> loaded;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  Handle& function = loaded[{context_, kernels_->target, kernel.hash}];
-  if (!function) function = load_function(kernel);
-  return {&kernel, function};
+  Function& function = loaded[{context_, kernels_->target, kernel.hash}];
+  if (!function) function = load_function(kernel, gpu_);
+  return {&kernel, function.handle, function.resident_blocks};
 }
 
 void Device::require_current() const {

@@ -52,6 +52,7 @@ struct Function {
 
   const abi::cuda::Kernel* kernel = nullptr;
   Handle handle = nullptr;
+  int64_t resident_blocks = 0;  ///< How many the whole GPU runs at once.
 
  private:
   static constexpr size_t kMaxArgsBytes = 1024;

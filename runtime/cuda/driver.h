@@ -68,6 +68,7 @@ struct Driver {
   Entry<Handle> unload_module{"cuModuleUnload"};
   Entry<Handle*, Handle, const char*> find_function{"cuModuleGetFunction"};
   Entry<Handle, int, int> set_function_attribute{"cuFuncSetAttribute"};
+  Entry<int*, Handle, int, size_t> occupancy{"cuOccupancyMaxActiveBlocksPerMultiprocessor"};
   Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
         void**, void**>
       launch{"cuLaunchKernel"};

@@ -10,21 +10,29 @@
 namespace attnc::runtime::cuda {
 namespace {
 
-// A split with fewer keys would save less time than merging it costs.
-constexpr int64_t kMinSplitKeys = 256;
-
 // A mask with more tiles is not scanned, so that the workspace does not grow with every pair.
 constexpr int64_t kMaxMaskTiles = int64_t{1} << 22;
 
-/// Returns how many blocks keep the GPU busy. To hide memory latency, each multiprocessor needs
-/// eight warps in at least two blocks.
-int64_t blocks_to_fill(const abi::cuda::Kernel& kernel, const Gpu& gpu) {
-  return int64_t{gpu.multiprocessors} * std::max(2, 8 * 32 / kernel.threads);
+// Sequences and tiles of up to this many rows are decode's. Their partial results are small.
+constexpr int64_t kFewRows = 32;
+
+// Each block of `resolve` reads every length, so the lengths of a larger batch are not balanced.
+constexpr int64_t kMaxBalanced = 4096;
+
+int64_t most_splits(int64_t keys) {
+  return std::clamp<int64_t>(keys / abi::cuda::kMinSplitKeys, 1, abi::cuda::kMaxSplits);
 }
 
-int64_t splits_for(const abi::cuda::Kernel& kernel, const Gpu& gpu, int64_t blocks, int64_t keys) {
-  return std::clamp<int64_t>(std::min(blocks_to_fill(kernel, gpu) / blocks, keys / kMinSplitKeys),
-                             1, abi::cuda::kMaxSplits);
+int64_t even_splits(const Function& function, int64_t blocks, int64_t keys) {
+  return std::clamp<int64_t>(function.resident_blocks / blocks, 1, most_splits(keys));
+}
+
+/// Returns how many parts the lengths are balanced over. With one for each head of each sequence,
+/// no block reads much more than twice the mean length. Parts that fill the GPU four times over are
+/// already short beside the whole call.
+int64_t balanced_parts(const Function& attend, const Extents& e) {
+  if (attend.kernel->rows > kFewRows) return 0;
+  return std::clamp(e.sequences * e.kv_heads, attend.resident_blocks, 4 * attend.resident_blocks);
 }
 
 /// The host cannot read the lengths, so this bound allows every sequence one partly filled tile.
@@ -48,8 +56,26 @@ void describe_mask(const attnc_tensor& mask, abi::cuda::AttendArgs& a) {
   a.mask = view_of(mask);
   a.mask_type = kernel_type(mask.dtype);
   a.mask_stride = i32(broadcast(mask).strides[kColumn] * element_size(mask.dtype));
+  const int64_t size = element_size(mask.dtype);
+  const bool is_even = (a.mask.data | a.mask.batch | a.mask.head | a.mask.row) % (2 * size) == 0;
+  a.mask_in_pairs = a.mask_stride == size && is_even ? 1 : 0;
   if (mask.shape[kRow] != 1) a.mask_rows = i32(mask.shape[kRow]);
   if (mask.shape[kColumn] != 1) a.mask_columns = i32(mask.shape[kColumn]);
+}
+
+/// Moves the scale into the exponentials, where it is free. A positive scale commutes with the
+/// maximum, with a mask that only hides, and with a soft cap that is divided by it.
+void fold_scale(const Problem& problem, abi::cuda::AttendArgs& a) {
+  const int32_t commuting =
+      abi::kScale | abi::kSoftcap | (problem.args.mask.dtype == ATTNC_BOOL ? int{abi::kBias} : 0);
+  float& cap = a.steps.arguments[abi::Steps::index_of(abi::kSoftcap)];
+  const float scale = problem.scale;
+  // The cap keeps to the range that a caller's must have.
+  if ((a.steps.taken & ~commuting) != 0 || scale < 0x1p-30f || scale > 1 || cap / scale > 1e30f)
+    return;
+  a.temperature = scale;
+  a.steps.taken &= ~abi::kScale;
+  cap /= scale;
 }
 
 bool encode(abi::cuda::TensorMap& map, const attnc_tensor& t, int keys) {
@@ -124,7 +150,12 @@ std::optional<TensorMaps> tensor_maps_of(const Problem& problem, const abi::cuda
   return maps;
 }
 
-Grid::Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem, Takes takes)
+int64_t mean_rows(const Problem& problem) {
+  const Extents& e = problem.extents;
+  return e.q_length * e.group() / (problem.args.q_starts ? e.sequences : 1);
+}
+
+Grid::Grid(const abi::cuda::Kernel& kernel, const Problem& problem, Takes takes)
     : tile_rows(kernel.rows), tile_keys(kernel.columns) {
   constexpr int64_t kLimit = 2 * kMaxExtent;
   const Extents& e = problem.extents;
@@ -142,7 +173,6 @@ Grid::Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& probl
   tiles = tiles_in(e.q_length * e.group(), tile_rows, problem.args.q_starts);
   if (takes == Takes::keys) key_tiles = tiles_in(e.kv_length, tile_keys, problem.args.kv_starts);
   blocks = (takes == Takes::keys ? key_tiles : tiles) * e.kv_heads;
-  if (takes == Takes::rows_and_a_split) splits = splits_for(kernel, gpu, blocks, e.kv_length);
 
   const attnc_tensor& mask = problem.args.mask;
   if (!is_present(mask) || is_empty(mask) || mask.shape[kColumn] == 1 || e.kv_length == 0) return;
@@ -153,33 +183,57 @@ Grid::Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& probl
   mask_columns = columns;
 }
 
-Needs Needs::exactly(const Problem& problem, const Grid& grid) {
-  const attnc_attention_args& a = problem.args;
-  const int64_t parts = grid.splits > 1 ? grid.blocks * grid.splits : 0;
-  return {has_lists(problem) ? problem.extents.sequences : 0, a.q_starts ? grid.tiles : 0,
-          a.kv_starts ? grid.key_tiles : 0,
-          partial_floats(parts, grid.tile_rows, problem.signature.value_dim),
-          grid.mask_heads * grid.tiles * grid.mask_columns};
+Grid Grid::filling(const Function& attend, const Problem& problem) {
+  const Extents& e = problem.extents;
+  Grid grid(*attend.kernel, problem);
+  if (most_splits(e.kv_length) == 1) return grid;
+  const bool balances = (problem.args.kv_lengths || problem.args.kv_starts) &&
+                        mean_rows(problem) <= kFewRows && e.sequences <= kMaxBalanced;
+  if (const int64_t parts = balanced_parts(attend, e) / e.kv_heads; balances && parts > 1) {
+    grid.parts = std::min(parts, grid.tiles * most_splits(e.kv_length));
+  } else {
+    grid.splits = even_splits(attend, grid.blocks, e.kv_length);
+    if (grid.splits > 1) grid.parts = grid.tiles * grid.splits;
+  }
+  return grid;
 }
 
-Needs Needs::at_most(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Extents& largest,
-                     int64_t value_dim, Takes takes) {
-  const bool splits = takes == Takes::rows_and_a_split && largest.kv_length >= 2 * kMinSplitKeys;
+Needs Needs::exactly(const Problem& problem, const Grid& grid) {
+  const attnc_attention_args& a = problem.args;
+  const Extents& e = problem.extents;
+  return {.sequences = has_lists(problem) ? e.sequences : 0,
+          .owners = a.q_starts ? grid.tiles : 0,
+          .key_owners = a.kv_starts ? grid.key_tiles : 0,
+          .part_tiles = grid.splits == 1 ? grid.parts : 0,
+          .partials =
+              partial_floats(grid.parts * e.kv_heads, grid.tile_rows, problem.signature.value_dim),
+          .mask_tiles = grid.mask_heads * grid.tiles * grid.mask_columns};
+}
+
+Needs Needs::at_most(const abi::cuda::Kernel& kernel, const Extents& largest, Takes takes) {
   const int64_t rows = largest.q_length * largest.group();
   int64_t mask_tiles = 1;
   for (const int64_t factor : {largest.sequences, (rows / kernel.rows) + 1, largest.kv_heads,
                                ceil_div(largest.kv_length, kernel.columns)}) {
     mask_tiles = std::min(mask_tiles * std::min(factor, kMaxMaskTiles), kMaxMaskTiles);
   }
-  return {
-      largest.sequences, ragged_tiles(largest.sequences, rows, kernel.rows),
-      takes == Takes::keys ? ragged_tiles(largest.sequences, largest.kv_length, kernel.columns) : 0,
-      partial_floats(splits ? blocks_to_fill(kernel, gpu) : 0, kernel.rows, value_dim), mask_tiles};
+  return {.sequences = largest.sequences,
+          .owners = ragged_tiles(largest.sequences, rows, kernel.rows),
+          .key_owners = takes == Takes::keys
+                            ? ragged_tiles(largest.sequences, largest.kv_length, kernel.columns)
+                            : 0,
+          .mask_tiles = mask_tiles};
+}
+
+Needs Needs::for_splits(const Function& attend, const Extents& largest, int64_t value_dim) {
+  if (most_splits(largest.kv_length) == 1) return {};
+  const int64_t parts = std::max(attend.resident_blocks, balanced_parts(attend, largest));
+  return {.part_tiles = parts, .partials = partial_floats(parts, attend.kernel->rows, value_dim)};
 }
 
 void Needs::include(const Needs& other) {
-  for (const auto part : {&Needs::sequences, &Needs::owners, &Needs::key_owners, &Needs::partials,
-                          &Needs::mask_tiles})
+  for (const auto part : {&Needs::sequences, &Needs::owners, &Needs::key_owners, &Needs::part_tiles,
+                          &Needs::partials, &Needs::mask_tiles})
     this->*part = std::max(this->*part, other.*part);
 }
 
@@ -187,6 +241,7 @@ Scratch::Scratch(Arena& arena, const Needs& needs)
     : sequences(take_if_any<abi::cuda::Sequence>(arena, needs.sequences)),
       owners(take_if_any<int32_t>(arena, needs.owners)),
       key_owners(take_if_any<int32_t>(arena, needs.key_owners)),
+      part_tiles(take_if_any<int32_t>(arena, needs.part_tiles)),
       partials(take_if_any<float>(arena, needs.partials)),
       mask_tiles(take_if_any<abi::cuda::MaskTile>(arena, needs.mask_tiles)) {}
 
@@ -213,6 +268,7 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
       .sequences = scratch.sequences,
       .owners = scratch.owners,
       .key_owners = scratch.key_owners,
+      .part_tiles = scratch.part_tiles,
       .partials = scratch.partials,
       .mask_tiles = scratch.mask_tiles,
       .mask_tiles_per_head = grid.mask_heads > 1 ? i32(grid.tiles * grid.mask_columns) : 0,
@@ -246,18 +302,22 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
       .pages_per_sequence = i32(args.pages_per_sequence),
       .tile_rows = i32(grid.tile_rows),
       .tiles = i32(grid.tiles),
+      .parts = i32(grid.parts),
       .splits = i32(grid.splits),
+      .part_blocks = i32(grid.parts * e.kv_heads),
       .tile_keys = i32(grid.tile_keys),
       .key_tiles = i32(grid.key_tiles),
       .repairs = grid.repairs ? 1 : 0,
   };
   describe_mask(args.mask, a);
+  // By Granlund and Montgomery's theorem, this is exact for every row below 2^31.
+  a.group_shift = 31 + std::bit_width(static_cast<uint32_t>(a.group - 1));
+  a.inverse_group = static_cast<uint32_t>(ceil_div(int64_t{1} << a.group_shift, a.group));
 
-  // Scaling commutes with the maximum only if it is positive, and if no later step reads a score.
-  if (tensor_cores && !library.reads_scores && a.steps.taken == abi::kScale &&
-      problem.scale >= 0x1p-30f && problem.scale <= 1) {
-    a.temperature = problem.scale;
-    a.steps = {};
+  if (tensor_cores && !library.reads_scores) fold_scale(problem, a);
+  if (const float cap = a.steps.arguments[abi::Steps::index_of(abi::kSoftcap)]; cap != 0) {
+    a.inverse_cap = 1 / cap;
+    a.cap_exponent = 2 * std::numbers::log2e_v<float> / cap;
   }
   a.temperature_in_bits = a.temperature * std::numbers::log2e_v<float>;
   a.real_headroom = static_cast<float>(a.headroom);
@@ -265,17 +325,18 @@ abi::cuda::AttendArgs arguments_of(const Problem& problem, const Grid& grid, con
 }
 
 Prologue::Prologue(const Device& device)
-    : gpu_(device.gpu()),
-      resolve_(device.load(device.kernels().resolve)),
+    : resolve_(device.load(device.kernels().resolve)),
       scan_mask_(device.load(device.kernels().scan_mask)) {}
 
 void Prologue::launch(abi::cuda::AttendArgs args, const Grid& grid, Handle stream) const {
   if (args.sequences != 0) resolve_.launch({args.batch}, stream, args);
   if (args.mask_tiles == 0) return;
   const int64_t blocks = grid.mask_heads * grid.tiles;
-  args.splits =
-      i32(splits_for(*scan_mask_.kernel, gpu_, blocks, grid.mask_columns * grid.tile_keys));
-  scan_mask_.launch({blocks, args.splits}, stream, args);
+  args.part_tiles = 0;
+  args.splits = i32(even_splits(scan_mask_, blocks, grid.mask_columns * grid.tile_keys));
+  args.parts = args.tiles * args.splits;
+  args.part_blocks = args.splits > 1 ? i32(blocks * args.splits) : 0;
+  scan_mask_.launch({blocks * args.splits}, stream, args);
 }
 
 }  // namespace attnc::runtime::cuda

@@ -26,18 +26,22 @@ bool may_hide_keys(const Problem& problem, const Device& device);
 abi::cuda::View view_of(const attnc_tensor& tensor);
 std::span<const std::byte> params_of(const Problem& problem, const attnc_library& library);
 
+/// Returns the rows of a sequence for one key head. Of a ragged batch the host knows only the mean.
+int64_t mean_rows(const Problem& problem);
+
 /// What each block of a kernel takes.
-enum class Takes : uint8_t { rows_and_a_split, rows, keys };
+enum class Takes : uint8_t { rows, keys };
 
 /// How a problem is divided among thread blocks.
 struct Grid {
-  Grid(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Problem& problem,
-       Takes takes = Takes::rows_and_a_split);
+  Grid(const abi::cuda::Kernel& kernel, const Problem& problem, Takes takes = Takes::rows);
 
-  /// A repair seldom has work, so it neither splits the keys nor scans the mask.
+  /// Returns a grid that splits the keys, if the GPU would otherwise be left partly idle.
+  static Grid filling(const Function& attend, const Problem& problem);
+
+  /// A repair seldom has work, so it does not scan the mask.
   Grid for_repair() const {
     Grid grid = *this;
-    grid.splits = 1;
     grid.mask_heads = grid.mask_columns = 0;
     grid.repairs = true;
     return grid;
@@ -45,8 +49,10 @@ struct Grid {
 
   bool repairs = false;
   int64_t tile_rows, tile_keys;
-  int64_t tiles, key_tiles = 0;  ///< Of the whole batch, for one key head.
-  int64_t blocks, splits = 1;
+  int64_t tiles, key_tiles = 0, parts = 0;  ///< Of the whole batch, for one key head.
+  int64_t blocks;                           ///< One for each tile of each key head.
+  /// Of every tile. If this is 1 and there are parts, `resolve` shares them out by the lengths.
+  int64_t splits = 1;
   int64_t mask_heads = 0, mask_columns = 0;  ///< Of the mask's tiles. 0 if it is not scanned.
 };
 
@@ -54,21 +60,23 @@ struct Grid {
 struct Needs {
   /// Returns what this call needs.
   static Needs exactly(const Problem& problem, const Grid& grid);
-  /// Returns enough for any call within these extents.
-  static Needs at_most(const abi::cuda::Kernel& kernel, const Gpu& gpu, const Extents& largest,
-                       int64_t value_dim, Takes takes = Takes::rows_and_a_split);
+  /// Returns enough for any call within these extents whose keys are not split.
+  static Needs at_most(const abi::cuda::Kernel& kernel, const Extents& largest,
+                       Takes takes = Takes::rows);
+  /// Returns what Grid::filling may add to that.
+  static Needs for_splits(const Function& attend, const Extents& largest, int64_t value_dim);
 
   void include(const Needs& other);
   bool any() const { return sequences + owners + key_owners + partials + mask_tiles > 0; }
 
-  int64_t sequences = 0, owners = 0, key_owners = 0, partials = 0, mask_tiles = 0;
+  int64_t sequences = 0, owners = 0, key_owners = 0, part_tiles = 0, partials = 0, mask_tiles = 0;
 };
 
 struct Scratch {
   Scratch(Arena& arena, const Needs& needs);
 
   /// Each is 0 if the call does not need it.
-  Address sequences, owners, key_owners, partials, mask_tiles;
+  Address sequences, owners, key_owners, part_tiles, partials, mask_tiles;
 };
 
 using TensorMaps = std::array<abi::cuda::TensorMap, 2>;
@@ -88,7 +96,6 @@ class Prologue {
   void launch(abi::cuda::AttendArgs args, const Grid& grid, Handle stream) const;
 
  private:
-  Gpu gpu_;
   Function resolve_, scan_mask_;
 };
 

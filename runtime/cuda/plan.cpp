@@ -1,5 +1,6 @@
 #include "runtime/cuda/plan.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "runtime/base/tensor.h"
@@ -45,7 +46,9 @@ std::string Plan::describe() const {
 size_t Plan::workspace_size(const Extents& largest) const {
   Needs needs;
   for (const Function& f : {plain_, prefill_, decode_, groups_, dropout_}) {
-    if (f) needs.include(Needs::at_most(*f.kernel, device_.gpu(), largest, signature_.value_dim));
+    if (!f) continue;
+    needs.include(Needs::at_most(*f.kernel, largest));
+    needs.include(Needs::for_splits(f, largest, signature_.value_dim));
   }
   return size_of<Scratch>(needs);
 }
@@ -54,10 +57,9 @@ Plan::Choice Plan::kernel_for(const Problem& problem, bool may_use_tma) const {
   const attnc_attention_args& a = problem.args;
   if (!prefill_ || !suits_tensor_cores(problem) || !is_aligned(a.out)) return {plain_};
   if (a.dropout != 0) return {dropout_ ? dropout_ : plain_};
-  // Both kernels are correct for any lengths. For a ragged batch the host knows only the mean.
-  const Extents& e = problem.extents;
-  const int64_t rows = e.q_length * e.group() / (a.q_starts ? e.sequences : 1);
-  if (rows <= abi::cuda::kDecodeTiles * int64_t{decode_.kernel->rows}) return {decode_};
+  // Both kernels are correct for any lengths.
+  if (mean_rows(problem) <= abi::cuda::kDecodeTiles * int64_t{decode_.kernel->rows})
+    return {decode_};
   const auto maps =
       groups_ && may_use_tma ? tensor_maps_of(problem, *groups_.kernel) : std::nullopt;
   return {maps ? groups_ : prefill_, maps};
@@ -111,7 +113,7 @@ void Plan::run(const Problem& problem, void* workspace, const InLayer* layer) co
 
 void Plan::attend(const Problem& problem, Choice& choice, void* workspace,
                   const InLayer* layer) const {
-  launch(problem, choice, {*choice.attend.kernel, device_.gpu(), problem}, workspace, layer);
+  launch(problem, choice, Grid::filling(choice.attend, problem), workspace, layer);
   if (!may_hide_keys(problem, device_)) return;
   Choice repair = {plain_};
   launch(problem, repair, repair_grid(problem), workspace, layer);
@@ -136,9 +138,13 @@ void Plan::launch(const Problem& problem, Choice& choice, const Grid& grid, void
   Handle stream = problem.args.stream;
   // Unless the batch is ragged, what `resolve` has written does not depend on the grid.
   if (!grid.repairs || args.owners != 0) prologue_.launch(args, grid, stream);
-  attend.launch({grid.blocks, grid.splits}, stream, args, params_of(problem, library),
+  const int64_t whole_tiles = grid.splits == 1 ? grid.blocks : 0;
+  attend.launch({args.part_blocks + whole_tiles}, stream, args, params_of(problem, library),
                 choice.maps ? *choice.maps : std::span<abi::cuda::TensorMap>());
-  if (grid.splits > 1) merge_.launch({grid.blocks, grid.tile_rows}, stream, args);
+  if (grid.parts == 0) return;
+  args.part_blocks = 0;  // The blocks of `merge` all take tiles.
+  const int64_t rows = problem.extents.q_length * problem.extents.group();
+  merge_.launch({grid.blocks, std::min(grid.tile_rows, rows)}, stream, args);
 }
 
 void Plan::check_and_run(const Problem& problem, void* workspace, size_t size) const {
@@ -153,7 +159,7 @@ void Plan::run_once(const Problem& problem) const {
   check(problem);
   if (!has_work(problem)) return;
   Choice choice = kernel_for(problem);
-  Needs needs = Needs::exactly(problem, {*choice.attend.kernel, device_.gpu(), problem});
+  Needs needs = Needs::exactly(problem, Grid::filling(choice.attend, problem));
   needs.include(Needs::exactly(problem, repair_grid(problem)));
   const auto use = [&](void* workspace) { attend(problem, choice, workspace, nullptr); };
   needs.any() ? with_workspace(size_of<Scratch>(needs), problem.args.stream, use) : use(nullptr);

@@ -53,7 +53,7 @@ class Plan {
   void launch(const Problem& problem, Choice& choice, const Grid& grid, void* workspace,
               const InLayer* layer) const;
   Grid repair_grid(const Problem& problem) const {
-    return Grid(*plain_.kernel, device_.gpu(), problem).for_repair();
+    return Grid(*plain_.kernel, problem).for_repair();
   }
 
   Device device_;

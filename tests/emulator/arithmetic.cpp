@@ -155,7 +155,14 @@ const Table& integer_actions() {
 
 float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0f, x) : x; }
 
-// Approximate instructions are computed exactly here, except that they still flush to zero.
+/// Has the error of 2^-11 that the PTX manual allows `tanh.approx`.
+float coarse_tanh(float x) {
+  int exponent = 0;
+  const float fraction = std::frexp(std::tanh(x), &exponent);
+  return std::ldexp(std::nearbyint(std::ldexp(fraction, 11)), exponent - 11);
+}
+
+// The other approximate instructions are computed exactly here, but they still flush to zero.
 const Table& f32_actions() {
   const Action add = reals([](float a, float b, float) { return a + b; });
   const Action subtract = reals([](float a, float b, float) { return a - b; });
@@ -176,6 +183,8 @@ const Table& f32_actions() {
       {"min", reals([](float a, float b, float) { return b < a || std::isnan(a) ? b : a; })},
       {"max", reals([](float a, float b, float) { return b > a || std::isnan(a) ? b : a; })},
       {"rcp.rn", reals([](float a, float, float) { return 1 / a; })},
+      {"rcp.approx.ftz", reals([](float a, float, float) { return flushed(1 / flushed(a)); })},
+      {"tanh.approx", reals([](float a, float, float) { return coarse_tanh(a); })},
       {"sqrt.rn", reals([](float a, float, float) { return std::sqrt(a); })},
       {"copysign", reals([](float a, float b, float) { return std::copysign(b, a); })},
       {"cvt.rmi", reals([](float a, float, float) { return std::floor(a); })},

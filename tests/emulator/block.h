@@ -12,6 +12,9 @@ struct Counters {
   int64_t products = 0;        ///< How many times a warp has run `mma.sync` or `wgmma`.
   int64_t bank_conflicts = 0;  ///< Only `ldmatrix` and `cp.async` are counted.
   int64_t boxes = 0;           ///< How many copies TMA has made.
+  int64_t instructions = 0;    ///< How many the warps have run.
+  int64_t copied = 0,
+          most_copied = 0;  ///< The bytes that `cp.async` read, and the most in a block.
 };
 
 /// What the stand-in's cuTensorMapEncodeTiled writes, for elements of 16 bits.

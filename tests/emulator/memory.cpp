@@ -83,6 +83,7 @@ void start_copy(Warp& warp, const Instruction& i, Lanes lanes) {
     if (operand(2) != 16 || filled > 16) throw Fault("a copy has a wrong size");
     const std::byte* const from = global(operand(1) + i.offsets[1], 16);
     if (filled > 0) std::memcpy(copy.data.data(), from, filled);
+    warp.block.counters.copied += filled;
     warp.block.shared.start_copy(copy.address, 16, warp.lane(lane));
     warp.groups.back().push_back(copy);
   });

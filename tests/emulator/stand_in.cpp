@@ -22,6 +22,7 @@ enum Result : int16_t {
   kInvalidPtx = 218,
   kInvalidHandle = 400,
   kNotFound = 500,
+  kIllegalAddress = 700,
   kLaunchFailed = 719,
   kNotCapturable = 900,
 };
@@ -46,6 +47,7 @@ thread_local const Gpu* current = nullptr;
 thread_local std::vector<const Gpu*> pushed_aside;
 thread_local std::string last_reason;
 std::mutex mutex;
+bool has_faulted = false;
 
 /// The allocations that a GPU can reach. Each maps its end address to its size.
 std::map<const char*, size_t>& reachable() {
@@ -76,6 +78,7 @@ int call(const char* name, Body body) {
   const std::scoped_lock lock(mutex);
   try {
     ++controls().calls[name];
+    require(!has_faulted, kIllegalAddress, "a planted illegal address");
     require(controls().failing != name, kOutOfMemory, "a planted failure");
     body();
     return 0;
@@ -136,8 +139,13 @@ void enqueue(const Module& module, emulator::Launch launch, void** parameters, v
     }
   }
 
+  // A test's child process can so meet a fault, after which a GPU fails every call.
+  const char* const faulty =
+      std::getenv("STAND_IN_FAULTY_KERNEL");  // NOLINT(concurrency-mt-unsafe)
+  has_faulted = faulty && program.name.find(faulty) != std::string::npos;
+
   launch.is_reversed = controls().reverses_blocks;
-  controls().launches.push_back({program.name, stream});
+  controls().launches.push_back({program.name, stream, int64_t{x} * y * z});
   submit([&program, launch] { emulator::run(program, launch, controls().counters); });
 }
 
@@ -268,6 +276,17 @@ int cuFuncSetAttribute(Module* function, int which, int value) {
   return call(__func__, [&] {
     require(which == 8 && value <= context().shared_bytes, kInvalidValue, "too much shared memory");
     function->shared_limit = value;
+  });
+}
+
+/// Only ptxas knows a kernel's registers, so they are no limit here. The driver reserves a kilobyte
+/// of shared memory for each block.
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const Module* function, int threads,
+                                                size_t shared_bytes) {
+  return call(__func__, [&] {
+    const int shared = static_cast<int>(shared_bytes);
+    const int fitting = (context().shared_bytes + 1024) / (shared + 1024);
+    *blocks = shared > function->shared_limit ? 0 : std::min({fitting, 2048 / threads, 32});
   });
 }
 

@@ -22,6 +22,7 @@ inline constexpr std::array<Gpu, 4> kGpus = {
 struct Launch {
   std::string kernel;
   void* stream;
+  int64_t blocks;
 };
 
 struct Controls {

@@ -106,6 +106,7 @@ void Warp::follow(Path& path) {
     --path.next;
   } else {
     ++steps_;
+    ++block.counters.instructions;
   }
 }
 
@@ -139,7 +140,9 @@ void run(const Program& program, const Launch& launch, Counters& counters) {
     for (unsigned y = 0; y < launch.grid[1]; ++y) {
       for (unsigned n = 0; n < launch.grid[0]; ++n) {
         const unsigned x = launch.is_reversed ? launch.grid[0] - 1 - n : n;
+        const int64_t before = counters.copied;
         run_block(program, launch, registers, {x, y, z}, counters);
+        counters.most_copied = std::max(counters.most_copied, counters.copied - before);
       }
     }
   }

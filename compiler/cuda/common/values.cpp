@@ -98,7 +98,7 @@ Expr load(Halide::Type type, const Expr& address, const Expr& wanted) {
 }
 
 Expr look_up(const Expr& table, const Expr& index, const Expr& readable) {
-  const Expr address = select(is_set(table), advance(table, index, 4), readable >> 2 << 2);
+  const Expr address = select(is_set(table), advance(table, index, 4), readable) >> 2 << 2;
   return select(is_set(table), load(Halide::Int(32), address), index);
 }
 

@@ -1,5 +1,7 @@
 #include "compiler/cuda/common/work.h"
 
+#include <utility>
+
 namespace attnc::compiler::cuda {
 
 using abi::cuda::MaskTile;
@@ -9,7 +11,7 @@ using Halide::strict_float;
 
 #define ARG(member) ATTNC_ATTEND(values_, member)
 
-Work::Work(Values& values, const Expr& tile_rows, const Expr& tile_keys, Keeps keeps)
+Work::Work(Values& values, const Expr& tile_rows, Expr tile_keys, Keeps keeps)
     : q(ATTNC_VIEW(values, AttendArgs, q)),
       k(ATTNC_VIEW(values, AttendArgs, k)),
       v(ATTNC_VIEW(values, AttendArgs, v)),
@@ -21,22 +23,44 @@ Work::Work(Values& values, const Expr& tile_rows, const Expr& tile_keys, Keeps k
       values_(values),
       keeps_(keeps),
       tile_rows_(tile_rows),
-      tile_keys_(tile_keys),
+      tile_keys_(std::move(tile_keys)),
       group_(ARG(group)) {
-  // Under causality, the last rows and the first keys have the longest walks, so those start first.
   const Tiling rows = {ARG(tiles), ARG(owners), offsetof(Sequence, first_tile)};
-  if (keeps == Keeps::rows) {
-    first_row_ = values_.bind(locate(rows, true) * tile_rows);
-    first_key_ = values_.local();
-  } else {
-    const Tiling keys = {ARG(key_tiles), ARG(key_owners), offsetof(Sequence, first_key_tile)};
-    first_key_ = values_.bind(locate(keys, false) * tile_keys);
-    first_row_ = values_.local();
-  }
+  keeps == Keeps::rows ? keep_rows(rows) : keep_keys();
   row_count_ = values_.bind(min((q_length_ * group_) - first_row_, tile_rows));
   row_tile_ = values_.bind(first_tile(rows) + quotient(first_row_, tile_rows));
-  is_active_ = keeps == Keeps::rows ? first_row_ >= 0 && row_count_ > 0
-                                    : first_key_ >= 0 && has_key(first_key_);
+  // A tile that is split leaves its own block idle, and a spare part is beyond its tile's splits.
+  is_active_ =
+      keeps == Keeps::rows
+          ? has_rows() && select(takes_part_, splits_ > 1 && split_ < splits_, splits_ == 1)
+          : first_key_ >= 0 && has_key(first_key_);
+}
+
+// Under causality the last rows have the longest walks, so those start first.
+void Work::keep_rows(const Tiling& rows) {
+  const Expr& block = values_.block_x();
+  takes_part_ = values_.bind(block < ARG(part_blocks));
+  const Expr place = find_head(select(takes_part_, block, block - ARG(part_blocks)),
+                               select(takes_part_, ARG(parts), rows.tiles));
+  const Expr is_uneven = values_.bind(is_set(ARG(part_tiles)));
+  const Expr listed =
+      load(Halide::Int(32), advance(ARG(part_tiles), place, 4), is_uneven && takes_part_);
+  const Expr tile = values_.bind(select(!takes_part_, rows.tiles - 1 - place, is_uneven, listed,
+                                        quotient(place, ARG(splits))));
+  const Expr index = values_.bind(locate(rows, tile));
+  first_row_ = values_.bind(index * tile_rows_);
+  first_key_ = values_.local();
+
+  splits_ = values_.bind(select(is_uneven, entry(offsetof(Sequence, splits), 1), ARG(splits)));
+  first_part_ = values_.bind(select(
+      is_uneven, entry(offsetof(Sequence, first_part), 0) + (index * splits_), tile * splits_));
+  split_ = values_.bind(select(takes_part_, place - first_part_, 0));
+}
+
+void Work::keep_keys() {
+  const Tiling keys = {ARG(key_tiles), ARG(key_owners), offsetof(Sequence, first_key_tile)};
+  first_key_ = values_.bind(locate(keys, find_head(values_.block_x(), keys.tiles)) * tile_keys_);
+  first_row_ = values_.local();
 }
 
 Expr Work::entry(size_t offset, const Expr& otherwise) const {
@@ -52,11 +76,13 @@ Expr Work::first_tile(const Tiling& tiling) const {
 }
 
 // Adjacent blocks have the same key head, and so read the same memory.
-Expr Work::locate(const Tiling& tiling, bool reversed) {
+Expr Work::find_head(const Expr& block, const Expr& count) {
+  kv_head_ = values_.bind(quotient(block, count));
+  return values_.bind(block - (kv_head_ * count));
+}
+
+Expr Work::locate(const Tiling& tiling, const Expr& tile) {
   const auto& [tiles, owners, first_field] = tiling;
-  kv_head_ = values_.bind(quotient(values_.block_x(), tiles));
-  const Expr place = values_.block_x() - (kv_head_ * tiles);
-  const Expr tile = values_.bind(reversed ? tiles - 1 - place : place);
   const Expr ragged = values_.bind(is_set(owners));
   batch_ = values_.bind(select(ragged, load(Halide::Int(32), advance(owners, tile, 4), ragged),
                                quotient(tile, quotient(tiles, ARG(batch)))));
@@ -73,16 +99,26 @@ Expr Work::locate(const Tiling& tiling, bool reversed) {
 
 Expr Work::name_of_head(const Expr& head) const { return look_up(ARG(head_names), head, q.data); }
 
-Expr Work::head(const Expr& i) const { return ((kv_head_ - query(i)) * group_) + row(i); }
-
-Expr Work::band_begin(const Expr& i) const {
-  const Expr key = cast<int64_t>(position(i)) - ARG(left);
-  return cast<int32_t>(min(max(key, 0), cast<int64_t>(kv_length_)));
+// Every optional step needs this, and a division would take 20 instructions.
+Expr Work::query(const Expr& i) const {
+  const Expr product = cast<uint64_t>(cast<uint32_t>(row(i))) * cast<uint64_t>(ARG(inverse_group));
+  return cast<int32_t>(product >> cast<uint64_t>(ARG(group_shift)));
 }
 
+Expr Work::head(const Expr& i) const { return ((kv_head_ - query(i)) * group_) + row(i); }
+
+// The length is widened as unsigned, so that its upper half takes no register.
+Expr Work::within_keys(const Expr& key) const {
+  return cast<int32_t>(min(max(key, 0), cast<int64_t>(cast<uint32_t>(kv_length_))));
+}
+
+Expr Work::band_begin(const Expr& i) const {
+  return within_keys(cast<int64_t>(position(i)) - ARG(left));
+}
+
+// The 1 is added first, or `right + 1` would hold two registers for the whole loop.
 Expr Work::band_end(const Expr& i) const {
-  const Expr key = cast<int64_t>(position(i)) + ARG(right) + 1;
-  return cast<int32_t>(min(max(key, 0), cast<int64_t>(kv_length_)));
+  return within_keys(cast<int64_t>(position(i) + 1) + ARG(right));
 }
 
 Work::Walk Work::walk() const {
@@ -98,9 +134,9 @@ Work::Walk Work::walk() const {
   }
   const Expr begin = values_.bind(quotient(band_begin(0), tile_keys_) * tile_keys_);
   const Expr end = values_.bind(band_end(row_count_ - 1));
-  const Expr all = tile_keys_ * ARG(splits);
+  const Expr all = tile_keys_ * splits_;
   const Expr each = values_.bind(quotient(end - begin + all - 1, all) * tile_keys_);
-  const Expr first = values_.bind(begin + (values_.block_y() * each));
+  const Expr first = values_.bind(begin + (split_ * each));
   return {first_key_, first, values_.bind(min(first + each, end))};
 }
 
@@ -148,9 +184,12 @@ Expr Work::mask_tile_address(const Expr& k) const {
   return advance(ARG(mask_tiles), first + quotient(k, tile_keys_), int{sizeof(MaskTile)});
 }
 
+Expr Work::part_address(const Expr& part, const Expr& i) const {
+  return advance(ARG(partials), (part * ARG(tile_rows)) + i, 4 * (ARG(value_dim) + 2));
+}
+
 Expr Work::partial_address(const Expr& split, const Expr& i) const {
-  const Expr index = (((values_.block_x() * ARG(splits)) + split) * ARG(tile_rows)) + i;
-  return advance(ARG(partials), index, 4 * (ARG(value_dim) + 2));
+  return part_address(values_.bind((kv_head_ * ARG(parts)) + first_part_) + split, i);
 }
 
 Expr Work::of_head(const Expr& list, const Expr& i, float absent) const {
@@ -166,6 +205,20 @@ Expr Work::sink(const Expr& i) const { return of_head(ARG(sinks), i, -dsl::kInfi
 
 Expr Work::bias(const Expr& i, const Expr& k, std::span<const dsl::DType> types) const {
   return load_widened(ARG(mask_type), types, pair_address(mask, ARG(mask_stride), i, k));
+}
+
+// LLVM would share `first_key_ + tile_keys_` with the loop's step, and then lose its induction.
+Expr Work::has_paired_bias() const {
+  return ARG(mask_in_pairs) != 0 && kv_length_ - first_key_ >= tile_keys_;
+}
+
+Expr Work::paired_bias(const Expr& i, const Expr& j, dsl::DType type) const {
+  const Halide::Type stored = dsl::storage_type(type);
+  const int bits = stored.bits();
+  const Expr first = advance(mask.at(batch_, head_name(i), query(i)), first_key_, stored.bytes());
+  const Expr both = load(Halide::UInt(2 * bits), advance(first, j & ~1, stored.bytes()));
+  const Expr own = cast(Halide::UInt(bits), select((j & 1) == 0, both, both >> bits));
+  return dsl::widen(Halide::reinterpret(stored, own), type);
 }
 
 Expr Work::initial_sum(const Expr& i) const {

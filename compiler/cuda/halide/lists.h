@@ -14,9 +14,9 @@ struct List {
 
   /// As a list of starts, this gives a sequence's length. It subtracts unsigned, because unchecked
   /// entries may overflow.
-  Expr length_at(const Expr& n) const {
+  Expr length_at(const Expr& n, const Expr& wanted = dsl::always()) const {
     using Halide::cast;
-    return cast<int32_t>(cast<uint32_t>(at(n + 1)) - cast<uint32_t>(at(n)));
+    return cast<int32_t>(cast<uint32_t>(at(n + 1, wanted)) - cast<uint32_t>(at(n, wanted)));
   }
 
   /// One bad start makes every sequence's place uncertain, so each block checks the whole list.
@@ -31,8 +31,9 @@ struct List {
   }
 
   /// If the starts are broken, the first sequence takes every row, to fill it with NaN.
-  Expr start_at(const Expr& n, const Expr& broken, const Expr& rows) const {
-    return select(broken, select(n == 0, 0, rows), at(n));
+  Expr start_at(const Expr& n, const Expr& broken, const Expr& rows,
+                const Expr& wanted = dsl::always()) const {
+    return select(broken, select(n == 0, 0, rows), at(n, wanted));
   }
 
   Expr address;

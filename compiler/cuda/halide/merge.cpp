@@ -9,19 +9,19 @@ namespace attnc::compiler::cuda {
 #define ARG(member) ATTNC_ATTEND(b.values(), member)
 
 // This is the formula of dsl::merge applied to all splits at once, so that their loads overlap.
-// A block takes one row.
+// A block takes one row of a tile.
 Compiled merge(const Symbol& symbol) {
   BlockBuilder b(sizeof(abi::cuda::AttendArgs), 128);
   const Work work(b.values(), ARG(tile_rows), ARG(tile_keys));
   const Expr i = b.values().block_y();
-  const Expr splits = ARG(splits);
+  const Expr& splits = work.splits();
   const Expr width = ARG(value_dim);
   const Halide::RDom s(0, splits);
   const auto part = [&](const Expr& x, const Expr& split) {
     return load(Halide::Float(32), advance(work.partial_address(split, i), x, 4));
   };
 
-  b.when(work.is_active() && i < work.row_count(), [&] {
+  b.when(work.is_split() && i < work.row_count(), [&] {
     const Memory maxima = b.shared(abi::cuda::kMaxSplits);
     // Each thread has a copy, which saves a barrier.
     const Memory peak = b.shared(abi::cuda::kMaxSplits);

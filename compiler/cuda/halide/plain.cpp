@@ -56,7 +56,7 @@ class PlainAttention : PlainScorer {
     const auto epilogue = [&](const Expr& i) {
       return work_.epilogue(i, at(max_, i), at(sum_, i));
     };
-    b_.when(ARG(splits) == 1, [&] {
+    b_.when(!work_.takes_part(), [&] {
       each_value([&](const Expr& x, const Expr& i) {
         b_.store_as(ARG(type), advance(work_.row_address(work_.out, i), x, size_of(ARG(type))),
                     dsl::weighted_mean(at(values_, x, i), epilogue(i).factor, ARG(limit)));
@@ -65,9 +65,9 @@ class PlainAttention : PlainScorer {
         b_.store(work_.row_address(work_.lse, i), epilogue(i).log_sum_exp);
       });
     });
-    b_.when(ARG(splits) > 1, [&] {
+    b_.when(work_.takes_part(), [&] {
       const auto slot = [&](const Expr& x, const Expr& i) {
-        return advance(work_.partial_address(b_.values().block_y(), i), x, 4);
+        return advance(work_.partial_address(i), x, 4);
       };
       each_value([&](const Expr& x, const Expr& i) { b_.store(slot(x, i), at(values_, x, i)); });
       b_.share(work_.row_count(), [&](const Expr& i) {

@@ -14,6 +14,9 @@ using ir::Call;
 using ir::IRNodeType;
 using mlir::Value;
 
+/// LLVM has no intrinsic for this instruction.
+constexpr const char* kRoughTanh = "tanh.approx.f32";
+
 [[noreturn]] void unknown(const Expr& expression) {
   std::ostringstream text;
   text << "there is no MLIR for " << expression;
@@ -37,9 +40,10 @@ std::pair<Expr, Expr> operands_of(const Expr& expression) {
 Expr fast_exp2(const Expr& x) {
   return Call::make(x.type(), "nvvm.ex2.approx.ftz", {x}, Call::PureExtern);
 }
-Expr fast_divide(const Expr& a, const Expr& b) {
-  return Call::make(a.type(), "nvvm.div.full", {a, b}, Call::PureExtern);
+Expr fast_reciprocal(const Expr& x) {
+  return Call::make(x.type(), "nvvm.rcp.approx.ftz.f", {x}, Call::PureExtern);
 }
+Expr rough_tanh(const Expr& x) { return Call::make(x.type(), kRoughTanh, {x}, Call::PureExtern); }
 
 mlir::Type Scalars::type_of(Halide::Type type) {
   if (!type.is_float()) return b_.getIntegerType(type.bits());
@@ -173,6 +177,8 @@ Value Scalars::call(const Call& op) {
     return with(f.args(), op.args, f.values().front());
   }
   if (op.name == kLoad) return load(op);
+  if (op.name == kRoughTanh)
+    return tile::assembly(b_, op.name + " $0, $1;", "=f,f", emit(op.args[0]), type_of(op.type));
   if (op.call_type == Call::PureExtern) return intrinsic(op.name.substr(0, op.name.find("_f32")));
   if (op.is_intrinsic(Call::strict_max)) return extremum(op.args[0], op.args[1], true);
   if (op.is_strict_float_intrinsic()) {

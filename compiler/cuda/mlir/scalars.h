@@ -53,7 +53,10 @@ class Scalars {
 /// Computes 2^x in one instruction, to within 2 ulp. Only Scalars can compile it.
 Expr fast_exp2(const Expr& x);
 
-/// Likewise for a / b, without the call that exact division makes in rare cases.
-Expr fast_divide(const Expr& a, const Expr& b);
+/// Likewise for 1 / x, to within 1 ulp.
+Expr fast_reciprocal(const Expr& x);
+
+/// Likewise for tanh(x), to within 2^-11 of its value.
+Expr rough_tanh(const Expr& x);
 
 }  // namespace attnc::compiler::cuda

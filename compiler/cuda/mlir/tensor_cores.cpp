@@ -20,10 +20,12 @@ class TileAttention : TileScorer {
     const Tiles empty = {t_.fill(s_.rows, 1, dsl::kLowest),
                          t_.fill(s_.rows, 1, work_.initial_sum(t_.i)),
                          t_.fill(s_.rows, head_.value_dim, 0.0f)};
+    // The hardware's tanh is four times as exact as bf16, but f16 and a log-sum-exp need more.
+    const Expr may_be_rough = half_.is_bfloat() ? !work_.lse.is_present() : Expr();
     store(walk(
         empty, [&] { return load_keys_and_values(); },
         [&](const Tiles& prior, const Tiles& cache) {
-          return fold(prior, adjust({pairs(queries, cache[0])})[0], cache[1]);
+          return fold(prior, adjust({pairs(queries, cache[0])}, may_be_rough)[0], cache[1]);
         }));
     return finish(keep_stages);
   }
@@ -47,7 +49,7 @@ class TileAttention : TileScorer {
     const Expr& x = t_.x;
     const Expr& y = t_.y;
     const Tile max = scaled_max(total[0], total[1]);
-    t_.when(ARG(splits) == 1, {}, [&]() -> Tiles {
+    t_.when(!work_.takes_part(), {}, [&]() -> Tiles {
       const dsl::Epilogue row = work_.epilogue(i, x, y);
       // The log-sum-exp is stored first to free its registers: dimension 128 has none to spare.
       t_.store(t_.map({max, total[1]}, row.log_sum_exp), work_.row_address(work_.lse, i),
@@ -58,8 +60,8 @@ class TileAttention : TileScorer {
           work_.row_address(work_.out, i), has_row());
       return {};
     });
-    t_.when(ARG(splits) > 1, {}, [&]() -> Tiles {
-      const Expr address = work_.partial_address(values_.block_y(), i);
+    t_.when(work_.takes_part(), {}, [&]() -> Tiles {
+      const Expr address = work_.partial_address(i);
       t_.store(total[2], address, has_row());
       t_.store(max, address + (4 * head_.value_dim), has_row());
       t_.store(total[1], address + (4 * (head_.value_dim + 1)), has_row());

@@ -1,20 +1,18 @@
 #include "compiler/cuda/mlir/tile_scorer.h"
 
+#include <algorithm>
 #include <numbers>
 
 namespace attnc::compiler::cuda {
 namespace {
 
-constexpr float kLog2E = std::numbers::log2e_v<float>;
-
-/// This is accurate to 6e-7, and takes a third of the instructions and registers of dsl::tanh_of.
-Expr fast_tanh_of_ratio(const Expr& score, const Expr& unit) {
-  const Expr x = fast_divide(score, unit);
-  const Expr square = x * x;
-  const Expr series =
-      (square * ((square * ((square * (-17.0f / 315)) + (2.0f / 15))) - (1.0f / 3))) + 1.0f;
-  return select(abs(x) < 0.25f, x * series,
-                1.0f - fast_divide(2.0f, fast_exp2(x * (2 * kLog2E)) + 1.0f));
+/// Returns tanh(x) to within 5e-6 of its value, from the power at which 2^power = exp(2x).
+Expr fast_tanh(const Expr& power) {
+  constexpr float kToX = std::numbers::ln2_v<float> / 2;
+  // The general formula cancels near 0, where x - x^3 / 3 is enough.
+  const Expr series = power * ((power * power * (kToX * kToX * kToX / -3)) + kToX);
+  const Expr general = (fast_reciprocal(fast_exp2(power) + 1.0f) * -2.0f) + 1.0f;
+  return select(abs(power) < 0.0625f / kToX, series, general);
 }
 
 }  // namespace
@@ -56,7 +54,7 @@ dsl::BlockOptions TileScorer::with_fast_math(dsl::BlockOptions options) {
         const Expr power = (x - peak) * ARG(temperature_in_bits);
         return fast_exp2(Halide::Internal::is_const_zero(headroom) ? power : power - headroom);
       },
-      fast_tanh_of_ratio};
+      [this](const Expr& x, const Expr& /*cap*/) { return fast_tanh(x * ARG(cap_exponent)); }};
   return options;
 }
 
@@ -93,7 +91,7 @@ Tile TileScorer::pairs(Tile of_rows, Tile of_keys) {
 }
 
 // Each step is behind a branch that the whole block takes or skips, so an unused one is free.
-Tiles TileScorer::adjust(Tiles scores) {
+Tiles TileScorer::adjust(Tiles scores, const Expr& may_be_rough) {
   // Products of f16 cannot overflow.
   if (half_.is_bfloat()) scores[0] = t_.map({scores[0]}, dsl::at_least(t_.x, dsl::kLowest));
   for (const dsl::Attention::Step& step : a_.steps) {
@@ -102,40 +100,74 @@ Tiles TileScorer::adjust(Tiles scores) {
     const Expr after = step.after(key_, row_);
     if (step.kind == abi::kAlibi) {
       scores[0] = map_in_panels(scores[0], needed, after);
+    } else if (step.kind == abi::kSoftcap && may_be_rough.defined()) {
+      scores[0] = change(needed && may_be_rough, scores[0], rough_softcap());
+      scores[0] = change(needed && !may_be_rough, scores[0], after);
     } else if (scores.size() > 1 && has_own_derivative(step)) {
       const Func derivative;
       derivative(a_.j, a_.i) = step.derivative;
       scores = t_.when(needed, scores, [&]() -> Tiles {
         return {t_.map({scores[0]}, after), t_.map(scores, t_.y * derivative(key_, row_))};
       });
+    } else if (step.kind == abi::kBias) {
+      scores[0] = t_.change(needed, scores[0], [&] { return add_bias(scores[0], after); });
     } else {
-      scores[0] = t_.change(needed, scores[0], [&] {
-        return step.kind == abi::kBias ? add_bias(scores[0], after) : t_.map({scores[0]}, after);
-      });
+      scores[0] = change(needed, scores[0], after);
     }
   }
   return scores;
 }
 
-Tile TileScorer::add_bias(Tile scores, const Expr& after) {
-  work_.mask.batch = t_.pin(ATTNC_VIEW(values_, AttendArgs, mask).batch);
-  for (const dsl::DType type : kMaskTypes) {
-    t_.scalars().given(a_.bias, func_of([&](const Expr& j, const Expr& i) {
-                         return work_.bias(i, work_.first_key() + j, std::array{type});
-                       }));
-    scores = map_in_panels(scores, ARG(mask_type) == static_cast<int>(type), after);
-  }
-  return scores;
+Tile TileScorer::change(const Expr& condition, Tile scores, const Expr& after) {
+  return t_.change(condition, scores, [&] { return t_.map({scores}, after); });
 }
 
-// The costliest steps take a branch for each panel, or ptxas would interleave all and spill. A
-// panel without keys can be skipped, since the band hides it.
+Expr TileScorer::rough_softcap() {
+  dsl::BlockOptions options = options_;
+  options.math.tanh_of_ratio = [this](const Expr& x, const Expr& /*cap*/) {
+    return rough_tanh(x * ARG(inverse_cap));
+  };
+  const dsl::Attention a(options);
+  const auto step = std::ranges::find(a.steps, abi::kSoftcap, &dsl::Attention::Step::kind);
+  t_.scalars().given(step->before, t_.x);
+  return step->after(key_, row_);
+}
+
+// A thread holds two neighbouring columns of a tile, so it reads both of their biases at once.
+Tile TileScorer::add_bias(Tile scores, const Expr& after) {
+  work_.mask.batch = t_.pin(ATTNC_VIEW(values_, AttendArgs, mask).batch);
+  const auto add = [&](bool in_pairs) {
+    Tile sum = scores;
+    for (const dsl::DType type : kMaskTypes) {
+      t_.scalars().given(a_.bias, func_of([&](const Expr& j, const Expr& i) {
+                           return in_pairs ? work_.paired_bias(i, j, type)
+                                           : work_.bias(i, work_.first_key() + j, std::array{type});
+                         }));
+      const Expr is_type = ARG(mask_type) == static_cast<int>(type);
+      // Only pairs that fit one register each can all be in flight at once.
+      const bool at_once = in_pairs && type != dsl::DType::f32;
+      sum = at_once ? change(is_type, sum, after) : map_in_panels(sum, is_type, after);
+    }
+    return sum;
+  };
+  if (keeps_ == Keeps::keys) return add(false);
+  scores = t_.change(work_.has_paired_bias(), scores, [&] { return add(true); });
+  return t_.change(!work_.has_paired_bias(), scores, [&] { return add(false); });
+}
+
+// The costliest steps take a branch for each panel, or ptxas would interleave all and spill. Where
+// the sums leave few registers, a branch takes half a panel. Columns without keys can be skipped,
+// since the band hides them.
 Tile TileScorer::map_in_panels(Tile scores, const Expr& condition, const Expr& after) {
-  for (int first = 0; first < tile::columns_of(scores); first += tile::kPanelColumns) {
+  constexpr int kHalf = tile::kPanelColumns / 2;
+  const int columns = tile::columns_of(scores);
+  const bool in_halves = keeps_ == Keeps::rows && columns > kHalf && accumulators(s_, head_) > 128;
+  for (int first = 0; first < columns; first += in_halves ? kHalf : tile::kPanelColumns) {
     const bool may_skip = first > 0 && keeps_ == Keeps::rows;
-    scores =
-        t_.change(may_skip ? condition && work_.has_key(work_.first_key() + first) : condition,
-                  scores, [&] { return t_.map_panel(scores, first / tile::kPanelColumns, after); });
+    const Expr element = in_halves ? select((t_.j & -kHalf) == first, after, t_.x) : after;
+    scores = t_.change(may_skip ? condition && work_.has_key(work_.first_key() + first) : condition,
+                       scores,
+                       [&] { return t_.map_panel(scores, first / tile::kPanelColumns, element); });
   }
   return scores;
 }

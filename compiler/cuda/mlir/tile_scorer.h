@@ -33,8 +33,9 @@ class TileScorer {
   static bool has_own_derivative(const dsl::Attention::Step& step) {
     return step.derivative.defined() && step.kind != abi::kScale;
   }
-  /// Takes {scores} to {logits}. A second tile is multiplied by those derivatives.
-  Tiles adjust(Tiles scores);
+  /// Takes {scores} to {logits}. A second tile is multiplied by those derivatives. Where
+  /// `may_be_rough` is given and holds, a soft cap takes the hardware's tanh.
+  Tiles adjust(Tiles scores, const Expr& may_be_rough = {});
   /// Computes `f`, a Func of a row or of a pair, from tiles that hold the Funcs which it reads. The
   /// result has the first one's shape.
   Tile compute(const Func& f, const std::vector<std::pair<Func, Tile>>& inputs);
@@ -71,7 +72,9 @@ class TileScorer {
 
  private:
   dsl::BlockOptions with_fast_math(dsl::BlockOptions options);
+  Tile change(const Expr& condition, Tile scores, const Expr& after);
   Tile map_in_panels(Tile scores, const Expr& condition, const Expr& after);
+  Expr rough_softcap();
   Tile add_bias(Tile scores, const Expr& after);
 };
 

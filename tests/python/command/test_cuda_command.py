@@ -3,7 +3,10 @@
 import json
 import os
 import re
+import shutil
 import sys
+import sysconfig
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -31,8 +34,9 @@ def test_every_stock_kernel_assembles_whole_and_without_spills(tmp_path):
         files.append(tmp_path / (re.search(rb"\.entry (\w+)", ptx)[1].decode() + ".ptx"))
         files[-1].write_bytes(ptx)
     tiles = {file: int(d[1]) for file in files if (d := re.search(r"_tile_d(\d+)", file.name))}
-    # Each type has three forward kernels and three backward ones, or four at the widest.
-    assert sorted(tiles.values()) == sorted([32, 64, 80, 96, 128, 192, 256] * 12 + [256] * 2)
+    # Each type has three forward kernels and three backward ones, and one more prefill at 128
+    # and backward kernel at 256.
+    assert sorted(tiles.values()) == sorted([32, 64, 80, 96, 128, 192, 256] * 12 + [128, 256] * 2)
     assert len(files) == len(tiles) + 9 * 4 + SHARED_KERNELS + 3 + 4
 
     small = [file for file in files if tiles.get(file, 256) <= 128 or "_project_" in file.name]
@@ -150,10 +154,19 @@ def test_example_specs_generate_and_assemble(tmp_path, spec):
 @pytest.mark.rehearsal
 def test_the_gpu_check_runs_from_its_folder(tmp_path):
     folder, output = tmp_path / "folder", tmp_path / "output"
-    pack = sys.executable, ROOT / "tools" / "gpu_check" / "pack.py", folder, "--candidates"
+    packer = sys.executable, ROOT / "tools" / "gpu_check" / "pack.py"
+    pack = *packer, sysconfig.get_python_version(), folder, "--candidates"
+    assert "usage" in run(ROOT / "tools" / "gpu-check", folder, status=2)
+    assert "not built for Python 3.1" in run(*packer, "3.1", folder, status=1)
     assert "the limit is 1" in run(*pack, "0", "--limit", "1", status=1)
     assert not folder.exists()
+    folder.mkdir()
+    (folder / "stale").touch()
+    assert "holds something else" in run(*pack, "0", status=1)
+    (folder / "binaries.tar.gz").touch()
     run(*pack, "1")
+    assert not (folder / "stale").exists()
+    packed = {*folder.iterdir(), folder / "__pycache__"}
 
     sanitizer = tmp_path / "compute-sanitizer"
     sanitizer.write_text('#!/bin/sh\n[ "$2" != "$FAULTY" ] || kill -SEGV $$\nshift 6\nexec "$@"\n')
@@ -168,7 +181,7 @@ def test_the_gpu_check_runs_from_its_folder(tmp_path):
         printed = run(
             sys.executable,
             folder / "check.py",
-            "--rehearse",
+            *("--rehearse", "--budget", "36000"),
             "-o",
             output,
             *flags,
@@ -177,21 +190,47 @@ def test_the_gpu_check_runs_from_its_folder(tmp_path):
             status=status,
         )
         assert "x cudnn" in printed
-        return json.loads((output / "results.json").read_text())
+        assert set(folder.iterdir()) <= packed
+        assert {f.name for f in output.iterdir()} == {"logs.tar.gz", "results.json", "tuning.jsonl"}
+        with tarfile.open(output / "logs.tar.gz") as archive:
+            logs = {entry.name: archive.extractfile(entry).read().decode() for entry in archive}
+        return json.loads((output / "results.json").read_text()), logs, printed
 
-    results = check()
+    results, logs, _ = check()
+    assert list(results["verdicts"])[:2] == ["prefill", "decode"]
     assert set(results["verdicts"].values()) == {"passed"}
-    assert len(results["verdicts"]) == 16
+    assert len(results["verdicts"]) == 18
     timed = {row["shape"] + row["target"]: set(row["attnc"]) for row in results["seconds"]}
     assert sum(each == {"default", "candidate0.so"} for each in timed.values()) == 6
     assert {"training", "layer", "layer step"} < {name.split(":")[0] for name in timed}
-    assert "warp groups" in (output / "python-sm_90a.log").read_text()
-    for binary in [folder / "binaries" / "attnc_gpu_cases", *folder.glob("binaries/*.so")]:
+    assert "warp groups" in logs["python-sm_90a.log"]
+    binaries = tmp_path / "binaries"
+    shutil.unpack_archive(folder / "binaries.tar.gz", binaries)
+    for binary in [binaries / "attnc_gpu_cases", *binaries.glob("*.so")]:
         needed = re.findall(r"NEEDED\s+(\S+?)\.so", run("objdump", "-p", binary))
         assert set(needed) <= {"libc", "libm", "ld-linux-x86-64"}
-    after_a_crash = check("--parts", "memcheck", "racecheck", status=1, FAULTY="memcheck")
-    assert after_a_crash["verdicts"] == {"memcheck": "FAILED", "racecheck": "passed"}
-    assert set(check("--budget", "0", status=2)["verdicts"].values()) == {"not run"}
+    results, _, _ = check("--parts", "memcheck", "racecheck", status=1, FAULTY="memcheck")
+    assert results["verdicts"] == {"memcheck": "FAILED", "racecheck": "passed"}
+    assert set(check("--budget", "0", status=2)[0]["verdicts"].values()) == {"not run"}
+
+    # A candidate's illegal address costs only its own timings.
+    faulty = {"STAND_IN_FAULTY_KERNEL": "candidate_groups"}
+    results, _, printed = check("--parts", "tune-sm_90a-64", status=1, **faulty)
+    assert "    FAILED: candidate0.so" in printed
+    assert [set(row["attnc"]) for row in results["seconds"]] == [{"default"}]
+
+    # Neither does a case's, or its hang, fail the cases after it.
+    cases = sys.executable, folder / "cases.py"
+    some = "OnGpu.ABadSlope*/cuda*"
+    env |= {"ATTNC_CHECK_BINARIES": str(binaries)}
+    printed = run(*cases, some, env=env | {"STAND_IN_FAULTY_KERNEL": "plain_d32"}, status=1)
+    assert printed.endswith("these failed: OnGpu.ABadSlopeOrSinkMakesItsHeadNaN/cuda\n")
+    assert printed.count("[       OK ]") == 4
+    hangs = 'case $1 in *NaN/cuda:*) echo "[ RUN      ] ${1#*=}" | cut -d: -f1; exec sleep 99; esac'
+    wrapper = "sh", "-c", hangs + '; exec "$0" "$1"'
+    printed = run(*cases, "--patience", "10", some, *wrapper, env=env, status=1)
+    assert printed.endswith("these failed: OnGpu.ABadSlopeOrSinkMakesItsHeadNaN/cuda\n")
+    assert printed.count("[       OK ]") == 4
 
     # Timings in the emulator mean nothing, so a winner is planted.
     code = """if True:
@@ -199,7 +238,8 @@ def test_the_gpu_check_runs_from_its_folder(tmp_path):
         times = {"attnc": {"default": 2, "candidate0.so": 1}, "dim": 64}
         kernels = {"sm_90": "decode", "sm_90a": "prefill"}
         rows = [times | {"target": target, "kernel": kernels[target]} for target in kernels]
-        print(winners.tune(rows, json.load(open("binaries/candidates.json")), "A GPU"), end="")"""
+        candidates = json.load(open("../binaries/candidates.json"))
+        print(winners.tune(rows, candidates, "A GPU"), end="")"""
     (output / "tuning.jsonl").write_text(run(sys.executable, "-c", code, cwd=folder))
     flags = "--name", "demo", "--head-dim", "64", "--dtype", "f16", "--target", "sm_90a"
     assert (

@@ -72,6 +72,65 @@ TEST_P(OnGpu, ADenseMaskSkipsTheTilesThatItHides) {
   }
 }
 
+TEST_P(OnGpu, AMaskOfEachTypeAndAlignment) {
+  for (const attnc_dtype stored : {ATTNC_BOOL, ATTNC_F16, ATTNC_BF16, ATTNC_F32}) {
+    for (const auto& [first, pitch] : {std::pair{0, 142}, {1, 142}, {0, 141}}) {
+      AttentionArgs args = make({.heads = 2, .kv_heads = 1, .q = 20, .kv = 139});
+      args.mask = slice(memory.poisoned(stored, {1, 2, 20, pitch}), 3, first, 139);
+      fill(args.mask, [&](int64_t, int64_t h, int64_t i, int64_t j) {
+        const auto n = static_cast<double>((h + (3 * i) + (j * j)) % 7);
+        return stored == ATTNC_BOOL || n > 0 ? std::ceil(n / 3) : -kInfinity;
+      });
+      EXPECT_TRUE(matches_reference(args)) << stored << " " << first << " " << pitch;
+    }
+  }
+}
+
+// On warp groups, the widest head takes these steps in halves of a panel.
+TEST_P(OnGpu, AMaskAndSlopesOnTheWidestHead) {
+  for (const int64_t keys : {90, 101}) {
+    AttentionArgs args = make({.q = 33, .kv = keys, .dim = 256});
+    args.mask = memory.normal(ATTNC_F32, {1, 1, 33, keys});
+    args.alibi_slopes = memory.copy<float>({0.05});
+    EXPECT_TRUE(matches_reference(args)) << keys;
+  }
+}
+
+// Without a log-sum-exp, bf16 takes the hardware's tanh. Keys that are few do not average its
+// error.
+TEST_P(OnGpu, ASoftCapOfAnySize) {
+  for (const float cap : {1e-30f, 0.5f, 8.0f, 50.0f, 400.0f, 1e30f}) {
+    AttentionArgs args = make({.q = 40, .kv = 5});
+    args.softcap = cap;
+    EXPECT_TRUE(matches_reference(args)) << cap;
+    args.lse = {};
+    fill(args.out, kNaN);
+    run(args, options);
+    EXPECT_LE(reference::compare(args).output.relative(), bound(type)) << cap;
+  }
+}
+
+// The sequences have from none to three tiles of rows, and from one part to many.
+TEST_P(OnGpu, DecodeSplitsUnevenLengths) {
+  AttentionArgs args = make({.heads = 4, .kv_heads = 2, .q = 24, .kv = 3000, .dim = 32});
+  args.sequences = 5;
+  args.q_starts = memory.copy<int32_t>({0, 0, 1, 21, 23, 24});
+  args.causal = 1;
+  for (const std::vector<int32_t>& starts : {std::vector{0, 900, 1000, 2200, 2200, 3000},
+                                             {0, 0, 2900, 2950, 2990, 3000},
+                                             {0, 0, 0, 0, 0, 0}}) {
+    args.kv_starts = memory.copy(starts);
+    EXPECT_TRUE(matches_reference(args)) << starts[2];
+  }
+  args = make({.batch = 3, .heads = 2, .kv_heads = 1, .q = 12, .kv = 1600, .dim = 32});
+  args.kv_lengths = memory.copy<int32_t>({530, 20, 1600});
+  args.mask = memory.normal(ATTNC_F32, {3, 1, 1, 1600});
+  EXPECT_TRUE(matches_reference(args));
+  args.has_window = 1;
+  args.window_left = 600;
+  EXPECT_TRUE(matches_reference(args));
+}
+
 ATTNC_ON(GpuBackward, "cuda", "cuda_f16", "cuda_bf16");
 
 TEST_P(GpuBackward, LengthsAroundEveryTileEdge) {

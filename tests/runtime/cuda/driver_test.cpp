@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "runtime/call/library.h"
+#include "runtime/cuda/device.h"
 #include "tests/emulator/stand_in.h"
 #include "tests/support/tester.h"
 #include "tools/reference/attention.h"
@@ -132,6 +133,82 @@ TEST_F(Cuda, EachProblemGetsItsKernels) {
               ElementsAre(HasSubstr("plain_d64")));
   EXPECT_THAT(kernels_run_by(make({.q = 9, .dim = 72})), ElementsAre(HasSubstr("plain_any")));
   EXPECT_THAT(kernels_run_by(make_args(memory, {.q = 9})), ElementsAre(HasSubstr("plain_d64")));
+}
+
+// A block of decode takes 52 KB at this dimension.
+TEST_F(Cuda, KeysAreSplitAmongAsManyBlocksAsFit) {
+  const AttentionArgs args = make({.kv = 9000, .dim = 128});
+  for (const auto& [ordinal, each] : {std::pair{kSm80, 3}, {kSm90, 4}, {kSm86, 1}}) {
+    gpu.emplace(ordinal);
+    ASSERT_EQ(kernels_run_by(args).size(), 2);
+    EXPECT_EQ(driver.launches[0].blocks, each * stand_in::kGpus.at(ordinal).multiprocessors);
+  }
+}
+
+TEST_F(Cuda, DecodeBalancesEachReplayByItsLengths) {
+  constexpr int64_t kBatch = 128;
+  AttentionArgs args = make({.kv = 32768});
+  const AttentionArgs queries = make({.batch = kBatch, .kv = 1});
+  args.q = queries.q, args.out = queries.out, args.lse = queries.lse;
+  for (attnc_tensor* shared : {&args.k, &args.v}) shared->shape[0] = kBatch, shared->strides[0] = 0;
+  auto* const lengths = memory.copy(std::vector<int32_t>(kBatch, 128));
+  args.kv_lengths = lengths;
+  args.stream = &args;
+  const Plan loaded(args, options);
+  driver = {.capturing = true};
+  check(attnc_attention(&args, &options));
+  driver.capturing = false;
+
+  for (const int longest : {0, 77, 127}) {
+    std::fill_n(lengths, kBatch, 128);
+    lengths[longest] = 32768;
+    driver.counters = {};
+    for (const auto& node : driver.graph) node();
+    EXPECT_LE(reference::compare(args).output.relative(), bound(type));
+    // The mean counts the blocks that have no work too.
+    EXPECT_LE(driver.counters.most_copied, 4 * driver.counters.copied / driver.launches[1].blocks);
+  }
+}
+
+TEST_F(Cuda, TwoBlocksOfPrefillFitEveryGpuUpToDimension128) {
+  const attnc_library& library = runtime::stock_library();
+  for (const Ordinal ordinal : {kSm80, kSm90, kSm86}) {
+    gpu.emplace(ordinal);
+    const runtime::cuda::Device device(options);
+    for (const int64_t dim : {32, 64, 80, 96, 128}) {
+      const abi::cuda::HeadKernels& head =
+          device.kernels().heads[runtime::choose_head(library, {ATTNC_F16, ATTNC_F16, dim, dim})];
+      const runtime::cuda::Function prefill = device.load(head.prefill[abi::kF16]);
+      EXPECT_GE(prefill.resident_blocks, 2 * device.gpu().multiprocessors) << dim;
+      EXPECT_EQ(prefill.kernel->rows, ordinal == kSm86 && dim == 128 ? 64 : 128) << dim;
+    }
+  }
+  for (const attnc_dtype stored : {ATTNC_F16, ATTNC_BF16}) {
+    AttentionArgs args = make({.heads = 2, .kv_heads = 1, .q = 70, .dim = 128, .type = stored});
+    args.causal = 1;
+    EXPECT_TRUE(matches_reference(args));
+  }
+}
+
+// These count PTX's instructions for each score, which are near to the machine's.
+TEST_F(Cuda, ASoftCapAndADenseMaskAreCheap) {
+  const auto cost = [&](const AttentionArgs& args) {
+    driver.counters = {};
+    run(args, options);
+    return static_cast<double>(driver.counters.instructions) * emulator::kLanes / (128 * 256);
+  };
+  AttentionArgs args = make({.q = 128, .kv = 256, .dim = 128, .type = ATTNC_BF16});
+  const double plain = cost(args);
+  args.softcap = 30;
+  EXPECT_LE(cost(args) - plain, 13);
+  args.lse = {};
+  EXPECT_LE(cost(args) - plain, 4);
+
+  // The cost of scanning the mask does not depend on its layout.
+  args.mask = slice(memory.normal(ATTNC_BF16, {1, 1, 128, 258}), 3, 0, 256);
+  const double in_pairs = cost(args);
+  args.mask = slice(memory.normal(ATTNC_BF16, {1, 1, 128, 257}), 3, 0, 256);
+  EXPECT_GE(cost(args) - in_pairs, 1);
 }
 
 TEST_F(Cuda, TensorCoreKernelsHaveNoBankConflicts) {
