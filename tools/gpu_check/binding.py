@@ -11,11 +11,13 @@ from unittest import mock
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from files import BINARIES
+from files import binary
 
-if not (BINARIES / "attnc" / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
-    sys.exit(f"FAILED: the folder was packed for another Python than {sys.version}; set PYTHON")
-sys.path.insert(0, str(BINARIES))
+if not binary(f"attnc/_native{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
+    sys.exit(
+        f"FAILED: pack the folder again, with tools/gpu-check {sysconfig.get_python_version()}"
+    )
+sys.path.insert(0, str(binary()))
 import attnc as attnc  # noqa: PLC0414 - models.py takes it from here.
 
 

@@ -12,13 +12,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from files import BINARIES
+from files import binary
 
 TOLERANCE = 1e-3
 PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 
 
-_runtime = ctypes.CDLL(str(BINARIES / "libattnc_timed.so"))
+_runtime = ctypes.CDLL(str(binary("libattnc_timed.so")))
 _runtime.attnc_last_error.restype = ctypes.c_char_p
 
 
@@ -68,7 +68,7 @@ class Problem:
 
     def attnc(self, target: str, candidate: str | None = None) -> Callable[[], object]:
         """Of the stock library, or of a candidate's. Raises RuntimeError if it is wrong."""
-        table = candidate and ctypes.CDLL(str(BINARIES / candidate)).candidate_library
+        table = candidate and ctypes.CDLL(str(binary(candidate))).candidate_library
         data = (ctypes.c_void_p * 4)(*(t.data_ptr() for t in (self.q, self.k, self.v, self.out)))
         sizes = (ctypes.c_int64 * 7)(*astuple(self.shape))
         plan, size = ctypes.c_void_p(), ctypes.c_size_t()

@@ -8,9 +8,10 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-HERE = Path(__file__).resolve().parent
+from files import ARCHIVE, HERE
+
 BUILD = HERE.parents[1] / "build"
 DIMS = (64, 128)
 TARGETS = ("sm_80", "sm_90", "sm_90a")
@@ -72,28 +73,40 @@ def gather(build: Path, count: int | None, into: Path) -> None:
     (into / "candidates.json").write_text(json.dumps(candidates))
 
 
+def fail(reason: str) -> NoReturn:
+    sys.exit(f"pack.py: error: {reason}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("version", help="of the Python beside the GPU, such as 3.12")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--build", type=Path, default=BUILD, help="where the binaries are")
     parser.add_argument("--candidates", type=int, help="take only the first so many")
     parser.add_argument("--limit", type=float, default=56, metavar="MIB")
     arguments = parser.parse_args()
+    folder: Path = arguments.folder
+    module = f"_native.cpython-{arguments.version.replace('.', '')}-*.so"
+    if not any((arguments.build / "python" / "attnc").glob(module)):
+        fail(f"{arguments.build} was not built for Python {arguments.version}")
+    if folder.exists() and any(folder.iterdir()) and not (folder / ARCHIVE.name).exists():
+        fail(f"{folder} would be replaced, but it holds something else; name a new folder")
     with tempfile.TemporaryDirectory() as scratch:
         binaries, packed = Path(scratch, "binaries"), Path(scratch, "packed")
         gather(arguments.build, arguments.candidates, binaries)
         shutil.copytree(
             HERE, packed, ignore=shutil.ignore_patterns("pack.py", "*.cpp", "__pycache__")
         )
-        with tarfile.open(packed / "binaries.tar.gz", "w:gz", compresslevel=3) as archive:
+        # With gzip, the stock kernels' three copies would hardly fit the limit.
+        with tarfile.open(packed / ARCHIVE.name, "w:xz", preset=1) as archive:
             archive.add(binaries, ".")
         size = sum(file.stat().st_size for file in packed.iterdir()) / 2**20
         if size > arguments.limit:
-            sys.exit(
-                f"pack.py: error: it takes {size:.1f} MiB, and the limit is {arguments.limit:g}"
-            )
-        shutil.copytree(packed, arguments.folder, dirs_exist_ok=True)
-    print(f"Packed {size:.0f} MiB. Beside the GPU, run: python3 {arguments.folder.name}/check.py")
+            fail(f"it takes {size:.1f} MiB, and the limit is {arguments.limit:g}")
+        if folder.exists():
+            shutil.rmtree(folder)
+        shutil.copytree(packed, folder)
+    print(f"Packed {size:.0f} MiB. Beside the GPU, run: python3 {folder.name}/check.py")
 
 
 if __name__ == "__main__":

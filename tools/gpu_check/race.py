@@ -1,13 +1,14 @@
-"""One part of the check: times one target and head dimension beside PyTorch."""
+"""One part of the check: checks and times one target and head dimension beside PyTorch."""
 
 import argparse
 import json
+import os
 import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
-from files import BINARIES
+from files import binary
 from kernels import Problem, Shape, enter_gpu, peer_seconds, seconds
 
 
@@ -29,37 +30,41 @@ def main() -> int:
     parser.add_argument("rows", type=Path, help="the file to append to")
     parser.add_argument("target")
     parser.add_argument("dim", type=int)
+    parser.add_argument("--only", choices=("prefill", "decode"))
+    parser.add_argument("--without", action="append", default=[], help="a candidate that failed")
     parser.add_argument("--tune", action="store_true", help="time the other schedules too")
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
     # These are PyTorch's reasons for refusing a back end.
     warnings.simplefilter("ignore", UserWarning)
     enter_gpu()
-    candidates = (
-        list(json.loads((BINARIES / "candidates.json").read_text())) if arguments.tune else []
-    )
-    failed = False
+    listed = json.loads(binary("candidates.json").read_text()) if arguments.tune else []
+    candidates = [name for name in listed if name not in arguments.without]
+    only = "prefill" if arguments.target == "sm_90a" else arguments.only
     for shape in shapes_for(arguments.dim, arguments.rehearse):
-        if (arguments.target, shape.kernel) == ("sm_90a", "decode"):
+        if only not in {None, shape.kernel}:
             continue
+        print(f"Timing {shape}", flush=True)
         problem = Problem(shape, "cpu" if arguments.rehearse else "cuda")
+        times = {"default": seconds(problem.attnc(arguments.target))}
+        for candidate in candidates:
+            try:
+                times[candidate] = seconds(problem.attnc(arguments.target, candidate))
+            except RuntimeError as error:
+                # If that was an illegal address, only a new process can use the GPU again.
+                print(f"FAILED: {candidate}: {error}", flush=True)
+                os.execv(sys.executable, [sys.executable, *sys.argv, "--without", candidate])
         row: dict[str, Any] = {
             "shape": str(shape),
             "target": arguments.target,
             "kernel": shape.kernel,
             "dim": shape.dim,
+            "flop": shape.flop,
+            "attnc": times,
         }
-        row |= {"flop": shape.flop} | peer_seconds(problem.peer)
-        row["attnc"] = {"default": seconds(problem.attnc(arguments.target))}
-        for candidate in candidates:
-            try:
-                row["attnc"][candidate] = seconds(problem.attnc(arguments.target, candidate))
-            except RuntimeError as error:
-                print(f"FAILED: {candidate}: {error}", flush=True)
-                failed = True
         with arguments.rows.open("a") as file:
-            file.write(json.dumps(row) + "\n")
-    return int(failed)
+            file.write(json.dumps(row | peer_seconds(problem.peer)) + "\n")
+    return 1 if arguments.without else 0
 
 
 if __name__ == "__main__":

@@ -163,7 +163,7 @@ def test_the_gpu_check_runs_from_its_folder(tmp_path):
     folder.mkdir()
     (folder / "stale").touch()
     assert "holds something else" in run(*pack, "0", status=1)
-    (folder / "binaries.tar.gz").touch()
+    (folder / "binaries.tar.xz").touch()
     run(*pack, "1")
     assert not (folder / "stale").exists()
     packed = {*folder.iterdir(), folder / "__pycache__"}
@@ -205,7 +205,7 @@ def test_the_gpu_check_runs_from_its_folder(tmp_path):
     assert {"training", "layer", "layer step"} < {name.split(":")[0] for name in timed}
     assert "warp groups" in logs["python-sm_90a.log"]
     binaries = tmp_path / "binaries"
-    shutil.unpack_archive(folder / "binaries.tar.gz", binaries)
+    shutil.unpack_archive(folder / "binaries.tar.xz", binaries)
     for binary in [binaries / "attnc_gpu_cases", *binaries.glob("*.so")]:
         needed = re.findall(r"NEEDED\s+(\S+?)\.so", run("objdump", "-p", binary))
         assert set(needed) <= {"libc", "libm", "ld-linux-x86-64"}
