@@ -20,6 +20,7 @@ add_library(onnxruntime-attnc MODULE
   values/host.cpp
   values/layer.cpp
   values/layout.cpp
+  values/list.cpp
   values/masking.cpp
   values/product.cpp
   values/scores.cpp

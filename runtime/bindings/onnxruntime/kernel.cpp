@@ -90,7 +90,9 @@ void Kernel::run(OrtKernelContext* context) const {
     const Slot& slot = slots[outputs_[i]];
     if (slot.is_delivered) continue;
     const auto& tensor = std::get<Tensor>(slot.item);
-    deliver(tensor, running.context.GetOutput(i, tensor.shape()).GetTensorMutableRawData());
+    const Shape& shape = tensor.shape();
+    deliver(tensor,
+            running.context.GetOutput(i, shape.data(), shape.size()).GetTensorMutableRawData());
   }
 }
 

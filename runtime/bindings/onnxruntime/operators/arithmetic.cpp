@@ -33,10 +33,10 @@ Step elementwise(Formula formula, Type type) {
     for (size_t i = 0; i < frame.input_count(); ++i) shape = broadcast(shape, frame.shape(i));
     std::vector<Operands> operands(size_of(shape));
     for (size_t i = 0; i < frame.input_count(); ++i) {
-      const std::vector<Number> numbers = numbers_in(frame.tensor(i).expanded(shape));
+      const List<Number> numbers = numbers_in(frame.tensor(i).expanded(shape));
       for (size_t n = 0; n < numbers.size(); ++n) operands[n].at(i) = numbers[n];
     }
-    std::vector<Number> results;
+    List<Number> results;
     for (const Operands& each : operands) {
       const Number result = formula(each);
       require(is_real(type) || std::isfinite(result), "an integer would be {}", result);
@@ -53,14 +53,14 @@ Step shape_of(const Node& node) {
         const auto place = [rank = std::ssize(shape)](int64_t axis) {
           return std::clamp<int64_t>(axis < 0 ? axis + rank : axis, 0, rank);
         };
-        const std::vector<Number> extents(shape.begin() + std::min(place(start), place(end)),
-                                          shape.begin() + place(end));
+        const List<Number> extents(shape.begin() + std::min(place(start), place(end)),
+                                   shape.begin() + place(end));
         frame.set(tensor_of(extents, kI64, {std::ssize(extents)}));
       };
 }
 
 void concatenate(const Frame& frame) {
-  std::vector<Number> all;
+  List<Number> all;
   for (size_t i = 0; i < frame.input_count(); ++i)
     std::ranges::copy(numbers_in(frame.tensor(i)), std::back_inserter(all));
   frame.set(tensor_of(all, frame.tensor(0).type, {std::ssize(all)}));

@@ -58,7 +58,9 @@ std::optional<Kind> attribute_of(const Node& node, std::string_view name) {
     if (attribute.GetName() != name) continue;
     Kind value{};
     if constexpr (std::is_same_v<Kind, Shape>) {
-      Ort::ThrowOnError(attribute.GetValueArray(value));
+      std::vector<int64_t> list;
+      Ort::ThrowOnError(attribute.GetValueArray(list));
+      value.assign(list.begin(), list.end());
     } else {
       Ort::ThrowOnError(attribute.GetValue(value));
     }
@@ -127,7 +129,10 @@ Value* Graph::value_of(Ort::ConstValueInfo info) {
     return &value;
   const auto tensor = Ort::ConstTypeInfo(described).GetTensorTypeAndShapeInfo();
   value.type = tensor.GetElementType();
-  if (tensor.HasShape()) value.shape = tensor.GetShape();
+  if (tensor.HasShape()) {
+    const std::vector<int64_t> shape = tensor.GetShape();
+    value.shape.emplace(shape.begin(), shape.end());
+  }
   return &value;
 }
 

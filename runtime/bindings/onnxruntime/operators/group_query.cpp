@@ -181,7 +181,7 @@ class GroupQueryAttention {
     require(fresh.extent(0) == std::ssize(band.offsets), "the keys have another batch");
     Tensor present = frame.make(past_input == kPastK ? 1 : 2, fresh.type, shape);
     const bool in_place = past && past->shape() == shape && past->data() == present.data();
-    const Tensor zero = tensor_of(std::vector<Number>(shape[3]), fresh.type, {shape[3]});
+    const Tensor zero = tensor_of(List<Number>(shape[3]), fresh.type, {shape[3]});
     for (int64_t b = 0; b < shape[0]; ++b) {
       const auto tokens = [&](const Tensor& t, int64_t from, int64_t to) {
         return t.sliced(0, b, 1).sliced(2, from, to - from);

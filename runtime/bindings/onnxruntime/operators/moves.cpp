@@ -138,8 +138,8 @@ Step gather(const Node& node) {
       frame.set(x.sliced(axis, indices[0], 1).reshaped(shape));
       return;
     }
-    const std::vector<Number> list = numbers_in(x);
-    std::vector<Number> chosen;
+    const List<Number> list = numbers_in(x);
+    List<Number> chosen;
     for (const int64_t index : indices) chosen.push_back(list[index]);
     frame.set(tensor_of(chosen, x.type, frame.shape(1)));
   };

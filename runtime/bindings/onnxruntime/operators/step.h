@@ -64,8 +64,9 @@ class Frame {
     const Tensor made = [&] {
       if (!slot || !slot->output) return Tensor::allocated(type, shape);
       slot->is_delivered = true;
-      return Tensor::at(context_->GetOutput(*slot->output, shape).GetTensorMutableRawData(), type,
-                        shape);
+      return Tensor::at(
+          context_->GetOutput(*slot->output, shape.data(), shape.size()).GetTensorMutableRawData(),
+          type, shape);
     }();
     set(made, i);
     return made;

@@ -24,7 +24,7 @@ int64_t heads_among(const Scores& s) {
   std::vector<const Tensor*> tensors = {&s.q, &s.k};
   for (const Term& term : s.terms) tensors.push_back(&term.values);
   for (const Tensor* tensor : tensors) {
-    const std::vector<Run> runs = tensor->layout.runs(0, std::ssize(lead));
+    const List<Run> runs = tensor->layout.runs(0, std::ssize(lead));
     if (runs.size() > 1) return count / runs.front().extent;
   }
   return count;
@@ -32,7 +32,7 @@ int64_t heads_among(const Scores& s) {
 
 /// How many times in a row each head is repeated, as exporters do to the heads of grouped keys.
 int64_t repeats_of_heads(const Tensor& t) {
-  const std::vector<Run> runs = t.layout.runs(1);
+  const List<Run> runs = t.layout.runs(1);
   return !runs.empty() && runs.back().stride == 0 ? runs.back().extent : 1;
 }
 

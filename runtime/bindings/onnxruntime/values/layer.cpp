@@ -100,7 +100,7 @@ WholeLayer::Stretch WholeLayer::stretch_of(const Tensor& matrix, const std::opti
   float largest = 0;
   for (int64_t h = 0; h < heads; ++h) {
     const Tensor head = matrix.sliced(1, h * dim, dim);
-    const std::vector<Number> gram = numbers_in(project(head.swapped(0, 1).as_floats(), head));
+    const List<Number> gram = numbers_in(project(head.swapped(0, 1).as_floats(), head));
     for (auto row = gram.begin(); row != gram.end(); row += dim) {
       const auto add = [](float sum, Number x) { return sum + std::abs(static_cast<float>(x)); };
       largest = std::max(largest, std::accumulate(row, row + dim, 0.0f, add));

@@ -75,8 +75,8 @@ void Layout::append(int64_t extent, std::span<const Run> runs) {
   if (extent > 1) runs_.insert(runs_.end(), runs.begin(), runs.end());
 }
 
-std::vector<Run> Layout::runs(int64_t first, int64_t last) const {
-  std::vector<Run> merged;
+List<Run> Layout::runs(int64_t first, int64_t last) const {
+  List<Run> merged;
   for (int64_t axis = first; axis < last; ++axis) {
     for (const Run& run : runs_of(axis)) {
       if (!merged.empty() && merged.back().stride == run.extent * run.stride) {
@@ -90,7 +90,7 @@ std::vector<Run> Layout::runs(int64_t first, int64_t last) const {
 }
 
 bool Layout::is_dense(int64_t first) const {
-  const std::vector<Run> all = runs(first, rank());
+  const List<Run> all = runs(first, rank());
   return all.empty() || (all.size() == 1 && all[0].stride == 1);
 }
 
@@ -138,7 +138,7 @@ std::optional<Layout> Layout::reshaped(const Shape& shape) const {
   Layout result;
   result.shape_ = shape;
   result.offset_ = offset_;
-  std::vector<Run> left = runs();
+  List<Run> left = runs();
   for (int64_t needed : std::views::reverse(shape)) {
     while (needed > 1) {
       Run& run = left.back();

@@ -4,11 +4,12 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <vector>
+
+#include "runtime/bindings/onnxruntime/values/list.h"
 
 namespace attnc::ort {
 
-using Shape = std::vector<int64_t>;
+using Shape = List<int64_t>;
 
 int64_t size_of(std::span<const int64_t> shape);
 /// Follows NumPy's rule.
@@ -49,9 +50,9 @@ class Layout {
   int64_t offset() const { return offset_; }
 
   /// The fewest runs that walk the axes from `first` up to `last`. None has an extent of 1.
-  std::vector<Run> runs(int64_t first, int64_t last) const;
-  std::vector<Run> runs(int64_t axis) const { return runs(axis, axis + 1); }
-  std::vector<Run> runs() const { return runs(0, rank()); }
+  List<Run> runs(int64_t first, int64_t last) const;
+  List<Run> runs(int64_t axis) const { return runs(axis, axis + 1); }
+  List<Run> runs() const { return runs(0, rank()); }
 
   /// Whether the axes from `first` on fill a block of memory in order.
   bool is_dense(int64_t first = 0) const;
@@ -71,7 +72,7 @@ class Layout {
   void append(int64_t extent, std::span<const Run> runs);
 
   Shape shape_;
-  std::vector<Run> runs_;  // of every axis in turn; an empty tensor has none
+  List<Run> runs_;  // of every axis in turn; an empty tensor has none
   int64_t offset_ = 0;
 };
 

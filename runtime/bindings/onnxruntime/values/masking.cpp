@@ -163,7 +163,7 @@ Masking::Row Masking::scan_row(int64_t row, const std::vector<float>& mask) cons
 // Where all of a row's past has the lowest float, its future ties with that, and gets weight too.
 void Masking::make_future_a_term() {
   const int64_t queries = scores_[2];
-  std::vector<Number> is_future(queries + scores_[3]);
+  List<Number> is_future(queries + scores_[3]);
   std::fill(
       is_future.begin() + std::min<int64_t>(queries + band_.offsets[0], std::ssize(is_future)),
       is_future.end(), 1);

@@ -95,7 +95,8 @@ Tensor Tensor::pending(std::shared_ptr<const Source> source, Type type, Shape sh
 
 Tensor Tensor::of(Ort::ConstValue value) {
   const Ort::TensorTypeAndShapeInfo info = value.GetTensorTypeAndShapeInfo();
-  return at(value.GetTensorRawData(), info.GetElementType(), info.GetShape());
+  const std::vector<int64_t> shape = info.GetShape();
+  return at(value.GetTensorRawData(), info.GetElementType(), {shape.begin(), shape.end()});
 }
 
 std::byte* Tensor::data() const {
@@ -209,9 +210,9 @@ void copy(const Tensor& from, const Tensor& to) {
   }
 }
 
-std::vector<Number> numbers_in(const Tensor& tensor) {
-  std::vector<Number> numbers(tensor.size());
-  const std::vector<Run> runs = tensor.layout.runs();
+List<Number> numbers_in(const Tensor& tensor) {
+  List<Number> numbers(tensor.size());
+  const List<Run> runs = tensor.layout.runs();
   with_element(tensor.type, [&]<class Element>(Element*) {
     const auto* const elements = reinterpret_cast<const Element*>(tensor.data());
     for (int64_t i = 0; i < std::ssize(numbers); ++i)
@@ -221,11 +222,11 @@ std::vector<Number> numbers_in(const Tensor& tensor) {
 }
 
 Shape integers_in(const Tensor& tensor) {
-  const std::vector<Number> numbers = numbers_in(tensor);
+  const List<Number> numbers = numbers_in(tensor);
   return {numbers.begin(), numbers.end()};
 }
 
-Tensor tensor_of(const std::vector<Number>& numbers, Type type, Shape shape) {
+Tensor tensor_of(const List<Number>& numbers, Type type, Shape shape) {
   Tensor result = Tensor::allocated(type, std::move(shape));
   with_element(type, [&]<class Element>(Element*) {
     std::ranges::transform(numbers, reinterpret_cast<Element*>(result.data()),

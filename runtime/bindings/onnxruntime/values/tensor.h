@@ -107,7 +107,7 @@ class Rows {
   Type type_;
   float factor_;
   int64_t bytes_, width_, count_;
-  std::vector<Run> rows_, columns_;
+  List<Run> rows_, columns_;
   bool dense_;
 };
 
@@ -118,8 +118,8 @@ void copy(const Tensor& from, const Tensor& to);
 using Number = long double;
 
 /// These are for small tensors, such as shapes and scales.
-std::vector<Number> numbers_in(const Tensor& tensor);
+List<Number> numbers_in(const Tensor& tensor);
 Shape integers_in(const Tensor& tensor);
-Tensor tensor_of(const std::vector<Number>& numbers, Type type, Shape shape);
+Tensor tensor_of(const List<Number>& numbers, Type type, Shape shape);
 
 }  // namespace attnc::ort
