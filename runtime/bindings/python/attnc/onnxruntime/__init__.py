@@ -82,10 +82,17 @@ def session(
     `model` is a path or bytes. `arithmetic` permits a narrower one than f32, such as "i16".
     """
     settings = _prepare(arithmetic, options.intra_op_num_threads if options else 0)
+    providers: list[object] | None = [(PROVIDER, settings), "CPUExecutionProvider"]
+    # Early releases take a plug-in only through the options, which cannot be copied.
+    if PROVIDER not in onnxruntime.get_available_providers():
+        options, providers = options or onnxruntime.SessionOptions(), None
+        if options.has_providers():
+            raise ValueError(
+                f"with ONNX Runtime {onnxruntime.__version__}, each session needs new options"
+            )
+        options.add_provider_for_devices(_devices(), settings)
     # With its fallback, ONNX Runtime would answer an error by going on without attnc.
-    return onnxruntime.InferenceSession(
-        model, options, providers=[(PROVIDER, settings), "CPUExecutionProvider"], enable_fallback=0
-    )
+    return onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=0)
 
 
 def inspect(model: _Model) -> Report:
