@@ -18,6 +18,7 @@ add_library(attnc_dsl STATIC
   algorithm/dropout.cpp
   algorithm/gradient.cpp
   algorithm/layer.cpp
+  algorithm/omission.cpp
   algorithm/statistics.cpp
   scalar/internals.cpp
   scalar/interval.cpp

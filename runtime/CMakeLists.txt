@@ -28,6 +28,7 @@ add_library(attnc_runtime OBJECT
   cpu/backward/plan.cpp
   cpu/backward/relay.cpp
   cpu/backward/worker.cpp
+  cpu/cache/centres.cpp
   cpu/cache/converter.cpp
   cpu/cache/layer_cache.cpp
   cpu/cache/page_pool.cpp
@@ -35,7 +36,10 @@ add_library(attnc_runtime OBJECT
   cpu/cache/saved_cache.cpp
   cpu/cache/storage.cpp
   cpu/dispatch.cpp
+  cpu/forward/budgets.cpp
+  cpu/forward/kept_values.cpp
   cpu/forward/merge.cpp
+  cpu/forward/omitting_walk.cpp
   cpu/forward/plan.cpp
   cpu/forward/task_list.cpp
   cpu/forward/worker.cpp

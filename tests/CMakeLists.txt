@@ -64,9 +64,11 @@ add_executable(attnc_tests
   runtime/call/validation_test.cpp
   runtime/cpu/arithmetic_test.cpp
   runtime/cpu/blocks_test.cpp
+  runtime/cpu/cache_types_test.cpp
   runtime/cpu/heads_test.cpp
   runtime/cpu/paged_cache_test.cpp
   runtime/cpu/sparse_test.cpp
+  runtime/cpu/tolerance_test.cpp
   runtime/cpu/unordered_sum_test.cpp
   tools/formats_test.cpp
   tools/shape_test.cpp)

@@ -227,6 +227,7 @@ class TargetPlanner {
     add<cpu::scan_mask>(table.scan_mask, "scan_mask");
     add<cpu::softmax>(table.steps.softmax[Arithmetic::f32], "softmax", Arithmetic::f32);
     add<cpu::drop>(table.steps.drop, "drop", false);
+    add<cpu::rank>(table.rank, "rank");
     add<cpu::merge>(table.merge, "merge");
     add<cpu::from_logit>(table.from_logit, "from_logit");
     add<cpu::to_logit>(table.to_logit, "to_logit");

@@ -194,6 +194,15 @@ struct SoftmaxArgs {
   int32_t rows, vectors, headroom;
 };
 
+/// Ranks a tile's keys, in the names of dsl/algorithm/omission.h.
+struct RankArgs {
+  static constexpr int kLimits = 4;
+
+  const float *weights, *inverse_budgets, *limits;
+  float *ranks, *costs;
+  int32_t rows, vectors;
+};
+
 /// What a row's dropout decisions are hashed from.
 using Stream = std::array<uint32_t, 2>;
 

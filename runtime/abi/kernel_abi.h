@@ -114,6 +114,7 @@ struct TargetKernels {
   ByArithmetic<Quantisers> quantisers;
   /// Decode on a quantised cache's own integers, for any head dimensions in whole blocks.
   ByArithmetic<std::array<Products, kTypeCount>> integer_decode;
+  Kernel<RankArgs> rank;
   Kernel<MergeArgs> merge;
   Kernel<RowArgs> from_logit, to_logit;
   Kernel<SummariseArgs> summarise;

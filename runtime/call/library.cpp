@@ -76,6 +76,12 @@ void require_cache_type(const attnc_library& library, attnc_dtype type) {
       library.name, type_name(type), types_in(library.cache_types));
 }
 
+std::string name_cache_types(const Signature& signature) {
+  const std::string keys(type_name(signature.cache_type));
+  if (signature.value_type == signature.cache_type) return keys;
+  return fmt::format("{} and {}", keys, type_name(signature.value_type));
+}
+
 void refuse_backward(const attnc_library& library) {
   unsupported(
       "library '{}' was generated without a backward pass; add 'backward = true' to its spec, or "
@@ -84,7 +90,8 @@ void refuse_backward(const attnc_library& library) {
 }
 
 size_t choose_head(const attnc_library& library, const Signature& signature) {
-  const auto [type, cache_type, dim, value_dim] = signature;
+  const int64_t dim = signature.dim;
+  const int64_t value_dim = signature.value_dim;
   const auto all = heads_of(library);
   for (size_t i = 0; i < all.size(); ++i) {
     if (all[i].dim == dim && (all[i].value_dim == value_dim || value_dim == 0)) return i;
@@ -105,9 +112,8 @@ size_t choose_head(const attnc_library& library, const Signature& signature) {
 
 std::string describe(const attnc_library& library, const Signature& signature) {
   std::string text(type_name(signature.query_type));
-  if (signature.cache_type != signature.query_type) {
-    text += fmt::format(" with {} cache", type_name(signature.cache_type));
-  }
+  if (signature.cache_type != signature.query_type || signature.value_type != signature.query_type)
+    text += fmt::format(" with {} cache", name_cache_types(signature));
   const abi::HeadShape& head = library.heads[choose_head(library, signature)];
   return text + (head.dim == 0 ? ", general kernel"
                                : ", specialised for head dimension " + label_of(head));

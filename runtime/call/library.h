@@ -18,6 +18,7 @@ inline constexpr int64_t kMaxHeadDim = 576;
 struct Signature {
   attnc_dtype query_type, cache_type;
   int64_t dim, value_dim;
+  attnc_dtype value_type = cache_type;  ///< `cache_type` is that of the keys.
 
   bool operator==(const Signature&) const = default;
 };
@@ -31,6 +32,9 @@ const attnc_library& checked_library(const attnc_options& options);
 /// weights, and the second for keys and values.
 void require_type(const attnc_library& library, attnc_dtype type);
 void require_cache_type(const attnc_library& library, attnc_dtype type);
+
+/// Returns "f16", or "q8_0 and q4_0" if the values have another type than the keys.
+std::string name_cache_types(const Signature& signature);
 
 [[noreturn]] void refuse_backward(const attnc_library& library);
 

@@ -39,6 +39,7 @@ void check_scalars(const attnc_attention_args& a) {
   // With a larger cap, an ordinary score divided by it would be denormal and flush to zero.
   require(a.softcap == 0 || (std::isnormal(a.softcap) && a.softcap > 0 && a.softcap <= 1e30f),
           "softcap is {}; it must be positive and at most 1e30, or 0 for none", a.softcap);
+  check_tolerance(a.tolerance);
 }
 
 }  // namespace
@@ -50,7 +51,8 @@ attnc_attention_args checked_attention_options(const attnc_layer_config& config)
                                         .softcap = config.softcap,
                                         .has_window = config.has_window,
                                         .window_left = config.window_left,
-                                        .window_right = config.window_right};
+                                        .window_right = config.window_right,
+                                        .tolerance = config.tolerance};
   check_scalars(options);
   return options;
 }
@@ -72,6 +74,10 @@ void check_window(bool has_window, int64_t left, int64_t right) {
           "window_left or window_right is set, but has_window is 0");
   require(left >= -1 && right >= -1,
           "the window is ({}, {}); each side must be at least 0, or -1 for no bound", left, right);
+}
+
+void check_tolerance(float tolerance) {
+  require(tolerance >= 0 && tolerance <= 1, "tolerance is {}; it must be from 0 to 1", tolerance);
 }
 
 void check_slopes_and_sinks(const float* alibi_slopes, const float* sinks, int64_t heads) {
@@ -122,7 +128,7 @@ void Problem::check_keys() {
   check_cache_type(k.dtype, "k", k.shape[kColumn]);
   require(k.shape[kColumn] == signature.dim, "k has head dimension {}, but q has {}",
           k.shape[kColumn], signature.dim);
-  signature.cache_type = k.dtype;
+  signature.cache_type = signature.value_type = k.dtype;
   extents.kv_heads = k.shape[kHead];
   extents.kv_length = k.shape[kRow];
   require(extents.group() * extents.kv_heads == extents.heads,
@@ -153,8 +159,7 @@ void Problem::check_keys() {
 void Problem::check_values() {
   check_layout(args.v, "v");
   signature.value_dim = args.v.shape[kColumn];
-  require(args.v.dtype == args.k.dtype, "v is {}, but k is {}; they must have one type",
-          type_name(args.v.dtype), type_name(args.k.dtype));
+  signature.value_type = args.v.dtype;
   check_cache_type(args.v.dtype, "v", signature.value_dim);
   check_shape(args.v, "v", shape_like(args.k, signature.value_dim));
   require(signature.value_dim > 0, "v has head dimension 0; it must be at least 1");
@@ -217,8 +222,16 @@ void Problem::start_pages_at(const int32_t* first_pages) {
 }
 
 bool Problem::values_are_in_keys() const {
-  return args.v.data == args.k.data && signature.value_dim <= signature.dim &&
-         std::ranges::equal(args.v.strides, args.k.strides);
+  return args.v.data == args.k.data && args.v.dtype == args.k.dtype &&
+         signature.value_dim <= signature.dim && std::ranges::equal(args.v.strides, args.k.strides);
+}
+
+const float* Problem::needed_centres(const attnc_library& library, const Sequence& s) const {
+  const bool can_tell =
+      is_present(args.lse) || args.sinks || args.softcap != 0 || library.reads_scores;
+  if (!key_centres_ || !can_tell) return nullptr;
+  const std::span<const float> all = key_centres_->centres(s.index);
+  return all.empty() ? nullptr : &all[first_centre_ * signature.dim];
 }
 
 Problem::PackedAxes Problem::packed_axes() const {
@@ -341,13 +354,14 @@ void Problem::check_sequence(int64_t b) const {
 }
 
 void Problem::check_within(const Signature& planned, const Extents& largest) const {
-  const auto& [query_type, cache_type, dim, value_dim] = planned;
   const Signature& given = signature;
-  require(given == planned,
-          "the plan is for {} queries, {} keys and dimensions {} and {}, but the call has {}, {}, "
-          "{} and {}; make another plan",
-          type_name(query_type), type_name(cache_type), dim, value_dim, type_name(given.query_type),
-          type_name(given.cache_type), given.dim, given.value_dim);
+  if (given != planned) {
+    throw_invalid(
+        "the plan is for {} queries, {} keys and dimensions {} and {}, but the call has {}, {}, "
+        "{} and {}; make another plan",
+        type_name(planned.query_type), name_cache_types(planned), planned.dim, planned.value_dim,
+        type_name(given.query_type), name_cache_types(given), given.dim, given.value_dim);
+  }
   const Extents& e = extents;
   require(
       e.heads == largest.heads && e.kv_heads == largest.kv_heads,

@@ -7,6 +7,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "runtime/base/range.h"
@@ -42,6 +43,7 @@ struct Sequence {
 
 /// Attention shares these checks with the layer and the caches.
 void check_window(bool has_window, int64_t left, int64_t right);
+void check_tolerance(float tolerance);
 void check_slopes_and_sinks(const float* alibi_slopes, const float* sinks, int64_t heads);
 void check_starts(const int32_t* starts, std::string_view name, int64_t sequences, int64_t rows);
 
@@ -56,6 +58,16 @@ struct HeadNames {
 };
 
 class DistanceBias;
+
+/// What a quantised cache has subtracted from its keys.
+class KeyCentres {
+ public:
+  /// Returns a key for each head of batch entry `b`, or none if its keys are as they were given.
+  virtual std::span<const float> centres(int64_t b) const = 0;
+
+ protected:
+  ~KeyCentres() = default;
+};
 
 class Problem {
  public:
@@ -112,6 +124,37 @@ class Problem {
       return t->strides[kHead] * element_size(t->dtype) == row_bytes(*t);
     });
   }
+
+  /// Whether a page's keys of all the heads lie one head after another, and so do its values.
+  bool has_heads_in_pages() const {
+    return args.page_table && has_dense_rows() &&
+           std::ranges::all_of(std::array{&args.k, &args.v}, [](const attnc_tensor* t) {
+             return t->strides[kHead] == t->shape[kRow] * t->strides[kRow];
+           });
+  }
+  /// Whether nothing lies between a head's keys, or between its values.
+  bool has_dense_rows() const {
+    return std::ranges::all_of(std::array{&args.k, &args.v}, [](const attnc_tensor* t) {
+      return t->strides[kRow] * element_size(t->dtype) == row_bytes(*t);
+    });
+  }
+
+  /// Whether a sequence uses its tolerance. With more rows or fewer keys, too few values could be
+  /// left out to repay the choice.
+  bool omits_values(const Sequence& s) const {
+    constexpr int64_t kTooFewKeys = 1024;
+    return args.tolerance > 0 && args.dropout == 0 && !has_indices() &&
+           rows_together(s.q_length) <= abi::kFewRows && band(s).size() > kTooFewKeys;
+  }
+
+  /// Says that the keys are those of a cache with these centres, from its head `first_head` on.
+  void centre_keys(const KeyCentres& centres, int64_t first_head) {
+    key_centres_ = &centres;
+    first_centre_ = first_head;
+  }
+  /// Returns the centre of each key head, or null if the results do not need them. A centre moves
+  /// all of a row's scores alike, and the softmax alone cannot tell.
+  const float* needed_centres(const attnc_library& library, const Sequence& s) const;
 
   /// With chosen keys, each query walks its own list, where it would have walked the keys.
   bool has_indices() const { return args.index_heads != 0; }
@@ -190,6 +233,8 @@ class Problem {
   int64_t first_page(const Sequence& s) const { return first_pages_ ? first_pages_[s.index] : 0; }
 
   const int32_t* first_pages_ = nullptr;
+  const KeyCentres* key_centres_ = nullptr;
+  int64_t first_centre_ = 0;
   Wants wants_;
   HeadNames names_;
   Reach reach_{};

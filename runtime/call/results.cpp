@@ -9,7 +9,7 @@ namespace attnc::runtime {
 namespace {
 
 void check_gradient_inputs(const attnc_attention_args& args, const attnc_gradient_args& g) {
-  if (args.page_table || is_quantised(args.k.dtype)) {
+  if (args.page_table || is_quantised(args.k.dtype) || is_quantised(args.v.dtype)) {
     unsupported(
         "a paged or quantised cache has no gradient; pass contiguous floating keys and values");
   }

@@ -83,23 +83,50 @@ Selection::Selection(const Backend& backend, const Signature& signature)
       signature(signature),
       head(backend.kernels->heads + choose_head(*backend.library, signature)) {
   require_cache_type(*backend.library, signature.cache_type);
-  choose(
-      backend.permitted(signature.query_type == ATTNC_BF16 && signature.cache_type == ATTNC_BF16));
+  require_cache_type(*backend.library, signature.value_type);
+  choose(backend.permitted(signature.query_type == ATTNC_BF16 &&
+                           signature.cache_type == ATTNC_BF16 &&
+                           signature.value_type == ATTNC_BF16));
 }
 
 void Selection::choose(Arithmetic arithmetic) {
   permitted = arithmetic;
   prefill = &fastest(head->prefill, permitted);
-  const abi::Type type = kernel_type(signature.cache_type);
+  decode = &decode_on(signature.cache_type);
+  decode_values = &decode_on(signature.value_type);
+}
+
+const abi::Products& Selection::decode_on(attnc_dtype cache_type) const {
+  const abi::Type type = kernel_type(cache_type);
   const bool whole_blocks =
       signature.dim % abi::kBlock == 0 && signature.value_dim % abi::kBlock == 0;
-  decode = nullptr;
   for (const Arithmetic each : at_least_as_exact(permitted)) {
-    const abi::Products& products = each == Arithmetic::f32
-                                        ? head->decode.at(type)
-                                        : backend.kernels->integer_decode[each].at(type);
-    if (!decode && products.score && (each == Arithmetic::f32 || whole_blocks)) decode = &products;
+    const abi::Products& products = backend.kernels->integer_decode[each].at(type);
+    if (products.score && whole_blocks) return products;
   }
+  if (!head->decode.at(type).score) {
+    unsupported(
+        "library '{}' has no {} kernels for dimensions {} and {}, which are not whole blocks",
+        backend.library->name, type_name(cache_type), signature.dim, signature.value_dim);
+  }
+  return head->decode.at(type);
+}
+
+// One row has too little arithmetic to hide the work between kernels, and omission has
+// more of that work. So both take longer blocks.
+abi::Blocking Selection::blocking_of(const abi::Products& products, const Problem& problem,
+                                     const Sequence& s) const {
+  constexpr int64_t kLightBlockBytes = 96 << 10;
+  abi::Blocking blocking = products.blocking;
+  const bool is_light = problem.rows_together(s.q_length) == 1 && !problem.has_indices();
+  if (&products != decode) return blocking;
+  const int64_t key_bytes = bytes_in(kernel_type(signature.cache_type), signature.dim) +
+                            bytes_in(kernel_type(signature.value_type), signature.value_dim);
+  while (is_light && 2 * blocking.key_block <= abi::kMaxKeyBlock &&
+         2 * key_bytes * blocking.key_block <= kLightBlockBytes)
+    blocking.key_block *= 2;
+  if (problem.omits_values(s)) blocking.key_block = abi::kMaxKeyBlock;
+  return blocking;
 }
 
 Selection Selection::in(Arithmetic arithmetic) const {

@@ -75,6 +75,9 @@ struct Selection {
   const abi::Products& for_extents(const Extents& e) const {
     return e.index_count > 0 ? for_rows(e.group()) : for_shape(e.q_length * e.group(), e.kv_length);
   }
+  /// How a sequence's walk with these products is cut.
+  abi::Blocking blocking_of(const abi::Products& products, const Problem& problem,
+                            const Sequence& s) const;
   /// The largest value among the schedules that may run, which scratch must have room for.
   int64_t largest(int32_t abi::Blocking::* field) const {
     if (backward) return backward->blocking.*field;
@@ -100,10 +103,12 @@ struct Selection {
   Arithmetic permitted = Arithmetic::f32;
   const abi::Products* prefill = nullptr;
   const abi::Products* decode = nullptr;
-  const abi::Backward* backward = nullptr;  ///< Null unless this is for the backward pass.
+  const abi::Products* decode_values = nullptr;  ///< These have the weighted sum for `decode`.
+  const abi::Backward* backward = nullptr;       ///< Null unless this is for the backward pass.
 
  private:
   void choose(Arithmetic arithmetic);
+  const abi::Products& decode_on(attnc_dtype cache_type) const;
 };
 
 /// Checks all of a call that needs no plan, and returns its kernels.

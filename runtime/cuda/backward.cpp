@@ -1,6 +1,7 @@
 #include "runtime/cuda/backward.h"
 
 #include <cmath>
+#include <utility>
 
 #include "runtime/call/results.h"
 

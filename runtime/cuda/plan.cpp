@@ -20,6 +20,10 @@ Plan::Plan(const Device& device, const Signature& signature, const Extents& larg
   if (is_blocked(signature.cache_type))
     unsupported("a {} cache is not offered on CUDA; use a CPU target",
                 type_name(signature.cache_type));
+  if (signature.value_type != signature.cache_type) {
+    unsupported("v is {}, but k is {}; on CUDA they must have one type",
+                type_name(signature.value_type), type_name(signature.cache_type));
+  }
   merge_ = device.load(device.kernels().merge);
   plain_ = device.load(head.plain);
   if (signature.cache_type != signature.query_type) return;

@@ -74,6 +74,7 @@ struct Draw {
       args.has_scale = s.or_fault(1, {0});
       args.scale = s.or_fault(s.pick({0.1f, -0.3f, 0.0f}), {NAN, INFINITY});
     }
+    if (s.sometimes()) args.tolerance = s.or_fault(0.01f, {-1.0f, 2.0f, NAN});
     if (s.sometimes()) args.softcap = s.or_fault(2.0f, {-1.0f, NAN, INFINITY, 1e-40f});
     if (s.sometimes()) {
       args.has_window = s.or_fault(1, {0});

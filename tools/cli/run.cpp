@@ -18,7 +18,7 @@ struct RunFlags {
   std::vector<int64_t> window;
   std::optional<float> scale;
   std::optional<int64_t> q_offset;
-  float softcap = 0;
+  float softcap = 0, tolerance = 0;
   std::optional<abi::Arithmetic> arithmetic;
   int threads = 0;
   bool causal = false;
@@ -64,6 +64,7 @@ void run(const RunFlags& a) {
   args.has_q_offset = a.q_offset ? 1 : 0;
   args.q_offset = a.q_offset.value_or(0);
   args.softcap = a.softcap;
+  args.tolerance = a.tolerance;
   if (!a.window.empty()) {
     args.has_window = 1;
     args.window_left = a.window[0];
@@ -102,6 +103,8 @@ void add_run(CLI::App& app) {
       ->delimiter(',')
       ->expected(2);
   command.add_option("--softcap", a->softcap, "Limit the scores to this size with tanh");
+  command.add_option("--tolerance", a->tolerance,
+                     "The share of each row's weight whose values may go unread");
   command.add_option("--mask", a->mask, "A boolean or additive mask, broadcast as in NumPy");
   command.add_option("--lse", a->lse, "Also write the log-sum-exp to this file");
   for (const char* flag : {"--q", "--k", "--v", "--mask"})

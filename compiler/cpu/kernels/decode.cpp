@@ -147,7 +147,7 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
     const bool one_more = vectors == widest + 1 && fits_registers(k.target(), {rows.step, vectors});
     for (const Span& columns :
          value_dim == kAny
-             ? cover(in.vectors, widest, {4, 3, 2, 1})
+             ? cover(in.vectors, widest, {7, 6, 5, 4, 3, 2, 1})
              : cover_columns(vectors / unit, std::max((one_more ? vectors : widest) / unit, 1))) {
       const RegisterTile tile = {rows.step, columns.step * unit};
       const int unrolled = steps_per_stride(k, tile, cache, value_dim == kAny ? 4 : k.lanes());

@@ -62,6 +62,7 @@ void scan_mask(Kernel<abi::ScanMaskArgs>& k);
 // softmax.cpp
 void softmax(Kernel<abi::SoftmaxArgs>& k, Arithmetic arithmetic);
 void short_softmax(Kernel<abi::SoftmaxArgs>& k);
+void rank(Kernel<abi::RankArgs>& k);
 void drop(Kernel<abi::DropArgs>& k, bool is_short);
 void merge(Kernel<abi::MergeArgs>& k);
 void from_logit(Kernel<abi::RowArgs>& k);

@@ -1,7 +1,8 @@
-// The schedules of the running softmax, of dropout, of the merge and of the epilogue.
+// The schedules of the running softmax, of omission, of dropout, of the merge and of the epilogue.
 #include "compiler/cpu/builder/operands.h"
 #include "compiler/cpu/kernels/kernels.h"
 #include "dsl/algorithm/attention.h"
+#include "dsl/algorithm/omission.h"
 
 namespace attnc::compiler::cpu {
 namespace {
@@ -79,6 +80,22 @@ void short_softmax(Kernel<abi::SoftmaxArgs>& k) {
     k.compute(reduce_keys(a.result.sum, a.block_sum), in.sum, {rows});
     k.compute(vectorized(copy_of(in.new_max), k.lanes()), in.max, {rows});
   }
+}
+
+void rank(Kernel<abi::RankArgs>& k) {
+  constexpr int kLimits = abi::RankArgs::kLimits;
+  const Expr keys = k.scalar(k.args.vectors) * k.lanes();
+  dsl::Omission o(k.scalar(k.args.rows), keys);
+  k.given(o.weights, score_tile(k, k.args.weights));
+  k.given(o.inverse_budget, k.tile(k.args.inverse_budgets));
+  k.given(o.limit, k.tile(k.args.limits));
+  o.most.total.compute_at(vectorized(o.rank, k.lanes()), o.j)
+      .vectorize(o.j)
+      .update()
+      .vectorize(o.j);
+  k.compute(o.rank, k.tile(k.args.ranks), {{0, keys}});
+  k.compute(reduced_by_rows(o.cost, o.below, kLimits, k.lanes()), k.tile(k.args.costs),
+            {{0, kLimits}});
 }
 
 void drop(Kernel<abi::DropArgs>& k, bool is_short) {

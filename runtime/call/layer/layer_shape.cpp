@@ -211,6 +211,7 @@ bool LayerShape::is_all_bf16() const {
 
 void LayerShape::check(const attnc_layer_args& args) const {
   require(!(args.causal && args.bidirectional), "causal and bidirectional are both set");
+  check_tolerance(args.tolerance);
   require(!args.positions || rotates_,
           "positions is given, but the layer has no rotary embedding to use them");
   require(kind != Kind::borrowing || args.cache,
@@ -239,6 +240,7 @@ attnc_attention_args LayerShape::attention_options(const attnc_layer_args& args,
   if (args.causal || args.bidirectional) call.causal = args.causal;
   if (!alibi_slopes_.empty()) call.alibi_slopes = &alibi_slopes_[some.begin];
   if (!sinks_.empty()) call.sinks = &sinks_[some.begin];
+  if (args.tolerance != 0) call.tolerance = args.tolerance;
   call.mask = args.mask;
   call.params = args.params;
   call.params_size = args.params_size;

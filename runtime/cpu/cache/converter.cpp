@@ -1,13 +1,33 @@
 #include "runtime/cpu/cache/converter.h"
 
+#include <algorithm>
 #include <array>
+#include <functional>
 #include <utility>
 
 #include "runtime/base/error.h"
 
 namespace attnc::runtime {
 
-void Converter::copy(const CacheRows& from, Place source, const CacheRows& to, Place target) const {
+void Converter::widen(const attnc_tensor& from, std::span<const void* const> rows,
+                      const float* scales) const {
+  call(backend_.kernels->widen[kernel_type(from.dtype)],
+       {.rows = rows.data(),
+        .scales = scales,
+        .tile = tile_,
+        .factor = 1,
+        .stride = i32(backend_.padded(from.shape[kColumn])),
+        .count = i32(rows.size()),
+        .width = i32(from.shape[kColumn])});
+}
+
+std::span<const float> Converter::widen(const attnc_tensor& from, int64_t head, int64_t row) const {
+  widen(from, std::array<const void*, 1>{row_of(from, 0, head, row)}, nullptr);
+  return {tile_, tile_ + from.shape[kColumn]};
+}
+
+void Converter::copy(const CacheRows& from, Place source, const CacheRows& to, Place target,
+                     std::span<const float> centres) const {
   const abi::TargetKernels& kernels = *backend_.kernels;
   const int32_t width = i32(from.rows.shape[kColumn]);
   const int32_t stride = i32(backend_.padded(width));
@@ -23,14 +43,12 @@ void Converter::copy(const CacheRows& from, Place source, const CacheRows& to, P
                       : 1;
     }
     const int32_t count = i32(heads.size());
-    call(kernels.widen[kernel_type(from.rows.dtype)], {.rows = inputs.data(),
-                                                       .scales = scales.data(),
-                                                       .tile = tile_,
-                                                       .factor = 1,
-                                                       .stride = stride,
-                                                       .count = count,
-                                                       .width = width});
+    widen(from.rows, std::span(inputs).first(count), scales.data());
     scales.fill(1);
+    for (int64_t n = 0; !centres.empty() && n < count; ++n) {
+      float* const row = tile_ + (n * stride);
+      std::transform(row, row + width, &centres[(heads.begin + n) * width], row, std::minus());
+    }
     call(kernels.narrow[kernel_type(to.rows.dtype)],
          {tile_, scales.data(), outputs.data(), stride, count, width});
     for (int64_t n = 0; is_present(to.scales) && n < count; ++n)

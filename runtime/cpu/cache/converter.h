@@ -4,6 +4,7 @@
 #include <attnc/attnc.h>
 
 #include <cstdint>
+#include <span>
 
 #include "runtime/base/arena.h"
 #include "runtime/base/tensor.h"
@@ -27,11 +28,18 @@ class Converter {
   Converter(Arena& arena, const Backend& backend, int64_t widest)
       : backend_(backend), tile_(arena.take<float>(kRows, backend.padded(widest))) {}
 
-  /// Copies one token.
-  void copy(const CacheRows& from, Place source, const CacheRows& to, Place target) const;
+  /// Copies one token, less any `centres`, which have a row for each head.
+  void copy(const CacheRows& from, Place source, const CacheRows& to, Place target,
+            std::span<const float> centres = {}) const;
+
+  /// Returns a row of the first batch entry in f32. It is valid until the next call.
+  std::span<const float> widen(const attnc_tensor& from, int64_t head, int64_t row) const;
 
  private:
   static constexpr int64_t kRows = 8;
+
+  void widen(const attnc_tensor& from, std::span<const void* const> rows,
+             const float* scales) const;
 
   const Backend& backend_;
   float* tile_;

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
+#include "runtime/cpu/cache/centres.h"
 #include "runtime/cpu/cache/storage.h"
 
 namespace attnc::runtime {
@@ -28,7 +30,7 @@ struct NewTokens {
 };
 
 /// An append calls `reserve`, and then `fill`. `b` is an index into that append's batch.
-class GrowingCache {
+class GrowingCache : public KeyCentres {
  public:
   virtual const CacheStorage& storage() const = 0;
   /// No sequence holds more tokens than this between appends.
@@ -49,6 +51,18 @@ class GrowingCache {
   virtual Place place_of(int64_t b, int64_t position) const = 0;
   /// Whether LongRoPE turned a sequence's keys by its long factors, if a layer has said.
   virtual std::optional<bool>& has_long_keys(int64_t b) = 0;
+
+  /// Whether the reserved tokens are the first of a sequence whose keys may be centred. Inside
+  /// `fill`, they are then given to `centre` before any is stored.
+  bool awaits_centres(int64_t b) const { return storage().centre_size() > 0 && first_new(b) == 0; }
+  void centre(const Converter& converter, int64_t b, const attnc_tensor& k, Range rows) {
+    choose_centres(converter, k, rows, centres_of(b));
+  }
+  /// Stores a row of `k` and `v` as the token at `position`.
+  void store(const Converter& converter, const attnc_tensor& k, const attnc_tensor& v, int64_t row,
+             int64_t b, int64_t position) const {
+    storage().store(converter, k, v, {0, row}, place_of(b, position), centres(b));
+  }
 
   /// Whether the reserved tokens leave intact all that the cache holds, until `fill` returns.
   virtual bool can_abandon() const = 0;
@@ -73,6 +87,8 @@ class GrowingCache {
   ~GrowingCache() = default;
 
  private:
+  /// After `reserve`, it has room for the centres that a sequence awaits.
+  virtual std::vector<float>& centres_of(int64_t b) = 0;
   virtual void claim() {}
   virtual void abandon() {}
   virtual void commit() = 0;

@@ -25,8 +25,11 @@ Cache::Cache(const Backend& backend, const CacheStorage::Sizes& sizes, std::vect
       storage_(*backend.library, checked_sizes(sizes)),
       held_(batch()),
       has_long_keys_(batch()),
+      centres_(batch()),
       kept_(batch()),
-      reserved_(batch()) {}
+      reserved_(batch()) {
+  for (std::vector<float>& centres : centres_) centres.reserve(storage_.centre_size());
+}
 
 int32_t Cache::length(int64_t sequence) const {
   check_sequence_index(sequence, batch());
@@ -45,6 +48,7 @@ void Cache::reorder(std::span<const int32_t> sources) {
   std::vector<int64_t> moved;
   std::vector<Range> held = held_;
   std::vector<std::optional<bool>> has_long_keys = has_long_keys_;
+  const std::vector<std::vector<float>> centres = centres_;
   int64_t tokens = 0;
   for (int64_t b = 0; b < batch(); ++b) {
     if (sources[b] == b) continue;
@@ -66,6 +70,7 @@ void Cache::reorder(std::span<const int32_t> sources) {
         at = std::ranges::copy_n(at, held[b].size() * row_bytes(t), row_of(t, b, head, 0)).in;
     }
   });
+  for (const int64_t b : moved) centres_[b] = centres[sources[b]];
   held_ = std::move(held);
   has_long_keys_ = std::move(has_long_keys);
 }
@@ -83,6 +88,7 @@ Cache Cache::select(std::span<const int32_t> sources, int64_t new_capacity) cons
     require(held.size() <= new_capacity, "the capacity is {}, but sequence {} holds {} tokens",
             new_capacity, sources[b], held.size());
     copy.has_long_keys_[b] = has_long_keys_[sources[b]];
+    copy.centres_[b] = centres_[sources[b]];
     storage_.move_to_front(sources[b], {0, held.size()}, copy.storage_, b);
   }
   return copy;
@@ -106,7 +112,7 @@ void Cache::read(const attnc_tensor& k, const attnc_tensor& v) const {
       zero_rows(v, b, head, {0, missing});
     }
     for (int64_t row = std::max<int64_t>(missing, 0); row < rows; ++row)
-      storage_.load(converter, {b, row - missing}, k, v, {b, row});
+      storage_.load(converter, {b, row - missing}, k, v, {b, row}, centres(b));
   }
 }
 

@@ -44,6 +44,7 @@ class Cache final : public GrowingCache {
     return {b, position - kept_[b].begin};
   }
   std::optional<bool>& has_long_keys(int64_t b) override { return has_long_keys_[b]; }
+  std::span<const float> centres(int64_t b) const override { return centres_[b]; }
 
   size_t saved_size() const;
   void save(std::span<std::byte> bytes) const;
@@ -53,11 +54,15 @@ class Cache final : public GrowingCache {
   struct SavedHeader;
   struct SavedExtension;
 
+  std::vector<float>& centres_of(int64_t b) override { return centres_[b]; }
   void claim() override;
   void abandon() override { overflow_.reset(); }
   void commit() override;
 
   SavedHeader saved_header() const;
+  /// An empty sequence may still have those of its former tokens.
+  bool has_centres(int64_t b) const { return held_[b].end > 0 && !centres_[b].empty(); }
+  void load_centres(std::span<const std::byte>& bytes);
   /// Calls `visit(bytes)` on the rows in use of each tensor, sequence and head, in saved order.
   template <class Visit>
   void for_each_run(Visit visit) const;
@@ -68,6 +73,7 @@ class Cache final : public GrowingCache {
   CacheStorage storage_;
   std::vector<Range> held_;  // The positions of each sequence's tokens in `storage_`.
   std::vector<std::optional<bool>> has_long_keys_;
+  std::vector<std::vector<float>> centres_;
 
   // These describe an append. `kept_` is the part of `held_` that stays.
   std::vector<Range> kept_;

@@ -22,6 +22,7 @@ class PagePool {
     int64_t length = 0;
     int64_t freed = 0;  ///< How many of the first pages the window has taken.
     std::optional<bool> has_long_keys;
+    std::vector<float> centres;
   };
 
   /// A sequence, and the length that it is about to have.

@@ -75,8 +75,11 @@ void PagedCache::append(attnc_sequence sequence, const attnc_tensor& k, const at
   const ConverterTeam team(backend_, widest,
                            static_cast<double>(2 * tokens * config_.kv_heads * widest));
   fill([&] {
+    if (awaits_centres(0))
+      team.share(
+          1, [&](const Converter& converter, int64_t) { centre(converter, 0, k, {0, tokens}); });
     team.share(tokens, [&](const Converter& converter, int64_t token) {
-      storage_.store(converter, k, v, {0, token}, place_of(0, first_new(0) + token));
+      store(converter, k, v, token, 0, first_new(0) + token);
     });
   });
 }
@@ -95,6 +98,7 @@ void PagedCache::attention(const Backend& backend, std::span<const attnc_sequenc
   attach(args, {0, config_.kv_heads});
   Problem problem(args);
   problem.start_pages_at(first_pages());
+  problem.centre_keys(*this, 0);
   const Plan plan(backend, problem);
   check_starts(args.q_starts, "q_starts", batch, args.q.shape[kRow]);
   check_keys_are_there(problem);
@@ -128,6 +132,7 @@ void PagedCache::reserve(const NewTokens& tokens) {
   sorted_.clear();
   for (int64_t b = 0; b < tokens.batch; ++b) {
     sorted_.push_back(batch_[b].holder);
+    if (awaits_centres(b)) centres_of(b).reserve(storage_.centre_size());
     batch_[b].length = first_new(b) + tokens.of(b).size();
     require(batch_[b].length <= capacity(), "a sequence may have at most {} tokens", capacity());
   }

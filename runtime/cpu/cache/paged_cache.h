@@ -36,8 +36,10 @@ class PagedCache final : public GrowingCache {
   int64_t first_new(int64_t b) const override { return batch_[b].holder->length; }
   Place place_of(int64_t b, int64_t position) const override;
   std::optional<bool>& has_long_keys(int64_t b) override { return batch_[b].holder->has_long_keys; }
+  std::span<const float> centres(int64_t b) const override { return batch_[b].holder->centres; }
 
  private:
+  std::vector<float>& centres_of(int64_t b) override { return batch_[b].holder->centres; }
   void claim() override;
   void abandon() override { pool_.abandon(batch_); }
   void commit() override { pool_.commit(batch_); }

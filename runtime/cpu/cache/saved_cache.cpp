@@ -1,6 +1,7 @@
 // A layer's cache as bytes: a header, the key heads, the lengths, and then the rows in use.
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "runtime/base/error.h"
 #include "runtime/base/tensor.h"
@@ -26,6 +27,7 @@ void check_saved(std::string_view name, int64_t value, int64_t low, int64_t high
 
 /// Format 2 has this after the header, and after the lengths, how many tokens each has dropped.
 /// Format 3 then says whether each has LongRoPE's long keys: 1, 0, or -1 if that is not known.
+/// Format 4 then says whether each has centres, and has the centres of those that do.
 struct Cache::SavedExtension {
   int64_t window = -1;
   int64_t latent_dim = 0;  ///< The value dimension of a latent cache.
@@ -36,8 +38,9 @@ struct Cache::SavedHeader {
   static constexpr int32_t kPlain = 1;
   static constexpr int32_t kExtended = 2;
   static constexpr int32_t kLongRope = 3;
+  static constexpr int32_t kCentred = 4;
 
-  /// How many bytes come before the rows.
+  /// How many bytes come before the centres and the rows.
   size_t size_with_lists() const {
     return sizeof(*this) + (format >= kExtended ? sizeof(SavedExtension) : 0) +
            ((kv_heads + (format * batch)) * sizeof(int32_t));
@@ -45,8 +48,8 @@ struct Cache::SavedHeader {
 
   void check(size_t size) const {
     require(magic == kMagic, "the bytes are not a saved cache");
-    if (format < kPlain || format > kLongRope)
-      unsupported("the saved cache has format {}, but this attnc reads 1 to 3", format);
+    if (format < kPlain || format > kCentred)
+      unsupported("the saved cache has format {}, but this attnc reads 1 to 4", format);
     check_saved("type", type, ATTNC_F32, ATTNC_Q4_0);
     check_saved("batch", batch, 0, kMaxExtent);
     check_saved("count of key heads", kv_heads, 0, kMaxHeads);
@@ -63,10 +66,12 @@ struct Cache::SavedHeader {
 
 Cache::SavedHeader Cache::saved_header() const {
   const CacheStorage::Sizes& s = storage_.sizes();
-  const int32_t least = s.latent || window_ >= 0 ? SavedHeader::kExtended : SavedHeader::kPlain;
-  const bool says_how_keys_turn =
-      std::ranges::any_of(has_long_keys_, [](auto is_long) { return is_long.has_value(); });
-  return {.format = says_how_keys_turn ? SavedHeader::kLongRope : least,
+  int32_t format = s.latent || window_ >= 0 ? SavedHeader::kExtended : SavedHeader::kPlain;
+  for (int64_t b = 0; b < batch(); ++b) {
+    if (has_long_keys_[b].has_value()) format = std::max(format, SavedHeader::kLongRope);
+    if (has_centres(b)) format = SavedHeader::kCentred;
+  }
+  return {.format = format,
           .type = s.type,
           .batch = s.slots,
           .kv_heads = s.heads,
@@ -86,6 +91,7 @@ void Cache::for_each_run(Visit visit) const {
 
 size_t Cache::saved_size() const {
   size_t size = saved_header().size_with_lists();
+  for (int64_t b = 0; b < batch(); ++b) size += has_centres(b) ? centres(b).size_bytes() : 0;
   for_each_run([&](std::span<const std::byte> run) { size += run.size(); });
   return size;
 }
@@ -105,9 +111,27 @@ void Cache::save(std::span<std::byte> bytes) const {
   for (const Range held : held_) put(i32(held.size()));
   for (int64_t b = 0; extended && b < batch(); ++b) put(i32(held_[b].begin));
   for (const std::optional<bool> is_long : has_long_keys_) {
-    if (header.format == SavedHeader::kLongRope) put(is_long ? int32_t{*is_long} : -1);
+    if (header.format >= SavedHeader::kLongRope) put(is_long ? int32_t{*is_long} : -1);
+  }
+  for (int64_t b = 0; header.format >= SavedHeader::kCentred && b < batch(); ++b)
+    put(int32_t{has_centres(b)});
+  for (int64_t b = 0; b < batch(); ++b) {
+    if (has_centres(b)) put_run(std::as_bytes(centres(b)));
   }
   for_each_run(put_run);
+}
+
+void Cache::load_centres(std::span<const std::byte>& bytes) {
+  std::vector<int32_t> is_centred(batch());
+  take_saved(bytes, std::span(is_centred));
+  for (int64_t b = 0; b < batch(); ++b) {
+    const bool may_be = storage_.centre_size() > 0 && held_[b].end > 0;
+    check_saved("mark of centred keys", is_centred[b], 0, may_be ? 1 : 0);
+    centres_[b].resize(is_centred[b] * storage_.centre_size());
+    take_saved(bytes, std::span(centres_[b]));
+    require(std::ranges::all_of(centres_[b], [](float x) { return std::isfinite(x); }),
+            "the saved cache has a centre that is not finite");
+  }
 }
 
 Cache Cache::load(const Backend& backend, std::span<const std::byte> bytes) {
@@ -128,7 +152,7 @@ Cache Cache::load(const Backend& backend, std::span<const std::byte> bytes) {
   take_saved(bytes, std::span(heads));
   take_saved(bytes, std::span(lengths));
   if (extended) take_saved(bytes, std::span(dropped));
-  if (header.format == SavedHeader::kLongRope) take_saved(bytes, std::span(is_long));
+  if (header.format >= SavedHeader::kLongRope) take_saved(bytes, std::span(is_long));
 
   const bool latent = extension.latent_dim > 0;
   const int64_t value_dim = latent ? extension.latent_dim : header.head_dim;
@@ -148,6 +172,7 @@ Cache Cache::load(const Backend& backend, std::span<const std::byte> bytes) {
     check_saved("kind of keys", is_long[b], -1, 1);
     if (is_long[b] >= 0) cache.has_long_keys_[b] = is_long[b] == 1;
   }
+  if (header.format >= SavedHeader::kCentred) cache.load_centres(bytes);
   cache.for_each_run([&](std::span<std::byte> run) { take_saved(bytes, run); });
   require(bytes.empty(), "{} bytes follow the saved cache", bytes.size());
   return cache;

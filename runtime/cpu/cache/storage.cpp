@@ -1,6 +1,8 @@
 #include "runtime/cpu/cache/storage.h"
 
+#include <algorithm>
 #include <cstring>
+#include <functional>
 
 #include "runtime/base/error.h"
 
@@ -23,8 +25,6 @@ void CacheStorage::carve(Arena& arena) {
   const auto take = [&](attnc_dtype type, int64_t width) {
     attnc_tensor t = attnc_bhsd(nullptr, type, s.slots, s.heads, s.rows, width);
     t.data = arena.take<std::byte>(s.slots * s.rows, s.heads * row_bytes(t));
-    t.strides[kBatch] = t.strides[kHead];
-    t.strides[kHead] *= s.heads == 0 ? 0 : s.slots;
     return t;
   };
   const auto take_rows = [&](int64_t width) {
@@ -45,14 +45,18 @@ void CacheStorage::attach(attnc_attention_args& args, Range heads) const {
 }
 
 void CacheStorage::store(const Converter& converter, const attnc_tensor& k, const attnc_tensor& v,
-                         Place source, Place target) const {
-  converter.copy({k}, source, keys_, target);
+                         Place source, Place target, std::span<const float> centres) const {
+  converter.copy({k}, source, keys_, target, centres);
   if (!sizes_.latent) converter.copy({v}, source, values_, target);
 }
 
 void CacheStorage::load(const Converter& converter, Place source, const attnc_tensor& k,
-                        const attnc_tensor& v, Place target) const {
+                        const attnc_tensor& v, Place target, std::span<const float> centres) const {
   converter.copy(keys_, source, {k}, target);
+  for (int64_t head = 0; !centres.empty() && head < sizes_.heads; ++head) {
+    float* const key = &scalar_of(k, target.batch, head, target.row);
+    std::transform(key, key + sizes_.dim, &centres[head * sizes_.dim], key, std::plus());
+  }
   converter.copy(values_, source, {v}, target);
 }
 

@@ -13,8 +13,8 @@
 
 namespace attnc::runtime {
 
-/// A slot is a page, or all of a sequence. Each head's slots are neighbours, so a sequence whose
-/// pages ascend is read as one stream.
+/// A slot is a page, or all of a sequence. A slot's heads are neighbours, so decode reads a page in
+/// one long piece, wherever it lies.
 class CacheStorage {
  public:
   struct Sizes {
@@ -32,13 +32,19 @@ class CacheStorage {
   /// Makes `args` read some heads.
   void attach(attnc_attention_args& args, Range heads) const;
 
-  /// Stores one token of `k` and `v`.
-  void store(const Converter& converter, const attnc_tensor& k, const attnc_tensor& v, Place source,
-             Place target) const;
+  /// How many floats the centres of a sequence's keys take, if it has any. A latent cache never
+  /// has, since its keys are its values too.
+  int64_t centre_size() const {
+    return is_quantised(sizes_.type) && !sizes_.latent ? sizes_.heads * sizes_.dim : 0;
+  }
 
-  /// Undoes `store`, to rounding.
+  /// Stores one token of `k`, less its sequence's centres, and of `v`.
+  void store(const Converter& converter, const attnc_tensor& k, const attnc_tensor& v, Place source,
+             Place target, std::span<const float> centres) const;
+
+  /// Undoes `store`, to rounding. `k` and `v` are f32.
   void load(const Converter& converter, Place source, const attnc_tensor& k, const attnc_tensor& v,
-            Place target) const;
+            Place target, std::span<const float> centres) const;
 
   /// Copies some tokens of a slot to the start of a slot in `to`, which may be this storage.
   void move_to_front(int64_t slot, Range tokens, const CacheStorage& to, int64_t to_slot) const;

@@ -15,7 +15,7 @@ constexpr int64_t kStripesPerThread = 2;
 
 // A wider stripe is read faster, until a block of it no longer fits in L2.
 constexpr int64_t kMaxStripeBytes = 1280 << 10;
-constexpr int64_t kMaxStripeRows = 64;
+constexpr int64_t kMaxStripeRows = 128;
 
 // One run is prefetched during another, so L2 must hold two.
 constexpr int64_t kMaxRunBytes = 160 << 10;
@@ -67,6 +67,8 @@ Splits::Splits(const Problem& problem, const Sequence& sequence) {
   if (sequence.q_length > kMaxQueries || band.size() <= kMinKeys) return;
   size_ = kMinKeys *
           ceil_div(problem.has_indices() ? band.end : sequence.kv_length, kMinKeys * kMaxCount);
+  // The values of a split's last block are the only ones that omission cannot prefetch.
+  if (problem.omits_values(sequence)) size_ = std::max<int64_t>(size_, 2 * kMinKeys);
   first_ = band.begin / size_;
   count_ = ceil_div(band.end, size_) - first_;
 }
@@ -83,7 +85,7 @@ int64_t SplitResults::arrive() const {
 int64_t TaskList::max_rows(const Selection& selection, const Extents& largest) {
   return std::max(
       std::min(largest.q_length * largest.group(), selection.largest(&abi::Blocking::item_rows)),
-      std::min(largest.heads, kMaxStripeRows));
+      std::min(largest.q_length * largest.heads, kMaxStripeRows));
 }
 
 TaskList::TaskList(Arena& arena, const Selection& selection, const Extents& largest,
@@ -96,13 +98,14 @@ TaskList::TaskList(Arena& arena, const Selection& selection, const Extents& larg
 
 int64_t TaskList::stripe_of(const Problem& problem, const Sequence& s, double limit) const {
   const attnc_attention_args& args = problem.args;
-  const int64_t group = problem.extents.group();
+  const int64_t rows = problem.rows_together(s.q_length);
   const abi::Products& products = selection_.for_sequence(problem, s);
-  if (s.q_length != 1 || group == 0 || problem.has_indices() ||
-      selection_.schedule_of(products) != Schedule::kDecode || !problem.has_heads_in_tokens())
+  if (rows == 0 || problem.has_indices() || selection_.schedule_of(products) != Schedule::kDecode ||
+      !(problem.has_heads_in_tokens() || problem.has_heads_in_pages()))
     return 1;
-  const int64_t block_bytes = products.blocking.key_block * (row_bytes(args.k) + row_bytes(args.v));
-  const int64_t most = std::min(kMaxStripeBytes / block_bytes, kMaxStripeRows / group);
+  const int64_t block_bytes = selection_.blocking_of(products, problem, s).key_block *
+                              (row_bytes(args.k) + row_bytes(args.v));
+  const int64_t most = std::min(kMaxStripeBytes / block_bytes, kMaxStripeRows / rows);
   auto stripe = static_cast<int64_t>(std::max(std::min(limit, static_cast<double>(most)), 1.0));
   while (problem.extents.kv_heads % stripe != 0) --stripe;
   return stripe;

@@ -6,8 +6,9 @@
 // alone; the thread count decides only how tall the items are, and whether one thread takes all the
 // splits of an item or they are spread.
 //
-// Where a cache has its heads inside its tokens, one head's rows are slow to read alone. An item of
-// one query then takes a stripe of neighbouring key heads, each in turn for each block.
+// Where a cache has its heads inside its tokens or its pages, one head's rows are slow to read
+// alone. An item of decode then takes a stripe of neighbouring key heads, each in turn for each
+// block.
 //
 // A head with few rows and keys takes little longer than it does to set up. A task then takes a run
 // of such items, one key head after another, and they share that work.

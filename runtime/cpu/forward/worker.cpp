@@ -9,12 +9,40 @@ ForwardWorker::ForwardWorker(Arena& arena, const Selection& selection, int64_t m
     : Scorer(arena, selection, max_rows, problem),
       total(arena, max_rows, selection.backend.padded(selection.signature.value_dim)),
       part(arena, max_rows, total.stride),
-      saved_weights_(arena.take<float>(abi::kFewRows, abi::kScoreStride)) {}
+      saved_weights_(arena.take<float>(abi::kFewRows, abi::kScoreStride)),
+      budgets_(arena, selection.backend, max_rows),
+      kept_(arena, selection),
+      anchors_(arena, max_rows, 0),
+      searches_(arena.take<Search>(max_rows)) {}
 
 void ForwardWorker::begin(const abi::Products& products) {
-  weighted_sum_ = products.weighted_sum;
-  Scorer::begin(products.score, products.blocking, products.arithmetic,
-                selection_.schedule_of(products));
+  const Schedule schedule = selection_.schedule_of(products);
+  const abi::Products& values =
+      schedule == Schedule::kDecode ? *selection_.decode_values : products;
+  weighted_sum_ = values.weighted_sum;
+  has_same_streams_ = values.blocking.streams == products.blocking.streams;
+  abi::Blocking blocking = selection_.blocking_of(products, *problem_, rows.sequence);
+  if (schedule == Schedule::kDecode && streams_from_cache()) blocking.prefetch = 0;
+  Scorer::begin(products.score, blocking, products.arithmetic, schedule);
+}
+
+// From L3, the CPU's own prefetcher keeps up with unbroken rows, and ours only crowds L1. From
+// memory it is a third slower than ours. Neither changes a bit of the result.
+bool ForwardWorker::streams_from_cache() {
+  constexpr int64_t kKeysWorthAsking = 128;
+  const Range band = problem_->band(rows.sequence);
+  if (band.size() < kKeysWorthAsking || problem_->args.page_table || problem_->has_indices() ||
+      selection_.signature.value_dim == 0 || !problem_->has_dense_rows() ||
+      problem_->omits_values(rows.sequence))
+    return false;
+  if (!is_cached_)
+    is_cached_ = KeySource(*problem_, rows.sequence, rows.key_heads.begin).seems_cached(band);
+  return *is_cached_;
+}
+
+abi::Lookahead ForwardWorker::lookahead_for_values(const Tile& tile) {
+  return has_same_streams_ ? share_of_lookahead(tile, selection_.signature.value_dim)
+                           : abi::Lookahead{};
 }
 
 void ForwardWorker::weights_of(const Tile& tile, const Partial& partial) {
@@ -33,7 +61,7 @@ void ForwardWorker::add_values(const Tile& tile, const Partial& partial) {
   call(weighted_sum_, {.weights = as_words(tile, scores_, values.interleaved(first).scales),
                        .weight_scales = weight_scales_,
                        .values = is_staged ? values.interleaved(first) : values.in_place(first),
-                       .ahead = share_of_lookahead(tile, selection_.signature.value_dim),
+                       .ahead = lookahead_for_values(tile),
                        .rescale = rescale_,
                        .output = partial.values + (tile.rows.begin * partial.stride),
                        .rows = i32(tile.rows.size()),
@@ -49,11 +77,15 @@ void ForwardWorker::fold(Range keys, const Partial& partial, bool first, const I
     reset(partial, first);
     // The short schedule reads no key beside its tiles, so only a step can hide one.
     bool may_hide = !is_short() || steps_.taken != 0;
-    for_each_tile(keys, KeyBlock::kForward, &next, [&](const Tile& tile) {
-      may_hide |= tile.steps != 0;
-      weights_of(tile, partial);
-      add_values(tile, partial);
-    });
+    if (problem_->omits_values(rows.sequence)) {
+      fold_omitting(keys, partial, next);
+    } else {
+      for_each_tile(keys, KeyBlock::kForward, &next, [&](const Tile& tile) {
+        may_hide |= tile.steps != 0;
+        weights_of(tile, partial);
+        add_values(tile, partial);
+      });
+    }
     careful_ = !careful_ && may_hide && is_spoilt(partial);
   } while (careful_);
 }

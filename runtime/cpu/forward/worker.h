@@ -3,7 +3,12 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
 
+#include "runtime/cpu/forward/budgets.h"
+#include "runtime/cpu/forward/kept_values.h"
 #include "runtime/cpu/tiles/scorer.h"
 
 namespace attnc::runtime {
@@ -42,8 +47,40 @@ class ForwardWorker : public Scorer {
   void weights_of(const Tile& tile, const Partial& partial);
   void add_values(const Tile& tile, const Partial& partial);
 
+  abi::Lookahead lookahead_for_values(const Tile& tile);
+  bool streams_from_cache();
+
+  // These are in omitting_walk.cpp.
+  struct KeysAhead {
+    KeySource source;
+    int64_t stripe;
+    Range keys;
+  };
+  struct Search {
+    Range between;  ///< No anchor is among these keys.
+    int64_t found;
+  };
+  void fold_omitting(Range keys, const Partial& partial, const Item& next);
+  /// Makes `anchors_` and `searches_`, unless they are already this item's.
+  void score_anchors(Range band);
+  /// Returns the keys to prefetch during a tile of a walk over `keys`.
+  KeysAhead keys_after(const Tile& tile, Range keys, const Item& next) const;
+  /// Makes the lookahead of a tile's scores, and of the weighted sum that follows them.
+  void look_past(const Tile& tile, const KeysAhead& ahead);
+  void add_kept_values(const Partial& partial);
+  void add_kept_values_with_care(const Tile& tile, std::span<const int32_t> kept,
+                                 const Partial& partial);
+
   float* saved_weights_;  // for a careful walk
   abi::Kernel<abi::WeightedSumArgs> weighted_sum_ = nullptr;
+  bool has_same_streams_ = true;   // Whether it can read the lists that are cut for the scores.
+  std::optional<bool> is_cached_;  // The first item that asks answers for the whole call.
+  Budgets budgets_;
+  KeptValues kept_;
+  int64_t whole_tiles_ = 0;  // How many of the last tiles kept all of their values.
+  Partial anchors_;
+  Search* searches_;                         // Each key head's is at its first row.
+  std::pair<int64_t, Range> anchored_item_;  // its sequence and heads
 };
 
 // Against each row's final maximum, the second pass makes every block's weights comparable.

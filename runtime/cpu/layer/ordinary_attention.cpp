@@ -69,7 +69,9 @@ Problem OrdinaryAttention::Call::problem_for(const HeadMap::Bundle& bundle) cons
   attnc_attention_args call = attention_args(run_.shape, run_.args, bundle, q_, kv_, out_);
   run_.leave_out_padding(call);
   if (run_.cache) run_.cache->attach(call, bundle.kv_heads);
-  return run_.problem(call, bundle.heads);
+  Problem problem = run_.problem(call, bundle.heads);
+  if (run_.cache) problem.centre_keys(*run_.cache, bundle.kv_heads.begin);
+  return problem;
 }
 
 void OrdinaryAttention::Call::check() const {
@@ -124,6 +126,7 @@ void OrdinaryAttention::Call::place() const {
     rotary.apply(token.angles, {kv_[token.row], s.head_dim}, s.kv_heads);
     run_.store(token, k, v);
   });
+  if (!run_.sources.are_held) run_.store_centred(k, v);
 }
 
 }  // namespace attnc::runtime

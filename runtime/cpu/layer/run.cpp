@@ -113,6 +113,21 @@ void Run::check_angles(const attnc_tensor& table, std::string_view name, int64_t
        args.padding ? batch.padded_length : args.length, std::max(table.shape[kColumn], pairs)});
 }
 
+void Run::store_centred(const attnc_tensor& k, const attnc_tensor& v) const {
+  bool any = false;
+  for (int64_t b = 0; cache && b < sources.batch; ++b) {
+    if (!cache->awaits_centres(b)) continue;
+    Arena arena(scratch_);
+    cache->centre(Scratch(arena, backend, shape).converter, b, k, sources.of(b));
+    any = true;
+  }
+  if (!any) return;
+  for_each_token(sources, 2 * cache->storage().centre_size(), [&](const Token& token) {
+    if (cache->awaits_centres(token.b))
+      cache->store(token.converter, k, v, token.row, token.b, token.index);
+  });
+}
+
 void Run::prepare(const Rotary& rotary) const {
   const bool has_angles = is_present(args.rotary_cos) || is_present(args.rotary_sin);
   if (has_angles) {

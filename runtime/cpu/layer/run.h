@@ -76,12 +76,13 @@ class Run {
   template <class Visit>
   void for_each_token(const Tokens& all, int64_t width, Visit visit) const;
 
-  /// Puts a token's row of k and v in the cache, if there is one.
+  /// Puts a token's row of k and v in the cache, if there is one. If that awaits the centres of the
+  /// token's sequence, `store_centred` does so instead, once all the keys are ready.
   void store(const Token& token, const attnc_tensor& k, const attnc_tensor& v) const {
-    if (!cache) return;
-    cache->storage().store(token.converter, k, v, {0, token.row},
-                           cache->place_of(token.b, token.index));
+    if (cache && !cache->awaits_centres(token.b))
+      cache->store(token.converter, k, v, token.row, token.b, token.index);
   }
+  void store_centred(const attnc_tensor& k, const attnc_tensor& v) const;
 
   /// Finds what `aim` needs, and checks that it suits the cache, which must have reserved the
   /// tokens.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -38,6 +39,15 @@ void for_each_run(const KeySource& source, const attnc_tensor& tensor, Range key
   }
 }
 
+/// The memory of `count` rows of each head of a stripe, whose heads are inside its tokens or pages.
+Lookahead::Run striped(const attnc_tensor& tensor, const void* row, int64_t count, int64_t stripe) {
+  const int64_t size = element_size(tensor.dtype);
+  const int64_t bytes = row_bytes(tensor);
+  if (stripe == 1 || tensor.strides[kHead] * size == bytes)
+    return {row, count, tensor.strides[kRow] * size, stripe * bytes};
+  return {row, stripe, tensor.strides[kHead] * size, count * bytes};
+}
+
 }  // namespace
 
 KeySource::KeySource(const Problem& problem, const Sequence& sequence, int64_t kv_head,
@@ -52,7 +62,13 @@ int64_t KeySource::locate(const attnc_tensor& tensor, Range keys, const void** r
   int64_t total = 0;
   for_each_run(*this, tensor, keys, [&](const std::byte* row, int64_t count, int64_t stride) {
     const void** const to = rows + std::exchange(total, total + count);
-    for (int64_t j = 0; j < count; ++j, row += stride) to[j] = row;
+    // Within a group, no address waits for the one before it.
+    constexpr int64_t kGroup = 8;
+    int64_t j = 0;
+    for (; j + kGroup <= count; j += kGroup, row += kGroup * stride) {
+      for (int64_t n = 0; n < kGroup; ++n) to[j + n] = row + (n * stride);
+    }
+    for (; j < count; ++j, row += stride) to[j] = row;
   });
   return total;
 }
@@ -68,35 +84,54 @@ void KeySource::gather(const attnc_tensor& tensor, Range keys, float* scales) co
   });
 }
 
-void KeySource::prefetch(const Round& round, int64_t stripe, Lookahead& lookahead) const {
+void KeySource::prefetch(const attnc_tensor& tensor, Range keys, int64_t stripe,
+                         Lookahead& lookahead) const {
+  for_each_run(*this, tensor, keys, [&](const std::byte* row, int64_t count, int64_t /*stride*/) {
+    // Scattered pages each miss the TLB, and these walks then overlap.
+    if (problem->args.page_table && !indices) __builtin_prefetch(row);
+    lookahead.add(striped(tensor, row, count, stripe));
+  });
+}
+
+// Scales that lie apart would each cost a chunk.
+void KeySource::prefetch_scales(Range keys, int64_t stripe, Lookahead& lookahead) const {
   const attnc_attention_args& args = problem->args;
-  const auto add = [&](const attnc_tensor& tensor) {
-    const int64_t bytes = stripe * row_bytes(tensor);
-    const auto add_run = [&](const std::byte* row, int64_t count, int64_t stride) {
-      // Scattered pages each miss the TLB, and these walks then overlap.
-      if (args.page_table && !indices) __builtin_prefetch(row);
-      lookahead.add({row, count, stride, bytes});
-    };
-    for (const Range keys : round) for_each_run(*this, tensor, keys, add_run);
-  };
-  add(args.k);
-  if (problem->signature.value_dim > 0 && !problem->values_are_in_keys()) add(args.v);
-  // Scales that lie apart would each cost a chunk.
-  if (args.k.dtype != ATTNC_I8 || indices || args.page_table || stripe > 1 ||
-      problem->signature.value_dim == 0)
-    return;
-  if (args.k_scales.strides[kRow] == 1) add(args.k_scales);
-  if (args.v_scales.strides[kRow] == 1) add(args.v_scales);
+  if (indices || args.page_table || stripe > 1 || problem->signature.value_dim == 0) return;
+  for (const attnc_tensor* scales : {&args.k_scales, &args.v_scales}) {
+    if (is_present(*scales) && scales->strides[kRow] == 1) prefetch(*scales, keys, 1, lookahead);
+  }
+}
+
+void KeySource::prefetch(const Round& round, int64_t stripe, Lookahead& lookahead) const {
+  for (const Range keys : round) prefetch(problem->args.k, keys, stripe, lookahead);
+  if (problem->signature.value_dim > 0 && !problem->values_are_in_keys()) {
+    for (const Range keys : round) prefetch(problem->args.v, keys, stripe, lookahead);
+  }
+  for (const Range keys : round) prefetch_scales(keys, stripe, lookahead);
+}
+
+// Each load waits for the one before it. One from L3 takes about 15 ns, and one from memory 100.
+bool KeySource::seems_cached(Range keys) const {
+  constexpr int64_t kLoads = 6;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::nanoseconds(kLoads * 60);
+  int64_t last_bit = 0;
+  for (int64_t n = 0; n < kLoads; ++n) {
+    const int64_t key =
+        keys.begin + (((n * (keys.size() - 1)) + keys.size() / 2) / kLoads) + last_bit;
+    const volatile std::byte* const row =
+        row_of(n % 2 == 0 ? problem->args.k : problem->args.v, sequence.kv_batch, kv_head,
+               sequence.kv_start + key);
+    last_bit = std::to_integer<int64_t>(*row) & 1;
+    if (n % 2 == 1 && std::chrono::steady_clock::now() > deadline) return false;
+  }
+  return true;
 }
 
 int64_t KeySource::run_bytes(int64_t count, int64_t stripe) const {
   const attnc_attention_args& args = problem->args;
   if (args.page_table) count = std::min(count, args.k.shape[kRow]);
   const auto of = [&](const attnc_tensor& t) {
-    const int64_t stride = t.strides[kRow] * element_size(t.dtype);
-    return Lookahead::Run{nullptr, indices ? 1 : count, stride, stripe * row_bytes(t)}
-        .joined()
-        .bytes;
+    return striped(t, nullptr, indices ? 1 : count, stripe).joined().bytes;
   };
   const bool one = problem->signature.value_dim == 0 || problem->values_are_in_keys();
   return one ? of(args.k) : std::gcd(of(args.k), of(args.v));

@@ -31,6 +31,13 @@ struct KeySource {
   /// Adds a round's keys to the lookahead, and then their values. `stripe` counts the key heads,
   /// from this one on.
   void prefetch(const Round& round, int64_t stripe, Lookahead& lookahead) const;
+  /// These add some rows of one tensor, and the scales of an i8 cache's keys and values.
+  void prefetch(const attnc_tensor& tensor, Range keys, int64_t stripe, Lookahead& lookahead) const;
+  void prefetch_scales(Range keys, int64_t stripe, Lookahead& lookahead) const;
+
+  /// Guesses whether these keys and their values are in the CPU's caches, by timing a few loads.
+  /// They must not be paged.
+  bool seems_cached(Range keys) const;
 
   /// A size that divides the unbroken runs of memory among `count` keys and their values.
   int64_t run_bytes(int64_t count, int64_t stripe) const;

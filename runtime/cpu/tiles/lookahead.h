@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <span>
 #include <utility>
 
 #include "runtime/abi/kernel_abi.h"
@@ -54,6 +55,18 @@ class Lookahead {
     size_ = size;
   }
 
+  /// Likewise for rows that lie anywhere.
+  void add(std::span<const void* const> rows, int64_t bytes) {
+    const int64_t step = kLine << shift_;
+    const int64_t chunks = (bytes + step - 1) / kLine >> shift_;
+    if (std::ssize(rows) * chunks > capacity_ - size_) return;
+    uintptr_t* const to = table_ + std::exchange(size_, size_ + (std::ssize(rows) * chunks));
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      for (int64_t r = 0; r < std::ssize(rows); ++r)
+        to[(r * chunks) + chunk] = reinterpret_cast<uintptr_t>(rows[r]) + (chunk * step);
+    }
+  }
+
   /// Cuts the list into equally long streams. Until then, there is nothing to take.
   void cut_into(int64_t streams) {
     stride_ = ceil_div(size_, streams);
@@ -69,6 +82,20 @@ class Lookahead {
         steps - taken_, static_cast<int64_t>((share * static_cast<float>(steps)) + 0.999f));
     return {table_, i32(stride_), shift_, i32(std::exchange(taken_, taken_ + count)), i32(count)};
   }
+
+  /// Prefetches about the next `lines` here and now.
+  void prefetch(int64_t lines) {
+    if (empty()) return;
+    const int64_t streams = size_ / stride_;
+    const int64_t end = std::min(taken_ + (lines / streams), stride_ << shift_);
+    for (int64_t step = std::exchange(taken_, end); step < end; ++step) {
+      const int64_t offset = (step & ((1 << shift_) - 1)) * kLine;
+      for (int64_t entry = step >> shift_; entry < size_; entry += stride_)
+        __builtin_prefetch(
+            reinterpret_cast<const void*>(table_[entry] + offset));  // NOLINT(*-int-to-ptr)
+    }
+  }
+  int64_t lines() const { return size_ << shift_; }
 
  private:
   uintptr_t* table_;

@@ -26,6 +26,10 @@ class HiddenPairs {
   int64_t pair_at(int64_t row, int64_t key) const {
     return is_short_ ? (key * abi::kShortStride) + row : (row * abi::kScoreStride) + key;
   }
+  /// Hides one of the tile's keys from all of its rows.
+  void hide(int64_t key) const {
+    for (int64_t row = 0; row < rows.size(); ++row) is_hidden_[pair_at(row, key)] = true;
+  }
   bool has(int64_t pair) const { return is_hidden_[pair]; }
 
   Range rows, keys;

@@ -44,16 +44,21 @@ void QueryRows::assign(const Problem& problem, const Sequence& of, Range group, 
     std::iota(queries, queries + count, i32(rows.begin));
     std::fill_n(heads, count, i32(group.begin));
   } else {
-    int64_t query = rows.begin / group.size();
-    int64_t head = group.begin + (rows.begin % group.size());
-    for (int64_t r = 0; r < count; ++r) {
-      queries[r] = i32(query);
-      heads[r] = i32(head);
-      if (++head == group.end) {
-        head = group.begin;
-        ++query;
+    const int64_t size = std::min(group.size(), problem.extents.group());
+    const int64_t each = count * size / group.size();
+    int64_t r = 0;
+    group.for_each(size, [&](Range some) {
+      int64_t query = rows.begin / size;
+      int64_t head = some.begin + (rows.begin % size);
+      for (const int64_t end = r + each; r < end; ++r) {
+        queries[r] = i32(query);
+        heads[r] = i32(head);
+        if (++head == some.end) {
+          head = some.begin;
+          ++query;
+        }
       }
-    }
+    });
   }
   describe(problem);
 }

@@ -10,8 +10,8 @@
 
 namespace attnc::runtime {
 
-/// Rows of one sequence that read one key head, or one query's rows that read a stripe of them.
-/// Their positions do not decrease.
+/// Rows of one sequence that read one key head, or all the rows of each key head of a stripe in
+/// turn. The positions of a key head's rows do not decrease.
 class QueryRows {
  public:
   QueryRows(Arena& arena, int64_t capacity);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "runtime/base/tensor.h"
 
@@ -12,7 +13,7 @@ namespace {
 Lookahead make_lookahead(Arena& arena, const Selection& selection, int64_t max_rows) {
   const int64_t widest =
       std::max(selection.signature.dim, selection.signature.value_dim) * element_size(ATTNC_F32);
-  const int64_t key_block = selection.largest(&abi::Blocking::key_block);
+  const int64_t key_block = abi::kMaxKeyBlock;
   const int64_t rows = 2 * (max_rows + (2 * key_block));
   const int64_t of_mask =
       max_rows * ceil_div(key_block * element_size(ATTNC_F32), Lookahead::kLine);
@@ -24,7 +25,8 @@ abi::DecodeScratch make_decode_scratch(Arena& arena, const Selection& selection)
       ceil_div(std::max(selection.signature.dim, selection.signature.value_dim), abi::kBlock);
   const int64_t parts = abi::kFewRows * blocks;
   auto* const tile = arena.take<float>(parts, abi::kBlock);
-  if (!is_integer(selection.decode->arithmetic)) return {tile};
+  if (!is_integer(selection.decode->arithmetic) && !is_integer(selection.decode_values->arithmetic))
+    return {tile};
   return {.tile = tile,
           .words = arena.take<uint16_t>(parts, abi::DecodeScratch::kKeyStride),
           .steps = arena.take<float>(parts),
@@ -54,7 +56,9 @@ Scorer::Scorer(Arena& arena, const Selection& selection, int64_t max_rows, const
       spare_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows))),
       weight_words_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows),
                                       abi::weight_stride(Arithmetic::bf16))),
-      zeros_(arena.take<float>(kMaxHeadDim)) {
+      zeros_(arena.take<float>(kMaxHeadDim)),
+      centre_scores_(arena.take<float>(max_rows)),
+      wide_query_(arena.take<float>(kMaxHeadDim)) {
   if (zeros_) std::fill_n(zeros_, kMaxHeadDim, 0.0f);
 }
 
@@ -75,6 +79,7 @@ void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& block
   query_factor_ = problem_->query_factor();
   steps_ = problem_->steps(*selection_.backend.library, query_factor_);
   has_lookahead_ = false;
+  centres_ = problem_->needed_centres(*selection_.backend.library, rows.sequence);
   stage_queries();
 }
 
@@ -91,6 +96,31 @@ void Scorer::stage_queries() {
                 factors.in_words);
   if (arithmetic_ == Arithmetic::bf16)
     std::fill_n(queries_.scales(), rows.count, factors.in_scales);
+  if (centres_) score_centres();
+}
+
+void Scorer::score_centres() {
+  const int64_t dim = selection_.signature.dim;
+  for (int64_t r = 0; r < rows.count; ++r) {
+    call(kernels_.widen[kernel_type(problem_->args.q.dtype)], {.rows = pointers_ + r,
+                                                               .tile = wide_query_,
+                                                               .factor = query_factor_,
+                                                               .stride = kMaxHeadDim,
+                                                               .count = 1,
+                                                               .width = i32(dim)});
+    const float* const centre = centres_ + (rows.heads[r] / problem_->extents.group() * dim);
+    centre_scores_[r] =
+        static_cast<float>(std::inner_product(centre, centre + dim, wide_query_, 0.0));
+  }
+}
+
+void Scorer::add_centre_scores(const Tile& tile) const {
+  const float* const of_rows = centre_scores_ + tile.rows.begin;
+  const int64_t across = (is_short() ? tile.rows : tile.keys).size();
+  for (int64_t n = 0; n < (is_short() ? tile.keys : tile.rows).size(); ++n) {
+    float* const line = scores_ + (n * (is_short() ? abi::kShortStride : abi::kScoreStride));
+    for (int64_t x = 0; x < across; ++x) line[x] += of_rows[is_short() ? x : n];
+  }
 }
 
 Scorer::QueryFactors Scorer::query_factors(Arithmetic arithmetic) const {
@@ -135,8 +165,9 @@ Rounds Scorer::rounds_of(const Sequence& sequence, Range band, Range keys) const
   // In whole vectors, so that what pads a tile does not depend on the item that the tile is in.
   const Range whole = {band.begin & -kernels_.lanes,
                        std::min(selection_.backend.padded(band.end), sequence.kv_length)};
-  const bool in_halves =
-      schedule_ == Schedule::kDecode && blocking_.streams == Rounds::kStreamsOfHalves;
+  const bool in_halves = schedule_ == Schedule::kDecode &&
+                         blocking_.streams == Rounds::kStreamsOfHalves &&
+                         !problem_->omits_values(sequence);
   const auto halves = rows.key_heads.size() > 1 ? Rounds::kHalvesInTurn : Rounds::kHalvesTogether;
   return {(keys & band).empty() ? Range{} : keys & whole, blocking_.key_block,
           in_halves ? halves : Rounds::kAscending};
@@ -150,9 +181,9 @@ Range Scorer::choose(Range entries) {
 
 void Scorer::look_ahead(const Rounds& rounds, int64_t n, const Item* next) {
   const auto [first, second] = rounds[n];
-  tile_pairs_ = std::max(pairs_among(first) + pairs_among(second), 1.0f);
   lookahead_.clear(run_bytes_);
   if (!blocking_.prefetch) return;
+  tile_pairs_ = std::max(pairs_among(first) + pairs_among(second), 1.0f);
   const bool last = n + 1 == rounds.count();
   const bool has_many_rows = next && schedule_ != Schedule::kDecode && !problem_->has_indices();
   if (!last) source_.prefetch(rounds[n + 1], rows.key_heads.size(), lookahead_);
@@ -235,6 +266,7 @@ void Scorer::prefetch_rows(const Item& next, Range block, Range keys) {
 
 abi::Lookahead Scorer::share_of_lookahead(const Tile& tile, int64_t width) {
   if (lookahead_.empty()) return {};
+  if (tile_pairs_ == 0) return lookahead_.take(std::exchange(shares_[0], shares_[1]));
   const auto pairs = static_cast<float>(tile.rows.size() * tile.keys.size());
   const auto both = static_cast<float>(selection_.signature.dim + selection_.signature.value_dim);
   return lookahead_.take(std::min(pairs * static_cast<float>(width) / (both * tile_pairs_), 1.0f));
@@ -269,6 +301,7 @@ void Scorer::score(const Tile& tile, float* derivatives) {
                 .vectors = extent.vectors,
                 .dim = i32(selection_.signature.dim),
                 .scratch = decode_scratch_});
+  if (centres_) add_centre_scores(tile);
   const int32_t steps = steps_.taken | (tile.steps & ~abi::kBand);
   if (steps != 0) adjust(tile, tile.keys, steps, derivatives);
   if (problem_->distance_bias)

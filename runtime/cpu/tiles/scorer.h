@@ -1,6 +1,7 @@
 // The walk that every operation shares: a work item's visible tiles, and their logits.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <utility>
 
@@ -45,6 +46,21 @@ class Scorer {
   void next_group();
   /// Has the products of `items` such items prefetch all of `next`, and nothing else.
   void look_ahead_to(const Item& next, int64_t items);
+
+  /// Returns an empty list for rows of about `bytes`. The item's walks then make none of their own.
+  Lookahead& begin_lookahead(int64_t bytes) {
+    has_lookahead_ = true;
+    lookahead_.clear(bytes);
+    return lookahead_;
+  }
+  /// The next two products prefetch these shares of that list.
+  void end_lookahead(std::array<float, 2> shares) {
+    lookahead_.cut_into(blocking_.streams);
+    tile_pairs_ = 0;
+    shares_ = shares;
+  }
+  void prefetch_now(int64_t lines) { lookahead_.prefetch(lines); }
+  int64_t streams() const { return blocking_.streams; }
 
   /// Block by block, in the order of their Rounds. `next` is what will probably follow, if known.
   template <class Visit>
@@ -117,6 +133,9 @@ class Scorer {
 
  private:
   void stage_queries();
+  /// These two give the scores back what a cache has taken out of its keys.
+  void score_centres();
+  void add_centre_scores(const Tile& tile) const;
   void hide_outside_band(const Tile& tile);
   void adjust(const Tile& tile, Range keys, int32_t steps, float* derivatives);
   /// Calls `enter` before the first visible tile of a block, and `visit` on each.
@@ -143,9 +162,11 @@ class Scorer {
   Lookahead lookahead_;
   bool has_lookahead_ = false;  // Whether one list serves the whole walk.
   int64_t run_bytes_ = 0;
-  float tile_pairs_ = 0;  // in the round's part of the band
+  float tile_pairs_ = 0;  // in the round's part of the band, or 0 to go by `shares_`
+  std::array<float, 2> shares_{};
+  const float* centres_ = nullptr;
   Visibility visibility_;
-  float *spare_, *weight_words_, *zeros_;
+  float *spare_, *weight_words_, *zeros_, *centre_scores_, *wide_query_;
 };
 
 template <class Visit>

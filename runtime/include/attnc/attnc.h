@@ -146,7 +146,7 @@ typedef struct attnc_attention_args {
 
   attnc_tensor q;   /* [batch, heads, q_length, dim]: f32, f16 or bf16 */
   attnc_tensor k;   /* [batch, kv_heads, kv_length, dim]: any of those, i8, q8_0 or q4_0 */
-  attnc_tensor v;   /* [batch, kv_heads, kv_length, value_dim], of k's type */
+  attnc_tensor v;   /* [batch, kv_heads, kv_length, value_dim]: likewise. CUDA needs k's type. */
   attnc_tensor out; /* [batch, heads, q_length, value_dim], of q's type; overlaps no input */
   attnc_tensor lse; /* Optional output, f32 [batch, heads, q_length, 1]: the log-sum-exp. */
 
@@ -209,6 +209,10 @@ typedef struct attnc_attention_args {
    * mask of distances gives ALiBi for keys in any order. Only the CPU takes them, without d_mask.
    */
   const float* mask_slopes;
+
+  /* From 0 to 1. Decode on the CPU may leave values unread, whose weights sum to at most this share
+   * of each row's total. Those weights still count in the total, and in the log-sum-exp. */
+  float tolerance;
 } attnc_attention_args;
 #define ATTNC_ATTENTION_ARGS_INIT ATTNC_INIT_(attnc_attention_args)
 #define ATTNC_SET_PARAMS(args, pointer) \
@@ -511,6 +515,8 @@ typedef struct attnc_layer_config {
   /* Not 0: the layer has no k_weight or v_weight, as in the last layers of Gemma 4. Each call needs
    * the `cache` that another layer has just appended the same tokens to, and leaves it as it is. */
   int32_t borrows_cache;
+
+  float tolerance; /* As for attention. */
 } attnc_layer_config;
 #define ATTNC_LAYER_CONFIG_INIT ATTNC_INIT_(attnc_layer_config)
 
@@ -641,6 +647,8 @@ typedef struct attnc_layer_args {
    * values replace what `cache` holds, and later calls pass that cache and no context. */
   const void* context;
   int64_t context_length;
+
+  float tolerance; /* As for attention. 0: as the layer was created. */
 
   /* The rest are for the CPU alone. */
 

@@ -127,7 +127,7 @@ Q, K, V = qkv()
         ({"q": Q[0]}, ValueError, "q has shape"),
         ({"k": K.astype(np.float64)}, TypeError, "k has type float64"),
         ({"k": K.astype(np.uint16)}, TypeError, "k has type uint16"),
-        ({"v": V.astype(np.float16)}, ValueError, "v is f16, but k is f32"),
+        ({"tolerance": 2}, ValueError, "tolerance is 2; it must be from 0 to 1"),
         ({"v": V.tolist()}, TypeError, "v is a list"),
         ({"v": V[:, :, 1:]}, ValueError, "v has shape"),
         ({"q": torch.empty(Q.shape, device="meta")}, ValueError, "q is on the device 'meta'"),

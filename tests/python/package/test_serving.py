@@ -247,3 +247,12 @@ def test_out_must_be_on_the_device_of_q():
     q = torch.ones(1, 1, 1, 32)
     with pytest.raises(ValueError, match="out is on meta"):
         attnc.attention(q, q, q, out=q.to("meta"))
+
+
+def test_a_tolerance_on_pages_keeps_its_bound():
+    q, k, v = 4 * normal(1, 2, 1, 32), normal(2, 3000, 32), normal(2, 3000, 32)
+    cache = attnc.PagedCache(pages=200, page_size=16, kv_heads=2, head_dim=32)
+    cache.append(sequence := cache.create(), k, v)
+    out = cache.attention(q, [sequence], tolerance=0.01)
+    assert np.array_equal(out, attnc.attention(q, k[None], v[None], tolerance=0.01))
+    assert 1e-5 < np.abs(out - cache.attention(q, [sequence])).max() <= 0.01 * np.abs(v).max()

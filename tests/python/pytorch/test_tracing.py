@@ -49,7 +49,7 @@ EVERY_OPTION = {
         "mask_slopes": torch.tensor([1, 0.5, 0.25, 0.1]),
         "softcap": 3,
     },
-    "narrow": {"arithmetic": "i8", "heads_inside": True},
+    "narrow": {"arithmetic": "i8", "heads_inside": True, "tolerance": 0.01},
     "numpy": {"mask": normal(9, 16) > -1, "kv_lengths": np.array([12, 16])},
     "dropout": {"dropout": 0.3, "dropout_seed": 2**64 - 5},
     "ragged": {"q_starts": [1, 4, 8], "kv_starts": torch.tensor([0, 9, 16])},

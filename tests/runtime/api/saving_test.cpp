@@ -127,7 +127,7 @@ TEST(SavingValidation, DamagedCaches) {
     return error_with(bytes, bytes.size(), status);
   };
   EXPECT_THAT(error_with_word(0, 0), HasSubstr("not a saved cache"));
-  EXPECT_THAT(error_with_word(8, 4, ATTNC_UNSUPPORTED), HasSubstr("has format 4"));
+  EXPECT_THAT(error_with_word(8, 5, ATTNC_UNSUPPORTED), HasSubstr("has format 5"));
   EXPECT_THAT(error_with_word(12, ATTNC_BOOL), HasSubstr("the cache is bool"));
   EXPECT_THAT(error_with_word(16, -1), HasSubstr("batch is"));
   EXPECT_THAT(error_with_word(56, 5), HasSubstr("a length of 5"));

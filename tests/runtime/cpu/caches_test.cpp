@@ -201,7 +201,9 @@ TEST_P(CpuCaches, HeadsInsideTokensGiveTheBitsOfHeadsApart) {
                    .cache = kTypes.at(seed % kTypes.size()),
                    .layout = Layout::bshd};
     sizes.heads = sizes.kv_heads * memory.pick({1, 3, 7, 16});
+    sizes.q = memory.pick({1, 1, 2, 5});
     AttentionArgs inside = make_args(memory, sizes);
+    inside.causal = 1;
     inside.has_window = seed % 5 == 0 ? 1 : 0;
     inside.window_left = inside.has_window * memory.pick(0, sizes.kv);
     inside.sinks = static_cast<float*>(memory.normal(ATTNC_F32, {1, 1, 1, sizes.heads}).data);

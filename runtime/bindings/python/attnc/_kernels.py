@@ -111,6 +111,8 @@ class Kernels:
                 [batch, heads, q_length, kv_length].
             mask_slopes: [heads], each in (0, 1]. They multiply an additive mask.
             softcap: scores become softcap * tanh(score / softcap).
+            tolerance: from 0 to 1. Decode may leave values unread, whose weights sum to at most
+                this share of each row's total.
             alibi_slopes, sinks: [heads].
             q_starts, kv_starts: [batch + 1], the cumulative lengths of a ragged batch. The arrays
                 that they divide have a batch of 1.

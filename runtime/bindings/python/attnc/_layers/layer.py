@@ -49,9 +49,10 @@ class Layer:
     `heads`, and `head_dim` is d_model / heads.
 
     `causal` is what a call is unless it says otherwise. `scale`, `window`, `softcap`,
-    `alibi_slopes` and `sinks` are as for attention. A `cross` layer takes its keys and values from
-    a call's context, and needs the three weights apart. With `borrows_cache` the second and third
-    are None, and each call takes the cache that another layer has just appended its tokens to.
+    `tolerance`, `alibi_slopes` and `sinks` are as for attention. A `cross` layer takes its keys and
+    values from a call's context, and needs the three weights apart. With `borrows_cache` the second
+    and third are None, and each call takes the cache that another layer has just appended its
+    tokens to.
 
     `q_norm`, `k_norm` and `v_norm`, of [head_dim], are the gains of an RMS normalisation of each
     head, with `norm_epsilon` (1e-6). With `norm_across_heads`, each normalises all of its heads
@@ -112,6 +113,7 @@ class Layer:
         *,
         revision: str | None = None,
         gates: Any = None,
+        tolerance: float | None = None,
         kernels: Kernels = STOCK,
         arithmetic: str | None = None,
     ) -> "Layer":
@@ -125,7 +127,8 @@ class Layer:
             raise ValueError(f"part is {part!r}; it must be None or one of {', '.join(_PARTS)}")
         index = integer(layer, "layer")
         config, weights = _native.Model(folder_of(folder, revision)).read(index, part)
-        return cls._from_fields(config, {"gates": gates}, weights, arithmetic, kernels)
+        options = {"gates": gates, "tolerance": tolerance}
+        return cls._from_fields(config, options, weights, arithmetic, kernels)
 
     @classmethod
     def _from_fields(
@@ -227,6 +230,7 @@ class Layer:
         The options are `causal`, `mask`, `threads`, a spec's params as for attention, and:
             cache: the tokens are appended to it, and attend to all of it.
             sequences: with a PagedCache, the one that each entry of the batch is appended to.
+            tolerance: unless it is 0, this replaces the layer's own.
             starts: divides [length, d_model] into a ragged batch.
             positions: each token's, for the rotary embedding. By default they follow the cache's.
             rotary_cos, rotary_sin: in their place, float32 [batch or 1, length, pairs or more].
