@@ -35,8 +35,17 @@ bool ForwardWorker::streams_from_cache() {
       selection_.signature.value_dim == 0 || !problem_->has_dense_rows() ||
       problem_->omits_values(rows.sequence))
     return false;
-  if (!is_cached_)
-    is_cached_ = KeySource(*problem_, rows.sequence, rows.key_heads.begin).seems_cached(band);
+  if (!is_cached_) {
+    // A larger call is only partly cached, whatever its first head shows.
+    constexpr double kMostCachedBytes = 12 << 20;
+    const double keys =
+        static_cast<double>(band.size()) *
+        static_cast<double>(problem_->extents.sequences * problem_->extents.kv_heads);
+    const auto each =
+        static_cast<double>(row_bytes(problem_->args.k) + row_bytes(problem_->args.v));
+    is_cached_ = keys * each <= kMostCachedBytes &&
+                 KeySource(*problem_, rows.sequence, rows.key_heads.begin).seems_cached(band);
+  }
   return *is_cached_;
 }
 
