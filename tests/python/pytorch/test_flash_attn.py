@@ -193,6 +193,7 @@ def test_variable_lengths_on_pages():
         ({"rotary_cos": torch.ones(4, 8), "rotary_sin": torch.ones(4, 8)}, "for each position"),
         ({"rotary_cos": torch.ones(9, 8)}, "rotary_sin is None"),
         ({"v": None}, "v is None"),
+        ({"alibi_slopes": torch.ones(3, 4), "cache_leftpad": torch.tensor([0, 1])}, "batch is 2"),
     ],
 )
 def test_a_refused_call_leaves_the_cache_alone(keywords, words):
@@ -200,6 +201,14 @@ def test_a_refused_call_leaves_the_cache_alone(keywords, words):
     with pytest.raises(ValueError, match=words):
         flash.flash_attn_with_kvcache(x, *caches, **{"k": x, "v": x, "cache_seqlens": 3} | keywords)
     assert not caches.any()
+
+
+def test_plain_mistakes_are_refused_by_name():
+    x = torch.randn(1, 6, 4, 16)
+    with pytest.raises(ValueError, match="dropout_p is True"):
+        flash.flash_attn_func(x, x, x, True)
+    with pytest.raises(ValueError, match="cu_seqlens_q has 2 entries, but cu_seqlens_k has 3"):
+        flash.flash_attn_varlen_func(x[0], x[0], x[0], starts([6]), starts([2, 4]), 6, 4)
 
 
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (3, 1)])

@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attnc.torch
 from attnc.torch import disable, enable
+from attnc.torch.__main__ import main
 from support import BUILD, ROOT, error, run
 
 pytestmark = pytest.mark.filterwarnings(
@@ -129,6 +130,39 @@ def test_masks_and_autocast():
     assert_counts(calls, 5)
     assert narrow.dtype == torch.bfloat16
     assert error(narrow, expected[0]) < 1e-2
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 9, 16), (4, 9, 16)])
+@pytest.mark.parametrize("is_from_inference", [False, True])
+def test_a_boolean_mask_may_change_before_the_backward_pass(shape, is_from_inference):
+    inputs = qkv(shape, requires_grad=True)
+    with torch.inference_mode(is_from_inference):
+        mask = torch.rand(9, 9) < 0.7
+    expected = exact(*inputs, mask)
+    with enable() as calls:
+        out = sdpa(*inputs, mask.expand(*shape[:-1], 9))
+    with torch.inference_mode(is_from_inference):
+        mask.fill_(True)
+    assert_counts(calls, 1)
+    assert_same_with_gradients(out, expected, inputs)
+
+
+@pytest.mark.parametrize(("width", "dropout"), [(16, 1e-9), (24, 0)])
+def test_a_result_that_pytorch_does_not_save_may_change_in_place(width, dropout):
+    inputs = tensors((2, 4, 9, 16), (2, 4, 7, 16), (2, 4, 7, width), requires_grad=True)
+    expected = sdpa(*inputs, dropout_p=dropout).mul_(2)
+    with enable() as calls:
+        out = sdpa(*inputs, dropout_p=dropout).mul_(2)
+    assert_counts(calls, 1)
+    assert_same_with_gradients(out, expected, inputs)
+
+
+def test_a_row_of_the_lowest_number_has_the_exact_gradients():
+    inputs, mask = qkv(requires_grad=True), torch.zeros(40, 40)
+    mask[3] = torch.finfo(torch.float32).min
+    expected = exact(*inputs, mask)
+    with enable():
+        assert_same_with_gradients(sdpa(*inputs, mask), expected, inputs)
 
 
 def test_dropout_follows_the_generator():
@@ -510,6 +544,13 @@ def test_the_command_runs_a_module_with_an_arithmetic(tmp_path):
     )
     command = sys.executable, "-m", "attnc.torch", "--arithmetic", "i16", "-m", "narrow"
     assert run(*command, cwd=tmp_path, env=ENVIRONMENT) == "attnc: 1 calls taken, 0 declined\n"
+
+
+def test_the_command_says_where_pythons_flags_go(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["attnc.torch", "-u", "program.py"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert "-u; Python's own flags go before" in capsys.readouterr().err
 
 
 def test_a_part_of_pytorchs_own_samples():

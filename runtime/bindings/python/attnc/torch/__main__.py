@@ -27,7 +27,10 @@ def main() -> None:
     parser.add_argument("--arithmetic", metavar="A", help="f32, bf16, i16 or i8")
     parser.add_argument("-m", nargs=argparse.REMAINDER, help="runs a module, as Python does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    options = vars(parser.parse_args())
+    known, unknown = parser.parse_known_args()
+    if unknown:
+        parser.error(f"unknown option {unknown[0]}; Python's own flags go before -m attnc.torch")
+    options = vars(known)
     module, script = options.pop("m"), options.pop("script")
     if not (script if module is None else module):
         parser.error("name a script, or a module after -m")

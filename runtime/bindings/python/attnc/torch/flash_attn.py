@@ -47,7 +47,7 @@ def flash_attn_func(
     """
     require_rank(4, q=q, k=k, v=v)
     options = _flash.options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _dense(q, k, v, options, dropout_p, return_attn_probs)
+    return _attend(q, k, v, options, dropout_p, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -66,7 +66,7 @@ def flash_attn_kvpacked_func(
     require_rank(4, q=q)
     k, v = _unpacked(kv, "kv", 5)
     options = _flash.options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _dense(q, k, v, options, dropout_p, return_attn_probs)
+    return _attend(q, k, v, options, dropout_p, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -83,7 +83,7 @@ def flash_attn_qkvpacked_func(
     """As `flash_attn_func`, with `qkv` of [batch, length, 3, heads, dim]."""
     q, k, v = _unpacked(qkv, "qkv", 5)
     options = _flash.options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _dense(q, k, v, options, dropout_p, return_attn_probs)
+    return _attend(q, k, v, options, dropout_p, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -113,7 +113,7 @@ def flash_attn_varlen_func(
     require_rank(3 if block_table is None else 4, k=k, v=v)
     options = _flash.options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _ragged(cu_seqlens_q, cu_seqlens_k, block_table)
-    return _returned(_flash.attend(q, k, v, options, dropout_p), return_attn_probs)
+    return _attend(q, k, v, options, dropout_p, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -137,7 +137,7 @@ def flash_attn_varlen_kvpacked_func(
     k, v = _unpacked(kv, "kv", 4)
     options = _flash.options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _ragged(cu_seqlens_q, cu_seqlens_k)
-    return _returned(_flash.attend(q, k, v, options, dropout_p), return_attn_probs)
+    return _attend(q, k, v, options, dropout_p, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -157,7 +157,7 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = _unpacked(qkv, "qkv", 4)
     options = _flash.options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _ragged(cu_seqlens, cu_seqlens)
-    return _returned(_flash.attend(q, k, v, options, dropout_p), return_attn_probs)
+    return _attend(q, k, v, options, dropout_p, return_attn_probs)
 
 
 @torch.no_grad()
@@ -189,6 +189,8 @@ def flash_attn_with_kvcache(
     """
     require_rank(4, q=q, k_cache=k_cache, v_cache=v_cache)
     options = _flash.options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if (slopes := options["alibi_slopes"]) is not None and slopes.shape[:-1] not in ((), (len(q),)):
+        raise ValueError(f"alibi_slopes has shape {list(slopes.shape)}, but the batch is {len(q)}")
     cache = Cache(
         k_cache, v_cache, len(q), cache_seqlens, cache_batch_idx, cache_leftpad, block_table
     )
@@ -220,17 +222,21 @@ def _unpacked(x: Tensor, name: str, rank: int) -> tuple[Tensor, ...]:
 
 def _ragged(q_starts: Tensor, kv_starts: Tensor, table: Tensor | None = None) -> Values:
     require_rank(1, cu_seqlens_q=q_starts, cu_seqlens_k=kv_starts)
+    if len(q_starts) != len(kv_starts):
+        raise ValueError(
+            f"cu_seqlens_q has {len(q_starts)} entries, but cu_seqlens_k has {len(kv_starts)}"
+        )
     return _flash.lists_of(q_starts, kv_starts, None, table)
 
 
-def _dense(
+def _attend(
     q: Tensor, k: Tensor, v: Tensor, options: Values, dropout: float, wants_all: bool
 ) -> Any:
-    results = _flash.attend(q, k, v, options, dropout, with_probabilities=wants_all and dropout > 0)
-    return _returned(results, wants_all)
-
-
-def _returned(results: _flash.Results, wants_all: bool) -> Any:
+    # A True that was meant for `causal` would otherwise drop every weight.
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout_p is {dropout}; it must be at least 0 and less than 1")
+    has_weights = wants_all and dropout > 0 and q.dim() == 4
+    results = _flash.attend(q, k, v, options, dropout, with_probabilities=has_weights)
     return tuple(results) if wants_all else results.out
 
 

@@ -21,6 +21,7 @@ from .._limits import shortfall
 from .._nested import attend_nested
 from .._operators import dropout_options
 from . import checkpoints, sharded, state
+from .copies import mask_to_save, writable
 from .layouts import follows_query, stored_like
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
@@ -95,12 +96,13 @@ def attend(
                 out = _NATIVE.attend(query, key, value, options, {}, given, False, False)
             if out is None and _only_autograd_watches():
                 options |= dropout_options(dropout, query, key, value) if dropout else {}
+                options["mask"] = mask_to_save(mask, query, key, value)
                 out = _EAGER._attend(query, key, value, options, {}, given)
         except ValueError:
             pass  # The general path finds the fault again, and declines the call.
         if out is not None:
             state.count(state.TAKEN)
-            return out
+            return writable(out) if dropout else out
     out = _offer(_Call(query, key, value, mask, dropout, causal, scale, enable_gqa))
     if out is None:
         out = _by_pytorch(
@@ -194,6 +196,8 @@ def _take(call: _Call, chosen: Values) -> Tensor:
         return sharded.attend(rest, query, key, value, mask, call.enable_gqa)
     if _is_compiling():
         return _compute(call, _COMPILED, {})
+    if mask is not None:
+        call = call._replace(attn_mask=mask_to_save(mask, query, key, value))
     out = _compute(call, STOCK if query.is_nested else _EAGER, chosen)
     state.count(state.TAKEN)
     return out
@@ -211,5 +215,5 @@ def _compute(call: _Call, kernels: Kernels, chosen: Values) -> Tensor:
             functools.partial(attend_dense, settings, **options), query, key, value
         )
     if not follows_query(query, key, value, mask, dropout, causal, enable_gqa):
-        return attend_dense(settings, query, key, value, heads_inside=False, **options)
+        return writable(attend_dense(settings, query, key, value, heads_inside=False, **options))
     return stored_like(query, attend_dense(settings, query, key, value, **options))
