@@ -226,6 +226,24 @@ def test_narrow_caches_and_arithmetic_are_used(options, least, most):
     assert least < error(fused(tokens).logits, model(tokens).logits) < most
 
 
+def test_a_tolerance_reaches_the_steps_after_a_prompt():
+    model, fused = pair("llama", tolerance=0.2)
+    tokens = torch.randint(3, 99, (1, 1500), generator=torch.Generator().manual_seed(0))
+    expected, actual = (generated(each, tokens, max_new_tokens=2)[1] for each in (model, fused))
+    assert error(actual[0], expected[0]) < 1e-4 < error(actual[1], expected[1]) < 0.2
+
+
+def test_a_quantised_cache_grows_and_is_handed_back():
+    keys, logits = [], []
+    tokens = torch.randint(3, 99, (2, 300), generator=torch.Generator().manual_seed(0))
+    for each in pair("qwen3", cache_dtype="q8_0"):
+        cache = each(tokens[:, :100]).cache
+        logits.append(each(tokens[:, 100:], cache=cache).logits)
+        keys.append(cache.layers[0].keys)
+    assert error(logits[1], logits[0]) < 5e-2
+    assert error(keys[1], keys[0]) < 1e-2
+
+
 def test_eager_padding_that_sees_nothing_is_a_mean():
     model, fused = pair("llama", implementation="eager")
     expected, actual = (each(TOKENS, attention_mask=LEFT).logits for each in (model, fused))

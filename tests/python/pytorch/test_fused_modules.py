@@ -126,7 +126,9 @@ def test_skipped_padding_is_zeros():
     assert error(fused(X, mask=mask), module(X, mask=mask) * ~PADDING[..., None]) < 1e-5
 
 
-@pytest.mark.parametrize("options", [{"arithmetic": "f8"}, {"cache_dtype": "int4"}])
+@pytest.mark.parametrize(
+    "options", [{"arithmetic": "f8"}, {"cache_dtype": "int4"}, {"tolerance": 2}]
+)
 def test_a_bad_option_changes_nothing(options):
     module = MultiHeadAttention(32, 4)
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -15,6 +15,7 @@ class Options(NamedTuple):
 
     arithmetic: str | None
     cache_dtype: str | None
+    tolerance: float | None
     skip_padding: bool
 
 
@@ -61,13 +62,15 @@ def attend(layer: Layer, call: Call, options: Options) -> Tensor:
     if cross and (call.causal or call.starts is not None):
         raise DeclinedError("it attends both to a context and to its own tokens")
     if call.starts is not None:
-        return layer(x, causal=False, starts=call.starts)
+        return layer(x, causal=False, starts=call.starts, tolerance=options.tolerance)
     past = masks.NO_PAST if slot is None else slot.past()
     skip = options.skip_padding and not cross
     pattern = _pattern_of(layer, call, past, skip)
 
     mask = call.bias
     keywords: dict[str, Any] = {"causal": pattern.causal if pattern else call.causal}
+    if options.tolerance:
+        keywords["tolerance"] = options.tolerance
     if pattern is None:
         mask = masks.combined(call.mask, call.bias)
     elif pattern.padding is not None:

@@ -129,7 +129,7 @@ class Fusion(abc.ABC):
             args, kwargs, expected = self._run_example(module, layer, x)
             self.outputs = len(expected) if isinstance(expected, tuple) else 1
             call = self.read(module, *args, **kwargs)
-            y = attend(layer, call, self.options._replace(skip_padding=False))
+            y = attend(layer, call, self.options._replace(tolerance=None, skip_padding=False))
             actual = self.finish(module, call, y, args, kwargs)
         if isinstance(expected, tuple):
             actual, expected = actual[0], expected[0]

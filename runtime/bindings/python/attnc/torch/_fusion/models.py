@@ -8,7 +8,7 @@ from torch import nn
 
 from ..._cache_types import checked_cache_type
 from ..._options import checked_arithmetic
-from ..._scalars import flag
+from ..._scalars import flag, real
 from .._module import MultiHeadAttention
 from .calls import Options
 from .classes import Swapped, own_class, swap
@@ -60,18 +60,21 @@ def fuse(
     model: nn.Module,
     arithmetic: str | None = None,
     cache_dtype: str | None = None,
-    *,
+    tolerance: float | None = None,
     skip_padding: bool = False,
 ) -> Report:
     """Turns each attention module that attnc knows into one call of its layer, for inference.
 
-    `arithmetic` is as for `attnc.Layer`. `cache_dtype` is the type of the keys and values that a
-    model of Transformers caches, which by default is the model's. With `skip_padding`, nothing is
-    computed for padding, so the outputs there mean nothing.
+    `arithmetic` and `tolerance` are as for `attnc.Layer`. `cache_dtype` is the type of the keys and
+    values that a model of Transformers caches, which by default is the model's. With
+    `skip_padding`, nothing is computed for padding, so the outputs there mean nothing.
     """
+    if tolerance is not None and not 0 <= real(tolerance, "tolerance") <= 1:
+        raise ValueError(f"tolerance is {tolerance}; it must be from 0 to 1")
     options = Options(
         None if arithmetic is None else checked_arithmetic(arithmetic),
         None if cache_dtype is None else checked_cache_type(cache_dtype, "cache_dtype"),
+        tolerance,
         flag(skip_padding, "skip_padding"),
     )
     unfuse(model)
