@@ -70,9 +70,10 @@ def main() -> None:
     # llama.cpp reads quantised values only in fused attention.
     peers = ["on"] if options.cache.startswith("q") else ["off", "on"]
     arithmetic = os.environ.get("ATTNC_ARITHMETIC") or "f32"
+    tolerance = os.environ.get("ATTNC_TOLERANCE") or "0"
     print(
         f"\nTokens a second, on {options.threads} thread(s), "
-        f"with a {options.cache} cache and {arithmetic} arithmetic\n"
+        f"with a {options.cache} cache, {arithmetic} arithmetic and a tolerance of {tolerance}\n"
     )
     print("| | Context |", *(f"`-fa {each}` |" for each in peers), "attnc | Speedup |")
     print("|---|--:|" + "--:|" * (len(peers) + 2), flush=True)

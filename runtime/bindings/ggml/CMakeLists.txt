@@ -15,7 +15,7 @@ elseif(NOT version MATCHES "^[23]$")
                       "but attnc is written for 2 and 3. `tools/setup ggml` fetches a tree that suits it.")
 endif()
 
-add_library(ggml-attnc MODULE backend.cpp node.cpp runner.cpp threads.cpp)
+add_library(ggml-attnc MODULE backend.cpp node.cpp permissions.cpp runner.cpp threads.cpp)
 target_include_directories(ggml-attnc SYSTEM PRIVATE ${ggml}/include ${ggml}/src)
 target_link_libraries(ggml-attnc PRIVATE attnc::attnc ${CMAKE_DL_LIBS})
 target_link_options(ggml-attnc PRIVATE LINKER:--exclude-libs,ALL)

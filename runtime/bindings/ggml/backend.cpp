@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
-#include <cstdlib>
 #include <exception>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
+#include "runtime/bindings/ggml/permissions.h"
 #include "runtime/bindings/ggml/runner.h"
 
 namespace attnc::ggml {
@@ -19,14 +19,6 @@ constexpr const char* kName = "attnc";
 
 // ggml's own log is silent in llama-bench, where it matters most whether attnc ran.
 void say(const std::string& text) { std::fputs(("attnc: " + text + "\n").c_str(), stderr); }
-
-const char* arithmetic() {
-  static const std::string chosen = [] {
-    const char* const value = std::getenv("ATTNC_ARITHMETIC");  // NOLINT(concurrency-mt-unsafe)
-    return value ? value : "";
-  }();
-  return chosen.empty() ? nullptr : chosen.c_str();
-}
 
 // With `-fa auto`, a new llama.cpp context first lays out graphs of one token for each sequence,
 // and turns fused attention off if that lands on another device than the CPU. Nothing marks those
@@ -92,7 +84,8 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) try {
     static std::atomic_flag announced;
     if (!announced.test_and_set())
       say(std::string("version ") + attnc_version() + " is running attention on " +
-          plan.describe() + ", threads=" + std::to_string(threads));
+          plan.describe() + permissions().describe_tolerance() +
+          ", threads=" + std::to_string(threads));
   }
   return GGML_STATUS_SUCCESS;
 } catch (const std::bad_alloc&) {
@@ -113,7 +106,7 @@ ggml_backend_t create_backend(ggml_backend_dev_t device, const char* /*params*/)
                                         },
                                     .graph_compute = compute};
   may_be_probed = true;
-  return new ggml_backend{&guid, functions, device, new Context{Runner(arithmetic())}};
+  return new ggml_backend{&guid, functions, device, new Context{Runner(permissions())}};
 }
 
 ggml_backend_dev_t device_of(ggml_backend_reg_t registry, size_t /*index*/) {
@@ -153,15 +146,6 @@ bool matches_the_headers() {
          std::string_view(ggml_op_name(GGML_OP_FLASH_ATTN_EXT)) == "FLASH_ATTN_EXT";
 }
 
-/// Throws if ATTNC_ARITHMETIC or ATTNC_TARGET has a value that every call would refuse.
-void check_environment() {
-  AttentionArgs args;
-  args.q = args.k = args.v = args.out = attnc_bhsd(nullptr, ATTNC_F32, 1, 1, 1, 64);
-  Options options;
-  options.arithmetic = arithmetic();
-  const Plan plan(args, options);
-}
-
 }  // namespace
 }  // namespace attnc::ggml
 
@@ -170,7 +154,7 @@ extern "C" __attribute__((visibility("default"))) ggml_backend_reg_t ggml_backen
   if (!matches_the_headers())
     throw std::runtime_error(
         "it was built for another version of ggml; build it again from this program's source");
-  check_environment();
+  permissions();  // A bad value stops the loading here, and not a graph later.
   static ggml_backend_reg registry = {
       GGML_BACKEND_API_VERSION,
       {.get_name = [](ggml_backend_reg_t) { return kName; },

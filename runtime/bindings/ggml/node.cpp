@@ -77,9 +77,9 @@ bool is_expressible(const ggml_tensor& node) {
     return mask->ne[axis] == 1 || mask->ne[axis] == q.ne[axis];
   };
   const Settings s(node);
-  return q.type == GGML_TYPE_F32 && k.type == v.type && has_view(q) && has_view(k) && has_view(v) &&
-         has_view(node) && std::max(k.ne[0], v.ne[0]) <= kMaxHeadDim && k.ne[1] == v.ne[1] &&
-         k.ne[2] == v.ne[2] && std::isfinite(s.scale) && s.max_bias <= 100 &&
+  return q.type == GGML_TYPE_F32 && has_view(q) && has_view(k) && has_view(v) && has_view(node) &&
+         std::max(k.ne[0], v.ne[0]) <= kMaxHeadDim && k.ne[1] == v.ne[1] && k.ne[2] == v.ne[2] &&
+         std::isfinite(s.scale) && s.max_bias <= 100 &&
          (s.softcap == 0 || (std::isnormal(s.softcap) && s.softcap <= 1e30f)) &&
          (!mask || (mask->type == GGML_TYPE_F16 && broadcasts(2) && broadcasts(3) &&
                     mask->ne[1] >= q.ne[1] && (node.src[kRows] || mask->ne[0] >= k.ne[1])));

@@ -3,16 +3,18 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <utility>
 
 #include "runtime/bindings/ggml/threads.h"
 
 namespace attnc::ggml {
 
-Runner::Runner(const char* arithmetic) : arithmetic_(arithmetic) {}
+Runner::Runner(Permissions permissions) : permissions_(std::move(permissions)) {}
 
 const Plan& Runner::run(const ggml_tensor& node, int32_t threads) {
   threads_ = threads;
-  const AttentionArgs& args = arguments_.of(node);
+  AttentionArgs args = arguments_.of(node);
+  args.tolerance = permissions_.tolerance;
   const Plan& plan = plan_for(args);
   plan.run(args, workspace_);
   return plan;
@@ -21,8 +23,8 @@ const Plan& Runner::run(const ggml_tensor& node, int32_t threads) {
 // A context grows token by token, so a plan that is too small is replaced by one with room to
 // spare.
 const Plan& Runner::plan_for(const AttentionArgs& args) {
-  Entry& entry = plans_[{threads_, args.k.dtype, args.q.shape[1], args.k.shape[1], args.k.shape[3],
-                         args.v.shape[3]}];
+  Entry& entry = plans_[{threads_, args.k.dtype, args.v.dtype, args.q.shape[1], args.k.shape[1],
+                         args.k.shape[3], args.v.shape[3]}];
   std::array room = {args.q.shape[0], args.q.shape[2],
                      args.page_table ? args.pages_per_sequence : args.k.shape[2]};
   if (entry.plan && std::ranges::equal(room, entry.room, std::less_equal())) return *entry.plan;
@@ -38,10 +40,10 @@ const Plan& Runner::plan_for(const AttentionArgs& args) {
   largest.out = shaped_as(args.out, room[1]);
   largest.k = shaped_as(args.k, room[2]);
   largest.v = shaped_as(args.v, room[2]);
-  Options options;
+  largest.tolerance = args.tolerance;
+  Options options = permissions_.options();
   options.threads = threads_;
   options.executor = executor_on(threads_);
-  options.arithmetic = arithmetic_;
   Plan plan(largest, options);
   workspace_.resize(std::max(workspace_.size(), plan.workspace_size()));
   entry.room = room;

@@ -8,13 +8,13 @@
 #include <optional>
 
 #include "runtime/bindings/ggml/node.h"
+#include "runtime/bindings/ggml/permissions.h"
 
 namespace attnc::ggml {
 
 class Runner {
  public:
-  /// `arithmetic` is as in attnc_options, and must outlive the runner.
-  explicit Runner(const char* arithmetic);
+  explicit Runner(Permissions permissions);
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
 
@@ -22,8 +22,8 @@ class Runner {
   const Plan& run(const ggml_tensor& node, int32_t threads);
 
  private:
-  /// The threads, the cache's type, the two counts of heads and the two dimensions.
-  using Signature = std::array<int64_t, 6>;
+  /// The threads, the types of keys and of values, the two counts of heads and the two dimensions.
+  using Signature = std::array<int64_t, 7>;
 
   struct Entry {
     std::array<int64_t, 3> room{};  // for sequences, queries and keys
@@ -32,7 +32,7 @@ class Runner {
 
   const Plan& plan_for(const AttentionArgs& args);
 
-  const char* arithmetic_;
+  Permissions permissions_;
   int32_t threads_ = 1;  // of the call that is running, for the plans' executors
   Arguments arguments_;
   std::map<Signature, Entry> plans_;

@@ -145,6 +145,19 @@ TEST_F(Ggml, EveryTypeOfCacheAsTheContextGrows) {
   }
 }
 
+// One back end meets every pair, so a plan must not be kept for values of another type.
+TEST_F(Ggml, KeysAndValuesOfDifferentTypes) {
+  load();
+  for (const ggml_type keys : {GGML_TYPE_F16, GGML_TYPE_Q8_0}) {
+    for (const ggml_type values : {GGML_TYPE_F32, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
+      expect_agreement({.type = keys, .value_type = values, .queries = 21});
+      expect_agreement({.type = keys, .value_type = values, .keys = 1280});
+    }
+  }
+  expect_agreement({.type = GGML_TYPE_Q8_0, .value_type = GGML_TYPE_F16, .value_dim = 40});
+  expect_agreement({.value_type = GGML_TYPE_Q8_0, .dim = 72, .value_dim = 64});
+}
+
 TEST_F(Ggml, EveryOption) {
   load();
   for (const int64_t queries : {1, 21}) {
@@ -166,7 +179,7 @@ TEST_F(Ggml, WhatItCannotDoIsDeclined) {
   load();
   EXPECT_TRUE(takes({}));
   EXPECT_FALSE(takes({.type = GGML_TYPE_Q5_1}));
-  EXPECT_FALSE(takes({.type = GGML_TYPE_Q8_0, .value_type = GGML_TYPE_Q4_0}));
+  EXPECT_FALSE(takes({.type = GGML_TYPE_Q8_0, .value_type = GGML_TYPE_Q5_1}));
   EXPECT_FALSE(takes({.dim = 640}));
   EXPECT_FALSE(takes({.mask_heads = 2}));
   ggml_tensor* const node = node_of({});
@@ -205,11 +218,27 @@ class GgmlDeathTest : public Ggml {
  protected:
   GgmlDeathTest() { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
 
-  void try_loading(const char* arithmetic) {
-    setenv("ATTNC_ARITHMETIC", arithmetic, 1);  // NOLINT(concurrency-mt-unsafe)
+  void try_loading(const char* value, const char* variable = "ATTNC_ARITHMETIC") {
+    setenv(variable, value, 1);  // NOLINT(concurrency-mt-unsafe)
     if (!ggml_backend_load(ATTNC_BACK_END)) std::_Exit(3);
     load();
     attend_and_exit();
+  }
+
+  /// With values of 1, each result is the share of its row's weights that was read.
+  void exit_with_whether_values_were_left_out(const char* tolerance) {
+    setenv("ATTNC_TOLERANCE", tolerance, 1);  // NOLINT(concurrency-mt-unsafe)
+    load();
+    ggml_tensor* const node = node_of({.type = GGML_TYPE_F32, .keys = 4096});
+    const auto floats = [&](int source) {
+      return std::span(static_cast<float*>(node->src[source]->data),
+                       ggml_nelements(node->src[source]));
+    };
+    for (float& x : floats(0)) x *= 4;
+    std::ranges::fill(floats(2), 1.0f);
+    const float least = std::ranges::min(result_of(node, attnc.get()));
+    if (least < 0.99f - 1e-5f) std::_Exit(2);
+    std::_Exit(least < 0.999f);
   }
 
   void run_an_encoder_beside_a_model_with(int threads) {
@@ -233,6 +262,20 @@ TEST_F(GgmlDeathTest, ItSaysWhatRunsOrWhyNothingDoes) {
   extra_overhead = 16;
   EXPECT_EXIT(try_loading(""), testing::ExitedWithCode(3), HasSubstr("another version of ggml"));
   extra_overhead = 0;
+}
+
+TEST_F(GgmlDeathTest, AToleranceLeavesOutAtMostItsShare) {
+  EXPECT_EXIT(exit_with_whether_values_were_left_out(""), testing::ExitedWithCode(0),
+              "arithmetic=f32, threads");
+  EXPECT_EXIT(exit_with_whether_values_were_left_out("0.01"), testing::ExitedWithCode(1),
+              HasSubstr("tolerance=0.01,"));
+}
+
+TEST_F(GgmlDeathTest, ABadToleranceIsRefused) {
+  for (const char* text : {"1%", "0,01", "on", "1e99"})
+    EXPECT_EXIT(try_loading(text, "ATTNC_TOLERANCE"), testing::ExitedWithCode(3), "be a number");
+  for (const char* text : {"-0.1", "1.5", "nan"})
+    EXPECT_EXIT(try_loading(text, "ATTNC_TOLERANCE"), testing::ExitedWithCode(3), "from 0 to 1");
 }
 
 TEST_F(GgmlDeathTest, AnEncoderTakesTheThreadsOfItsModel) {
