@@ -62,7 +62,7 @@ PrefillSchedule default_prefill(const CpuTarget& target, dsl::HeadShape head,
       .edge_rows = long_blocks || target.lanes < 16 ? 12 : 24,
       .item_rows = (target.lanes < 16 ? 384 : 768) * (narrow && small ? 2 : 1),
       .prefetch = 1,
-      .short_keys = narrow ? 24 : 96,
+      .short_keys = narrow ? 24 : 64 + (4 * target.lanes),
       .short_rows = narrow ? 32 : 96,
   };
 }

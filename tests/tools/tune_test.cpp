@@ -114,7 +114,7 @@ Verdict duel_against(abi::Kernel<abi::SoftmaxArgs> softmax, std::chrono::seconds
   std::memcpy(words.data(), &table, sizeof(table));
 
   const ParamValues params(table, {});
-  const auto workload = Workload::make(parse_shape("q=100,d=32"), params);
+  const auto workload = Workload::make(parse_shape("q=130,d=32"), params);
   const compiler::Clock::time_point end = compiler::Clock::now() + limit;
   return Duel{{workload.get()}, 1, 1, end, end}.run({}, {{}, words});
 }
