@@ -302,10 +302,13 @@ void Scorer::score(const Tile& tile, float* derivatives) {
                 .dim = i32(selection_.signature.dim),
                 .scratch = decode_scratch_});
   if (centres_) add_centre_scores(tile);
-  const int32_t steps = steps_.taken | (tile.steps & ~abi::kBand);
+  int32_t steps = steps_.taken | (tile.steps & ~abi::kBand);
+  if (problem_->distance_bias) {
+    // The dense mask comes last, since a further bias would bring back the keys that it hides.
+    adjust(visibility_.biased_by_distance(tile), tile.keys, steps | abi::kBias, nullptr);
+    steps &= abi::kBias;
+  }
   if (steps != 0) adjust(tile, tile.keys, steps, derivatives);
-  if (problem_->distance_bias)
-    adjust(visibility_.biased_by_distance(tile), tile.keys, abi::kBias, nullptr);
   if ((tile.steps & abi::kBand) != 0) hide_outside_band(tile);
   if (careful_) hidden_.note(tile.rows, tile.keys, scores_, is_short());
 }

@@ -239,6 +239,7 @@ TEST_P(CpuLayerKinds, DistancesAndWiderNormsMatchTheReferenceWholeAndInSteps) {
     whole.bidirectional = 1;
     if (!a.c.cross && memory.chance(0.5))
       whole.mask = memory.normal(ATTNC_F32, {1, 1, memory.pick({1L, whole.length}), whole.length});
+    if (whole.mask.shape[2] > 1) fill(slice(whole.mask, 2, 5, 1), -kInfinity);
     layer.run(whole);
     ASSERT_LE(reference::compare_layer(a.c, whole).relative(), 1e-5) << "seed " << seed;
   }
