@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <utility>
 
 #include "tests/support/allocations.h"
 #include "tests/support/layers.h"
