@@ -251,6 +251,13 @@ def test_eager_padding_that_sees_nothing_is_a_mean():
     assert_generate_agrees(model, fused, attention_mask=LEFT)
 
 
+def test_padding_that_sees_nothing_is_a_mean_beside_a_bias():
+    model, fused = pair("t5")
+    source = torch.tensor([[1], [0], [1]]).expand(3, 12)
+    inputs = {"attention_mask": source, "decoder_input_ids": TOKENS, "decoder_attention_mask": LEFT}
+    assert error(fused(TOKENS, **inputs).logits, model(TOKENS, **inputs).logits) < 1e-4
+
+
 def test_masks_of_any_kind_are_followed_and_read_anew():
     model, fused = pair("llama")
     mask = torch.ones(1, 1, 12, 12, dtype=torch.bool).tril()

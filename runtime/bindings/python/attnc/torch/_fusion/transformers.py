@@ -142,6 +142,10 @@ class TransformersFusion(Fusion):
             bias = module.compute_bias(
                 x.shape[1], past + x.shape[1], x.device, past_seen_tokens=past
             )
+        is_boolean = mask is not None and mask.dtype == torch.bool
+        if self.hands_on_bias and implementation == "sdpa" and is_boolean:
+            # Beside a bias, "sdpa" hides with the lowest float, so a row that sees no key is a mean.
+            mask = x.new_zeros(()).where(mask, torch.finfo(x.dtype).min)
         if self.cross:
             context = None if slot and slot.past().length else given.get(self.words["context"])
             return Call(x, False, mask, bias, context, cache=slot)
