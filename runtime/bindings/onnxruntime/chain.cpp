@@ -86,7 +86,8 @@ class ScoreSteps {
     const size_t kept = is_nearer(node, 2, 1) ? 2 : 1;
     const Value& fill = *node.input(3 - kept);
     require(fill.number().value_or(0) <= kAbsorbing && fill.has_rank_up_to(2),
-            "{} fills with something other than the lowest float or -infinity", described(node));
+            "{} fills with something other than float32's lowest value or -infinity",
+            described(node));
     require(!is_scaled_later_, "{} comes before a scale", described(node));
     return node.input(kept);
   }

@@ -1,6 +1,7 @@
 #include "runtime/bindings/onnxruntime/kernel.h"
 
 #include <algorithm>
+#include <string_view>
 
 #include "runtime/bindings/onnxruntime/trial.h"
 
@@ -15,6 +16,11 @@ const Value* lone_weight_in(const Region& region) {
     if (std::ranges::count_if(node->input(1)->readers, is_here) == 1) return node->input(1);
   }
   return nullptr;
+}
+
+size_t hash_of(const Tensor& dense) {
+  const auto size = static_cast<size_t>(dense.size() * bytes_in(dense.type));
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(dense.data()), size});
 }
 
 }  // namespace
@@ -41,7 +47,8 @@ Kernel::Kernel(const Region& region, bool as_layer, const Settings& settings)
       kept.storage->source = layer_->source_of(trial->constants.at(input).storage.get());
     }
     const bool is_held = kept.storage->packed || kept.storage->source;
-    constants_.emplace_back(slot_of(input->name), is_held ? kept : given.copied());
+    constants_.push_back(
+        {input->name, slot_of(input->name), hash_of(given), is_held ? kept : given.copied()});
   }
 }
 
@@ -73,16 +80,30 @@ void Kernel::deliver(const Tensor& tensor, void* to) const {
   }
 }
 
+// A session's own initializers replace the file's only after the nodes have been claimed.
+void Kernel::require_unchanged_constants(std::span<const Slot> slots) const {
+  for (const Constant& constant : constants_) {
+    const auto* const given = std::get_if<Tensor>(&slots[constant.slot].item);
+    require(!given || hash_of(*given) == constant.hash,
+            "add_initializer has replaced {}, which attnc has already packed; use "
+            "add_external_initializers, or change the model",
+            constant.name);
+  }
+  are_constants_checked_ = true;
+}
+
 void Kernel::run(OrtKernelContext* context) const {
   const Running running(context, settings_);
   std::vector<Slot> slots(program_.slot_count());
-  for (const auto& [slot, constant] : constants_) {
-    // Reading a pending tensor changes its storage, so each run has its own.
-    const std::shared_ptr<const Source>& source = constant.storage->source;
-    slots[slot].item = source ? Tensor::pending(source, constant.type, constant.shape()) : constant;
-  }
   for (size_t i = 0; i < inputs_.size(); ++i)
     slots[inputs_[i]].item = Tensor::of(running.context.GetInput(i));
+  if (!are_constants_checked_) require_unchanged_constants(slots);
+  for (const Constant& constant : constants_) {
+    // Reading a pending tensor changes its storage, so each run has its own.
+    const Tensor& kept = constant.kept;
+    const std::shared_ptr<const Source>& source = kept.storage->source;
+    slots[constant.slot].item = source ? Tensor::pending(source, kept.type, kept.shape()) : kept;
+  }
   for (size_t i = 0; i < outputs_.size(); ++i) slots[outputs_[i]].output = i;
 
   program_.run(slots, running.context);

@@ -1,10 +1,11 @@
 // What runs in the place of one region's nodes.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "runtime/bindings/onnxruntime/program.h"
@@ -18,8 +19,6 @@ class Kernel {
   Kernel(const Region& region, bool as_layer, const Settings& settings);
 
   bool is_layer() const { return layer_ != nullptr; }
-  /// If so, it has copied what it needs of every constant, and ONNX Runtime may free its own.
-  bool keeps_constants() const { return !constants_.empty(); }
   bool makes(const std::string& name) const;
 
   /// Learns the order of the inputs and outputs of the node that has replaced the region.
@@ -28,15 +27,23 @@ class Kernel {
   void run(OrtKernelContext* context) const;
 
  private:
+  struct Constant {
+    std::string name;
+    size_t slot, hash;
+    Tensor kept;
+  };
+
   size_t slot_of(const std::string& name) const;
+  void require_unchanged_constants(std::span<const Slot> slots) const;
   void deliver(const Tensor& tensor, void* to) const;
 
   Program program_;
   Settings settings_;
   std::vector<std::string> made_;
   std::unique_ptr<WholeLayer> layer_;
-  std::vector<std::pair<size_t, Tensor>> constants_;  // by slot
-  std::vector<size_t> inputs_, outputs_;              // slots
+  std::vector<Constant> constants_;
+  mutable std::atomic<bool> are_constants_checked_ = false;
+  std::vector<size_t> inputs_, outputs_;  // slots
 };
 
 }  // namespace attnc::ort

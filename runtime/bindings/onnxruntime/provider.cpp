@@ -106,7 +106,7 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* claims) {
       auto [region, kernel] = claim_at(node, regions, settings_);
       std::vector<const OrtNode*> handles;
       for (const Node* member : region.nodes) handles.push_back(member->handle);
-      const OrtNodeFusionOptions fusion = {ORT_API_VERSION, kernel->keeps_constants()};
+      const OrtNodeFusionOptions fusion = {ORT_API_VERSION};
       Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(claims, handles.data(),
                                                                           handles.size(), &fusion));
       regions.claim(region);

@@ -153,7 +153,8 @@ Region Regions::around(const Core& core, bool with_projections) const {
       tail.pop_back();
     } else {
       require(std::erase_if(before, [&](const Node* node) { return above[node->index]; }) > 0,
-              "{} \"{}\" must run in the middle of it", obstacle->op, obstacle->name);
+              "{} \"{}\" needs one part of the attention, and another part needs it", obstacle->op,
+              obstacle->name);
     }
   }
 }

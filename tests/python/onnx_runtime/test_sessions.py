@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -56,6 +57,26 @@ def test_threads_and_overlapping_runs_change_no_bit(model):
     with ThreadPoolExecutor(4) as pool:
         for results in pool.map(lambda _: session.run(None, FEEDS), range(8)):
             assert_same(results, ours(model, FEEDS), 0)
+
+
+def test_a_session_may_share_a_packed_weight_but_not_replace_it(model):
+    weight = next(x for x in onnx.load_from_string(model).graph.initializer if len(x.dims) == 2)
+
+    def results(factor):
+        options = quiet_options()
+        array = onnx.numpy_helper.to_array(weight) * np.float32(factor)
+        value = onnxruntime.OrtValue.ortvalue_from_numpy(array)
+        options.add_initializer(weight.name, value)
+        return attnc.onnxruntime.session(model, options).run(None, FEEDS)
+
+    assert_same(results(1), ours(model, FEEDS), 0)
+    with pytest.raises(Exception, match=f"add_initializer has replaced {weight.name}"):
+        results(2)
+
+
+def test_options_of_another_type_are_refused(model):
+    with pytest.raises(TypeError, match="options is a str"):
+        attnc.onnxruntime.session(model, "i16")
 
 
 def test_an_empty_batch(model):

@@ -66,8 +66,14 @@ def _prepare(arithmetic: str | None, threads: int = 0) -> dict[str, str]:
     return settings | ({"threads": str(threads)} if threads > 0 else {})
 
 
+def _require_options(options: object) -> None:
+    if not isinstance(options, onnxruntime.SessionOptions):
+        raise TypeError(f"options is a {type(options).__name__}; it must be a SessionOptions")
+
+
 def add_to(options: onnxruntime.SessionOptions, arithmetic: str | None = None) -> None:
     """Makes the sessions of `options` run attention on attnc. Give those no `providers`."""
+    _require_options(options)
     settings = _prepare(arithmetic)
     options.add_provider_for_devices(_devices(), settings)
 
@@ -81,6 +87,8 @@ def session(
 
     `model` is a path or bytes. `arithmetic` permits a narrower one than f32, such as "i16".
     """
+    if options is not None:
+        _require_options(options)
     settings = _prepare(arithmetic, options.intra_op_num_threads if options else 0)
     providers: list[object] | None = [(PROVIDER, settings), "CPUExecutionProvider"]
     # Early releases take a plug-in only through the options, which cannot be copied.
