@@ -2,6 +2,8 @@
 
 #include <llvm/ADT/TypeSwitch.h>
 
+#include <utility>
+
 namespace attnc::tile {
 namespace {
 

@@ -3,6 +3,8 @@
 // offset.
 #pragma once
 
+#include <utility>
+
 #include "compiler/cuda/tile/thread.h"
 
 namespace attnc::tile {

@@ -1,5 +1,7 @@
 #include "runtime/cuda/layer/memory.h"
 
+#include <utility>
+
 namespace attnc::runtime::cuda {
 namespace {
 

@@ -10,6 +10,8 @@
 // ptxas serialises products that are in flight where branches join.
 #include "compiler/cuda/tile/sm90/passes.h"
 
+#include <utility>
+
 namespace attnc::tile::sm90 {
 namespace {
 
