@@ -404,6 +404,17 @@ def test_blocks_nest_and_leave_pytorch_as_it_was():
     assert hooks() == before
 
 
+def test_a_tolerance_reaches_decode():
+    q, k, v = tensors((1, 2, 1, 64), (1, 2, 4096, 64), (1, 2, 4096, 64))
+    q *= 4
+    with enable(tolerance=0.05):
+        out = sdpa(q, k, v)
+    assert torch.equal(out, attnc.attention(q, k, v, tolerance=0.05))
+    assert not torch.equal(out, attnc.attention(q, k, v))
+    with pytest.raises(ValueError, match="tolerance is 2; it must be from 0 to 1"):
+        enable(tolerance=2)
+
+
 def test_threads_attend_while_the_switch_turns():
     inputs, before = qkv(), hooks()
     expected, errors = sdpa(*inputs), []
@@ -542,7 +553,15 @@ def test_the_command_runs_a_module_with_an_arithmetic(tmp_path):
         "out = attnc.torch.scaled_dot_product_attention(q, q, q, arithmetic='i16')\n"
         "assert torch.equal(out, torch.nn.functional.scaled_dot_product_attention(q, q, q))"
     )
-    command = sys.executable, "-m", "attnc.torch", "--arithmetic", "i16", "-m", "narrow"
+    command = (
+        sys.executable,
+        "-m",
+        "attnc.torch",
+        "--arithmetic=i16",
+        "--tolerance=0",
+        "-m",
+        "narrow",
+    )
     assert run(*command, cwd=tmp_path, env=ENVIRONMENT) == "attnc: 1 calls taken, 0 declined\n"
 
 

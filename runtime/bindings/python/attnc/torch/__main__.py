@@ -20,11 +20,12 @@ def _interpreter() -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m attnc.torch",
-        usage="%(prog)s [--arithmetic A] (SCRIPT | -m MODULE) [ARGUMENT...]",
+        usage="%(prog)s [--arithmetic A] [--tolerance T] (SCRIPT | -m MODULE) [ARGUMENT...]",
         description=__doc__,
         allow_abbrev=False,
     )
     parser.add_argument("--arithmetic", metavar="A", help="f32, bf16, i16 or i8")
+    parser.add_argument("--tolerance", metavar="T", type=float, help="as for attnc.attention")
     parser.add_argument("-m", nargs=argparse.REMAINDER, help="runs a module, as Python does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     known, unknown = parser.parse_known_args()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..._options import checked_arithmetic
+from ..._scalars import real
 from . import state
 from .hooks import Hooks
 
@@ -55,15 +56,17 @@ class Calls:
         return f"<attnc.torch.Calls taken={self.taken} declined={self.declined}>"
 
 
-def enable(arithmetic: str | None = None) -> Calls:
+def enable(arithmetic: str | None = None, tolerance: float | None = None) -> Calls:
     """Runs PyTorch's attention on CPU tensors on attnc, in all threads, whoever calls it.
 
     That holds until `disable`, or if the result is used in `with`, until the end of the block.
-    What attnc lacks is left to PyTorch. `arithmetic` is as for `attnc.attention`.
+    What attnc lacks is left to PyTorch. The options are as for `attnc.attention`.
     """
     if arithmetic is not None:
         checked_arithmetic(arithmetic)
-    return Calls({"arithmetic": arithmetic})
+    if tolerance is not None and not 0 <= real(tolerance, "tolerance") <= 1:
+        raise ValueError(f"tolerance is {tolerance}; it must be from 0 to 1")
+    return Calls({"arithmetic": arithmetic, "tolerance": tolerance})
 
 
 def disable() -> None:
