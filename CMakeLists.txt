@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(attnc VERSION 0.2.0 LANGUAGES C CXX
+project(attnc VERSION 0.3.0 LANGUAGES C CXX
         DESCRIPTION "An ahead-of-time compiler for multi-head attention")
 
 option(ATTNC_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})

@@ -38,7 +38,7 @@ enum {
 /* Why this thread's last failed call failed. Valid until its next failed call. */
 ATTNC_API const char* attnc_last_error(void);
 
-/* The runtime's version, such as "0.2.0". */
+/* The runtime's version, such as "0.3.0". */
 ATTNC_API const char* attnc_version(void);
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
