@@ -45,7 +45,7 @@ attnc_tensor Scene::misdescribed(attnc_tensor t) {
     case 2:
       t.data = static_cast<char*>(t.data) + (runtime::element_size(t.dtype) > 1 ? 1 : 0);
       break;
-    case 3: t.dtype = pick({0, -1, 6, INT32_MAX}); break;
+    case 3: t.dtype = pick({0, -1, ATTNC_Q4_0 + 1, INT32_MAX}); break;
     case 4:
       t.shape[axis] = pick({int64_t{-1}, INT64_MIN, INT64_MAX, runtime::kMaxExtent + 1});
       break;

@@ -144,7 +144,7 @@ class TransformersFusion(Fusion):
             )
         is_boolean = mask is not None and mask.dtype == torch.bool
         if self.hands_on_bias and implementation == "sdpa" and is_boolean:
-            # Beside a bias, "sdpa" hides with the lowest float, so a row that sees no key is a mean.
+            # Beside a bias, "sdpa" hides with the lowest float, so an empty row is a mean.
             mask = x.new_zeros(()).where(mask, torch.finfo(x.dtype).min)
         if self.cross:
             context = None if slot and slot.past().length else given.get(self.words["context"])
