@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from attn_gym import masks as gym
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
 import attnc.torch
 from problems import Problem, square
@@ -18,9 +18,8 @@ Function = Callable[..., Tensor]
 
 
 def _masks() -> dict[str, Function]:
-    """Those of attention-gym, PyTorch's collection of examples."""
+    """Those of attention-gym, but for Flamingo's, on which compiled FlexAttention raises an error."""
     offsets = torch.tensor([0, 700, 1000, 1900, 2100, 2500, 3300, 3600, TOKENS])
-    images = torch.stack([offsets[:-1], offsets[1:]], 1)
     tree = gym.build_tree_ancestor_matrix([(n - 1) // 2 for n in range(TOKENS)], "cpu")
     video = {"prompt_length": 96, "num_frames": 10, "token_per_frame": 400}
     return {
@@ -38,7 +37,6 @@ def _masks() -> dict[str, Function]:
         ),
         "Batches": gym.batchify_mask_mod(gym.causal_mask, 500),
         "Block diffusion": gym.generate_block_diffusion_mask(TOKENS // 2, 32),
-        "Flamingo": gym.generate_vision_cross_attention_mask_mod(images, TOKENS // 8),
         "Tree of drafts": gym.generate_jetspec_tree_causal_mask_mod(1024, tree),
         "Blocks of drafts": gym.generate_jetspec_training_mask_mod(1024, 16),
         "Neighbourhood": gym.generate_natten(SIDE, SIDE, 13, 13),
@@ -79,7 +77,9 @@ def flex() -> Matches:
             OURS: Contender(partial(attnc.torch.flex_attention, *tensors, score_mod, blocks)),
             "FlexAttention": Contender(partial(theirs, *tensors, score_mod, blocks)),
         }
-        visible = torch.tensor(True) if mask_mod is None else mask_mod(torch.tensor(0), *pairs[1:])
+        visible = torch.tensor(True)
+        if mask_mod:
+            visible = create_mask(mask_mod, None, None, TOKENS, TOKENS, device="cpu")
         scores = tensors[0].double() @ tensors[1].double().mT / 8
         scores = scores if score_mod is None else score_mod(scores, *pairs)
         expected = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ tensors[2].double()
