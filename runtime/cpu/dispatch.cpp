@@ -142,11 +142,15 @@ Selection Selection::for_backward() const {
   return selection;
 }
 
-// Decode leaves no lane idle, so it keeps its few rows unless there are hardly more keys.
+// Decode leaves no lane idle, so it keeps its few rows unless there are hardly more keys. The
+// fewest rows do not repay transposing a whole vector of them.
 const abi::Products& Selection::for_shape(int64_t rows, int64_t keys) const {
+  constexpr int64_t kLeastShortRows = 4;
   const abi::Blocking& end = prefill->blocking;
-  const bool is_short = rows > abi::kFewRows ? keys <= end.short_keys || rows <= end.short_rows
-                                             : keys <= std::min<int64_t>(end.short_keys, 2 * rows);
+  const bool is_short =
+      rows > abi::kFewRows
+          ? keys <= end.short_keys || rows <= end.short_rows
+          : rows >= kLeastShortRows && keys <= std::min<int64_t>(end.short_keys, 2 * rows);
   return is_short ? backend.kernels->short_products : for_rows(rows);
 }
 
