@@ -77,7 +77,7 @@ void require_cache_type(const attnc_library& library, attnc_dtype type) {
 }
 
 std::string name_cache_types(const Signature& signature) {
-  const std::string keys(type_name(signature.cache_type));
+  std::string keys(type_name(signature.cache_type));
   if (signature.value_type == signature.cache_type) return keys;
   return fmt::format("{} and {}", keys, type_name(signature.value_type));
 }

@@ -185,18 +185,22 @@ double OnTarget::bound(attnc_dtype result) const {
 }
 
 void OnTarget::SetUp() {
-  if (const std::string_view name = GetParam(); name.starts_with("cuda")) {
-    if (runtime::stock_library().cuda_target_count == 0) GTEST_SKIP() << "built without CUDA";
-    const bool on_groups = name.starts_with("cuda_90a");
-    options.target = on_groups ? "sm_90a" : "cuda";
-    if (name != "cuda") type = name.ends_with("_f16") ? ATTNC_F16 : ATTNC_BF16;
-    smallest_dim_ = on_groups ? 64 : 32;
-    const std::optional<int> ordinal = on_groups ? ordinal_of_capability(90) : 0;
-    if (!ordinal) GTEST_SKIP() << "no GPU has capability 9.0";
-    gpu.emplace(*ordinal);
-    return;
-  }
   const std::string_view parameter = GetParam();
+  parameter.starts_with("cuda") ? set_up_gpu(parameter) : set_up_cpu(parameter);
+}
+
+void OnTarget::set_up_gpu(std::string_view name) {
+  if (runtime::stock_library().cuda_target_count == 0) GTEST_SKIP() << "built without CUDA";
+  const bool on_groups = name.starts_with("cuda_90a");
+  options.target = on_groups ? "sm_90a" : "cuda";
+  if (name != "cuda") type = name.ends_with("_f16") ? ATTNC_F16 : ATTNC_BF16;
+  smallest_dim_ = on_groups ? 64 : 32;
+  const std::optional<int> ordinal = on_groups ? ordinal_of_capability(90) : 0;
+  if (!ordinal) GTEST_SKIP() << "no GPU has capability 9.0";
+  gpu.emplace(*ordinal);
+}
+
+void OnTarget::set_up_cpu(std::string_view parameter) {
   target = parameter.substr(0, parameter.find('_'));
   options.target = target.c_str();
   const bool is_short = parameter.ends_with("_short");

@@ -8,6 +8,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "compiler/emit/options.h"
@@ -96,6 +97,8 @@ class OnTarget : public testing::TestWithParam<const char*> {
   std::string target;
 
  private:
+  void set_up_gpu(std::string_view name);
+  void set_up_cpu(std::string_view parameter);
   void end_short_schedule_at(int32_t size);
 
   int64_t smallest_dim_ = 0;

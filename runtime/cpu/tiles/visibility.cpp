@@ -14,7 +14,6 @@ Visibility::Visibility(Arena& arena, const Selection& selection, const Problem* 
       library_(*selection.backend.library),
       problem_(problem),
       rows_(rows),
-      stride_(abi::kScoreStride),
       grain_(kernels_.lanes),
       pointers_(arena.take<const void*>(selection.largest(&abi::Blocking::tile_rows))),
       bias_(arena.take<float>(selection.largest(&abi::Blocking::tile_rows), stride_)),

@@ -77,7 +77,7 @@ class Visibility {
   const Problem* problem_;
   const QueryRows& rows_;
   const MaskSummary* summary_ = nullptr;
-  int64_t stride_, grain_;
+  int64_t stride_ = abi::kScoreStride, grain_;
   const void** pointers_;
   float *bias_, *gathered_;
   int32_t *flags_, *chosen_;

@@ -33,7 +33,7 @@ def test_only_what_changed_is_compiled_and_the_bytes_are_the_same(generate, tmp_
     assert generate(SPEC) == (0, library)
     assert generate(SPEC.replace("'a'", "'b'"))[0] == 0
     for old, new in (("k <", "k <="), ("n = 1", "n = 1.0"), ("mask", "score = 's * s'\nmask")):
-        assert generate(SPEC.replace(old, new))[0] == 1
+        assert generate(SPEC.replace(old, new))[0] == 2  # one for each layout of the scores
 
     entry = {"format": 1, "machine": "any", "spec": "a", "spec_hash": "plain", "head_dim": 8}
     entry |= {"target": "x86-64", "kernel": "prefill", "schedule": {"weigh_rows": 2}}

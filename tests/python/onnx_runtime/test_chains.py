@@ -294,7 +294,7 @@ REFUSED = {
     "lacks Mul": lambda g, s: g.Mul(s, normal(2, 1, 1)),
     "is also read by ReduceMax": lambda g, s: g.Sub(s, g.ReduceMax(s, [-2])),
     "is read twice": lambda g, s: g.Add(s, s),
-    "must run in the middle": lambda g, s: g.Add(
+    "needs one part of the attention": lambda g, s: g.Add(
         s, g.Cast(g.Range(0, g.Gather(g.Shape(s), 3), 1), to=1)
     ),
 }

@@ -513,6 +513,21 @@ std::vector<std::byte> saved(const Cache& cache) {
   return bytes;
 }
 
+/// Repeats a call until it completes. Without an interrupt's countdown, an allocation stops it.
+void stop_ever_later(const Layer& layer, const Cache& cache, const LayerArgs& args,
+                     int64_t* questions_left) {
+  const std::vector<std::byte> before = saved(cache);
+  int64_t& countdown = questions_left ? *questions_left : allocations().failing;
+  for (int64_t n = 0;; ++n) {
+    countdown = n + (questions_left ? 0 : allocations().count);
+    const attnc_status status = attnc_layer_run(layer.get(), &args, nullptr, 0);
+    allocations().failing = -1;
+    if (status == ATTNC_OK) return;
+    ASSERT_EQ(status, questions_left ? ATTNC_INTERRUPTED : ATTNC_OUT_OF_MEMORY);
+    ASSERT_EQ(saved(cache), before) << "stopped at " << n;
+  }
+}
+
 TEST(LayerKindsValidation, ACallThatIsStoppedCompletesOrLeavesItsCacheAsItWas) {
   Memory memory;
   LayerConfig sliding = make_config(memory, 16, 2, 2, 8);
@@ -543,19 +558,10 @@ TEST(LayerKindsValidation, ACallThatIsStoppedCompletesOrLeavesItsCacheAsItWas) {
       };
       questions_left = INT64_MAX;
       layer.run(call_of(5));
-      const std::vector<std::byte> before = saved(cache);
       LayerArgs args = call_of(tokens);
       if (config.cross) args.statistics = &statistics;
-      int64_t& countdown = by_memory ? allocations().failing : questions_left;
-      const attnc_status stopped = by_memory ? ATTNC_OUT_OF_MEMORY : ATTNC_INTERRUPTED;
-      for (int64_t n = 0;; ++n) {
-        countdown = n + (by_memory ? allocations().count : 0);
-        const attnc_status status = attnc_layer_run(layer.get(), &args, nullptr, 0);
-        allocations().failing = -1;
-        if (status == ATTNC_OK) break;
-        ASSERT_EQ(status, stopped);
-        ASSERT_EQ(saved(cache), before) << tokens << " tokens, stopped at " << n;
-      }
+      SCOPED_TRACE(tokens);
+      stop_ever_later(layer, cache, args, by_memory ? nullptr : &questions_left);
       EXPECT_EQ(cache.length(0), config.cross ? tokens : 5 + tokens);
     }
   }
