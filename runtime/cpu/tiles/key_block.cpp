@@ -144,6 +144,7 @@ KeyBlock::Side::Side(Arena& arena, const Selection& selection, int64_t width, bo
       rows_(arena.take<const void*>(abi::kMaxKeyBlock)),
       scales_(arena.take<float>(abi::kMaxKeyBlock)),
       zeros_(arena.take<float>(width)),
+      stored_{.rows = rows_, .scales = scales_},
       strips_(arena, backend_, Staged::kStrips,
               strips ? selection.largest(&abi::Blocking::key_block) : 0, width),
       interleaved_(arena, backend_, Staged::kInterleaved,
