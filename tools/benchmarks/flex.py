@@ -18,7 +18,7 @@ Function = Callable[..., Tensor]
 
 
 def _masks() -> dict[str, Function]:
-    """Those of attention-gym, but for Flamingo's, on which compiled FlexAttention raises an error."""
+    """Those of attention-gym, less Flamingo's, on which compiled PyTorch raises an error."""
     offsets = torch.tensor([0, 700, 1000, 1900, 2100, 2500, 3300, 3600, TOKENS])
     tree = gym.build_tree_ancestor_matrix([(n - 1) // 2 for n in range(TOKENS)], "cpu")
     video = {"prompt_length": 96, "num_frames": 10, "token_per_frame": 400}

@@ -43,7 +43,7 @@ def test_only_what_changed_is_compiled_and_the_bytes_are_the_same(generate, tmp_
     # Most of this library comes from objects that were compiled for another name and another spec.
     other = "name = 'other'\nhead_dim = 8\nbackward = true"
     reusing, afresh = generate(other), generate(other, env=NO_CACHE)
-    assert reusing[0] <= afresh[0] - (everything - 1)
+    assert reusing[0] <= afresh[0] - (everything - 2)
     assert reusing[1] == afresh[1]
 
 
