@@ -57,6 +57,7 @@ add_library(attnc_runtime OBJECT
   cpu/projection/packed_weights.cpp
   cpu/projection/rounding.cpp
   cpu/tiles/key_block.cpp
+  cpu/tiles/key_source.cpp
   cpu/tiles/mask_summary.cpp
   cpu/tiles/quarantine.cpp
   cpu/tiles/query_rows.cpp

@@ -64,6 +64,9 @@ struct RowAccess {
     return Ramp::make(simplify(first), 1, lanes * type.bytes());
   }
 
+  Expr start_in(const Location& location) const {
+    return reinterpret(Handle(), load(Int(64), location.pointer, row) + location.shift);
+  }
   Expr index_in_row() const { return lanes == 1 ? column : Ramp::make(column, 1, lanes); }
 
   int lanes;
@@ -95,7 +98,7 @@ class Relocate : public Hoister {
     if (!location.is_row_table) return load_from(location.pointer, mutate(op->index), predicate);
 
     const RowAccess access(mutate(op->index), location);
-    const std::string row = hoist(load_pointer(location.pointer, access.row));
+    const std::string row = hoist(access.start_in(location));
     if (location.blocks.size > 0) {
       const Expr bytes = access.bytes_in(location.blocks, op->type);
       const Type type = UInt(8, bytes.type().lanes());
@@ -129,7 +132,7 @@ class Relocate : public Hoister {
                          op->predicate, {});
     }
     const RowAccess access(index, location);
-    const std::string row = hoist(load_pointer(location.pointer, access.row));
+    const std::string row = hoist(access.start_in(location));
     const Expr stored = Variable::make(value.type(), hoist(value));
     if (location.blocks.size > 0) {
       const Expr bytes = access.bytes_in(location.blocks, value.type());

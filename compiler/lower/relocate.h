@@ -19,6 +19,7 @@ struct Location {
   /// sums.
   bool masks_cheaply = false;
   bool is_row_table = false;
+  Halide::Expr shift = 0;  ///< How many bytes each row is past its pointer.
 
   /// A row may be cut into blocks of `size` bytes, each with `elements` of the buffer from the byte
   /// `start` on. They need no alignment, and no access may span two blocks.

@@ -125,11 +125,18 @@ struct DecodeScratch {
   float* ranges;            ///< One for each key.
 };
 
+/// A row table whose rows are all `shift` bytes past where it points. So one table serves every
+/// block of evenly spaced keys, and every head of the same pages.
+struct ShiftedRows {
+  Rows table;
+  int64_t shift;
+};
+
 /// One side of a product: staged in scratch, or read in place through a row table. The table is
 /// padded to whole vectors of keys, with rows of zeros.
 struct Operand {
   const void* staged;
-  Rows rows;
+  ShiftedRows rows;
   const float* scales;     ///< One for each row, of integers only.
   const int32_t* offsets;  ///< Likewise, of staged keys against a zero point only.
   int32_t stride;          ///< Of the short schedule only, whose `staged` rows may lie anywhere.

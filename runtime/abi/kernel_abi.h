@@ -14,7 +14,7 @@
 
 namespace attnc::abi {
 
-inline constexpr uint32_t kVersion = 6;
+inline constexpr uint32_t kVersion = 7;
 
 /// The part of an attention schedule that the runtime's loops carry out.
 struct Blocking {

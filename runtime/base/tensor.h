@@ -34,8 +34,17 @@ std::string_view type_name(attnc_dtype type);
 /// The bytes that a stride counts.
 inline int64_t element_size(attnc_dtype type) { return unit_bytes(kernel_type(type)); }
 
+inline int64_t stride_bytes(const attnc_tensor& t, Axis axis) {
+  return t.strides[axis] * element_size(t.dtype);
+}
+
 inline int64_t row_bytes(const attnc_tensor& t) {
   return bytes_in(kernel_type(t.dtype), t.shape[kColumn]);
+}
+
+/// Whether each row ends where the next one along `axis` begins.
+inline bool are_adjacent(const attnc_tensor& t, Axis axis) {
+  return stride_bytes(t, axis) == row_bytes(t);
 }
 
 inline std::byte* row_of(const attnc_tensor& t, int64_t batch, int64_t head, int64_t row) {

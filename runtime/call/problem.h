@@ -106,9 +106,12 @@ class Problem {
   /// Has each sequence's row of the page table begin with this one of its pages, so that the table
   /// need not be as long as a history that the window has left.
   void start_pages_at(const int32_t* first_pages);
-  int32_t page(const Sequence& s, int64_t n) const {
-    return args.page_table[(s.index * args.pages_per_sequence) + n - first_page(s)];
+  int64_t first_page(const Sequence& s) const { return first_pages_ ? first_pages_[s.index] : 0; }
+  /// The sequence's row of the page table, from `first_page` on.
+  const int32_t* pages(const Sequence& s) const {
+    return args.page_table + (s.index * args.pages_per_sequence);
   }
+  int32_t page(const Sequence& s, int64_t n) const { return pages(s)[n - first_page(s)]; }
   /// The CPU reads whole vectors of keys, so a band that begins at `key` may need an earlier page.
   static int64_t first_page_read(int64_t key, int64_t page_size) {
     constexpr int64_t kMostLanes = 16;
@@ -120,9 +123,7 @@ class Problem {
 
   /// Whether a token's keys of all the heads lie side by side, and so do its values.
   bool has_heads_in_tokens() const {
-    return std::ranges::all_of(std::array{&args.k, &args.v}, [](const attnc_tensor* t) {
-      return t->strides[kHead] * element_size(t->dtype) == row_bytes(*t);
-    });
+    return are_adjacent(args.k, kHead) && are_adjacent(args.v, kHead);
   }
 
   /// Whether a page's keys of all the heads lie one head after another, and so do its values.
@@ -133,11 +134,7 @@ class Problem {
            });
   }
   /// Whether nothing lies between a head's keys, or between its values.
-  bool has_dense_rows() const {
-    return std::ranges::all_of(std::array{&args.k, &args.v}, [](const attnc_tensor* t) {
-      return t->strides[kRow] * element_size(t->dtype) == row_bytes(*t);
-    });
-  }
+  bool has_dense_rows() const { return are_adjacent(args.k, kRow) && are_adjacent(args.v, kRow); }
 
   /// Whether a sequence uses its tolerance. With more rows or fewer keys, too few values could be
   /// left out to repay the choice.
@@ -230,7 +227,6 @@ class Problem {
   void check_indices();
   void check_sequence(int64_t b) const;
   void check_mask_is_unambiguous() const;
-  int64_t first_page(const Sequence& s) const { return first_pages_ ? first_pages_[s.index] : 0; }
 
   const int32_t* first_pages_ = nullptr;
   const KeyCentres* key_centres_ = nullptr;

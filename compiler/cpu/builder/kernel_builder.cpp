@@ -36,22 +36,25 @@ Memory KernelBuilder::tile(const Field& field, std::vector<Expr> strides, Halide
   return cutter_.declare(type, std::move(strides), {pointer(field)});
 }
 
-Memory KernelBuilder::rows(const abi::Rows& member, Halide::Type type, const Expr& width) {
-  const bool ragged = width.defined() && !ir::can_prove(width % lanes() == 0);
-  return cutter_.declare(
-      type, {row_stride_},
-      {.pointer = pointer(field_of(member)),
-       .width = ragged ? width : Expr(),
-       .masks_cheaply = (target_.needs & (type.bits() == 32 ? abi::kAvx2 : abi::kAvx512)) != 0,
-       .is_row_table = true});
+Location KernelBuilder::location_of(RowTable member) {
+  return {.pointer = pointer(field_of(member.table)),
+          .is_row_table = true,
+          .shift = member.shift ? scalar(*member.shift) : 0};
 }
 
-Memory KernelBuilder::rows(const abi::Rows& member, Halide::Type type, Location::Blocks blocks,
+Memory KernelBuilder::rows(RowTable member, Halide::Type type, const Expr& width) {
+  Location location = location_of(member);
+  if (width.defined() && !ir::can_prove(width % lanes() == 0)) location.width = width;
+  location.masks_cheaply = (target_.needs & (type.bits() == 32 ? abi::kAvx2 : abi::kAvx512)) != 0;
+  return cutter_.declare(type, {row_stride_}, location);
+}
+
+Memory KernelBuilder::rows(RowTable member, Halide::Type type, Location::Blocks blocks,
                            std::vector<Expr> strides) {
+  Location location = location_of(member);
+  location.blocks = blocks;
   strides.emplace_back(row_stride_);
-  return cutter_.declare(
-      type, std::move(strides),
-      {.pointer = pointer(field_of(member)), .is_row_table = true, .blocks = blocks});
+  return cutter_.declare(type, std::move(strides), location);
 }
 
 void KernelBuilder::look_ahead(const abi::Lookahead& ahead, const Expr& total_work, int streams) {

@@ -23,6 +23,17 @@ struct Field {
   size_t offset;
 };
 
+/// A member of the argument struct that is either kind of row table.
+struct RowTable {
+  // NOLINTBEGIN(google-explicit-constructor)
+  RowTable(const abi::Rows& member) : table(member) {}
+  RowTable(const abi::ShiftedRows& member) : table(member.table), shift(&member.shift) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  const abi::Rows& table;
+  const int64_t* shift = nullptr;
+};
+
 /// Arguments are named by the members of `Kernel::args`, whose C++ types decide how they are read.
 class KernelBuilder {
  public:
@@ -47,10 +58,10 @@ class KernelBuilder {
     return tile(field_of(member), std::move(strides), type);
   }
   /// A row table. See Location for `width`.
-  Memory rows(const abi::Rows& member, Halide::Type type, const Expr& width = {});
+  Memory rows(RowTable member, Halide::Type type, const Expr& width = {});
 
   /// A row table whose rows are in blocks. `strides` are those of any indices before the row.
-  Memory rows(const abi::Rows& member, Halide::Type type, Location::Blocks blocks,
+  Memory rows(RowTable member, Halide::Type type, Location::Blocks blocks,
               std::vector<Expr> strides = {});
 
   /// Loads a pointer, and returns the name that is the `base` of the fields behind it. Only a
@@ -88,6 +99,7 @@ class KernelBuilder {
   }
   Field field_at(uintptr_t address) const;
   std::string pointer(const Field& field);
+  Location location_of(RowTable member);
 
   std::span<const std::byte> args_;
   CpuTarget target_;

@@ -12,7 +12,7 @@ Location::Blocks codes_in(dsl::DType type, int bytes) {
 
 Location::Blocks scales_in(dsl::DType type) { return {1, bytes_in(type, abi::kBlock), 0}; }
 
-Func stored_rows(KernelBuilder& k, const abi::Rows& rows, dsl::DType type, const Expr& width) {
+Func stored_rows(KernelBuilder& k, RowTable rows, dsl::DType type, const Expr& width) {
   if (is_blocked(type)) {
     return dsl::dequantised(type, k.rows(rows, Halide::UInt(8), codes_in(type, 1)),
                             k.rows(rows, Halide::UInt(16), scales_in(type)));
@@ -24,8 +24,8 @@ Func stored_rows(KernelBuilder& k, const abi::Rows& rows, dsl::DType type, const
   return f;
 }
 
-Func widened_rows(KernelBuilder& k, const abi::Rows& rows, const float* const& scales,
-                  dsl::DType type, const Expr& width) {
+Func widened_rows(KernelBuilder& k, RowTable rows, const float* const& scales, dsl::DType type,
+                  const Expr& width) {
   Func stored = stored_rows(k, rows, type, width);
   if (type != dsl::DType::i8) return stored;
   const Var x("x");

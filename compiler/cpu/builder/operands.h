@@ -14,11 +14,11 @@ Location::Blocks codes_in(dsl::DType type, int bytes);
 Location::Blocks scales_in(dsl::DType type);
 
 /// (x, row) in f32, of a row table. A row of i8 is without its scale.
-Func stored_rows(KernelBuilder& k, const abi::Rows& rows, dsl::DType type, const Expr& width);
+Func stored_rows(KernelBuilder& k, RowTable rows, dsl::DType type, const Expr& width);
 
 /// Likewise, but `scales` has one for each row of i8.
-Func widened_rows(KernelBuilder& k, const abi::Rows& rows, const float* const& scales,
-                  dsl::DType type, const Expr& width);
+Func widened_rows(KernelBuilder& k, RowTable rows, const float* const& scales, dsl::DType type,
+                  const Expr& width);
 
 /// (d, x) of a matrix stored in strips: [x / lanes][d][x % lanes].
 Func from_strips(KernelBuilder& k, const Func& strips);

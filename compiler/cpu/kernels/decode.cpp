@@ -37,7 +37,7 @@ bool is_dealt(const KernelBuilder& k, DType cache, int dim) {
 }
 
 /// (column, row) of a cache in f32, in the order that the products take its components.
-Func cached(KernelBuilder& k, const abi::Rows& rows, DType cache, int dim, const Expr& width) {
+Func cached(KernelBuilder& k, RowTable rows, DType cache, int dim, const Expr& width) {
   if (!is_dealt(k, cache, dim)) return stored_rows(k, rows, cache, width);
   const Var x("x");
   const Var row("row");

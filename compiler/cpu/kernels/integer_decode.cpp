@@ -26,8 +26,8 @@ constexpr int kWorkOfScales = 3;
 
 /// Copies each block's scale out of its row, so that a vector can take those of several keys.
 /// Returns (j, b) in f32.
-Func gather_scales(KernelBuilder& k, const abi::Rows& rows, const DecodeScratch& scratch,
-                   DType type, const Expr& keys, const Expr& blocks) {
+Func gather_scales(KernelBuilder& k, RowTable rows, const DecodeScratch& scratch, DType type,
+                   const Expr& keys, const Expr& blocks) {
   constexpr int kKeysAtOnce = 8;
   const Var j("j");
   const Var b("b");

@@ -45,7 +45,7 @@ void softmax(Kernel<abi::SoftmaxArgs>& k, Arithmetic arithmetic) {
 
   // Several rows at once hide the latency of the reductions and share their last steps.
   const Expr row_count = k.scalar(k.args.rows);
-  for (const Span& rows : cover(row_count, rows_at_once(k), {4, 1})) {
+  for (const Span& rows : cover_few_rows(row_count, rows_at_once(k))) {
     const dsl::Attention a = in.bind(k, arithmetic, keys, scores);
     const auto reduce_rows = [&](const Func& f, const dsl::Reduction& reduction) {
       return reduced_by_rows(f, reduction, rows.step, k.lanes());

@@ -312,7 +312,7 @@ void BackwardWorker::write_keys(const Relay::Leg& leg, const attnc_tensor& tenso
   if (!is_present(tensor)) return;
   std::fill_n(divisors_, abi::kMaxKeyBlock, divisor);
   const Sequence& s = leg.sequence;
-  const KeySource source(*problem_, s, leg.kv_head);
+  const KeySource source(*problem_, s);
   const int32_t width = i32(tensor.shape[kColumn]);
   const int32_t stride = i32(selection_.backend.padded(width));
   Range{0, s.kv_length}.for_pieces(abi::kMaxKeyBlock, [&](Range keys) {
@@ -320,7 +320,7 @@ void BackwardWorker::write_keys(const Relay::Leg& leg, const attnc_tensor& tenso
     for (int64_t key = keys.begin; key < keys.end; key += kernels_.lanes) {
       if (!are_finite(sums + (key * stride), width)) job_->spoilt = true;
     }
-    source.locate(tensor, keys, key_rows_);
+    source.locate(source.rows_of(tensor), leg.kv_head, keys, key_rows_);
     call(kernels_.narrow[kernel_type(tensor.dtype)],
          {sums + (keys.begin * stride), divisors_, key_rows_, stride, i32(keys.size()), width});
   });

@@ -21,7 +21,7 @@ constexpr std::array<float, abi::RankArgs::kLimits> kRankLimits = {kSafeRank, 2 
                                                                    4 * kSafeRank, 8 * kSafeRank};
 
 // A scattered value takes over twice as long to read, so a tile that needs more is kept whole.
-constexpr float kMostKept = 0.4f;
+constexpr float kMostKept = 0.5f;
 
 /// Ranks are never negative, so their bits are in their order, and integers compare faster.
 bool reaches(float rank, float limit) {

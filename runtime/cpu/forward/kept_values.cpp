@@ -1,62 +1,120 @@
 #include "runtime/cpu/forward/kept_values.h"
 
 #include <algorithm>
-#include <numeric>
+#include <bit>
+#include <functional>
 #include <utility>
 
 #include "runtime/base/tensor.h"
 
 namespace attnc::runtime {
+namespace {
+
+constexpr int64_t kLine = abi::Lookahead::kLine;
+
+// About so many lines are in flight. From half to twice as many were no faster.
+constexpr int64_t kLeadLines = 96;
+
+/// How many cache lines a row may touch, given the alignment that all of them share.
+int64_t most_lines(const KeyRows& rows) {
+  const uint64_t offsets = reinterpret_cast<uintptr_t>(rows.origin) | rows.head_stride |
+                           rows.stride | rows.page_stride | kLine;
+  return ceil_div(rows.bytes + kLine - (int64_t{1} << std::countr_zero(offsets)), kLine);
+}
+
+}  // namespace
 
 KeptValues::KeptValues(Arena& arena, const Selection& selection)
-    : backend_(selection.backend),
-      width_(selection.signature.value_dim),
-      table_(arena.take<const void*>(abi::kMaxKeyBlock)),
-      weights_(arena.take<float>(abi::kFewRows, abi::kScoreStride)),
-      rescale_(arena.take<float>(abi::kFewRows)),
-      scales_(arena.take<float>(abi::kMaxKeyBlock)),
-      zeros_(arena.take<float>(width_)) {}
-
-void KeptValues::begin(const attnc_tensor& values) {
-  std::fill_n(zeros_, width_, 0.0f);
-  has_scales_ = values.dtype == ATTNC_I8;
-  const auto offset = reinterpret_cast<uintptr_t>(values.data) % Lookahead::kLine;
-  int64_t alignment = std::gcd(Lookahead::kLine, static_cast<int64_t>(offset));
-  for (const Axis axis : {kBatch, kHead, kRow})
-    alignment = std::gcd(alignment, broadcast(values).strides[axis] * element_size(values.dtype));
-  reach_ = row_bytes(values) + Lookahead::kLine - alignment;
+    : selection_(selection), zeros_(arena.take<float>(selection.signature.value_dim)) {
+  for (Copy& copy : copies_) {
+    copy = {arena.take<uintptr_t>(abi::Lookahead::kMaxStreams, kListStride),
+            arena.take<float>(abi::kFewRows, abi::kScoreStride), arena.take<float>(abi::kFewRows),
+            arena.take<float>(abi::kMaxKeyBlock)};
+  }
 }
 
-void KeptValues::hold(const Tile& tile, std::span<const int32_t> kept, const float* weights,
-                      const float* rescale, const abi::Operand& values) {
-  rows_ = tile.rows;
-  keys_ = tile.keys;
-  const int64_t count = count_ = std::ssize(kept);
+void KeptValues::begin(const KeyRows& values, const Partial& partial,
+                       const abi::DecodeScratch& scratch) {
+  waiting_ = {.dim = i32(selection_.signature.value_dim), .scratch = scratch};
+  output_ = partial.values;
+  std::fill_n(zeros_, waiting_.dim, 0.0f);
+  has_scales_ = values.type == ATTNC_I8;
+  lines_ = most_lines(values);
+  lead_ = std::min(ceil_div(kLeadLines, lines_), kMostLead);
+  const auto each =
+      static_cast<uint64_t>(ceil_div(lines_, selection_.decode_values->blocking.streams));
+  shift_ = i32(std::bit_width(each - 1));
+}
+
+void KeptValues::add(const Tile& tile, std::span<const int32_t> kept, const float* weights,
+                     const float* rescale, const abi::Operand& values) {
+  const Copy copy = copies_[1];
+  const int64_t count = std::ssize(kept);
   // Even with no keys, the product must run to rescale the output.
-  padded_count_ = backend_.padded(std::max<int64_t>(count_, 1));
-  const auto pick = [&]<class T>(const T* from, T* to, T padding) {
-    if (count_ == keys_.size()) {
-      std::copy_n(from, count_, to);
+  const int64_t padded = selection_.backend.padded(std::max<int64_t>(count, 1));
+  const auto pick = [&]<class T>(const auto* from, T* to, T padding, auto change) {
+    if (count == tile.keys.size()) {
+      std::transform(from, from + count, to, change);
     } else {
 #pragma GCC unroll 4
-      for (int64_t n = 0; n < count; ++n) to[n] = from[kept[n]];
+      for (int64_t n = 0; n < count; ++n) to[n] = change(from[kept[n]]);
     }
-    std::fill(to + count_, to + padded_count_, padding);
+    std::fill(to + count, to + padded, padding);
   };
-  pick(values.rows, table_, static_cast<const void*>(zeros_));
-  if (has_scales_) pick(values.scales, scales_, 0.0f);
-  for (int64_t r = 0; r < rows_.size(); ++r)
-    pick(weights + (r * abi::kScoreStride), weights_ + (r * abi::kScoreStride), 0.0f);
-  std::copy_n(rescale, rows_.size(), rescale_);
+  pick(values.rows.table, copy.lists, reinterpret_cast<uintptr_t>(zeros_),
+       [shift = values.rows.shift](const void* row) {
+         return reinterpret_cast<uintptr_t>(row) + shift;
+       });
+  // Each stream takes its own lines of every row. The waiting tile's lists go on into these.
+  const int64_t lead = std::min(lead_, count);
+  for (int64_t s = 0; s < selection_.decode_values->blocking.streams; ++s) {
+    const int64_t skip = std::clamp<int64_t>(lines_ - (1 << shift_), 0, s << shift_) * kLine;
+    uintptr_t* const list = copy.lists + (s * kListStride);
+    if (s > 0)
+      std::transform(copy.lists, copy.lists + padded, list,
+                     [skip](uintptr_t row) { return row + skip; });
+    std::copy_n(list, lead, copies_[0].lists + (s * kListStride) + waiting_.keys);
+  }
+  if (has_scales_) pick(values.scales, copy.scales, 0.0f, std::identity());
+  for (int64_t r = 0; r < tile.rows.size(); ++r) {
+    pick(weights + (r * abi::kScoreStride), copy.weights + (r * abi::kScoreStride), 0.0f,
+         std::identity());
+  }
+  std::copy_n(rescale, tile.rows.size(), copy.rescale);
+
+  if (waiting_.rows > 0) {
+    add_waiting(waiting_.keys + lead);
+  } else {
+    prefetch_now({copy.lists, copy.lists + lead});
+  }
+  prefetched_ = lead;
+  std::swap(copies_[0], copies_[1]);
+  waiting_.weights = copy.weights;
+  waiting_.values = {.rows = {reinterpret_cast<abi::Rows>(copy.lists)}, .scales = copy.scales};
+  waiting_.rescale = copy.rescale;
+  waiting_.output = output_ + (tile.rows.begin * selection_.backend.padded(waiting_.dim));
+  waiting_.rows = i32(tile.rows.size());
+  waiting_.keys = i32(padded);
 }
 
-abi::WeightedSumArgs KeptValues::release() {
-  return {.weights = weights_,
-          .values = {.rows = table_, .scales = scales_},
-          .rescale = rescale_,
-          .rows = i32(std::exchange(rows_, {}).size()),
-          .keys = i32(padded_count_),
-          .dim = i32(width_)};
+// NOLINTBEGIN(*-int-to-ptr)
+void KeptValues::prefetch_now(std::span<const uintptr_t> rows) const {
+  for (const uintptr_t row : rows) {
+    for (int64_t line = 0; line < lines_; ++line)
+      __builtin_prefetch(reinterpret_cast<const void*>(row + (line * kLine)));
+  }
+}
+// NOLINTEND(*-int-to-ptr)
+
+void KeptValues::finish() {
+  if (waiting_.rows > 0) add_waiting(waiting_.keys);
+}
+
+void KeptValues::add_waiting(int64_t end) {
+  waiting_.ahead = {copies_[0].lists, kListStride, shift_, i32(prefetched_ << shift_),
+                    i32((end - prefetched_) << shift_)};
+  call(selection_.decode_values->weighted_sum, waiting_);
+  waiting_.rows = 0;
 }
 
 }  // namespace attnc::runtime

@@ -67,7 +67,7 @@ Splits::Splits(const Problem& problem, const Sequence& sequence) {
   if (sequence.q_length > kMaxQueries || band.size() <= kMinKeys) return;
   size_ = kMinKeys *
           ceil_div(problem.has_indices() ? band.end : sequence.kv_length, kMinKeys * kMaxCount);
-  // The values of a split's last block are the only ones that omission cannot prefetch.
+  // Omission pauses each time that it turns from keys to values, so it takes longer splits.
   if (problem.omits_values(sequence)) size_ = std::max<int64_t>(size_, 2 * kMinKeys);
   first_ = band.begin / size_;
   count_ = ceil_div(band.end, size_) - first_;

@@ -12,6 +12,7 @@ ForwardWorker::ForwardWorker(Arena& arena, const Selection& selection, int64_t m
       saved_weights_(arena.take<float>(abi::kFewRows, abi::kScoreStride)),
       budgets_(arena, selection.backend, max_rows),
       kept_(arena, selection),
+      scored_(arena, max_rows),
       anchors_(arena, max_rows, 0),
       searches_(arena.take<Search>(max_rows)) {}
 
@@ -44,7 +45,7 @@ bool ForwardWorker::streams_from_cache() {
     const auto each =
         static_cast<double>(row_bytes(problem_->args.k) + row_bytes(problem_->args.v));
     is_cached_ = keys * each <= kMostCachedBytes &&
-                 KeySource(*problem_, rows.sequence, rows.key_heads.begin).seems_cached(band);
+                 KeySource(*problem_, rows.sequence).seems_cached(rows.key_heads.begin, band);
   }
   return *is_cached_;
 }

@@ -9,6 +9,7 @@
 
 #include "runtime/cpu/forward/budgets.h"
 #include "runtime/cpu/forward/kept_values.h"
+#include "runtime/cpu/forward/scored_tiles.h"
 #include "runtime/cpu/tiles/scorer.h"
 
 namespace attnc::runtime {
@@ -51,11 +52,6 @@ class ForwardWorker : public Scorer {
   bool streams_from_cache();
 
   // These are in omitting_walk.cpp.
-  struct KeysAhead {
-    KeySource source;
-    int64_t stripe;
-    Range keys;
-  };
   struct Search {
     Range between;  ///< No anchor is among these keys.
     int64_t found;
@@ -63,13 +59,11 @@ class ForwardWorker : public Scorer {
   void fold_omitting(Range keys, const Partial& partial, const Item& next);
   /// Makes `anchors_` and `searches_`, unless they are already this item's.
   void score_anchors(Range band);
-  /// Returns the keys to prefetch during a tile of a walk over `keys`.
-  KeysAhead keys_after(const Tile& tile, Range keys, const Item& next) const;
-  /// Makes the lookahead of a tile's scores, and of the weighted sum that follows them.
-  void look_past(const Tile& tile, const KeysAhead& ahead);
-  void add_kept_values(const Partial& partial);
-  void add_kept_values_with_care(const Tile& tile, std::span<const int32_t> kept,
-                                 const Partial& partial);
+  /// Takes a tile's logits through the softmax, and returns the keys whose values it needs.
+  std::span<const int32_t> choose_values(const Tile& tile, const Partial& partial);
+  /// Chooses and adds the values of every tile of `scored_`.
+  void weigh_scored(const Partial& partial);
+  void add_chosen_at_once(const Tile& tile, std::span<const int32_t> kept, const Partial& partial);
 
   float* saved_weights_;  // for a careful walk
   abi::Kernel<abi::WeightedSumArgs> weighted_sum_ = nullptr;
@@ -77,7 +71,8 @@ class ForwardWorker : public Scorer {
   std::optional<bool> is_cached_;  // The first item that asks answers for the whole call.
   Budgets budgets_;
   KeptValues kept_;
-  int64_t whole_tiles_ = 0;  // How many of the last tiles kept all of their values.
+  ScoredTiles scored_;
+  int64_t lead_of_whole_ = 0;  // The tiles of this walk that needed every value, less the others.
   Partial anchors_;
   Search* searches_;                         // Each key head's is at its first row.
   std::pair<int64_t, Range> anchored_item_;  // its sequence and heads

@@ -6,56 +6,14 @@
 #include "runtime/base/arena.h"
 #include "runtime/call/problem.h"
 #include "runtime/cpu/dispatch.h"
-#include "runtime/cpu/tiles/lookahead.h"
+#include "runtime/cpu/tiles/key_source.h"
 #include "runtime/cpu/tiles/quarantine.h"
-#include "runtime/cpu/tiles/rounds.h"
 #include "runtime/cpu/tiles/staged.h"
 
 namespace attnc::runtime {
 
 /// A kernel can read a tensor as a tile, with 32-bit offsets, if its rows are no further apart.
 inline constexpr int64_t kMaxTileStride = INT32_MAX / (2 * abi::kMaxKeyBlock);
-
-/// Finds the rows of one key head of one sequence, contiguous or paged.
-///
-/// With chosen keys, a range is of entries in one query's list, and stands for those of its keys
-/// that are inside the query's band.
-struct KeySource {
-  KeySource() = default;
-  KeySource(const Problem& problem, const Sequence& sequence, int64_t kv_head, int64_t query = 0);
-
-  /// Writes a pointer for each of `keys`, into a tensor that is shaped as k is. Returns how many.
-  int64_t locate(const attnc_tensor& tensor, Range keys, const void** rows) const;
-  /// Copies the one f32 of each row.
-  void gather(const attnc_tensor& tensor, Range keys, float* scales) const;
-  /// Adds a round's keys to the lookahead, and then their values. `stripe` counts the key heads,
-  /// from this one on.
-  void prefetch(const Round& round, int64_t stripe, Lookahead& lookahead) const;
-  /// These add some rows of one tensor, and the scales of an i8 cache's keys and values.
-  void prefetch(const attnc_tensor& tensor, Range keys, int64_t stripe, Lookahead& lookahead) const;
-  void prefetch_scales(Range keys, int64_t stripe, Lookahead& lookahead) const;
-
-  /// Guesses whether these keys and their values are in the CPU's caches, by timing a few loads.
-  /// They must not be paged.
-  bool seems_cached(Range keys) const;
-
-  /// A size that divides the unbroken runs of memory among `count` keys and their values.
-  int64_t run_bytes(int64_t count, int64_t stripe) const;
-
-  /// Calls `visit(key)` for each chosen key.
-  template <class Visit>
-  void for_each_chosen(Range entries, Visit visit) const {
-    for (int64_t n = entries.begin; n < entries.end; ++n) {
-      if (indices[n] >= band.begin && indices[n] < band.end) visit(indices[n]);
-    }
-  }
-
-  const Problem* problem = nullptr;
-  Sequence sequence{};
-  int64_t kv_head = 0;
-  const int32_t* indices = nullptr;
-  Range band;
-};
 
 class KeyBlock {
  public:
@@ -65,29 +23,54 @@ class KeyBlock {
     abi::Operand in_place(int64_t first) const {
       const int64_t skipped = first - first_;
       return {.staged = floats_ + (skipped * stride_),
-              .rows = stored_.rows + skipped,
+              .rows = {stored_.rows + skipped, shift_},
               .scales = stored_.scales + skipped,
               .stride = i32(stride_)};
     }
     abi::Operand in_strips(int64_t first) const { return strips_.from(first - first_); }
     abi::Operand interleaved(int64_t first) const { return interleaved_.from(first - first_); }
 
+    /// Finds `keys` for decode, whose products shift the table that they are given.
+    void move_to(const KeySource& source, int64_t head, Range keys) {
+      const KeyRows& rows = source.*of_;
+      const Spacing spacing = {keys.size(), rows.stride, rows.pages, rows.pages ? keys.begin : 0};
+      if (spacing != spacing_) tabulate(source, head, keys);
+      spacing_ = spacing;
+      first_ = keys.begin;
+      shift_ = rows.at(head, keys.begin) - static_cast<const std::byte*>(rows_[0]);
+      if (rows.type == ATTNC_I8) gather_scales(source, head, keys);
+    }
+
    private:
     friend KeyBlock;
 
-    Side(Arena& arena, const Selection& selection, int64_t width, bool strips, bool interleaved);
-    void locate(const KeySource& source, const attnc_tensor& tensor, const attnc_tensor& row_scales,
-                Range keys);
+    Side(Arena& arena, const Selection& selection, KeyRows KeySource::* of, int64_t width,
+         bool strips, bool interleaved);
+    void locate(const KeySource& source, int64_t head, Range keys);
     /// Points `floats_` at the tensor itself, if its rows are as the short schedule reads them.
-    bool find_floats(const KeySource& source, const attnc_tensor& tensor, Range keys);
+    bool find_floats(const KeySource& source, int64_t head, Range keys);
     /// Points `floats_` at a copy of the located rows.
     void copy_floats(Staged& into);
 
-    const Backend& backend_;
-    int64_t width_, first_ = 0;
+    /// The table that `move_to` shifts. It serves any keys that are spaced alike.
+    struct Spacing {
+      int64_t count, stride;
+      const int32_t* pages;
+      int64_t first_key;  // in those pages
+
+      bool operator==(const Spacing&) const = default;
+    };
+    void tabulate(const KeySource& source, int64_t head, Range keys);
+    void gather_scales(const KeySource& source, int64_t head, Range keys);
+
+    KeyRows KeySource::* of_;
     const void** rows_;
-    float *scales_, *zeros_;
+    Spacing spacing_{};
+    int64_t first_ = 0, shift_ = 0;
     StoredRows stored_{};
+    const Backend& backend_;
+    int64_t width_;
+    float *scales_, *zeros_;
     const float* floats_ = nullptr;  // Only the short schedule reads these, at this stride.
     int64_t stride_ = 0;
     Staged strips_, interleaved_;
@@ -95,6 +78,7 @@ class KeyBlock {
 
   /// The products that read a block.
   enum Use : uint8_t {
+    kScores,         ///< Q K^T alone.
     kForward,        ///< Q K^T and P V.
     kLogits,         ///< Q K^T and dO V^T.
     kBackward,       ///< Those two, and dS K.
@@ -104,8 +88,13 @@ class KeyBlock {
   KeyBlock(Arena& arena, const Selection& selection);
 
   /// `range` begins on a whole vector. A `careful` load sifts the operand of the sum over keys.
-  void load(const KeySource& source, Range range, Use use, Schedule schedule, Arithmetic arithmetic,
-            bool careful);
+  void load(const KeySource& source, int64_t head, Range range, Use use, Schedule schedule,
+            Arithmetic arithmetic, bool careful);
+  /// What that comes to in decode, without care or chosen keys.
+  void move_to(const KeySource& source, int64_t head, Range range, Use use) {
+    keys.move_to(source, head, range);
+    if (use != kScores && source.values.bytes > 0) values.move_to(source, head, range);
+  }
 
   Side keys, values;
   Quarantine quarantine;  ///< Of the values of P V, or the keys of dS K.

@@ -32,13 +32,16 @@ class Lookahead {
       : table_(arena.take<uintptr_t>(capacity + abi::Lookahead::kMaxStreams)),
         capacity_(capacity) {}
 
-  /// Starts a list whose rows are mostly multiples of `bytes`. Longer chunks make it shorter.
-  void clear(int64_t bytes) {
-    constexpr int kMostShift = 4;
+  /// The most lines in a chunk, as a power of two. Long chunks make a list quicker to write, but
+  /// one that is longer than its row fetches what nothing reads.
+  enum Chunks : uint8_t { kShort = 4, kLong = 8 };
+
+  /// Starts a list whose rows are mostly multiples of `bytes`.
+  void clear(int64_t bytes, Chunks chunks = kShort) {
     const auto lines = static_cast<uint64_t>(ceil_div(bytes, kLine));
     const auto about_an_eighth = static_cast<int>(std::bit_width(lines / 16));
-    shift_ = std::min(std::max(std::countr_zero(lines), about_an_eighth), kMostShift);
-    size_ = stride_ = taken_ = 0;
+    shift_ = std::min<int>(std::max(std::countr_zero(lines), about_an_eighth), chunks);
+    size_ = mark_ = stride_ = taken_ = 0;
   }
 
   /// What does not fit is left out.
@@ -55,21 +58,18 @@ class Lookahead {
     size_ = size;
   }
 
-  /// Likewise for rows that lie anywhere.
-  void add(std::span<const void* const> rows, int64_t bytes) {
-    const int64_t step = kLine << shift_;
-    const int64_t chunks = (bytes + step - 1) / kLine >> shift_;
-    if (std::ssize(rows) * chunks > capacity_ - size_) return;
-    uintptr_t* const to = table_ + std::exchange(size_, size_ + (std::ssize(rows) * chunks));
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-      for (int64_t r = 0; r < std::ssize(rows); ++r)
-        to[(r * chunks) + chunk] = reinterpret_cast<uintptr_t>(rows[r]) + (chunk * step);
-    }
+  /// Marks the end of the list's first part.
+  void mark() { mark_ = size_; }
+  /// Starts the same list again, with its two parts moved by these many bytes.
+  void move(int64_t first, int64_t second) {
+    for (uintptr_t& chunk : std::span(table_, mark_)) chunk += first;
+    for (uintptr_t& chunk : std::span(table_ + mark_, table_ + size_)) chunk += second;
+    taken_ = 0;
   }
 
   /// Cuts the list into equally long streams. Until then, there is nothing to take.
   void cut_into(int64_t streams) {
-    stride_ = ceil_div(size_, streams);
+    stride_ = i32(size_ + streams - 1) / i32(streams);
     for (; size_ < stride_ * streams; ++size_) table_[size_] = table_[size_ - 1];
   }
 
@@ -78,29 +78,16 @@ class Lookahead {
   /// The next `share` of all that was added.
   abi::Lookahead take(float share) {
     const int64_t steps = stride_ << shift_;
-    const int64_t count = std::min(
-        steps - taken_, static_cast<int64_t>((share * static_cast<float>(steps)) + 0.999f));
+    const auto wanted =
+        static_cast<int64_t>((std::min(share, 1.0f) * static_cast<float>(steps)) + 0.999f);
+    const int64_t count = std::min(steps - taken_, wanted);
     return {table_, i32(stride_), shift_, i32(std::exchange(taken_, taken_ + count)), i32(count)};
   }
-
-  /// Prefetches about the next `lines` here and now.
-  void prefetch(int64_t lines) {
-    if (empty()) return;
-    const int64_t streams = size_ / stride_;
-    const int64_t end = std::min(taken_ + (lines / streams), stride_ << shift_);
-    for (int64_t step = std::exchange(taken_, end); step < end; ++step) {
-      const int64_t offset = (step & ((1 << shift_) - 1)) * kLine;
-      for (int64_t entry = step >> shift_; entry < size_; entry += stride_)
-        __builtin_prefetch(
-            reinterpret_cast<const void*>(table_[entry] + offset));  // NOLINT(*-int-to-ptr)
-    }
-  }
-  int64_t lines() const { return size_ << shift_; }
 
  private:
   uintptr_t* table_;
   int64_t capacity_;
-  int64_t size_ = 0, stride_ = 0, taken_ = 0;
+  int64_t size_ = 0, mark_ = 0, stride_ = 0, taken_ = 0;
   int shift_ = 0;
 };
 

@@ -55,6 +55,7 @@ class QueryRows {
 
   /// The rows that read one of `key_heads`.
   Range reading(int64_t kv_head) const { return all().piece(kv_head - key_heads.begin, each_); }
+  int64_t key_head_of(int64_t row) const { return key_heads.begin + (row / each_); }
 
   Sequence sequence{};
   Range head_range, key_heads;

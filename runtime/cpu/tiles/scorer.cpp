@@ -75,7 +75,8 @@ void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& block
   headroom_ = headroom_for(rows.sequence.kv_length + 1);
   source_ = {*problem_, rows.sequence, rows.key_heads.begin, rows.queries[0]};
   // Prefill also prefetches its queries and output, whose rows may lie apart.
-  run_bytes_ = source_.run_bytes(in_place ? blocking.key_block : 1, rows.key_heads.size());
+  const int64_t run = in_place ? std::min<int64_t>(blocking.key_block, rows.sequence.kv_length) : 1;
+  run_bytes_ = source_.run_bytes(run, rows.key_heads.size());
   query_factor_ = problem_->query_factor();
   steps_ = problem_->steps(*selection_.backend.library, query_factor_);
   has_lookahead_ = false;
@@ -86,7 +87,6 @@ void Scorer::begin(abi::Kernel<abi::ScoreArgs> score, const abi::Blocking& block
 void Scorer::next_group() {
   rows.next_group(*problem_);
   visibility_.next_group();
-  ++source_.kv_head;
   stage_queries();
 }
 
@@ -150,7 +150,7 @@ void Scorer::reset(const Partial& partial, bool first) const {
 
 // A few rows stand for all, since this only paces the prefetches.
 float Scorer::pairs_among(Range keys) const {
-  if ((keys & rows.seen_by_all(rows.all())).size() == keys.size())
+  if (schedule_ == Schedule::kDecode || (keys & rows.seen_by_all(rows.all())).size() == keys.size())
     return static_cast<float>(rows.count * keys.size());
   const int64_t step = ceil_div(rows.count, 16);
   int64_t pairs = 0;
@@ -179,24 +179,28 @@ Range Scorer::choose(Range entries) {
   return block;
 }
 
-void Scorer::look_ahead(const Rounds& rounds, int64_t n, const Item* next) {
+void Scorer::look_ahead(const Rounds& rounds, int64_t n, KeyBlock::Use use, const Item* next) {
   const auto [first, second] = rounds[n];
-  lookahead_.clear(run_bytes_);
+  const bool rows_are_alike = schedule_ == Schedule::kDecode && !source_.has_scales();
+  lookahead_.clear(run_bytes_, rows_are_alike ? Lookahead::kLong : Lookahead::kShort);
   if (!blocking_.prefetch) return;
-  tile_pairs_ = std::max(pairs_among(first) + pairs_among(second), 1.0f);
+  const bool with_values = use != KeyBlock::kScores;
+  const float pairs = pairs_among(first) + pairs_among(second);
+  work_ = work_of(pairs, with_values);
   const bool last = n + 1 == rounds.count();
-  const bool has_many_rows = next && schedule_ != Schedule::kDecode && !problem_->has_indices();
-  if (!last) source_.prefetch(rounds[n + 1], rows.key_heads.size(), lookahead_);
+  const bool has_many_rows = next && schedule_ != Schedule::kDecode && !source_.indices;
+  if (!last) source_.prefetch(rounds[n + 1], rows.key_heads, with_values, lookahead_);
   if (!last && has_many_rows)
     prefetch_mask(rows.sequence, rows.head_range, rows.query_range(), rounds[n + 1][0]);
-  if (has_many_rows) prefetch_rows(*next, first, rounds.keys());
+  if (has_many_rows) prefetch_rows(*next, first, pairs, rounds.keys());
   if (next && last) {
     const Range key_heads = problem_->extents.key_heads_of(next->heads);
     const Sequence& s = next->sequence;
     const int64_t query = next->rows.begin / next->heads.size();
     const Range band = {problem_->band(s, s.q_offset + query).begin, problem_->band(s).end};
     const Round round = rounds_of(s, band, next->keys)[0];
-    KeySource(*problem_, s, key_heads.begin, query).prefetch(round, key_heads.size(), lookahead_);
+    KeySource(*problem_, s, key_heads.begin, query)
+        .prefetch(round, key_heads, with_values, lookahead_);
     if (has_many_rows) prefetch_mask(s, next->heads, next->queries(), round[0]);
   }
   lookahead_.cut_into(blocking_.streams);
@@ -210,10 +214,10 @@ void Scorer::look_ahead_to(const Item& next, int64_t items) {
   has_lookahead_ = true;
   lookahead_.clear(source_.run_bytes(next.keys.size(), stripe));
   if (!blocking_.prefetch || next.heads.empty()) return;
-  tile_pairs_ =
-      std::max(pairs_among({0, rows.sequence.kv_length}), 1.0f) * static_cast<float>(items);
-  for (int64_t head = key_heads.begin; head < key_heads.end; head += stripe)
-    KeySource(*problem_, s, head).prefetch({next.keys}, stripe, lookahead_);
+  work_ = work_of(pairs_among({0, rows.sequence.kv_length}), true) * static_cast<float>(items);
+  const KeySource source(*problem_, s);
+  key_heads.for_each(stripe,
+                     [&](Range heads) { source.prefetch({next.keys}, heads, true, lookahead_); });
   if (schedule_ != Schedule::kDecode) {
     prefetch(problem_->args.q, s, next.heads, {0, s.q_length});
     prefetch(problem_->args.out, s, next.heads, {0, s.q_length});
@@ -223,12 +227,10 @@ void Scorer::look_ahead_to(const Item& next, int64_t items) {
 }
 
 void Scorer::prefetch(const attnc_tensor& t, const Sequence& s, Range heads, Range queries) {
-  const int64_t size = element_size(t.dtype);
-  const int64_t together = t.strides[kHead] * size == row_bytes(t) ? heads.size() : 1;
-  for (int64_t head = heads.begin; head < heads.end; head += together) {
-    lookahead_.add({row_of(t, s.q_batch, head, s.q_start + queries.begin), queries.size(),
-                    t.strides[kRow] * size, together * row_bytes(t)});
-  }
+  heads.for_each(are_adjacent(t, kHead) ? heads.size() : 1, [&](Range some) {
+    lookahead_.add({row_of(t, s.q_batch, some.begin, s.q_start + queries.begin), queries.size(),
+                    stride_bytes(t, kRow), some.size() * row_bytes(t)});
+  });
 }
 
 void Scorer::prefetch_mask(const Sequence& s, Range heads, Range queries, Range keys) {
@@ -247,7 +249,7 @@ void Scorer::prefetch_mask(const Sequence& s, Range heads, Range queries, Range 
 // Between two items lie the output of one and the queries of the next. They are as tall as the
 // item, so they are spread over the last of its work, which under a causal mask takes several
 // blocks.
-void Scorer::prefetch_rows(const Item& next, Range block, Range keys) {
+void Scorer::prefetch_rows(const Item& next, Range block, float pairs_in_block, Range keys) {
   constexpr int64_t kKeysToHideARow = 192;
   const float after = pairs_among({block.end, keys.end});
   const auto window = static_cast<float>(rows.count * kKeysToHideARow);
@@ -258,18 +260,10 @@ void Scorer::prefetch_rows(const Item& next, Range block, Range keys) {
       const float part = std::min(pairs / span, 1.0f);
       return queries.end - static_cast<int64_t>(part * static_cast<float>(queries.size()));
     };
-    prefetch(t, s, heads, {before(after + tile_pairs_), before(after)});
+    prefetch(t, s, heads, {before(after + pairs_in_block), before(after)});
   };
   add(problem_->args.out, rows.sequence, rows.head_range, rows.query_range());
   add(problem_->args.q, next.sequence, next.heads, next.queries());
-}
-
-abi::Lookahead Scorer::share_of_lookahead(const Tile& tile, int64_t width) {
-  if (lookahead_.empty()) return {};
-  if (tile_pairs_ == 0) return lookahead_.take(std::exchange(shares_[0], shares_[1]));
-  const auto pairs = static_cast<float>(tile.rows.size() * tile.keys.size());
-  const auto both = static_cast<float>(selection_.signature.dim + selection_.signature.value_dim);
-  return lookahead_.take(std::min(pairs * static_cast<float>(width) / (both * tile_pairs_), 1.0f));
 }
 
 // A weight that is not finite spoils the whole of its row, and a component of a key's row spoils

@@ -47,21 +47,6 @@ class Scorer {
   /// Has the products of `items` such items prefetch all of `next`, and nothing else.
   void look_ahead_to(const Item& next, int64_t items);
 
-  /// Returns an empty list for rows of about `bytes`. The item's walks then make none of their own.
-  Lookahead& begin_lookahead(int64_t bytes) {
-    has_lookahead_ = true;
-    lookahead_.clear(bytes);
-    return lookahead_;
-  }
-  /// The next two products prefetch these shares of that list.
-  void end_lookahead(std::array<float, 2> shares) {
-    lookahead_.cut_into(blocking_.streams);
-    tile_pairs_ = 0;
-    shares_ = shares;
-  }
-  void prefetch_now(int64_t lines) { lookahead_.prefetch(lines); }
-  int64_t streams() const { return blocking_.streams; }
-
   /// Block by block, in the order of their Rounds. `next` is what will probably follow, if known.
   template <class Visit>
   void for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visit visit);
@@ -97,7 +82,9 @@ class Scorer {
   QueryFactors query_factors(Arithmetic arithmetic) const;
 
   /// The part of a tile's share that goes to its product over keys or values of this `width`.
-  abi::Lookahead share_of_lookahead(const Tile& tile, int64_t width);
+  abi::Lookahead share_of_lookahead(const Tile& tile, int64_t width) {
+    return lookahead_.take(static_cast<float>(tile.rows.size() * tile.keys.size() * width) / work_);
+  }
   int32_t vectors_of(const Tile& tile) const {
     return i32(selection_.backend.vectors_in(tile.keys.size()));
   }
@@ -116,6 +103,7 @@ class Scorer {
   const Selection& selection_;
   const abi::TargetKernels& kernels_;
   const Problem* problem_;
+  KeySource source_;
   KeyBlock block_;
   const void** pointers_;
   Staged queries_;
@@ -146,24 +134,26 @@ class Scorer {
   /// Returns the block of the chosen keys among `entries`.
   Range choose(Range entries);
   /// Makes the lookahead of round `n`.
-  void look_ahead(const Rounds& rounds, int64_t n, const Item* next);
-  void prefetch_rows(const Item& next, Range block, Range keys);
+  void look_ahead(const Rounds& rounds, int64_t n, KeyBlock::Use use, const Item* next);
+  void prefetch_rows(const Item& next, Range block, float pairs_in_block, Range keys);
   /// These add a tensor that is shaped as q is, and the dense mask.
   void prefetch(const attnc_tensor& t, const Sequence& s, Range heads, Range queries);
   void prefetch_mask(const Sequence& s, Range heads, Range queries, Range keys);
   /// About how many pairs of a row and one of `keys` are inside the band.
   float pairs_among(Range keys) const;
+  float work_of(float pairs, bool with_values) const {
+    const Signature& s = selection_.signature;
+    return std::max(pairs, 1.0f) * static_cast<float>(s.dim + (with_values ? s.value_dim : 0));
+  }
 
   abi::Kernel<abi::ScoreArgs> score_ = nullptr;
   abi::Kernel<abi::SoftmaxArgs> softmax_ = nullptr;
   const abi::TileSteps* tile_steps_ = nullptr;
   abi::Blocking blocking_{};
-  KeySource source_;
   Lookahead lookahead_;
   bool has_lookahead_ = false;  // Whether one list serves the whole walk.
   int64_t run_bytes_ = 0;
-  float tile_pairs_ = 0;  // in the round's part of the band, or 0 to go by `shares_`
-  std::array<float, 2> shares_{};
+  float work_ = 1;  // The multiply-adds of the products that the list is spread over.
   const float* centres_ = nullptr;
   Visibility visibility_;
   float *spare_, *weight_words_, *zeros_, *centre_scores_, *wide_query_;
@@ -172,17 +162,36 @@ class Scorer {
 template <class Visit>
 void Scorer::for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visit visit) {
   const Rounds rounds = rounds_of(rows.sequence, rows.seen_by_any(rows.all()), keys);
+  const Range open =
+      schedule_ == Schedule::kDecode && !careful_ ? visibility_.open_keys() : Range{};
+  const bool list_moves = schedule_ == Schedule::kDecode && source_.is_even();
+  Range listed;  // The first block of the round that the lookahead has.
   for (int64_t n = 0; n < rounds.count(); ++n) {
     bool prefetching = has_lookahead_;
+    const auto start_prefetching = [&] {
+      if (std::exchange(prefetching, true)) return;
+      const Range last = std::exchange(listed, n + 1 < rounds.count() ? rounds[n + 1][0] : Range{});
+      if (!list_moves || listed.empty() || n < 2 || last.empty())
+        return look_ahead(rounds, n, use, next);
+      const int64_t distance = listed.begin - last.begin;
+      lookahead_.move(distance * source_.keys.stride, distance * source_.values.stride);
+    };
     for (const Range block : rounds[n]) {
       if (block.empty()) continue;
-      for (KeySource head = source_; head.kv_head < rows.key_heads.end; ++head.kv_head) {
+      // Memory idles between decode's products, so its usual block takes the shortest way.
+      const bool is_open = (block & open) == block && visibility_.leaves_alone(block);
+      for (int64_t head = rows.key_heads.begin; head < rows.key_heads.end; ++head) {
+        if (is_open) {
+          block_.move_to(source_, head, block, use);
+          start_prefetching();
+          visit(Tile{rows.reading(head), block});
+          continue;
+        }
         const auto enter = [&] {
-          block_.load(head, block, use, schedule_, arithmetic_, careful_);
-          if (!std::exchange(prefetching, true)) look_ahead(rounds, n, next);
+          block_.load(source_, head, block, use, schedule_, arithmetic_, careful_);
+          start_prefetching();
         };
-        visit_block(rows.reading(head.kv_head), problem_->has_indices() ? choose(block) : block,
-                    enter, visit);
+        visit_block(rows.reading(head), source_.indices ? choose(block) : block, enter, visit);
       }
     }
   }

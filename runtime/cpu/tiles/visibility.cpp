@@ -22,7 +22,9 @@ Visibility::Visibility(Arena& arena, const Selection& selection, const Problem* 
       chosen_(arena.take<int32_t>(stride_)) {}
 
 void Visibility::begin(Schedule schedule) {
-  grain_ = schedule == Schedule::kShort ? 1 : kernels_.lanes;
+  has_mask_ = is_present(problem_->args.mask);
+  is_short_ = schedule == Schedule::kShort;
+  grain_ = is_short_ ? 1 : kernels_.lanes;
   repeats_ = false;
   last_block_ = {};
 }
@@ -61,6 +63,12 @@ abi::Visibility Visibility::classify_by_spec(Range rows, Range keys) const {
   return static_cast<abi::Visibility>(visibility);
 }
 
+Range Visibility::open_keys() const {
+  if (kernels_.classify || problem_->has_indices()) return {};
+  const Range seen = rows_.seen_by_all(rows_.all());
+  return {above(seen.begin), below(seen.end)};
+}
+
 abi::Visibility Visibility::classify(Range rows, Range keys) const {
   const Range any = keys & rows_.seen_by_any(rows);
   if (any.empty()) return abi::kHidden;
@@ -79,7 +87,7 @@ Tile Visibility::make_tile(Range rows, Range keys) {
   if (tile.keys.empty()) return tile;
   tile.keys.begin = below(tile.keys.begin);
   if (kernels_.classify) trim_by_spec(tile);
-  if (is_present(problem_->args.mask) && !tile.keys.empty()) trim_by_dense_mask(tile);
+  if (has_mask_ && !tile.keys.empty()) trim_by_dense_mask(tile);
 
   if (problem_->has_indices()) tile.key_positions = positions_of(tile.keys);
 
@@ -95,7 +103,7 @@ Tile Visibility::biased_by_distance(Tile tile) {
         problem_->distance_bias->from(rows_.head_names[r], tile.keys.begin - rows_.positions[r]);
   }
   // The dense mask's bias may be needed again, so this takes the buffer that it did not.
-  if (grain_ == 1) {
+  if (is_short_) {
     transpose_bias(tile, ATTNC_F32, tile.rows.size(), bias_);
     return tile;
   }
@@ -212,17 +220,16 @@ void Visibility::trim_by_dense_mask(Tile& tile) {
   }
   const int64_t count = locate_dense_mask(tile);
   const attnc_dtype type = problem_->args.mask.dtype;
-  const bool is_short = grain_ == 1;
   const bool is_bias = is_a_bias(tile);
   if (is_bias) tile.steps |= abi::kBias;
-  if (is_bias && is_short && kernels_.pack[kernel_type(type)]) {
+  if (is_bias && is_short_ && kernels_.pack[kernel_type(type)]) {
     transpose_bias(tile, type, count, gathered_);
     return;
   }
-  if (is_bias && !is_short && find_bias(tile, count)) return;
+  if (is_bias && !is_short_ && find_bias(tile, count)) return;
   widen_dense_mask(tile, count);
   if (!is_bias) scan_dense_mask(tile, count);
-  if (!is_short || (tile.steps & abi::kBias) == 0) return;
+  if (!is_short_ || (tile.steps & abi::kBias) == 0) return;
   for (int64_t r = 0; r < count; ++r) pointers_[r] = tile.bias + (r * stride_);
   transpose_bias(tile, ATTNC_F32, count, gathered_);
 }

@@ -41,6 +41,15 @@ class Visibility {
   /// Makes a block of the chosen keys among `entries`, which it numbers on from the first entry.
   Range choose(const KeySource& source, Range entries);
 
+  /// The keys that every row sees with no step, unless the dense mask has one. They are whole
+  /// vectors.
+  Range open_keys() const;
+  /// Whether the dense mask is known to leave all the rows' scores of these keys as they are.
+  bool leaves_alone(Range keys) const {
+    return !has_mask_ || (summary_ && summary_->flags(rows_.sequence.index, rows_.query_range(),
+                                                      keys) == abi::kSomeVisible);
+  }
+
   /// A first look, by the band and the spec's mask. It may say kMixed of a tile that is not.
   abi::Visibility classify(Range rows, Range keys) const;
 
@@ -77,6 +86,7 @@ class Visibility {
   const Problem* problem_;
   const QueryRows& rows_;
   const MaskSummary* summary_ = nullptr;
+  bool has_mask_ = false, is_short_ = false;
   int64_t stride_ = abi::kScoreStride, grain_;
   const void** pointers_;
   float *bias_, *gathered_;
