@@ -69,6 +69,13 @@ std::vector<Patch> cover_any_width(const Expr& rows, const Expr& vectors, Regist
   return patches;
 }
 
+std::vector<Patch> cover_head(const Expr& rows, const Expr& vectors, RegisterTile largest,
+                              int lanes) {
+  return Halide::Internal::is_const(simplify(vectors))
+             ? cover_product(rows, vectors, largest, lanes)
+             : cover_any_width(rows, vectors, largest, lanes, 2 * largest.rows);
+}
+
 int steps_in_stride(const KernelBuilder& k, Arithmetic arithmetic) {
   return std::min(kUnrolled, k.lanes() / per_word(arithmetic));
 }
@@ -128,7 +135,7 @@ void schedule_outer_product(Func out, dsl::Reduction sum, RegisterTile tile, int
   in_registers(out);
   sum.total.compute_at(out, row_tile).reorder_storage(x, i).store_in(MemoryType::Register);
   in_registers(sum.total.reorder(x, i));
-  const RVar step("step");
+  const RVar step(kStep);
   in_registers(sum.total.update()
                    .reorder(x, i, sum.r)
                    .split(sum.r.x, RVar(kStride), step, unrolled)

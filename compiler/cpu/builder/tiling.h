@@ -14,8 +14,9 @@ using abi::Arithmetic;
 /// The name of the loop over the rows of tiles.
 inline constexpr const char* kRowTile = "row_tile";
 
-/// The name of the loop over the unrolled parts of a reduction.
+/// The names of the loop over the unrolled parts of a reduction, and of the loop inside each.
 inline constexpr const char* kStride = "stride";
+inline constexpr const char* kStep = "step";
 
 /// Steps in a stride of a product that is bound by arithmetic. Fewer instructions for the loop
 /// are worth up to a tenth on a core that is shared by two threads.
@@ -59,6 +60,10 @@ std::vector<Patch> cover_product(const Expr& rows, const Expr& vectors, Register
 /// suits a product whose rows may be only a few vectors wide.
 std::vector<Patch> cover_any_width(const Expr& rows, const Expr& vectors, RegisterTile largest,
                                    int lanes, int most_rows);
+
+/// Whichever of those two suits a product that is as wide as a head, whose dimension may be known.
+std::vector<Patch> cover_head(const Expr& rows, const Expr& vectors, RegisterTile largest,
+                              int lanes);
 
 /// kUnrolled, unless that many words have more terms than a vector has lanes.
 int steps_in_stride(const KernelBuilder& k, Arithmetic arithmetic);

@@ -21,7 +21,7 @@ void accumulate(Kernel<abi::AccumulateArgs>& k, RegisterTile largest, int fixed_
   const Memory staged = k.tile(k.args.staged, {abi::odd_lines(vectors * k.lanes())}, word);
   const Memory total = k.tile(k.args.total, {vectors * k.lanes()});
   for (const auto& [registers, region] :
-       cover_product(of_queries ? rows : keys, vectors, largest, k.lanes())) {
+       cover_head(of_queries ? rows : keys, vectors, largest, k.lanes())) {
     const Gradient g({.arithmetic = arithmetic,
                       .rows = vectors_in(rows, per_word(arithmetic)) * per_word(arithmetic),
                       .keys = whole_strides(k, keys, arithmetic)});

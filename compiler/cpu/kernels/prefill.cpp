@@ -47,10 +47,7 @@ void prefill_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest,
                                dsl::word_type(arithmetic));
   const Memory weight_scales = k.tile(k.args.weight_scales);
   k.look_ahead(k.args.ahead, in.rows * in.vectors);
-  for (const auto& [tile, region] :
-       value_dim == dsl::HeadShape::kAny
-           ? cover_any_width(in.rows, in.vectors, largest, k.lanes(), 2 * largest.rows)
-           : cover_product(in.rows, in.vectors, largest, k.lanes())) {
+  for (const auto& [tile, region] : cover_head(in.rows, in.vectors, largest, k.lanes())) {
     const dsl::Attention a = in.bind(k, whole_strides(k, in.keys, arithmetic), values);
     k.given(a.rounded_weights.step, weight_scales);
     schedule_outer_product(a.result.values, a.block_values, tile, k.lanes(),
