@@ -77,16 +77,19 @@ ShortSchedule short_schedule(const CpuTarget& target) {
           .prefetch = 1};
 }
 
-// Blocks of floats are read fastest at about 32 KB, which mostly stays in L1. A quantised or
-// latent cache is bound by arithmetic, and longer blocks spend less time between kernels.
+// Blocks of floats are read fastest at up to 32 KB, which mostly stays in L1, and with AVX-512 at
+// up to 64 keys. A quantised or latent cache is bound by arithmetic, and longer blocks spend less
+// time between kernels.
 DecodeSchedule default_decode(const CpuTarget& target, dsl::HeadShape head, dsl::DType cache) {
   if (head.dim == dsl::HeadShape::kAny) head = {64, 64};
   const unsigned key_bytes = bytes_in(cache, head.dim + head.value_dim);
-  const unsigned block_bytes = (is_quantised(cache) || head.dim > 256 ? 144U : 32U) << 10;
+  const bool is_long = is_quantised(cache) || head.dim > 256;
+  const auto fitting = static_cast<int>(std::bit_floor(((is_long ? 144U : 32U) << 10) / key_bytes));
+  const int most = is_long || target.lanes < 16 || head.dim < 64 ? abi::kMaxKeyBlock : 64;
   return {
       .score_rows = 4,
       .weighted_sum = {4, std::min(target.registers / 8, target.vectors_in(head.value_dim))},
-      .key_block = std::clamp(static_cast<int>(std::bit_floor(block_bytes / key_bytes)), 32, 256),
+      .key_block = std::clamp(fitting, 32, most),
       .prefetch = 1,
       .streams = decode_streams(target),
       .max_rows = abi::kFewRows,

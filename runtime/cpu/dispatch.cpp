@@ -116,7 +116,7 @@ const abi::Products& Selection::decode_on(attnc_dtype cache_type) const {
 // more of that work. So both take longer blocks.
 abi::Blocking Selection::blocking_of(const abi::Products& products, const Problem& problem,
                                      const Sequence& s) const {
-  constexpr int64_t kLightBlockBytes = 160 << 10;
+  constexpr int64_t kLightBlockBytes = 64 << 10;
   abi::Blocking blocking = products.blocking;
   const bool is_light = problem.rows_together(s.q_length) == 1 && !problem.has_indices();
   if (&products != decode) return blocking;

@@ -18,6 +18,7 @@ using Halide::Var;
 constexpr int kAny = dsl::HeadShape::kAny;
 constexpr int kBytesPerStride = 512;
 constexpr int kMultiplyAddsPerStride = 64;
+constexpr int kSumsOfALargeTile = 12;
 
 /// The most steps of `tile` that divide `steps` and fit in a stride.
 int steps_per_stride(const KernelBuilder& k, RegisterTile tile, DType cache, int steps) {
@@ -103,7 +104,7 @@ void decode_score(Kernel<abi::ScoreArgs>& k, RegisterTile largest, int dim, DTyp
         .reorder(a.j, a.i, row_tile, key_tile)
         .vectorize(a.j)
         .unroll(a.i);
-    const Halide::RVar step("step");
+    const Halide::RVar step(kStep);
     // The general kernel knows no divisor of its steps, so it counts each tile as one.
     const int counted = std::max(k.target().vectors_in(dim), 1);
     const int unrolled = steps_per_stride(k, tile, cache, counted);
@@ -158,6 +159,9 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
         result(a.x, a.i) = a.block_values.total(a.x, a.i);
       }
       schedule_outer_product(result, a.block_values, tile, k.lanes(), unrolled);
+      // With the keys of a large tile unrolled, LLVM widens all their vectors first, and spills.
+      if (!is_quantised(cache) && tile.rows * tile.vectors >= kSumsOfALargeTile)
+        Func(a.block_values.total).update().serial(Halide::RVar(kStep));
       k.compute(result, dealt ? totals : in.output,
                 {columns.range(unit * k.lanes()), rows.range()});
       k.pace(kStride, tile.rows * tile.vectors * unrolled);
