@@ -112,20 +112,26 @@ const abi::Products& Selection::decode_on(attnc_dtype cache_type) const {
   return head->decode.at(type);
 }
 
-// One row has too little arithmetic to hide the work between kernels, and omission has
-// more of that work. So both take longer blocks.
+// Decode's schedule is tuned for a few rows of one key head, and other calls adjust its block.
 abi::Blocking Selection::blocking_of(const abi::Products& products, const Problem& problem,
                                      const Sequence& s) const {
   constexpr int64_t kLightBlockBytes = 64 << 10;
+  constexpr uint64_t kLeastStripedKeys = 64;
   abi::Blocking blocking = products.blocking;
-  const bool is_light = problem.rows_together(s.q_length) == 1 && !problem.has_indices();
-  if (&products != decode) return blocking;
+  if (&products != decode || problem.has_indices()) return blocking;
+  int32_t& keys = blocking.key_block;
   const int64_t key_bytes = bytes_in(kernel_type(signature.cache_type), signature.dim) +
                             bytes_in(kernel_type(signature.value_type), signature.value_dim);
-  while (is_light && 2 * blocking.key_block <= abi::kMaxKeyBlock &&
-         2 * key_bytes * blocking.key_block <= kLightBlockBytes)
-    blocking.key_block *= 2;
-  if (problem.omits_values(s)) blocking.key_block = abi::kMaxKeyBlock;
+  if (problem.omits_values(s)) {
+    // Each block costs a choice.
+    keys = abi::kMaxKeyBlock;
+  } else if (problem.interleaves_heads()) {
+    const uint64_t fitting = kStripeBytes / (key_bytes * problem.extents.kv_heads);
+    keys = std::min(keys, i32(std::bit_floor(std::max(fitting, kLeastStripedKeys))));
+  } else if (problem.rows_together(s.q_length) == 1) {
+    // One row has too little arithmetic to hide the work between kernels.
+    while (2 * keys <= abi::kMaxKeyBlock && 2 * key_bytes * keys <= kLightBlockBytes) keys *= 2;
+  }
   return blocking;
 }
 

@@ -23,6 +23,10 @@ void call(abi::Kernel<Args> kernel, const Args& args) {
   kernel(&args);
 }
 
+/// A block of all the key heads that decode reads together is best kept to this size, since L2
+/// holds the next one too.
+inline constexpr int64_t kStripeBytes = 320 << 10;
+
 /// `threads` is as a caller gave it, so 0 is the default.
 int64_t checked_threads(int64_t threads);
 

@@ -13,13 +13,17 @@ constexpr int64_t kTasksPerThread = 6;
 // Stripes are read so much faster that they are worth threads that finish further apart.
 constexpr int64_t kStripesPerThread = 2;
 
-// A wider stripe is read faster, until a block of it no longer fits in L2.
-constexpr int64_t kMaxStripeBytes = 1280 << 10;
+// Part of each token is so slow to read that a stripe of them may outgrow L2. Part of a page is
+// not.
+constexpr int64_t kMaxStripeBytes = 4 * kStripeBytes;
 constexpr int64_t kMaxStripeRows = 128;
 
 // One run is prefetched during another, so L2 must hold two.
 constexpr int64_t kMaxRunBytes = 160 << 10;
 constexpr int64_t kRunsInL2 = 6;
+
+// Nothing prefetches a call's first run, and decode's keys are usually cold.
+constexpr int64_t kMaxKeysOfDecodeRuns = 96;
 
 // Beyond this, a sequence's splits are left to one thread each item.
 constexpr int64_t kSpreadBytesPerThread = 1 << 20;
@@ -42,7 +46,7 @@ double cost_of(const Problem& problem, const Sequence& s) {
 /// How many key heads, up to `limit`, a task should take of a sequence with one item for each.
 int64_t run_length(const Problem& problem, const Sequence& s, double limit) {
   const attnc_attention_args& args = problem.args;
-  if (problem.has_indices() || s.kv_length > Splits::kMinKeys) return 1;
+  if (problem.has_indices()) return 1;
   const int64_t bytes =
       (problem.rows_together(s.q_length) * (row_bytes(args.q) + row_bytes(args.out))) +
       (s.kv_length * (row_bytes(args.k) + row_bytes(args.v)));
@@ -101,11 +105,12 @@ int64_t TaskList::stripe_of(const Problem& problem, const Sequence& s, double li
   const int64_t rows = problem.rows_together(s.q_length);
   const abi::Products& products = selection_.for_sequence(problem, s);
   if (rows == 0 || problem.has_indices() || selection_.schedule_of(products) != Schedule::kDecode ||
-      !(problem.has_heads_in_tokens() || problem.has_heads_in_pages()))
+      !problem.interleaves_heads())
     return 1;
   const int64_t block_bytes = selection_.blocking_of(products, problem, s).key_block *
                               (row_bytes(args.k) + row_bytes(args.v));
-  const int64_t most = std::min(kMaxStripeBytes / block_bytes, kMaxStripeRows / rows);
+  const int64_t room = problem.has_heads_in_tokens() ? kMaxStripeBytes : kStripeBytes;
+  const int64_t most = std::min(room / block_bytes, kMaxStripeRows / rows);
   auto stripe = static_cast<int64_t>(std::max(std::min(limit, static_cast<double>(most)), 1.0));
   while (problem.extents.kv_heads % stripe != 0) --stripe;
   return stripe;
@@ -164,7 +169,9 @@ Executor TaskList::divide(const Problem& problem, const Executor& available) {
         entry.items = std::clamp(ceil_div(wanted, walks), entry.items, tiles);
       }
     }
-    if (entry.stripe == 1 && entry.items == 1)
+    const bool is_decode = selection_.schedule_of(products) == Schedule::kDecode;
+    if (entry.stripe == 1 && entry.items == 1 &&
+        s.kv_length <= (is_decode ? kMaxKeysOfDecodeRuns : Splits::kMinKeys))
       entry.run = run_length(problem, s, double{kTasksPerThread} / kStripesPerThread / shares);
     task_count_ +=
         ceil_div(extents.kv_heads, entry.stripe * entry.run) * walks * entry.items * entry.splits;
