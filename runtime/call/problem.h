@@ -133,9 +133,6 @@ class Problem {
              return t->strides[kHead] == t->shape[kRow] * t->strides[kRow];
            });
   }
-  bool interleaves_heads() const {
-    return extents.kv_heads > 1 && (has_heads_in_tokens() || has_heads_in_pages());
-  }
   /// Whether nothing lies between a head's keys, or between its values.
   bool has_dense_rows() const { return are_adjacent(args.k, kRow) && are_adjacent(args.v, kRow); }
 

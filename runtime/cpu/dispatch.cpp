@@ -122,16 +122,16 @@ abi::Blocking Selection::blocking_of(const abi::Products& products, const Proble
   int32_t& keys = blocking.key_block;
   const int64_t key_bytes = bytes_in(kernel_type(signature.cache_type), signature.dim) +
                             bytes_in(kernel_type(signature.value_type), signature.value_dim);
-  if (problem.omits_values(s)) {
-    // Each block costs a choice.
-    keys = abi::kMaxKeyBlock;
-  } else if (problem.interleaves_heads()) {
-    const uint64_t fitting = kStripeBytes / (key_bytes * problem.extents.kv_heads);
-    keys = std::min(keys, i32(std::bit_floor(std::max(fitting, kLeastStripedKeys))));
-  } else if (problem.rows_together(s.q_length) == 1) {
-    // One row has too little arithmetic to hide the work between kernels.
-    while (2 * keys <= abi::kMaxKeyBlock && 2 * key_bytes * keys <= kLightBlockBytes) keys *= 2;
-  }
+  // One row has too little arithmetic to hide the work between kernels.
+  const bool is_light = problem.rows_together(s.q_length) == 1;
+  while (is_light && 2 * keys <= abi::kMaxKeyBlock && 2 * key_bytes * keys <= kLightBlockBytes)
+    keys *= 2;
+  // A stripe may take every head. The layout must not change the bits, so this holds for all.
+  const uint64_t fitting =
+      2 * kStripeBytes / (key_bytes * std::max<int64_t>(problem.extents.kv_heads, 1));
+  keys = std::min(keys, i32(std::bit_floor(std::max(fitting, kLeastStripedKeys))));
+  // Each block costs omission a choice.
+  if (problem.omits_values(s)) keys = abi::kMaxKeyBlock;
   return blocking;
 }
 

@@ -105,7 +105,7 @@ int64_t TaskList::stripe_of(const Problem& problem, const Sequence& s, double li
   const int64_t rows = problem.rows_together(s.q_length);
   const abi::Products& products = selection_.for_sequence(problem, s);
   if (rows == 0 || problem.has_indices() || selection_.schedule_of(products) != Schedule::kDecode ||
-      !problem.interleaves_heads())
+      !(problem.has_heads_in_tokens() || problem.has_heads_in_pages()))
     return 1;
   const int64_t block_bytes = selection_.blocking_of(products, problem, s).key_block *
                               (row_bytes(args.k) + row_bytes(args.v));
