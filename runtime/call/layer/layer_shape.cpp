@@ -240,7 +240,7 @@ attnc_attention_args LayerShape::attention_options(const attnc_layer_args& args,
   if (args.causal || args.bidirectional) call.causal = args.causal;
   if (!alibi_slopes_.empty()) call.alibi_slopes = &alibi_slopes_[some.begin];
   if (!sinks_.empty()) call.sinks = &sinks_[some.begin];
-  if (args.tolerance != 0) call.tolerance = args.tolerance;
+  if (args.tolerance != 0 || args.has_tolerance) call.tolerance = args.tolerance;
   call.mask = args.mask;
   call.params = args.params;
   call.params_size = args.params_size;

@@ -648,7 +648,8 @@ typedef struct attnc_layer_args {
   const void* context;
   int64_t context_length;
 
-  float tolerance; /* As for attention. 0: as the layer was created. */
+  float tolerance;       /* As for attention. 0: as the layer was created, */
+  int32_t has_tolerance; /* unless this is set. */
 
   /* The rest are for the CPU alone. */
 

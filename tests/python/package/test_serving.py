@@ -256,3 +256,24 @@ def test_a_tolerance_on_pages_keeps_its_bound():
     out = cache.attention(q, [sequence], tolerance=0.01)
     assert np.array_equal(out, attnc.attention(q, k[None], v[None], tolerance=0.01))
     assert 1e-5 < np.abs(out - cache.attention(q, [sequence])).max() <= 0.01 * np.abs(v).max()
+
+
+@KINDS
+def test_a_call_can_turn_its_layers_tolerance_off(kind):
+    weights, x = kind(normal(96, 32)), kind(normal(1, 1201, 32))
+
+    def step(own, **given):
+        layer = attnc.Layer(weights, weights[:32], heads=1, tolerance=own)
+        cache = layer.cache(batch=1, capacity=1201)
+        layer(x[:, :-1] / 4, cache=cache)
+        return layer(x[:, -1:] / 4, cache=cache, **given)
+
+    assert np.array_equal(step(0.5, tolerance=0), step(None))
+    assert not np.array_equal(step(0.5), step(None))
+
+
+@KINDS
+def test_a_tolerance_is_no_switch(kind):
+    q = kind(normal(1, 1, 1, 8))
+    with pytest.raises(TypeError, match="tolerance is True; it must be a number"):
+        attnc.attention(q, q, q, tolerance=True)

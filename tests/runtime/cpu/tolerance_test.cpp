@@ -189,6 +189,8 @@ TEST(ToleranceOfALayer, ComesFromItsCallOrElseItsConfiguration) {
   EXPECT_NE(output_of(tolerant, 0), output_of(exact, 0));
   EXPECT_EQ(output_of(tolerant, 0), output_of(exact, 0.3f));
   EXPECT_EQ(output_of(tolerant, 0.1f), output_of(exact, 0.1f));
+  step.has_tolerance = 1;
+  EXPECT_EQ(output_of(tolerant, 0), output_of(exact, 0));
   step.tolerance = 2;
   EXPECT_EQ(error_of(attnc_layer_run(exact.get(), &step, nullptr, 0)),
             "tolerance is 2; it must be from 0 to 1");

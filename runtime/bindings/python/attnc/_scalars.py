@@ -26,7 +26,9 @@ def integer(value: Any, name: str, low: int = -(2**31), high: int = 2**31 - 1) -
 
 
 def real(value: Any, name: str) -> float:
-    if not isinstance(value, (int, float)) and not hasattr(value, "__float__"):
+    # A tolerance looks like a switch, and True would be the loosest there is.
+    is_switch = name == "tolerance" and isinstance(value, (bool, np.bool_))
+    if is_switch or not (isinstance(value, (int, float)) or hasattr(value, "__float__")):
         raise TypeError(f"{name} is {value!r}; it must be a number")
     refuse_gradient(value, name)
     return float(value)

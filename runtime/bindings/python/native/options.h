@@ -77,7 +77,8 @@ void for_each_option(Args& a, Row row) {
   ATTNC_OPTION("sinks", Reals(heads_of(a)), a.sinks);
   ATTNC_OPTION("alibi_slopes", Reals(heads_of(a)), a.alibi_slopes);
   ATTNC_OPTION("mask_slopes", Reals(heads_of(a)), a.mask_slopes);
-  ATTNC_OPTION("tolerance", Real(), a.tolerance);
+  ATTNC_OPTION("tolerance", Real(), a.tolerance, a.has_tolerance);
+  if constexpr (!requires { a.has_tolerance; }) ATTNC_OPTION("tolerance", Real(), a.tolerance);
   ATTNC_OPTION("dropout", Real(), a.dropout);
   ATTNC_OPTION("dropout_seed", Seed(), a.dropout_seed);
 

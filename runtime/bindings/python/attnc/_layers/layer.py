@@ -230,7 +230,7 @@ class Layer:
         The options are `causal`, `mask`, `threads`, a spec's params as for attention, and:
             cache: the tokens are appended to it, and attend to all of it.
             sequences: with a PagedCache, the one that each entry of the batch is appended to.
-            tolerance: unless it is 0, this replaces the layer's own.
+            tolerance: this replaces the layer's own.
             starts: divides [length, d_model] into a ragged batch.
             positions: each token's, for the rotary embedding. By default they follow the cache's.
             rotary_cos, rotary_sin: in their place, float32 [batch or 1, length, pairs or more].
