@@ -115,7 +115,8 @@ const abi::Products& Selection::decode_on(attnc_dtype cache_type) const {
 // Decode's schedule is tuned for a few rows of one key head, and other calls adjust its block.
 abi::Blocking Selection::blocking_of(const abi::Products& products, const Problem& problem,
                                      const Sequence& s) const {
-  constexpr int64_t kLightBlockBytes = 64 << 10;
+  constexpr int64_t kLightKeys = 128;
+  constexpr int64_t kLightBlockBytes = 80 << 10;
   constexpr uint64_t kLeastStripedKeys = 64;
   abi::Blocking blocking = products.blocking;
   if (&products != decode || problem.has_indices()) return blocking;
@@ -124,11 +125,10 @@ abi::Blocking Selection::blocking_of(const abi::Products& products, const Proble
                             bytes_in(kernel_type(signature.value_type), signature.value_dim);
   // One row has too little arithmetic to hide the work between kernels.
   const bool is_light = problem.rows_together(s.q_length) == 1;
-  while (is_light && 2 * keys <= abi::kMaxKeyBlock && 2 * key_bytes * keys <= kLightBlockBytes)
-    keys *= 2;
+  while (is_light && 2 * keys <= kLightKeys && 2 * key_bytes * keys <= kLightBlockBytes) keys *= 2;
   // A stripe may take every head. The layout must not change the bits, so this holds for all.
   const uint64_t fitting =
-      2 * kStripeBytes / (key_bytes * std::max<int64_t>(problem.extents.kv_heads, 1));
+      kMaxStripeBytes / (key_bytes * std::max<int64_t>(problem.extents.kv_heads, 1));
   keys = std::min(keys, i32(std::bit_floor(std::max(fitting, kLeastStripedKeys))));
   // Each block costs omission a choice.
   if (problem.omits_values(s)) keys = abi::kMaxKeyBlock;

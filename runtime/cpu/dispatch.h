@@ -23,9 +23,8 @@ void call(abi::Kernel<Args> kernel, const Args& args) {
   kernel(&args);
 }
 
-/// A block of all the key heads that decode reads together is best kept to this size, since L2
-/// holds the next one too.
-inline constexpr int64_t kStripeBytes = 320 << 10;
+/// A wider stripe is read faster, until a block of it no longer fits in L2.
+inline constexpr int64_t kMaxStripeBytes = 1280 << 10;
 
 /// `threads` is as a caller gave it, so 0 is the default.
 int64_t checked_threads(int64_t threads);

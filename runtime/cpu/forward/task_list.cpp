@@ -13,9 +13,8 @@ constexpr int64_t kTasksPerThread = 6;
 // Stripes are read so much faster that they are worth threads that finish further apart.
 constexpr int64_t kStripesPerThread = 2;
 
-// Part of each token is so slow to read that a stripe of them may outgrow L2. Part of a page is
-// not.
-constexpr int64_t kMaxStripeBytes = 4 * kStripeBytes;
+// Part of a page is still a long run of memory, so its stripes need not be as wide.
+constexpr int64_t kMaxPagedStripeBytes = kMaxStripeBytes / 4;
 constexpr int64_t kMaxStripeRows = 128;
 
 // One run is prefetched during another, so L2 must hold two.
@@ -109,7 +108,7 @@ int64_t TaskList::stripe_of(const Problem& problem, const Sequence& s, double li
     return 1;
   const int64_t block_bytes = selection_.blocking_of(products, problem, s).key_block *
                               (row_bytes(args.k) + row_bytes(args.v));
-  const int64_t room = problem.has_heads_in_tokens() ? kMaxStripeBytes : kStripeBytes;
+  const int64_t room = problem.has_heads_in_tokens() ? kMaxStripeBytes : kMaxPagedStripeBytes;
   const int64_t most = std::min(room / block_bytes, kMaxStripeRows / rows);
   auto stripe = static_cast<int64_t>(std::max(std::min(limit, static_cast<double>(most)), 1.0));
   while (problem.extents.kv_heads % stripe != 0) --stripe;
