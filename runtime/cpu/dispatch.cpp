@@ -115,7 +115,7 @@ const abi::Products& Selection::decode_on(attnc_dtype cache_type) const {
 // Decode's schedule is tuned for a few rows of one key head, and other calls adjust its block.
 abi::Blocking Selection::blocking_of(const abi::Products& products, const Problem& problem,
                                      const Sequence& s) const {
-  constexpr int64_t kLightKeys = 128;
+  constexpr int32_t kLightKeys = 128;
   constexpr int64_t kLightBlockBytes = 80 << 10;
   constexpr uint64_t kLeastStripedKeys = 64;
   abi::Blocking blocking = products.blocking;

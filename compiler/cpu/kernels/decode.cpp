@@ -18,7 +18,6 @@ using Halide::Var;
 constexpr int kAny = dsl::HeadShape::kAny;
 constexpr int kBytesPerStride = 512;
 constexpr int kMultiplyAddsPerStride = 64;
-constexpr int kSumsOfALargeTile = 12;
 
 /// The most steps of `tile` that divide `steps` and fit in a stride.
 int steps_per_stride(const KernelBuilder& k, RegisterTile tile, DType cache, int steps) {
@@ -70,6 +69,15 @@ Memory reordered(KernelBuilder& k, const Func& from, const float* const& to, int
   k.compute(moved.vectorize(lane).unroll(odd), k.tile(to, {inner, 2 * lanes, dim}),
             {{0, inner}, {0, 2 * lanes / inner}, {0, dim / (2 * lanes)}, {0, rows}});
   return k.tile(to, {dim});
+}
+
+/// With the keys of a large tile unrolled, LLVM widens all their 16-bit vectors first, and spills.
+void schedule_sum(const Func& out, dsl::Reduction sum, RegisterTile tile, int lanes, int stride,
+                  bool widens) {
+  constexpr int kSumsOfALargeTile = 12;
+  schedule_outer_product(out, sum, tile, lanes, stride);
+  if (widens && tile.rows * tile.vectors >= kSumsOfALargeTile)
+    sum.total.update().serial(Halide::RVar(kStep));
 }
 
 }  // namespace
@@ -140,6 +148,7 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
 
   // A dealt tile takes both halves of each word, and leaves its totals to be put back in order.
   const bool dealt = is_dealt(k, cache, value_dim);
+  const bool widens = cache != DType::f32 && !is_quantised(cache) && !dealt;
   const int unit = dealt ? 2 : 1;
   const int vectors = k.target().vectors_in(value_dim);
   const Memory totals = k.tile(k.args.scratch.tile, {value_dim});
@@ -151,20 +160,17 @@ void decode_weighted_sum(Kernel<abi::WeightedSumArgs>& k, RegisterTile largest, 
              ? cover(in.vectors, widest, {7, 6, 5, 4, 3, 2, 1})
              : cover_columns(vectors / unit, std::max((one_more ? vectors : widest) / unit, 1))) {
       const RegisterTile tile = {rows.step, columns.step * unit};
-      const int unrolled = steps_per_stride(k, tile, cache, value_dim == kAny ? 4 : k.lanes());
+      const int stride = steps_per_stride(k, tile, cache, value_dim == kAny ? 4 : k.lanes());
       const dsl::Attention a = in.bind(k, keys, stored);
       Func result = a.result.values;
       if (dealt) {
         result = Func("dealt_totals");
         result(a.x, a.i) = a.block_values.total(a.x, a.i);
       }
-      schedule_outer_product(result, a.block_values, tile, k.lanes(), unrolled);
-      // With the keys of a large tile unrolled, LLVM widens all their vectors first, and spills.
-      if (!is_quantised(cache) && tile.rows * tile.vectors >= kSumsOfALargeTile)
-        Func(a.block_values.total).update().serial(Halide::RVar(kStep));
+      schedule_sum(result, a.block_values, tile, k.lanes(), stride, widens);
       k.compute(result, dealt ? totals : in.output,
                 {columns.range(unit * k.lanes()), rows.range()});
-      k.pace(kStride, tile.rows * tile.vectors * unrolled);
+      k.pace(kStride, tile.rows * tile.vectors * stride);
     }
   }
   if (!dealt) return;

@@ -70,8 +70,10 @@ KeyBlock::KeyBlock(Arena& arena, const Selection& selection)
 
 void KeyBlock::load(const KeySource& source, int64_t head, Range range, Use use, Schedule schedule,
                     Arithmetic arithmetic, bool careful) {
-  if (schedule == Schedule::kDecode && !careful && !source.indices)
-    return move_to(source, head, range, use);
+  if (schedule == Schedule::kDecode && !careful && !source.indices) {
+    move_to(source, head, range, use);
+    return;
+  }
   const auto sifted = [&](const StoredRows& rows) {
     return careful ? quarantine.sift(rows, range.begin) : rows;
   };

@@ -73,8 +73,6 @@ class Lookahead {
     for (; size_ < stride_ * streams; ++size_) table_[size_] = table_[size_ - 1];
   }
 
-  bool empty() const { return stride_ == 0; }
-
   /// The next `share` of all that was added.
   abi::Lookahead take(float share) {
     const int64_t steps = stride_ << shift_;

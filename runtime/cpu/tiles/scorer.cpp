@@ -180,6 +180,18 @@ Range Scorer::choose(Range entries) {
 }
 
 void Scorer::look_ahead(const Rounds& rounds, int64_t n, KeyBlock::Use use, const Item* next) {
+  const Range last = std::exchange(listed_, n + 1 < rounds.count() ? rounds[n + 1][0] : Range{});
+  // The first round's list is paced for a block that may be short, so it is not used again.
+  if (schedule_ == Schedule::kDecode && source_.is_even() && n >= 2 && !last.empty() &&
+      !listed_.empty()) {
+    const int64_t distance = listed_.begin - last.begin;
+    lookahead_.move(distance * source_.keys.stride, distance * source_.values.stride);
+  } else {
+    write_lookahead(rounds, n, use, next);
+  }
+}
+
+void Scorer::write_lookahead(const Rounds& rounds, int64_t n, KeyBlock::Use use, const Item* next) {
   const auto [first, second] = rounds[n];
   const bool rows_are_alike = schedule_ == Schedule::kDecode && !source_.has_scales();
   lookahead_.clear(run_bytes_, rows_are_alike ? Lookahead::kLong : Lookahead::kShort);

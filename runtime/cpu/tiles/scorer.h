@@ -133,8 +133,9 @@ class Scorer {
   Rounds rounds_of(const Sequence& sequence, Range band, Range keys) const;
   /// Returns the block of the chosen keys among `entries`.
   Range choose(Range entries);
-  /// Makes the lookahead of round `n`.
+  /// Readies the lookahead of round `n`. Where it can, it moves the last round's.
   void look_ahead(const Rounds& rounds, int64_t n, KeyBlock::Use use, const Item* next);
+  void write_lookahead(const Rounds& rounds, int64_t n, KeyBlock::Use use, const Item* next);
   void prefetch_rows(const Item& next, Range block, float pairs_in_block, Range keys);
   /// These add a tensor that is shaped as q is, and the dense mask.
   void prefetch(const attnc_tensor& t, const Sequence& s, Range heads, Range queries);
@@ -152,6 +153,7 @@ class Scorer {
   abi::Blocking blocking_{};
   Lookahead lookahead_;
   bool has_lookahead_ = false;  // Whether one list serves the whole walk.
+  Range listed_;                // The first block of the round that the list has.
   int64_t run_bytes_ = 0;
   float work_ = 1;  // The multiply-adds of the products that the list is spread over.
   const float* centres_ = nullptr;
@@ -162,19 +164,13 @@ class Scorer {
 template <class Visit>
 void Scorer::for_each_tile(Range keys, KeyBlock::Use use, const Item* next, Visit visit) {
   const Rounds rounds = rounds_of(rows.sequence, rows.seen_by_any(rows.all()), keys);
+  listed_ = {};
   const Range open =
       schedule_ == Schedule::kDecode && !careful_ ? visibility_.open_keys() : Range{};
-  const bool list_moves = schedule_ == Schedule::kDecode && source_.is_even();
-  Range listed;  // The first block of the round that the lookahead has.
   for (int64_t n = 0; n < rounds.count(); ++n) {
     bool prefetching = has_lookahead_;
     const auto start_prefetching = [&] {
-      if (std::exchange(prefetching, true)) return;
-      const Range last = std::exchange(listed, n + 1 < rounds.count() ? rounds[n + 1][0] : Range{});
-      if (!list_moves || listed.empty() || n < 2 || last.empty())
-        return look_ahead(rounds, n, use, next);
-      const int64_t distance = listed.begin - last.begin;
-      lookahead_.move(distance * source_.keys.stride, distance * source_.values.stride);
+      if (!std::exchange(prefetching, true)) look_ahead(rounds, n, use, next);
     };
     for (const Range block : rounds[n]) {
       if (block.empty()) continue;

@@ -141,6 +141,17 @@ def test_a_product_keeps_its_whole_tile_in_registers(generated, product):
     assert listing.spills() == []
 
 
+def test_wide_heads_and_the_general_backward_pass_do_not_spill(tmp_path):
+    spec = 'name = "probe"\nhead_dim = [128, "any"]\ndtype = ["f16"]\nbackward = true\n'
+    (tmp_path / "probe.toml").write_text(spec)
+    cli("generate", "probe.toml", "--target", "avx512", "--emit", "asm", "-o", ".", cwd=tmp_path)
+    gradients = (f"backward_any_d_{each}" for each in ("query", "key", "value"))
+    for unit in ("decode_d128v128_f16_weigh", *gradients):
+        listing = Listing(tmp_path, Product("avx512", unit, FMA, 0, 0))
+        assert listing.loops
+        assert listing.spills() == [], unit
+
+
 def test_a_smaller_tile_and_a_spill_are_noticed(tmp_path):
     # AVX2 has 16 registers, and these weighted values need 6 x 4 accumulators.
     schedule = {"score_rows": 4, "score_vectors": 1, "weigh_rows": 6, "weigh_vectors": 4}
