@@ -19,6 +19,9 @@ KeyBlock::Side::Side(Arena& arena, const Selection& selection, KeyRows KeySource
       interleaved_(arena, backend_, Staged::kInterleaved,
                    interleaved ? selection.largest(&abi::Blocking::key_block) : 0, width) {
   if (zeros_) std::fill_n(zeros_, width, 0.0f);
+  // `in_place` offsets these even where the short schedule has located no rows.
+  stored_.rows = rows_;
+  stored_.scales = scales_;
 }
 
 void KeyBlock::Side::locate(const KeySource& source, int64_t head, Range keys) {
